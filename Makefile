@@ -1,0 +1,65 @@
+# Add keys to train, bench or tensorboard with ARGS, as in: make train ARGS="data.path=book.txt"
+PYTHON ?= python3
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# The tests' models are too small to use two threads, so two processes take one each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
+.PHONY: train test test-all lint bench gpu-check tensorboard docs
+
+train: .venv/.installed
+	$(BIN)/python -m gptlab.train experiment=quickstart $(ARGS)
+
+test: lint
+	$(PYTEST) -m "not slow and not cuda"
+
+test-all: .venv/.installed-test-all
+	$(PYTEST) -m "slow and not cuda"
+
+lint: .venv/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/.installed
+	$(BIN)/python -m gptlab.bench $(ARGS)
+
+# A rented machine often has its own torch and no network. Without a .venv, use its Python if that has
+# all that is needed.
+NEEDED := torch, lightning, hydra, tensorboard, tokenizers, filelock, psutil, pynvml, rich, pytest, hypothesis
+ifneq ($(filter gpu-check,$(MAKECMDGOALS)),)
+OWN_PYTHON := $(if $(wildcard .venv),,$(shell $(PYTHON) -c "import $(NEEDED)" 2>/dev/null && echo $(PYTHON)))
+endif
+GPU_PYTHON := $(or $(OWN_PYTHON),$(BIN)/python)
+
+gpu-check: $(if $(OWN_PYTHON),,.venv/.installed-test)
+	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs an NVIDIA GPU, and torch finds none. On a CPU, use make test and make bench.')"
+	$(GPU_PYTHON) -m pytest -m cuda
+	$(GPU_PYTHON) -m gptlab.bench suite=gpu $(ARGS)
+	$(GPU_PYTHON) -m gptlab.bench suite=memory $(ARGS)
+	if $(GPU_PYTHON) -c "import peft" 2>/dev/null; then $(GPU_PYTHON) -m gptlab.bench suite=finetune base=random-tinyllama $(ARGS); else echo "peft is not installed, so fine-tuning is NOT checked."; fi
+
+tensorboard: .venv/.installed
+	$(BIN)/tensorboard --logdir outputs $(ARGS)
+
+docs: .venv/.installed
+	$(BIN)/python -m gptlab.config.reference > docs/config.md
+	$(BIN)/python -m gptlab.reporting.fits_page > docs/fits.md
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c "import sys; sys.exit(0 if sys.version_info >= (3, 11) else 'gptlab needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12')"
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: .venv/pyvenv.cfg pyproject.toml constraints.txt
+	@echo "Installing into .venv; the first time takes a few minutes."
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/.installed-test: .venv/.installed
+	$(INSTALL) -e ".[test]"
+	@touch $@
+
+.venv/.installed-test-all: .venv/.installed-test
+	$(INSTALL) -e ".[test-all]"
+	@touch $@

@@ -1,0 +1,25 @@
+defaults:
+  - finetune_defaults
+  - command
+  - _self_
+  - gpu: auto
+  - optim: adamw
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  help:
+    template: |
+      Adapt a Hugging Face model or a gptlab run to examples.
+
+        gptlab finetune base=HuggingFaceTB/SmolLM2-135M data.path=chat.jsonl
+        gptlab finetune base=my-model/ data.path=qa.csv finetune.method=qlora gpu=8gb
+        gptlab finetune -m base=outputs/a data.path=qa.csv lora.rank=8,32
+        gptlab finetune resume=outputs/b
+
+        data.path             JSON Lines, JSON, CSV or Parquet; the usual layouts are detected
+        finetune.prompt_field .answer_field .messages_field   for any other
+        finetune.method       lora, qlora or full
+        lora.rank .alpha .dropout .targets
+        train.epochs .max_time .seq_len .patience   the length; the limit on an example; early stopping
+        out  json=true        the run's folder; the summary as JSON

@@ -1,0 +1,29 @@
+defaults:
+  - generate_defaults
+  - command
+  - _self_
+  - gpu: auto
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  help:
+    template: |
+      Sample text from a trained run.
+
+        gptlab generate run=outputs/a prompt="Once upon a time"
+        gptlab generate run=outputs/a max_tokens=500 temperature=0.7 top_k=50 top_p=0.9 seed=1
+
+        run  weights    the run's folder; its latest or its best checkpoint
+        prompt          the text to continue; empty starts a document
+        raw=true        do not wrap it in a fine-tuned run's template
+        max_tokens      the most tokens to add (200)
+        temperature     higher is more varied; 0 takes the likeliest token (0.8)
+        top_k  top_p    draw from the k likeliest tokens, or from those that add up to p
+        min_p  repetition_penalty  stop   a floor on a token's chance; fewer repeats; a text to end at
+        prompts         a file with a prompt on each line, or - for stdin
+        chat=true       keep a conversation
+        quantize=int8   hold the weights in 8 bits
+        seed            makes the text repeatable
+        gpu=cpu         where to run
+        json=true       print the text, its token ids and the speed as JSON

@@ -1,0 +1,14 @@
+defaults:
+  - h100
+  - _self_
+
+name: a100
+memory_gb: 80       # also sold with 40; the plan never exceeds what is free
+precision: bf16     # native on this card
+batch_size: 512     # the most sequences in one forward pass; the plan lowers it to fit
+accumulation: auto  # as many passes as the step needs; a number sets the step's size
+compile: auto       # or false, default, reduce-overhead, max-autotune
+card:
+  name: A100
+  match: '\bA100\b'
+  tflops: 312       # dense bf16 peak with fp32 accumulation

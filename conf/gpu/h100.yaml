@@ -1,0 +1,11 @@
+# Data-centre cards with 80 GB.
+name: h100
+device: cuda
+memory_gb: 80
+precision: bf16     # native on these cards
+batch_size: 512     # the most sequences in one forward pass; the plan lowers it to fit
+accumulation: auto  # as many passes as the step needs; a number sets the step's size
+compile: auto       # or false, default, reduce-overhead, max-autotune
+card:               # no name: as a tier, this file suits any card
+  match: 'H100 (80GB HBM3|SXM)'
+  tflops: 989       # dense bf16 peak with fp32 accumulation

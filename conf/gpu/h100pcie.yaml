@@ -1,0 +1,14 @@
+defaults:
+  - h100
+  - _self_
+
+name: h100pcie
+memory_gb: 80
+precision: bf16     # native on this card
+batch_size: 512     # the most sequences in one forward pass; the plan lowers it to fit
+accumulation: auto  # as many passes as the step needs; a number sets the step's size
+compile: auto       # or false, default, reduce-overhead, max-autotune
+card:
+  name: H100 PCIe
+  match: 'H100 PCIe'
+  tflops: 756       # dense bf16 peak with fp32 accumulation

@@ -1,0 +1,14 @@
+defaults:
+  - 12gb
+  - _self_
+
+name: rtx3080
+memory_gb: 10
+precision: bf16     # native on this card
+batch_size: 96      # the most sequences in one forward pass; the plan lowers it to fit
+accumulation: auto  # as many passes as the step needs; a number sets the step's size
+compile: auto       # or false, default, reduce-overhead, max-autotune
+card:
+  name: RTX 3080
+  match: 'RTX 3080$'
+  tflops: 59.5      # dense bf16 peak with fp32 accumulation

@@ -1,0 +1,14 @@
+defaults:
+  - 8gb
+  - _self_
+
+name: rtx4060
+memory_gb: 8
+precision: bf16     # native on this card
+batch_size: 64      # the most sequences in one forward pass; the plan lowers it to fit
+accumulation: auto  # as many passes as the step needs; a number sets the step's size
+compile: auto       # or false, default, reduce-overhead, max-autotune
+card:
+  name: RTX 4060
+  match: 'RTX 4060$'
+  tflops: 30.2      # dense bf16 peak with fp32 accumulation

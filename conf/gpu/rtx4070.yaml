@@ -1,0 +1,14 @@
+defaults:
+  - 12gb
+  - _self_
+
+name: rtx4070
+memory_gb: 12
+precision: bf16     # native on this card
+batch_size: 96      # the most sequences in one forward pass; the plan lowers it to fit
+accumulation: auto  # as many passes as the step needs; a number sets the step's size
+compile: auto       # or false, default, reduce-overhead, max-autotune
+card:
+  name: RTX 4070
+  match: 'RTX 4070$'
+  tflops: 58.3      # dense bf16 peak with fp32 accumulation

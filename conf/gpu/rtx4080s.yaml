@@ -1,0 +1,14 @@
+defaults:
+  - 16gb
+  - _self_
+
+name: rtx4080s
+memory_gb: 16
+precision: bf16     # native on this card
+batch_size: 128     # the most sequences in one forward pass; the plan lowers it to fit
+accumulation: auto  # as many passes as the step needs; a number sets the step's size
+compile: auto       # or false, default, reduce-overhead, max-autotune
+card:
+  name: RTX 4080 Super
+  match: 'RTX 4080 Super$'
+  tflops: 104.5     # dense bf16 peak with fp32 accumulation

@@ -1,0 +1,14 @@
+defaults:
+  - 24gb
+  - _self_
+
+name: rtx4090
+memory_gb: 24
+precision: bf16     # native on this card
+batch_size: 192     # the most sequences in one forward pass; the plan lowers it to fit
+accumulation: auto  # as many passes as the step needs; a number sets the step's size
+compile: auto       # or false, default, reduce-overhead, max-autotune
+card:
+  name: RTX 4090
+  match: 'RTX 4090$'
+  tflops: 165.2     # dense bf16 peak with fp32 accumulation

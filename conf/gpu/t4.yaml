@@ -1,0 +1,14 @@
+defaults:
+  - 16gb
+  - _self_
+
+name: t4
+memory_gb: 16
+precision: fp16     # this card has no bf16; the loss is scaled
+batch_size: 128     # the most sequences in one forward pass; the plan lowers it to fit
+accumulation: auto  # as many passes as the step needs; a number sets the step's size
+compile: auto       # or false, default, reduce-overhead, max-autotune
+card:
+  name: T4
+  match: '\bT4\b'
+  tflops: 65        # dense fp16 peak with fp32 accumulation

@@ -1,0 +1,4 @@
+# Fused AdamW for everything.
+name: adamw
+lr: auto
+schedule: linear

@@ -1,0 +1,1 @@
+"""Typed schemas for `conf/`, and the command line. Nothing here imports torch."""

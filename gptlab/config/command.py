@@ -1,0 +1,103 @@
+"""Run a verb as a command: Hydra's flags in, messages and an exit status out."""
+
+import atexit
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from gptlab.config.arguments import Arguments, read_arguments
+from gptlab.config.compose import CONF_DIR, Request, Verb, config_errors, to_request, user_search_path
+from gptlab.config.output import forgiving, forgiving_output, show_messages
+from gptlab.errors import GptlabError
+from gptlab.files import to_json
+from gptlab.urls import redact
+
+C = TypeVar("C")
+Result = dict[str, Any]
+
+
+def run_command(
+    verb: Verb[C],
+    job: Callable[[Request[C]], Result],
+    words: Sequence[str] | None = None,
+    *,
+    sweep: Callable[[Arguments], Result] | None = None,
+) -> int:
+    """Run `job` on the composed config, or `sweep` under `-m`, and return the exit status."""
+    show_messages()
+    if words is None:  # the process ends with this command, and its last collection would take seconds
+        atexit.register(gc.freeze)
+    results: list[Result] = []
+
+    def task(composed: DictConfig, overrides: list[str]) -> None:
+        results.append(job(to_request(verb, composed, overrides)))
+
+    try:
+        arguments = read_arguments(sys.argv[1:] if words is None else words, verb.schema, verb.groups)
+        with forgiving_output(to_stderr=arguments.json and arguments.runs):
+            if sweep and arguments.multirun and arguments.runs:
+                results.append(sweep(arguments))
+            else:
+                run_hydra(verb, task, arguments)
+    except GptlabError as error:
+        label = "stopped" if error.exit_status > 128 else "error"
+        print(f"{label}: {redact(str(error))}", file=forgiving(sys.stderr))
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("stopped: interrupted.", file=forgiving(sys.stderr))
+        return 128 + signal.SIGINT
+    if arguments.json and results:
+        print(to_json(results[0] if len(results) == 1 else {"jobs": results}))
+    return 0
+
+
+def run_hydra(
+    verb: Verb[C], task: Callable[[DictConfig, list[str]], None], arguments: Arguments, *extra: str
+) -> None:
+    """Let Hydra handle its flags, and call `task` with the config and the overrides of each job."""
+
+    def guarded(composed: DictConfig) -> None:
+        overrides = OmegaConf.to_container(cast(Any, HydraConfig.get().overrides.task))
+        try:
+            task(composed, cast(list[str], overrides))
+        except GptlabError as error:
+            raise _PastHydra(error) from None
+
+    verb.register()
+    entry = hydra.main(str(CONF_DIR), verb.name, version_base="1.3")(guarded)
+    words = [*arguments.flags, *arguments.overrides, *user_search_path(arguments.overrides), *extra]
+    try:
+        with config_errors(), _hydra_process(words):
+            entry()
+    except _PastHydra as carrier:
+        raise carrier.args[0] from None
+    except SystemExit as exit:
+        if exit.code:  # Hydra exits with 0 after --help
+            raise
+
+
+class _PastHydra(BaseException):
+    """Hydra would hold an Exception back until a sweep's other jobs had run, and add its own message."""
+
+
+@contextmanager
+def _hydra_process(words: list[str]) -> Iterator[None]:
+    """Hydra reads `sys.argv`, and prints and exits on an error unless asked to raise it."""
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *words], "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        if full_error is None:
+            del os.environ["HYDRA_FULL_ERROR"]
+        else:
+            os.environ["HYDRA_FULL_ERROR"] = full_error

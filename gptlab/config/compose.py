@@ -1,0 +1,123 @@
+"""Compose `conf/` and overrides with Hydra, and check the result against a schema."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from gptlab.config.arguments import key_name, quote, read_arguments
+from gptlab.config.options import parse
+from gptlab.config.schema import (
+    BenchConfig,
+    DiagnoseConfig,
+    EvaluateConfig,
+    ExportConfig,
+    GenerateConfig,
+    TrainConfig,
+)
+from gptlab.errors import UserError, did_you_mean
+from gptlab.places import user_conf_dir
+
+C = TypeVar("C")
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds `conf/` inside the package; a checkout has it at the top level.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+@dataclass(frozen=True)
+class Verb(Generic[C]):
+    name: str
+    schema: type[C]
+    groups: tuple[str, ...] = ()
+
+    def register(self) -> None:
+        """Hand Hydra the schema's defaults, which the verb's file in `conf/` lists first."""
+        defaults = dataclasses.asdict(self.schema())  # type: ignore[call-overload]
+        ConfigStore.instance().store(name=f"{self.name}_defaults", node=defaults)
+
+
+TRAIN = Verb("train", TrainConfig, ("gpu", "model", "data", "optim", "experiment"))
+PREPARE = Verb("prepare", TrainConfig, TRAIN.groups)  # the same keys, so one command line serves both
+FINETUNE = Verb("finetune", TrainConfig, ("gpu", "optim"))
+EXPORT = Verb("export", ExportConfig)
+EVALUATE = Verb("evaluate", EvaluateConfig, ("gpu",))
+DIAGNOSE = Verb("diagnose", DiagnoseConfig, TRAIN.groups)
+GENERATE = Verb("generate", GenerateConfig, ("gpu",))
+BENCH = Verb("bench", BenchConfig)
+
+
+@dataclass(frozen=True)
+class Request(Generic[C]):
+    """A checked config, and the overrides that led to it."""
+
+    config: C
+    overrides: tuple[str, ...] = ()
+
+    def given(self, key: str) -> bool:
+        """Whether the key was set on the command line, and not by a file."""
+        return any(key_name(override) == key for override in self.overrides)
+
+
+def compose(verb: Verb[C], words: Sequence[str] = ()) -> Request[C]:
+    """The request that the verb's command would make of these `key=value` words."""
+    overrides = read_arguments(words, verb.schema, verb.groups).overrides
+    verb.register()
+    running, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None  # a command may be calling
+    try:
+        with config_errors(), hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            composed = hydra.compose(verb.name, [*user_search_path(overrides), *overrides])
+    finally:
+        GlobalHydra.instance().hydra = running
+    return to_request(verb, composed, overrides)
+
+
+def as_training(request: Request[DiagnoseConfig]) -> Request[TrainConfig]:
+    values = {field.name: getattr(request.config, field.name) for field in dataclasses.fields(TrainConfig)}
+    return Request(TrainConfig(**values), request.overrides)
+
+
+def user_search_path(overrides: Sequence[str]) -> list[str]:
+    """The override that lets Hydra find the user's own files, such as tuned ones."""
+    folder = user_conf_dir().absolute()
+    if not folder.is_dir() or any(key_name(override) == "hydra.searchpath" for override in overrides):
+        return []
+    return [f"hydra.searchpath=[{quote(f'file://{folder}')}]"]
+
+
+def to_request(verb: Verb[C], composed: DictConfig, overrides: Sequence[str]) -> Request[C]:
+    with config_errors():
+        values = OmegaConf.to_container(composed, resolve=True)
+    return Request(parse(verb.schema, values), tuple(overrides))
+
+
+@contextmanager
+def config_errors() -> Iterator[None]:
+    """Turn the complaints of Hydra, OmegaConf and YAML into one message each."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+        if not error.options:
+            raise UserError(f"{str(error).splitlines()[0]}. Check the name and --config-dir.") from error
+        hint = did_you_mean(choice, error.options)
+        raise UserError(
+            f"There is no {group}={choice}.{hint} Choices: {', '.join(error.options)}."
+        ) from error
+    except OverrideParseException as error:
+        raise UserError(f"Cannot read `{error.override}`. Give a number, a word, true or false.") from error
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        if "Ambiguous value" in str(error):
+            raise UserError(f"{str(error).splitlines()[0]}. Give one value, or add -m to sweep.") from error
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise UserError(f"The config cannot be put together: {cause}. Correct that key or file.") from error

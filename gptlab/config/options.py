@@ -1,0 +1,148 @@
+"""Declare config keys as dataclass fields, and check plain values against them.
+
+OmegaConf's structured configs cannot express `int | Literal["auto"]` or a range, so Hydra composes
+plain values and `parse` turns them into frozen dataclasses.
+"""
+
+import dataclasses
+import functools
+import math
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+from gptlab.errors import UserError, did_you_mean
+from gptlab.units import parse_duration
+
+Auto = Literal["auto"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rule:
+    doc: str
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    verbatim: bool = False  # a path or a text, taken from the shell with no parsing
+    duration: bool = False
+
+
+def option(default: Any, doc: str, **rule: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"rule": Rule(doc, **rule)})
+
+
+def section(schema: type) -> Any:
+    return dataclasses.field(default_factory=schema)
+
+
+def keys(schema: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+    """Every key of a schema, by its dotted name."""
+    for field in dataclasses.fields(schema):
+        if dataclasses.is_dataclass(field.type):
+            yield from keys(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field
+
+
+def parse(schema: type[T], values: object, prefix: str = "") -> T:
+    if not isinstance(values, Mapping):
+        example = next(keys(schema, prefix))[0]
+        raise UserError(f"{prefix[:-1]} is a section, not a value. Set one of its keys, such as {example}.")
+    fields = {field.name: field for field in dataclasses.fields(schema)}  # type: ignore[arg-type]
+    parsed = {}
+    for name, value in values.items():
+        if name not in fields:
+            raise unknown_key(f"{prefix}{name}", [key for key, _ in keys(schema, prefix)])
+        kind: Any = fields[name].type
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            parsed[name] = parse(kind, value, f"{prefix}{name}.")
+        else:
+            parsed[name] = _parse_value(prefix + name, fields[name], value)
+    return schema(**parsed)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        functools.reduce(lambda inner, section: inner.setdefault(section, {}), sections, values)[name] = value
+    return values
+
+
+def unknown_key(key: str, known: list[str]) -> UserError:
+    return UserError(f"Unknown key {key}.{did_you_mean(key, known)} `--cfg job` lists every key.")
+
+
+def show(value: object) -> str:
+    """A value as it would be written on the command line."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def describe(field: dataclasses.Field[Any]) -> str:
+    """The values a key takes, in words."""
+    rule: Rule = field.metadata["rule"]
+    if rule.duration:
+        return "a time such as 90s, 20m or 8h"
+    limits = {"at least": rule.at_least, "above": rule.above, "at most": rule.at_most, "below": rule.below}
+    bounds = " and ".join(f"{words} {limit:,}" for words, limit in limits.items() if limit is not None)
+    bounds = f" ({bounds})" if bounds else ""
+    names = {int: "a whole number" + bounds, float: "a number" + bounds, str: "text", type(None): "null"}
+    words: list[str] = []
+    for kind in _alternatives(field.type):
+        if kind is bool:
+            words += ["true", "false"]
+        else:
+            words += get_args(kind) or [names[kind]]
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def _alternatives(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
+
+
+def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
+    rule: Rule = field.metadata["rule"]
+    kinds = _alternatives(field.type)
+    if value is None and type(None) in kinds:
+        return None
+    if rule.duration:
+        try:
+            if parse_duration(value) > 0:
+                return str(value)
+        except ValueError:
+            pass
+    elif isinstance(value, bool):
+        if bool in kinds:
+            return value
+    elif isinstance(value, str):
+        if str in kinds or any(value in get_args(kind) for kind in kinds):
+            return value
+    elif isinstance(value, int | float) and _in_range(value, rule):
+        if float in kinds:
+            return float(value)
+        if int in kinds and value == int(value):
+            return int(value)
+    raise UserError(f"{key}={show(value)} is not valid. Give {describe(field)}.")
+
+
+def _in_range(value: float, rule: Rule) -> bool:
+    return (
+        abs(value) < 2**63
+        and math.isfinite(value)
+        and (rule.at_least is None or value >= rule.at_least)
+        and (rule.above is None or value > rule.above)
+        and (rule.at_most is None or value <= rule.at_most)
+        and (rule.below is None or value < rule.below)
+    )

@@ -1,0 +1,44 @@
+"""Write `docs/config.md` from the schemas."""
+
+import sys
+
+from gptlab.config.compose import BENCH, CONF_DIR, DIAGNOSE, EVALUATE, EXPORT, GENERATE, TRAIN, Verb
+from gptlab.config.options import describe, keys, show
+
+_OPENING = """\
+# Config reference
+
+`make docs` writes this page from `gptlab/config/schema.py`. The command line overrides an `experiment`
+file, which overrides the other groups' files, which override the defaults below. The plan settles each
+`auto`, and `plan.json` gives its reason. `finetune`, `prepare` and `diagnose` take the keys under `train`,
+and `evaluate` takes those for reading data.
+"""
+
+
+def render() -> str:
+    lines = [_OPENING, "## Groups\n", "| group | choices |", "|---|---|"]
+    for group in TRAIN.groups:
+        choices = sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
+        lines.append(f"| `{group}` | {', '.join(f'`{choice}`' for choice in choices)} |")
+    verbs: list[Verb] = [TRAIN, DIAGNOSE, GENERATE, EVALUATE, EXPORT, BENCH]
+    for verb in verbs:
+        lines.append(f"\n## `{verb.name}`")
+        sections: dict[str, list[str]] = {}
+        for key, field in keys(verb.schema):
+            section = key.split(".")[0] if "." in key and verb is TRAIN else ""
+            shared = (
+                key in dict(keys(TRAIN.schema))
+                if verb is DIAGNOSE
+                else key.startswith(("gpu.", "data.", "finetune.")) and verb is not BENCH
+            )
+            if verb is TRAIN or not shared:
+                default = show(field.default) or '""'
+                row = f"| `{key}` | `{default}` | {describe(field)} | {field.metadata['rule'].doc} |"
+                sections.setdefault(section, []).append(row)
+        for rows in sections.values():
+            lines += ["\n| key | default | values | meaning |", "|---|---|---|---|", *rows]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(render().encode("utf-8"))

@@ -1,0 +1,252 @@
+"""Every config key, with its type, default and meaning. Files in `conf/` override these defaults."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from json import loads
+from typing import Literal
+
+from gptlab.config.options import Auto, option, section
+
+Precision = Literal["fp32", "bf16", "fp16"]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune"]
+Method = Literal["lora", "qlora", "full"]
+Arch = Literal["modern", "gpt2"]
+ScheduleName = Literal["linear", "cosine", "constant"]
+
+
+@dataclass(frozen=True)
+class CardConfig:
+    name: str | None = option(None, "The card that this file is for; a tier has none.")
+    match: str | None = option(None, "A regular expression that finds the card in the driver's name for it.")
+    tflops: float | None = option(None, "Dense 16-bit peak with fp32 accumulation, for MFU.", above=0)
+
+
+@dataclass(frozen=True)
+class GpuConfig:
+    name: str = option("auto", "What messages call this file.")
+    device: Auto | Literal["cuda", "mps", "cpu"] = option("auto", "The kind of device to train on.")
+    precision: Auto | Precision = option("auto", "The type of the matrix products; weights stay in fp32.")
+    batch_size: Auto | int = option(
+        "auto", "Sequences in one forward pass: a ceiling in a file, exact on the command line.", at_least=1
+    )
+    accumulation: Auto | int = option("auto", "Forward passes in one step.", at_least=1)
+    compile: Auto | bool | CompileMode = option("auto", "The mode of `torch.compile`; true means default.")
+    cuda_graphs: Auto | bool = option("auto", "Record a step's kernels once and replay them.")
+    recompute: Auto | bool = option("auto", "Activation checkpointing: less memory for more arithmetic.")
+    offload: Auto | bool = option("auto", "Keep the optimizer's state in host memory between steps.")
+    memory_gb: float | None = option(None, "A cap on the memory that the plan may use, in GiB.", above=0)
+    fallback: bool = option(True, "False makes a missing GPU an error.")
+    deterministic: bool = option(False, "Use repeatable kernels only.")
+    card: CardConfig = section(CardConfig)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    arch: Arch = option("modern", "Qwen3's architecture, or GPT-2's.")
+    n_layer: Auto | int = option("auto", "Transformer blocks.", at_least=1)
+    d_model: Auto | int = option("auto", "Width.", at_least=2)
+    n_head: Auto | int = option("auto", "Attention heads; they must divide the width.", at_least=1)
+    n_kv_head: Auto | int = option("auto", "Key and value heads; they must divide the heads.", at_least=1)
+    d_mlp: Auto | int = option("auto", "Width inside the MLP.", at_least=1)
+    qk_norm: Auto | bool = option("auto", "Normalise queries and keys (modern only).")
+    d_head: Auto | int = option("auto", "Width of a head; auto shares the model's width out.", at_least=2)
+    tied: bool = option(True, "Use the embedding as the output layer too.")
+    norm_eps: float = option(1e-5, "Added under the norms' root.", above=0)
+    rope_theta: float = option(10_000.0, "The base of the rotary positions' wavelengths.", above=1)
+    dropout: float = option(0.0, "Dropout on embeddings, attention and residuals.", at_least=0, below=1)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    name: str = option("python", "What messages call this corpus.")
+    path: str | None = option(None, "A file, folder or glob, in place of the named corpus.", verbatim=True)
+    mix: str | None = option(None, "Several sources with weights, as in books/:3,code/:1.", verbatim=True)
+    url: str | None = option(None, "Where the named corpus is downloaded from.", verbatim=True)
+    sha256: str | None = option(None, "The hash that the download must have.", verbatim=True)
+    hub: str | None = option(None, "A Hugging Face data set to stream.", verbatim=True)
+    hub_config: str | None = option(None, "Which of its subsets.", verbatim=True)
+    hub_split: str = option("train", "Which of its splits.", verbatim=True)
+    hub_revision: str | None = option(None, "Which of its branches or commits.", verbatim=True)
+    format: Auto | Literal["text", "jsonl", "json", "csv"] = option("auto", "How text files are read.")
+    encoding: str = option("auto", "Of files with no byte order mark; auto is UTF-8.", verbatim=True)
+    text_field: str = option("auto", "The field with the text; title,body joins two.", verbatim=True)
+    separator: str | None = option(None, "What ends a document inside a plain text.", verbatim=True)
+    skip_bad_rows: bool = option(False, "Skip and count broken rows, instead of stopping at the first.")
+    val_path: str | None = option(None, "A file, folder or glob to validate on.", verbatim=True)
+    val_fraction: Auto | float = option("auto", "The share of the tokens held out.", above=0, below=1)
+    split_seed: int = option(0, "Seeds which documents are held out.", at_least=0)
+    max_tokens: int | None = option(None, "Read no more than this many tokens.", at_least=1)
+    tokenizer: str = option("auto", "auto, char, byte, bpe, or a Hugging Face name or folder.", verbatim=True)
+    vocab_size: Auto | int = option("auto", "The size of a bpe vocabulary.", at_least=257)
+    mask_documents: bool = option(False, "Stop attention at document borders.")
+    packing: bool = option(True, "In a fine-tune, pack examples end to end; false groups them by length.")
+    preload: Auto | bool = option("auto", "Hold all training tokens on the device.")
+    workers: Auto | int = option("auto", "Loader processes.", at_least=0)
+    persistent_workers: bool = option(True, "Keep the loader's processes alive between passes.")
+    prefetch: Auto | int = option("auto", "Steps that each worker reads ahead.", at_least=1)
+    pin_memory: Auto | bool = option("auto", "Page-lock batches, so that copies to a GPU don't block.")
+    drop_last: bool = option(True, "In a run counted in epochs, drop a last step that is not full.")
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    batch_size: Auto | int = option("auto", "Sequences in one step.", at_least=1)
+    seq_len: Auto | int = option("auto", "Tokens in a sequence, and the model's context.", at_least=2)
+    max_steps: int | None = option(None, "Stop after this many steps.", at_least=1)
+    epochs: float | None = option(None, "Stop after this many passes over the data.", above=0)
+    max_time: str | None = option(None, "Stop after this long, start-up included.", duration=True)
+    seed: int = option(0, "Seeds the weights, the data order and dropout.", at_least=0)
+    clip: float = option(1.0, "The largest gradient norm; 0 turns clipping off.", at_least=0)
+    label_smoothing: float = option(0.0, "Applies to the training loss only.", at_least=0, below=1)
+    log_every: Auto | int = option("auto", "Steps between logged rows.", at_least=1)
+    val_every: Auto | int = option("auto", "Steps between validations; 0 for the last alone.", at_least=0)
+    val_every_minutes: float | None = option(None, "Minutes between validations.", above=0)
+    val_every_epochs: float | None = option(None, "Epochs between validations.", above=0)
+    val_tokens: Auto | int = option("auto", "Tokens in each validation before the last.", at_least=1)
+    sample_tokens: Auto | int = option("auto", "Length of the sample at each validation.", at_least=0)
+    sample_prompt: str = option("", "What those samples continue.", verbatim=True)
+    patience: int | None = option(None, "End after this many validations with no new best.", at_least=1)
+    profile: bool = option(False, "Trace a few steady steps, and print the top operators.")
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    name: Literal["muon", "adamw", "adamw8bit"] = option("muon", "Muon leaves all but the matrices to AdamW.")
+    lr: Auto | float = option("auto", "The peak learning rate of the matrices.", above=0)
+    embedding_lr: Auto | float = option("auto", "The peak rate of embeddings, gains and biases.", above=0)
+    schedule: ScheduleName = option("linear", "How the rate falls after the warm-up.")
+    warmup: Auto | int = option("auto", "Steps over which the rate rises.", at_least=0)
+    decay_fraction: float = option(0.7, "The share of the run that linear decay takes.", above=0, at_most=1)
+    weight_decay: Auto | float = option("auto", "Decoupled decay of the matrices.", at_least=0)
+    momentum: Auto | float = option("auto", "Muon's momentum.", at_least=0, below=1)
+    beta1: float = option(0.9, "AdamW's first moment.", at_least=0, below=1)
+    beta2: float = option(0.99, "AdamW's second moment.", at_least=0, below=1)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: int | None = option(None, "Steps between checkpoints.", at_least=1)
+    every_minutes: float | None = option(15.0, "Minutes between checkpoints.", above=0)
+    every_epochs: float | None = option(None, "Epochs between checkpoints.", above=0)
+    keep: int = option(2, "The newest checkpoints kept; the latest and the best always stay.", at_least=0)
+    compress: bool = option(False, "Compress checkpoints with zstd.")
+    upload: str | None = option(None, "An fsspec URL or a folder to copy checkpoints to.", verbatim=True)
+    enabled: bool = option(True, "False saves no model at all, for measuring speed.")
+
+
+@dataclass(frozen=True)
+class FinetuningConfig:
+    method: Method = option("lora", "Adapters, adapters on 4-bit weights, or all the weights.")
+    prompt_field: str | None = option(None, "The field with the prompt; a,b joins two.", verbatim=True)
+    answer_field: str | None = option(None, "The field with the answer.", verbatim=True)
+    messages_field: str | None = option(None, "The field with a list of turns.", verbatim=True)
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int = option(16, "The adapters' rank.", at_least=1)
+    alpha: Auto | float = option("auto", "Their scale, times the rank; auto is twice the rank.", above=0)
+    dropout: float = option(0.0, "Dropout on their inputs.", at_least=0, below=1)
+    targets: str = option("all", "All linear layers, or names such as q_proj,v_proj.", verbatim=True)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    base: str | None = option(None, "For finetune: a Hugging Face name or folder, or a run.", verbatim=True)
+    finetune: FinetuningConfig = section(FinetuningConfig)
+    lora: LoraConfig = section(LoraConfig)
+    gpu: GpuConfig = section(GpuConfig)
+    model: ModelConfig = section(ModelConfig)
+    data: DataConfig = section(DataConfig)
+    train: TrainingConfig = section(TrainingConfig)
+    optim: OptimConfig = section(OptimConfig)
+    checkpoint: CheckpointConfig = section(CheckpointConfig)
+    out: str | None = option(None, "A new folder for the run or sweep; outputs/DATE/TIME.", verbatim=True)
+    resume: str | None = option(
+        None, "A run's folder or URL to go on with; auto starts or continues out.", verbatim=True
+    )
+    init: str | None = option(
+        None, "A run or a Hugging Face model to take weights, shape and tokenizer from.", verbatim=True
+    )
+    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+
+
+@dataclass(frozen=True)
+class DiagnoseConfig(TrainConfig):
+    measure: bool = option(True, "Time a few real steps, if the device is here; false estimates.")
+    table: bool = option(False, "Also show which presets fit which tiers.")
+    tune: bool = option(False, "Time batch sizes and compile modes, and save the fastest as a gpu file.")
+    name: str = option("tuned", "The name of that file, for gpu=NAME.", verbatim=True)
+
+
+@dataclass(frozen=True)
+class GenerateConfig:
+    run: str | None = option(None, "The folder of a trained run.", verbatim=True)
+    weights: Literal["latest", "best"] = option("latest", "Which of its checkpoints to load.")
+    prompt: str = option("", "The text to continue; empty starts a document.", verbatim=True)
+    prompts: str | None = option(None, "A file with a prompt on each line; - for stdin.", verbatim=True)
+    chat: bool = option(False, "Keep a conversation, with a turn on each line of stdin.")
+    raw: bool = option(False, "Do not wrap the prompt in a fine-tuned run's template.")
+    max_tokens: int = option(200, "The most tokens to add.", at_least=0)
+    temperature: float = option(0.8, "Higher is more varied; 0 takes the likeliest token.", at_least=0)
+    top_k: int | None = option(None, "Draw from this many likeliest tokens; 0 for all.", at_least=0)
+    top_p: float = option(1.0, "Draw from the likeliest tokens that add up to this.", above=0, at_most=1)
+    min_p: float = option(
+        0.0, "Drop tokens below this share of the likeliest's chance.", at_least=0, at_most=1
+    )
+    repetition_penalty: float = option(1.0, "Above 1, tokens in the context become less likely.", above=0)
+    stop: str = option("", "End at this text, or at any in a JSON list.", verbatim=True)
+    seed: int | None = option(None, "Makes the text repeatable.", at_least=0)
+    quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
+    gpu: GpuConfig = section(GpuConfig)
+    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        with suppress(ValueError):
+            if isinstance(listed := loads(self.stop), list) and all(isinstance(item, str) for item in listed):
+                return tuple(filter(None, listed))
+        return (self.stop.replace("\\n", "\n"),) if self.stop else ()
+
+
+@dataclass(frozen=True)
+class ExportConfig:
+    run: str | None = option(None, "The folder of a trained run.", verbatim=True)
+    to: str | None = option(None, "A new folder, or for gguf a new file.", verbatim=True)
+    format: Literal["hf", "gguf", "adapter"] = option("hf", "For transformers, llama.cpp or peft.")
+    weights: Literal["latest", "best"] = option("latest", "Which of its checkpoints to write.")
+    quantize: Literal["int8", "q8_0", "f16"] | None = option(None, "In gguf, int8 is q8_0, and null is f16.")
+    prune: float = option(0.0, "The share of each MLP's channels to remove.", at_least=0, below=1)
+    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+
+
+@dataclass(frozen=True)
+class EvaluateConfig:
+    run: str | None = option(None, "The folder of a trained run.", verbatim=True)
+    weights: Literal["latest", "best"] = option("latest", "Which of its checkpoints to load.")
+    quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
+    data: DataConfig = section(DataConfig)
+    finetune: FinetuningConfig = section(FinetuningConfig)
+    gpu: GpuConfig = section(GpuConfig)
+    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+
+
+@dataclass(frozen=True)
+class BenchDataConfig:
+    path: str | None = option(None, "A text in place of the suite's own.", verbatim=True)
+    megabytes: int = option(500, "The larger corpus of suite=data; the smaller is a tenth.", at_least=10)
+
+
+@dataclass(frozen=True)
+class BenchConfig:
+    suite: Literal["baseline", "gpu", "data", "memory", "faults", "checkpoint", "finetune", "generate"] = (
+        option("baseline", "What to measure.")
+    )
+    data: BenchDataConfig = section(BenchDataConfig)
+    base: str = option(
+        "HuggingFaceTB/SmolLM2-135M", "For suite=finetune; or random-tinyllama.", verbatim=True
+    )
+    kills: int = option(100, "How often suite=faults kills a run.", at_least=1)
+    repeats: int = option(1, "Runs of each contestant; the median is reported.", at_least=1)
+    out: str | None = option(None, "A new folder for the results; outputs/DATE/TIME.", verbatim=True)
+    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")

@@ -1,0 +1,108 @@
+"""Stored files: written whole or not at all, and read only in a format that this version knows."""
+
+import hashlib
+import importlib
+import json
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gptlab.errors import UserError
+
+# An empty file that marks a folder as a run's. It is made first and exclusively, so that two commands
+# cannot take the same folder.
+RUN_MARK = ".gptlab"
+
+
+class NewerFormat(UserError):
+    """A file from a later gptlab, which is not damaged and must be left alone."""
+
+
+def user_path(text: str) -> Path:
+    """Shells leave the `~` in `key=~/file` alone. Unlike Path.expanduser, this accepts `~draft.txt`."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, sync, then rename: a rename is atomic only within one file system."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # Windows and some network disks cannot sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)  # or a power cut could undo the rename
+        finally:
+            os.close(folder)
+
+
+def remove_folder(path: Path) -> None:
+    if path.exists():
+        shutil.rmtree(path)
+
+
+def zstd_module() -> Any:
+    return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode("utf-8"))
+
+
+def to_json(value: Any, *, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity, which most parsers refuse, become null."""
+    return json.dumps(_finite(value), indent=indent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
+    """Read one of gptlab's own JSON files."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Restore it, or use another run.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it, or use another run.") from error
+    check_version(content, newest_version, path)
+    return content
+
+
+def check_version(content: object, newest_version: int, path: Path) -> None:
+    version = content.get("format_version") if isinstance(content, Mapping) else None
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by gptlab: it has no format version. Use another run.")
+    if version > newest_version:
+        raise NewerFormat(
+            f"{path} has format {version}, and this gptlab reads up to {newest_version}. Upgrade gptlab."
+        )
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
