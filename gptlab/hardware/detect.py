@@ -1,0 +1,114 @@
+"""Look at this machine."""
+
+import functools
+import importlib.util
+import os
+import platform
+import shutil
+import sys
+import time
+from typing import Any
+
+import torch
+
+from gptlab.config.schema import GpuConfig
+from gptlab.hardware.cards import published_peak_flops
+from gptlab.hardware.facts import DeviceKind, Hardware
+from gptlab.hardware.host import available_host_bytes, resident_bytes
+from gptlab.hardware.meters import synchronize
+
+
+def detect(gpu: GpuConfig) -> Hardware:
+    """The device that `gpu` asks for if it works, else the best one that does."""
+    kind, gpu_problem = choose_device(gpu)
+    if kind == "cuda":
+        name, free_bytes = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]
+        free_bytes += torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        # torch.cuda.is_bf16_supported() is also true where bf16 is emulated, slowly.
+        bf16, fp16 = torch.cuda.get_device_capability() >= (8, 0), True
+    elif kind == "mps":
+        name, bf16, fp16 = "Apple GPU", False, False
+        free_bytes = min(torch.mps.recommended_max_memory(), available_host_bytes())
+    else:
+        capabilities = _cpu_capabilities()
+        name = capabilities.get("cpu_name") or platform.processor() or platform.machine()
+        bf16, fp16 = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")), False
+        free_bytes = available_host_bytes()
+    published = published_peak_flops(name, gpu.card) if kind == "cuda" else None
+    fastest = torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
+    return Hardware(
+        kind=kind,
+        name=name,
+        free_bytes=free_bytes,
+        native_bf16=bf16,
+        native_fp16=fp16,
+        peak_flops=published or measure_peak_flops(torch.device(kind), fastest),
+        peak_measured=published is None,
+        cores=torch.get_num_threads(),
+        host_bytes=available_host_bytes(),
+        resident_bytes=resident_bytes(),
+        faster_onednn=kind == "cpu" and _onednn_is_faster(capabilities),
+        windows=sys.platform == "win32",
+        compiler_problem=_compiler_problem(kind),
+        gpu_problem=gpu_problem,
+    )
+
+
+def choose_device(gpu: GpuConfig) -> tuple[DeviceKind, str | None]:
+    """The kind of device to use, and what is wrong with a GPU that was passed over."""
+    if gpu.device == "cpu":
+        return "cpu", None
+    if torch.backends.mps.is_available():
+        return "mps", None
+    if not torch.cuda.is_available():
+        if torch.version.cuda is None and shutil.which("nvidia-smi"):
+            return "cpu", "this build of torch has no CUDA; install a CUDA build from pytorch.org"
+        return "cpu", None
+    try:
+        # CUDA also looks available when the build has no kernels for the card.
+        torch.ones(2, device="cuda").sum().item()
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        return "cpu", f"a test operation failed on it ({cause}); free it, or install a torch that supports it"
+    return "cuda", None
+
+
+@functools.cache
+def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    size = 1024 if device.type == "cpu" else 4096
+    matrix = torch.rand(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    timings: list[float] = []
+    while len(timings) < 3 or sum(timings[1:]) < 0.2:  # idle cores and clocks take a while to wake
+        synchronize(device)
+        started = time.perf_counter()
+        torch.mm(matrix, matrix)
+        synchronize(device)
+        timings.append(time.perf_counter() - started)
+    return 2 * size**3 / min(timings)
+
+
+def _onednn_is_faster(capabilities: dict[str, Any]) -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors. A timing, unlike this, could differ between runs."""
+    amd = "AMD" in str(capabilities.get("cpu_name")) and bool(capabilities.get("avx512_f"))
+    return amd and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _cpu_capabilities() -> dict[str, Any]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return dict(torch.cpu.get_capabilities())
+    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
+
+
+def _compiler_problem(kind: DeviceKind) -> str | None:
+    if kind == "cuda":
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed; install triton (on Windows, triton-windows)"
+        if torch.cuda.get_device_capability() < (7, 0):
+            return "Triton needs a card of compute capability 7.0 or more"
+        if sys.platform == "win32":
+            return None
+    variable, usual = ("CC", ["gcc", "clang"]) if kind == "cuda" else ("CXX", ["g++", "clang++", "cl"])
+    names = [os.environ[variable]] if os.environ.get(variable) else usual
+    if any(shutil.which(name) for name in names):
+        return None
+    return f"no compiler was found ({', '.join(names)}); install one, or name it in {variable}"

@@ -1,0 +1,1 @@
+"""The GPT and its loss, in plain PyTorch."""

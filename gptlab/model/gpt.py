@@ -1,0 +1,189 @@
+"""The GPT, in two architectures that stock tools load.
+
+`modern` computes the same function as transformers' Qwen3 (or Llama, without QK-norm): RMSNorm,
+rotary positions and SwiGLU. `gpt2` has LayerNorm, learned positions, GELU and biases.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from gptlab.model.shape import GPTShape
+
+INIT_STD = 0.02
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None = None) -> Tensor:
+    grouped, causal = q.size(1) != k.size(1), mask is None
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=grouped)
+
+
+def rotate(x: Tensor, rotary: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """Turn each pair (i, i + head_dim / 2) of a head by its position's angle."""
+    cos, signed_sin = rotary  # (time, 1, head_dim)
+    return x * cos + x.roll(x.size(-1) // 2, dims=-1) * signed_sin
+
+
+class Norm(nn.Module):
+    """RMSNorm, or GPT-2's LayerNorm."""
+
+    def __init__(self, shape: GPTShape, width: int) -> None:
+        super().__init__()
+        self.eps = shape.norm_eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width)) if shape.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The kernels sum in fp32 by themselves. Autocast would also make, and keep, an fp32 copy of x.
+        with torch.autocast(x.device.type, enabled=False):
+            gain = self.weight.to(x.dtype)
+            if self.bias is None:
+                return F.rms_norm(x, gain.shape, gain, self.eps)
+            return F.layer_norm(x, gain.shape, gain, self.bias.to(x.dtype), self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: GPTShape) -> None:
+        super().__init__()
+        self.head_dim = shape.head_dim
+        self.dropout = shape.dropout
+        self.widths = [heads * shape.head_dim for heads in (shape.n_head, shape.n_kv_head, shape.n_kv_head)]
+        self.qkv = nn.Linear(shape.d_model, sum(self.widths), bias=shape.bias)
+        self.q_norm = Norm(shape, shape.head_dim) if shape.qk_norm else nn.Identity()
+        self.k_norm = Norm(shape, shape.head_dim) if shape.qk_norm else nn.Identity()
+        self.out = nn.Linear(self.widths[0], shape.d_model, bias=shape.bias)
+        self.attend: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] = causal_attention
+
+    def forward(self, x: Tensor, rotary: Tensor | None, mask: Tensor | None) -> Tensor:
+        parts = self.qkv(x).split(self.widths, dim=-1)
+        q, k, v = (
+            part.unflatten(-1, (-1, self.head_dim)) for part in parts
+        )  # (batch, time, heads, head_dim)
+        q, k = self.q_norm(q), self.k_norm(k)
+        if rotary is not None:
+            q, k = rotate(q, rotary).to(v.dtype), rotate(k, rotary).to(v.dtype)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
+        y = self.attend(q, k, v, self.dropout if self.training else 0.0, mask)
+        return self.out(y.transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, shape: GPTShape) -> None:
+        super().__init__()
+        self.gated = shape.arch == "modern"
+        self.widths = [shape.d_mlp] * (2 if self.gated else 1)  # SwiGLU's gate and value in one product
+        self.up = nn.Linear(shape.d_model, sum(self.widths), bias=shape.bias)
+        self.out = nn.Linear(shape.d_mlp, shape.d_model, bias=shape.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gated:
+            gate, value = self.up(x).chunk(2, dim=-1)
+            return self.out(F.silu(gate) * value)
+        return self.out(F.gelu(self.up(x), approximate="tanh"))
+
+
+class Block(nn.Module):
+    def __init__(self, shape: GPTShape) -> None:
+        super().__init__()
+        self.attention_norm = Norm(shape, shape.d_model)
+        self.attention = Attention(shape)
+        self.mlp_norm = Norm(shape, shape.d_model)
+        self.mlp = MLP(shape)
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, x: Tensor, rotary: Tensor | None, mask: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), rotary, mask))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class GPT(nn.Module):
+    rotary: Tensor | None
+
+    def __init__(self, shape: GPTShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.recompute = False  # keep only each block's input, and run the block again for its gradients
+        modern = shape.arch == "modern"
+        self.embedding = nn.Embedding(shape.padded_vocab_size, shape.d_model)
+        self.head = None if shape.tied else nn.Linear(shape.d_model, shape.padded_vocab_size, bias=False)
+        self.positions = None if modern else nn.Embedding(shape.context, shape.d_model)
+        self.register_buffer("rotary", _rotary_table(shape) if modern else None, persistent=False)
+        self.dropout = nn.Dropout(shape.dropout)
+        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.n_layer))
+        self.norm = Norm(shape, shape.d_model)
+        self._initialise()
+
+    @torch.no_grad()
+    def _initialise(self) -> None:
+        for name, parameter in self.named_parameters():
+            # With its output projections at zero, each block starts as the identity, at any depth.
+            if name.endswith(("out.weight", "bias")):
+                parameter.zero_()
+            elif parameter.ndim == 2:
+                parameter.normal_(std=INIT_STD)
+        self.embedding.weight[self.shape.vocab_size :] = self.output_weight[self.shape.vocab_size :] = 0
+        # With tied embeddings, a stack of identities would predict each token to repeat itself: a first
+        # loss of 20 at width 1,024. Alternating signs in the last gain cancel that.
+        self.norm.weight[1::2] = -1
+
+    def forward(self, ids: Tensor, borders: Tensor | None = None) -> Tensor:
+        """Hidden states (batch, time, width) for ids (batch, time). The loss or `logits` takes them on.
+
+        Where `borders` (batch, time) is true a document starts, and it is computed as if it stood alone.
+        """
+        end = ids.size(1)
+        if end > self.shape.context:
+            raise ValueError(f"{end} tokens exceed the model's context of {self.shape.context}")
+        x, mask = self.embedding(ids), None
+        places = torch.arange(end, device=ids.device)
+        if borders is not None:
+            first = (places * borders).cummax(dim=1).values  # of each token's document
+            mask = (first[:, None, :, None] <= places) & (places <= places[:, None])  # (batch, 1, query, key)
+            places = places - first  # rotary positions are relative, so only learned ones need this
+        if self.positions is not None:
+            x = x + self.positions(places)
+        x = self.dropout(x.to(_stream_dtype(x)))
+        rotary = None if self.rotary is None else self.rotary[:, :end].to(x.dtype)
+        for block in self.blocks:
+            if self.recompute and torch.is_grad_enabled():
+                random = self.shape.dropout > 0
+                x = checkpoint(block, x, rotary, mask, use_reentrant=False, preserve_rng_state=random)
+            else:
+                x = block(x, rotary, mask)
+        return self.norm(x)
+
+    @property
+    def output_weight(self) -> Tensor:
+        return (self.head or self.embedding).weight
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Scores of the real vocabulary, without its padding."""
+        return F.linear(hidden, self.output_weight[: self.shape.vocab_size])
+
+    def matrices(self) -> dict[nn.Parameter, list[int]]:
+        """The blocks' weight matrices, each with the heights of the separate maps that are fused in it."""
+        found: dict = {}
+        for module in self.modules():
+            if isinstance(module, Attention | MLP):
+                fused = module.qkv if isinstance(module, Attention) else module.up
+                found[fused.weight] = module.widths
+                found[module.out.weight] = [self.shape.d_model]
+        return found
+
+
+def _stream_dtype(x: Tensor) -> torch.dtype:
+    """Under bf16 autocast the residual stream is bf16 too, for half the traffic. fp16 could overflow."""
+    kind = x.device.type
+    bf16 = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16
+    return torch.bfloat16 if bf16 else x.dtype
+
+
+def _rotary_table(shape: GPTShape) -> Tensor:
+    """Cosines and signed sines for `rotate`: (2, context, 1, head_dim)."""
+    exponents = torch.arange(0, shape.head_dim, 2, device="cpu") / shape.head_dim
+    angles = torch.outer(torch.arange(shape.context, device="cpu"), shape.rope_theta**-exponents)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)]).unsqueeze(2)

@@ -1,0 +1,119 @@
+"""Cross-entropy through the output layer, a chunk of tokens at a time.
+
+Full logits are the largest tensor in training: 12 GiB in fp32 for 64 × 1,024 tokens of GPT-2's
+vocabulary. Here each chunk's gradients are taken while its logits exist, so nothing is kept for the
+backward pass and nothing is computed twice.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORE = -100  # a target that carries no loss
+
+
+def score_chunk(
+    logits: Tensor, targets: Tensor, vocab_size: int, smoothing: float, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The summed loss of logits (tokens, padded vocabulary), and its gradient in the logits' type."""
+    compiling = torch.compiler.is_compiling()
+    columns = torch.arange(logits.size(1), dtype=torch.int32, device=logits.device)
+    real = columns < vocab_size
+    counted = targets != IGNORE
+    targets = targets.clamp(min=0).unsqueeze(1)
+
+    # 16-bit sums lose the small probabilities, and fp16 overflows, so the loss is taken in fp32.
+    # Each pair of branches computes the same: one fuses into a single kernel, the other works in place.
+    if compiling:
+        scores = torch.where(real, logits.float(), -torch.inf)
+        log_total = scores.logsumexp(dim=1, keepdim=True)
+        log_probs, losses = scores - log_total, log_total - logits.gather(1, targets).float()
+    else:
+        logits[:, vocab_size:] = -torch.inf
+        log_probs = logits.log_softmax(dim=1, dtype=torch.float32)
+        losses = -log_probs.gather(1, targets)
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * log_probs[:, :vocab_size].mean(dim=1, keepdim=True)
+    loss = torch.where(counted, losses.squeeze(1), 0).sum()
+    if not with_gradient:
+        return loss, None
+
+    if compiling:
+        gradient = log_probs.exp() - (1 - smoothing) * (columns == targets.int())
+    else:
+        gradient = log_probs.exp_().scatter_add_(1, targets, torch.full_like(losses, smoothing - 1))
+    if smoothing:
+        gradient -= real * (smoothing / vocab_size)
+    return loss, gradient.mul_(counted.unsqueeze(1)).to(logits.dtype)
+
+
+class ChunkedLoss:
+    """The loss summed over all targets, in fp32, from hidden states and the output layer's weight."""
+
+    def __init__(self, vocab_size: int, chunk_tokens: int) -> None:
+        self.vocab_size = vocab_size
+        self.chunk_tokens = chunk_tokens
+        self.score_chunk = score_chunk  # replaced by its compiled form where that pays
+
+    def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+        return _Chunks.apply(hidden.flatten(0, -2), weight, targets.flatten(), self, smoothing, with_gradient)
+
+
+class _Chunks(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        loss: ChunkedLoss,
+        smoothing: float,
+        with_gradient: bool,
+    ) -> Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grad = torch.empty_like(hidden, dtype=dtype) if with_gradient else None
+        weight_grad = (
+            torch.zeros_like(weight, dtype=torch.float32) if with_gradient and weight.requires_grad else None
+        )
+        with torch.autocast(device, enabled=False):
+            hidden, weight = hidden.to(dtype), weight.to(dtype)
+            for start in range(0, len(hidden), loss.chunk_tokens):
+                rows = slice(start, start + loss.chunk_tokens)
+                chunk_loss, gradient = loss.score_chunk(
+                    hidden[rows] @ weight.T, targets[rows], loss.vocab_size, smoothing, with_gradient
+                )
+                total += chunk_loss
+                if gradient is not None and hidden_grad is not None:
+                    torch.mm(gradient, weight, out=hidden_grad[rows])
+                if gradient is not None and weight_grad is not None:
+                    _add_product(weight_grad, gradient.T, hidden[rows])
+                del gradient  # or it would outlive the next chunk's logits
+        ctx.save_for_backward(hidden_grad, weight_grad)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, weight_grad = ctx.saved_tensors
+        # As a vector the scale promotes the product to fp32, where 1/tokens cannot underflow.
+        return (
+            hidden_grad * scale.view(1),
+            None if weight_grad is None else weight_grad * scale,
+            None,
+            None,
+            None,
+            None,
+        )
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add `a @ b` to an fp32 total. In fp16, a sum over thousands of unscaled gradients could overflow."""
+    if a.is_cuda and a.dtype != torch.float32:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    elif a.dtype == torch.bfloat16:
+        total += a @ b
+    else:
+        total.addmm_(a.float(), b.float())
