@@ -1,0 +1,137 @@
+"""Find the field of a row that holds its text, and take the text from each row."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from gptlab.data.readers import reading
+from gptlab.data.readers.reading import NoTextField, Row, Tally
+from gptlab.errors import did_you_mean
+
+# In order of preference.
+USUAL_FIELDS = (
+    *("text", "content", "body", "story", "document", "article", "raw_content", "contents", "markdown"),
+    *("passage", "paragraph", "sentence", "texts", "documents", "stories"),
+)
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 100, 2**22
+_CLEAR_LEAD = 3  # how many times longer than any other a field must be to be taken for the text
+_SURROGATE = re.compile("[\ud800-\udfff]")
+MISSING = object()
+
+
+class TextField:
+    """`asked` is `auto`, a name, a dotted path, or several of those with commas between."""
+
+    def __init__(self, asked: str) -> None:
+        self._asked = asked
+        self._wanted = USUAL_FIELDS if asked == "auto" else (_fold(asked), *map(_fold, asked.split(",")))
+
+    def is_wanted(self, name: str) -> bool:
+        return _fold(name) in self._wanted
+
+    def is_row(self, value: Mapping[str, Any]) -> bool:
+        return any(isinstance(lookup(value, name), str) for name in self._wanted)
+
+    def texts(self, name: str, kind: str, rows: Iterator[Row], tally: Tally) -> Iterator[str]:
+        sample, size = [], 0
+        for row in rows:
+            sample.append(row)
+            size += len(str(row.value))
+            if len(sample) == _SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
+                break
+        records = [row.value for row in sample if isinstance(row.value, dict)]
+        bare = sum(isinstance(row.value, str | bytes) for row in sample) > len(records)
+        fields = [] if bare or not sample else self._choose(name, records, tally)
+        tally.read_as(f"{kind}, field {', '.join(fields)}" if fields else kind)
+        for place, value in chain(sample, rows):
+            try:
+                parts = [_text(lookup(value, field), field) for field in fields] or [_text(value, None)]
+            except ValueError as error:
+                tally.bad_row(name, place, str(error))
+                continue
+            text = parts[0] if len(parts) == 1 else "\n\n".join(filter(str.strip, parts))
+            if not text.isascii() and _SURROGATE.search(text):
+                notice = f"Half characters, as in {name}, {place}, are replaced by U+FFFD."
+                tally.notices.setdefault("surrogates", notice)
+                text = _SURROGATE.sub("\ufffd", text)
+            yield text
+
+    def _choose(self, name: str, records: Sequence[dict[str, Any]], tally: Tally) -> list[str]:
+        present = list(dict.fromkeys(str(key) for record in records for key in record))
+        listed = f"Its fields are {', '.join(present[:20])}." if present else "Its rows have no fields."
+        if self._asked != "auto":
+            for fields in ([self._asked], [part.strip() for part in self._asked.split(",")]):
+                if all(any(lookup(record, f) is not MISSING for record in records) for f in fields):
+                    return fields
+            hint = did_you_mean(self._asked, present)
+            raise NoTextField(f"{name} has no field {self._asked}.{hint} {listed} Correct data.text_field.")
+        lengths: Counter[str] = Counter()
+        for record in records:
+            lengths.update(dict(_lengths(record)))
+        usual = sorted(
+            (key for key in lengths if self.is_wanted(key)), key=lambda k: USUAL_FIELDS.index(_fold(k))
+        )
+        if usual:
+            return usual[:1]
+        (longest, most), (_, second), *_ = [*lengths.most_common(2), ("", 0), ("", 0)]
+        if most > _CLEAR_LEAD * second and any(isinstance(lookup(r, longest), str) for r in records):
+            notice = f"The text of {name} is its longest field, {longest}. data.text_field names another."
+            tally.notices.setdefault("field", notice)
+            return [longest]
+        raise NoTextField(
+            f"It is not clear which field of {name} is the text. {listed} Name one, or several with commas "
+            "between, in data.text_field; data.format=text reads the file as it stands."
+        )
+
+
+def _lengths(record: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, int]]:
+    """The length of each string, where numbers, dates, addresses and ids count for nothing."""
+    for key, value in record.items():
+        if isinstance(value, dict) and prefix.count(".") < 3:
+            yield from _lengths(value, f"{prefix}{key}.")
+        elif isinstance(value, bytes | None):
+            yield f"{prefix}{key}", 0
+        elif isinstance(value, list):  # such as a conversation, beside which a title is not the text
+            yield f"{prefix}{key}", sum(len(str(item)) for item in value if isinstance(item, dict | str))
+        elif isinstance(value, str):
+            token = value.isascii() and len(value) < 200 and " " not in value.strip()
+            yield f"{prefix}{key}", 0 if token or not any(map(str.isalpha, value)) else len(value)
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip(' \t\n"\ufeff').casefold()
+
+
+def lookup(record: Any, field: str) -> Any:
+    """By a name in any case, or a dotted path."""
+    if not isinstance(record, dict):
+        return MISSING
+    if field in record:
+        return record[field]
+    folded = {_fold(str(key)): value for key, value in record.items()}
+    first, dot, rest = _fold(field).partition(".")
+    return folded.get(_fold(field), lookup(folded.get(first), rest) if dot else MISSING)
+
+
+def _text(value: Any, field: str | None) -> str:
+    """Raises ValueError with the reason why the row is broken."""
+    if isinstance(value, bytes):
+        try:
+            value = value.decode("utf-8")
+        except UnicodeError:
+            raise ValueError("it is not utf-8 text") from None
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        value = "\n".join(value)
+    if isinstance(value, str):
+        if len(value) > reading.MAX_RECORD_CHARACTERS:
+            raise ValueError(reading.too_long())
+        return value.removeprefix("\ufeff")
+    if value is None:
+        return ""
+    if value is MISSING:
+        raise ValueError(f"it has no field {field}")
+    kind = {dict: "an object", list: "a list", bool: "true or false"}.get(type(value), "a number")
+    raise ValueError(f"{f'its field {field}' if field else 'it'} is {kind}, not text")

@@ -1,0 +1,119 @@
+"""Prepared tokens on disk: `tokens.bin` holds each source's training tokens, then the validation split."""
+
+import hashlib
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from gptlab.data.digests import content_digest
+from gptlab.data.order import windows_in
+from gptlab.data.tokenizer import Tokenizer, load_tokenizer
+from gptlab.files import read_versioned, to_json, write_json
+
+FORMAT_VERSION = 1
+FACTS_FILE, TOKENS_FILE, TOKENIZER_FILE = "data.json", "tokens.bin", "vocabulary.json"
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
+@dataclass(frozen=True)
+class SourceFacts:
+    name: str
+    train_tokens: int
+    weight: float  # its share of the sequences
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFacts:
+    documents: int
+    characters: int
+    text_bytes: int  # as UTF-8
+    train_tokens: int
+    val_tokens: int
+    val_bytes: int
+    vocab_size: int
+    tokenizer: str
+    tokenizer_reason: str | None
+    end_token: int
+    start_token: int  # what comes before a document, and so what an empty prompt stands for
+    fingerprint: str  # of the tokens and the split, not of the path
+    sources: tuple[SourceFacts, ...]
+    # Of a fine-tune, in which only the answers' tokens are predicted and `val_bytes` counts those.
+    examples: int | None = None
+    val_targets: int | None = None
+
+    def epoch_sequences(self, seq_len: int) -> int:
+        return self.examples or windows_in(self.train_tokens, seq_len)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return cls(**{**values, "sources": tuple(SourceFacts(**source) for source in values["sources"])})
+
+    @property
+    def bytes_per_token(self) -> float:
+        return self.text_bytes / (self.train_tokens + self.val_tokens)
+
+    def bits_per_byte(self, val_loss: float) -> float:
+        """A validation loss in a unit that compares across tokenizers."""
+        return val_loss / math.log(2) * (self.val_targets or self.val_tokens) / max(1, self.val_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """How the text was read."""
+
+    formats: dict[str, int]
+    skipped: dict[str, int]
+    warnings: list[str]
+    validation: str
+    tokenize_seconds: float
+    cut: int = 0  # examples, by the length limit
+    dropped: int = 0
+
+
+def checksum(folder: Path, *, reread: bool) -> str:
+    return content_digest([folder / TOKENS_FILE, folder / TOKENIZER_FILE], reread=reread)
+
+
+def describe(folder: Path, facts: DataFacts, provenance: Provenance, files_checksum: str) -> None:
+    content = {"facts": asdict(facts), "provenance": asdict(provenance), "files_checksum": files_checksum}
+    write_json(folder / FACTS_FILE, {"format_version": FORMAT_VERSION, **content, "checksum": _hash(content)})
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    folder: Path
+    facts: DataFacts
+    provenance: Provenance
+    cached: bool = field(default=True, compare=False)
+
+    @classmethod
+    def open(cls, folder: Path, *, reread: bool = False) -> Self:
+        stored = read_versioned(folder / FACTS_FILE, FORMAT_VERSION)
+        content = {key: stored.get(key) for key in ("facts", "provenance", "files_checksum")}
+        if stored.get("checksum") != _hash(content) or stored["files_checksum"] != checksum(
+            folder, reread=reread
+        ):
+            raise ValueError(f"{folder} is not whole")
+        return cls(folder, DataFacts.from_dict(stored["facts"]), Provenance(**stored["provenance"]))
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.folder / TOKENIZER_FILE)
+
+    def train(self) -> np.ndarray:
+        return self._mapped()[: self.facts.train_tokens]
+
+    def val(self) -> np.ndarray:
+        return self._mapped()[self.facts.train_tokens :]
+
+    def _mapped(self) -> np.ndarray:
+        return np.memmap(self.folder / TOKENS_FILE, dtype=token_dtype(self.facts.vocab_size), mode="r")
+
+
+def _hash(content: dict[str, Any]) -> str:
+    return hashlib.sha256(to_json(content).encode()).hexdigest()
