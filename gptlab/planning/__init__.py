@@ -1,0 +1,1 @@
+"""Settle every `auto` before launch."""

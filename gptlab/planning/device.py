@@ -1,0 +1,72 @@
+"""Reconcile the `gpu` file with the device that is present."""
+
+from dataclasses import replace
+
+from gptlab.config.compose import Request
+from gptlab.config.schema import GpuConfig, Precision, TrainConfig
+from gptlab.errors import UserError
+from gptlab.hardware.cards import is_card
+from gptlab.hardware.facts import Hardware
+from gptlab.planning.notes import Notes
+from gptlab.planning.settings import AttentionKernel
+
+# What a gpu file says about its own card, and so says nothing about another device.
+_CARD_KEYS = ("precision", "batch_size", "compile", "cuda_graphs", "recompute", "offload", "memory_gb")
+
+
+def absence(gpu: GpuConfig, hardware: Hardware) -> str | None:
+    """What to say when the device asked for is not the one present. With no fallback, that is an error."""
+    kind, name, gpu_problem = hardware.kind, hardware.name, hardware.gpu_problem
+    wanted = gpu.card.name or {"mps": "Apple GPU", "cuda": "NVIDIA GPU"}.get(gpu.device, "GPU")
+    if gpu.device == "auto":
+        absent = kind == "cpu" and not gpu.fallback
+    else:
+        absent = kind != gpu.device or (gpu.card.name is not None and not is_card(gpu.card, name))
+    if not absent:
+        return None
+    cause = f"gpu={gpu.name} finds no {wanted} here" + (f": {gpu_problem}." if gpu_problem else ".")
+    if not gpu.fallback:
+        raise UserError(f"{cause} Drop gpu.fallback=false to run on the {kind} device that is present.")
+    return cause
+
+
+def settle_device(request: Request[TrainConfig], hardware: Hardware, notes: Notes) -> tuple[GpuConfig, bool]:
+    """The `gpu` config that applies to this machine, and whether the named device is absent."""
+    gpu = request.config.gpu
+    cause = absence(gpu, hardware)
+    if cause:
+        notes.warn(f"{cause} The plan is for the device present, {hardware.name} ({hardware.kind}).")
+        unset = {key: getattr(GpuConfig(), key) for key in _CARD_KEYS if not request.given(f"gpu.{key}")}
+        gpu = replace(gpu, **unset)
+    elif hardware.gpu_problem:
+        notes.warn(f"This machine's GPU is not used: {hardware.gpu_problem}.")
+    if gpu.device != hardware.kind:
+        notes.decide("gpu.device", hardware.kind, "the best device present")
+    return gpu, cause is not None
+
+
+def settle_precision(gpu: GpuConfig, hardware: Hardware, notes: Notes, *, exact: bool) -> Precision:
+    best: Precision
+    if hardware.native_bf16:
+        best, reason = "bf16", "native here"
+    elif hardware.native_fp16:
+        best, reason = "fp16", "no native bf16 here; the loss is scaled"
+    else:
+        best, reason = "fp32", "no native 16-bit arithmetic here"
+    native = {"bf16": hardware.native_bf16, "fp16": hardware.native_fp16}
+    if hardware.kind != "mps" and not native.get(gpu.precision, True):
+        if not exact:
+            notes.warn(f"{gpu.precision} is not native on {hardware.name}, so the run uses {best}.")
+            return notes.decide("gpu.precision", best, reason)
+        notes.warn(
+            f"{gpu.precision} is emulated on {hardware.name}, and far slower. Try gpu.precision={best}."
+        )
+    return notes.settle("gpu.precision", gpu.precision, best, reason)
+
+
+def attention_kernel(hardware: Hardware, precision: Precision, *, masked: bool) -> AttentionKernel:
+    if hardware.kind == "cpu":
+        return "fp32"  # the CPU kernel's backward pass is several times slower in 16 bits
+    # Only the 16-bit kernels of compute capability 8 take grouped heads, and not with a mask.
+    # Elsewhere PyTorch would fall back to a kernel that holds the whole score matrix.
+    return "fastest" if hardware.native_bf16 and precision != "fp32" and not masked else "ungrouped"

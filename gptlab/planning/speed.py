@@ -1,0 +1,69 @@
+"""An estimate of a step's time, for choosing a model size and for cards that are not here to be timed."""
+
+from dataclasses import dataclass
+
+from gptlab.hardware.facts import Hardware
+from gptlab.model.shape import GPTShape
+from gptlab.optim.muon import ITERATIONS
+from gptlab.planning.memory import moment_bytes, weight_bytes
+from gptlab.planning.settings import Execution
+
+# With an empty cache. One block is compiled, so the depth does not matter.
+COMPILE_SECONDS = {"cuda": 20, "cpu": 40, "mps": 40}
+_BUS_BYTES_PER_SECOND = 1e10  # about what PCIe 3.0 carries on 16 lanes, or 4.0 on 8
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """On a GPU the host queues kernels while the device runs them, so the slower of the two sets the pace."""
+
+    pass_seconds: float
+    optimizer_seconds: float
+    host_seconds: float
+
+    @property
+    def device_seconds(self) -> float:
+        return self.pass_seconds + self.optimizer_seconds
+
+    @property
+    def seconds(self) -> float:
+        return max(self.device_seconds, self.host_seconds)
+
+
+def arithmetic_tokens_per_second(shape: GPTShape, hardware: Hardware, *, compiled: bool = True) -> float:
+    """Forward and backward alone, in the fastest precision."""
+    # Work between the matrix products grows with the width, and the products with its square. So a
+    # model reaches half its best share of the peak at some width, which compiling lowers.
+    # The constants were fitted on two EPYC cores and on an H100; other devices are extrapolated.
+    if hardware.kind == "cpu":
+        half_width = (240 if compiled else 300) * (1 if hardware.native_bf16 else 0.3)
+        share = 0.7 / (1 + half_width / shape.d_model)
+    else:
+        half_width = (430 if compiled else 900) * (hardware.peak_flops / 1e15) ** 0.35
+        narrowness = half_width / shape.d_model
+        share = 0.55 / (1 + narrowness * min(narrowness, 2))
+    return share * hardware.peak_flops / shape.flops_per_token
+
+
+def muon_seconds(shape: GPTShape, hardware: Hardware) -> float:
+    flops = ITERATIONS * shape.d_model * (4 * shape.matrix_parameters + 14 * shape.n_layer * shape.d_model**2)
+    return flops / (0.5 * hardware.peak_flops)
+
+
+def step_time(
+    shape: GPTShape, hardware: Hardware, run: Execution, step_size: int, optimizer: str
+) -> StepTime:
+    on_cpu = hardware.kind == "cpu"
+    rate = arithmetic_tokens_per_second(shape, hardware, compiled=bool(run.compile))
+    slowdown = 2 if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16) else 1
+    passes = slowdown * step_size * shape.sequence_tokens / rate * (4 / 3 if run.recompute else 1)
+    update = weight_bytes(shape) / 4 * (2e-9 if on_cpu else 5e-11) * (4 if optimizer == "adamw8bit" else 1)
+    if optimizer == "muon":
+        update += slowdown * muon_seconds(shape, hardware)
+    if run.offload:
+        update += 2 * moment_bytes(shape, optimizer) / _BUS_BYTES_PER_SECOND
+    if on_cpu:
+        return StepTime(passes + 0.002 * shape.n_layer, update, 0)
+    forward_passes = -(-step_size // run.batch_size)
+    launches = forward_passes * (shape.n_layer + 2) * (0.0012 if run.compile else 0.003) + 0.004
+    return StepTime(passes, update + 0.001, 0.001 if run.cuda_graphs else launches)
