@@ -1,0 +1,92 @@
+"""One checkpoint on disk: written whole or not at all, and read without running any code from it."""
+
+import hashlib
+import io
+import threading
+import zipfile
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from gptlab.errors import UserError
+from gptlab.files import atomic_write, check_version, file_sha256, zstd_module
+
+FORMAT_VERSION = 1
+COMPRESSED_SUFFIX = ".zst"
+_BLOCK_BYTES = 2**24
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {path} is {cause}. Restore it from a copy, or use another run.")
+        self.cause = cause
+
+
+class _Hashing(io.RawIOBase):
+    def __init__(self, file: BinaryIO, cancelled: threading.Event | None) -> None:
+        self._file, self._cancelled, self.hash = file, cancelled, hashlib.sha256()
+        self.error: OSError | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        view = memoryview(content).cast("B")
+        try:
+            for start in range(0, len(view), _BLOCK_BYTES):
+                if self._cancelled and self._cancelled.is_set():
+                    raise InterruptedError("the save was cancelled")
+                self.hash.update(view[start : start + _BLOCK_BYTES])
+                self._file.write(view[start : start + _BLOCK_BYTES])
+        except OSError as error:
+            self.error = self.error or error
+            raise
+        return len(view)
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path, cancelled: threading.Event | None = None) -> str:
+    """Returns the file's SHA-256. Any failure of the disk is an OSError."""
+    path.parent.mkdir(exist_ok=True)
+    with atomic_write(path) as file:
+        sink: Any = _Hashing(file, cancelled)
+        try:
+            with _compressing(sink) if path.suffix == COMPRESSED_SUFFIX else nullcontext(sink) as stream:
+                torch.save(checkpoint, stream)
+        except RuntimeError as error:  # torch hides the disk's error behind one of its own
+            raise sink.error or error from None
+    return sink.hash.hexdigest()
+
+
+def _compressing(sink: Any) -> Any:
+    zstd = zstd_module()
+    # Weights are close to noise, so a higher level takes far longer and saves no more.
+    options = {zstd.CompressionParameter.compression_level: 1, zstd.CompressionParameter.checksum_flag: 1}
+    return zstd.ZstdFile(sink, "wb", options=options)
+
+
+def read_checkpoint(path: Path, sha256: str | None = None) -> dict[str, Any]:
+    """With no `sha256`, the checksums inside the file are checked. An uncompressed file is mapped."""
+    if not path.is_file():
+        raise DamagedCheckpoint(path, "missing")
+    try:
+        if sha256 and file_sha256(path) != sha256:
+            raise DamagedCheckpoint(path, "damaged: its checksum is wrong")
+        source: Any = path
+        if path.suffix == COMPRESSED_SUFFIX:
+            with zstd_module().open(path) as file:
+                source = io.BytesIO(file.read())
+        elif not sha256:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise DamagedCheckpoint(path, "damaged: its checksum is wrong")
+        checkpoint = torch.load(source, map_location="cpu", weights_only=True, mmap=source is path)
+    except (DamagedCheckpoint, MemoryError):
+        raise
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Correct its rights.") from error
+    except Exception as error:  # broken bytes can make zip, zstd and the unpickler raise nearly anything
+        raise DamagedCheckpoint(path, "damaged") from error
+    check_version(checkpoint.get("gptlab") if isinstance(checkpoint, dict) else None, FORMAT_VERSION, path)
+    return checkpoint

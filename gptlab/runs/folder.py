@@ -1,0 +1,185 @@
+"""A run's folder: making one without ever overwriting another, and the files in it."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from filelock import FileLock, Timeout
+
+from gptlab import __version__
+from gptlab.errors import UserError
+from gptlab.files import RUN_MARK, read_versioned, user_path, write_json, write_text
+from gptlab.urls import redact
+
+FORMAT_VERSION = 1
+LOCK_SECONDS = 1.0  # a process that was just killed may take a moment to go
+
+_LOCK = ".lock"
+_OUR_NAMES = {
+    RUN_MARK,
+    *("run.json", "config.yaml", "plan.json", "metrics.jsonl", "summary.json", "vocabulary.json"),
+    *("checkpoints", "tensorboard", "sweep.csv", "multirun.yaml", "bench.json"),
+}
+
+
+def check_out(out: str | None) -> None:
+    """Refuse a folder that cannot be claimed, before time is spent on anything else."""
+    path = user_path(out or "outputs")
+    try:
+        nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+        if not nearest.is_dir():
+            raise UserError(f"Cannot make {path}: {nearest} is a file. Give another folder as out.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise UserError(f"Cannot write to {nearest}: permission denied. Give another folder as out.")
+        if out and nearest == path and (taken := _OUR_NAMES & {child.name for child in path.iterdir()}):
+            raise _taken(path, max(taken))
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def claim_out(out: str | None) -> Path:
+    """Make `out`, or a new `outputs/DATE/TIME`, this command's own."""
+    check_out(out)
+    stamp = datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S")
+    for attempt in itertools.count(1):
+        path = user_path(out or (stamp if attempt == 1 else f"{stamp}-{attempt}"))
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise _unwritable(path, error) from error
+        try:
+            (path / RUN_MARK).touch(exist_ok=False)
+            break
+        except FileExistsError as error:
+            if out:
+                raise _taken(path, RUN_MARK) from error
+        except OSError as error:
+            raise _unwritable(path, error) from error
+    return path
+
+
+def is_abandoned(path: Path) -> bool:
+    """Whether a command claimed the folder and got no further than its first files."""
+    later = ("run.json", "metrics.jsonl", "sweep.csv", "multirun.yaml", "bench.json")
+    return (path / RUN_MARK).exists() and not any((path / name).exists() for name in later)
+
+
+def release_out(path: Path) -> None:
+    """Give up a claim on which nothing was written, so that the corrected command can use it."""
+    (path / RUN_MARK).unlink()
+    with suppress(OSError):
+        path.rmdir()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def open(cls, run: str | None, key: str = "run") -> Self:
+        if not run:
+            raise UserError(f"No run is named. Give {key}=FOLDER, the folder that `train` printed.")
+        folder = cls(user_path(run))
+        if not folder.has_begun:
+            path = folder.path
+            near = sorted([*path.glob("*/run.json"), *path.glob("*/*/run.json")])
+            near += [parent / "run.json" for parent in path.parents[:2] if (parent / "run.json").is_file()]
+            remedy = f"Try {key}={near[-1].parent}." if near else "Give the folder that `train` printed."
+            raise UserError(f"{key}={run} {'holds no run' if path.exists() else 'does not exist'}. {remedy}")
+        folder.record()
+        return folder
+
+    @property
+    def has_begun(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def record(self) -> dict[str, Any]:
+        return read_versioned(self.path / "run.json", FORMAT_VERSION)
+
+    @contextmanager
+    def locked(self) -> Iterator[Self]:
+        """The system lets go of the lock when its process ends, however it ends."""
+        try:
+            lock = FileLock(self.path / _LOCK).acquire(timeout=LOCK_SECONDS)
+        except Timeout:
+            raise UserError(
+                f"Another process is training {self.path}. Wait for it, or stop it first."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Correct its rights.") from error
+        with lock:
+            yield self
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
+    def vocabulary(self) -> Path:
+        return self.path / "vocabulary.json"
+
+    @property
+    def tokenizer(self) -> Path:
+        """A fine-tune's, in transformers' format and with its chat template."""
+        return self.path / "tokenizer"
+
+    @property
+    def base(self) -> Path:
+        return self.path / "base"
+
+    @property
+    def trace(self) -> Path:
+        return self.path / "profile.trace.json"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    def describe(self, *, config: dict[str, Any], plan: dict[str, Any], origin: dict[str, Any]) -> None:
+        """`origin` is all that resuming needs to know. It is written last, and makes the folder a run."""
+        write_text(
+            self.path / "config.yaml", yaml.safe_dump(redact(config), sort_keys=False, allow_unicode=True)
+        )
+        write_json(self.path / "plan.json", plan)
+        write_json(
+            self.path / "run.json",
+            redact({**origin, "format_version": FORMAT_VERSION, "gptlab": __version__}),
+        )
+
+    def finished_summary(self) -> dict[str, Any] | None:
+        with suppress(UserError):
+            if (summary := read_versioned(self.summary, FORMAT_VERSION))["status"] == "finished":
+                return summary | {"run": str(self.path)}
+        return None
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.summary, {"format_version": FORMAT_VERSION, **summary})
+
+
+def _taken(path: Path, evidence: str) -> UserError:
+    return UserError(
+        f"out={path} already holds a run ({evidence} is there), and a run is never overwritten. "
+        "Give another folder as out, or add resume=auto to go on with it."
+    )
+
+
+def _unwritable(path: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot write to {path}: {error.strerror}. Give another folder as out.")

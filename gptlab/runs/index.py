@@ -1,0 +1,115 @@
+"""Which checkpoints a run has, and which to keep. Nothing here imports torch."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gptlab.errors import UserError
+from gptlab.files import NewerFormat, read_versioned, write_json
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+INDEX_FILE = "index.json"
+FILE_NAME = re.compile(r"step-(\d+)\.ckpt(\.zst)?")
+
+
+@dataclass(frozen=True)
+class Entry:
+    step: int
+    file: str
+    val_loss: float | None = None  # on the fixed part of the split, so that all entries compare
+    train_loss: float | None = None
+    sha256: str | None = None
+    suspect: bool = False  # training went wrong at or just after it
+
+
+def entries_in(stored: Any) -> list[Entry]:
+    entries = [Entry(**entry) for entry in stored["checkpoints"]]
+    if not all(FILE_NAME.fullmatch(entry.file) for entry in entries):  # an index can come from elsewhere
+        raise ValueError("it names a file that is no checkpoint")
+    return entries
+
+
+def describe(entries: Sequence[Entry]) -> dict[str, Any]:
+    """The content of an index."""
+    latest, best = next(iter(by_preference(entries)), None), best_of(entries)
+    return {
+        "format_version": FORMAT_VERSION,
+        "latest": latest and latest.file,
+        "best": best and best.file,
+        "checkpoints": [asdict(entry) for entry in entries],
+    }
+
+
+def by_preference(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: (entry.suspect, -entry.step))
+
+
+def best_of(entries: Iterable[Entry]) -> Entry | None:
+    scored = [(entry.val_loss, -entry.step, entry) for entry in entries if entry.val_loss is not None]
+    return min(scored)[2] if scored else None
+
+
+class CheckpointIndex:
+    """`index.json` lists the whole checkpoints. A file is listed once written, and deleted once unlisted."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        listed: list[Entry] = []
+        if (folder / INDEX_FILE).exists():
+            try:
+                listed = entries_in(read_versioned(folder / INDEX_FILE, FORMAT_VERSION))
+            except NewerFormat:
+                raise
+            except (UserError, KeyError, TypeError, ValueError):
+                log.warning(
+                    "%s is damaged, so the checkpoints are found by their names.", folder / INDEX_FILE
+                )
+        # A file under its final name is whole, even if the run was killed before it could be listed.
+        newest = listed[-1].step if listed else -1
+        self.entries = listed + [entry for entry in self._on_disk() if entry.step > newest]
+
+    @property
+    def latest(self) -> Entry | None:
+        return next(iter(by_preference(self.entries)), None)
+
+    @property
+    def best(self) -> Entry | None:
+        return best_of(self.entries)
+
+    def path_for(self, step: int, *, compressed: bool = False) -> Path:
+        return self.folder / f"step-{step:08d}.ckpt{'.zst' * compressed}"
+
+    def add(self, entry: Entry, *, keep: int) -> None:
+        """List a file that was just written, then delete all but the best and the newest `keep`."""
+        entries = [*(earlier for earlier in self.entries if earlier.step < entry.step), entry]
+        # Until it is validated, the newest may be the one that the run went wrong at.
+        sound = [e for e in entries if not e.suspect][-max(keep, 2 if entry.val_loss is None else 1) :]
+        self.relist([e for e in entries if e in (*sound, best_of(entries), entry)])
+
+    def distrust(self, first_step: int) -> None:
+        """Mark what was saved from that step on, and never validated, as suspect."""
+        self.relist(
+            [
+                replace(e, suspect=True) if e.step >= first_step and e.val_loss is None else e
+                for e in self.entries
+            ]
+        )
+
+    def relist(self, entries: list[Entry]) -> None:
+        dropped = {entry.file for entry in self.entries} - {entry.file for entry in entries}
+        if self.folder.is_dir():
+            write_json(self.folder / INDEX_FILE, describe(entries))
+        self.entries = entries
+        for name in dropped:
+            with suppress(OSError):  # Windows cannot delete a file that is being read
+                (self.folder / name).unlink()
+
+    def _on_disk(self) -> list[Entry]:
+        names = (FILE_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        return sorted((Entry(int(name[1]), name[0]) for name in names if name), key=lambda entry: entry.step)

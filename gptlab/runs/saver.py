@@ -1,0 +1,126 @@
+"""Write checkpoints in the background, from a copy in host memory."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from gptlab.errors import GptlabError
+from gptlab.runs.checkpoint_file import write_checkpoint
+from gptlab.runs.index import CheckpointIndex, Entry
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = (0.5, 2, 5, 15, 60)  # the last is repeated
+LAST_SAVE_ATTEMPTS = 3
+
+
+class Saver:
+    """There is one copy, so a save that comes while another is being written waits for it."""
+
+    def __init__(
+        self, index: CheckpointIndex, *, keep: int, before: Callable[[], None], after: Callable[[], None]
+    ) -> None:
+        self._index, self._keep, self._before, self._after = index, keep, before, after
+        self._buffers: defaultdict[tuple, list[Tensor]] = defaultdict(list)
+        self._thread: threading.Thread | None = None
+        self._superseded, self._cancelled = threading.Event(), threading.Event()
+        self.write_seconds: float | None = None  # of the last write
+
+    def reserve(self, tensors: Iterable[Tensor]) -> None:
+        """Get the copy's memory ready ahead of time: touching fresh pages takes longer than copying."""
+        wanted = [(tensor.shape, tensor.dtype, tensor.is_cuda) for tensor in tensors]
+
+        def allocate() -> None:
+            for shape, dtype, pinned in wanted:
+                self._buffers[shape, dtype, pinned].append(torch.zeros(shape, dtype=dtype, pin_memory=pinned))
+
+        # Pinning memory in another thread could disturb the recording of a CUDA graph.
+        if any(pinned for *_, pinned in wanted):
+            allocate()
+        else:
+            self._start(allocate)
+
+    def save_in_background(self, checkpoint: dict[str, Any], entry: Entry) -> None:
+        self.wait()
+        copy = self._copy(checkpoint)
+        self._start(lambda: self._keep_trying(copy, entry))
+
+    def save(self, checkpoint: dict[str, Any], entry: Entry, *, last: bool) -> None:
+        self.wait()
+        for attempt in range(LAST_SAVE_ATTEMPTS if last else 1):
+            if attempt:
+                time.sleep(RETRY_SECONDS[attempt - 1])
+            if (problem := self._try(checkpoint, entry)) is None:
+                return
+            if not attempt:
+                log.warning("%s %s", problem, "Trying again." if last else "The next save will try again.")
+        if last:
+            earlier = self._index.latest
+            remains = (
+                f"The latest checkpoint is of step {earlier.step:,}."
+                if earlier
+                else "The run has no checkpoint."
+            )
+            raise GptlabError(f"{problem} {remains}")
+
+    def wait(self) -> None:
+        """For the write that is under way. One that keeps failing is given up."""
+        if self._thread:
+            self._superseded.set()
+            self._thread.join()
+            self._thread = None
+            self._superseded.clear()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        self.wait()
+
+    def _start(self, work: Callable[[], None]) -> None:
+        self._thread = threading.Thread(target=work, name="gptlab-saver", daemon=True)
+        self._thread.start()
+
+    def _copy(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        used: defaultdict[tuple, int] = defaultdict(int)
+
+        def copied(tensor: Tensor) -> Tensor:
+            kind = (tensor.shape, tensor.dtype, tensor.is_cuda)
+            if used[kind] == len(self._buffers[kind]):
+                self._buffers[kind].append(torch.empty(tensor.shape, dtype=tensor.dtype))
+            used[kind] += 1
+            return self._buffers[kind][used[kind] - 1].copy_(tensor.detach())
+
+        return tree_map_only(Tensor, copied, checkpoint)  # which also makes every container anew
+
+    def _keep_trying(self, checkpoint: dict[str, Any], entry: Entry) -> None:
+        failures = 0
+        while (problem := self._try(checkpoint, entry)) and not self._cancelled.is_set():
+            if not failures:
+                log.warning("%s Training goes on, and the save is tried again meanwhile.", problem)
+            if self._superseded.wait(RETRY_SECONDS[min(failures, len(RETRY_SECONDS) - 1)]):
+                return
+            failures += 1
+        if failures and not problem:
+            log.info("The checkpoint of step %d is saved after all.", entry.step)
+
+    def _try(self, checkpoint: dict[str, Any], entry: Entry) -> str | None:
+        """What went wrong, if anything did."""
+        path, started = self._index.folder / entry.file, time.perf_counter()
+        try:
+            self._before()
+            self._index.add(
+                replace(entry, sha256=write_checkpoint(checkpoint, path, self._cancelled)), keep=self._keep
+            )
+        except (OSError, RuntimeError, MemoryError) as error:
+            cause = getattr(error, "strerror", None) or repr(error)
+            return f"Cannot save {path}: {cause}. Check the disk's free space and the folder's rights."
+        self.write_seconds = time.perf_counter() - started
+        self._after()
+        return None

@@ -1,0 +1,146 @@
+"""The config of a run that goes on from another's: what is taken over, and what may change."""
+
+import logging
+from dataclasses import asdict, replace
+from typing import Any
+
+from gptlab.config.arguments import key_name
+from gptlab.config.compose import TRAIN, Request, compose
+from gptlab.config.options import flatten, parse, show, unflatten
+from gptlab.config.schema import TrainConfig
+from gptlab.errors import UserError
+from gptlab.urls import redact
+
+log = logging.getLogger(__name__)
+
+LENGTH_KEYS = ("train.max_steps", "train.epochs", "train.max_time")
+_SHAPE_KEYS = tuple(
+    f"model.{key}"
+    for key in (
+        "arch",
+        "n_layer",
+        "d_model",
+        "n_head",
+        "n_kv_head",
+        "d_mlp",
+        "qk_norm",
+        "d_head",
+        "tied",
+        "norm_eps",
+        "rope_theta",
+    )
+)
+_TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
+# The saved weights, the saved moments or the order of the batches would not suit another value.
+_FIXED_KEYS = (
+    *(*_SHAPE_KEYS, *_TOKENIZER_KEYS, "train.seq_len", "train.batch_size", "train.seed", "optim.name"),
+    *("base", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
+)
+_COMMAND_KEYS = ("out", "resume", "json", "train.profile")  # of one command, not of the run
+
+
+def resumed_requests(
+    request: Request[TrainConfig], record: dict[str, Any], name: str
+) -> tuple[Request[TrainConfig], Request[TrainConfig]]:
+    """What is now asked for, and the same with every choice of the run's first plan held fixed."""
+    stored = flatten(asdict(TrainConfig())) | flatten(record["requested"])
+    settled, new = (
+        stored | flatten(record["settled"]) | _tokenizer_of(record),
+        flatten(asdict(request.config)),
+    )
+    changes = {key: new[key] for key in _keys_given(request, record) if redact(new[key]) != stored[key]}
+    if any(new[key] not in (None, settled[key]) for key in changes.keys() & LENGTH_KEYS):
+        # Or a limit that is used up would end the extension at once.
+        changes |= {key: new[key] if request.given(key) else None for key in LENGTH_KEYS}
+        settled |= dict.fromkeys(LENGTH_KEYS)
+    differing = {key: value for key, value in changes.items() if value not in ("auto", settled[key])}
+    _refuse(
+        differing.keys() & _FIXED_KEYS,
+        settled,
+        new,
+        f"{name} cannot be resumed with",
+        "Drop that, or start a new run",
+    )
+    if told := [
+        f"{key}={show(v)}"
+        for key, v in differing.items()
+        if not key.startswith("gpu.") and key not in _COMMAND_KEYS
+    ]:
+        log.info("Changed from here on: %s", redact(" ".join(sorted(told))))
+
+    asked = stored | {key: value for key, value in changes.items() if key not in _FIXED_KEYS}
+    asked |= {key: new[key] for key in _COMMAND_KEYS}
+    if request.given("checkpoint.upload"):  # with its credentials, which were not stored
+        asked["checkpoint.upload"] = new["checkpoint.upload"]
+    held = {
+        k: v
+        for k, v in settled.items()
+        if k.startswith(("model.", "train.", "optim.")) and k not in {*differing, *_COMMAND_KEYS}
+    }
+    replaced = {key_name(word) for word in request.overrides}
+    earlier = [
+        word
+        for word in record["overrides"]
+        if key_name(word) not in {*replaced, *_COMMAND_KEYS}
+        and not (word.startswith("gpu.") and "gpu" in replaced)
+    ]
+    overrides = (*earlier, *request.overrides)
+    first, second = (
+        Request(parse(TrainConfig, unflatten(values)), overrides) for values in (asked, asked | held)
+    )
+    return first, second
+
+
+def initialised_request(
+    request: Request[TrainConfig], record: dict[str, Any], name: str
+) -> Request[TrainConfig]:
+    """The request with the shape of the run whose weights it starts from."""
+    defaults = flatten(asdict(TrainConfig()))
+    source, new = (
+        defaults | flatten(record["settled"]) | _tokenizer_of(record),
+        flatten(asdict(request.config)),
+    )
+    asked = {
+        key: new[key] for key in _keys_given(request, {"overrides": ()}) & {*_SHAPE_KEYS, *_TOKENIZER_KEYS}
+    }
+    original = defaults | flatten(record["requested"])
+    clashes = {key for key, value in asked.items() if value not in ("auto", source[key], original[key])}
+    context = source["train.seq_len"]
+    if source["model.arch"] == "gpt2" and new["train.seq_len"] != "auto" and new["train.seq_len"] > context:
+        clashes.add("train.seq_len")  # it has learned no further positions
+    _refuse(clashes, source, new, f"The weights of init={name} do not suit", "Drop that")
+    taken = {key: source[key] for key in _SHAPE_KEYS}
+    if new["train.seq_len"] == "auto":
+        taken["train.seq_len"] = context
+    return replace(request, config=parse(TrainConfig, unflatten(new | taken)))
+
+
+def _tokenizer_of(record: dict[str, Any]) -> dict[str, Any]:
+    return {"data.vocab_size": record["data"]["vocab_size"]}
+
+
+def _keys_given(request: Request[TrainConfig], record: dict[str, Any]) -> set[str]:
+    """Directly or through a file. A file that is named again does not undo the keys given beside it."""
+    named, earlier = {key_name(w) for w in request.overrides}, {key_name(w) for w in record["overrides"]}
+    new, plain = flatten(asdict(request.config)), flatten(asdict(compose(TRAIN).config))
+    whole = named & {"gpu", "model", "optim"}
+    by_file = {
+        key
+        for key in new
+        if ("experiment" in named and new[key] != plain[key]) or key.partition(".")[0] in whole
+    }
+    by_file -= {key for key in ("model.tied", "model.norm_eps", "model.rope_theta") if new[key] == plain[key]}
+    if "data" in named:
+        by_file |= {"data.name", "data.url", "data.sha256", "data.hub", "data.hub_config"}
+        by_file |= {key for key in new if key.startswith("data.") and new[key] != plain[key]}
+    repeated = all(
+        word in record["overrides"] for word in request.overrides if key_name(word) in TRAIN.groups
+    )
+    outranked = {key for key in earlier if repeated and not (key.startswith("gpu.") and "gpu" in named)}
+    return (named & new.keys()) | (by_file - outranked)
+
+
+def _refuse(keys: set[str], own: dict[str, Any], new: dict[str, Any], opening: str, remedy: str) -> None:
+    if keys:
+        listed = ", ".join(f"{key}={show(new[key])} (it has {show(own[key])})" for key in sorted(keys))
+        raise UserError(f"{opening} {listed}. {remedy}.")
