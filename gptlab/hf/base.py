@@ -1,0 +1,116 @@
+"""The pretrained model that a fine-tune starts from: its config and its tokenizer, without its weights."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gptlab.data.digests import content_digest
+from gptlab.errors import UserError, one_line
+from gptlab.extras import require
+from gptlab.files import user_path
+
+
+def library(name: str) -> Any:
+    module = require(
+        name, "This command", extra="finetune" if name in ("peft", "bitsandbytes") else "finetune,export"
+    )
+    if name == "transformers":
+        module.logging.set_verbosity_error()
+        module.logging.disable_progress_bar()
+    return module
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # advice to programmers, from several libraries
+            yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # the libraries, the Hub's client and the network each have their own
+        cause = one_line(error)[:300].rstrip(".")
+        raise UserError(
+            f"Cannot load {what}: {cause}. Check the name or the folder, and the network; a gated model "
+            "needs `hf auth login`."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str  # as it was given
+    place: str  # on the Hub, or a folder
+    config: Any
+
+    @classmethod
+    def open(
+        cls, name: str, place: str | None = None, revision: str | None = None, *, key: str = "base"
+    ) -> "Base":
+        path = user_path(place or name)
+        if not path.exists() and (path.is_absolute() or len(path.parts) > 2 or name.startswith(".")):
+            raise UserError(f"{key}={place or name} does not exist. Give a folder or a Hugging Face name.")
+        place, transformers = (
+            str(path.absolute()) if path.exists() else place or name,
+            library("transformers"),
+        )
+        with loading(f"{key}={name}"):
+            config = transformers.AutoConfig.from_pretrained(
+                place, revision=revision, trust_remote_code=False
+            )
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(
+            config, "is_encoder_decoder", False
+        )
+        if not causal or (
+            type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+            and not getattr(config, "is_decoder", False)
+        ):
+            raise UserError(
+                f"{key}={name} is a {config.model_type} model, which does not predict the next token. Give a "
+                "causal model, such as HuggingFaceTB/SmolLM2-135M."
+            )
+        return cls(name, place, config)
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """The arguments of `from_pretrained`."""
+        revision = getattr(self.config, "_commit_hash", None)
+        return {"pretrained_model_name_or_path": self.place, "revision": revision, "trust_remote_code": False}
+
+    @property
+    def most_positions(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def digest(self) -> str | None:
+        """Of a folder's weights. On the Hub the revision says the same."""
+        files = sorted(
+            path for pattern in ("*.safetensors", "*.bin") for path in Path(self.place).glob(pattern)
+        )
+        return content_digest(files) if files else None
+
+    def tokenizer(self) -> Any:
+        with loading(f"the tokenizer of base={self.name}"):
+            tokenizer = library("transformers").AutoTokenizer.from_pretrained(**self.source)
+            if len(tokenizer) < 5:  # with no files, some classes make an empty one
+                raise ValueError("it has no tokenizer files")
+        return tokenizer
+
+    def end_tokens(self) -> list[int]:
+        """Those that the model was trained to stop at."""
+        configs = [self.config.get_text_config()]
+        try:
+            arguments = dict(self.source)
+            place = arguments.pop("pretrained_model_name_or_path")
+            configs.append(
+                library("transformers").GenerationConfig.from_pretrained(
+                    place, revision=arguments["revision"]
+                )
+            )
+        except OSError:
+            pass  # many models have none
+        listed = (getattr(config, "eos_token_id", None) for config in configs)
+        return [
+            token for ids in listed if ids is not None for token in (ids if isinstance(ids, list) else [ids])
+        ]

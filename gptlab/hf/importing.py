@@ -1,0 +1,127 @@
+"""A GPT-2, Llama or Qwen3 of transformers as a native GPT, stored as a run that `init` can start from."""
+
+import hashlib
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+
+from gptlab.config.schema import TrainConfig
+from gptlab.data.cache import cache_error, cache_folder, locked, workplace
+from gptlab.data.tokenizer import CharTokenizer, SubwordTokenizer, Tokenizer
+from gptlab.errors import UserError
+from gptlab.hf.base import Base
+from gptlab.hf.native import native_weights
+from gptlab.hf.weights import load_weights
+from gptlab.model.shape import GPTShape
+from gptlab.runs import checkpoint_file
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.index import CheckpointIndex, Entry
+
+log = logging.getLogger(__name__)
+
+_USUAL_CONTEXT = 1024
+
+
+def native_shape(base: Base) -> GPTShape:
+    config, family = base.config, base.config.model_type
+    rope = getattr(config, "rope_parameters", None) or {}
+    obstacles = {
+        f"it is a {family} model": family not in ("gpt2", "llama", "qwen3"),
+        "its rotary positions are scaled": rope.get("rope_type", "default") != "default",
+        "it has a sliding window": getattr(config, "use_sliding_window", False),
+        "its layers have biases": getattr(config, "attention_bias", False)
+        or getattr(config, "mlp_bias", False),
+        "it has another activation": getattr(config, "hidden_act", "silu") != "silu"
+        or getattr(config, "activation_function", "gelu_new") not in ("gelu_new", "gelu_pytorch_tanh"),
+        "it scales attention in another way": getattr(config, "scale_attn_by_inverse_layer_idx", False)
+        or not getattr(config, "scale_attn_weights", True),
+    }
+    if obstacle := next((words for words, found in obstacles.items() if found), None):
+        raise UserError(
+            f"init={base.name} does not fit gptlab's GPT: {obstacle}. Use finetune base={base.name}."
+        )
+    width, heads, classic = config.hidden_size, config.num_attention_heads, family == "gpt2"
+    return GPTShape(
+        arch="gpt2" if classic else "modern",
+        vocab_size=config.vocab_size,
+        context=config.max_position_embeddings
+        if classic
+        else min(_USUAL_CONTEXT, config.max_position_embeddings),
+        n_layer=config.num_hidden_layers,
+        d_model=width,
+        n_head=heads,
+        n_kv_head=heads if classic else config.num_key_value_heads,
+        d_head=getattr(config, "head_dim", None) or width // heads,
+        d_mlp=(config.n_inner or 4 * width) if classic else config.intermediate_size,
+        qk_norm=family == "qwen3",
+        tied=config.tie_word_embeddings,
+        norm_eps=config.layer_norm_epsilon if classic else config.rms_norm_eps,
+        rope_theta=float(rope.get("rope_theta", GPTShape.rope_theta)),
+    )
+
+
+def import_model(name: str) -> Path:
+    """The folder, in the cache."""
+    base = Base.open(name, key="init")
+    shape = native_shape(base)
+    identity = f"{base.place} {base.source['revision']} {base.digest()} {shape}"
+    folder = cache_folder("imported") / hashlib.sha256(identity.encode()).hexdigest()[:24]
+    try:
+        with locked(folder):
+            if not folder.exists():
+                log.info("Importing %s", name)
+                with workplace(folder) as partial:
+                    _write(RunFolder(partial), base, shape)
+                    partial.rename(folder)
+    except OSError as error:
+        raise cache_error(error) from error
+    return folder
+
+
+def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
+    tokenizer = _native_tokenizer(base.tokenizer())
+    if tokenizer.vocab_size > shape.vocab_size:
+        raise UserError(
+            f"The tokenizer of init={base.name} has more tokens than the model. Use another model."
+        )
+    shape = replace(shape, vocab_size=tokenizer.vocab_size)  # some models pad theirs
+    weights = native_weights(shape, load_weights(base, "full", torch.float32, "cpu"))
+    own = {
+        "format_version": checkpoint_file.FORMAT_VERSION,
+        "shape": asdict(shape),
+        "start_token": tokenizer.eos_id,
+    }
+    index = CheckpointIndex(run.checkpoints)
+    checkpoint = {"gptlab": own, "state_dict": {f"model.{name}": tensor for name, tensor in weights.items()}}
+    index.add(
+        Entry(
+            0, index.path_for(0).name, sha256=checkpoint_file.write_checkpoint(checkpoint, index.path_for(0))
+        ),
+        keep=1,
+    )
+    tokenizer.save(run.vocabulary)
+    config: dict[str, Any] = asdict(TrainConfig())
+    config["model"] |= {key: value for key, value in asdict(shape).items() if key in config["model"]}
+    config["train"]["seq_len"], config["data"]["tokenizer"] = (
+        shape.context,
+        "char" if tokenizer.kind == "char" else base.name,
+    )
+    origin = {
+        "id": run.path.stem,
+        "requested": config,
+        "settled": config,
+        "data": {"vocab_size": shape.vocab_size},
+    }
+    run.describe(config=config, plan={}, origin=origin)
+
+
+def _native_tokenizer(stock: Any) -> Tokenizer:
+    if stock.init_kwargs.get("gptlab_characters"):
+        return CharTokenizer(token for token in stock.get_vocab() if token != stock.eos_token)
+    return SubwordTokenizer(
+        "hf", tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str()), stock.eos_token
+    )

@@ -1,0 +1,177 @@
+"""A native GPT and its tokenizer as the stock transformers classes that compute the same."""
+
+from collections.abc import Mapping
+from itertools import product
+from typing import Any
+
+import tokenizers
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gptlab.data.tokenizer import END_OF_TEXT, CharTokenizer, SubwordTokenizer, Tokenizer
+from gptlab.hf.base import library
+from gptlab.model.shape import GPTShape
+
+_GPT2_NAMES = {
+    "attention_norm": "ln_1",
+    "attention.qkv": "attn.c_attn",
+    "attention.out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "mlp.up": "mlp.c_fc",
+    "mlp.out": "mlp.c_proj",
+}
+_MODERN_NAMES = {
+    "attention_norm": ["input_layernorm"],
+    "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "attention.q_norm": ["self_attn.q_norm"],
+    "attention.k_norm": ["self_attn.k_norm"],
+    "attention.out": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
+    "mlp.out": ["mlp.down_proj"],
+}
+
+
+def stock_model(shape: GPTShape, weights: Mapping[str, Tensor], end_token: int) -> Any:
+    model = library("transformers").AutoModelForCausalLM.from_config(_config(shape, end_token))
+    model.base_model.load_state_dict(
+        _gpt2_weights(shape, weights) if shape.arch == "gpt2" else _modern_weights(shape, weights)
+    )
+    if not shape.tied:
+        model.lm_head.load_state_dict({"weight": weights["head.weight"][: shape.vocab_size]})
+    return model.eval()
+
+
+def native_weights(shape: GPTShape, model: Any) -> dict[str, Tensor]:
+    """The way back: a stock model's weights under the native GPT's names."""
+    stock, classic = model.base_model.state_dict(), shape.arch == "gpt2"
+
+    def padded(rows: Tensor) -> Tensor:
+        return F.pad(rows[: shape.vocab_size].detach(), (0, 0, 0, shape.padded_vocab_size - shape.vocab_size))
+
+    weights = {"embedding.weight": padded(model.get_input_embeddings().weight)}
+    if not shape.tied:
+        weights["head.weight"] = padded(model.lm_head.weight)
+    if classic:
+        weights |= {
+            "positions.weight": stock["wpe.weight"],
+            "norm.weight": stock["ln_f.weight"],
+            "norm.bias": stock["ln_f.bias"],
+        }
+        for block, (ours, theirs), kind in product(
+            range(shape.n_layer), _GPT2_NAMES.items(), ("weight", "bias")
+        ):
+            weights[f"blocks.{block}.{ours}.{kind}"] = stock[f"h.{block}.{theirs}.{kind}"].t().contiguous()
+        return weights
+    for block, (ours, parts) in product(range(shape.n_layer), _MODERN_NAMES.items()):
+        if shape.qk_norm or ours not in ("attention.q_norm", "attention.k_norm"):
+            weights[f"blocks.{block}.{ours}.weight"] = torch.cat(
+                [stock[f"layers.{block}.{p}.weight"] for p in parts]
+            )
+    return weights | {"norm.weight": stock["norm.weight"]}
+
+
+def _config(shape: GPTShape, end_token: int) -> Any:
+    transformers = library("transformers")
+    shared = {
+        "vocab_size": shape.vocab_size,
+        "tie_word_embeddings": shape.tied,
+        "bos_token_id": end_token,
+        "eos_token_id": end_token,
+    }
+    if shape.arch == "gpt2":
+        return transformers.GPT2Config(
+            **shared,
+            **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), shape.dropout),
+            n_positions=shape.context,
+            n_embd=shape.d_model,
+            n_layer=shape.n_layer,
+            n_head=shape.n_head,
+            n_inner=shape.d_mlp,
+            layer_norm_epsilon=shape.norm_eps,
+        )
+    return (transformers.Qwen3Config if shape.qk_norm else transformers.LlamaConfig)(
+        **shared,
+        max_position_embeddings=shape.context,
+        hidden_size=shape.d_model,
+        num_hidden_layers=shape.n_layer,
+        num_attention_heads=shape.n_head,
+        num_key_value_heads=shape.n_kv_head,
+        head_dim=shape.head_dim,
+        intermediate_size=shape.d_mlp,
+        rms_norm_eps=shape.norm_eps,
+        rope_parameters={"rope_type": "default", "rope_theta": shape.rope_theta},
+    )
+
+
+def _in_blocks(weights: Mapping[str, Tensor]) -> list[tuple[str, str, str, Tensor]]:
+    """Each with its block's number, its layer's name, and `weight` or `bias`."""
+    split = ((name.split("."), tensor) for name, tensor in weights.items() if name.startswith("blocks."))
+    return [(parts[1], ".".join(parts[2:-1]), parts[-1], tensor) for parts, tensor in split]
+
+
+def _gpt2_weights(shape: GPTShape, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        "wte.weight": weights["embedding.weight"][: shape.vocab_size],
+        "wpe.weight": weights["positions.weight"],
+        **{f"ln_f.{kind}": weights[f"norm.{kind}"] for kind in ("weight", "bias")},
+        **{
+            f"h.{block}.{_GPT2_NAMES[layer]}.{kind}": tensor.t()
+            for block, layer, kind, tensor in _in_blocks(weights)
+        },
+    }
+
+
+def _modern_weights(shape: GPTShape, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    heights = {
+        "attention.qkv": [
+            heads * shape.head_dim for heads in (shape.n_head, shape.n_kv_head, shape.n_kv_head)
+        ],
+        "mlp.up": [shape.d_mlp] * 2,
+    }
+    stock = {
+        "embed_tokens.weight": weights["embedding.weight"][: shape.vocab_size],
+        "norm.weight": weights["norm.weight"],
+    }
+    for block, layer, kind, tensor in _in_blocks(weights):
+        parts = torch.split(tensor, heights.get(layer, [len(tensor)]))
+        stock |= {
+            f"layers.{block}.{name}.{kind}": part
+            for name, part in zip(_MODERN_NAMES[layer], parts, strict=True)
+        }
+    return stock
+
+
+def stock_tokenizer(tokenizer: Tokenizer) -> Any:
+    options: dict[str, Any] = {"eos_token": END_OF_TEXT}
+    if isinstance(tokenizer, SubwordTokenizer):
+        model, options["eos_token"] = (
+            tokenizers.Tokenizer.from_str(tokenizer.model.to_str()),
+            tokenizer.eos_token,
+        )
+        model.post_processor = None  # the model never saw a start token
+    else:
+        by_character = isinstance(tokenizer, CharTokenizer)
+        symbols = [
+            *(tokenizer.characters if isinstance(tokenizer, CharTokenizer) else byte_symbols()),
+            END_OF_TEXT,
+        ]
+        model = tokenizers.Tokenizer(
+            tokenizers.models.BPE({symbol: n for n, symbol in enumerate(symbols)}, [])
+        )
+        model.decoder = tokenizers.decoders.Fuse() if by_character else tokenizers.decoders.ByteLevel()
+        if by_character:
+            options["gptlab_characters"] = True
+        else:
+            model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return library("transformers").PreTrainedTokenizerFast(
+        tokenizer_object=model, clean_up_tokenization_spaces=False, **options
+    )
+
+
+def byte_symbols() -> list[str]:
+    """Byte-level BPE writes a byte as itself if that is a visible character, else as one from U+0100 on."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    stand_ins = iter(range(0x100, 0x200))
+    return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]

@@ -1,0 +1,170 @@
+"""The examples of a fine-tune, cut to its length limit and split."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gptlab.config.schema import TrainConfig
+from gptlab.data.examples import INDEX_FILE, INDEX_ROW, Examples, held_out
+from gptlab.data.sources import find_corpus
+from gptlab.data.tokens import DataFacts, Provenance, SourceFacts
+from gptlab.data.watching import Watcher, unwatched
+from gptlab.errors import UserError
+from gptlab.hf.base import Base
+from gptlab.hf.chat import Chat
+from gptlab.hf.tokenizing import tokenize_examples
+from gptlab.units import format_number
+
+log = logging.getLogger(__name__)
+
+USUAL_LIMIT = 2048
+VAL_FRACTION, MOST_VAL_EXAMPLES = 0.1, 500
+
+
+@dataclass(frozen=True)
+class PreparedExamples:
+    folder: Path
+    facts: DataFacts
+    provenance: Provenance
+    base: Base
+    chat: Chat
+    train: Examples
+    val: Examples
+    seq_len: int
+    cached: bool
+
+    @property
+    def plain(self) -> bool:
+        """Whether it is all text to learn whole, so that prompts are not to be wrapped."""
+        return bool(self.train.index["plain"].all())
+
+
+def prepare_examples(
+    config: TrainConfig, base: Base, chat: Chat, watcher: Watcher = unwatched
+) -> PreparedExamples:
+    data = config.data
+    if not (data.path or data.hub) or data.mix:
+        raise UserError("Fine-tuning takes its examples from data.path or data.hub. Give one of them.")
+    corpus = find_corpus(data)
+    folder, stored = tokenize_examples(corpus.sources[0], config.finetune, chat, watcher)
+    index = read_index(folder)
+    seq_len = _settle_limit(config, base, int(index["length"].max()))
+    index = windowed(index, seq_len)
+    usable = index[index["first_label"] < seq_len]
+    dropped, cut = len(index) - len(usable), int((usable["length"] > seq_len).sum())
+    if len(usable) < (1 if corpus.validation else 2):
+        remedy = (
+            f"train.seq_len={seq_len} leaves {dropped:,} with no answer, so raise it."
+            if dropped
+            else "Give more."
+        )
+        raise UserError(
+            f"{corpus.name} has {format_number(len(usable), 'usable example')}, too few to train and "
+            f"validate on. {remedy}"
+        )
+
+    if corpus.validation:
+        val_folder, val_stored = tokenize_examples(corpus.validation, config.finetune, chat, watcher)
+        train, val = (
+            Examples(folder, usable, seq_len),
+            Examples(val_folder, windowed(read_index(val_folder), seq_len), seq_len),
+        )
+        dropped, cut, split = dropped + val.dropped, cut + val.cut, val_stored["checksum"]
+        stored["warnings"] += val_stored["warnings"]
+    else:
+        share = (
+            min(VAL_FRACTION, MOST_VAL_EXAMPLES / len(usable))
+            if data.val_fraction == "auto"
+            else data.val_fraction
+        )
+        held = held_out(usable, max(1, round(share * len(usable))), data.split_seed)
+        train, val = Examples(folder, usable[~held], seq_len), Examples(folder, usable[held], seq_len)
+        split = hashlib.sha256(held.tobytes()).hexdigest()
+    if not len(val):
+        raise UserError(
+            "No example is left to validate on. Give more different ones, or a larger train.seq_len."
+        )
+
+    warnings = list(stored["warnings"])
+    if cut or dropped:
+        warnings.append(
+            f"train.seq_len={seq_len} cuts {format_number(cut, 'example')} short, and drops {dropped:,} "
+            "whose "
+            f"answer would be lost whole. The longest has {int(index['length'].max()):,} tokens."
+        )
+    for warning in warnings:
+        log.warning(warning)
+    provenance = Provenance(
+        formats=stored["formats"],
+        skipped=stored["skipped"],
+        warnings=warnings,
+        validation="data.val_path" if corpus.validation else "whole rows",
+        tokenize_seconds=0.0,
+        cut=cut,
+        dropped=dropped,
+    )
+    fingerprint = hashlib.sha256(f"{stored['checksum']} {split} {seq_len}".encode()).hexdigest()[:16]
+    facts = replace(_facts(train, val, chat, stored), fingerprint=fingerprint)
+    return PreparedExamples(folder, facts, provenance, base, chat, train, val, seq_len, stored["cached"])
+
+
+def read_index(folder: Path) -> np.ndarray:
+    return np.fromfile(folder / INDEX_FILE, INDEX_ROW)
+
+
+def windowed(index: np.ndarray, seq_len: int) -> np.ndarray:
+    """A long plain text loses nothing: it becomes several examples, each sharing a token with the next."""
+    counts = np.where(index["plain"], -(-(index["length"].astype(np.int64) - 1) // (seq_len - 1)), 1)
+    windows = np.repeat(index, counts)
+    offsets = (np.arange(len(windows)) - np.repeat(np.cumsum(counts) - counts, counts)) * (seq_len - 1)
+    windows["start"] += offsets.astype(np.uint64)
+    windows["length"] = np.where(
+        windows["plain"], np.minimum(windows["length"] - offsets, seq_len), windows["length"]
+    )
+    if len(np.unique(index["hash"])) < 10:  # too few texts to hold whole ones out
+        windows["hash"] += offsets.astype(np.uint64)
+    return windows
+
+
+def _settle_limit(config: TrainConfig, base: Base, longest: int) -> int:
+    most, asked = base.most_positions, config.train.seq_len
+    if asked == "auto":
+        return min(most or USUAL_LIMIT, USUAL_LIMIT, -(-longest // 64) * 64)
+    if most and asked > most:
+        raise UserError(
+            f"train.seq_len={asked} is more than the positions of base={base.name}. Give {most} or less."
+        )
+    return asked
+
+
+def answer_bytes(examples: Examples, chat: Chat) -> tuple[int, int]:
+    """The tokens that carry loss, and the bytes of their text."""
+    answers = [ids[1:][labelled[1:]].tolist() for ids, labelled in examples]
+    texts = (chat.tokenizer.decode(answer, skip_special_tokens=True) for answer in answers)
+    return sum(map(len, answers)), sum(len(text.encode()) for text in texts)
+
+
+def _facts(train: Examples, val: Examples, chat: Chat, stored: dict[str, Any]) -> DataFacts:
+    val_targets, val_bytes = answer_bytes(val, chat)
+    train_tokens = int(train.lengths.sum())
+    return DataFacts(
+        documents=stored["rows"],
+        characters=stored["characters"],
+        text_bytes=stored["characters"],
+        train_tokens=train_tokens,
+        val_tokens=int(val.lengths.sum()),
+        val_bytes=val_bytes,
+        vocab_size=len(chat.tokenizer),
+        tokenizer="hf",
+        tokenizer_reason=None,
+        end_token=chat.stop_id,
+        start_token=chat.stop_id,
+        fingerprint="",
+        sources=(SourceFacts("examples", train_tokens, 1.0),),
+        examples=len(train),
+        val_targets=val_targets,
+    )

@@ -1,0 +1,60 @@
+"""Lightning's Trainer, set up from a plan."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+from gptlab.planning.settings import Plan
+from gptlab.training.callbacks.checkpoints import WholeFileIO
+
+
+def make_trainer(plan: Plan, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = ()) -> Trainer:
+    execution, device = plan.execution, plan.hardware.kind
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # TF32
+    precision = Precision()
+    if execution.precision != "fp32":  # as a plugin, since the flag would turn fp16 into bf16 on a CPU
+        precision = MixedPrecision("bf16-mixed" if execution.precision == "bf16" else "16-mixed", device)
+    return Trainer(
+        accelerator=device,
+        devices=1,
+        # Naming the environment stops Lightning from looking for SLURM and MPI.
+        plugins=[precision, WholeFileIO(), LightningEnvironment()],
+        callbacks=list(callbacks),
+        logger=list(loggers) or False,
+        max_epochs=1,
+        check_val_every_n_epoch=None,
+        val_check_interval=1,  # the Validation callback sets it for each step
+        num_sanity_val_steps=0,
+        deterministic=execution.deterministic,
+        benchmark=not execution.deterministic,  # it tunes convolutions, so it does nothing for a GPT
+        inference_mode=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's tips and its advice on settings, which the plan has already weighed."""
+    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.filterwarnings("ignore", ".*LeafSpec.*")
+            warnings.filterwarnings("ignore", "GPU available but not used")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
