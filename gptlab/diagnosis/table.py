@@ -1,0 +1,49 @@
+"""Which presets fit which tiers, as the planner sees it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gptlab.config.arguments import key_name
+from gptlab.config.compose import TRAIN, compose
+from gptlab.config.schema import TrainConfig
+from gptlab.data.tokens import DataFacts
+from gptlab.hardware.absent import imagine
+from gptlab.planning.fitting import DoesNotFit
+from gptlab.planning.plan import plan
+from gptlab.planning.shapes import PRESETS
+from gptlab.planning.sizing import ContextTooLong
+
+TIERS = ("8gb", "12gb", "16gb", "24gb", "h100")
+MODELS = (*PRESETS, "gpt2")
+
+
+def what_fits(config: TrainConfig, data: DataFacts, overrides: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """The data, the optimizer and the `train` keys are `config`'s."""
+    tiers = {tier: compose(TRAIN, [f"gpu={tier}"]).config.gpu for tier in TIERS}
+    kept = tuple(word for word in overrides if not key_name(word).startswith(("gpu", "model")))
+    cells = []
+    for model in MODELS:
+        request = compose(TRAIN, [f"model={model}"])
+        for tier, gpu in tiers.items():
+            card = imagine(gpu)
+            assert card is not None
+            asked = replace(
+                request, config=replace(config, gpu=gpu, model=request.config.model), overrides=kept
+            )
+            cell: dict[str, Any] = {"model": model, "gpu": tier}
+            try:
+                made = plan(asked, card.hardware, data).to_dict()
+                keys = (
+                    "fits",
+                    "seq_len",
+                    "batch_size",
+                    "recompute",
+                    "offload",
+                    "memory_bytes",
+                    "tokens_per_second",
+                )
+                cells.append(cell | {key: made[key] for key in keys})
+            except (DoesNotFit, ContextTooLong) as refusal:
+                cells.append(cell | {"fits": False, "refusal": str(refusal)})
+    return cells

@@ -1,0 +1,146 @@
+"""Make a trained model smaller, and measure what that costs."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gptlab.data.examples import Tokens
+from gptlab.errors import UserError
+from gptlab.extras import require
+from gptlab.hf.starting import examples_for
+from gptlab.inference.models import AnyModel
+from gptlab.inference.sampling import Sampling
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.same_data import data_for
+from gptlab.runs.start import Start
+
+log = logging.getLogger(__name__)
+
+SAMPLE_TOKENS = 8192
+_TIMED_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Measures:
+    size_bytes: int
+    tokens_per_second: float
+    loss: float | None  # on a part of the validation split, if the run's data is at hand
+
+
+def run_samples(run: RunFolder) -> tuple[list[Tokens], list[Tokens]]:
+    """A few thousand tokens, spread over each of the training and the validation split."""
+    record, start = run.record(), Start.as_stored(run)
+    seq_len = record["settled"]["train"]["seq_len"]
+
+    def spread(count: int, tokens_each: float) -> list[int]:
+        return np.unique(
+            np.linspace(0, count - 1, max(1, int(SAMPLE_TOKENS / tokens_each))).astype(int)
+        ).tolist()
+
+    def windows(tokens: np.ndarray) -> list[Tokens]:
+        cut = (
+            np.array(tokens[n * seq_len :][:seq_len], dtype=np.int64)
+            for n in spread(max(1, len(tokens) // seq_len), seq_len)
+        )
+        return [Tokens(ids, np.ones(len(ids), dtype=bool)) for ids in cut]
+
+    if not record.get("base"):
+        data = data_for(start)
+        return windows(data.train()), windows(data.val())
+    examples = examples_for(start)
+    train, val = (
+        [side[n] for n in spread(len(side), side.lengths.mean())] for side in (examples.train, examples.val)
+    )
+    return train, val
+
+
+def validation_samples(run: RunFolder) -> list[Tokens]:
+    try:
+        return run_samples(run)[1]
+    except UserError as error:
+        log.warning("The loss is not compared, for want of the run's data. %s", error)
+        return []
+
+
+@torch.no_grad()
+def measure(model: AnyModel, samples: Sequence[Tokens]) -> Measures:
+    total, targets = 0.0, 0
+    for ids, labelled in samples:
+        logits, wanted = (
+            model.logits(torch.from_numpy(ids)[None])[0, :-1].float().cpu(),
+            torch.from_numpy(labelled[1:]),
+        )
+        total += float(F.cross_entropy(logits[wanted], torch.from_numpy(ids[1:])[wanted], reduction="sum"))
+        targets += int(wanted.sum())
+    prompts, greedy = [model.prompt_ids("", raw=True)], Sampling(max_tokens=_TIMED_TOKENS, temperature=0)
+    rate = max(model.continue_all(prompts, greedy, endless=True)[0].tokens_per_second for _ in range(2))
+    return Measures(
+        sum(map(_stored_bytes, model.model.parameters())), rate, total / targets if targets else None
+    )
+
+
+def _stored_bytes(tensor: Any) -> int:
+    if hasattr(tensor, "__tensor_flatten__"):  # a quantised one, which still calls itself fp32
+        return sum(_stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return tensor.nbytes
+
+
+def int8_config() -> Any:
+    return require("torchao.quantization", "quantize=int8", extra="export").Int8WeightOnlyConfig(version=2)
+
+
+def quantise(network: Any) -> None:
+    """In place. Embeddings and the output layer stay as they are."""
+    config = int8_config()
+    head = network.get_output_embeddings() if hasattr(network, "get_output_embeddings") else network.head
+    layers = [layer for layer in network.modules() if type(layer) is nn.Linear and layer is not head]
+    if not layers:
+        raise UserError(
+            "quantize=int8 takes plain linear layers, and this model has none: transformers' GPT-2 and 4-bit "
+            "models have their own kinds. Drop quantize."
+        )
+    require("torchao.quantization", "quantize=int8", extra="export").quantize_(
+        network, config, lambda layer, _: layer in layers
+    )
+
+
+@torch.no_grad()
+def prune(network: Any, share: float, samples: Sequence[Tokens]) -> None:
+    """Remove, from each MLP of a transformers model, the channels that add least to its output."""
+    mlps = [layer for name, layer in network.named_modules() if name.endswith(".mlp")]
+    gated = bool(mlps) and all(hasattr(mlp, "gate_proj") for mlp in mlps)
+    if not gated and network.config.model_type != "gpt2":
+        raise UserError(f"prune does not know the MLPs of a {network.config.model_type} model. Drop it.")
+    outs = [mlp.down_proj if gated else mlp.c_proj for mlp in mlps]
+    energy: dict[nn.Module, Any] = dict.fromkeys(outs, 0)
+
+    def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        energy[layer] += inputs[0].float().square().sum(dim=(0, 1))
+
+    hooks = [layer.register_forward_pre_hook(note) for layer in outs]
+    for ids, _ in samples:
+        network.base_model(input_ids=torch.from_numpy(ids)[None].to(network.device), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    width = len(energy[outs[0]])
+    tile = 32 if width >= 1024 else 8  # kernels and GGUF's blocks want round sizes
+    kept = min(width - 1, max(1, tile * round(width * (1 - share) / tile)))
+    channel_axis = (
+        0 if gated else 1
+    )  # of the layers that write the channels; GPT-2 stores matrices transposed
+    for mlp, out in zip(mlps, outs, strict=True):
+        best = (
+            (energy[out] * out.weight.float().square().sum(dim=channel_axis)).topk(kept).indices.sort().values
+        )
+        out.weight = nn.Parameter(out.weight.index_select(1 - channel_axis, best))
+        for layer in (mlp.gate_proj, mlp.up_proj) if gated else (mlp.c_fc,):
+            layer.weight, layer.nf = nn.Parameter(layer.weight.index_select(channel_axis, best)), kept
+            if layer.bias is not None:
+                layer.bias = nn.Parameter(layer.bias[best])
+    setattr(network.config, "intermediate_size" if gated else "n_inner", kept)
