@@ -1,0 +1,97 @@
+"""`suite=generate`: gptlab's decoding beside transformers' `generate`, and what int8 costs."""
+
+import statistics
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gptlab.benchmarks.contest import gptlab_train, run_contest, verdict
+from gptlab.data.tokenizer import ByteTokenizer
+from gptlab.files import write_text
+from gptlab.hf.native import stock_model
+from gptlab.inference import shrinking
+from gptlab.inference.loading import load_run
+from gptlab.inference.models import TrainedModel
+from gptlab.inference.sampling import Sampling
+from gptlab.model.gpt import GPT
+from gptlab.planning.shapes import preset_shape
+from gptlab.runs.folder import RunFolder
+
+# The target, and the tokens that are timed.
+MODELS = {"gpt_micro": (1.5, 200), "gpt_small": (1.0, 48)}
+SIZE_TARGET, LOSS_TOLERANCE = 0.35, 0.01
+INT8_RECIPE = (
+    "model=gpt_micro",
+    "optim=adamw",
+    "train.seq_len=64",
+    "train.batch_size=8",
+    "train.max_steps=60",
+)
+_ROUNDS, _PROMPT = 5, list(range(65, 81))
+
+
+def _race(name: str, tokens: int, device: str, rounds: int) -> dict[str, dict[str, Any]]:
+    """Greedy, in fp32, from the same random weights. They take turns, after a round that is not counted."""
+    torch.manual_seed(0)
+    tokenizer = ByteTokenizer()
+    model = GPT(preset_shape(name, tokenizer.vocab_size)).eval()
+    stock = stock_model(model.shape, model.state_dict(), tokenizer.eos_id).to(device)
+    ours, prompt = TrainedModel(model.to(device), tokenizer, 0), torch.tensor([_PROMPT], device=device)
+    contestants = {
+        f"{name}, transformers": lambda: stock.generate(
+            prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False
+        ).tolist(),
+        f"{name}, gptlab": lambda: ours.continue_all(
+            [_PROMPT], Sampling(max_tokens=tokens, temperature=0), endless=True
+        ),
+    }
+    rates: dict[str, list[float]] = {title: [] for title in contestants}
+    for _ in range(1 + rounds):
+        for title, run in contestants.items():
+            started = time.perf_counter()
+            run()
+            rates[title].append(tokens / (time.perf_counter() - started))
+    return {
+        title: {"tokens_per_second": statistics.median(own[1:]), "runs": own[1:]}
+        for title, own in rates.items()
+    }
+
+
+def run_generate(text: str, device: str, repeats: int, folder: Path) -> dict[str, Any]:
+    rows: dict[str, dict[str, Any]] = {}
+    checks = {}
+    for name, (target, tokens) in MODELS.items():
+        rows |= _race(name, tokens, device, _ROUNDS * repeats)
+        ratio = (
+            rows[f"{name}, gptlab"]["tokens_per_second"] / rows[f"{name}, transformers"]["tokens_per_second"]
+        )
+        checks[f"{name} decodes at {ratio:.2f}× the rate of transformers (target: {target}×)"] = (
+            ratio >= target
+        )
+
+    write_text(folder / "text.txt", text)
+    data = (f"data.path={folder / 'text.txt'}", "data.tokenizer=char", "data.val_fraction=0.01")
+    run_contest(
+        {
+            "a model to quantise": gptlab_train(
+                *INT8_RECIPE, *data, "train.val_every=0", "train.sample_tokens=0"
+            )
+        },
+        1,
+        folder,
+    )
+    run = RunFolder(folder / "0-0")
+    model, samples = load_run(run, device=device), shrinking.run_samples(run)[1]
+    before = shrinking.measure(model, samples)
+    shrinking.quantise(model.model)
+    after = shrinking.measure(model, samples)
+    size, loss = after.size_bytes / before.size_bytes, (after.loss or 0) / (before.loss or 1) - 1
+    checks[f"int8 takes {size:.1%} of the size (target: {SIZE_TARGET:.0%})"] = size <= SIZE_TARGET
+    checks[f"int8 changes the loss by {loss:+.3%} (target: within {LOSS_TOLERANCE:.0%})"] = (
+        abs(loss) <= LOSS_TOLERANCE
+    )
+    tables = {"Decoding": rows, "int8": {"before": asdict(before), "after": asdict(after)}}
+    return {"tables": tables, **verdict(checks)}

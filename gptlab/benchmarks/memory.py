@@ -1,0 +1,120 @@
+"""`suite=memory`: what `diagnose` predicts against what `train` then measures."""
+
+from pathlib import Path
+from typing import Any
+
+from gptlab.benchmarks.contest import Command, gptlab_train, run_contest, verdict
+from gptlab.benchmarks.gpu import GPT2_VOCAB_SIZE, stand_in_text
+from gptlab.diagnosis.table import TIERS
+from gptlab.files import write_text
+from gptlab.hardware.facts import Hardware
+from gptlab.units import GIB
+
+MEMORY_TARGET, SPEED_TARGET = 0.1, 0.2
+
+# Each has a model, a vocabulary, sequences in a step, their length, steps, and other keys.
+Case = tuple[str, int, int, int, int, str]
+CPU_CASES: list[Case] = [
+    ("gpt_nano", 100, 16, 128, 30, ""),
+    ("gpt_nano", 100, 64, 256, 7, "gpu.batch_size=64"),
+    ("gpt_nano", 100, 64, 256, 7, "gpu.batch_size=64 gpu.recompute=true"),
+    ("gpt_nano", 100, 8, 512, 7, "model.dropout=0.1"),
+    ("gpt_nano", 100, 4, 1024, 10, "model.arch=gpt2 optim=adamw"),
+    ("gpt_nano", 4096, 32, 128, 14, "gpu.batch_size=8"),
+    ("gpt_nano", 4096, 32, 128, 14, "model.qk_norm=false model.n_kv_head=1"),
+    ("gpt_nano", GPT2_VOCAB_SIZE, 8, 128, 10, ""),
+    ("gpt_nano", 4096, 16, 256, 12, "gpu.compile=default"),
+    ("gpt_micro", 100, 8, 256, 7, "optim=adamw"),
+    ("gpt_micro", 100, 4, 128, 8, ""),
+    ("gpt_micro", 4096, 8, 256, 6, "optim=adamw gpu.memory_gb=1"),
+    ("gpt_micro", 4096, 4, 256, 7, "optim=adamw8bit"),
+    ("gpt_micro", 4096, 4, 256, 7, "optim=adamw gpu.offload=true"),
+    ("gpt_micro", 4096, 4, 256, 7, "optim=adamw model.arch=gpt2 model.dropout=0.1"),
+    ("gpt_micro", 4096, 4, 256, 7, "optim=adamw checkpoint.enabled=true checkpoint.every_steps=3"),
+    ("gpt_mini", 100, 2, 512, 6, "optim=adamw"),
+    ("gpt_mini", 100, 2, 512, 6, "optim=adamw gpu.recompute=true"),
+    ("gpt_mini", 4096, 2, 128, 6, "model.n_kv_head=2"),
+    ("gpt_small", 4096, 1, 256, 6, "optim=adamw"),
+    ("gpt2", GPT2_VOCAB_SIZE, 1, 256, 6, "optim=adamw"),
+]
+GPU_CASES: list[Case] = [
+    ("gpt_micro", 100, 64, 256, 200, ""),
+    ("gpt_micro", 100, 64, 256, 200, "model.dropout=0.2 gpu.cuda_graphs=false"),
+    ("gpt_micro", 4096, 128, 256, 100, "gpu.compile=reduce-overhead"),
+    *(
+        (model, GPT2_VOCAB_SIZE, 32, context, 12, f"gpu=8gb {keys}")
+        for model, context, keys in [
+            ("gpt_mini", 256, ""),
+            ("gpt_mini", 512, "gpu.precision=fp32"),
+            ("gpt_mini", 512, "gpu.precision=fp16"),
+            ("gpt_mini", 2048, "model.n_kv_head=2"),
+            ("gpt2", 1024, "optim=adamw"),
+            ("gpt2", 1024, "gpu.compile=default"),
+            ("gpt_small", 1024, "gpu.recompute=true"),
+            ("gpt_small", 1024, "optim=adamw gpu.offload=true"),
+            ("gpt_small", 512, "model.qk_norm=false"),
+            ("gpt_small", 512, "gpu.compile=default"),
+            ("gpt_medium", 512, ""),
+            ("gpt_medium", 512, "optim=adamw"),
+        ]
+    ),
+]
+_TIER_MODELS = dict(
+    zip(TIERS, ("gpt_large", "gpt_medium", "gpt_large", "gpt_medium", "gpt_large"), strict=True)
+)
+_TIER_GIB = dict(zip(TIERS, (8, 12, 16, 24, 80), strict=True))
+_QUIET = ("gpu.compile=false", "checkpoint.enabled=false", "train.val_every=0", "train.sample_tokens=0")
+
+
+def cases_for(hardware: Hardware) -> list[Case]:
+    if hardware.kind != "cuda":
+        both = [(m, v, s, c, n, f"{keys} gpu.precision=fp32") for m, v, s, c, n, keys in CPU_CASES[1:8:2]]
+        return CPU_CASES + both * hardware.native_bf16
+    fitting = [tier for tier in TIERS if 0.9 * _TIER_GIB[tier] * GIB <= hardware.free_bytes]
+    return GPU_CASES + [(_TIER_MODELS[tier], GPT2_VOCAB_SIZE, 32, 1024, 7, f"gpu={tier}") for tier in fitting]
+
+
+def run_memory(cases: list[Case], repeats: int, folder: Path) -> dict[str, Any]:
+    contestants: dict[str, Command] = {}
+    for model, vocab_size, sequences, context, steps, keys in cases:
+        path = folder / f"text-{vocab_size}.txt"
+        if not path.exists():
+            write_text(path, stand_in_text(300_000, vocab_size))
+        sizes = [f"train.batch_size={sequences}", f"train.seq_len={context}", f"train.max_steps={steps}"]
+        data = [
+            f"data.path={path}",
+            "data.tokenizer=char",
+            f"data.val_fraction={min(0.2, sequences * context / 3e5 + 0.001):.4f}",
+        ]
+        words = [f"model={model}", *data, *sizes, *_QUIET, *keys.split()]
+        name = f"{model}, vocabulary {vocab_size}, {sequences} × {context} {keys}".strip()
+        contestants[f"{name} (predicted)"] = ["gptlab.diagnose", *words, "json=true"]
+        contestants[name] = gptlab_train(*words)
+    results = run_contest(contestants, repeats, folder)
+    rows = {name: compare(results[f"{name} (predicted)"], results[name]) for name in list(results)[1::2]}
+    return {"contestants": rows, **judge(rows)}
+
+
+def compare(predicted: dict[str, Any], measured: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "peak_memory_bytes": measured["peak_memory_bytes"],
+        "memory_bytes": predicted["memory_bytes"],
+        "capacity_bytes": predicted["capacity_bytes"],
+        "memory_error": predicted["memory_bytes"] / measured["peak_memory_bytes"] - 1,
+        "tokens_per_second": measured["tokens_per_second"],
+        "speed_error": predicted["tokens_per_second"] / measured["tokens_per_second"] - 1,
+        "memory_retries": measured["memory_retries"],
+    }
+
+
+def judge(rows: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    memory, speed = (max(abs(row[key]) for row in rows.values()) for key in ("memory_error", "speed_error"))
+    over = sum(
+        row["peak_memory_bytes"] > row["capacity_bytes"] or row["memory_retries"] > 0 for row in rows.values()
+    )
+    checks = {
+        f"The worst error in memory is {memory:.1%} (target: {MEMORY_TARGET:.0%})": memory <= MEMORY_TARGET,
+        f"The worst error in speed is {speed:.1%} (target: {SPEED_TARGET:.0%})": speed <= SPEED_TARGET,
+        f"{over} of {len(rows)} runs went over their memory cap (target: none)": not over,
+    }
+    return {"worst_memory_error": memory, "worst_speed_error": speed, **verdict(checks)}

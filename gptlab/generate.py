@@ -1,0 +1,53 @@
+"""`python -m gptlab.generate`: sample text from a run, or chat with it."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from gptlab.config.command import Result, run_command
+from gptlab.config.compose import GENERATE, Request
+from gptlab.config.schema import GenerateConfig
+from gptlab.errors import UserError
+from gptlab.runs.folder import RunFolder
+
+
+def generate(request: Request[GenerateConfig]) -> Result:
+    config = request.config
+    run = RunFolder.open(config.run)
+    if config.prompts is not None and (config.prompt or config.chat):
+        raise UserError("prompts cannot be given with prompt or chat. Drop one.")
+    # Torch takes seconds to import, which --help and a wrong path should not wait for.
+    from gptlab.inference.api import BATCH_SIZE, complete_all, sampling_of
+    from gptlab.reporting.talking import chat, open_model, read_prompts, show
+
+    prompts, sampling = None if config.prompts is None else read_prompts(config.prompts), sampling_of(config)
+    model, change = open_model(run, request)
+    echo = config.raw or model.plain
+    if config.chat:
+        return {"messages": chat(model, sampling, config.prompt), **change}
+    if prompts is None:
+        ids = model.prompt_ids(config.prompt, raw=config.raw)
+        show(config.prompt * echo)
+        (completion,) = model.continue_all([ids], sampling, show)
+        print()
+        return asdict(completion) | change
+    size = (
+        config.gpu.batch_size
+        if request.given("gpu.batch_size") and config.gpu.batch_size != "auto"
+        else BATCH_SIZE
+    )
+    completions = complete_all(model, prompts, sampling, raw=config.raw, batch_size=size)
+    for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
+        show(f"--- {number}\n{prompt}" + ("" if echo else "\n") + completion.text + "\n")
+    return {
+        "completions": [{"prompt": p, **asdict(c)} for p, c in zip(prompts, completions, strict=True)],
+        **change,
+    }
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    return run_command(GENERATE, generate, words)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

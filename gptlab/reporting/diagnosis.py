@@ -1,0 +1,79 @@
+"""A diagnosis as a checklist, and the table of what fits where."""
+
+from dataclasses import asdict
+from typing import Any
+
+from gptlab.diagnosis.diagnosis import Diagnosis
+from gptlab.diagnosis.table import MODELS, TIERS
+from gptlab.planning.fitting import DoesNotFit
+from gptlab.planning.settings import Memory
+from gptlab.reporting.checklist import plan_lines
+from gptlab.reporting.terminal import print_table
+from gptlab.units import format_bytes, format_count, format_duration
+
+FITS_LEGEND = (
+    "Sequences in a forward pass, and the estimated peak memory. R: with recompute. O: with offload."
+)
+_PARTS = {
+    "tokens": "the data",
+    "checkpoint": "checkpoint copy",
+    "optimizer": "optimizer state",
+    "loss": "loss chunks",
+}
+
+
+def print_diagnosis(found: Diagnosis) -> None:
+    for section, checks in found.sections.items():
+        print(section)
+        for check in checks:
+            print(f"  [{' ok ' if check.ok else 'FAIL'}] {check.name:<15}{check.finding}")
+            if check.remedy:
+                print(f"{'':<24}{check.remedy}")
+    where = f"Plan for {found.hardware.name}" + (
+        "" if found.present else " (not here, so all of it is an estimate)"
+    )
+    if isinstance(found.refusal, DoesNotFit):
+        print(f"{where}: it does not fit, even at its smallest")
+        _print_memory(found.refusal.memory, found.refusal.problem.capacity_bytes)
+    if (plan := found.plan) is None:
+        return
+    print(where)
+    for label, line in plan_lines(plan).items():
+        print(f"  {label:<11}{line}")
+    _print_memory(plan.memory, plan.capacity_bytes)
+    speed, time = f"{format_count(plan.tokens_per_second)} tokens/s", format_duration(plan.seconds)
+    if found.speed_range:
+        low, high = found.speed_range
+        speed = f"about {speed}, from {format_count(low)} to {format_count(high)}"
+        shortest, longest = (format_duration(plan.at_rate(rate).seconds) for rate in (high, low))
+        time = time if shortest == longest else f"about {time}, from {shortest} to {longest}"
+    print(f"  {'speed':<11}{speed} ({found.speed_basis})\n  {'time':<11}{time}")
+
+
+def _print_memory(memory: Memory, capacity_bytes: int) -> None:
+    print(f"  {'memory':<11}{format_bytes(memory.total)} of {format_bytes(capacity_bytes)} (an estimate)")
+    for part, size in asdict(memory).items():
+        if size:
+            bar = "#" * round(30 * size / max(capacity_bytes, memory.total))
+            print(f"{'':<13}{_PARTS.get(part, part):<16}{format_bytes(size):>9}  {bar}".rstrip())
+
+
+def fits_rows(cells: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    def shown(cell: dict[str, Any]) -> str:
+        if not cell["fits"]:
+            return "no"
+        marks = " R" * cell["recompute"] + " O" * cell["offload"]
+        return f"{cell['batch_size']}{marks}, {format_bytes(cell['memory_bytes'])}"
+
+    rows = []
+    for model in MODELS:
+        own = [cell for cell in cells if cell["model"] == model]
+        context = next((f"{cell['seq_len']:,}" for cell in own if cell["fits"]), "")
+        rows.append([model, context, *map(shown, own)])
+    return ["model", "context", *TIERS], rows
+
+
+def print_fits(cells: list[dict[str, Any]]) -> None:
+    print("\nWhat fits where, with this data's vocabulary")
+    print_table(*fits_rows(cells))
+    print(FITS_LEGEND)

@@ -1,0 +1,109 @@
+"""A trained model at the terminal: opening it, reading prompts, and keeping a conversation."""
+
+import io
+import json
+import logging
+import sys
+from contextlib import redirect_stdout, suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from gptlab.config.compose import Request
+from gptlab.config.schema import EvaluateConfig, GenerateConfig
+from gptlab.data.conversations import Message
+from gptlab.data.readers.decoding import UNDECODABLE, decode
+from gptlab.data.readers.reading import Tally
+from gptlab.data.readers.streams import Stream
+from gptlab.errors import UserError
+from gptlab.files import user_path
+from gptlab.hardware.detect import detect
+from gptlab.inference import shrinking
+from gptlab.inference.loading import load_run
+from gptlab.inference.models import AnyModel
+from gptlab.inference.sampling import Sampling
+from gptlab.planning.device import absence
+from gptlab.reporting.shrinking import print_change
+from gptlab.reporting.terminal import printable
+from gptlab.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def open_model(
+    run: RunFolder, request: Request[GenerateConfig] | Request[EvaluateConfig]
+) -> tuple[AnyModel, dict[str, Any]]:
+    """The model, and its measures before and after if it is quantised."""
+    config = request.config
+    hardware = detect(config.gpu)
+    if cause := absence(config.gpu, hardware):
+        log.warning("%s Running on %s (%s).", cause, hardware.name, hardware.kind)
+    if request.given("gpu.precision") and config.gpu.precision not in ("auto", "fp32"):
+        log.warning("gpu.precision applies to training only.")
+    model = load_run(run, config.weights, hardware.kind)
+    if not config.quantize:
+        return model, {}
+    samples = shrinking.validation_samples(run)
+    before = asdict(shrinking.measure(model, samples))
+    shrinking.quantise(model.model)
+    after = asdict(shrinking.measure(model, samples))
+    with redirect_stdout(sys.stderr):  # stdout is the text's
+        print_change(before, after)
+    return model, {"before": before, "after": after}
+
+
+def show(text: str) -> None:
+    if text:
+        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def read_prompts(source: str) -> list[str]:
+    """One to a line: as it stands, or as a JSON string, or as a JSON object with `prompt`."""
+    try:
+        content = sys.stdin.buffer.read() if source == "-" else user_path(source).read_bytes()
+    except OSError as error:
+        raise UserError(
+            f"Cannot read prompts={source}: {error.strerror}. Give a file, or - for stdin."
+        ) from error
+    prompts = []
+    for number, line in decode(Stream(source, content, io.BytesIO(content), True), "auto", Tally()).lines(
+        Tally()
+    ):
+        if UNDECODABLE in line:
+            raise UserError(f"prompts={source}, line {number}: it is not UTF-8 text. Save it as that.")
+        prompt = line.removesuffix("\n")
+        with suppress(ValueError, RecursionError):
+            value = json.loads(line)
+            value = value.get("prompt") if isinstance(value, dict) else value
+            prompt = value if isinstance(value, str) else prompt
+        if line.strip():
+            prompts.append(prompt)
+    if not prompts:
+        raise UserError(f"prompts={source} holds no prompt. Put one on each line.")
+    return prompts
+
+
+def chat(model: AnyModel, sampling: Sampling, opening: str) -> list[Message]:
+    """Each line of stdin is a turn. A model with no template answers with one line."""
+    messages: list[Message] = []
+    typed = sys.stdin.isatty()
+    if typed:
+        print("Ctrl-D ends the conversation, and /reset starts a new one.")
+    if model.plain:
+        sampling = replace(sampling, stop=(*sampling.stop, "\n"))
+    while True:
+        show("> " * (typed and not opening))
+        line, opening = opening or sys.stdin.readline(), ""
+        if not line:
+            return messages
+        if line.strip() == "/reset":
+            messages = []
+        elif line.strip():
+            asked = [*messages, {"role": "user", "content": line.rstrip("\r\n")}]
+            try:
+                ids = model.conversation_ids(asked)
+            except UserError as error:  # a mistyped line should not end the conversation
+                log.warning("%s", error)
+                continue
+            (answer,) = model.continue_all([ids], sampling, show, len(messages))
+            print(flush=True)
+            messages = [*asked, {"role": "assistant", "content": answer.text}]
