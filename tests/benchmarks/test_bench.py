@@ -1,0 +1,142 @@
+import pytest
+
+from gptlab import bench
+from gptlab.benchmarks import baseline, checkpoint, data, memory
+from gptlab.benchmarks.contest import plain_loop
+from gptlab.benchmarks.gpu import stand_in_text
+from gptlab.benchmarks.plain_loop import PlainGPT, Settings, learning_rate, run
+from gptlab.data.download import DownloadError
+from gptlab.data.text import normalise
+from gptlab.data.tokenizer import CharTokenizer
+from gptlab.diagnosis.table import TIERS
+from tests.support import CPU, H100, corpus, make_plan, read_json
+
+
+def test_the_plain_loop_has_nanogpts_size_and_schedule():
+    settings = Settings(text_path="")
+    assert sum(p.numel() for p in PlainGPT(settings, 65).parameters()) == 804_096
+    assert [learning_rate(step, settings) for step in (100, 1050, 2000)] == pytest.approx(
+        [1e-3, 5.5e-4, 1e-4]
+    )
+
+
+def test_the_plain_loop_learns(text_file):
+    settings = Settings(text_path=str(text_file), layers=1, width=32, steps=60, warmup_steps=5, lr=0.01)
+    assert run(settings)["val_loss"] < 2
+
+
+def test_the_cpu_recipe_keeps_within_its_budget():
+    made = make_plan("experiment=shakespeare_cpu", data=corpus(1_003_854, 66))
+    assert made.model.parameters <= 850_000
+    assert made.length.max_steps * made.step_size * made.seq_len <= 256_000
+
+
+@pytest.mark.parametrize(("loss", "seconds", "met"), [(1.8, 25, True), (1.8, 26, False), (2.0, 1, False)])
+def test_the_target_needs_both_the_loss_and_the_time(loss, seconds, met):
+    plain = {"val_loss": 1.9, "train_seconds": 100, "command_seconds": 100}
+    verdict = baseline.compare(plain, {"val_loss": loss, "train_seconds": seconds, "command_seconds": 30})
+    assert verdict["target_met"] == met and ("MISSED" in verdict["verdict"]) != met
+
+
+def test_with_no_network_another_text_stands_in_with_a_notice(monkeypatch, caplog):
+    def offline(url, _):
+        raise DownloadError(url, "no network")
+
+    monkeypatch.setattr("gptlab.data.sources.download", offline)
+    name, text = baseline.read_text(None)
+    assert "Python" in name and len(text) == baseline.MOST_CHARACTERS and "stands in" in caplog.text
+
+
+def test_the_gpu_suites_text_has_gpt2s_vocabulary():
+    assert CharTokenizer(normalise(stand_in_text(60_000))).vocab_size == 50257
+
+
+@pytest.mark.slow
+def test_the_baseline_suite_runs_both_contestants_and_saves_the_result(
+    text_file, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(baseline, "plain_loop", lambda **settings: plain_loop(steps=10, **settings))
+    assert bench.main([f"data.path={text_file}", f"out={tmp_path}"]) == 0
+    results = read_json(tmp_path / "bench.json")["contestants"]
+    assert results["plain loop"]["tokens"] == 7680
+    assert results["gptlab"]["val_loss"] < results["plain loop"]["val_loss"]
+    assert "reached the plain loop's loss" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("worse", [None, "peak", "share", "rate", "start"])
+def test_the_data_suite_fails_on_each_target_alone(worse):
+    def value(name, good, bad):
+        return bad if worse == name else good
+
+    small = {"peak_memory_bytes": 2**29, "share_of_tokenizers": 0.9, "start_seconds": 5}
+    large = {
+        "peak_memory_bytes": value("peak", 2**29, 2**30),
+        "share_of_tokenizers": value("share", 0.9, 0.7),
+        "start_seconds": value("start", 5, 6),
+    }
+    sizes = {"small": small, "large": large}
+    verdict = data.judge(sizes, {"loader": {"tokens_per_second": value("rate", 6e6, 4e6)}}, sizes)
+    assert verdict["target_met"] == (worse is None)
+    assert verdict["verdict"].count("MISSED") == (worse is not None)
+
+
+@pytest.mark.slow
+def test_the_data_suite_measures_all_its_tables_and_leaves_no_corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "LOADERS", {"workers": ("data.preload=false", "data.workers=1")})
+    monkeypatch.setattr(data, "_START_REPEATS", 1)
+    assert bench.main(["suite=data", "data.megabytes=10", f"out={tmp_path}"]) == 0
+    preparing, loading, starting = read_json(tmp_path / "bench.json")["tables"].values()
+    assert preparing["10 MB, one line"]["text_bytes"] == pytest.approx(1e7, rel=0.01)
+    assert loading["workers"]["tokens_per_second"] > 0 and len(starting) == 2
+    assert {path.name for path in tmp_path.iterdir()} == {".gptlab", "bench.json"}
+
+
+def test_a_command_can_compose_another_config(monkeypatch, tmp_path):
+    def offline(url, _):
+        raise DownloadError(url, "no network")
+
+    monkeypatch.setattr("gptlab.data.sources.download", offline)
+    monkeypatch.setattr(baseline, "run_baseline", lambda name, *_: {"tables": {}, "verdict": name})
+    assert bench.main([f"out={tmp_path}"]) == 0
+    assert "Python" in read_json(tmp_path / "bench.json")["verdict"]
+
+
+@pytest.mark.parametrize("worse", [None, "memory_error", "speed_error", "memory_retries"])
+def test_the_memory_suite_fails_on_each_target_alone(worse):
+    good = {
+        "memory_error": -0.09,
+        "speed_error": 0.19,
+        "memory_retries": 0,
+        "peak_memory_bytes": 1,
+        "capacity_bytes": 2,
+    }
+    bad = good | ({worse: 2 * good[worse] or 1} if worse else {})
+    assert memory.judge({"good": good, "bad": bad})["verdict"].count("MISSED") == (worse is not None)
+
+
+def test_the_memory_suite_has_twenty_cases_on_any_device_and_each_tier_that_the_card_holds():
+    assert len(memory.cases_for(CPU)) >= 20 and len(memory.cases_for(H100)) >= 20
+    assert {f"gpu={tier}" for tier in TIERS} <= {case[-1] for case in memory.cases_for(H100)}
+
+
+@pytest.mark.slow
+def test_the_memory_suite_finds_the_predictions_near_the_real_peaks(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "cases_for", lambda _: [memory.CPU_CASES[0], memory.CPU_CASES[11]])
+    assert bench.main(["suite=memory", f"out={tmp_path}"]) == 0
+    assert read_json(tmp_path / "bench.json")["worst_memory_error"] < 0.2
+
+
+@pytest.mark.slow
+def test_a_run_killed_at_random_moments_always_ends_as_the_unbroken_one(tmp_path):
+    assert bench.main(["suite=faults", "kills=12", f"out={tmp_path}"]) == 0
+    results = read_json(tmp_path / "bench.json")
+    assert results["faults"]["killed"] + results["faults"]["killed during a save"] == 12
+    assert results["differing"] == [] and results["target_met"]
+
+
+def test_the_checkpoint_suite_times_both_kinds_of_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "MODEL", ("model.n_layer=1", "model.d_model=16"))
+    assert bench.main(["suite=checkpoint", f"out={tmp_path}"]) == 0
+    results = read_json(tmp_path / "bench.json")
+    assert [len(row["runs"]) for row in results["contestants"].values()] == [5, 5]
+    assert 0 < results["compressed_bytes"] < results["bytes"]

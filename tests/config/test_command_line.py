@@ -1,0 +1,114 @@
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from gptlab.__main__ import main
+from gptlab.config.compose import CONF_DIR, GENERATE, TRAIN, compose
+from gptlab.config.reference import render
+from gptlab.errors import UserError
+from gptlab.units import parse_duration
+from tests.support import ROOT
+
+
+@given(st.text(alphabet="ab1 ,='\"\\${}()[]:?*~+é\n\t#", max_size=12))
+@example("Hello, world (it's 3=2+1)")
+@example("${oc.env:HOME} \\${x} C:\\dir\\")
+@example("???")
+@example("\\???")
+@example("null")
+@example("007")
+def test_a_prompt_arrives_as_the_shell_gave_it(prompt):
+    assert compose(GENERATE, [f"prompt={prompt}"]).config.prompt == prompt
+
+
+def test_a_path_arrives_as_the_shell_gave_it():
+    config = compose(TRAIN, ["data.path=Mes écrits/a=b, [1].txt", "out=2026"]).config
+    assert (config.data.path, config.out) == ("Mes écrits/a=b, [1].txt", "2026")
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("train.max_step=5", "Did you mean train.max_steps"),
+        ("lr=1", "Did you mean optim.lr"),
+        ("+train.speed=5", "Unknown key train.speed"),
+        ("gpu=rtx4091", "Did you mean rtx4090"),
+        ("experiment=none", "Choices: .*smoke"),
+        ("gpu.precision=int4", "auto, fp32, bf16 or fp16"),
+        ("train.max_steps=0", "at least 1"),
+        ("train.max_steps=2.5", "whole number"),
+        ("train.max_steps=true", "whole number"),
+        ("train.max_steps=", "whole number"),
+        ("train.seed=99999999999999999999999", "whole number"),
+        ("optim.lr=nan", "above 0"),
+        ("model.dropout=1", "below 1"),
+        ("train.max_time=soon", "90s, 20m or 8h"),
+        ("train.max_time=0s", "90s, 20m or 8h"),
+        ("gpu.batch_size=8,16", "add -m"),
+        ("train.seed=(1", "Cannot read"),
+        ("train.seed=${nowhere}", "nowhere"),
+        ("book.txt", "key=value"),
+    ],
+)
+def test_a_mistake_is_named_with_its_remedy(word, message):
+    with pytest.raises(UserError, match=message):
+        compose(TRAIN, [word])
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("20m", 1200), ("1h30m", 5400), ("1.5H", 5400), (45, 45)]
+)
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+def test_the_command_line_beats_an_experiment_which_beats_a_group():
+    request = compose(TRAIN, ["train.max_steps=1e3", "experiment=smoke", "model=gpt_small"])
+    assert (request.config.train.max_steps, request.config.model.n_layer) == (1000, 2)
+    assert request.given("train.max_steps") and not request.given("model.n_layer")
+
+
+def test_each_gpu_file_states_its_four_settings():
+    for path in CONF_DIR.glob("gpu/*.yaml"):
+        stated = yaml.safe_load(path.read_text(encoding="utf-8"))
+        assert {"precision", "batch_size", "accumulation", "compile"} <= set(stated), path
+        assert stated["name"] == path.stem
+
+
+def test_a_users_own_file_needs_only_what_it_changes_and_is_checked(tmp_path, capsys):
+    (tmp_path / "gpu").mkdir()
+    (tmp_path / "gpu/mine.yaml").write_text("defaults: [8gb, _self_]\nbatch_size: 5\n", encoding="utf-8")
+    (tmp_path / "gpu/typo.yaml").write_text("batchsize: 5\n", encoding="utf-8")
+    assert main(["train", "--config-dir", str(tmp_path), "gpu=mine", "--cfg", "job"]) == 0
+    gpu = yaml.safe_load(capsys.readouterr().out)["gpu"]
+    assert (gpu["batch_size"], gpu["memory_gb"], gpu["fallback"]) == (5, 8, True)
+    assert main(["train", "--config-dir", str(tmp_path), "gpu=typo"]) == 2
+    assert "Did you mean gpu.batch_size" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("verb", ["train", "generate", "bench"])
+def test_help_has_examples_and_fits_a_screen(verb, capsys):
+    assert main([verb, "--help"]) == 0
+    text = capsys.readouterr().out
+    assert f"gptlab {verb} " in text and len(text.splitlines()) < 30
+
+
+def test_an_unknown_verb_is_a_users_mistake(capsys):
+    assert main(["trian"]) == 2
+    assert "Did you mean train?" in capsys.readouterr().err
+
+
+def test_a_mistake_is_reported_without_importing_torch():
+    code = "import sys; from gptlab.train import main; print(main(['train.seed=x']), 'torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).stdout.split() == [
+        b"2",
+        b"False",
+    ]
+
+
+def test_the_config_reference_is_current():
+    assert (ROOT / "docs/config.md").read_text(encoding="utf-8") == render(), "run `make docs`"

@@ -1,0 +1,89 @@
+import json
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from gptlab import train
+from gptlab.config.compose import TRAIN, compose
+from gptlab.training.fit import fit
+from tests.support import TINY, launched, sample_text
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# `make gpu-check` may run on a machine's own Python, which has fewer packages than `make test` installs.
+_NEEDS = {"data": "warcio", "runs/test_upload.py": "moto", "hf": "peft", "exporting": "gguf"}
+
+
+def pytest_ignore_collect(collection_path, config):
+    needed = (name for path, name in _NEEDS.items() if collection_path == Path(__file__).parent / path)
+    return (config.option.markexpr == "cuda" and not all(map(find_spec, needed))) or None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPTLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GPTLAB_CONFIG", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """A command takes the package's logger over, which would hide later tests' records from caplog."""
+    logger = logging.getLogger("gptlab")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(sample_text(), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory, text_file):
+    """A finished run, for tests that only read it."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    words = ["train.max_steps=60", "train.val_every=20", "train.log_every=10", "train.sample_tokens=30"]
+    assert train.main([*TINY, f"data.path={text_file}", f"out={out}", *words]) == 0
+    return out
+
+
+@pytest.fixture
+def run_train(tmp_path, text_file):
+    """Train a tiny model in this process, and return its summary."""
+    folders = (tmp_path / f"run-{number}" for number in range(100))
+
+    def run(*words, status=0):
+        out = next(folders)
+        assert train.main([*TINY, f"data.path={text_file}", f"out={out}", *words]) == status
+        return json.loads((out / "summary.json").read_text(encoding="utf-8"))
+
+    return run
+
+
+@pytest.fixture
+def fit_with(tmp_path, text_file):
+    """Train a tiny model into `tmp_path / "run"` with one more callback, and return its summary."""
+
+    def fit_with(callback, *words):
+        request = compose(TRAIN, [*TINY, f"data.path={text_file}", f"out={tmp_path / 'run'}", *words])
+        return fit(launched(request), [lambda _: callback])
+
+    return fit_with

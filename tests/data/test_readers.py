@@ -1,0 +1,337 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import tarfile
+import unicodedata
+import zipfile
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+from warcio.warcwriter import WARCWriter
+
+from gptlab.data.readers import json_rows, reading
+from gptlab.data.readers.reading import BAD_ROWS, BINARY, EMPTY, HIDDEN, NO_TEXT_FIELD, Tally
+from gptlab.errors import UserError
+from tests.support import read_documents
+
+TEXTS = [
+    'Zoë said "no", twice; then left.',
+    "Two lines,\nand a\ttab | bar",
+    "  spaced \u2028 한국어 ",
+    *(f"Plain sentence number {number}" for number in range(9)),
+]
+ROWS = [{"id": number, "title": f"No. {number}", "text": text} for number, text in enumerate(TEXTS)]
+
+
+def as_lines(rows=ROWS):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def as_table(separator=",", columns=("id", "title", "text"), header=None):
+    text = io.StringIO()
+    rows = [header or columns, *([row[column] for column in columns] for row in ROWS)]
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def as_parquet(rows=ROWS):
+    file = io.BytesIO()
+    parquet.write_table(pyarrow.Table.from_pylist(rows), file, row_group_size=5)
+    return file.getvalue()
+
+
+def as_wet(compress=False):
+    file = io.BytesIO()
+    writer = WARCWriter(file, gzip=compress)
+    writer.write_record(writer.create_warcinfo_record("a.wet", {"format": "WARC"}))
+    for text in TEXTS:
+        payload = io.BytesIO(text.encode())
+        writer.write_record(writer.create_warc_record("urn:a", "conversion", payload, len(text.encode())))
+    return file.getvalue()
+
+
+def as_zip(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def as_tar(content):
+    file, member = io.BytesIO(), tarfile.TarInfo("./rows")
+    member.size = len(content)
+    with tarfile.open(fileobj=file, mode="w:gz") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
+
+
+TEXT_FORMS = {
+    "jsonl": as_lines(),
+    "json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "csv": as_table(),
+    "tsv": as_table("\t"),
+}
+FORMS = {**{k: v.encode() for k, v in TEXT_FORMS.items()}, "parquet": as_parquet(), "wet": as_wet()}
+PACKERS = {
+    "gz": gzip.compress,
+    "xz": lzma.compress,
+    "bz2": bz2.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+    "zip": lambda content: as_zip({"__MACOSX/._rows": b"\0\5", "folder/": b"", "folder/rows": content}),
+    "tgz": as_tar,
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **settings):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_documents(tmp_path / name, **settings)
+
+    return read
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_content_decides_the_format_whatever_the_name_or_the_packing(read, form):
+    for name in (f"a.{form}", f"A.{form.upper()}", "rows", "rows.txt"):
+        assert read(name, FORMS[form]) == TEXTS, name
+    for suffix, pack in PACKERS.items():
+        assert read(f"a.{form}.{suffix}", pack(FORMS[form])) == read("packed", pack(FORMS[form])) == TEXTS
+
+
+def test_a_wet_file_compressed_record_by_record_is_read_to_its_end(read):
+    assert read("a.warc.wet.gz", as_wet(compress=True)) == TEXTS
+
+
+@pytest.mark.parametrize("form", TEXT_FORMS)
+def test_however_rows_were_saved_they_read_the_same(read, form):
+    clean = TEXT_FORMS[form]
+    saved = [
+        *(clean.encode(codec) for codec in ("utf-8-sig", "utf-16", "utf-32")),
+        clean.replace("\n", "\r\n"),
+        unicodedata.normalize("NFD", clean),
+        "\n \n" + clean + "\n\n",
+        clean.rstrip("\n"),
+        clean.replace("text", "Text"),
+        f"```{form}\n{clean}\n```\n",
+    ]
+    for number, content in enumerate(saved):
+        assert read(f"a.{form}", content) == TEXTS, number
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        as_table(";"),
+        as_table("|"),
+        "sep=;\n" + as_table(";"),
+        "Our stories, 2024\n\n" + as_table(";"),
+        "Text,,\n,,\n" + as_table(),
+        as_table(header=("ID", "Title", " TEXT ")),
+        as_table(header=("", "text_id", "review")),
+        as_table().replace("\n3,", "\n,,\n\n3,"),
+        as_table().replace("\n3,", "\nid,title,text\n3,"),
+        as_table(columns=("text",)),
+        "Our stories\n" + as_table(columns=("text",)),
+        as_table(columns=("text",)).removeprefix("text\n"),
+        as_table().partition("\n")[2],
+    ],
+    ids=range(13),
+)
+def test_a_table_is_read_with_any_separator_title_or_header(read, content):
+    assert read("a.csv", content) == TEXTS
+
+
+def test_tables_written_without_quoting_keep_their_commas_and_quotes(read):
+    assert read("a.csv", "text\nOne, two\nThree, four\n") == ["One, two", "Three, four"]
+    assert read("a.tsv", 'id\ttext\n1\t"Go," he said\n2\t"Open\n3\tend\n') == [
+        '"Go," he said',
+        '"Open',
+        "end",
+    ]
+    assert read("a.csv", 'id, text\n1, "One, two"\n2, three\n') == ["One, two", "three"]
+
+
+@pytest.mark.parametrize("whole_characters", [2**22, 40])
+@pytest.mark.parametrize(
+    "value",
+    [
+        ROWS,
+        TEXTS,
+        {"version": 1, "authors": [{"name": "A"}], "data": ROWS},
+        {"train": ROWS[:5], "test": ROWS[5:]},
+        {"text": TEXTS},
+        {str(row["id"]): row for row in ROWS},
+        {column: {str(row["id"]): row[column] for row in ROWS} for column in ("id", "text")},
+    ],
+    ids=range(7),
+)
+def test_the_usual_layouts_of_json_give_their_rows(read, monkeypatch, value, whole_characters):
+    monkeypatch.setattr(json_rows, "WHOLE_CHARACTERS", whole_characters)
+    assert read("a.json", json.dumps(value)) == read("a.json", json.dumps(value, indent=1)) == TEXTS
+
+
+def test_json_values_that_cross_the_readers_buffer_are_whole(read):
+    rows = [{"n": 12345.678, "ok": True, "text": "é\\" * (number % 97) + "x"} for number in range(3000)]
+    rows.append({"text": "long " * 100_000})
+    for content in (json.dumps(rows), json.dumps({"data": rows * 8})):
+        assert read("a.json", content)[:3001] == [row["text"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "[Verse 1]\nLa la la\n",
+        "{\\rtf1 not json}\n",
+        "Story\nOnce, long ago, there was\na king.\n",
+        "| id | text |\n|---|---|\n| 1 | a |\n\nAnd prose.\n",
+        'text, content = read()\nprint({"text": text})\nexit()\n',
+        '{"title": "Front matter"}\n\nThen a\nlong\nessay.\n',
+    ],
+    ids=range(6),
+)
+def test_prose_and_code_that_look_like_data_stay_text(read, content):
+    assert read("a.txt", content) == [content]
+
+
+def test_a_format_can_be_named(read):
+    assert read("a.jsonl", as_lines(), format="text") == [as_lines()]
+
+
+def test_a_field_is_named_by_itself_by_a_path_or_with_others(read):
+    content = as_lines([{"Q": "Why not?", "A": "Why indeed.", "meta": {"note": "By the way"}}] * 2)
+    with pytest.raises(UserError, match=r"Q, A, meta.*data\.text_field"):
+        read("a.jsonl", content)
+    with pytest.raises(UserError, match="Did you mean meta"):
+        read("a.jsonl", content, text_field="metas")
+    assert read("a.jsonl", content, text_field="meta.note") == ["By the way"] * 2
+    assert read("a.jsonl", content, text_field="q,a") == ["Why not?\n\nWhy indeed."] * 2
+
+
+def test_a_title_is_not_taken_for_the_text_of_a_conversation(read):
+    with pytest.raises(UserError, match="not clear"):
+        read("a.jsonl", as_lines([{"title": "A chat", "turns": [{"say": "Hello there, you"}]}] * 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "place"),
+    [
+        (
+            "a.jsonl",
+            as_lines(ROWS[:2]) + '\n{"text": "cut\n' + as_lines(ROWS[2:]),
+            "line 4: it is not valid JSON",
+        ),
+        ("a.jsonl", "{oops\n" + as_lines(), "line 1: it is not valid JSON"),
+        ("a.jsonl", as_lines([*ROWS, {"id": 1}]), "line 13: it has no field text"),
+        ("a.jsonl", as_lines([*ROWS, {"text": 4}]), "line 13: its field text is a number"),
+        ("a.jsonl", as_lines([*ROWS, [1]]), "line 13: it has no field text"),
+        (
+            "a.jsonl",
+            as_lines().encode() + b'{"text": "caf\xe9"}',
+            r"line 13: it is not utf-8.*data\.encoding",
+        ),
+        ("a.jsonl", as_lines() + "[" * 100_000, "line 13: it is nested more than 100"),
+        (
+            "a.jsonl",
+            as_lines() + '{"text": "a", "b": ' + "[" * 100 + "]" * 100 + "}",
+            "line 13: it is nested",
+        ),
+        ("a.json", json.dumps([*ROWS, {}], indent=0), r"line 62 \(row 13\): it has no field"),
+        ("a.csv", as_table() + "1,2,three, four\n", "line 15: it has 4 cells"),
+        ("a.csv", as_table().replace("\n3,", '\n1,2,"open\n3,'), "line 6: its quotation marks"),
+        ("a.csv", as_table().encode() + b"1,2,caf\xe9", "line 15: it is not utf-8"),
+        (
+            "a.wet",
+            as_wet() + as_wet()[:-20].rpartition(b"WARC/1.0")[2].join([b"WARC/1.0", b""]),
+            "record 14: it is cut",
+        ),
+    ],
+    ids=range(13),
+)
+def test_a_broken_row_is_named_or_skipped_and_counted(read, name, content, place):
+    with pytest.raises(UserError, match=rf"{name}, {place}.*data\.skip_bad_rows=true"):
+        read(name, content)
+    tally = Tally(skip_bad_rows=True)
+    assert read(name, content, tally=tally) == TEXTS
+    assert tally.skipped == {BAD_ROWS: 1}
+
+
+def test_broken_json_is_named_by_line(read):
+    with pytest.raises(UserError, match=r"a\.json, line 3: it is not valid JSON"):
+        read("a.json", '[\n{"text": "a"},\n{"text": oops},\n{"text": "b"}]')
+
+
+@pytest.mark.parametrize("form", [*TEXT_FORMS, "parquet", "wet"])
+def test_a_record_beyond_the_limit_is_refused(read, monkeypatch, form):
+    monkeypatch.setattr(reading, "MAX_RECORD_CHARACTERS", 30)
+    with pytest.raises(UserError, match="limit of 30 characters"):
+        read(f"a.{form}", FORMS[form])
+
+
+def test_half_a_character_is_replaced_with_a_notice(read):
+    tally = Tally()
+    assert read("a.jsonl", '{"text": "cut \\ud83d"}\n' * 2, tally=tally) == ["cut \ufffd"] * 2
+    assert "line 1" in tally.notices["surrogates"]
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_download_that_was_cut_short_is_refused(read, suffix):
+    packed = PACKERS[suffix](as_lines().encode())
+    with pytest.raises(UserError, match=rf"a\.{suffix}.* is damaged or cut short"):
+        read(f"a.{suffix}", packed[:-6])
+
+
+def test_a_cut_parquet_file_and_endless_packing_are_refused(read):
+    with pytest.raises(UserError, match="not a whole Parquet file"):
+        read("a.parquet", as_parquet()[:-30])
+    content = b"text"
+    for _ in range(7):
+        content = gzip.compress(content)
+    with pytest.raises(UserError, match="packed more than 5 times"):
+        read("a.gz", content)
+
+
+def test_a_folder_is_read_in_order_and_what_is_not_text_is_counted(tmp_path):
+    files = {
+        "b/code.py": b"print(1)\n",
+        "a.md": b"# Title\n",
+        "c.jsonl.gz": gzip.compress(as_lines().encode()),
+        ".git/config": b"secret",
+        ".hidden": b"secret",
+        "outputs/run/.gptlab": b"",
+        "outputs/run/config.yaml": b"a: 1",
+        "photo.jpg": b"\xff\xd8\xff\xe0",
+        "blob": bytes(range(256)),
+        "essay.docx": as_zip({"[Content_Types].xml": "<a/>"}),
+        "empty.txt": b"",
+        "package.json": b'{"name": "a", "version": 1}',
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "b/loop").symlink_to(tmp_path)
+    tally = Tally()
+    assert read_documents(tmp_path, tally) == ["# Title\n", "print(1)\n", *TEXTS]
+    assert tally.skipped == {HIDDEN: 3, BINARY: 3, EMPTY: 1, NO_TEXT_FIELD: 1}
+
+
+def test_a_glob_may_lie_in_a_folder_whose_name_looks_like_one(tmp_path):
+    (tmp_path / "Books [old]/more").mkdir(parents=True)
+    for name in ("a.txt", "b.md", "more/c.txt"):
+        (tmp_path / "Books [old]" / name).write_text(name, encoding="utf-8")
+    assert read_documents(tmp_path / "Books [old]/*.txt") == ["a.txt"]
+    assert read_documents(tmp_path / "Books [old]/**/*.txt") == ["a.txt", "more/c.txt"]
+    assert read_documents(tmp_path / "Books [old]/**") == ["a.txt", "b.md", "more/c.txt"]
+
+
+def test_an_encoding_given_for_one_legacy_file_leaves_the_folders_others_alone(tmp_path):
+    for codec in ("cp1252", "utf-8", "utf-16"):
+        (tmp_path / codec).write_bytes("café au lait".encode(codec))
+    tally = Tally()
+    assert read_documents(tmp_path, tally, encoding="cp1252") == ["café au lait"] * 3
+    assert "valid UTF-8" in tally.notices["encoding"]

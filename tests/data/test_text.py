@@ -1,0 +1,110 @@
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gptlab.data import text
+from gptlab.data.readers import plain
+from gptlab.data.readers.reading import BAD_BYTES, Tally
+from gptlab.data.text import normalise, pieces
+from gptlab.data.tokenizer import train_bpe
+from gptlab.errors import UserError
+from tests.support import read_documents, sample_text
+
+CLEAN = sample_text(60) + "한국어" * 40 + "é" * 90
+
+
+@pytest.fixture(autouse=True)
+def _many_borders(monkeypatch):
+    monkeypatch.setattr(text, "PIECE_CHARACTERS", 37)
+    monkeypatch.setattr(plain, "CHUNK_CHARACTERS", 23)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, encoding="auto", **settings):
+        (tmp_path / "text").write_bytes(content)
+        return read_documents(tmp_path / "text", encoding=encoding, **settings)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(CLEAN.encode(codec) for codec in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        unicodedata.normalize("NFD", CLEAN).encode(),
+    ],
+    ids=range(8),
+)
+def test_however_a_text_was_saved_it_reads_the_same(read, content):
+    assert "".join(read(content)) == CLEAN
+
+
+def test_a_legacy_encoding_is_named_by_line_and_read_when_given(read):
+    content = "one\ntwo\ncafé\n".encode("cp1252")
+    with pytest.raises(UserError, match=r"line 3.*data\.encoding"):
+        read(content)
+    assert read(content, "cp1252") == ["one\ntwo\ncafé\n"]
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "message"),
+    [
+        (bytes(range(256)), "auto", "binary"),
+        (b"%PDF-1.7 text", "latin-1", "PDF"),
+        ("no mark".encode("utf-16-le"), "auto", "utf-16-le"),
+        (b"text", "klingon", "not a text encoding"),
+        (b"text", "base64", "not a text encoding"),
+    ],
+)
+def test_what_is_not_text_is_refused(read, content, encoding, message):
+    with pytest.raises(UserError, match=message):
+        read(content, encoding)
+
+
+def test_spacing_and_stray_control_characters_are_part_of_the_text(read):
+    content = "a \0\u00a0b  \n \n\x1b[0m\n\n"
+    assert read(content.encode()) == [content]
+
+
+def test_a_byte_order_mark_outranks_the_encoding_that_was_given(read):
+    assert read("café".encode("utf-16"), "cp1252") == read("café".encode("utf-8-sig"), "cp1252") == ["café"]
+
+
+def test_undecodable_bytes_can_be_skipped_and_are_counted(read):
+    tally = Tally(skip_bad_rows=True)
+    assert read(b"one \xff two \xfe", tally=tally) == ["one  two "]
+    assert tally.skipped == {BAD_BYTES: 2}
+
+
+def test_a_separator_splits_a_text_wherever_the_chunks_end(read):
+    stories = [f"Story {number}" + "." * number for number in range(40)]
+    content = "\n<|endoftext|>\n".join(stories).encode()
+    assert read(content, separator="\\n<|endoftext|>\\n") == stories
+    tally = Tally()
+    assert read(content, tally=tally) == [content.decode()]
+    assert "data.separator" in tally.notices["separator"]
+
+
+@given(st.text("ab é\u0301\r\n\u1112\u1161\u11ab", max_size=200), st.integers(1, 50))
+def test_pieces_do_not_depend_on_the_chunks(content, size):
+    chunked = list(pieces(content[start : start + size] for start in range(0, len(content), size)))
+    assert chunked == list(pieces([normalise(content)]))
+    assert "".join(chunked) == normalise(content)
+
+
+def test_pieces_are_bounded_even_on_one_endless_word():
+    assert max(map(len, pieces(["x" * 5000]))) == 37
+
+
+def test_cutting_into_pieces_changes_no_token():
+    whole = sample_text(200).replace("!\n", "!  \n\n    ")
+    tokenizer = train_bpe([whole], 400)
+    encoded = tokenizer.encode_batch(list(pieces([whole])))
+    assert len(encoded) > 100
+    assert [i for piece in encoded for i in piece] == list(tokenizer.encode(whole))

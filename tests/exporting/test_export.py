@@ -1,0 +1,234 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from gptlab import bench, evaluate, generate, train
+from gptlab.benchmarks import generate as suite
+from gptlab.exporting import export as exporting
+from gptlab.hf.importing import import_model
+from gptlab.inference.loading import load_run
+from gptlab.runs.folder import RunFolder
+from tests.hf.support import save_base, write_jsonl
+from tests.support import ROOT, read_json, read_rows, sample_text
+
+TEXT = "Zoë sees the café.\nA dog"
+
+
+def difference(run, model, ids):
+    with torch.no_grad():
+        ours = load_run(RunFolder(Path(run))).logits(ids)
+        return float((model(input_ids=ids).logits[..., : ours.size(-1)] - ours).abs().max())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["data.tokenizer=char", "model.n_kv_head=1"],
+        ["data.tokenizer=byte", "model.arch=gpt2"],
+        ["data.tokenizer=bpe", "model.qk_norm=false", "model.tied=false"],
+        pytest.param(["gpu.compile=default"], marks=pytest.mark.slow),
+    ],
+)
+def test_stock_transformers_gives_the_runs_tokens_and_logits(run_train, run_export, words):
+    run = run_train(*words)["run"]
+    result = run_export(run)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(result["to"]),
+        AutoModelForCausalLM.from_pretrained(result["to"]),
+    )
+    ids = tokenizer(TEXT, return_tensors="pt")["input_ids"]
+    assert (
+        ids[0].tolist() == load_run(RunFolder(Path(run))).prompt_ids(TEXT)
+        and tokenizer.decode(ids[0]) == TEXT
+    )
+    assert (
+        difference(run, model, ids) < 1e-4 and model.generation_config.eos_token_id == tokenizer.eos_token_id
+    )
+    assert {"README.md", "config.json", "generation_config.json", "model.safetensors"} <= set(result["files"])
+    assert "auto_map" not in read_json(Path(result["to"], "config.json"))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_lora_run_is_merged_or_kept_apart_and_both_give_its_logits(
+    run_finetune, run_export, tmp_path, tied
+):
+    run = run_finetune(f"base={save_base(tmp_path / 'base', tie_word_embeddings=tied)}", "optim.lr=0.01")[
+        "run"
+    ]
+    merged = AutoModelForCausalLM.from_pretrained(run_export(run)["to"])
+    apart = peft.AutoPeftModelForCausalLM.from_pretrained(
+        run_export(run, "format=adapter", f"to={tmp_path / 'a'}")["to"]
+    )
+    ids = torch.arange(20)[None]
+    assert difference(run, merged, ids) < 1e-4 and difference(run, apart, ids) < 1e-4
+    assert (
+        merged.config.tie_word_embeddings
+        == merged.lm_head.weight.equal(merged.model.embed_tokens.weight)
+        == tied
+    )
+    assert "Assistant:" in AutoTokenizer.from_pretrained(tmp_path / "export").chat_template
+
+
+def test_an_export_that_fails_its_check_or_its_write_leaves_nothing(
+    trained_run, run_export, tmp_path, monkeypatch
+):
+    save = exporting._save
+
+    def spoiled(network, *arguments, **keywords):
+        network.model.norm.weight.data += 1
+        save(network, *arguments, **keywords)
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(exporting, "_save", spoiled)
+    assert "logits differ" in run_export(trained_run, status=1)
+    monkeypatch.setattr(exporting, "write_text", full)
+    assert "No space left" in run_export(trained_run, status=2) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["to=null"], "Give to="),
+        (["format=adapter"], "no LoRA run"),
+        (["quantize=q8_0"], "format=gguf"),
+        ([f"to={ROOT}"], "never overwrites"),
+    ],
+)
+def test_a_mistake_gets_a_remedy(trained_run, run_export, words, message):
+    assert message in run_export(trained_run, *words, status=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt2", {}),
+        ("llama", {"tie_word_embeddings": True, "rope_theta": 1e5}),
+        ("qwen3", {"head_dim": 24, "rms_norm_eps": 1e-3}),
+    ],
+)
+def test_an_imported_model_gives_the_logits_of_transformers_and_trains_on(
+    tmp_path, text_file, family, changes
+):
+    base = save_base(tmp_path / "base", family, **changes)
+    stock = AutoModelForCausalLM.from_pretrained(base)
+    assert difference(import_model(str(base)), stock, torch.arange(40)[None]) < 1e-4
+    words = [
+        f"init={base}",
+        f"data.path={text_file}",
+        "gpu=cpu",
+        "gpu.precision=fp32",
+        "train.seq_len=32",
+        "optim.lr=1e-9",
+        "optim.embedding_lr=1e-9",
+    ]
+    assert train.main([*words, "train.max_steps=2", "train.sample_tokens=2", f"out={tmp_path / 'run'}"]) == 0
+    assert difference(tmp_path / "run", stock, torch.arange(32)[None]) < 1e-4
+
+
+def test_a_model_that_the_native_gpt_cannot_compute_is_refused(tmp_path, capsys):
+    assert train.main([f"init={save_base(tmp_path / 'base', attention_bias=True)}"]) == 2
+    assert "its layers have biases. Use finetune" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_real_models_are_imported_by_name(name):
+    ids = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")["input_ids"]
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    assert difference(import_model(name), stock, ids) < 1e-3  # of logits that reach 100
+
+
+@pytest.mark.parametrize("arch", ["modern", "gpt2"])
+def test_pruning_shrinks_the_matrices_and_training_on_heals_the_loss(
+    run_train, run_export, text_file, tmp_path, arch
+):
+    run = run_train(f"model.arch={arch}", "train.max_steps=60")["run"]
+    result = run_export(run, "prune=0.75")
+    before, after = result["before"], result["after"]
+    assert after["size_bytes"] < 0.8 * before["size_bytes"] and after["loss"] > before["loss"]
+    assert (
+        sum(p.nbytes for p in AutoModelForCausalLM.from_pretrained(result["to"]).parameters())
+        == after["size_bytes"]
+    )
+    assert all(word in result["printed"] for word in ("before", "after", "size", "tokens/s", "loss"))
+    words = [
+        f"init={result['to']}",
+        f"data.path={text_file}",
+        "gpu=cpu",
+        "train.max_steps=40",
+        "train.batch_size=8",
+    ]
+    assert train.main([*words, f"out={tmp_path / 'healed'}"]) == 0
+    assert read_rows(tmp_path / "healed")[-1]["val_loss"] < after["loss"]
+
+
+def test_pruning_removes_the_channels_that_do_nothing(run_finetune, run_export, tmp_path):
+    base = save_base(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(base)
+    for number, layer in enumerate(model.model.layers):
+        (layer.mlp.up_proj.weight if number else layer.mlp.down_proj.weight.T).data[1::4] = 0
+    model.save_pretrained(base)
+    result = run_export(run_finetune(f"base={base}", "lora.targets=q_proj")["run"], "prune=0.25")
+    assert result["after"]["loss"] == pytest.approx(result["before"]["loss"], rel=1e-5)
+    assert read_json(Path(result["to"], "config.json"))["intermediate_size"] == 96
+
+
+def test_int8_is_far_smaller_and_nearly_as_good_in_each_command(run_train, run_export, capsys):
+    summary = run_train("model.d_model=128", "train.max_steps=20")
+    results = [run_export(summary["run"], "quantize=int8")]
+    for verb in (generate, evaluate):
+        assert verb.main([f"run={summary['run']}", "quantize=int8", "json=true"]) == 0
+        results.append(json.loads(capsys.readouterr().out))
+    for result in results:
+        assert result["after"]["size_bytes"] < 0.35 * result["before"]["size_bytes"]
+        assert (
+            result["after"]["loss"]
+            != result["before"]["loss"]
+            == pytest.approx(result["after"]["loss"], rel=0.01)
+        )
+    assert results[0]["size_bytes"] < 0.35 * 4 * summary["parameters"]
+    assert results[2]["loss"] == pytest.approx(summary["val_loss"], rel=0.01)
+
+
+@pytest.mark.slow
+def test_lm_evaluation_harness_runs_the_manuals_task_on_an_export(trained_run, run_export, tmp_path):
+    run_export(trained_run, f"to={tmp_path / 'my-model'}")
+    manual = (ROOT / "docs/using.md").read_text(encoding="utf-8")
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks/mine.yaml").write_text(
+        re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1], encoding="utf-8"
+    )
+    rows = (
+        {"question": subject, "choices": ["sees the", "eess het"], "label": 0}
+        for subject in ("A dog", "The cat")
+    )
+    write_jsonl(tmp_path / "questions.jsonl", rows)
+    command = [sys.executable, "-m", *re.search(r"^lm_eval .*", manual, re.MULTILINE)[0].split()]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf")}
+    done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, encoding="utf-8")
+    assert re.search(r"\|mine.*\|acc *\|.*\| *1(\.0*)?\|", done.stdout), done.stdout + done.stderr[-2000:]
+
+
+@pytest.mark.slow
+def test_the_generate_suite_reports_both_contestants_and_int8(tmp_path, monkeypatch):
+    (tmp_path / "text.txt").write_text(sample_text(3000), encoding="utf-8")
+    monkeypatch.setattr(suite, "MODELS", {"gpt_nano": (1.5, 4)})
+    monkeypatch.setattr(suite, "INT8_RECIPE", ("model=gpt_nano", "train.max_steps=2"))
+    assert (
+        bench.main(["suite=generate", f"data.path={tmp_path / 'text.txt'}", f"out={tmp_path / 'out'}"]) == 0
+    )
+    tables = read_json(tmp_path / "out/bench.json")["tables"]
+    assert (
+        len(tables["Decoding"]) == 2
+        and tables["int8"]["after"]["size_bytes"] < tables["int8"]["before"]["size_bytes"]
+    )

@@ -1,0 +1,76 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+
+from gptlab.inference.loading import load_run
+from gptlab.inference.sampling import Sampling
+from gptlab.runs.folder import RunFolder
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp on PATH")
+
+
+def llama(program, model, prompt, *words):
+    done = subprocess.run(
+        [program, "-m", model, "-p", prompt, "--no-escape", *words],
+        capture_output=True,
+        stdin=subprocess.DEVNULL,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout.decode("utf-8", errors="replace")
+
+
+def agree(run, path, text, prompt, tokens):
+    ours = load_run(RunFolder(Path(run)))
+    assert json.loads(llama("llama-tokenize", path, text, "--ids", "--log-disable")) == ours.prompt_ids(
+        text, raw=True
+    )
+    (expected,) = ours.continue_all(
+        [ours.prompt_ids(prompt, raw=True)], Sampling(max_tokens=tokens, temperature=0)
+    )
+    greedy = ["-n", str(tokens), "--temp", "0", "-no-cnv", "--no-display-prompt", "--no-warmup", "-t", "1"]
+    assert len(expected.token_ids) == tokens
+    assert llama("llama-completion", path, prompt, *greedy).rstrip("\n") == expected.text.rstrip("\n")
+
+
+@pytest.mark.parametrize(("quantize", "kind"), [("null", "F16"), ("q8_0", "Q8_0"), ("int8", "Q8_0")])
+def test_the_matrices_have_the_type_that_was_asked_for(trained_run, run_export, quantize, kind):
+    result = run_export(trained_run, "format=gguf", f"quantize={quantize}")
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(result["to"]).tensors}
+    assert result["to"].endswith("export.gguf") and types["blk.0.attn_q.weight"] == kind
+    assert types["blk.0.attn_q_norm.weight"] == "F32" and "output.weight" not in types
+
+
+def test_another_architecture_is_refused(run_train, run_export, tmp_path):
+    assert "Use format=hf" in run_export(run_train("model.arch=gpt2")["run"], "format=gguf", status=2)
+    assert not list(tmp_path.glob("*export*"))
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("words", "quantize"),
+    [
+        (["data.tokenizer=bpe", "data.vocab_size=280"], "f16"),
+        (["data.tokenizer=bpe", "data.vocab_size=280", "model.qk_norm=false", "model.n_kv_head=1"], "q8_0"),
+        (["data.tokenizer=char"], "f16"),
+        (["data.tokenizer=byte"], "f16"),
+    ],
+)
+def test_llama_cpp_tokenizes_as_gptlab_does_and_gives_the_same_greedy_text(
+    run_train, run_export, words, quantize
+):
+    run = run_train(*words, "model.d_model=64", "train.max_steps=80")["run"]
+    path = run_export(run, "format=gguf", f"quantize={quantize}")["to"]
+    # It ends in the middle of a phrase, so that what follows is no toss-up that rounding could turn.
+    agree(run, path, "Zoë sees  the café.\n\nThe old sailor! A", "The cat sees. My ne", 4)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+def test_llama_cpp_agrees_with_a_merged_fine_tune_of_a_real_model(run_finetune, run_export):
+    run = run_finetune("base=HuggingFaceTB/SmolLM2-135M", "train.max_steps=1")["run"]
+    agree(run, run_export(run, "format=gguf")["to"], "It's 2024:  naïve café,\n\n\tx=10!", "1, 2, 3, 4,", 12)

@@ -1,0 +1,81 @@
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+from gptlab.config.schema import CardConfig, GpuConfig
+from gptlab.hardware.cards import published_peak_flops
+from gptlab.hardware.detect import detect
+from gptlab.hardware.meters import GpuSensors
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA GeForce RTX 4090", 165.2),
+        ("NVIDIA GeForce RTX 4080", 97.5),
+        ("NVIDIA GeForce RTX 4080 SUPER", 104.5),
+        ("NVIDIA A100-SXM4-40GB", 312),
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H200", 989),
+        ("Tesla T4", 65),
+        ("Tesla V100-SXM2-16GB", 125),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA GeForce RTX 4060 Ti", None),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA GeForce RTX 2080 Ti", None),
+    ],
+)
+def test_a_card_gets_its_own_peak_and_not_a_namesakes(name, tflops):
+    assert published_peak_flops(name, CardConfig()) == (tflops and tflops * 1e12)
+
+
+@pytest.fixture
+def fake_t4(monkeypatch):
+    answers = {
+        "is_available": True,
+        "get_device_name": "Tesla T4",
+        "get_device_capability": (7, 5),
+        "is_bf16_supported": True,
+        "mem_get_info": (15 * 2**30, 16 * 2**30),
+        "memory_reserved": 0,
+        "memory_allocated": 0,
+        "get_device_properties": SimpleNamespace(uuid="1"),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(2))
+
+
+def test_emulated_bf16_is_not_native(fake_t4):
+    hardware = detect(GpuConfig())
+    assert (hardware.kind, hardware.native_bf16, hardware.native_fp16) == ("cuda", False, True)
+
+
+def test_a_card_that_the_build_has_no_kernels_for_is_passed_over(fake_t4, monkeypatch):
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    hardware = detect(GpuConfig())
+    assert hardware.kind == "cpu" and "no kernel image" in hardware.gpu_problem
+
+
+def test_a_missing_compiler_is_noticed(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "no-such-compiler" in detect(GpuConfig(device="cpu")).compiler_problem
+
+
+def test_a_sensor_that_a_card_lacks_is_left_out(fake_t4, monkeypatch):
+    def unsupported(_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: uuid)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: SimpleNamespace(gpu=97))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda *_: 60)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", unsupported)
+    assert GpuSensors(torch.device("cuda")).read() == {"gpu_utilization": 0.97, "gpu_celsius": 60}

@@ -1,0 +1,122 @@
+"""Packing and the fast paths against transformers' own loss on one example at a time."""
+
+import copy
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from gptlab.config.schema import LoraConfig
+from gptlab.data.examples import ExampleBatch, Tokens
+from gptlab.data.packing import packed
+from gptlab.hf.kernels import EACH_EXAMPLE
+from gptlab.hf.tunable import Tunable
+from gptlab.hf.weights import add_adapters, trained_weights
+from gptlab.model.loss import ChunkedLoss
+from gptlab.planning.settings import Execution
+from tests.hf.support import make_model
+from tests.support import relative_error
+
+RNG = np.random.default_rng(0)
+# From one target to many, and one example with none.
+BATCH = ExampleBatch(
+    [
+        Tokens(RNG.integers(340, size=n), np.arange(n) >= first)
+        for n, first in ((9, 8), (30, 3), (17, 17), (12, 5), (24, 20))
+    ]
+)
+
+
+def adapted(family, device="cpu", **changes):
+    network = make_model(family, **changes).to(device)
+    if family != "mamba":
+        add_adapters(network, LoraConfig(rank=4))
+        for weight in trained_weights(network).values():
+            torch.nn.init.normal_(weight, std=0.1)
+    return network
+
+
+def tunable(network, *, packing=True, **settings):
+    shape = SimpleNamespace(context=32, vocab_size=340, method="lora")
+    return Tunable(
+        network,
+        shape,
+        Execution(**{"precision": "fp32", "batch_size": 1, "compile": False} | settings),
+        packing=packing,
+    )
+
+
+def gradient(network):
+    return torch.cat([weight.grad.flatten() for weight in trained_weights(network).values()])
+
+
+def stock(network):
+    network, total = copy.deepcopy(network), 0
+    for ids, labelled in BATCH.examples:
+        if labelled.any():
+            inputs, labels = (
+                torch.tensor(part[None], device=network.device)
+                for part in (ids, np.where(labelled, ids, -100))
+            )
+            total = total + network(input_ids=inputs, labels=labels).loss * labelled.sum()
+    total.backward()
+    return total.item(), gradient(network)
+
+
+def check(network, batch_size=4, **settings):
+    expected_loss, expected_gradient = stock(network)
+    model, total = tunable(network, **settings), 0.0
+    for pack in model.passes(BATCH, batch_size):
+        loss = model(pack, ChunkedLoss(340, 7))
+        loss.backward()
+        total += loss.item()
+    assert total == pytest.approx(expected_loss, rel=1e-4)
+    assert relative_error(gradient(network), expected_gradient) < (
+        1e-4 if network.device.type == "cpu" else 1e-2
+    )
+    return model
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"batch_size": 1}, {"recompute": True}, {"packing": False}, {"onednn": True}], ids=str
+)
+def test_packing_changes_neither_the_loss_nor_the_gradient(family, settings, device):
+    if settings.get("onednn") and (device != "cpu" or not torch.backends.mkldnn.is_available()):
+        pytest.skip("oneDNN is for CPUs")
+    model = check(adapted(family, device), **settings)
+    assert model.attention == (None if settings.get("packing") is False else EACH_EXAMPLE) or device != "cpu"
+
+
+def test_a_sliding_window_is_kept_by_packing_with_a_mask():
+    assert check(adapted("mistral", sliding_window=8)).attention == "sdpa"
+
+
+def test_a_model_that_adjusts_its_logits_keeps_that(caplog):
+    check(adapted("granite", logits_scaling=4.0))
+    assert "adjusts its logits" in caplog.text
+
+
+def test_a_model_that_cannot_be_packed_is_grouped_by_length_with_a_notice(caplog):
+    assert check(adapted("mamba")).attention is None and "grouped by length" in caplog.text
+
+
+@pytest.mark.slow
+def test_compiled_passes_give_the_same_gradient(device):
+    check(adapted("llama", device), batch_size=1, compile="default")
+
+
+def test_changing_one_packed_example_leaves_the_next_unchanged():
+    model, (first, second) = tunable(adapted("llama")), BATCH.examples[1:3]
+    other = Tokens(first.ids[::-1].copy(), first.labelled)
+    one, two = (model.hidden(next(packed([own, second], 64)))[0] for own in (first, other))
+    assert one[30:].equal(two[30:]) and not one[:30].allclose(two[:30])
+
+
+@pytest.mark.parametrize(("budget", "multiple"), [(30, 1), (50, 1), (200, 1), (200, 64)])
+def test_passes_hold_every_token_once_within_their_budget(budget, multiple):
+    packs = list(packed(BATCH.examples, budget, multiple))
+    assert all(pack.ids.numel() <= budget and pack.ids.numel() % multiple == 0 for pack in packs)
+    assert sum(len(pack.targets) for pack in packs) == BATCH.targets
+    assert multiple > 1 or sum(pack.ids.numel() for pack in packs) == BATCH.tokens

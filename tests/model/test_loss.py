@@ -1,0 +1,58 @@
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gptlab.model.loss import IGNORE, ChunkedLoss
+
+VOCAB, PADDED = 50, 64
+
+
+def inputs(tokens=60):
+    torch.manual_seed(0)
+    targets = torch.randint(VOCAB, (tokens,))
+    targets[::7] = IGNORE
+    return torch.randn(tokens, 8, requires_grad=True), torch.randn(PADDED, 8, requires_grad=True), targets
+
+
+@pytest.mark.parametrize("chunk_tokens", [1, 17, 1000])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_it_is_cross_entropy_over_the_real_vocabulary(chunk_tokens, smoothing):
+    hidden, weight, targets = inputs()
+    loss = ChunkedLoss(VOCAB, chunk_tokens)(hidden, weight, targets, smoothing)
+    plain = F.cross_entropy(hidden @ weight[:VOCAB].T, targets, reduction="sum", label_smoothing=smoothing)
+    torch.testing.assert_close(loss, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(0.3 * each, (hidden, weight)) for each in (loss, plain)))
+
+
+def test_no_tensor_is_larger_than_a_chunk_of_logits():
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            self.elements = max(self.elements, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    hidden, weight, targets = inputs(400)
+    with Largest() as largest:
+        ChunkedLoss(VOCAB, 100)(hidden, weight, targets).backward()
+    assert largest.elements == 100 * PADDED
+
+
+def test_no_targets_give_zero_and_not_nan():
+    hidden, weight, targets = inputs()
+    loss = ChunkedLoss(VOCAB, 16)(hidden, weight, torch.full_like(targets, IGNORE), 0.1)
+    loss.backward()
+    assert loss == 0 and not hidden.grad.any() and not weight.grad.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_half_precision_the_loss_is_fp32_and_long_sums_do_not_overflow(device, dtype):
+    hidden = torch.full((4000, 8), 30.0, device=device, requires_grad=True)
+    weight = torch.zeros(PADDED, 8, device=device, requires_grad=True)
+    with torch.autocast(device, dtype):
+        loss = ChunkedLoss(VOCAB, 4000)(hidden, weight, torch.zeros(4000, dtype=torch.long, device=device))
+    loss.backward()
+    assert loss.dtype == torch.float32
+    assert weight.grad[0, 0].item() == pytest.approx(-4000 * 30 * 49 / 50, rel=0.01)

@@ -1,0 +1,75 @@
+"""The memory formulas against the tensors that the real model and optimizer keep."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from gptlab.config.schema import GpuConfig
+from gptlab.hardware.detect import detect
+from gptlab.model.gpt import GPT
+from gptlab.model.loss import ChunkedLoss
+from gptlab.optim.optimizer import GPTOptimizer
+from gptlab.planning import memory
+from gptlab.training.accelerate import DTYPES, accelerate
+from tests.support import corpus, make_plan
+
+
+def _saved_bytes(plan, sequences):
+    device, run = plan.hardware.kind, plan.execution
+    model, saved = GPT(plan.model).to(device), {}
+    accelerate(model, ChunkedLoss(50, 64), run)
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    ids = torch.zeros(sequences, plan.seq_len, dtype=torch.long, device=device)
+    autocast = nullcontext() if run.precision == "fp32" else torch.autocast(device, DTYPES[run.precision])
+    with autocast, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        hidden = model(ids, borders=ids > 0 if run.masked else None)
+    assert hidden.requires_grad
+    return sum(saved.values())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "model.arch=modern",
+        "model.arch=gpt2",
+        "model.qk_norm=false",
+        "model.n_kv_head=1",
+        "model.dropout=0.1",
+        "model.arch=gpt2 model.dropout=0.1",
+        "data.mask_documents=true",
+    ],
+)
+def test_a_blocks_formula_is_what_the_real_block_keeps(device, precision, words):
+    def plan(layers):
+        sizes = [f"model.n_layer={layers}", "model.d_model=128", "model.n_head=2", "train.seq_len=64"]
+        fixed = [f"gpu.precision={precision}", "gpu.compile=false", "gpu.recompute=false"]
+        return make_plan(
+            *sizes,
+            *fixed,
+            *words.split(),
+            on=detect(GpuConfig(device=device)),
+            data=corpus(10**5, 50, documents=9),
+        )
+
+    # Differences leave out the weights, and all that is not in a block.
+    one, two = plan(1), plan(2)
+    real = (_saved_bytes(two, 2) - _saved_bytes(two, 3) - _saved_bytes(one, 2) + _saved_bytes(one, 3)) / -64
+    formula = memory.layer_bytes_per_token(one.model, one.hardware, one.execution)
+    assert formula == pytest.approx(real, rel=0.04 if device == "cpu" else 0.15)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "adamw8bit"])
+@pytest.mark.parametrize("arch", ["modern", "gpt2"])
+def test_the_weights_and_moments_are_the_real_ones(arch, optimizer):
+    plan = make_plan("model=gpt_micro", f"model.arch={arch}", f"optim={optimizer}", data=corpus(10**5, 1000))
+    with torch.device("meta"):
+        model = GPT(plan.model)
+    states = GPTOptimizer(model.parameters(), model.matrices(), plan.optimizer).state.values()
+    assert plan.memory.weights == plan.memory.gradients == sum(p.nbytes for p in model.parameters())
+    assert plan.memory.optimizer == pytest.approx(sum(t.nbytes for s in states for t in s.values()), rel=0.02)

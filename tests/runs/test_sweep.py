@@ -1,0 +1,94 @@
+import csv
+import os
+import signal
+
+import pytest
+
+from gptlab import train
+from gptlab.errors import Interrupted, UserError
+from gptlab.runs.folder import RunFolder, claim_out
+from tests.support import ROOT, TINY
+
+pytestmark = pytest.mark.slow  # each job is a process
+
+
+def read_csv(folder):
+    with (folder / "sweep.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def quick_job(request, **_):
+    """In place of training, so that a job's process need not import torch."""
+    seed = request.config.train.seed
+    if seed == 1:
+        raise UserError("a mistake")
+    if seed == 2:
+        raise ValueError("a fault")
+    if seed == 3:
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+    if seed == 4:
+        raise Interrupted("stopped", signal.SIGINT)
+    summary = {
+        "status": "finished",
+        "val_loss": 1 + seed,
+        "tokens_per_second": 1 + seed,
+        "steps": os.getpid(),
+    }
+    RunFolder(claim_out(request.config.out)).write_summary(summary)
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setattr(train, "train", quick_job)
+    return lambda *words: train.main(["-m", *words, f"out={tmp_path / 'a, b=c'}"])
+
+
+def test_a_job_that_fails_is_a_row_with_its_cause_and_the_rest_run(sweep, tmp_path, capsys):
+    assert sweep("train.seed=0,1,2,3,-1,5") == 0
+    rows = read_csv(tmp_path / "a, b=c")
+    assert [row["status"] for row in rows] == ["finished", *["failed"] * 4, "finished"]
+    for row, cause in zip(
+        rows[1:], ["a mistake", "ValueError: a fault", "killed", "at least 0"], strict=False
+    ):
+        assert cause in row["error"]
+    assert [(row["best"], row["fastest"]) for row in (rows[0], rows[5])] == [
+        ("true", "false"),
+        ("false", "true"),
+    ]
+    assert len({rows[0]["steps"], rows[5]["steps"], str(os.getpid())}) == 3  # each in its own process
+    table = capsys.readouterr().out.rpartition("train.seed ")[2]
+    assert "best loss" in table and "failed: a mistake" in table
+
+
+def test_commas_sweep_over_paths_and_a_name_never_becomes_a_formula(sweep, tmp_path):
+    assert sweep("data.path=it's é.txt,=SUM(A1)") == 0
+    assert [row["data.path"] for row in read_csv(tmp_path / "a, b=c")] == ["it's é.txt", "'=SUM(A1)"]
+
+
+def test_an_interrupted_job_ends_the_sweep(sweep, tmp_path):
+    assert sweep("train.seed=0,4,5") == 130
+    assert [row["status"] for row in read_csv(tmp_path / "a, b=c")] == ["finished", "interrupted"]
+
+
+def test_a_sweep_in_which_every_job_is_a_mistake_is_a_mistake(sweep):
+    assert sweep("train.seed=1,-1") == 2
+
+
+def test_a_sweep_that_cannot_start_leaves_its_folder_free(sweep):
+    assert sweep("gpu=cpu,nothing") == 2
+    assert sweep("gpu=cpu") == 0
+
+
+def test_a_batch_size_sweep_shares_no_memory_peak(tmp_path, text_file):
+    words = [
+        *TINY,
+        f"data.path={text_file}",
+        "train.batch_size=auto",
+        "train.seq_len=128",
+        "train.max_steps=4",
+    ]
+    assert train.main(["-m", *words, "gpu.batch_size=512,16", f"out={tmp_path}"]) == 0
+    large, small = read_csv(tmp_path)
+    assert (int(large["tokens"]), int(small["tokens"])) == (4 * 512 * 128, 4 * 16 * 128)
+    assert int(small["peak_memory_bytes"]) < int(large["peak_memory_bytes"]) - 10**8

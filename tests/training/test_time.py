@@ -1,0 +1,71 @@
+"""Where a run says that its time went."""
+
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+from lightning.pytorch import Callback
+
+from gptlab.data.batches import TrainingSteps
+from gptlab.training.bottleneck import find_bottleneck
+from tests.support import make_plan, read_json, read_rows
+
+
+def test_a_slowed_loader_gets_the_verdict_that_data_is_the_bottleneck(run_train, monkeypatch, capsys):
+    read = TrainingSteps.__getitem__
+    monkeypatch.setattr(TrainingSteps, "__getitem__", lambda *arguments: time.sleep(0.2) or read(*arguments))
+    summary = run_train("data.preload=false")
+    assert summary["bottleneck"] == "data" and summary["time_split"]["data"] >= 6 * 0.2
+    assert "Data is the bottleneck" in capsys.readouterr().out and "data.workers=2" in summary["advice"]
+
+
+def test_the_split_covers_the_whole_run(trained_run):
+    summary = read_json(trained_run / "summary.json")
+    split = summary["time_split"]
+    assert sum(split.values()) == pytest.approx(summary["wall_seconds"], abs=0.01)
+    assert all(
+        split[phase] > 0 for phase in ("data", "forward_backward", "optimizer", "validation", "saving")
+    )
+    assert split["compile"] == 0 and split["forward_backward"] + split["optimizer"] < summary["train_seconds"]
+
+
+@pytest.mark.parametrize("phase", [None, "data", "optimizer", "compile", "validation", "saving"])
+def test_the_advice_is_about_the_phase_that_took_too_much(phase):
+    seconds = defaultdict(float, startup=500, forward_backward=100, optimizer=10, validation=10, data=1)
+    seconds[phase or "forward_backward"] += 100
+    found, advice = find_bottleneck(seconds, make_plan())
+    assert found == phase and (advice is None) == (phase is None)
+
+
+def test_profiling_writes_a_trace_and_names_the_top_operators(run_train, capsys):
+    summary = run_train("train.profile=true", "train.max_steps=10")
+    profile = summary["profile"]
+    assert profile["steps"] == 3 and "aten::mm" in capsys.readouterr().out
+    assert any(event.get("name") == "aten::mm" for event in read_json(Path(profile["trace"]))["traceEvents"])
+    assert summary["val_loss"] == run_train("train.max_steps=10")["val_loss"]
+
+
+def test_a_time_limit_leaves_room_for_a_last_validation_far_slower_than_planned(fit_with, monkeypatch):
+    class Clock(Callback):
+        now = 1000.0
+
+        def monotonic(self):
+            return self.now
+
+        perf_counter = time = monotonic
+
+        def on_train_batch_start(self, *_):
+            self.now += 5
+
+        def on_validation_batch_end(self, trainer, module, outputs, batch, *_):
+            self.now += len(batch.windows)
+
+    clock = Clock()
+    for module in ("progress", "fit", "callbacks.validation", "callbacks.throughput"):
+        monkeypatch.setattr(f"gptlab.training.{module}.time", clock)
+    summary = fit_with(
+        clock, "train.max_steps=null", "train.max_time=400s", "train.val_tokens=256", "train.log_every=1"
+    )
+    assert 0.95 * 400 <= summary["wall_seconds"] <= 400
+    assert read_rows(summary["run"])[-1]["lr"] < 0.05 * 0.015
