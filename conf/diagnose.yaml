@@ -6,6 +6,7 @@ defaults:
   - model: auto
   - data: python
   - optim: muon
+  - parallel: auto
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -4,6 +4,7 @@ defaults:
   - _self_
   - gpu: auto
   - optim: adamw
+  - parallel: auto
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

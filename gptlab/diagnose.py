@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import DIAGNOSE, Request, as_training
-from gptlab.config.schema import DiagnoseConfig
+from gptlab.config.schema import DiagnoseConfig, ParallelConfig
 from gptlab.errors import UserError
 from gptlab.hf.initial import with_import
 from gptlab.reporting.data import data_in_view
@@ -18,6 +18,8 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
         raise UserError("diagnose plans a new run. Drop resume; the run's own plan is in its plan.json.")
     if config.base and (config.table or config.tune):
         raise UserError("table and tune are for pretraining. Drop them, or base.")
+    if config.tune and config.parallel != ParallelConfig():
+        raise UserError("tune times one device, and its file then serves for each. Drop the parallel keys.")
     start = new_start(with_import(as_training(request)))
     training, data = (
         start.request,

@@ -9,6 +9,12 @@ class GptlabError(Exception):
 
     exit_status = 1
 
+    def plain(self) -> "GptlabError":
+        """As one of this module's classes, which can be pickled and sent to another process."""
+        return next(kind for kind in (UserError, PeerFailed, GptlabError) if isinstance(self, kind))(
+            str(self)
+        )
+
 
 class UserError(GptlabError):
     """A mistake in the command, the config or the data."""
@@ -22,6 +28,18 @@ class Interrupted(GptlabError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+    def plain(self) -> GptlabError:
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return Interrupted, (str(self), self.exit_status - 128)
+
+
+class PeerFailed(GptlabError):
+    """Another process of the same run failed, so this one cannot go on."""
+
+    REMEDY = "resume= goes on from the last checkpoint."
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -40,10 +40,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Or a power cut could undo a rename in it."""
     with suppress(OSError):  # Windows and some network disks cannot sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(folder)  # or a power cut could undo the rename
+            os.fsync(folder)
         finally:
             os.close(folder)
 
@@ -51,6 +56,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 def remove_folder(path: Path) -> None:
     if path.exists():
         shutil.rmtree(path)
+
+
+def remove_path(path: Path) -> None:
+    """A file, or a folder with all in it."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
 def zstd_module() -> Any:

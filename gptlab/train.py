@@ -9,35 +9,18 @@ from gptlab import IMPORTED_AT
 from gptlab.config.arguments import Arguments
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import FINETUNE, TRAIN, Request, Verb
-from gptlab.config.schema import TrainConfig
+from gptlab.config.schema import ParallelConfig, TrainConfig
 from gptlab.errors import Interrupted, UserError
-from gptlab.hf.initial import with_import
-from gptlab.reporting.data import data_in_view
+from gptlab.job import run_job
+from gptlab.parallel.membership import external_member
 from gptlab.reporting.results import describe_interruption, print_summary, print_sweep
-from gptlab.runs.start import find_start
 from gptlab.runs.sweep import check_outcome, run_sweep
 
 
 def train(request: Request[TrainConfig], started: float | None = None, *, tuning: bool = False) -> Result:
-    started = started or time.monotonic()
-    with find_start(with_import(request)) as start:
-        if tuning and not start.request.config.base:
-            raise UserError(
-                "finetune needs a model to start from. Give base=, as in base=HuggingFaceTB/SmolLM2-135M."
-            )
-        if request.config.base and not tuning:
-            raise UserError("base is for fine-tuning. Use `finetune`, or init= to go on pretraining a run.")
-        data = data_in_view(start)
-
-        # These take seconds to import, which --help and a mistake in the command should not wait for.
-        from gptlab.reporting.checklist import print_checklist
-        from gptlab.reporting.live import LiveProgress
-        from gptlab.training.fit import fit
-        from gptlab.training.launch import launch
-
-        launched = launch(start, data)
-        print_checklist(launched)
-        summary = fit(launched, [LiveProgress], started)
+    summary = run_job(request, started or time.monotonic(), tuning=tuning)
+    if not summary:  # rank 0 reports
+        return summary
     if summary["status"] == "interrupted":
         raise Interrupted(describe_interruption(summary), summary["signal"])
     print_summary(summary)
@@ -48,6 +31,11 @@ def run_verb(verb: Verb[TrainConfig], words: Sequence[str] | None) -> int:
     job = partial(train, tuning=verb is FINETUNE)
 
     def sweep(arguments: Arguments) -> Result:
+        if member := external_member(ParallelConfig()):
+            raise UserError(
+                f"Under {member.launcher}, every process would run the whole sweep. Start it by itself, with "
+                "parallel.devices, or with hydra/launcher=submitit_slurm."
+            )
         folder, rows = run_sweep(arguments, job, verb)
         print_sweep(folder, rows)
         check_outcome(rows)

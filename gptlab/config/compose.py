@@ -47,9 +47,9 @@ class Verb(Generic[C]):
         ConfigStore.instance().store(name=f"{self.name}_defaults", node=defaults)
 
 
-TRAIN = Verb("train", TrainConfig, ("gpu", "model", "data", "optim", "experiment"))
+TRAIN = Verb("train", TrainConfig, ("gpu", "model", "data", "optim", "parallel", "experiment"))
 PREPARE = Verb("prepare", TrainConfig, TRAIN.groups)  # the same keys, so one command line serves both
-FINETUNE = Verb("finetune", TrainConfig, ("gpu", "optim"))
+FINETUNE = Verb("finetune", TrainConfig, ("gpu", "optim", "parallel"))
 EXPORT = Verb("export", ExportConfig)
 EVALUATE = Verb("evaluate", EvaluateConfig, ("gpu",))
 DIAGNOSE = Verb("diagnose", DiagnoseConfig, TRAIN.groups)

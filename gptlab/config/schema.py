@@ -11,6 +11,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune"]
 Method = Literal["lora", "qlora", "full"]
 Arch = Literal["modern", "gpt2"]
+StrategyName = Literal["ddp", "fsdp", "deepspeed"]
 ScheduleName = Literal["linear", "cosine", "constant"]
 
 
@@ -135,6 +136,23 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
+class ParallelConfig:
+    name: Auto | StrategyName = option("auto", "How the devices share the batch; auto is ddp if that fits.")
+    devices: Auto | int = option(
+        "auto", "Processes on each machine; auto is one, or every GPU if another key here is set.", at_least=1
+    )
+    nodes: Auto | int = option("auto", "Machines; auto takes the count from torchrun or SLURM.", at_least=1)
+    tensor: int = option(1, "Devices that each layer's matrices are cut across.", at_least=1)
+    pipeline: int = option(1, "Stages that the layers are cut into.", at_least=1)
+    zero_stage: Auto | int = option(
+        "auto",
+        "DeepSpeed shards the optimizer and gradients at 2, and the weights too at 3.",
+        at_least=2,
+        at_most=3,
+    )
+
+
+@dataclass(frozen=True)
 class FinetuningConfig:
     method: Method = option("lora", "Adapters, adapters on 4-bit weights, or all the weights.")
     prompt_field: str | None = option(None, "The field with the prompt; a,b joins two.", verbatim=True)
@@ -160,6 +178,7 @@ class TrainConfig:
     data: DataConfig = section(DataConfig)
     train: TrainingConfig = section(TrainingConfig)
     optim: OptimConfig = section(OptimConfig)
+    parallel: ParallelConfig = section(ParallelConfig)
     checkpoint: CheckpointConfig = section(CheckpointConfig)
     out: str | None = option(None, "A new folder for the run or sweep; outputs/DATE/TIME.", verbatim=True)
     resume: str | None = option(

@@ -58,6 +58,19 @@ def padded(examples: Sequence[Tokens], budget: int) -> Iterator[Pack]:
         yield _pack(rows, rows=len(rows))
 
 
+def dealt(examples: Sequence[Tokens], hands: int) -> list[list[Tokens]]:
+    """Longest first, each to the hand that holds the fewest tokens."""
+    dealt_out: list[list[Tokens]] = [[] for _ in range(hands)]
+    for example in sorted(examples, key=lambda example: -len(example.ids)):
+        min(dealt_out, key=lambda own: sum(len(e.ids) for e in own)).append(example)
+    return dealt_out
+
+
+def empty_pack() -> Pack:
+    """A pass that adds nothing, for a rank that must keep in step with the others."""
+    return _pack([_blank(2)], rows=1)
+
+
 def _blank(length: int) -> Tokens:
     return Tokens(np.zeros(length, dtype=np.int64), np.zeros(length, dtype=bool))
 

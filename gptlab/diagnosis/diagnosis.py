@@ -19,6 +19,7 @@ from gptlab.hf.prepared import PreparedExamples
 from gptlab.optim.states import eight_bit_kernels
 from gptlab.planning.device import absence
 from gptlab.planning.fitting import DoesNotFit
+from gptlab.planning.layout import count_devices
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Plan
 from gptlab.planning.sizing import ContextTooLong
@@ -78,7 +79,7 @@ class Diagnosis:
 def diagnose(
     request: Request[TrainConfig], data: PreparedData | PreparedExamples | None, *, measure: bool
 ) -> Diagnosis:
-    """A fine-tune is never timed, since that would take its weights."""
+    """A fine-tune is never timed, since that would take its weights, and nor is a run on several devices."""
     config = request.config
     facts, base = (data.facts, None) if isinstance(data, PreparedData) else tuning_inputs(config, data)
     if config.optim.name == "adamw8bit":
@@ -86,6 +87,8 @@ def diagnose(
     here = detect(config.gpu)
     card = imagine(config.gpu) if absence(config.gpu, here) else None
     hardware = card.hardware if card else here
+    devices = count_devices(config.parallel, 1 if hardware.gpus is None else hardware.gpus)
+    hardware = hardware.shared_by(devices, threads_divided=False)
     if card:  # so that the planner takes it for the card that the file names
         request = replace(
             request, config=replace(config, gpu=replace(config.gpu, card=replace(config.gpu.card, name=None)))
@@ -100,7 +103,7 @@ def diagnose(
     except ContextTooLong as error:
         refusal, problems = error, [Check.from_message("context", str(error))]
 
-    if made and measure and not card and isinstance(data, PreparedData):
+    if made and measure and not card and made.layout.strategy == "single" and isinstance(data, PreparedData):
         log.info("Timing a few steps%s", ", after compiling" if made.execution.compile else "")
         timing = rehearse(made, data)
         made = made.at_rate(made.step_size * made.seq_len / timing.step_seconds, timing.warm_up_seconds)

@@ -43,6 +43,9 @@ def check_config(plan: Plan, *, idle_gpu: bool) -> list[Check]:
     ]
     if idle_gpu:
         checks.append(Check("idle device", "This machine's GPU would stand idle.", "Use gpu=auto."))
+    if (gpus := plan.hardware.gpus) and gpus < plan.layout.devices:
+        finding = f"The plan is for {plan.layout.devices} GPUs, and this machine has {gpus}."
+        checks.append(Check("devices", finding, f"Here, give parallel.devices={gpus}."))
     if plan.hardware.kind != "cpu" and not isinstance(plan.model, BaseShape):
         checks += _underfed(plan)
     if plan.seconds > _LONGEST_SECONDS:
@@ -53,7 +56,7 @@ def check_config(plan: Plan, *, idle_gpu: bool) -> list[Check]:
 
 def _underfed(plan: Plan) -> list[Check]:
     run = plan.execution
-    time = step_time(plan.model, plan.hardware, run, plan.step_size, plan.optimizer.name)
+    time = step_time(plan.model, plan.hardware, run, plan.step_size, plan.optimizer.name, plan.layout)
     pass_tokens = run.batch_size * plan.seq_len
     if time.host_seconds <= 1.5 * time.device_seconds and pass_tokens >= _FEWEST_PASS_TOKENS:
         return []

@@ -31,6 +31,7 @@ def imagine(gpu: GpuConfig) -> AbsentCard | None:
         peak_flops=peak * 1e12,
         peak_measured=False,
         cores=8,
+        gpus=None,
     )
     return AbsentCard(hardware, (min(peaks) / peak, max(peaks) / peak))
 

@@ -45,6 +45,7 @@ def detect(gpu: GpuConfig) -> Hardware:
         peak_flops=published or measure_peak_flops(torch.device(kind), fastest),
         peak_measured=published is None,
         cores=torch.get_num_threads(),
+        gpus=torch.cuda.device_count() if kind == "cuda" else 0,
         host_bytes=available_host_bytes(),
         resident_bytes=resident_bytes(),
         faster_onednn=kind == "cpu" and _onednn_is_faster(capabilities),

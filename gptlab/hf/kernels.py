@@ -93,3 +93,9 @@ def fuse_adapters(model: nn.Module, *, onednn: bool) -> None:
             layer.lora_dropout["default"], nn.Identity
         ):
             fuse(layer)
+
+
+def unfuse_adapters(model: nn.Module) -> None:
+    for layer in model.modules():
+        if hasattr(layer, "base_layer"):
+            vars(layer).pop("forward", None)

@@ -31,8 +31,12 @@ _PROBE_LENGTHS = (7, 5)
 class Tunable(nn.Module):
     """What is not certain of every architecture is tried on a few tokens first, and dropped if wrong."""
 
-    def __init__(self, network: Any, shape: BaseShape, run: Execution, *, packing: bool) -> None:
+    def __init__(
+        self, network: Any, shape: BaseShape, run: Execution, *, packing: bool, destination: str | None = None
+    ) -> None:
+        """`destination` is the kind of device that it will train on, if it is not there yet."""
         super().__init__()
+        self._destination = destination or network.device.type
         self.network, self.shape = network.eval(), shape
         self._multiple = COMPILED_MULTIPLE if run.compile else 1
         self._stock_attention = network.config._attn_implementation
@@ -53,15 +57,23 @@ class Tunable(nn.Module):
         self._use(self.attention or self._stock_attention)
         if run.compile:
             torch.compiler.reset()
-            for layer in self.network.modules():
-                if type(layer).__name__ in (network._no_split_modules or ()):
-                    layer.compile(
-                        mode="max-autotune-no-cudagraphs" if run.compile == "max-autotune" else "default"
-                    )
+            mode = "max-autotune-no-cudagraphs" if run.compile == "max-autotune" else "default"
+            for layer in self.blocks:
+                layer.forward = torch.compile(layer.forward, mode=mode)
         else:
             kernels.fuse_adapters(network, onednn=run.onednn)
         self.recompute = run.recompute
         self.train()  # transformers loads in eval mode, which turns dropout and recompute off
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [
+            m for m in self.network.modules() if type(m).__name__ in (self.network._no_split_modules or ())
+        ]
+
+    @property
+    def output_weight(self) -> Tensor:
+        return self.network.get_output_embeddings().weight
 
     @property
     def recompute(self) -> bool:
@@ -102,7 +114,7 @@ class Tunable(nn.Module):
         """The loss summed over the pack's targets."""
         if self._plain_head:
             hidden = self.hidden(pack).flatten(0, 1)[pack.labelled]
-            return loss(hidden, self.network.get_output_embeddings().weight, pack.targets, smoothing)
+            return loss(hidden, self.output_weight, pack.targets, smoothing)
         if len(pack.ids) == 1 and "logits_to_keep" in inspect.signature(self.network.forward).parameters:
             logits = self.network(**self._inputs(pack), logits_to_keep=pack.labelled).logits[0]
         else:
@@ -140,7 +152,7 @@ class Tunable(nn.Module):
         plain = all(not span or span >= self.shape.context for span in spans) and not getattr(
             config, "attn_logit_softcapping", None
         )
-        if device.type == "cpu" and plain and not run.compile and self._stock_attention == "sdpa":
+        if self._destination == "cpu" and plain and not run.compile and self._stock_attention == "sdpa":
             library("transformers").AttentionInterface.register(
                 kernels.EACH_EXAMPLE, kernels.attend_to_each_example
             )

@@ -26,7 +26,7 @@ def load_weights(base: Base, method: Method, dtype: torch.dtype, device: str) ->
         model = transformers.AutoModelForCausalLM.from_pretrained(
             **base.source,
             dtype=torch.float32 if method == "full" else dtype,
-            device_map={"": device},
+            device_map={"": torch.cuda.current_device() if device == "cuda" else device},
             **options,
         )
     for layer in model.modules():

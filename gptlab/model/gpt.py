@@ -129,23 +129,21 @@ class GPT(nn.Module):
         # loss of 20 at width 1,024. Alternating signs in the last gain cancel that.
         self.norm.weight[1::2] = -1
 
-    def forward(self, ids: Tensor, borders: Tensor | None = None) -> Tensor:
+    def forward(self, ids: Tensor, borders: Tensor | None = None, stream: Tensor | None = None) -> Tensor:
         """Hidden states (batch, time, width) for ids (batch, time). The loss or `logits` takes them on.
 
         Where `borders` (batch, time) is true a document starts, and it is computed as if it stood alone.
+        A pipeline's later stages give the `stream` that the stage before has made of the same ids.
         """
         end = ids.size(1)
         if end > self.shape.context:
             raise ValueError(f"{end} tokens exceed the model's context of {self.shape.context}")
-        x, mask = self.embedding(ids), None
-        places = torch.arange(end, device=ids.device)
+        places, mask = torch.arange(end, device=ids.device), None
         if borders is not None:
             first = (places * borders).cummax(dim=1).values  # of each token's document
             mask = (first[:, None, :, None] <= places) & (places <= places[:, None])  # (batch, 1, query, key)
             places = places - first  # rotary positions are relative, so only learned ones need this
-        if self.positions is not None:
-            x = x + self.positions(places)
-        x = self.dropout(x.to(_stream_dtype(x)))
+        x = self._embed(ids, places) if stream is None else stream
         rotary = None if self.rotary is None else self.rotary[:, :end].to(x.dtype)
         for block in self.blocks:
             if self.recompute and torch.is_grad_enabled():
@@ -154,6 +152,12 @@ class GPT(nn.Module):
             else:
                 x = block(x, rotary, mask)
         return self.norm(x)
+
+    def _embed(self, ids: Tensor, places: Tensor) -> Tensor:
+        x = self.embedding(ids)
+        if self.positions is not None:
+            x = x + self.positions(places)
+        return self.dropout(x.to(_stream_dtype(x)))
 
     @property
     def output_weight(self) -> Tensor:

@@ -5,7 +5,7 @@ small ones.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -39,31 +39,39 @@ def muon_step(
     weight_decay: float,
     grad_scale: Tensor,
     finite: Tensor,
-    dtype: torch.dtype,
+    stacks: list[list[int]],
+    direct: Callable[[Tensor, int], tuple[Tensor, float]],
 ) -> None:
-    """Update in place from `gradients / grad_scale`. Where `finite` is false nothing changes."""
+    """Update in place from `gradients / grad_scale`. Where `finite` is false nothing changes.
+
+    `direct` takes a stack and the number of its first member. It returns it orthogonalised, and a gain.
+    """
     lr, blend = lr * finite, (1 - momentum) * finite
     decay = 1 - lr * weight_decay
-    for members in _stacks(weights):
+    for members in stacks:
         own_weights, own_momenta = [weights[i] for i in members], [momenta[i] for i in members]
         gradient = torch.stack([gradients[i] for i in members]).div_(grad_scale).nan_to_num_(0, 0, 0)
         average = torch.stack(own_momenta).lerp_(gradient, blend)
         torch._foreach_copy_(own_momenta, average.unbind())
-        direction = orthogonalise(gradient.lerp_(average, momentum), dtype)  # Nesterov's look ahead
-        # A tall matrix spreads its input over more outputs; this keeps each output's change the same.
-        rows, columns = direction.shape[1:]
-        step = torch.mul(direction, (lr * max(1, rows / columns) ** 0.5).view(1), out=gradient)
+        direction, gain = direct(gradient.lerp_(average, momentum), members[0])  # Nesterov's look ahead
+        step = torch.mul(direction, (lr * gain).view(1), out=gradient)
         if weight_decay:
             torch._foreach_mul_(own_weights, decay)
         torch._foreach_sub_(own_weights, step.unbind())
 
 
-def _stacks(weights: Sequence[Tensor]) -> list[list[int]]:
-    by_shape = defaultdict(list)
-    for index, weight in enumerate(weights):
-        by_shape[weight.shape].append(index)
+def aspect_gain(matrices: Tensor) -> float:
+    """A tall matrix spreads its input over more outputs; this keeps each output's change the same."""
+    return max(1, matrices.size(-2) / matrices.size(-1)) ** 0.5
+
+
+def stacks_by(kinds: Sequence[Hashable], elements: Sequence[int]) -> list[list[int]]:
+    """The numbers of the matrices in each stack. Those of one kind go together."""
+    by_kind = defaultdict(list)
+    for index, kind in enumerate(kinds):
+        by_kind[kind].append(index)
     stacks = []
-    for shape, members in by_shape.items():
-        size = max(1, STACK_ELEMENTS // shape.numel())
+    for members in by_kind.values():
+        size = max(1, STACK_ELEMENTS // elements[members[0]])
         stacks += [members[start : start + size] for start in range(0, len(members), size)]
     return stacks

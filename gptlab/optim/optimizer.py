@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from gptlab.optim.muon import muon_step
+from gptlab.optim.muon import aspect_gain, muon_step, orthogonalise, stacks_by
 from gptlab.optim.states import MomentStore
+
+ADAM_EPS = 1e-10  # gradients of a mean over many tokens come near the usual 1e-8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +66,7 @@ class GPTOptimizer(torch.optim.Optimizer):
         self.update: Callable[[Tensor], Tensor] = self._update  # may be wrapped in a CUDA graph
         for group in self.param_groups:
             for parameter in group["params"]:
-                self.state[parameter] = self._new_state(parameter, group["rule"])
+                self.state[parameter] = self._new_state(self._local(parameter), group["rule"])
 
     def set_rate(self, share_of_peak: float) -> None:
         self._rate.fill_(share_of_peak)
@@ -84,7 +86,7 @@ class GPTOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _update(self, loss_scale: Tensor) -> Tensor:
-        norm = torch.nn.utils.get_total_norm(self._gradients()) / loss_scale
+        norm = self._gradient_norm() / loss_scale
         finite = norm.isfinite()
         self.skipped_steps += ~finite
         self.skipped_in_a_row.add_(1).mul_(~finite)
@@ -104,9 +106,10 @@ class GPTOptimizer(torch.optim.Optimizer):
                 part for p, whole in zip(used, tensors, strict=True) for part in whole.split(self._heights[p])
             ]
 
+        weights = maps(used)
         with self._moments(used, "momentum") as momenta:
             muon_step(
-                maps(used),
+                weights,
                 maps([parameter.grad for parameter in used]),
                 maps(momenta),
                 lr=lr,
@@ -114,11 +117,17 @@ class GPTOptimizer(torch.optim.Optimizer):
                 weight_decay=decay,
                 grad_scale=grad_scale,
                 finite=finite,
-                dtype=self.muon_dtype,
+                stacks=stacks_by(
+                    [weight.shape for weight in weights], [weight.numel() for weight in weights]
+                ),
+                direct=lambda stack, _: (self._orthogonalise(stack), aspect_gain(stack)),
             )
 
+    def _orthogonalise(self, matrices: Tensor) -> Tensor:
+        return orthogonalise(matrices, self.muon_dtype)
+
     def _adamw(self, used: list[Any], lr: Tensor, decay: float, grad_scale: Tensor, finite: Tensor) -> None:
-        gradients = [parameter.grad for parameter in used]
+        gradients = [self._local(parameter.grad) for parameter in used]
         on_device: dict[str, Any] = {"lr": lr, "grad_scale": grad_scale, "found_inf": (~finite).float()}
         if self._one.device.type == "mps":  # its fused kernel takes neither a scale nor a flag
             if not finite:
@@ -127,7 +136,7 @@ class GPTOptimizer(torch.optim.Optimizer):
             on_device = {"lr": lr.item()}
         with self._moments(used, "exp_avg") as means, self._moments(used, "exp_avg_sq") as squares:
             adamw(
-                used,
+                [self._local(parameter) for parameter in used],
                 gradients,
                 means,
                 squares,
@@ -138,7 +147,7 @@ class GPTOptimizer(torch.optim.Optimizer):
                 beta1=self.settings.betas[0],
                 beta2=self.settings.betas[1],
                 weight_decay=decay,
-                eps=1e-10,  # gradients of a mean over many tokens come near the usual 1e-8
+                eps=ADAM_EPS,
                 maximize=False,
                 **on_device,
             )
@@ -151,7 +160,20 @@ class GPTOptimizer(torch.optim.Optimizer):
                 tensor.copy_(state_dict["state"][index][name])
 
     def _gradients(self) -> list[Tensor]:
-        return [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+        return [
+            self._local(p.grad) for group in self.param_groups for p in group["params"] if p.grad is not None
+        ]
+
+    def _gradient_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm(self._gradients())
+
+    def _local(self, tensor: Any) -> Tensor:
+        """The part of a parameter or a gradient that this process holds."""
+        return tensor
+
+    def held_bytes(self) -> int:
+        """Of the parameters and the moments in this process."""
+        return sum(t.nbytes for p, state in self.state.items() for t in (self._local(p), *state.values()))
 
     def _moments(self, parameters: list[Any], name: str) -> AbstractContextManager[list[Tensor]]:
         return self._store.opened(parameters, [self.state[parameter] for parameter in parameters], name)

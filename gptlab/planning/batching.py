@@ -7,12 +7,14 @@ from gptlab.config.compose import Request
 from gptlab.config.schema import GpuConfig, TrainConfig
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
+from gptlab.planning.layout import ONE_DEVICE, Layout
 from gptlab.planning.notes import Notes
 
 # Past these a forward pass takes more memory and gains no speed.
 _USEFUL_PASS_TOKENS = {"cuda": 2**16, "mps": 2**14, "cpu": 2**12}
 # The same for packed examples, where a GPU's attention mask also costs more the longer the pack is.
 _USEFUL_PACK_TOKENS = {"cuda": 2**11, "mps": 2**11, "cpu": 2**9}
+_PASSES_PER_STAGE = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ def settle_batching(
     default_step_size: int,
     fits: Callable[[int], bool],
     notes: Notes,
+    layout: Layout = ONE_DEVICE,
     packed: bool = False,
 ) -> Batching:
     """The result may not fit, when the given values or a single sequence don't."""
@@ -43,56 +46,66 @@ def settle_batching(
     def largest(limit: int) -> int:
         return next((size for size in range(min(ceiling, limit), 0, -1) if fits(size)), 1)
 
+    ranks, default = layout.data_ranks, default_step_size
     if step == "auto":
         if passes != "auto":
-            batch = exact or notes.decide("gpu.batch_size", largest(default_step_size), "the most that suits")
-            return _step_set_by(
-                f"gpu.accumulation={passes}", batch, passes, default_step_size, bool(exact), notes
-            )
-        if exact and exact > default_step_size:
+            most = largest(layout.share(default))
+            batch = exact or notes.decide("gpu.batch_size", most, "the most that suits")
+            step = _step_set_by(f"gpu.accumulation={passes}", batch * passes * ranks, default, notes)
+            return Batching(step, batch, bool(exact))
+        if exact and exact > layout.share(default):
             notes.decide("gpu.accumulation", 1, "the step is one forward pass")
-            return _step_set_by(f"gpu.batch_size={exact}", exact, 1, default_step_size, True, notes)
-        step = notes.decide("train.batch_size", default_step_size, "suits this model and this much data")
+            return Batching(
+                _step_set_by(f"gpu.batch_size={exact}", exact * ranks, default, notes), exact, True
+            )
+        step = notes.decide("train.batch_size", default, "suits this model and this much data")
 
-    if exact and exact > step:
+    share = layout.share(step)
+    whole = "whole step" if ranks == 1 else "step's share for one device"
+    if step < ranks:
+        notes.warn(f"A step of {step} leaves some of the {ranks} devices idle. Try train.batch_size={ranks}.")
+    if exact and exact > share:
         if request.given("train.batch_size"):
             raise UserError(
-                f"gpu.batch_size={exact} is more than the whole step, train.batch_size={step}. "
-                f"Give gpu.batch_size={step}, or train.batch_size={exact}."
+                f"gpu.batch_size={exact} is more than the {whole}, train.batch_size={step}. "
+                f"Give gpu.batch_size={share}, or train.batch_size={exact * ranks}."
             )
         notes.warn(
-            f"gpu.batch_size={exact} is more than this recipe's whole step, so a forward pass takes {step}. "
+            f"gpu.batch_size={exact} is more than this recipe's {whole}, so a forward pass takes {share}. "
             "Add train.batch_size=auto to let it set the step."
         )
-        exact = notes.decide("gpu.batch_size", step, "the whole step")
+        exact = notes.decide("gpu.batch_size", share, f"the {whole}")
     if passes != "auto":
-        batch = exact or notes.decide("gpu.batch_size", _ceil(step, passes), "the step over gpu.accumulation")
-        if _ceil(step, batch) != passes:
+        batch = exact or notes.decide(
+            "gpu.batch_size", _ceil(share, passes), "the step over gpu.accumulation"
+        )
+        if _ceil(share, batch) != passes:
             values = f"gpu.accumulation={passes}" + (f" with gpu.batch_size={exact}" if exact else "")
             raise UserError(
                 f"{values} cannot make a step of train.batch_size={step}. The nearest that work are "
-                f"gpu.accumulation={_ceil(step, batch)}, or train.batch_size={batch * passes}."
+                f"gpu.accumulation={_ceil(share, batch)}, or train.batch_size={batch * passes * ranks}."
             )
         return Batching(step, batch, True)
 
-    batch = exact or largest(step)
+    if layout.pipeline > 1:  # the stages stand idle while they fill, so there must be many passes
+        ceiling = min(ceiling, _ceil(share, _PASSES_PER_STAGE * layout.pipeline))
+    batch = exact or largest(share)
     if not exact:
-        limit = "fits in memory" if batch < min(ceiling, step) else "is useful on this device"
-        batch = _even_out(step, batch)
+        limit = "fits in memory" if batch < min(ceiling, share) else "is useful on this device"
+        batch = _even_out(share, batch)
         notes.decide(
-            "gpu.batch_size", batch, "the whole step" if batch == step else f"about the most that {limit}"
+            "gpu.batch_size", batch, f"the {whole}" if batch == share else f"about the most that {limit}"
         )
-    notes.decide("gpu.accumulation", _ceil(step, batch), "the passes that a step takes")
+    notes.decide("gpu.accumulation", _ceil(share, batch), "the passes that a step takes")
     return Batching(step, batch, bool(exact))
 
 
-def _step_set_by(cause: str, batch: int, passes: int, default: int, exact: bool, notes: Notes) -> Batching:
-    step = notes.decide("train.batch_size", batch * passes, f"set by {cause}")
+def _step_set_by(cause: str, step: int, default: int, notes: Notes) -> int:
     notes.warn(
         f"{cause} sets the step to {step} sequences (the default is {default}), and so affects what is "
         "learned. Give train.batch_size to hold the step fixed."
     )
-    return Batching(step, batch, exact)
+    return notes.decide("train.batch_size", step, f"set by {cause}")
 
 
 def _even_out(step: int, most: int) -> int:

@@ -51,6 +51,10 @@ def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMo
     asked, hardware = problem.gpu.compile, problem.hardware
     if asked is False:
         return False
+    if problem.layout.zero_stage == 3:
+        if asked != "auto":
+            notes.warn("The model is not compiled, since ZeRO stage 3 swaps its weights in each layer.")
+        return notes.decide("gpu.compile", False, "ZeRO stage 3 swaps the weights in each layer")
     mode: CompileMode = "default" if asked is True or asked == "auto" else asked
     if asked == "auto":
         batching = problem.batching(run, Notes())
@@ -92,6 +96,8 @@ def _settle_graphs(problem: Problem, run: Execution, step_size: int, notes: Note
     with_graphs = replace(run, cuda_graphs=True)
     if problem.hardware.kind != "cuda":
         obstacle = "they need an NVIDIA GPU"
+    elif problem.layout.strategy != "single":
+        obstacle = "a graph cannot hold the exchanges between devices"
     elif isinstance(problem.shape, BaseShape):
         obstacle = "the passes of a fine-tune vary in size"
     elif run.recompute and problem.shape.dropout:

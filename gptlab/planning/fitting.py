@@ -34,8 +34,10 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
         run = replace(run, recompute=needed("gpu.recompute", not _fits_somehow(problem, run)))
     if gpu.offload == "auto" and not cuda:
         notes.decide("gpu.offload", False, "this device shares the host's memory")
+    elif gpu.offload == "auto" and problem.layout.uses_dtensors:
+        notes.decide("gpu.offload", False, "the optimizer's state is sharded")
     elif gpu.offload == "auto" and needed("gpu.offload", not _fits_somehow(problem, run)):
-        if _fits_somehow(replace(problem, optimizer="adamw8bit"), run):
+        if problem.layout.state_shards == 1 and _fits_somehow(replace(problem, optimizer="adamw8bit"), run):
             notes.warn(
                 "The optimizer's state is offloaded, which slows each step. optim=adamw8bit would fit "
                 "without that, but changes what is learned."
@@ -79,11 +81,20 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
     least, also = replace(run, batch_size=1), " with gpu.batch_size=auto" * (run.batch_size > 1)
     if problem.fits(replace(least, recompute=True)):
         return [f"gpu.recompute=true{also}"]
-    if cuda and problem.fits(replace(least, recompute=True, offload=True)):
+    sharded = problem.layout.uses_dtensors or problem.layout.strategy == "deepspeed"
+    if (
+        cuda
+        and not problem.layout.uses_dtensors
+        and problem.fits(replace(least, recompute=True, offload=True))
+    ):
         return [f"gpu.offload=true{' and gpu.recompute=true' * (not run.recompute)}{also}"]
 
     remedies = []
-    if replace(problem, optimizer="adamw8bit").fits(least):
+    layout = problem.layout
+    as_fsdp = replace(problem, layout=replace(layout, strategy="fsdp"))
+    if layout.strategy == "ddp" and layout.pipeline == 1 and as_fsdp.fits(least):
+        remedies.append(f"parallel=fsdp{also}")
+    if not sharded and replace(problem, optimizer="adamw8bit").fits(least):
         remedies.append(f"optim=adamw8bit{also}")
     if shape.context > 256 and replace(problem, shape=replace(shape, context=shape.context // 4)).fits(least):
         remedies.append(f"train.seq_len={shape.context // 4}{also}")

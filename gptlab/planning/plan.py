@@ -11,6 +11,7 @@ from gptlab.model.shape import GPTShape
 from gptlab.planning import memory, tuning_recipe
 from gptlab.planning.device import settle_device, settle_precision
 from gptlab.planning.execution import settle_execution
+from gptlab.planning.layout import ONE_DEVICE, Layout, candidates, count_devices
 from gptlab.planning.length import check_repeats, default_step_size, has_length, settle_length
 from gptlab.planning.notes import Notes
 from gptlab.planning.problem import Problem
@@ -18,6 +19,7 @@ from gptlab.planning.recipe import settle_optimizer, settle_schedule
 from gptlab.planning.settings import Execution, Plan
 from gptlab.planning.sizing import settle_shape
 from gptlab.planning.speed import COMPILE_SECONDS
+from gptlab.planning.spreading import settle_layout
 from gptlab.planning.trial import shrink_to_trial
 from gptlab.planning.upkeep import (
     estimate_closing,
@@ -34,9 +36,14 @@ def plan(
     data: DataFacts,
     kept: Execution | None = None,
     base: BaseShape | None = None,
+    kept_layout: Layout = ONE_DEVICE,
 ) -> Plan:
-    """`kept` is how the run went before, which stays if it still fits. `base` makes it a fine-tune."""
-    notes = Notes()
+    """`kept` is how the run went before, which stays if it still fits. `base` makes it a fine-tune.
+
+    `hardware` is what one process has to itself.
+    """
+    notes, parallel = Notes(), request.config.parallel
+    layouts = candidates(parallel, count_devices(parallel, 1 if hardware.gpus is None else hardware.gpus))
     if data.tokenizer_reason:
         notes.decide("data.tokenizer", data.tokenizer, data.tokenizer_reason)
     gpu, absent = settle_device(request, hardware, notes)
@@ -51,7 +58,7 @@ def plan(
         )
         request = tuning_recipe.settle_tuning(request, base, data.examples, notes, trial=trial)
     else:
-        shape = settle_shape(request.config, hardware, capacity, data, notes)
+        shape = settle_shape(request.config, _together(hardware, layouts[0]), capacity, data, notes)
         step_size = default_step_size(shape, data)
         if trial:
             request, shape, step_size = shrink_to_trial(request, hardware, shape, step_size, notes)
@@ -70,8 +77,12 @@ def plan(
         capacity_bytes=capacity,
         token_bytes=train_bytes(data) if loader.preload else 0,
     )
+    if kept and kept_layout in layouts and replace(problem, layout=kept_layout).fits(kept):
+        layouts = [kept_layout]
+    problem = replace(problem, layout=settle_layout(problem, layouts, notes))
     if (
         kept
+        and problem.layout == kept_layout
         and config.train.batch_size != "auto"
         and kept.masked == config.data.mask_documents
         and problem.fits(kept)
@@ -99,9 +110,7 @@ def plan(
     monitoring = settle_monitoring(config, length, steps, step_tokens, data, notes, trial=trial)
     background = saves_in_background(problem, execution, monitoring, steps, seconds, notes)
     monitoring = replace(monitoring, background_saves=background)
-    copy_bytes = (
-        memory.checkpoint_bytes(shape, config.optim.name) if background and hardware.kind != "cuda" else 0
-    )
+    copy_bytes = problem.checkpoint_bytes() if background and hardware.kind != "cuda" else 0
     closing = estimate_closing(config, shape, monitoring, data, rate, notes)
     return Plan(
         hardware=hardware,
@@ -124,4 +133,10 @@ def plan(
         closing=closing,
         decisions=tuple(notes.decisions.values()),
         warnings=tuple(notes.warnings),
+        layout=problem.layout,
     )
+
+
+def _together(hardware: Hardware, layout: Layout) -> Hardware:
+    """All the ranks as one faster device, for sizing a model to the time there is."""
+    return replace(hardware, peak_flops=hardware.peak_flops * layout.ranks)

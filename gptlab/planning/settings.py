@@ -8,6 +8,7 @@ from gptlab.hardware.facts import Hardware
 from gptlab.model.shape import GPTShape
 from gptlab.optim.optimizer import OptimizerSettings
 from gptlab.optim.schedule import Schedule
+from gptlab.planning.layout import ONE_DEVICE, Layout
 from gptlab.planning.notes import Decision
 
 FORMAT_VERSION = 1
@@ -140,6 +141,7 @@ class Plan:
     decisions: tuple[Decision, ...]
     warnings: tuple[str, ...]
     first_sequence: int = 0  # where a resumed run goes on
+    layout: Layout = ONE_DEVICE
 
     @property
     def seq_len(self) -> int:
@@ -147,7 +149,7 @@ class Plan:
 
     @property
     def accumulation(self) -> int:
-        return -(-self.step_size // self.execution.batch_size)
+        return -(-self.layout.share(self.step_size) // self.execution.batch_size)
 
     @property
     def memory_bytes(self) -> int:
@@ -172,7 +174,7 @@ class Plan:
         )
 
     def mfu(self, tokens_per_second: float) -> float:
-        return tokens_per_second * self.model.flops_per_token / self.hardware.peak_flops
+        return tokens_per_second * self.model.flops_per_token / (self.hardware.peak_flops * self.layout.ranks)
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `plan.json`."""

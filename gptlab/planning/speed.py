@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from gptlab.hardware.facts import Hardware
 from gptlab.model.shape import GPTShape
 from gptlab.optim.muon import ITERATIONS
+from gptlab.planning.layout import ONE_DEVICE, Layout
 from gptlab.planning.memory import moment_bytes, weight_bytes
 from gptlab.planning.settings import Execution
+from gptlab.planning.traffic import exposed_seconds
 
 # With an empty cache. One block is compiled, so the depth does not matter.
 COMPILE_SECONDS = {"cuda": 20, "cpu": 40, "mps": 40}
@@ -20,10 +22,11 @@ class StepTime:
     pass_seconds: float
     optimizer_seconds: float
     host_seconds: float
+    exchange_seconds: float = 0.0
 
     @property
     def device_seconds(self) -> float:
-        return self.pass_seconds + self.optimizer_seconds
+        return self.pass_seconds + self.optimizer_seconds + self.exchange_seconds
 
     @property
     def seconds(self) -> float:
@@ -51,19 +54,28 @@ def muon_seconds(shape: GPTShape, hardware: Hardware) -> float:
 
 
 def step_time(
-    shape: GPTShape, hardware: Hardware, run: Execution, step_size: int, optimizer: str
+    shape: GPTShape,
+    hardware: Hardware,
+    run: Execution,
+    step_size: int,
+    optimizer: str,
+    layout: Layout = ONE_DEVICE,
 ) -> StepTime:
-    on_cpu = hardware.kind == "cpu"
-    rate = arithmetic_tokens_per_second(shape, hardware, compiled=bool(run.compile))
+    on_cpu, share = hardware.kind == "cpu", layout.share(step_size)
+    rate = arithmetic_tokens_per_second(shape, hardware, compiled=bool(run.compile)) * layout.model_ranks
     slowdown = 2 if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16) else 1
-    passes = slowdown * step_size * shape.sequence_tokens / rate * (4 / 3 if run.recompute else 1)
+    passes = slowdown * share * shape.sequence_tokens / rate * (4 / 3 if run.recompute else 1)
     update = weight_bytes(shape) / 4 * (2e-9 if on_cpu else 5e-11) * (4 if optimizer == "adamw8bit" else 1)
-    if optimizer == "muon":
-        update += slowdown * muon_seconds(shape, hardware)
     if run.offload:
         update += 2 * moment_bytes(shape, optimizer) / _BUS_BYTES_PER_SECOND
+    update /= layout.state_shards * layout.model_ranks
+    if optimizer == "muon":
+        update += slowdown * muon_seconds(shape, hardware) / min(layout.ranks, shape.n_layer)
+    count = -(-share // run.batch_size)
+    exchange = exposed_seconds(
+        shape, hardware, run, layout, passes=count, pass_seconds=passes / count, muon=optimizer == "muon"
+    )
     if on_cpu:
-        return StepTime(passes + 0.002 * shape.n_layer, update, 0)
-    forward_passes = -(-step_size // run.batch_size)
-    launches = forward_passes * (shape.n_layer + 2) * (0.0012 if run.compile else 0.003) + 0.004
-    return StepTime(passes, update + 0.001, 0.001 if run.cuda_graphs else launches)
+        return StepTime(passes + 0.002 * shape.n_layer, update, 0, exchange)
+    launches = count * (shape.n_layer / layout.pipeline + 2) * (0.0012 if run.compile else 0.003) + 0.004
+    return StepTime(passes, update + 0.001, 0.001 if run.cuda_graphs else launches, exchange)

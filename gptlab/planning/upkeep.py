@@ -119,7 +119,7 @@ def saves_in_background(
         for cadence in (monitoring.checkpoints, monitoring.validation)
     ):
         return False
-    size, hardware = checkpoint_bytes(problem.shape, problem.optimizer), problem.hardware
+    size, hardware = problem.checkpoint_bytes(), problem.hardware
     if hardware.kind == "cuda":
         room = (hardware.host_bytes or float("inf")) / (4 if run.offload else 2)
     else:

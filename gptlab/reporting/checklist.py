@@ -52,6 +52,8 @@ def plan_lines(plan: Plan) -> dict[str, str]:
         "length": ", or ".join(limits),
         "compile": ", with ".join([show(execution.compile) + why("gpu.compile"), *extras]),
     }
+    if plan.layout.strategy != "single":
+        lines["parallel"] = f"{plan.layout}{why('parallel.name')}; passes and memory are those of one device"
     if isinstance(model, BaseShape):
         lines["model"] = (
             f"{model.name}, {format_count(model.parameters)} parameters; {model.method} trains "

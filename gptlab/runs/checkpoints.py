@@ -7,9 +7,10 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from gptlab.errors import UserError
-from gptlab.files import file_sha256
+from gptlab.files import file_sha256, remove_folder
 from gptlab.runs.checkpoint_file import DamagedCheckpoint, read_checkpoint
 from gptlab.runs.index import CheckpointIndex, Entry, by_preference
+from gptlab.runs.manifest import checksummed_file, is_sharded
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +35,32 @@ def load_checkpoint(
         )
     for entry, fallback in pairwise(candidates):
         try:
-            return entry, read_checkpoint(index.folder / entry.file, entry.sha256)
+            return entry, read_entry(index, entry)
         except DamagedCheckpoint as error:
             path = index.folder / entry.file
             log.warning("The checkpoint %s is %s. Falling back to step %d.", path, error.cause, fallback.step)
-    return candidates[-1], read_checkpoint(index.folder / candidates[-1].file, candidates[-1].sha256)
+    return candidates[-1], read_entry(index, candidates[-1])
+
+
+def read_entry(index: CheckpointIndex, entry: Entry) -> dict[str, Any]:
+    path = index.folder / entry.file
+    if not is_sharded(path):
+        return read_checkpoint(path, entry.sha256)
+    from gptlab.runs.shards import read_shards  # which takes a second to import
+
+    return read_shards(path, entry.sha256)
 
 
 def rewind_checkpoints(index: CheckpointIndex, entry: Entry, checkpoint: dict[str, Any]) -> None:
     """Make `entry` the latest, before the run goes on from it. Later files are set aside, not deleted."""
     for later in index.entries:
         if later.step > entry.step:
+            unused = index.folder / f"{later.file}.unused"
+            if unused.is_dir():
+                remove_folder(unused)
             with suppress(FileNotFoundError):
-                (index.folder / later.file).replace(index.folder / f"{later.file}.unused")
+                (index.folder / later.file).replace(unused)
     if entry.sha256 is None:  # it was found by its name
         losses = {key: checkpoint["gptlab"]["entry"][key] for key in ("val_loss", "train_loss")}
-        entry = replace(entry, sha256=file_sha256(index.folder / entry.file), **losses)
+        entry = replace(entry, sha256=file_sha256(checksummed_file(index.folder / entry.file)), **losses)
     index.relist([*(earlier for earlier in index.entries if earlier.step < entry.step), entry])

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from gptlab.errors import UserError
-from gptlab.files import NewerFormat, read_versioned, write_json
+from gptlab.files import NewerFormat, read_versioned, remove_path, write_json
+from gptlab.runs.manifest import SUFFIX
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 INDEX_FILE = "index.json"
-FILE_NAME = re.compile(r"step-(\d+)\.ckpt(\.zst)?")
+FILE_NAME = re.compile(r"step-(\d+)\.(?:ckpt|ckpt\.zst|shards)")
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ class CheckpointIndex:
     def best(self) -> Entry | None:
         return best_of(self.entries)
 
-    def path_for(self, step: int, *, compressed: bool = False) -> Path:
+    def path_for(self, step: int, *, compressed: bool = False, sharded: bool = False) -> Path:
+        if sharded:
+            return self.folder / f"step-{step:08d}{SUFFIX}"
         return self.folder / f"step-{step:08d}.ckpt{'.zst' * compressed}"
 
     def add(self, entry: Entry, *, keep: int) -> None:
@@ -108,7 +111,7 @@ class CheckpointIndex:
         self.entries = entries
         for name in dropped:
             with suppress(OSError):  # Windows cannot delete a file that is being read
-                (self.folder / name).unlink()
+                remove_path(self.folder / name)
 
     def _on_disk(self) -> list[Entry]:
         names = (FILE_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))

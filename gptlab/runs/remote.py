@@ -11,6 +11,7 @@ from gptlab.files import atomic_write, check_version, user_path, write_json
 from gptlab.runs import folder, index
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import INDEX_FILE, Entry
+from gptlab.runs.manifest import MANIFEST, is_sharded, listed_files
 from gptlab.urls import is_url, join_url, redact, scrub, split_url
 
 log = logging.getLogger(__name__)
@@ -95,19 +96,27 @@ class Remote:
     def remove(self, name: str) -> None:
         store, path = self._locate(name)
         if store.exists(path):
-            store.rm_file(path)
+            store.rm(path, recursive=True) if is_sharded(name) else store.rm_file(path)
 
     def download(self, run: RunFolder, record: dict[str, Any], entries: list[Entry]) -> None:
         log.info("Downloading %s to %s", self, run.path)
         run.checkpoints.mkdir(exist_ok=True)
-        for name in [*(f"checkpoints/{entry.file}" for entry in entries), *SMALL_FILES]:
+        for name in [*(name for entry in entries for name in self._files_of(entry)), *SMALL_FILES]:
             store, path = self._locate(name)
             if store.exists(path):
+                (run.path / name).parent.mkdir(exist_ok=True)
                 with store.open(path, "rb") as source, atomic_write(run.path / name) as target:
                     while block := source.read(_BLOCK_BYTES):
                         target.write(block)
         write_json(run.checkpoints / INDEX_FILE, index.describe(entries))
         write_json(run.path / "run.json", record)  # last, since it is what makes the folder a run
+
+    def _files_of(self, entry: Entry) -> list[str]:
+        name = f"checkpoints/{entry.file}"
+        store, manifest = self._locate(f"{name}/{MANIFEST}")
+        if not (is_sharded(name) and store.exists(manifest)):
+            return [name] * (not is_sharded(name))
+        return [f"{name}/{file}" for file in (*listed_files(store.cat_file(manifest)), MANIFEST)]
 
 
 def _address_and_options(url: str) -> tuple[str, dict[str, Any]]:

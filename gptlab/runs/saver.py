@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -104,7 +105,7 @@ class Saver:
         while (problem := self._try(checkpoint, entry)) and not self._cancelled.is_set():
             if not failures:
                 log.warning("%s Training goes on, and the save is tried again meanwhile.", problem)
-            if self._superseded.wait(RETRY_SECONDS[min(failures, len(RETRY_SECONDS) - 1)]):
+            if self._gives_up(RETRY_SECONDS[min(failures, len(RETRY_SECONDS) - 1)]):
                 return
             failures += 1
         if failures and not problem:
@@ -115,12 +116,20 @@ class Saver:
         path, started = self._index.folder / entry.file, time.perf_counter()
         try:
             self._before()
-            self._index.add(
-                replace(entry, sha256=write_checkpoint(checkpoint, path, self._cancelled)), keep=self._keep
-            )
+            self._write(checkpoint, entry, path)
         except (OSError, RuntimeError, MemoryError) as error:
             cause = getattr(error, "strerror", None) or repr(error)
             return f"Cannot save {path}: {cause}. Check the disk's free space and the folder's rights."
         self.write_seconds = time.perf_counter() - started
         self._after()
         return None
+
+    def _gives_up(self, seconds: float) -> bool:
+        """Wait that long before trying again, unless a newer save comes."""
+        return self._superseded.wait(seconds)
+
+    def _write(self, checkpoint: dict[str, Any], entry: Entry, path: Path) -> None:
+        self._list(entry, write_checkpoint(checkpoint, path, self._cancelled))
+
+    def _list(self, entry: Entry, sha256: str) -> None:
+        self._index.add(replace(entry, sha256=sha256), keep=self._keep)

@@ -49,6 +49,7 @@ def resumed_requests(
         flatten(asdict(request.config)),
     )
     changes = {key: new[key] for key in _keys_given(request, record) if redact(new[key]) != stored[key]}
+    changes |= _new_layout(request, new)
     if any(new[key] not in (None, settled[key]) for key in changes.keys() & LENGTH_KEYS):
         # Or a limit that is used up would end the extension at once.
         changes |= {key: new[key] if request.given(key) else None for key in LENGTH_KEYS}
@@ -64,7 +65,7 @@ def resumed_requests(
     if told := [
         f"{key}={show(v)}"
         for key, v in differing.items()
-        if not key.startswith("gpu.") and key not in _COMMAND_KEYS
+        if not key.startswith(("gpu.", "parallel.")) and key not in _COMMAND_KEYS
     ]:
         log.info("Changed from here on: %s", redact(" ".join(sorted(told))))
 
@@ -89,6 +90,14 @@ def resumed_requests(
         Request(parse(TrainConfig, unflatten(values)), overrides) for values in (asked, asked | held)
     )
     return first, second
+
+
+def _new_layout(request: Request[TrainConfig], new: dict[str, Any]) -> dict[str, Any]:
+    """A strategy that is named, or a single device, replaces the run's, and is not added to it."""
+    named = any(request.given(f"parallel{key}") for key in ("", ".name", ".tensor", ".pipeline"))
+    alone = request.given("parallel.devices") and new["parallel.devices"] == 1
+    keys = ("name", "tensor", "pipeline", "zero_stage") if named or alone else ()
+    return {f"parallel.{key}": new[f"parallel.{key}"] for key in keys}
 
 
 def initialised_request(

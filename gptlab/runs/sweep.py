@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import signal
 import traceback
 from collections.abc import Callable
@@ -81,7 +82,8 @@ def _launch(job: Job, composed: DictConfig, overrides: list[str], folder: Path) 
         status = 128 + received[0]
     elif status:
         log.warning("Job %s failed: %s", folder.name, cause)
-    record_job(folder, redact(overrides), status, redact(cause))
+    if os.environ.get("SLURM_PROCID", "0") == "0":  # submitit runs this in each task of a job
+        record_job(folder, redact(overrides), status, redact(cause))
     if status > 128:
         raise Interrupted(cause, status - 128)
 

@@ -9,6 +9,7 @@ from gptlab.files import to_json
 from gptlab.runs import index
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import INDEX_FILE, CheckpointIndex, Entry
+from gptlab.runs.manifest import files_of
 from gptlab.runs.remote import SMALL_FILES, Remote
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Uploader:
         self._ending.set()
         self._wanted.set()
         missing = [self._local.folder / e.file for e in self._local.entries if e not in (self._there or ())]
-        size_bytes = sum(path.stat().st_size for path in missing if path.exists())
+        size_bytes = sum(f.stat().st_size for path in missing for f in (path, *path.glob("*")) if f.exists())
         self._thread.join(PATIENCE_SECONDS + size_bytes / PATIENCE_BYTES_PER_SECOND)
         if self._thread.is_alive() or self._problem:
             self.abandon()
@@ -99,7 +100,8 @@ class Uploader:
                 continue
             started = time.perf_counter()
             try:
-                self.remote.put(f"checkpoints/{entry.file}", self._local.folder / entry.file)
+                for path in files_of(self._local.folder / entry.file):
+                    self.remote.put(f"checkpoints/{path.relative_to(self._local.folder).as_posix()}", path)
             except FileNotFoundError:
                 if entry in self._local.entries:
                     raise

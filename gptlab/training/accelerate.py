@@ -21,8 +21,9 @@ def accelerate(model: GPT, loss: ChunkedLoss, execution: Execution) -> None:
         mode = "max-autotune-no-cudagraphs" if execution.compile == "max-autotune" else "default"
         torch.compiler.reset()  # an earlier run's shapes would count against the limit on recompiles
         # In place, so parameter names don't change; block by block, so all share one compiled graph.
+        # Only `forward`, which leaves the hooks that gather sharded weights outside the graph.
         for region in (*model.blocks, model.norm):
-            region.compile(mode=mode, dynamic=False, fullgraph=True)
+            region.forward = torch.compile(region.forward, mode=mode, dynamic=False, fullgraph=True)
         loss.score_chunk = torch.compile(score_chunk, mode=mode, dynamic=False, fullgraph=True)
 
 

@@ -30,7 +30,7 @@ class TokenData(LightningDataModule):
         self.validation = ValidationWindows(
             data.val(),
             seq_len=plan.seq_len,
-            batch_size=plan.execution.batch_size,
+            batch_size=plan.execution.batch_size * plan.layout.ranks // plan.layout.tensor,
             part_tokens=plan.monitoring.val_part_tokens,
         )
         self._preloaded: Tensor | None = None

@@ -20,9 +20,10 @@ from gptlab.hardware.meters import is_out_of_memory
 from gptlab.hf.prepared import PreparedExamples
 from gptlab.hf.tuned import Which, write_result
 from gptlab.model.gpt import GPT
+from gptlab.parallel.saving import saver_for
+from gptlab.planning.settings import Plan
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.remote import Remote
-from gptlab.runs.saver import Saver
 from gptlab.runs.upload import Uploader
 from gptlab.training.callbacks.answers import Answers
 from gptlab.training.callbacks.checkpoints import Checkpoints
@@ -55,9 +56,7 @@ def fit(
 ) -> dict[str, Any]:
     """The run's summary. `started` is when the command began, on the monotonic clock."""
     run, complete = launch.run, is_complete(launch.plan, launch.checkpoint)
-    progress = Progress(launch.plan, launch.data.facts, started or time.monotonic())
-    if launch.checkpoint:
-        progress.restore(launch.checkpoint["gptlab"]["progress"])
+    progress = _progress(launch, started)
     index = CheckpointIndex(run.checkpoints)
     uploader = Uploader(run, Remote(launch.upload, "checkpoint.upload"), index) if launch.upload else None
     outcome: dict[str, Any] = {"status": "failed"}
@@ -72,12 +71,15 @@ def fit(
                 which: Which = "best" if launch.plan.monitoring.patience and index.best else "latest"
                 outcome |= {"result": str(_write_result(launch, which)), "result_weights": which}
         else:
-            outcome = {"status": "interrupted", "signal": int(progress.stop_signal or signal.SIGINT)}
+            outcome = {
+                "status": "interrupted",
+                "signal": int(progress.stop_signal or progress.own_signal or signal.SIGINT),
+            }
     except (KeyboardInterrupt, SystemExit) as error:  # before the first step, or a second Ctrl-C
         number = signal.SIGTERM if isinstance(error, SIGTERMException) else signal.SIGINT
         outcome, at_once = {"status": "interrupted", "signal": int(number)}, True
     except Exception as error:
-        explained = _explain(error, launch, index)
+        explained = _explain(launch.team.explain(error), launch, index)
         outcome["error"] = str(explained)
         if explained is error:
             raise
@@ -90,6 +92,24 @@ def fit(
         elif uploader:
             summary["uploaded"] = uploader.finish()
     return summary
+
+
+def assist(launch: Launch) -> None:
+    """The part of a rank other than 0, which writes no rows and no summary."""
+    if not is_complete(launch.plan, launch.checkpoint):
+        try:
+            _train(launch, _progress(launch, None), (), CheckpointIndex(launch.run.checkpoints), None)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise _out_of_memory(launch.plan) from error
+            raise
+
+
+def _progress(launch: Launch, started: float | None) -> Progress:
+    progress = Progress(launch.plan, launch.data.facts, started or time.monotonic(), launch.team)
+    if launch.checkpoint:
+        progress.restore(launch.checkpoint["gptlab"]["progress"])
+    return progress
 
 
 def _train(
@@ -120,8 +140,10 @@ def _train(
             [],
         )
     throughput = Throughput(module)
-    metrics = MetricsFile(run)
-    dashboard = Dashboard(run, launch.settings, launch.given, gpu=plan.hardware.kind == "cuda")
+    leads = launch.team.leads
+    metrics = MetricsFile(run) if leads else None
+    gpu = plan.hardware.kind == "cuda"
+    loggers = [metrics, Dashboard(run, launch.settings, launch.given, gpu=gpu)] if metrics else []
 
     def saved() -> None:
         if uploader:
@@ -129,7 +151,7 @@ def _train(
             progress.timed["upload"] = uploader.upload_seconds or 0.0
 
     # Rows are synced first, so that no checkpoint is ever ahead of them.
-    saver = Saver(index, keep=plan.monitoring.keep_checkpoints, before=metrics.sync, after=saved)
+    saver = saver_for(plan, launch.team, index, before=metrics.sync if metrics else lambda: None, after=saved)
     cadence = plan.monitoring.checkpoints
     # In this order, each reads what those before it have put in `progress`.
     callbacks = [
@@ -139,7 +161,7 @@ def _train(
         Patience(module),
         *answers,
         throughput,
-        *([Profile(module, run.trace, throughput)] if plan.monitoring.profile else []),
+        *([Profile(module, run.trace, throughput)] if plan.monitoring.profile and leads else []),
         *samples,
         Record(module, launch.data.facts),
         *(watcher(module) for watcher in watchers),
@@ -148,9 +170,13 @@ def _train(
     ]
     try:
         with quiet_lightning():
-            make_trainer(plan, callbacks, [metrics, dashboard]).fit(module, datamodule=data)
-    except (KeyboardInterrupt, SystemExit):
-        saver.cancel()
+            make_trainer(plan, callbacks, loggers, **module.engine.trainer_options()).fit(
+                module, datamodule=data
+            )
+    except BaseException as error:
+        # After one rank's failure, the others may never finish their shards.
+        if isinstance(error, KeyboardInterrupt | SystemExit) or plan.layout.saves_shards:
+            saver.cancel()
         raise
     finally:
         saver.wait()
@@ -168,10 +194,7 @@ def _write_result(launch: Launch, which: Which) -> Path:
 
 def _explain(error: Exception, launch: Launch, index: CheckpointIndex) -> Exception:
     if is_out_of_memory(error):
-        return GptlabError(
-            f"{launch.plan.hardware.name} ran out of memory, and no smaller forward pass can help. Close "
-            "other programs that use it, or try gpu.offload=true or a smaller model."
-        )
+        return _out_of_memory(launch.plan)
     if not isinstance(error, Diverged):
         return error
     with suppress(OSError):
@@ -179,6 +202,17 @@ def _explain(error: Exception, launch: Launch, index: CheckpointIndex) -> Except
     if index.latest is None or index.latest.suspect:
         return error
     return GptlabError(f"{error} With resume={launch.run.path}, it goes on from step {index.latest.step:,}.")
+
+
+def _out_of_memory(plan: Plan) -> GptlabError:
+    if plan.layout.strategy != "single":
+        size = plan.execution.batch_size
+        lighter = f"gpu.batch_size={size // 2}" if size > 1 else "gpu.recompute=true"
+        return GptlabError(f"{plan.hardware.name} ran out of memory. Resume the run with {lighter}.")
+    return GptlabError(
+        f"{plan.hardware.name} ran out of memory, and no smaller forward pass can help. Close "
+        "other programs that use it, or try gpu.offload=true or a smaller model."
+    )
 
 
 def _check_result(progress: Progress) -> None:

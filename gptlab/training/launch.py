@@ -1,5 +1,6 @@
 """All that comes before a run's first step. A mistake is found here, and leaves nothing behind."""
 
+import time
 import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -18,15 +19,18 @@ from gptlab.hf.tunable import Tunable
 from gptlab.hf.tuned import keep_base
 from gptlab.model.base_shape import BaseShape
 from gptlab.optim.states import eight_bit_kernels
+from gptlab.parallel.team import Team
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Plan
-from gptlab.runs.checkpoints import load_checkpoint
+from gptlab.runs.checkpoints import load_checkpoint, read_entry
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.index import CheckpointIndex
+from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.start import Start
 from gptlab.training.resuming import plan_again, rewind_run
 from gptlab.training.tuning import plan_and_load
 from gptlab.urls import redact
+
+_SHARED_DISK_SECONDS = 20  # a network disk can take a while to show another machine's files
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,28 @@ class Launch:
     # Training empties these once it has taken what they hold, which frees their memory.
     checkpoint: dict[str, Any]  # to go on from
     first_weights: dict[str, Any]  # of `init`
+    team: Team = field(default_factory=Team)
 
 
-def launch(start: Start, data: PreparedData | PreparedExamples) -> Launch:
-    """Make the plan, and only then make or touch the run's folder."""
+@dataclass(frozen=True)
+class _Orders:
+    """What rank 0 has settled, for the others."""
+
+    run: RunFolder
+    plan: Plan
+    entry: Entry | None
+    source: RunFolder | None
+    fingerprint: str
+
+
+def launch(start: Start, data: PreparedData | PreparedExamples, team: Team | None = None) -> Launch:
+    """Make the plan, and only then make or touch the run's folder. The other ranks call `follow`."""
+    team, entry = team or Team(), None
     config, record, source = start.request.config, start.record, start.source
     _check_prompt(config.train.sample_prompt, data)
     if config.optim.name == "adamw8bit":
         eight_bit_kernels()
-    hardware = detect(config.gpu)
+    hardware = detect(config.gpu).shared_by(team.local_size, threads_divided=True)
     checkpoint: dict[str, Any] = {}
     if start.run and record:
         index = CheckpointIndex(start.run.checkpoints)
@@ -67,7 +84,7 @@ def launch(start: Start, data: PreparedData | PreparedExamples) -> Launch:
         if isinstance(data, PreparedExamples)
         else (planner(start.request), None)
     )
-    first_weights = load_checkpoint(CheckpointIndex(source.checkpoints))[1]["state_dict"] if source else {}
+    first_weights = _first_weights(source)
 
     run = start.claim()
     settings = redact({**settled.resolve(config), "out": str(run.path)})
@@ -84,6 +101,7 @@ def launch(start: Start, data: PreparedData | PreparedExamples) -> Launch:
         "decisions": [asdict(decision) for decision in settled.decisions],
         "device": hardware.name,
         "execution": asdict(settled.execution),
+        "layout": asdict(settled.layout),
         "trial": settled.trial,
         "data_places": _places(config.data, record),
         "data_cache": data.folder.name,
@@ -101,9 +119,34 @@ def launch(start: Start, data: PreparedData | PreparedExamples) -> Launch:
             f"Cannot write to {run.path}: {error.strerror}. Free some space, or correct its rights."
         ) from error
     given = tuple(map(key_name, start.asked.overrides))
+    team.leaders(_Orders(RunFolder(run.path.absolute()), settled, entry, source, data.facts.fingerprint))
+    upload = config.checkpoint.upload
+    return Launch(run, settled, data, base, settings, given, upload, checkpoint, first_weights, team)
+
+
+def follow(start: Start, data: PreparedData | PreparedExamples, team: Team) -> Launch:
+    """Take rank 0's plan, and load what it has loaded."""
+    orders: Any = team.leaders(None)
+    if data.facts.fingerprint != orders.fingerprint:
+        raise UserError(f"Rank {team.rank} has other data than rank 0. Give each machine the same files.")
+    deadline = time.monotonic() + _SHARED_DISK_SECONDS
+    while not orders.run.has_begun:
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"Rank {team.rank} cannot see {orders.run.path}. Put out on a disk that all machines share."
+            )
+        time.sleep(0.5)
+    base = None
+    if isinstance(data, PreparedExamples):
+        base = plan_and_load(start.request, data, lambda *_: orders.plan)[1]
+    checkpoint = read_entry(CheckpointIndex(orders.run.checkpoints), orders.entry) if orders.entry else {}
     return Launch(
-        run, settled, data, base, settings, given, config.checkpoint.upload, checkpoint, first_weights
+        orders.run, orders.plan, data, base, {}, (), None, checkpoint, _first_weights(orders.source), team
     )
+
+
+def _first_weights(source: RunFolder | None) -> dict[str, Any]:
+    return dict(load_checkpoint(CheckpointIndex(source.checkpoints))[1]["state_dict"]) if source else {}
 
 
 def _check_prompt(prompt: str, data: PreparedData | PreparedExamples) -> None:

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -19,7 +19,8 @@ from gptlab.hf.tunable import Tunable
 from gptlab.hf.weights import put_trained_weights
 from gptlab.model.gpt import GPT
 from gptlab.model.loss import IGNORE, ChunkedLoss
-from gptlab.optim.optimizer import GPTOptimizer
+from gptlab.parallel.choosing import engine_for
+from gptlab.parallel.engine import Part
 from gptlab.planning.settings import Execution, Plan
 from gptlab.runs import checkpoint_file
 from gptlab.training.accelerate import DTYPES, accelerate
@@ -47,6 +48,8 @@ class LanguageModel(LightningModule):
         self.compile_failed = False
         self.replay: Replay | None = None
         self._run_pass: Callable[..., Tensor] = self._forward_and_backward
+        self.engine = engine_for(self.plan, progress.team)
+        self.engine.cut(model)
         if isinstance(model, GPT):
             accelerate(model, self.loss, self.plan.execution)
 
@@ -54,29 +57,26 @@ class LanguageModel(LightningModule):
     def plan(self) -> Plan:
         return self.progress.plan
 
-    def configure_optimizers(self) -> GPTOptimizer:
-        dtype = DTYPES[self.plan.execution.precision]
-        self.optimizer = GPTOptimizer(
-            self.model.parameters(),
-            self.model.matrices(),
-            self.plan.optimizer,
-            dtype,
-            offload=self.plan.execution.offload,
-        )
+    def configure_model(self) -> None:
+        self.engine.shard(self)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        self.optimizer = self.engine.make_optimizer(self.model, DTYPES[self.plan.execution.precision])
         if self.plan.execution.cuda_graphs:
             self.replay = Replay()
             self._run_pass = self.replay.wrap(self._forward_and_backward)
             self.optimizer.update = self.replay.wrap(self.optimizer.update)
-        return self.optimizer
+        return self.engine.for_lightning(self.optimizer)
 
     def forward(self, *part: Any, smoothing: float = 0.0) -> Tensor:
         """The summed loss of one pass: inputs and targets, or a pack of examples."""
-        if not isinstance(self.model, GPT):
-            return self.model(part[0], self.loss, smoothing)
-        # The end-of-text token opens the next document, as it does in an empty prompt.
-        (inputs, targets), border = part, self.plan.border_token
-        hidden = self.model(inputs, borders=None if border is None else inputs == border)
-        return self.loss(hidden, self.model.output_weight, targets, smoothing)
+        with self.engine.autocast():
+            if not isinstance(self.model, GPT):
+                return self.model(part[0], self.loss, smoothing)
+            # The end-of-text token opens the next document, as it does in an empty prompt.
+            (inputs, targets), border = part, self.plan.border_token
+            hidden = self.model(inputs, borders=None if border is None else inputs == border)
+            return self.loss(hidden, self.model.output_weight, targets, smoothing)
 
     def training_step(self, batch: Batch | ExampleBatch) -> None:
         progress = self.progress
@@ -101,7 +101,7 @@ class LanguageModel(LightningModule):
         progress.rate = progress.next_rate()
         self.optimizer.set_rate(progress.rate)
         with self.full_precision():
-            self.optimizers().step()  # type: ignore[union-attr]  # through Lightning, which owns the loss scale
+            self.engine.step(self)
         progress.stopwatch.mark("optimizer")
         progress.advance(sequences, tokens)
 
@@ -109,14 +109,14 @@ class LanguageModel(LightningModule):
         """Leave the gradient of the step's mean loss in the parameters, and return the summed loss."""
         self.optimizer.zero_grad()
         with self.uncompiled() if self.compile_failed else nullcontext():
-            return torch.stack([self._run_pass(weight, *part) for part in self._passes(batch)]).sum()
+            return self.engine.accumulate(self._run_pass, self._passes(batch), weight)
 
-    def _passes(self, batch: Batch | ExampleBatch) -> Iterator[tuple[Any, ...]]:
+    def _passes(self, batch: Batch | ExampleBatch) -> Iterable[Part]:
         size = self.plan.execution.batch_size
         if isinstance(batch, ExampleBatch):
             assert isinstance(self.model, Tunable)
-            return ((pack,) for pack in self.model.passes(batch, size))
-        return zip(batch.inputs.split(size), batch.targets.split(size), strict=True)
+            return ((pack,) for pack in self.engine.example_passes(self.model, batch, size))
+        return self.engine.token_passes(batch.inputs, batch.targets, size)
 
     def _with_fallbacks(self, work: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Repeat `work` from its start, in a lighter way each time, until it gets through."""
@@ -124,7 +124,9 @@ class LanguageModel(LightningModule):
             try:
                 return work(*arguments)
             except (RuntimeError, MemoryError, FailOnRecompileLimitHit) as error:
-                lighter = self.plan.execution.lighter() if is_out_of_memory(error) else None
+                # Other ranks would be left waiting in the middle of an exchange.
+                alone = self.plan.layout.strategy == "single"
+                lighter = self.plan.execution.lighter() if alone and is_out_of_memory(error) else None
                 compiling = isinstance(error, TorchDynamoException | FailOnRecompileLimitHit)
                 if not lighter and (self.compile_failed or not compiling or is_out_of_memory(error)):
                     raise
@@ -157,7 +159,7 @@ class LanguageModel(LightningModule):
         )
 
     def _forward_and_backward(self, weight: Tensor, *part: Any) -> Tensor:
-        loss = self(*part, smoothing=self.plan.label_smoothing)
+        loss = self.engine.wrapped(self)(*part, smoothing=self.plan.label_smoothing)
         with self.full_precision():
             self.manual_backward(loss * weight)
         return loss.detach()
@@ -175,9 +177,7 @@ class LanguageModel(LightningModule):
     def score(self, batch: Batch | ExampleBatch) -> Tensor:
         """The summed loss, never smoothed."""
         with self.uncompiled():
-            return self._with_fallbacks(
-                lambda: torch.stack([self(*part) for part in self._passes(batch)]).sum()
-            )
+            return self._with_fallbacks(lambda: self.engine.score(self, self._passes(batch)))
 
     def on_validation_epoch_end(self) -> None:
         progress, loss, part_loss = self.progress, self.val_loss.take(), self.val_part_loss.take()
@@ -192,6 +192,10 @@ class LanguageModel(LightningModule):
         progress = self.progress
         progress.skipped_steps = int(self.optimizer.skipped_steps)
         checkpoint["global_step"] = progress.step  # Lightning counts from the last resume
+        cuda_state = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
+        random_states = progress.team.gather(
+            {"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state}
+        )
         # Plain containers only, so that the file loads with weights_only=True.
         checkpoint["gptlab"] = {
             "format_version": checkpoint_file.FORMAT_VERSION,
@@ -200,10 +204,8 @@ class LanguageModel(LightningModule):
             "progress": progress.state(),
             "skipped_in_a_row": int(self.optimizer.skipped_in_a_row),
             "unlogged_loss": [self.train_loss.loss_sum, self.train_loss.tokens],
-            "cpu_random_state": torch.get_rng_state(),
-            "cuda_random_state": torch.cuda.get_rng_state(self.device)
-            if self.device.type == "cuda"
-            else None,
+            **random_states[0],
+            "other_ranks": random_states[1:],
         }
 
     def full_precision(self) -> AbstractContextManager[object]:
@@ -221,11 +223,19 @@ def build_module(
     if base is not None:
         if state_dict:
             put_trained_weights(base.network, state_dict)
-        return LanguageModel(base, progress)
+        return _with_own_dropout(LanguageModel(base, progress))
     model = GPT(progress.plan.model)  # on the CPU, so that a seed gives the same weights on every device
     if state_dict:
         weights = {name.removeprefix("model."): tensor for name, tensor in state_dict.items()}
         if model.positions is not None:  # a new run may have a shorter context
             weights["positions.weight"] = weights["positions.weight"][: model.shape.context]
         model.load_state_dict(weights)
-    return LanguageModel(model, progress)
+    return _with_own_dropout(LanguageModel(model, progress))
+
+
+def _with_own_dropout(module: LanguageModel) -> LanguageModel:
+    """Ranks drop different values, unless they share a layer's tensors."""
+    progress, layout = module.progress, module.plan.layout
+    if layout.ranks > 1:
+        torch.manual_seed(hash((module.plan.seed, progress.step, progress.team.rank // layout.tensor)))
+    return module

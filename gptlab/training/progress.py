@@ -9,6 +9,7 @@ import torch
 
 from gptlab.data.tokens import DataFacts
 from gptlab.hardware.meters import peak_memory_bytes
+from gptlab.parallel.team import Team
 from gptlab.planning.settings import VALIDATION_SPEEDUP, Cadence, Closing, Plan
 from gptlab.training.stopwatch import Stopwatch
 
@@ -43,6 +44,7 @@ class Progress:
     plan: Plan  # running out of memory replaces it with a lighter one
     data: DataFacts
     started: float = field(default_factory=time.monotonic)  # of the whole command
+    team: Team = field(default_factory=Team)
     step: int = 0
     sequences: int = 0
     tokens: int = 0
@@ -52,7 +54,10 @@ class Progress:
     clock_share: float = 0.0  # how much of the schedule the clock has used up
     memory_retries: int = 0
     skipped_steps: int = 0  # as of the last logged row or save
-    stop_signal: int | None = None
+    own_signal: int | None = None  # that this process has received
+    stop_signal: int | None = None  # that all ranks know of
+    clock: float = 0.0  # rank 0's monotonic time after the last step
+    held_bytes: int | None = None  # of parameters and moments, on the rank with the most
     # Where the schedule starts from: the run's start, or the last change of its length.
     start_step: int = 0
     start_rate: float = 0.0
@@ -101,6 +106,17 @@ class Progress:
             self._follow_clock(tokens)
         self.last = self.share_done() >= 1
         self.validating, self.validated, self.row, self.sample = False, False, None, None
+
+    def agree(self) -> None:
+        """After a step, so that all ranks do the same next: any one's signal counts, and rank 0's clock."""
+        timed = (time.monotonic(), self.clock_share, self.last) if self.team.leads else (-math.inf,) * 3
+        number, self.clock, self.clock_share, last = self.team.most(self.own_signal or 0, *timed)
+        self.stop_signal, self.last = int(number) or None, bool(last)
+
+    def signalled(self) -> bool:
+        """Whether any rank has been, by now. All must ask."""
+        self.stop_signal = int(self.team.most(self.own_signal or 0)[0]) or None
+        return self.stop_signal is not None
 
     @property
     def finished(self) -> bool:
@@ -194,7 +210,7 @@ class Alarm:
         self._periods = self._whole_periods()
 
     def due(self) -> bool:
-        cadence, now, periods = self._cadence, time.monotonic(), self._whole_periods()
+        cadence, now, periods = self._cadence, self._progress.clock, self._whole_periods()
         self._rang_at = self._rang_at or now
         due = (
             (cadence.steps is not None and self._progress.step % cadence.steps == 0)

@@ -9,8 +9,10 @@ from gptlab.config.options import flatten
 from gptlab.config.schema import TrainConfig
 from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
+from gptlab.files import remove_path
 from gptlab.hardware.facts import Hardware
 from gptlab.model.base_shape import BaseShape
+from gptlab.planning.layout import Layout
 from gptlab.planning.notes import Decision
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Execution, Plan
@@ -35,7 +37,7 @@ def plan_again(
     gpu = flatten(asdict(config.gpu))
     same_keys = all(gpu[key] == value for key, value in flatten(record["requested"]["gpu"]).items())
     kept = Execution(**record["execution"]) if same_keys and hardware.name == record["device"] else None
-    made = plan(request, hardware, data, kept, base)
+    made = plan(request, hardware, data, kept, base, Layout(**record.get("layout", {})))
     if hardware.name != record["device"]:
         log.info(
             "The run was on %s and is now on %s. It sees the same batches.", record["device"], hardware.name
@@ -43,6 +45,8 @@ def plan_again(
 
     resolved, decided = flatten(made.resolve(config)), {decision.key for decision in made.decisions}
     earlier = (Decision(**stored) for stored in record["decisions"])
+    if made.layout != Layout(**record.get("layout", {})):
+        earlier = (d for d in earlier if not d.key.startswith("parallel."))
     standing = [d for d in earlier if d.key not in decided and resolved.get(d.key) in ("auto", d.value)]
     made = replace(
         made, decisions=(*standing, *made.decisions), first_sequence=state["sequences"] if state else 0
@@ -77,7 +81,7 @@ def rewind_run(
     run: RunFolder, made: Plan, index: CheckpointIndex, entry: Entry | None, checkpoint: dict[str, Any]
 ) -> None:
     for partial in (*run.path.glob(".*.partial"), *run.checkpoints.glob(".*.partial")):
-        partial.unlink()
+        remove_path(partial)
     step = 0
     if entry:
         rewind_checkpoints(index, entry, checkpoint)

@@ -49,6 +49,8 @@ def measurements(run: RunFolder, progress: Progress, saved: CheckpointIndex) -> 
         "skipped_steps": progress.skipped_steps,
         "memory_retries": progress.memory_retries,
         "peak_memory_bytes": progress.peak_memory_bytes(),
+        "state_bytes": progress.held_bytes,
+        "devices": plan.layout.ranks,
         "saved_step": saved.latest and saved.latest.step,
         "best_step": saved.best and saved.best.step,
         "sample": progress.last_sample,

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -16,17 +17,25 @@ from gptlab.planning.settings import Plan
 from gptlab.training.callbacks.checkpoints import WholeFileIO
 
 
-def make_trainer(plan: Plan, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = ()) -> Trainer:
+def make_trainer(
+    plan: Plan, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = (), **options: Any
+) -> Trainer:
+    """`options` are an engine's, for several devices."""
     execution, device = plan.execution, plan.hardware.kind
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # TF32
     precision = Precision()
     if execution.precision != "fp32":  # as a plugin, since the flag would turn fp16 into bf16 on a CPU
         precision = MixedPrecision("bf16-mixed" if execution.precision == "bf16" else "16-mixed", device)
+    # Naming the environment stops Lightning from looking for SLURM and MPI.
+    plugins = [
+        options.pop("precision", precision),
+        WholeFileIO(),
+        options.pop("environment", LightningEnvironment()),
+    ]
     return Trainer(
         accelerator=device,
-        devices=1,
-        # Naming the environment stops Lightning from looking for SLURM and MPI.
-        plugins=[precision, WholeFileIO(), LightningEnvironment()],
+        plugins=plugins,
+        use_distributed_sampler=False,
         callbacks=list(callbacks),
         logger=list(loggers) or False,
         max_epochs=1,
@@ -39,6 +48,7 @@ def make_trainer(plan: Plan, callbacks: Sequence[Callback] = (), loggers: Sequen
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **({"devices": 1} | options),
     )
 
 
@@ -54,6 +64,8 @@ def quiet_lightning() -> Iterator[None]:
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", ".*LeafSpec.*")
             warnings.filterwarnings("ignore", "GPU available but not used")
+            warnings.filterwarnings("ignore", ".*sync_dist=True.*")  # the loss is the same on every rank
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

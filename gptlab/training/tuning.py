@@ -33,7 +33,10 @@ def plan_and_load(
     plan = planner(request, shape)
     log.info("Loading %s", data.base.name)
     torch.manual_seed(plan.seed)  # for the adapters
-    network = load_weights(data.base, shape.method, DTYPES[plan.execution.precision], plan.hardware.kind)
+    # What will be sharded may not fit one device until it is.
+    device = "cpu" if plan.layout.weight_shards > 1 else plan.hardware.kind
+    precision = "fp32" if plan.layout.strategy == "deepspeed" else plan.execution.precision
+    network = load_weights(data.base, shape.method, DTYPES[precision], device)
     if (known := len(network.get_input_embeddings().weight)) <= max(
         data.chat.stop_id, data.train.largest_id()
     ):
@@ -52,7 +55,9 @@ def plan_and_load(
         ), model
     if shape.method != "full":
         add_adapters(network, config.lora)
-    return plan, Tunable(network, shape, plan.execution, packing=config.data.packing)
+    return plan, Tunable(
+        network, shape, plan.execution, packing=config.data.packing, destination=plan.hardware.kind
+    )
 
 
 @torch.no_grad()

@@ -57,8 +57,12 @@ class Answers(AfterStep):
                 ids[: int(labelled.argmax()) or min(8, len(ids) - 1)].tolist() for ids, labelled in shortest
             ]
         sampling = Sampling(max_tokens=monitoring.sample_tokens, temperature=0)
-        with self.module.uncompiled(), self.module.full_precision(), self.model.for_generation() as network:
-            answers = TunedModel(network, None, chat, self.data.plain).continue_all(prompts, sampling)
+        module = self.module
+        with module.uncompiled(), module.full_precision(), module.engine.whole(self.model) as model:
+            if model is None:
+                return []
+            with model.for_generation() as network:
+                answers = TunedModel(network, None, chat, self.data.plain).continue_all(prompts, sampling)
         shown = (chat.tokenizer.decode(prompt, skip_special_tokens=True) for prompt in prompts)
         return [
             {"prompt": prompt, "text": own.text, "stop": own.stop}

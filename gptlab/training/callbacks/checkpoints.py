@@ -47,7 +47,8 @@ class Checkpoints(AfterStep):
         self._owed = False  # a save was due while the model was in doubt
 
     def on_train_start(self, *_: object) -> None:
-        if self.progress.plan.monitoring.background_saves:
+        plan = self.progress.plan
+        if plan.monitoring.background_saves and plan.layout.state_shards == 1:
             moments = (tensor for state in self.module.optimizer.state.values() for tensor in state.values())
             self.saver.reserve([*self.module.state_dict().values(), *moments])
 
@@ -77,7 +78,8 @@ class Checkpoints(AfterStep):
 
     def _save(self, val_loss: float | None, *, suspect: bool, ending: bool) -> None:
         progress, monitoring = self.progress, self.progress.plan.monitoring
-        path = self.index.path_for(progress.step, compressed=monitoring.compress)
+        sharded = progress.plan.layout.saves_shards
+        path = self.index.path_for(progress.step, compressed=monitoring.compress, sharded=sharded)
         entry = Entry(progress.step, path.name, val_loss, progress.train_loss, suspect=suspect)
 
         def hand_over(checkpoint: dict[str, Any]) -> None:

@@ -22,7 +22,10 @@ class Restore(Callback):
         module.train_loss.update(*(part.to(module.device) for part in own["unlogged_loss"]))
         if loss_scale := self.checkpoint.get(type(trainer.precision_plugin).__name__):
             trainer.precision_plugin.load_state_dict(loss_scale)
-        torch.set_rng_state(own["cpu_random_state"])
-        if module.device.type == "cuda" and own["cuda_random_state"] is not None:
-            torch.cuda.set_rng_state(own["cuda_random_state"], module.device)
+        team, states = module.progress.team, [own, *own.get("other_ranks", ())]
+        if team.size in (1, len(states)):  # with another count, each rank has been seeded anew
+            state = states[team.rank - team.rank % module.plan.layout.tensor]
+            torch.set_rng_state(state["cpu_random_state"])
+            if module.device.type == "cuda" and state["cuda_random_state"] is not None:
+                torch.cuda.set_rng_state(state["cuda_random_state"], module.device)
         self.checkpoint.clear()

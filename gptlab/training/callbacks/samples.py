@@ -24,11 +24,10 @@ class Samples(AfterStep):
         # The same seed each time, so that samples differ only as the model does.
         sampling = Sampling(max_tokens=length, top_k=50, seed=plan.seed)
         began = time.perf_counter()
-        with module.uncompiled(), module.full_precision():
-            text = (
-                TrainedModel(self.model, self.tokenizer, module.start_token).complete(prompt, sampling).text
-            )
-        progress.sample = progress.last_sample = prompt + text
+        with module.uncompiled(), module.full_precision(), module.engine.whole(self.model) as model:
+            if model is not None:
+                text = TrainedModel(model, self.tokenizer, module.start_token).complete(prompt, sampling).text
+                progress.sample = progress.last_sample = prompt + text
         progress.stopwatch.mark("validation")
         # A sample that met the end of a document was quick, and the next may not be.
         progress.timed["sample"] = max(progress.timed.get("sample", 0), time.perf_counter() - began)

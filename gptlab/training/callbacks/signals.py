@@ -35,10 +35,10 @@ class StopOnSignal(Callback):
         self.on_train_end()
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        if self.progress.stop_signal is None:
+        if self.progress.own_signal is None and self.progress.team.leads:
             with suppress(OSError):  # not print, which this handler may have interrupted
                 os.write(2, b"\nFinishing this step and saving. A second Ctrl-C leaves at once.\n")
-        self.progress.stop_signal = self.progress.stop_signal or number
+        self.progress.own_signal = self.progress.own_signal or number
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1:
             raise SystemExit(128 + signal.SIGINT)

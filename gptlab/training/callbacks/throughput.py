@@ -63,7 +63,13 @@ class Throughput(Callback):
             self.progress.validating = False
 
     def on_train_end(self, *_: object) -> None:
-        """Compiling happens inside the first steps, and is what they took beyond the others."""
+        progress = self.progress
+        most = progress.team.most(progress.peak_memory_bytes(), self.module.optimizer.held_bytes())
+        progress.earlier_peak_bytes, progress.held_bytes = map(int, most)
+        self._tell_compiling_apart()
+
+    def _tell_compiling_apart(self) -> None:
+        """It happens inside the first steps, and is what they took beyond the others."""
         progress, run = self.progress, self.progress.plan.execution
         if not (run.compile or run.cuda_graphs):
             return

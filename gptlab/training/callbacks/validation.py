@@ -20,9 +20,12 @@ class Validation(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         progress = self.progress
+        progress.agree()
         progress.stopping = progress.stop_signal is not None
         # One just before a time limit would be repeated at once, and might overrun it.
-        due = self.alarm.due() and progress.spare_seconds() > 2 * self._expected_seconds()
+        due = self.alarm.due() and progress.team.leaders(
+            progress.spare_seconds() > 2 * self._expected_seconds()
+        )
         progress.validating = due or progress.last
         self.windows.whole = progress.last and progress.plan.monitoring.val_whole
         # Lightning offers one fixed interval, so it is set anew for each step.
@@ -39,11 +42,11 @@ class Validation(Callback):
 
     def on_validation_batch_end(self, *_: object, **__: object) -> None:
         # The whole split can take longer than a machine waits after SIGTERM.
-        self.windows.cancelled = self.progress.stop_signal is not None
+        self.windows.cancelled = self.progress.signalled()
 
     def on_validation_epoch_end(self, trainer: Trainer, *_: object) -> None:
         self.progress.validated = not self.windows.cut_short
-        if self.progress.stop_signal is not None:
+        if self.progress.signalled():
             self.progress.stopping = trainer.should_stop = True
 
     def on_validation_start(self, *_: object) -> None:

@@ -1,0 +1,2 @@
+# Each device holds the whole model, and takes a share of each step.
+name: ddp

@@ -1,0 +1,2 @@
+# ZeRO, with AdamW. Needs the deepspeed extra.
+name: deepspeed

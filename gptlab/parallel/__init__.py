@@ -1,0 +1,1 @@
+"""Several devices and machines, on the engines of PyTorch, Lightning and DeepSpeed."""

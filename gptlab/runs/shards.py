@@ -1,0 +1,185 @@
+"""Sharded checkpoints, through `torch.distributed.checkpoint`. Read back, one looks like any other."""
+
+import pickle
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from gptlab.files import file_sha256, read_versioned, remove_folder, sync_folder, write_json
+from gptlab.runs.checkpoint_file import DamagedCheckpoint, read_checkpoint, write_checkpoint
+from gptlab.runs.manifest import FORMAT_VERSION, MANIFEST, listed_files
+
+_REST = "rest.ckpt"
+_PIECE = re.compile(r"(.*)\.parts\.(\d+)(\.\w+)")
+
+
+def piece_of(name: str) -> tuple[str, int | None]:
+    """Tensor parallelism stores the maps of a fused layer apart: `qkv.parts.1.weight` is of `qkv.weight`."""
+    found = _PIECE.fullmatch(name)
+    return (found[1] + found[3], int(found[2])) if found else (name, None)
+
+
+class Lazy(Mapping[str, Tensor]):
+    """Each tensor is made when it is asked for, so that no rank holds a whole checkpoint."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._makers = makers
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._makers[name]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+
+def put_together(tensors: Mapping[str, Tensor]) -> Lazy:
+    pieces = defaultdict(list)
+    for name in sorted(tensors):
+        pieces[piece_of(name)[0]].append(name)
+
+    def joined(names: list[str]) -> Tensor:
+        parts = [tensors[name] for name in names]
+        return torch.cat(parts) if len(parts) > 1 and parts[0].ndim else parts[0]
+
+    return Lazy({whole: partial(joined, names) for whole, names in pieces.items()})
+
+
+def split_off_shards(checkpoint: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """This rank's tensors by their stored names, and the rest, of which rank 0's is kept."""
+    (optimizer,) = checkpoint["optimizer_states"]
+    tensors = {f"weights/{name}": weight for name, weight in checkpoint["state_dict"].items()}
+    for name, state in optimizer["state"].items():
+        tensors |= {f"{key}/{name}": value for key, value in state.items()}
+    return tensors, checkpoint | {"state_dict": {}, "optimizer_states": [{"order": optimizer["order"]}]}
+
+
+def write_shards(tensors: dict[str, Tensor], rest: dict[str, Any], path: Path, group: Any) -> str:
+    """Called on every rank. Returns the manifest's SHA-256, or raises the same OSError on all."""
+    unfinished, rank = path.with_name(f".{path.name}.partial"), dist.get_rank(group)
+
+    def on_all(work: Callable[[], Any]) -> list[Any]:
+        try:
+            result = work()
+        except OSError as error:
+            result = error
+        results: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(results, result, group)
+        if failure := next((own for own in results if isinstance(own, OSError)), None):
+            raise failure
+        return results
+
+    def begin() -> None:
+        if rank == 0:
+            remove_folder(unfinished)
+            unfinished.mkdir(parents=True)
+
+    def write() -> dict[str, str]:
+        try:
+            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(unfinished), process_group=group)
+        except dcp.CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            raise (
+                cause if isinstance(cause, OSError) else OSError(0, "a rank could not write its shard")
+            ) from None
+        return {file.name: file_sha256(file) for file in unfinished.glob(f"__{rank}_*.distcp")}
+
+    def finish(files: dict[str, str]) -> str | None:
+        if rank:
+            return None
+        files[".metadata"] = file_sha256(unfinished / ".metadata")
+        files[_REST] = write_checkpoint(rest, unfinished / _REST)
+        write_json(unfinished / MANIFEST, {"format_version": FORMAT_VERSION, "files": files})
+        remove_folder(path)  # the same step's, from an attempt that could not be listed
+        unfinished.rename(path)
+        sync_folder(path.parent)
+        return file_sha256(path / MANIFEST)
+
+    on_all(begin)
+    written = {name: digest for own in on_all(write) for name, digest in own.items()}
+    return on_all(partial(finish, written))[0]
+
+
+def read_shards(path: Path, sha256: str | None) -> dict[str, Any]:
+    """In one process, whatever the layout that wrote it."""
+    try:
+        if sha256 and file_sha256(path / MANIFEST) != sha256:
+            raise DamagedCheckpoint(path, "damaged: its checksum is wrong")
+        files = listed_files((path / MANIFEST).read_bytes())
+        if any(file_sha256(path / name) != digest for name, digest in files.items()):
+            raise DamagedCheckpoint(path, "damaged: a shard's checksum is wrong")
+        read_versioned(path / MANIFEST, FORMAT_VERSION)
+        reader = _Reader(path)
+        stored = reader.read_metadata().state_dict_metadata
+    except FileNotFoundError as error:
+        raise DamagedCheckpoint(path, "missing a file" if path.exists() else "missing") from error
+    except (OSError, ValueError, KeyError, TypeError, EOFError, pickle.UnpicklingError) as error:
+        raise DamagedCheckpoint(path, "damaged") from error
+
+    def load(key: str) -> Tensor:
+        about: Any = stored[key]
+        tensors = {key: torch.empty(about.size, dtype=about.properties.dtype)}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*single process.*")
+            dcp.load(tensors, storage_reader=reader, no_dist=True)
+        return tensors[key]
+
+    makers: defaultdict[str, dict[str, Callable[[], Tensor]]] = defaultdict(dict)
+    for key in stored:
+        kind, _, name = key.partition("/")
+        makers[kind][name] = partial(load, key)
+    kinds = {kind: put_together(Lazy(own)) for kind, own in makers.items()}
+    checkpoint, weights = read_checkpoint(path / _REST, files[_REST]), kinds.pop("weights")
+    names = {kind: set(own) for kind, own in kinds.items()}
+    state = {
+        index: Lazy(
+            {kind: partial(own.__getitem__, name) for kind, own in kinds.items() if name in names[kind]}
+        )
+        for index, name in enumerate(checkpoint["optimizer_states"][0]["order"])
+    }
+    return checkpoint | {"state_dict": weights, "optimizer_states": [{"state": state}]}
+
+
+class _Reader(dcp.FileSystemReader):
+    """The stock reader unpickles whatever the metadata names, which could run code."""
+
+    _metadata: dcp.Metadata | None = None
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        if self._metadata is None:
+            with (Path(self.path) / ".metadata").open("rb") as file:
+                self._metadata = _MetadataUnpickler(file).load()
+        return self._metadata
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    _CLASSES = frozenset(
+        {
+            *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+            *("TensorStorageMetadata", "ChunkStorageMetadata", "_StorageInfo"),
+        }
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib") and name.endswith("Path"):  # where it was written, which is not used
+            return PurePath
+        own = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+        plain = module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype))
+        if (
+            (own and name in self._CLASSES)
+            or plain
+            or (module, name) == ("torch.serialization", "_get_layout")
+        ):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"{module}.{name} has no place in a checkpoint")
