@@ -13,6 +13,7 @@ from gptlab.hf.initial import with_import
 from gptlab.parallel.membership import Member, as_launched, external_member, processes_to_start
 from gptlab.parallel.supervisor import supervise
 from gptlab.reporting.data import data_in_view
+from gptlab.reporting.reports import try_report
 from gptlab.runs.start import Start, find_start
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def run_job(request: Request[TrainConfig], started: float, *, tuning: bool) -> S
         if not (size := processes_to_start(start.request.config)):
             return _lead(start, started)
         # This process keeps the lock of a run that exists already.
-        found = partial(nullcontext, replace(start, locks=ExitStack()))
+        found: Any = partial(nullcontext, replace(start, locks=ExitStack()))
         job = partial(
             _on_rank,
             begin=found,
@@ -68,7 +69,11 @@ def _lead(start: Start, started: float, team: "Team | None" = None) -> Summary:
         team.leaders(replace(start, locks=ExitStack()))
     launched = launch(start, data, team)
     print_checklist(launched)
-    return fit(launched, [LiveProgress], started)
+    try:
+        summary = fit(launched, [LiveProgress], started)
+    finally:  # the page of a run that failed is the one most wanted
+        page = try_report(launched.run.path) if start.request.config.report else None
+    return summary | {"report": page}
 
 
 def _on_rank(

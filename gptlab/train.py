@@ -13,6 +13,7 @@ from gptlab.config.schema import ParallelConfig, TrainConfig
 from gptlab.errors import Interrupted, UserError
 from gptlab.job import run_job
 from gptlab.parallel.membership import external_member
+from gptlab.reporting.reports import try_report
 from gptlab.reporting.results import describe_interruption, print_summary, print_sweep
 from gptlab.runs.sweep import check_outcome, run_sweep
 
@@ -27,22 +28,23 @@ def train(request: Request[TrainConfig], started: float | None = None, *, tuning
     return summary
 
 
+def sweep(arguments: Arguments, verb: Verb[TrainConfig]) -> Result:
+    if member := external_member(ParallelConfig()):
+        raise UserError(
+            f"Under {member.launcher}, every process would run the whole sweep. Start it by itself, with "
+            "parallel.devices, or with hydra/launcher=submitit_slurm."
+        )
+    folder, rows = run_sweep(arguments, partial(train, tuning=verb is FINETUNE), verb)
+    page = try_report(folder) if rows and "report=false" not in arguments.overrides else None
+    print_sweep(folder, rows, page)
+    check_outcome(rows)
+    return {"out": str(folder), "jobs": rows, "report": page}
+
+
 def run_verb(verb: Verb[TrainConfig], words: Sequence[str] | None) -> int:
-    job = partial(train, tuning=verb is FINETUNE)
-
-    def sweep(arguments: Arguments) -> Result:
-        if member := external_member(ParallelConfig()):
-            raise UserError(
-                f"Under {member.launcher}, every process would run the whole sweep. Start it by itself, with "
-                "parallel.devices, or with hydra/launcher=submitit_slurm."
-            )
-        folder, rows = run_sweep(arguments, job, verb)
-        print_sweep(folder, rows)
-        check_outcome(rows)
-        return {"out": str(folder), "jobs": rows}
-
     started = IMPORTED_AT if words is None else time.monotonic()
-    return run_command(verb, partial(job, started=started), words, sweep=sweep)
+    job = partial(train, started=started, tuning=verb is FINETUNE)
+    return run_command(verb, job, words, sweep=partial(sweep, verb=verb))
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -29,6 +29,7 @@ ROOT = Path(__file__).parents[1]
 TINY = (
     *("gpu=cpu", "gpu.precision=fp32", "model.n_layer=2", "model.d_model=32", "model.n_head=2"),
     *("train.seq_len=32", "train.batch_size=8", "train.max_steps=6", "train.sample_tokens=0"),
+    "report=false",
 )
 
 CPU = Hardware(

@@ -48,6 +48,8 @@ def read_arguments(words: Sequence[str], schema: type, groups: Sequence[str]) ->
             overrides.append(
                 f"{key}=" + ",".join(c if c == "null" and nullable else quote(c) for c in choices)
             )
+        elif "." in name and getattr(fields.get(name.partition(".")[0]), "type", None) is dict:
+            overrides.append(f"++{name}={value}")  # the user names these keys, so none needs Hydra's plus
         elif name in fields or name in groups or re.match(r"hydra[./]", name) or key.startswith("+"):
             overrides.append(word)
         else:

@@ -23,6 +23,7 @@ from gptlab.config.schema import (
     EvaluateConfig,
     ExportConfig,
     GenerateConfig,
+    ReportConfig,
     TrainConfig,
 )
 from gptlab.errors import UserError, did_you_mean
@@ -54,7 +55,9 @@ EXPORT = Verb("export", ExportConfig)
 EVALUATE = Verb("evaluate", EvaluateConfig, ("gpu",))
 DIAGNOSE = Verb("diagnose", DiagnoseConfig, TRAIN.groups)
 GENERATE = Verb("generate", GenerateConfig, ("gpu",))
+REPORT = Verb("report", ReportConfig)
 BENCH = Verb("bench", BenchConfig)
+VERBS: tuple[Verb, ...] = (TRAIN, FINETUNE, PREPARE, DIAGNOSE, GENERATE, EVALUATE, EXPORT, REPORT, BENCH)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,11 @@ def section(schema: type) -> Any:
     return dataclasses.field(default_factory=schema)
 
 
+def open_section(doc: str) -> Any:
+    """One whose keys the user names."""
+    return dataclasses.field(default_factory=dict, metadata={"rule": Rule(doc)})
+
+
 def keys(schema: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
     """Every key of a schema, by its dotted name."""
     for field in dataclasses.fields(schema):
@@ -99,6 +104,7 @@ def describe(field: dataclasses.Field[Any]) -> str:
     bounds = " and ".join(f"{words} {limit:,}" for words, limit in limits.items() if limit is not None)
     bounds = f" ({bounds})" if bounds else ""
     names = {int: "a whole number" + bounds, float: "a number" + bounds, str: "text", type(None): "null"}
+    names[dict] = "named entries"
     words: list[str] = []
     for kind in _alternatives(field.type):
         if kind is bool:
@@ -106,6 +112,12 @@ def describe(field: dataclasses.Field[Any]) -> str:
         else:
             words += get_args(kind) or [names[kind]]
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def choices(field: dataclasses.Field[Any]) -> list[str]:
+    """The words among those values."""
+    kinds = _alternatives(field.type)
+    return [word for kind in kinds for word in (("true", "false") if kind is bool else get_args(kind))]
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:
@@ -117,6 +129,8 @@ def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
     kinds = _alternatives(field.type)
     if value is None and type(None) in kinds:
         return None
+    if isinstance(value, Mapping) and dict in kinds:
+        return dict(value)
     if rule.duration:
         try:
             if parse_duration(value) > 0:

@@ -2,7 +2,7 @@
 
 import sys
 
-from gptlab.config.compose import BENCH, CONF_DIR, DIAGNOSE, EVALUATE, EXPORT, GENERATE, TRAIN, Verb
+from gptlab.config.compose import BENCH, CONF_DIR, DIAGNOSE, EVALUATE, EXPORT, GENERATE, REPORT, TRAIN, Verb
 from gptlab.config.options import describe, keys, show
 
 _OPENING = """\
@@ -20,7 +20,7 @@ def render() -> str:
     for group in TRAIN.groups:
         choices = sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
         lines.append(f"| `{group}` | {', '.join(f'`{choice}`' for choice in choices)} |")
-    verbs: list[Verb] = [TRAIN, DIAGNOSE, GENERATE, EVALUATE, EXPORT, BENCH]
+    verbs: list[Verb] = [TRAIN, DIAGNOSE, GENERATE, EVALUATE, EXPORT, REPORT, BENCH]
     for verb in verbs:
         lines.append(f"\n## `{verb.name}`")
         sections: dict[str, list[str]] = {}
@@ -32,7 +32,7 @@ def render() -> str:
                 else key.startswith(("gpu.", "data.", "finetune.")) and verb is not BENCH
             )
             if verb is TRAIN or not shared:
-                default = show(field.default) or '""'
+                default = "{}" if field.type is dict else show(field.default) or '""'
                 row = f"| `{key}` | `{default}` | {describe(field)} | {field.metadata['rule'].doc} |"
                 sections.setdefault(section, []).append(row)
         for rows in sections.values():

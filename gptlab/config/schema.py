@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from json import loads
 from typing import Literal
 
-from gptlab.config.options import Auto, option, section
+from gptlab.config.options import Auto, open_section, option, section
 
 Precision = Literal["fp32", "bf16", "fp16"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune"]
@@ -187,6 +187,11 @@ class TrainConfig:
     init: str | None = option(
         None, "A run or a Hugging Face model to take weights, shape and tokenizer from.", verbatim=True
     )
+    callbacks: dict = open_section(
+        "Your own Lightning callbacks, as in +callbacks.NAME._target_=module.Class."
+    )
+    loggers: dict = open_section("Your own Lightning loggers, in the same way.")
+    report: bool = option(True, "End with report.html and its plots.")
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
 
 
@@ -247,6 +252,14 @@ class EvaluateConfig:
     data: DataConfig = section(DataConfig)
     finetune: FinetuningConfig = section(FinetuningConfig)
     gpu: GpuConfig = section(GpuConfig)
+    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+
+
+@dataclass(frozen=True)
+class ReportConfig:
+    run: str | None = option(None, "The folder of a run or of a sweep.", verbatim=True)
+    compare: str | None = option(None, "Other runs to lay over it, with commas between.", verbatim=True)
+    to: str | None = option(None, "A file in place of the folder's report.html.", verbatim=True)
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
 
 

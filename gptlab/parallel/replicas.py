@@ -23,7 +23,7 @@ from gptlab.parallel.team import Ranks
 from gptlab.planning.settings import Plan
 
 
-class DDP(WholeSteps, DDPStrategy):  # type: ignore[misc]
+class DDP(WholeSteps, DDPStrategy):
     pass
 
 

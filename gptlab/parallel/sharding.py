@@ -21,7 +21,7 @@ from gptlab.parallel.tensor import cut_tensors, reduce_whole_gradients
 from gptlab.runs.shards import piece_of, put_together
 
 
-class ModelParallel(WholeSteps, ModelParallelStrategy):  # type: ignore[misc]
+class ModelParallel(WholeSteps, ModelParallelStrategy):
     pass
 
 

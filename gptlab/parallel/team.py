@@ -90,7 +90,8 @@ def joined(member: Member, gpu: GpuConfig) -> Iterator[Ranks]:
         device_id=device if cuda else None,
     )
     # Its own connection, since one that is waiting for a key serves nobody else.
-    watch = Watch(dist.PrefixStore("watch", store.clone()), member.rank, member.size)
+    own = store.clone()  # type: ignore[attr-defined]
+    watch = Watch(dist.PrefixStore("watch", own), member.rank, member.size)
     try:
         with _silent(member.rank > 0):
             yield Ranks(member, device, watch)

@@ -37,7 +37,7 @@ def deepspeed_on(device: str) -> Any:
     return deepspeed
 
 
-class DeepSpeed(WholeSteps, DeepSpeedStrategy):  # type: ignore[misc]
+class DeepSpeed(WholeSteps, DeepSpeedStrategy):
     """Lightning's refuses a CPU, and sets the process group up itself."""
 
     @property
@@ -61,6 +61,11 @@ class DeepSpeed(WholeSteps, DeepSpeedStrategy):  # type: ignore[misc]
         yield  # the model is built already
 
 
+class Unconverted(DeepSpeedPrecision):
+    def convert_input(self, data: Any) -> Any:
+        return data  # tokens, and Lightning cannot walk through a frozen dataclass
+
+
 class Zero(Replicas):
     """The weights stay in fp32 and autocast narrows the products, as under the other strategies."""
 
@@ -80,7 +85,7 @@ class Zero(Replicas):
         return DeepSpeed(config=config, logging_level=logging.ERROR)
 
     def trainer_options(self) -> dict[str, Any]:
-        return super().trainer_options() | {"precision": DeepSpeedPrecision("32-true")}
+        return super().trainer_options() | {"precision": Unconverted("32-true")}
 
     def shard(self, module: LightningModule) -> None:
         model: Any = module.model

@@ -69,6 +69,7 @@ class Closing:
     sample: float
     save: float
     upload: float = 0.0
+    report: float = 0.0
     exit: float = 1.0  # Python takes that long to unload torch
 
     @property

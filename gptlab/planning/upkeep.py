@@ -22,6 +22,7 @@ from gptlab.units import MIB, format_bytes, format_duration, parse_duration
 PRELOAD_SHARE = 0.05  # of the capacity
 PRELOAD_BYTES = 32 * MIB  # more would slow the start, and the disk keeps up with any GPU
 _SAVE_BYTES_PER_SECOND = 3e8
+_REPORT_SECONDS = 1.5
 _SAMPLE_SECONDS_PER_LAYER = 4e-4  # for each token
 
 
@@ -140,6 +141,7 @@ def estimate_closing(
         validation=val_tokens / (VALIDATION_SPEEDUP * rate),
         sample=monitoring.sample_tokens * (shape.n_layer + 1) * _SAMPLE_SECONDS_PER_LAYER,
         save=config.checkpoint.enabled * checkpoint_bytes(shape, config.optim.name) / _SAVE_BYTES_PER_SECOND,
+        report=config.report * _REPORT_SECONDS,
     )
     if config.train.max_time and closing.validation > parse_duration(config.train.max_time) / 3:
         notes.warn(

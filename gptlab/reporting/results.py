@@ -6,10 +6,10 @@ from typing import Any
 
 from gptlab.reporting.examples import print_answers
 from gptlab.reporting.terminal import command, print_table, printable
-from gptlab.runs.sweep_table import MEASURES
+from gptlab.runs.sweep_table import swept_keys
 from gptlab.units import format_bytes, format_count, format_duration
 
-_PHASES = {"startup": "start-up", "data": "data wait", "forward_backward": "forward and backward"}
+PHASE_NAMES = {"startup": "start-up", "data": "data wait", "forward_backward": "forward and backward"}
 
 
 def print_summary(summary: dict[str, Any]) -> None:
@@ -39,6 +39,8 @@ def print_summary(summary: dict[str, Any]) -> None:
     print_time_split(summary)
     if "result" in summary:
         print(f"  result      {summary['result']}, from the {summary['result_weights']} checkpoint")
+    if summary.get("report"):
+        print(f"  report      {summary['report']}")
     if best_step := summary["best_step"]:
         print(f"  next        {command('generate', run=summary['run'])}")
         if best_step != summary["steps"]:
@@ -59,7 +61,7 @@ def describe_interruption(summary: dict[str, Any]) -> str:
 def print_time_split(summary: dict[str, Any]) -> None:
     total = sum(summary["time_split"].values())
     shares = [
-        f"{_PHASES.get(phase, phase)} {seconds / total:.0%}"
+        f"{PHASE_NAMES.get(phase, phase)} {seconds / total:.0%}"
         for phase, seconds in summary["time_split"].items()
     ]
     print(f"  time        {', '.join(shares[:4])},\n              {', '.join(shares[4:])}")
@@ -67,12 +69,16 @@ def print_time_split(summary: dict[str, Any]) -> None:
         print(f"  advice      {summary['advice']}")
 
 
-def print_sweep(folder: Path, rows: list[dict[str, Any]]) -> None:
-    if not rows:
-        return
-    swept = [
-        key for key in rows[0] if key not in {*MEASURES, "status", "best", "fastest", "exit_status", "error"}
-    ]
+def print_sweep(folder: Path, rows: list[dict[str, Any]], page: str | None = None) -> None:
+    if rows:
+        print()
+        print_table(*sweep_lines(rows))
+        print(f"\nSaved as {folder / 'sweep.csv'}" + (f", with plots in {page}" if page else ""))
+
+
+def sweep_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
+    """The headings and the cells of a sweep's table."""
+    swept = ["job", *swept_keys(rows)]
     lines = []
     for row in rows:
         measured = [
@@ -82,8 +88,8 @@ def print_sweep(folder: Path, rows: list[dict[str, Any]]) -> None:
             row["peak_memory_bytes"] and format_bytes(row["peak_memory_bytes"]),
         ]
         marks = ", ".join(mark for key, mark in (("best", "best loss"), ("fastest", "fastest")) if row[key])
-        note = marks if row["status"] == "finished" else f"{row['status']}: {row['error']}"
+        note = (
+            marks if row["status"] == "finished" else ": ".join(filter(None, (row["status"], row["error"])))
+        )
         lines.append([*(row[key] for key in swept), *measured, note])
-    print()
-    print_table([*swept, "val loss", "tokens", "tokens/s", "memory", ""], lines)
-    print(f"\nSaved as {folder / 'sweep.csv'}")
+    return [*swept, "val loss", "tokens", "tokens/s", "memory", ""], lines

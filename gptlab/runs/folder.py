@@ -116,6 +116,16 @@ class RunFolder:
         with lock:
             yield self
 
+    def is_locked(self) -> bool:
+        """Whether a process is training it now."""
+        try:
+            with FileLock(self.path / _LOCK).acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+        except OSError:  # a folder that cannot be written to
+            return False
+
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"

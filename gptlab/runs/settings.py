@@ -36,7 +36,7 @@ _FIXED_KEYS = (
     *(*_SHAPE_KEYS, *_TOKENIZER_KEYS, "train.seq_len", "train.batch_size", "train.seed", "optim.name"),
     *("base", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
 )
-_COMMAND_KEYS = ("out", "resume", "json", "train.profile")  # of one command, not of the run
+COMMAND_KEYS = ("out", "resume", "json", "report", "train.profile")  # of one command, not of the run
 
 
 def resumed_requests(
@@ -48,13 +48,13 @@ def resumed_requests(
         stored | flatten(record["settled"]) | _tokenizer_of(record),
         flatten(asdict(request.config)),
     )
-    changes = {key: new[key] for key in _keys_given(request, record) if redact(new[key]) != stored[key]}
+    changes = {key: new[key] for key in _keys_given(request, record) if redact(new[key]) != stored.get(key)}
     changes |= _new_layout(request, new)
     if any(new[key] not in (None, settled[key]) for key in changes.keys() & LENGTH_KEYS):
         # Or a limit that is used up would end the extension at once.
         changes |= {key: new[key] if request.given(key) else None for key in LENGTH_KEYS}
         settled |= dict.fromkeys(LENGTH_KEYS)
-    differing = {key: value for key, value in changes.items() if value not in ("auto", settled[key])}
+    differing = {key: value for key, value in changes.items() if value not in ("auto", settled.get(key))}
     _refuse(
         differing.keys() & _FIXED_KEYS,
         settled,
@@ -65,24 +65,24 @@ def resumed_requests(
     if told := [
         f"{key}={show(v)}"
         for key, v in differing.items()
-        if not key.startswith(("gpu.", "parallel.")) and key not in _COMMAND_KEYS
+        if not key.startswith(("gpu.", "parallel.")) and key not in COMMAND_KEYS
     ]:
         log.info("Changed from here on: %s", redact(" ".join(sorted(told))))
 
     asked = stored | {key: value for key, value in changes.items() if key not in _FIXED_KEYS}
-    asked |= {key: new[key] for key in _COMMAND_KEYS}
+    asked |= {key: new[key] for key in COMMAND_KEYS}
     if request.given("checkpoint.upload"):  # with its credentials, which were not stored
         asked["checkpoint.upload"] = new["checkpoint.upload"]
     held = {
         k: v
         for k, v in settled.items()
-        if k.startswith(("model.", "train.", "optim.")) and k not in {*differing, *_COMMAND_KEYS}
+        if k.startswith(("model.", "train.", "optim.")) and k not in {*differing, *COMMAND_KEYS}
     }
     replaced = {key_name(word) for word in request.overrides}
     earlier = [
         word
         for word in record["overrides"]
-        if key_name(word) not in {*replaced, *_COMMAND_KEYS}
+        if key_name(word) not in {*replaced, *COMMAND_KEYS}
         and not (word.startswith("gpu.") and "gpu" in replaced)
     ]
     overrides = (*earlier, *request.overrides)
@@ -136,7 +136,7 @@ def _keys_given(request: Request[TrainConfig], record: dict[str, Any]) -> set[st
     by_file = {
         key
         for key in new
-        if ("experiment" in named and new[key] != plain[key]) or key.partition(".")[0] in whole
+        if ("experiment" in named and new[key] != plain.get(key)) or key.partition(".")[0] in whole
     }
     by_file -= {key for key in ("model.tied", "model.norm_eps", "model.rope_theta") if new[key] == plain[key]}
     if "data" in named:

@@ -28,20 +28,43 @@ def record_job(folder: Path, overrides: list[str], exit_status: int, error: str)
     write_json(folder / _JOB_FILE, {"format_version": FORMAT_VERSION, **record})
 
 
+def is_sweep(folder: Path) -> bool:
+    return (folder / "multirun.yaml").is_file() or (folder / "sweep.csv").is_file()
+
+
+def swept_keys(rows: list[dict[str, Any]]) -> list[str]:
+    names = list(rows[0])
+    return names[names.index("job") + 1 : names.index("status")]
+
+
+def _job_in(folder: Path) -> dict[str, Any] | None:
+    if (folder / _JOB_FILE).exists():
+        return read_versioned(folder / _JOB_FILE, FORMAT_VERSION)
+    if (run := RunFolder(folder)).has_begun:  # it goes on, or the whole sweep was killed
+        status = "in progress" if run.is_locked() else "crashed"
+        return {"overrides": run.record()["overrides"], "exit_status": 1, "error": "", "status": status}
+    return None
+
+
 def gather_rows(folder: Path) -> list[dict[str, Any]]:
-    files = sorted(folder.glob(f"[0-9]*/{_JOB_FILE}"), key=lambda path: int(path.parent.name))
-    jobs = [read_versioned(path, FORMAT_VERSION) for path in files]
+    numbered = sorted(
+        (path for path in folder.glob("[0-9]*") if path.name.isdecimal()), key=lambda path: int(path.name)
+    )
+    found = {path: job for path in numbered if (job := _job_in(path))}
+    jobs = list(found.values())
     settings = [{key_name(o): unquote(o).partition("=")[2] for o in job["overrides"]} for job in jobs]
     swept = [key for key in (settings[0] if jobs else {}) if len({s.get(key) for s in settings}) > 1]
     rows = []
-    for path, job, setting in zip(files, jobs, settings, strict=True):
-        summary_path = RunFolder(path.parent).summary
+    for path, job, setting in zip(found, jobs, settings, strict=True):
+        summary_path = RunFolder(path).summary
         summary = read_versioned(summary_path, FORMAT_VERSION) if summary_path.exists() else {}
         rows.append(
             {
-                "job": int(path.parent.name),
+                "job": int(path.name),
                 **{key: setting.get(key) for key in swept},
-                "status": summary.get("status", "interrupted" if job["exit_status"] > 128 else "failed"),
+                "status": summary.get("status")
+                or job.get("status")
+                or ("interrupted" if job["exit_status"] > 128 else "failed"),
                 **{key: summary.get(key) for key in MEASURES},
                 "best": False,
                 "fastest": False,
@@ -67,4 +90,6 @@ def _cell(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     # A spreadsheet would run a file name that begins like a formula.
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
+    return (
+        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    )

@@ -19,12 +19,13 @@ def accelerate(model: GPT, loss: ChunkedLoss, execution: Execution) -> None:
         # The compiler's own CUDA graphs overwrite gradients that are being accumulated, so no mode
         # uses them. `Replay` records the whole pass instead.
         mode = "max-autotune-no-cudagraphs" if execution.compile == "max-autotune" else "default"
+        compiled = torch.compile(mode=mode, dynamic=False, fullgraph=True)
         torch.compiler.reset()  # an earlier run's shapes would count against the limit on recompiles
         # In place, so parameter names don't change; block by block, so all share one compiled graph.
         # Only `forward`, which leaves the hooks that gather sharded weights outside the graph.
         for region in (*model.blocks, model.norm):
-            region.forward = torch.compile(region.forward, mode=mode, dynamic=False, fullgraph=True)
-        loss.score_chunk = torch.compile(score_chunk, mode=mode, dynamic=False, fullgraph=True)
+            region.forward = compiled(region.forward)  # type: ignore[method-assign]
+        loss.score_chunk = compiled(score_chunk)
 
 
 def _ungrouped_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:

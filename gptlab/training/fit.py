@@ -41,6 +41,7 @@ from gptlab.training.example_data import ExampleData
 from gptlab.training.launch import Launch
 from gptlab.training.loggers import Dashboard, MetricsFile
 from gptlab.training.module import LanguageModel, build_module
+from gptlab.training.plugins import EndProperly
 from gptlab.training.progress import Progress
 from gptlab.training.resuming import is_complete
 from gptlab.training.summary import measurements
@@ -143,7 +144,11 @@ def _train(
     leads = launch.team.leads
     metrics = MetricsFile(run) if leads else None
     gpu = plan.hardware.kind == "cuda"
-    loggers = [metrics, Dashboard(run, launch.settings, launch.given, gpu=gpu)] if metrics else []
+    loggers = (
+        [metrics, Dashboard(run, launch.settings, launch.given, gpu=gpu), *launch.loggers] if metrics else []
+    )
+    for logger in launch.loggers:
+        logger.log_hyperparams(launch.settings)
 
     def saved() -> None:
         if uploader:
@@ -167,6 +172,7 @@ def _train(
         *(watcher(module) for watcher in watchers),
         Divergence(module),
         *([Checkpoints(module, index, saver, cadence, throughput)] if cadence else []),
+        *([*launch.callbacks, EndProperly(progress)] if launch.callbacks else []),
     ]
     try:
         with quiet_lightning():

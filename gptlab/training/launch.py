@@ -2,8 +2,12 @@
 
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import Logger
 
 from gptlab.config.arguments import key_name
 from gptlab.config.compose import Request
@@ -26,6 +30,7 @@ from gptlab.runs.checkpoints import load_checkpoint, read_entry
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.start import Start
+from gptlab.training.plugins import make_plugins
 from gptlab.training.resuming import plan_again, rewind_run
 from gptlab.training.tuning import plan_and_load
 from gptlab.urls import redact
@@ -46,6 +51,8 @@ class Launch:
     checkpoint: dict[str, Any]  # to go on from
     first_weights: dict[str, Any]  # of `init`
     team: Team = field(default_factory=Team)
+    callbacks: Sequence[Callback] = ()  # the user's own
+    loggers: Sequence[Logger] = ()
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,8 @@ def launch(start: Start, data: PreparedData | PreparedExamples, team: Team | Non
     team, entry = team or Team(), None
     config, record, source = start.request.config, start.record, start.source
     _check_prompt(config.train.sample_prompt, data)
+    callbacks = make_plugins("callbacks", config.callbacks, Callback)
+    loggers = make_plugins("loggers", config.loggers, Logger)  # type: ignore[type-abstract]
     if config.optim.name == "adamw8bit":
         eight_bit_kernels()
     hardware = detect(config.gpu).shared_by(team.local_size, threads_divided=True)
@@ -121,7 +130,9 @@ def launch(start: Start, data: PreparedData | PreparedExamples, team: Team | Non
     given = tuple(map(key_name, start.asked.overrides))
     team.leaders(_Orders(RunFolder(run.path.absolute()), settled, entry, source, data.facts.fingerprint))
     upload = config.checkpoint.upload
-    return Launch(run, settled, data, base, settings, given, upload, checkpoint, first_weights, team)
+    return Launch(
+        run, settled, data, base, settings, given, upload, checkpoint, first_weights, team, callbacks, loggers
+    )
 
 
 def follow(start: Start, data: PreparedData | PreparedExamples, team: Team) -> Launch:
@@ -140,9 +151,9 @@ def follow(start: Start, data: PreparedData | PreparedExamples, team: Team) -> L
     if isinstance(data, PreparedExamples):
         base = plan_and_load(start.request, data, lambda *_: orders.plan)[1]
     checkpoint = read_entry(CheckpointIndex(orders.run.checkpoints), orders.entry) if orders.entry else {}
-    return Launch(
-        orders.run, orders.plan, data, base, {}, (), None, checkpoint, _first_weights(orders.source), team
-    )
+    weights = _first_weights(orders.source)
+    callbacks = make_plugins("callbacks", start.request.config.callbacks, Callback)
+    return Launch(orders.run, orders.plan, data, base, {}, (), None, checkpoint, weights, team, callbacks)
 
 
 def _first_weights(source: RunFolder | None) -> dict[str, Any]:

@@ -61,6 +61,11 @@ _HPARAMS = (
 _HPARAM_METRICS = ("val_loss", "train_loss", "tokens", "tokens_per_second", "peak_memory_bytes")
 
 
+def _is_row(metrics: Mapping[str, float]) -> bool:
+    """As against what a user's callback logs."""
+    return "step" in metrics and "tokens" in metrics
+
+
 class _RunLogger(Logger):
     @property
     def name(self) -> str:
@@ -79,7 +84,8 @@ class MetricsFile(_RunLogger):
         self._metrics, self._samples = Journal(run.metrics), Journal(run.samples)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        self._metrics.write_row(metrics)
+        if _is_row(metrics):
+            self._metrics.write_row(metrics)
 
     def log_sample(self, text: str, step: int) -> None:
         self._samples.write_row({"step": step, "text": text})
@@ -132,7 +138,9 @@ class Dashboard(_RunLogger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         summary = Summary()
         for key, value in metrics.items():
-            if key in TAGS:
+            if not _is_row(metrics):
+                summary.value.add(tag=f"own/{key}", simple_value=float(value))
+            elif key in TAGS:
                 number = math.nan if value is None else value / GIB if key.endswith("_bytes") else value
                 summary.value.add(tag=TAGS[key], simple_value=number)
         self._add(summary, step, metrics.get("unix_time"))

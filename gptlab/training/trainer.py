@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -32,6 +33,13 @@ def make_trainer(
         WholeFileIO(),
         options.pop("environment", LightningEnvironment()),
     ]
+
+    options.setdefault("devices", 1)
+
+    def has(kind: type) -> bool:
+        """Lightning's own are off, unless the user has configured one."""
+        return any(isinstance(callback, kind) for callback in callbacks)
+
     return Trainer(
         accelerator=device,
         plugins=plugins,
@@ -45,10 +53,11 @@ def make_trainer(
         deterministic=execution.deterministic,
         benchmark=not execution.deterministic,  # it tunes convolutions, so it does nothing for a GPT
         inference_mode=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
+        enable_checkpointing=has(Checkpoint),
+        enable_progress_bar=has(ProgressBar),
         enable_model_summary=False,
-        **({"devices": 1} | options),
+        log_every_n_steps=plan.monitoring.log_every,
+        **options,
     )
 
 

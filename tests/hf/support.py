@@ -13,7 +13,14 @@ from gptlab.hf.starting import examples_for
 from gptlab.runs.start import new_start
 from tests.support import sample_text
 
-QUICK = ("gpu=cpu", "gpu.precision=fp32", "train.max_steps=4", "train.sample_tokens=0", "lora.rank=4")
+QUICK = (
+    "gpu=cpu",
+    "gpu.precision=fp32",
+    "train.max_steps=4",
+    "train.sample_tokens=0",
+    "lora.rank=4",
+    "report=false",
+)
 END, START, TURN, TURN_END = "<|endoftext|>", "<s>", "<|im_start|>", "<|im_end|>"
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -2,12 +2,16 @@
 
 import os
 import signal
-from dataclasses import dataclass, replace
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from unittest import mock
 
 from gptlab import job
 from gptlab.config.compose import FINETUNE, TRAIN, compose
+from gptlab.config.schema import GpuConfig
+from gptlab.parallel import team
 from gptlab.parallel.supervisor import supervise
 from gptlab.training.progress import Progress
 from tests.support import ROOT
@@ -27,19 +31,21 @@ def run_together(commands, size=2):
 
 
 def _on_rank(commands, member):
-    summaries, advance = {}, Progress.advance
-    for number, (name, command) in enumerate(commands.items()):
+    with team.joined(member, GpuConfig(device="cpu")) as ranks:
+        team.joined, job.external_member = lambda *_: nullcontext(ranks), lambda _: member
+        return {
+            name: _run(command, last=member.rank == member.size - 1) for name, command in commands.items()
+        }
 
-        def signalling(progress, *counts, step=command.signal_step):
-            advance(progress, *counts)
-            if progress.step == step and member.rank == member.size - 1:
-                signal.raise_signal(signal.SIGTERM)
 
-        own = replace(member, store_file=f"{member.store_file}-{number}")
-        request = compose(FINETUNE if command.tuning else TRAIN, command.words)
-        with (
-            mock.patch.object(job, "external_member", lambda _, own=own: own),
-            mock.patch.object(Progress, "advance", signalling),
-        ):
-            summaries[name] = job.run_job(request, 0, tuning=command.tuning)
-    return summaries
+def _run(command, *, last):
+    advance = Progress.advance
+
+    def signalling(progress, *counts):
+        advance(progress, *counts)
+        if last and progress.step == command.signal_step:
+            signal.raise_signal(signal.SIGTERM)
+
+    request = compose(FINETUNE if command.tuning else TRAIN, command.words)
+    with mock.patch.object(Progress, "advance", signalling):
+        return job.run_job(request, time.monotonic(), tuning=command.tuning)

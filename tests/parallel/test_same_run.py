@@ -1,4 +1,4 @@
-"""Each strategy trains what one process does, stops and resumes, and leaves a run that any command can use."""
+"""Each strategy trains what one process does, stops and resumes, and leaves a run that others can use."""
 
 import json
 import pickle
@@ -51,8 +51,8 @@ def assert_same_run(run, reference, tolerance=1e-4):
     rows, expected = read_rows(run), read_rows(reference)
     assert [row["step"] for row in rows] == [row["step"] for row in expected]
     for key in ("tokens", "train_loss", "grad_norm", "val_loss"):
-        assert [row.get(key) for row in rows] == pytest.approx(
-            [row.get(key) for row in expected], rel=10 * tolerance
+        assert [row.get(key, 0) for row in rows] == pytest.approx(
+            [row.get(key, 0) for row in expected], rel=10 * tolerance
         )
     assert rows[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], abs=tolerance)
     ours, theirs = weights(run), weights(reference)
@@ -170,6 +170,7 @@ def test_deepspeed_matches_one_process_then_resumes_and_exports(tmp_path, text_f
 def test_the_strategies_combine_on_four_processes(tmp_path, text_file):
     words = (*WORDS, f"data.path={text_file}", "model.n_layer=5", "parallel.devices=4", "gpu.batch_size=1")
     cases = ["parallel=fsdp parallel.tensor=2", "parallel.pipeline=2", "parallel.pipeline=4"]
+    words += ("data.val_fraction=0.02",)
     summaries = run_together(broken_and_whole(tmp_path, words, cases), 4)
     reference = alone(tmp_path / "alone", *words, "parallel.devices=1")
     for case in cases:

@@ -33,6 +33,7 @@ class WholeFileIO(TorchCheckpointIO):
         if storage_options:
             storage_options(checkpoint)
         else:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
             write_checkpoint(checkpoint, Path(path))
 
 

@@ -1,5 +1,7 @@
 """Finish each logged row, and hand it to the loggers."""
 
+import torch
+
 from gptlab.data.tokens import DataFacts
 from gptlab.training.callbacks.base import AfterStep
 from gptlab.training.loggers import Dashboard, MetricsFile
@@ -18,6 +20,8 @@ class Record(AfterStep):
         if progress.validated and progress.val_loss is not None:
             progress.row["val_loss"] = progress.val_loss
             progress.row["val_bits_per_byte"] = self.data.bits_per_byte(progress.val_loss)
+        # For the user's callbacks to monitor. `self.log` would cost a step several times as much.
+        self.module.trainer.callback_metrics["train_loss"] = torch.tensor(progress.row["train_loss"])
         for logger in self.module.loggers:
             logger.log_metrics(progress.row, progress.step)
             if isinstance(logger, Dashboard | MetricsFile) and progress.sample is not None:

@@ -1,0 +1,94 @@
+"""The commands as Python functions, with the same keys. Each returns what `json=true` would print.
+
+Keys are given as `"key=value"` words, as dictionaries or as keywords, which may be mixed:
+
+    api.train("model=gpt_nano", {"data.path": "books/"}, train={"max_time": "5m"}, out="outputs/a")
+
+A mistake raises `gptlab.errors.UserError`, with the message that the command would print.
+"""
+
+import os
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from gptlab import load
+from gptlab.config import compose as verbs
+from gptlab.config.arguments import read_arguments
+from gptlab.config.command import Result
+from gptlab.config.options import flatten, show
+from gptlab.config.output import show_messages
+from gptlab.diagnose import diagnose as _diagnose
+from gptlab.export import export as _export
+from gptlab.prepare import prepare as _prepare
+from gptlab.report import report as _report
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.journal import read_rows
+from gptlab.train import sweep as _sweep
+from gptlab.train import train as _train
+
+__all__ = ["diagnose", "export", "finetune", "load", "metrics", "prepare", "report", "sweep", "train"]
+
+Keys = str | Mapping[str, Any]
+
+
+def train(*keys: Keys, **named: Any) -> Result:
+    """Pretrain a GPT, and return its summary. The run's folder is under `"run"`."""
+    return _train(_request(verbs.TRAIN, keys, named))
+
+
+def finetune(*keys: Keys, **named: Any) -> Result:
+    return _train(_request(verbs.FINETUNE, keys, named), tuning=True)
+
+
+def prepare(*keys: Keys, **named: Any) -> Result:
+    return _prepare(_request(verbs.PREPARE, keys, named))
+
+
+def diagnose(*keys: Keys, **named: Any) -> Result:
+    return _diagnose(_request(verbs.DIAGNOSE, keys, named))
+
+
+def export(*keys: Keys, **named: Any) -> Result:
+    return _export(_request(verbs.EXPORT, keys, named))
+
+
+def report(*keys: Keys, **named: Any) -> Result:
+    return _report(_request(verbs.REPORT, keys, named))
+
+
+def sweep(*keys: Keys, **named: Any) -> Result:
+    """Train, or with `base` fine-tune, for each combination of the lists. The rows are under `"jobs"`."""
+    words = _words(keys, named)
+    verb = verbs.FINETUNE if any(word.startswith("base=") for word in words) else verbs.TRAIN
+    show_messages()
+    # A job's process would import the caller's script again, and so start the sweep again.
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        return _sweep(read_arguments(["-m", *words], verb.schema, verb.groups), verb)
+    finally:
+        sys.modules["__main__"] = main
+
+
+def metrics(run: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The rows that a run has logged so far."""
+    return read_rows(RunFolder.open(os.fspath(run)).metrics)
+
+
+def _request(verb: verbs.Verb[Any], keys: tuple[Keys, ...], named: Mapping[str, Any]) -> verbs.Request[Any]:
+    show_messages()
+    return verbs.compose(verb, _words(keys, named))
+
+
+def _words(keys: tuple[Keys, ...], named: Mapping[str, Any]) -> list[str]:
+    words: list[str] = []
+    for own in (*keys, named):
+        words += [own] if isinstance(own, str) else [f"{k}={_text(v)}" for k, v in flatten(own).items()]
+    return words
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple | range):
+        return ",".join(map(_text, value))
+    return str(value) if isinstance(value, float) else show(value)
