@@ -8,18 +8,24 @@ defaults:
 hydra:
   help:
     template: |
-      Measure gptlab beside a plain PyTorch loop, each in a fresh process.
+      Measure gptlab beside a baseline, each in a fresh process. Saves bench.json and bench.png.
 
         gptlab bench                      time to a loss on tiny Shakespeare, on the CPU
         gptlab bench data.path=book.txt   the same on your own text
-        gptlab bench suite=gpu            tokens/s, MFU and peak memory of gpt2 and gpt_medium
-        gptlab bench suite=data           memory and speed of preparing and loading 50 and 500 MB
-        gptlab bench suite=memory         the predictions of diagnose against real runs
-        gptlab bench suite=faults         kill a run 100 times, and compare it with an unbroken one
-        gptlab bench suite=checkpoint     how long a save holds training up
-        gptlab bench suite=finetune       LoRA beside transformers' Trainer; takes base and data.path
-        gptlab bench suite=generate       decoding beside transformers, and what int8 costs
+        gptlab bench suite=ablation       from a naive loop to gptlab, one optimisation at a time
 
-        repeats=3   the median of three runs
-        out         a new folder for the runs and bench.json
-        json=true   print the results as JSON
+      Other suites:
+        batch        speed and memory against batch size, accumulation and precision
+        peers        a plain loop, transformers' Trainer and litgpt
+        overhead     Lightning's share of a step, and the time to --help
+        recipe       the default rates, batch size and schedule against a sweep
+        scaling      two devices against one
+        gpu          tokens/s, MFU and peak memory of gpt2 and gpt_medium
+        data         memory and speed of preparing and loading 50 and 500 MB
+        memory       the predictions of diagnose against real runs
+        faults       kill a run 100 times, and compare it with an unbroken one
+        checkpoint   how long a save holds training up
+        finetune     LoRA beside transformers' Trainer; takes base and data.path
+        generate     decoding beside transformers, and what int8 costs
+
+      repeats=3 gives medians with their spread, out a new folder, and json=true prints JSON.

@@ -14,14 +14,14 @@ defaults:
 hydra:
   help:
     template: |
-      Tokenize a corpus ahead of time, and describe it. `train` with the same data keys starts from the cache.
+      Tokenize a corpus ahead of time, and describe it. `train` then starts from the cache.
 
         gptlab prepare data.path=books/ data.tokenizer=bpe
         gptlab prepare "data.path=crawl/*.jsonl.zst" data.text_field=body data.skip_bad_rows=true
         gptlab prepare data=fineweb_edu data.max_tokens=200000000
         gptlab prepare data.mix=books/:3,code/:1
 
-        data.path           a file, folder or glob: text, JSON Lines, JSON, CSV, Parquet or WET, packed or not
+        data.path           a file, folder or glob: text, JSON Lines, JSON, CSV, Parquet or WET
         data.hub            a Hugging Face data set to stream
         data.text_field     the field that holds the text, where that is not clear
         data.encoding       of files that are not Unicode, such as cp1252

@@ -10,9 +10,9 @@ hydra:
     template: |
       Write a page that opens offline, with its plots as PNG beside it.
 
-        gptlab report run=outputs/a                                a run: finished, in progress or crashed
+        gptlab report run=outputs/a                                finished, in progress or crashed
         gptlab report run=outputs/a compare=outputs/b,outputs/c    runs laid over each other
-        gptlab report run=outputs/sweep                            speed, memory and loss against the swept keys
+        gptlab report run=outputs/sweep                            speed, memory and loss by each key
 
         to          a file in place of the run's report.html
         json=true   print the paths as JSON

@@ -1,5 +1,6 @@
 """`python -m gptlab.train`: pretrain a GPT."""
 
+import importlib
 import sys
 import time
 from collections.abc import Sequence
@@ -52,4 +53,5 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # Under its own name, since a sweep's launcher pickles `train` and loads it in another program.
+    sys.exit(importlib.import_module("gptlab.train").main())

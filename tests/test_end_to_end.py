@@ -33,6 +33,7 @@ def test_the_wheel_carries_its_configs_and_trains_quietly_in_an_empty_folder(tmp
     trained = python("-m", "gptlab.train", "experiment=smoke", **site)
     assert "Sample" in trained.stdout and trained.stderr == ""
     (run,) = work.glob("outputs/*/*")
+    assert (run / "report.html").is_file()
     assert [path.name for path in work.iterdir()] == ["outputs"]
     assert python(
         "-m", "gptlab", "generate", f"run={run}", "prompt=def f(a, b=1):", **site

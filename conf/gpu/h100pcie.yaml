@@ -12,3 +12,4 @@ card:
   name: H100 PCIe
   match: 'H100 PCIe'
   tflops: 756       # dense bf16 peak with fp32 accumulation
+  fp8: true

@@ -12,3 +12,4 @@ card:
   name: H200
   match: 'H200$'
   tflops: 989       # dense bf16 peak with fp32 accumulation
+  fp8: true

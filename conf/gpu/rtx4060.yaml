@@ -12,3 +12,4 @@ card:
   name: RTX 4060
   match: 'RTX 4060$'
   tflops: 30.2      # dense bf16 peak with fp32 accumulation
+  fp8: true

@@ -12,3 +12,4 @@ card:
   name: RTX 4070
   match: 'RTX 4070$'
   tflops: 58.3      # dense bf16 peak with fp32 accumulation
+  fp8: true

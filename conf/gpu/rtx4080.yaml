@@ -12,3 +12,4 @@ card:
   name: RTX 4080
   match: 'RTX 4080$'
   tflops: 97.5      # dense bf16 peak with fp32 accumulation
+  fp8: true

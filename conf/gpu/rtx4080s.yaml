@@ -12,3 +12,4 @@ card:
   name: RTX 4080 Super
   match: 'RTX 4080 Super$'
   tflops: 104.5     # dense bf16 peak with fp32 accumulation
+  fp8: true

@@ -12,3 +12,4 @@ card:
   name: RTX 4090
   match: 'RTX 4090$'
   tflops: 165.2     # dense bf16 peak with fp32 accumulation
+  fp8: true

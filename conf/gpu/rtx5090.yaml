@@ -12,3 +12,4 @@ card:
   name: RTX 5090
   match: 'RTX 5090$'
   tflops: 209.5     # dense bf16 peak with fp32 accumulation
+  fp8: true

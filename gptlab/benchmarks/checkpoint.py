@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from gptlab.benchmarks.contest import verdict
-from gptlab.benchmarks.gpu import stand_in_text
+from gptlab.benchmarks.texts import stand_in_text
 from gptlab.config.compose import TRAIN, compose
 from gptlab.files import write_text
 from gptlab.hardware.meters import synchronize
@@ -92,9 +92,13 @@ def run_checkpoint(folder: Path) -> dict[str, Any]:
         "torch.save, synced": {
             "blocked_seconds": ordinary,
             "file_bytes": sizes["bytes"],
-            "runs": measured.ordinary,
+            "runs": [{"blocked_seconds": own} for own in measured.ordinary],
         },
-        "gptlab": {"blocked_seconds": blocked, "file_bytes": sizes["bytes"], "runs": measured.blocked},
+        "gptlab": {
+            "blocked_seconds": blocked,
+            "file_bytes": sizes["bytes"],
+            "runs": [{"blocked_seconds": own} for own in measured.blocked],
+        },
     }
     line = f"A save blocks for {blocked / ordinary:.1%} of an ordinary one (target: {TARGET_SHARE:.0%})"
     result = verdict({line: blocked <= TARGET_SHARE * ordinary})

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import statistics
 import subprocess
 import sys
@@ -24,8 +25,10 @@ MEASURES = (
     "mfu",
     "peak_memory_bytes",
     *("text_bytes", "tokenize_seconds", "text_bytes_per_second", "start_seconds", "open_seconds"),
-    *("memory_bytes", "capacity_bytes", "memory_retries", "sequences"),
+    *("memory_bytes", "capacity_bytes", "memory_retries", "sequences", "steps", "state_bytes", "overhead"),
 )
+# Keys that leave out all that a run does beside its steps.
+SPEED_ONLY = ("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "report=false")
 
 
 def plain_loop(**settings: object) -> Command:
@@ -36,21 +39,31 @@ def gptlab_train(*words: str) -> Command:
     return ["gptlab.train", *words, "json=true"]
 
 
+def probe(name: str, **arguments: object) -> Command:
+    return ["gptlab.benchmarks.run_probes", name, json.dumps(arguments)]
+
+
 def run_contest(
-    contestants: Mapping[str, Command], repeats: int, folder: Path, *, may_be_refused: bool = False
+    contestants: Mapping[str, Command],
+    repeats: int,
+    folder: Path,
+    *,
+    may_be_refused: bool = False,
+    threads: int | None = None,
+    begun: Mapping[str, dict[str, Any]] | None = None,
 ) -> dict[str, dict[str, Any]]:
-    """Each contestant's medians, with its single runs under `runs`."""
+    """Each contestant's medians, with its single runs under `runs`. `begun` has first runs that exist."""
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contestants}
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)} if threads else None
     for repeat in range(repeats):
         for number, (name, command) in enumerate(contestants.items()):
-            log.info("Running %s (%d of %d)", name, repeat + 1, repeats)
-            out = (
-                [f"out={folder / f'{number}-{repeat}'}"]
-                if command[0] in ("gptlab.train", "gptlab.finetune")
-                else []
-            )
+            result = (begun or {}).get(name) if repeat == 0 else None
+            trains = command[0] in ("gptlab.train", "gptlab.finetune")
             try:
-                runs[name].append(_measure(name, [*command, *out]))
+                if result is None:
+                    log.info("Running %s (%d of %d)", name, repeat + 1, repeats)
+                    result = ask([*command, *[f"out={folder / f'{number}-{repeat}'}"] * trains], environment)
+                runs[name].append({key: result[key] for key in MEASURES if result.get(key) is not None})
             except GptlabError as error:
                 if not (may_be_refused and "is available on" in str(error)):
                     raise
@@ -61,18 +74,32 @@ def run_contest(
     }
 
 
-def _measure(name: str, command: Command) -> dict[str, float]:
+def ask(command: Command, environment: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """What a module prints as JSON, and how long its process took."""
     started = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-m", *command], capture_output=True, encoding="utf-8", errors="replace"
+        [sys.executable, "-m", *command],
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env=environment,
     )
     if done.returncode:
-        raise GptlabError(f"{name} failed with exit status {done.returncode}:\n{done.stderr[-2000:]}")
-    result = {**json.loads(done.stdout), "command_seconds": time.perf_counter() - started}
-    return {key: result[key] for key in MEASURES if key in result}
+        raise GptlabError(f"{command[0]} failed with exit status {done.returncode}:\n{done.stderr[-2000:]}")
+    return {**json.loads(done.stdout), "command_seconds": time.perf_counter() - started}
 
 
-def verdict(checks: Mapping[str, bool]) -> dict[str, Any]:
+def against_first(rows: Mapping[str, dict[str, Any]], *keys: str) -> dict[str, dict[str, Any]]:
+    """Those keys of each row. If the first is a rate or a time, `speed_ratio` compares the rows by it."""
+    first, power = next(iter(rows.values())), {"tokens_per_second": 1, "train_seconds": -1}.get(keys[0])
+    return {
+        name: {key: row[key] for key in (*keys, "runs")}
+        | ({"speed_ratio": (row[keys[0]] / first[keys[0]]) ** power} if power else {})
+        for name, row in rows.items()
+    }
+
+
+def verdict(checks: Mapping[str, bool], notes: Sequence[str] = ()) -> dict[str, Any]:
     """`checks` maps each target's line to whether it is met."""
     lines = (f"{line}: {'met' if met else 'MISSED'}." for line, met in checks.items())
-    return {"target_met": all(checks.values()), "verdict": "\n".join(lines)}
+    return {"target_met": all(checks.values()), "verdict": "\n".join([*notes, *lines])}

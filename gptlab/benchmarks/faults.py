@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from gptlab.benchmarks.contest import verdict
-from gptlab.benchmarks.gpu import stand_in_text
+from gptlab.benchmarks.texts import stand_in_text
 from gptlab.config.compose import TRAIN, compose
 from gptlab.config.output import show_messages
 from gptlab.errors import GptlabError
@@ -143,7 +143,7 @@ def run_faults(kills: int, folder: Path) -> dict[str, Any]:
         f"{runs - len(differing)} of {runs} runs ended identical to the unbroken run (target: all)"
     )
     return {
-        "tables": {},
+        "tables": {"Faults": {kind: {"count": count} for kind, count in counts.items()}},
         "faults": counts,
         "runs": runs,
         "differing": differing,

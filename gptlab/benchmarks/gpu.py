@@ -5,38 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from gptlab.benchmarks.contest import gptlab_train, plain_loop, run_contest
-from gptlab.files import write_text
+from gptlab.benchmarks.contest import SPEED_ONLY, gptlab_train, plain_loop, run_contest
+from gptlab.benchmarks.texts import save_text, stand_in_text
 from gptlab.hardware.facts import Hardware
 from gptlab.units import GIB
 
-GPT2_VOCAB_SIZE = 50257
 CONTEXT = 1024
 STEPS = 23
 
 
-def stand_in_text(characters: int = 2_000_000, vocab_size: int = GPT2_VOCAB_SIZE) -> str:
-    """Random text that gives the char tokenizer that vocabulary size, with a language's skew.
-
-    Speed depends on the vocabulary's size, not on what the tokens say.
-    """
-    # Private-use characters, which no normalisation alters. The end-of-text token makes up the count.
-    alphabet = 0xF0000 + np.arange(vocab_size - 1)
-    zipf = 1 / np.arange(1, len(alphabet) + 1)
-    drawn = np.random.default_rng(0).choice(alphabet, characters - len(alphabet), p=zipf / zipf.sum())
-    return np.concatenate([alphabet, drawn]).astype("<u4").tobytes().decode("utf-32-le")
-
-
 def run_gpu(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
-    path = folder / "text.txt"
-    write_text(path, stand_in_text())
+    path = save_text(folder, stand_in_text())
     # The presets' own step of 256 sequences on an H100, and fewer on a slower card, to end in minutes.
     step_size = 2 ** round(np.log2(np.clip(256 * hardware.peak_flops / 1e15, 8, 256)))
     plain_batch = min(step_size, 2 ** int(np.log2(np.clip(hardware.free_bytes / GIB / 1.1, 1, 64))))
     shared = [
         *(f"data.path={path}", "data.tokenizer=char", "gpu.compile=default", "gpu.fallback=false"),
         *(f"train.seq_len={CONTEXT}", f"train.batch_size={step_size}", f"train.max_steps={STEPS}"),
-        *("train.log_every=10", "train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false"),
+        *("train.log_every=10", *SPEED_ONLY),
     ]
     contestants = {
         "plain loop, gpt2": plain_loop(

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from gptlab.benchmarks.contest import Command, gptlab_train, run_contest, verdict
-from gptlab.benchmarks.gpu import GPT2_VOCAB_SIZE, stand_in_text
+from gptlab.benchmarks.contest import SPEED_ONLY, Command, gptlab_train, run_contest, verdict
+from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, stand_in_file
 from gptlab.diagnosis.table import TIERS
-from gptlab.files import write_text
 from gptlab.hardware.facts import Hardware
 from gptlab.units import GIB
 
@@ -63,7 +62,6 @@ _TIER_MODELS = dict(
     zip(TIERS, ("gpt_large", "gpt_medium", "gpt_large", "gpt_medium", "gpt_large"), strict=True)
 )
 _TIER_GIB = dict(zip(TIERS, (8, 12, 16, 24, 80), strict=True))
-_QUIET = ("gpu.compile=false", "checkpoint.enabled=false", "train.val_every=0", "train.sample_tokens=0")
 
 
 def cases_for(hardware: Hardware) -> list[Case]:
@@ -77,16 +75,14 @@ def cases_for(hardware: Hardware) -> list[Case]:
 def run_memory(cases: list[Case], repeats: int, folder: Path) -> dict[str, Any]:
     contestants: dict[str, Command] = {}
     for model, vocab_size, sequences, context, steps, keys in cases:
-        path = folder / f"text-{vocab_size}.txt"
-        if not path.exists():
-            write_text(path, stand_in_text(300_000, vocab_size))
+        path = stand_in_file(folder, vocab_size)
         sizes = [f"train.batch_size={sequences}", f"train.seq_len={context}", f"train.max_steps={steps}"]
         data = [
             f"data.path={path}",
             "data.tokenizer=char",
             f"data.val_fraction={min(0.2, sequences * context / 3e5 + 0.001):.4f}",
         ]
-        words = [f"model={model}", *data, *sizes, *_QUIET, *keys.split()]
+        words = [f"model={model}", *data, *sizes, *SPEED_ONLY, "gpu.compile=false", *keys.split()]
         name = f"{model}, vocabulary {vocab_size}, {sequences} × {context} {keys}".strip()
         contestants[f"{name} (predicted)"] = ["gptlab.diagnose", *words, "json=true"]
         contestants[name] = gptlab_train(*words)

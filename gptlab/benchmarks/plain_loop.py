@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from gptlab.hardware.meters import peak_memory_bytes, synchronize
 
-_UNSTEADY_STEPS = 3
+UNSTEADY_STEPS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,17 +85,23 @@ def learning_rate(step: int, settings: Settings) -> float:
     return settings.final_lr + (settings.lr - settings.final_lr) * (1 + math.cos(math.pi * done)) / 2
 
 
+def read_characters(path: str) -> tuple[int, Tensor]:
+    """The size of the text's alphabet, and each character's number in it."""
+    text = Path(path).read_text(encoding="utf-8")
+    alphabet, ids = np.unique(np.frombuffer(text.encode("utf-32-le"), dtype="<u4"), return_inverse=True)
+    return len(alphabet), torch.from_numpy(ids)
+
+
 def run(settings: Settings) -> dict[str, float]:
     torch.manual_seed(settings.seed)
     device, cuda = torch.device(settings.device), settings.device == "cuda"
     if cuda:
         torch.set_float32_matmul_precision("high")
-    text = Path(settings.text_path).read_text(encoding="utf-8")
-    alphabet, ids = np.unique(np.frombuffer(text.encode("utf-32-le"), dtype="<u4"), return_inverse=True)
-    train, val = torch.from_numpy(ids).to(device).tensor_split([int(0.9 * len(ids))])
+    vocab_size, ids = read_characters(settings.text_path)
+    train, val = ids.to(device).tensor_split([int(0.9 * len(ids))])
     windows = train.unfold(0, settings.context + 1, 1)
 
-    model = PlainGPT(settings, len(alphabet) + -len(alphabet) % settings.vocab_multiple).to(device)
+    model = PlainGPT(settings, vocab_size + -vocab_size % settings.vocab_multiple).to(device)
     forward = torch.compile(model) if settings.compile else model
     groups = [
         {"params": [p for p in model.parameters() if p.ndim == 2], "weight_decay": 0.1},
@@ -108,7 +114,7 @@ def run(settings: Settings) -> dict[str, float]:
 
     started = steady_from = time.perf_counter()
     for step in range(settings.steps):
-        if step == _UNSTEADY_STEPS:
+        if step == UNSTEADY_STEPS:
             synchronize(device)
             steady_from = time.perf_counter()
         for group in optimizer.param_groups:
@@ -129,7 +135,7 @@ def run(settings: Settings) -> dict[str, float]:
     measured = {
         "tokens": settings.steps * step_tokens,
         "train_seconds": ended - started,
-        "tokens_per_second": (settings.steps - _UNSTEADY_STEPS) * step_tokens / (ended - steady_from),
+        "tokens_per_second": (settings.steps - UNSTEADY_STEPS) * step_tokens / (ended - steady_from),
         "peak_memory_bytes": peak_memory_bytes(device),
     }
     with torch.no_grad(), autocast:

@@ -12,6 +12,10 @@ CompileMode = Literal["default", "reduce-overhead", "max-autotune"]
 Method = Literal["lora", "qlora", "full"]
 Arch = Literal["modern", "gpt2"]
 StrategyName = Literal["ddp", "fsdp", "deepspeed"]
+SuiteName = Literal[
+    "baseline", "ablation", "batch", "peers", "overhead", "recipe", "scaling", "gpu",
+    "data", "memory", "faults", "checkpoint", "finetune", "generate",
+]  # fmt: skip
 ScheduleName = Literal["linear", "cosine", "constant"]
 
 
@@ -20,13 +24,16 @@ class CardConfig:
     name: str | None = option(None, "The card that this file is for; a tier has none.")
     match: str | None = option(None, "A regular expression that finds the card in the driver's name for it.")
     tflops: float | None = option(None, "Dense 16-bit peak with fp32 accumulation, for MFU.", above=0)
+    fp8: bool = option(False, "Whether it has 8-bit floats, for plans that are made without the card.")
 
 
 @dataclass(frozen=True)
 class GpuConfig:
     name: str = option("auto", "What messages call this file.")
     device: Auto | Literal["cuda", "mps", "cpu"] = option("auto", "The kind of device to train on.")
-    precision: Auto | Precision = option("auto", "The type of the matrix products; weights stay in fp32.")
+    precision: Auto | Precision | Literal["fp8"] = option(
+        "auto", "The type of the matrix products; weights stay in fp32."
+    )
     batch_size: Auto | int = option(
         "auto", "Sequences in one forward pass: a ceiling in a file, exact on the command line.", at_least=1
     )
@@ -271,9 +278,7 @@ class BenchDataConfig:
 
 @dataclass(frozen=True)
 class BenchConfig:
-    suite: Literal["baseline", "gpu", "data", "memory", "faults", "checkpoint", "finetune", "generate"] = (
-        option("baseline", "What to measure.")
-    )
+    suite: SuiteName = option("baseline", "What to measure.")
     data: BenchDataConfig = section(BenchDataConfig)
     base: str = option(
         "HuggingFaceTB/SmolLM2-135M", "For suite=finetune; or random-tinyllama.", verbatim=True

@@ -83,6 +83,7 @@ def _operation(hardware: Hardware) -> Check:
 
 def _precisions(hardware: Hardware) -> Check:
     native = ["fp32", *["bf16"] * hardware.native_bf16, *["fp16"] * hardware.native_fp16]
+    native += ["fp8"] * hardware.native_fp8
     peak = f"{hardware.peak_flops / 1e12:.3g} TFLOP/s {'measured' if hardware.peak_measured else 'published'}"
     return Check("precisions", f"native: {', '.join(native)}; {peak}")
 

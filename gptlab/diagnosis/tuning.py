@@ -122,7 +122,7 @@ def _write(path: Path, winner: Trial, request: Request[TrainConfig]) -> None:
         "name": path.stem,
         "device": hardware.kind,
         "memory_gb": gpu.memory_gb,
-        "precision": run.precision,
+        "precision": run.precision_name,
         "batch_size": run.batch_size,
         "compile": run.compile,
     }

@@ -28,6 +28,7 @@ def imagine(gpu: GpuConfig) -> AbsentCard | None:
         free_bytes=int(gpu.memory_gb * GIB) - CUDA_CONTEXT_BYTES,
         native_bf16=gpu.precision != "fp16",
         native_fp16=True,
+        native_fp8=gpu.card.fp8,
         peak_flops=peak * 1e12,
         peak_measured=False,
         cores=8,

@@ -32,7 +32,7 @@ def detect(gpu: GpuConfig) -> Hardware:
     else:
         capabilities = _cpu_capabilities()
         name = capabilities.get("cpu_name") or platform.processor() or platform.machine()
-        bf16, fp16 = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")), False
+        bf16, fp16 = _bf16_is_faster(capabilities), False
         free_bytes = available_host_bytes()
     published = published_peak_flops(name, gpu.card) if kind == "cuda" else None
     fastest = torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
@@ -42,6 +42,7 @@ def detect(gpu: GpuConfig) -> Hardware:
         free_bytes=free_bytes,
         native_bf16=bf16,
         native_fp16=fp16,
+        native_fp8=kind == "cuda" and torch.cuda.get_device_capability() >= (8, 9),
         peak_flops=published or measure_peak_flops(torch.device(kind), fastest),
         peak_measured=published is None,
         cores=torch.get_num_threads(),
@@ -86,6 +87,12 @@ def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         synchronize(device)
         timings.append(time.perf_counter() - started)
     return 2 * size**3 / min(timings)
+
+
+def _bf16_is_faster(capabilities: dict[str, Any]) -> bool:
+    """Intel's AVX512-BF16 multiplies at 0.6 of its fp32 rate, so there it takes AMX."""
+    intel = "Intel" in str(capabilities.get("cpu_name"))
+    return bool(capabilities.get("amx_bf16") or (capabilities.get("avx512_bf16") and not intel))
 
 
 def _onednn_is_faster(capabilities: dict[str, Any]) -> bool:

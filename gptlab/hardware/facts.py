@@ -19,6 +19,7 @@ class Hardware:
     peak_flops: float  # in the fastest native precision
     peak_measured: bool  # timed here, for want of a published figure
     cores: int
+    native_fp8: bool = False
     gpus: int | None = 0  # NVIDIA cards in the machine; None for a machine that is only imagined
     host_bytes: int | None = None  # free in the host, if that is known
     resident_bytes: int = 400 * MIB  # what Python and the libraries already hold in the host

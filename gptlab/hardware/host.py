@@ -1,5 +1,6 @@
 """The host's memory. Nothing here imports torch."""
 
+import ctypes
 import re
 import sys
 from contextlib import suppress
@@ -14,6 +15,15 @@ def available_host_bytes() -> int:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii"))
         available = min(available, limit - resident_bytes())
     return available
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's freed tensors back to the system, and the next step faults each page in again."""
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):  # another C library
+            mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+            mallopt(mmap_threshold, 2**25)  # the most that it takes, and where it would have risen by itself
+            mallopt(trim_threshold, 2**29)
 
 
 def resident_bytes() -> int:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gptlab.model.cpu import times_transposed
+
 EACH_EXAMPLE = "gptlab_each_example"  # the name under which transformers knows `attend_to_each_example`
 
 
@@ -36,12 +38,6 @@ def attend_to_each_example(
     return torch.cat(outputs, dim=1).to(value.dtype), None  # (1, time, heads, head_dim)
 
 
-def _times_transposed(x: Tensor, weight: Tensor, onednn: bool) -> Tensor:
-    if onednn and x.dtype == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return x @ weight.T
-
-
 class _AdaptedLinear(torch.autograd.Function):
     """The adapter's product is added in place. peft makes three more tensors of the output's size."""
 
@@ -59,7 +55,7 @@ class _AdaptedLinear(torch.autograd.Function):
         with torch.autocast(x.device.type, enabled=False):
             flat, a, b = x.reshape(-1, x.size(-1)).to(weight.dtype), a.to(weight.dtype), b.to(weight.dtype)
             narrow = flat @ a.T
-            y = _times_transposed(flat, weight, onednn).addmm_(narrow, b.T, alpha=scale)
+            y = times_transposed(flat, weight, onednn).addmm_(narrow, b.T, alpha=scale)
             if bias is not None:
                 y += bias
         ctx.save_for_backward(flat, weight, a, b, narrow)
@@ -72,7 +68,7 @@ class _AdaptedLinear(torch.autograd.Function):
         rows = gradient.reshape(-1, gradient.size(-1))
         narrow_gradient, x_gradient = (rows @ b).mul_(ctx.scale), None
         if ctx.needs_input_grad[0]:
-            x_gradient = _times_transposed(rows, weight.T, ctx.onednn).addmm_(narrow_gradient, a)
+            x_gradient = times_transposed(rows, weight.T, ctx.onednn).addmm_(narrow_gradient, a)
             x_gradient = x_gradient.view(*gradient.shape[:-1], -1)
         return x_gradient, None, None, narrow_gradient.T @ flat, (rows.T @ narrow).mul_(ctx.scale), None, None
 

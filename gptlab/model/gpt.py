@@ -5,6 +5,7 @@ rotary positions and SwiGLU. `gpt2` has LayerNorm, learned positions, GELU and b
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -35,13 +36,14 @@ class Norm(nn.Module):
         self.eps = shape.norm_eps
         self.weight = nn.Parameter(torch.ones(width))
         self.bias = nn.Parameter(torch.zeros(width)) if shape.bias else None
+        self.rms_norm: Callable[..., Tensor] = F.rms_norm
 
     def forward(self, x: Tensor) -> Tensor:
         # The kernels sum in fp32 by themselves. Autocast would also make, and keep, an fp32 copy of x.
         with torch.autocast(x.device.type, enabled=False):
             gain = self.weight.to(x.dtype)
             if self.bias is None:
-                return F.rms_norm(x, gain.shape, gain, self.eps)
+                return self.rms_norm(x, gain.shape, gain, self.eps)
             return F.layer_norm(x, gain.shape, gain, self.bias.to(x.dtype), self.eps)
 
 
@@ -77,12 +79,13 @@ class MLP(nn.Module):
         self.widths = [shape.d_mlp] * (2 if self.gated else 1)  # SwiGLU's gate and value in one product
         self.up = nn.Linear(shape.d_model, sum(self.widths), bias=shape.bias)
         self.out = nn.Linear(shape.d_mlp, shape.d_model, bias=shape.bias)
+        self.gelu: Callable[[Tensor], Tensor] = partial(F.gelu, approximate="tanh")
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gated:
             gate, value = self.up(x).chunk(2, dim=-1)
             return self.out(F.silu(gate) * value)
-        return self.out(F.gelu(self.up(x), approximate="tanh"))
+        return self.out(self.gelu(self.up(x)))
 
 
 class Block(nn.Module):

@@ -29,6 +29,14 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
+def look_ahead(
+    gradient: Tensor, average: Tensor, grad_scale: Tensor, blend: Tensor, momentum: float
+) -> Tensor:
+    """In place: blend the gradient into its average, and turn it into Nesterov's direction."""
+    average.lerp_(gradient.div_(grad_scale).nan_to_num_(0, 0, 0), blend)
+    return gradient.lerp_(average, momentum)
+
+
 def muon_step(
     weights: Sequence[Tensor],
     gradients: Sequence[Tensor],
@@ -41,6 +49,7 @@ def muon_step(
     finite: Tensor,
     stacks: list[list[int]],
     direct: Callable[[Tensor, int], tuple[Tensor, float]],
+    look_ahead: Callable[..., Tensor] = look_ahead,
 ) -> None:
     """Update in place from `gradients / grad_scale`. Where `finite` is false nothing changes.
 
@@ -50,10 +59,11 @@ def muon_step(
     decay = 1 - lr * weight_decay
     for members in stacks:
         own_weights, own_momenta = [weights[i] for i in members], [momenta[i] for i in members]
-        gradient = torch.stack([gradients[i] for i in members]).div_(grad_scale).nan_to_num_(0, 0, 0)
-        average = torch.stack(own_momenta).lerp_(gradient, blend)
+        gradient = torch.stack([gradients[i] for i in members])
+        average = torch.stack(own_momenta)
+        ahead = look_ahead(gradient, average, grad_scale, blend, momentum)
         torch._foreach_copy_(own_momenta, average.unbind())
-        direction, gain = direct(gradient.lerp_(average, momentum), members[0])  # Nesterov's look ahead
+        direction, gain = direct(ahead, members[0])
         step = torch.mul(direction, (lr * gain).view(1), out=gradient)
         if weight_decay:
             torch._foreach_mul_(own_weights, decay)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from gptlab.optim.muon import aspect_gain, muon_step, orthogonalise, stacks_by
+from gptlab.optim.muon import aspect_gain, look_ahead, muon_step, orthogonalise, stacks_by
 from gptlab.optim.states import MomentStore
 
 ADAM_EPS = 1e-10  # gradients of a mean over many tokens come near the usual 1e-8
@@ -64,6 +64,8 @@ class GPTOptimizer(torch.optim.Optimizer):
         self.skipped_steps = torch.zeros_like(self._one)  # those with a non-finite gradient
         self.skipped_in_a_row = torch.zeros_like(self._one)
         self.update: Callable[[Tensor], Tensor] = self._update  # may be wrapped in a CUDA graph
+        self.look_ahead: Callable[..., Tensor] = look_ahead  # these two may be compiled
+        self.newton_schulz: Callable[..., Tensor] = orthogonalise
         for group in self.param_groups:
             for parameter in group["params"]:
                 self.state[parameter] = self._new_state(self._local(parameter), group["rule"])
@@ -121,10 +123,11 @@ class GPTOptimizer(torch.optim.Optimizer):
                     [weight.shape for weight in weights], [weight.numel() for weight in weights]
                 ),
                 direct=lambda stack, _: (self._orthogonalise(stack), aspect_gain(stack)),
+                look_ahead=self.look_ahead,
             )
 
     def _orthogonalise(self, matrices: Tensor) -> Tensor:
-        return orthogonalise(matrices, self.muon_dtype)
+        return self.newton_schulz(matrices, self.muon_dtype)
 
     def _adamw(self, used: list[Any], lr: Tensor, decay: float, grad_scale: Tensor, finite: Tensor) -> None:
         gradients = [self._local(parameter.grad) for parameter in used]

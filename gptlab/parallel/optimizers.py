@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from gptlab.optim.muon import aspect_gain, muon_step, orthogonalise, stacks_by
+from gptlab.optim.muon import aspect_gain, muon_step, stacks_by
 from gptlab.optim.optimizer import GPTOptimizer, OptimizerSettings
 
 
@@ -36,7 +36,7 @@ class SharingOptimizer(GPTOptimizer):
         each = -(-len(matrices) // size)
         own = matrices.new_zeros(each, *matrices.shape[1:], dtype=self.muon_dtype)
         if len(share := matrices[rank * each : (rank + 1) * each]):
-            own[: len(share)] = orthogonalise(share, self.muon_dtype)
+            own[: len(share)] = super()._orthogonalise(share)
         gathered = own.new_empty(size * each, *own.shape[1:])
         dist.all_gather(list(gathered.split(each)), own, self.group)
         return gathered[: len(matrices)]
@@ -100,6 +100,7 @@ class ShardedOptimizer(SharingOptimizer):
                 finite=finite,
                 stacks=stacks_by(kinds, [parameter.numel() for parameter in used]),
                 direct=direct,
+                look_ahead=self.look_ahead,
             )
 
     def state_dict(self) -> dict[str, Any]:

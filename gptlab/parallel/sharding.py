@@ -46,7 +46,9 @@ class Sharded(Replicas):
         if self.layout.data_ranks == 1:
             return
         # The blocks' weights travel in the type that they are used in. Gradients are summed in fp32.
-        narrow = torch.bfloat16 if self.plan.execution.precision == "bf16" else None
+        # A base model's norms keep an fp32 stream, which a CPU's kernel refuses with bf16 gains.
+        both_types = isinstance(model, GPT) or self.plan.hardware.kind == "cuda"
+        narrow = torch.bfloat16 if self.plan.execution.precision == "bf16" and both_types else None
         policy = MixedPrecisionPolicy(
             param_dtype=narrow, reduce_dtype=torch.float32, cast_forward_inputs=False
         )

@@ -127,7 +127,8 @@ def _meet(member: Member) -> dist.Store:
     if member.launcher == "SLURM":
         from lightning.fabric.plugins.environments import SLURMEnvironment
 
-        slurm = SLURMEnvironment(auto_requeue=False)
+        # Made in the usual way, it would refuse `srun --ntasks`, which is fine here.
+        slurm = object.__new__(SLURMEnvironment)
         os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
     store = next(dist.rendezvous("env://", member.rank, member.size, timeout=_MEETING))[0]
     # torchrun keeps its store when it restarts the ranks, with the last attempt's fault in it.

@@ -53,14 +53,14 @@ def settle_precision(gpu: GpuConfig, hardware: Hardware, notes: Notes, *, exact:
         best, reason = "fp16", "no native bf16 here; the loss is scaled"
     else:
         best, reason = "fp32", "no native 16-bit arithmetic here"
+    if gpu.precision == "fp8":  # which goes on top of the best; `settle_fp8` says whether it can
+        return best
     native = {"bf16": hardware.native_bf16, "fp16": hardware.native_fp16}
     if hardware.kind != "mps" and not native.get(gpu.precision, True):
         if not exact:
             notes.warn(f"{gpu.precision} is not native on {hardware.name}, so the run uses {best}.")
             return notes.decide("gpu.precision", best, reason)
-        notes.warn(
-            f"{gpu.precision} is emulated on {hardware.name}, and far slower. Try gpu.precision={best}."
-        )
+        notes.warn(f"{gpu.precision} is emulated on {hardware.name}, and slower. Try gpu.precision={best}.")
     return notes.settle("gpu.precision", gpu.precision, best, reason)
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from gptlab.config.schema import CompileMode, GpuConfig
 from gptlab.model.base_shape import BaseShape
+from gptlab.model.fp8 import TILE
 from gptlab.planning import memory
 from gptlab.planning.device import attention_kernel
 from gptlab.planning.fitting import refusal, settle_savings
@@ -15,6 +16,8 @@ from gptlab.planning.settings import Execution
 from gptlab.planning.speed import COMPILE_SECONDS
 from gptlab.units import format_duration
 
+_FP8_WIDTH = 1024
+
 
 def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     """The execution, and the step's size."""
@@ -22,6 +25,7 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     if masked and problem.data.documents == 1:
         notes.warn("data.mask_documents=true has no effect on a single text. data.separator splits one.")
         masked = False
+    tuning = isinstance(problem.shape, BaseShape)
     run = Execution(
         precision=problem.precision,
         batch_size=1,
@@ -31,10 +35,14 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
         attention=attention_kernel(problem.hardware, problem.precision, masked=masked),
         masked=masked,
         loss_chunk_tokens=memory.loss_chunk_tokens(problem.shape, problem.hardware, problem.capacity_bytes),
-        onednn=problem.hardware.faster_onednn,
+        onednn=problem.hardware.faster_onednn and (tuning or problem.layout.strategy in ("single", "ddp")),
+        fp8=_settle_fp8(problem, notes),
         deterministic=gpu.deterministic,
     )
     run = replace(run, compile=_settle_compile(problem, run, notes))
+    run = replace(run, cpu_forms=problem.hardware.kind == "cpu" and not (run.compile or tuning))
+    if run.fp8 and (not run.compile or problem.shape.d_model < _FP8_WIDTH):
+        notes.warn(f"fp8 repays its conversions only compiled and from width {_FP8_WIDTH:,} up. Try bf16.")
     # Graphs that were asked for get their room before the batch does.
     run = replace(run, cuda_graphs=_graphs_wanted(gpu, run) and problem.hardware.kind == "cuda")
     run = settle_savings(problem, run, notes)
@@ -45,6 +53,25 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     return replace(
         run, cuda_graphs=_settle_graphs(problem, run, batching.step_size, notes)
     ), batching.step_size
+
+
+def _settle_fp8(problem: Problem, notes: Notes) -> bool:
+    shape = problem.shape
+    if problem.gpu.precision != "fp8":
+        return False
+    if not problem.hardware.native_fp8:
+        obstacle = f"{problem.hardware.name} has no fp8 arithmetic"
+    elif isinstance(shape, BaseShape):
+        obstacle = "the passes of a fine-tune vary in size"
+    elif problem.layout.strategy == "deepspeed" or problem.layout.model_ranks > 1:
+        obstacle = "it goes with ddp and fsdp only"
+    elif any(size % TILE for size in (shape.d_model, shape.head_dim, shape.d_mlp, shape.context)):
+        obstacle = f"the model's widths and context must be multiples of {TILE}"
+    else:
+        return True
+    notes.warn(f"The run uses {problem.precision} in place of fp8: {obstacle}.")
+    notes.decide("gpu.precision", problem.precision, "fp8 cannot be used")
+    return False
 
 
 def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMode | Literal[False]:

@@ -22,9 +22,10 @@ def default_tokens(shape: GPTShape, data: DataFacts) -> int:
     return min(TOKENS_PER_PARAMETER * shape.parameters, MAX_EPOCHS * data.train_tokens)
 
 
-def default_step_size(shape: GPTShape, data: DataFacts) -> int:
+def default_step_size(shape: GPTShape, data: DataFacts, epochs: float | None = None) -> int:
     """A longer run makes use of a larger step: about 1,000 tokens at 300k, and 250,000 at 2B."""
-    tokens = min(default_tokens(shape, data) ** (2 / 3) / 6, MAX_STEP_TOKENS)
+    run_tokens = epochs * data.train_tokens if epochs else default_tokens(shape, data)
+    tokens = min(run_tokens ** (2 / 3) / 6, MAX_STEP_TOKENS)
     sequences = 2 ** round(math.log2(max(4, tokens / shape.context)))
     return min(sequences, windows_in(data.train_tokens, shape.context))
 

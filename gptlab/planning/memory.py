@@ -111,13 +111,11 @@ def layer_bytes_per_token(shape: GPTShape, hardware: Hardware, run: Execution) -
     kept += attention_size * (shape.qkv_width + width) + size * (shape.up_width + shape.d_mlp)
     kept += size * width * (attention_size > size)  # attention's output, narrowed again
     if shape.arch == "modern":
-        kept += size * queries_and_keys * (attention_size == size)  # as they were before the rotation
+        kept += (
+            size * queries_and_keys * (attention_size == size) * (not run.cpu_forms)
+        )  # before the rotation
         kept += size * shape.d_mlp * (not run.compile)
-        if cpu and not run.compile:  # its RMSNorm is not fused, and keeps two tensors in fp32
-            kept += 2 * width * (8 - _stream_size(run))
-            kept += queries_and_keys * (4 if size == 4 else 8) * shape.qk_norm
-        elif not run.compile:
-            kept += size * queries_and_keys * shape.qk_norm
+        kept += size * queries_and_keys * shape.qk_norm * (not run.compile)
     if run.masked:
         kept += attention_size * shape.context
     if shape.dropout:

@@ -59,7 +59,7 @@ def plan(
         request = tuning_recipe.settle_tuning(request, base, data.examples, notes, trial=trial)
     else:
         shape = settle_shape(request.config, _together(hardware, layouts[0]), capacity, data, notes)
-        step_size = default_step_size(shape, data)
+        step_size = default_step_size(shape, data, request.config.train.epochs)
         if trial:
             request, shape, step_size = shrink_to_trial(request, hardware, shape, step_size, notes)
     config = request.config

@@ -31,7 +31,13 @@ class Execution:
     masked: bool = False  # whether attention takes a mask of the documents
     loss_chunk_tokens: int = 1024
     deterministic: bool = False
-    onednn: bool = False  # for the products of frozen fp32 matrices
+    onednn: bool = False  # for fp32 products
+    cpu_forms: bool = False  # those of `model.cpu`
+    fp8: bool = False  # for the blocks' products, with all else in `precision`
+
+    @property
+    def precision_name(self) -> str:
+        return "fp8" if self.fp8 else self.precision
 
     def lighter(self) -> Self | None:
         """What to try after running out of memory, if anything is left."""
@@ -186,6 +192,7 @@ class Plan:
             "format_version": FORMAT_VERSION,
             "fits": True,  # what does not fit is refused, and has no plan
             **execution,
+            "precision": self.execution.precision_name,
             "accumulation": self.accumulation,
             "seq_len": self.seq_len,
             "parameters": self.model.parameters,

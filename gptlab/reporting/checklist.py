@@ -43,7 +43,7 @@ def plan_lines(plan: Plan) -> dict[str, str]:
         else f"{plan.accumulation} passes of {execution.batch_size}"
     )
     lines = {
-        "device": f"{hardware.name} ({hardware.kind}), {execution.precision}{why('gpu.precision')}",
+        "device": f"{hardware.name} ({hardware.kind}), {execution.precision_name}{why('gpu.precision')}",
         "model": f"{model.arch}, {model.n_layer} layers × {model.d_model}, "
         f"{format_count(model.parameters)} parameters{why('model.d_model')}",
         "step": f"{plan.step_size} × {plan.seq_len} tokens in {passes}",

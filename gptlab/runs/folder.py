@@ -24,7 +24,7 @@ _LOCK = ".lock"
 _OUR_NAMES = {
     RUN_MARK,
     *("run.json", "config.yaml", "plan.json", "metrics.jsonl", "summary.json", "vocabulary.json"),
-    *("checkpoints", "tensorboard", "sweep.csv", "multirun.yaml", "bench.json"),
+    *("checkpoints", "tensorboard", "sweep.csv", "multirun.yaml", "bench.json", "report.html"),
 }
 
 

@@ -1,19 +1,33 @@
-"""Apply the plan's speed settings to a model from outside: attention kernel, recompute, then compile."""
+"""Apply the plan's speed settings to a model from outside: kernels, recompute, then compile."""
+
+import logging
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
+from gptlab.errors import one_line
+from gptlab.model.cpu import use_cpu_forms
+from gptlab.model.fp8 import use_fp8
 from gptlab.model.gpt import GPT, Attention, causal_attention
 from gptlab.model.loss import ChunkedLoss, score_chunk
+from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.planning.settings import Execution
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def accelerate(model: GPT, loss: ChunkedLoss, execution: Execution) -> None:
+def accelerate(model: GPT, loss: ChunkedLoss, execution: Execution, device: str = "cpu") -> None:
     for module in model.modules():
         if isinstance(module, Attention):
             module.attend = KERNELS[execution.attention]
+    if execution.cpu_forms:
+        use_cpu_forms(model, onednn=execution.onednn)
+    if execution.fp8:
+        use_fp8(model, device)
     model.recompute = execution.recompute
     if execution.compile:
         # The compiler's own CUDA graphs overwrite gradients that are being accumulated, so no mode
@@ -26,6 +40,27 @@ def accelerate(model: GPT, loss: ChunkedLoss, execution: Execution) -> None:
         for region in (*model.blocks, model.norm):
             region.forward = compiled(region.forward)  # type: ignore[method-assign]
         loss.score_chunk = compiled(score_chunk)
+
+
+def accelerate_optimizer(optimizer: object, execution: Execution) -> None:
+    """AdamW is one fused kernel already. Muon is little of a step, so the default mode leaves it."""
+    if isinstance(optimizer, GPTOptimizer) and execution.compile in ("reduce-overhead", "max-autotune"):
+        optimizer.look_ahead = _compiled_or_plain(optimizer.look_ahead)
+        optimizer.newton_schulz = _compiled_or_plain(optimizer.newton_schulz)
+
+
+def _compiled_or_plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    forms = [function, torch.compile(function, dynamic=True, fullgraph=True)]
+
+    def call(*arguments: object) -> Tensor:
+        try:
+            return forms[-1](*arguments)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # raised before anything has run
+            log.warning("Compiling the optimizer failed, so it goes on uncompiled: %s", one_line(error))
+            forms.pop()
+            return function(*arguments)
+
+    return call
 
 
 def _ungrouped_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:

@@ -34,6 +34,7 @@ class TokenData(LightningDataModule):
             part_tokens=plan.monitoring.val_part_tokens,
         )
         self._preloaded: Tensor | None = None
+        self._copies: torch.cuda.Stream | None = None
 
     def train_dataloader(self) -> Timed[Tensor]:
         plan, loader = self.plan, self.plan.loader
@@ -70,9 +71,18 @@ class TokenData(LightningDataModule):
         non_blocking = device.type == "cuda"
         if isinstance(batch, ValidationBatch):
             return batch._replace(windows=batch.windows.to(device, non_blocking=non_blocking))
-        batch = batch.to(device, non_blocking=non_blocking)
+        batch = self._copy_aside(batch, device) if non_blocking else batch.to(device)
         windows = self._gather(batch) if self.plan.loader.preload else batch.long()
         return Batch(windows[:, :-1], windows[:, 1:])
+
+    def _copy_aside(self, batch: Tensor, device: torch.device) -> Tensor:
+        """On a stream of its own, so that it overlaps the step before, which the GPU is still working on."""
+        self._copies = self._copies or torch.cuda.Stream(device)
+        with torch.cuda.stream(self._copies):
+            batch = batch.to(device, non_blocking=True)
+        (computing := torch.cuda.current_stream(device)).wait_stream(self._copies)
+        batch.record_stream(computing)
+        return batch
 
     def _gather(self, starts: Tensor) -> Tensor:
         if self._preloaded is None:

@@ -22,6 +22,7 @@ from gptlab.hf.prepared import PreparedExamples
 from gptlab.hf.tunable import Tunable
 from gptlab.hf.tuned import keep_base
 from gptlab.model.base_shape import BaseShape
+from gptlab.model.fp8 import fp8_library
 from gptlab.optim.states import eight_bit_kernels
 from gptlab.parallel.team import Team
 from gptlab.planning.plan import plan
@@ -93,6 +94,8 @@ def launch(start: Start, data: PreparedData | PreparedExamples, team: Team | Non
         if isinstance(data, PreparedExamples)
         else (planner(start.request), None)
     )
+    if settled.execution.fp8:
+        fp8_library()
     first_weights = _first_weights(source)
 
     run = start.claim()

@@ -23,7 +23,7 @@ from gptlab.parallel.choosing import engine_for
 from gptlab.parallel.engine import Part
 from gptlab.planning.settings import Execution, Plan
 from gptlab.runs import checkpoint_file
-from gptlab.training.accelerate import DTYPES, accelerate
+from gptlab.training.accelerate import DTYPES, accelerate, accelerate_optimizer
 from gptlab.training.metrics import TokenMean
 from gptlab.training.progress import Progress
 from gptlab.training.replay import Replay
@@ -51,7 +51,7 @@ class LanguageModel(LightningModule):
         self.engine = engine_for(self.plan, progress.team)
         self.engine.cut(model)
         if isinstance(model, GPT):
-            accelerate(model, self.loss, self.plan.execution)
+            accelerate(model, self.loss, self.plan.execution, self.plan.hardware.kind)
 
     @property
     def plan(self) -> Plan:
@@ -62,6 +62,7 @@ class LanguageModel(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self.optimizer = self.engine.make_optimizer(self.model, DTYPES[self.plan.execution.precision])
+        accelerate_optimizer(self.optimizer, self.plan.execution)
         if self.plan.execution.cuda_graphs:
             self.replay = Replay()
             self._run_pass = self.replay.wrap(self._forward_and_backward)

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
+from gptlab.hardware.host import keep_freed_memory
 from gptlab.planning.settings import Plan
 from gptlab.training.callbacks.checkpoints import WholeFileIO
 
@@ -24,6 +25,8 @@ def make_trainer(
     """`options` are an engine's, for several devices."""
     execution, device = plan.execution, plan.hardware.kind
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # TF32
+    if device == "cpu":
+        keep_freed_memory()
     precision = Precision()
     if execution.precision != "fp32":  # as a plugin, since the flag would turn fp16 into bf16 on a CPU
         precision = MixedPrecision("bf16-mixed" if execution.precision == "bf16" else "16-mixed", device)

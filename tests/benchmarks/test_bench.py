@@ -1,10 +1,11 @@
 import pytest
 
 from gptlab import bench
-from gptlab.benchmarks import baseline, checkpoint, data, memory
+from gptlab.benchmarks import baseline, checkpoint, data, memory, texts
 from gptlab.benchmarks.contest import plain_loop
-from gptlab.benchmarks.gpu import stand_in_text
 from gptlab.benchmarks.plain_loop import PlainGPT, Settings, learning_rate, run
+from gptlab.benchmarks.searching import shortest_run
+from gptlab.benchmarks.texts import stand_in_text
 from gptlab.data.download import DownloadError
 from gptlab.data.text import normalise
 from gptlab.data.tokenizer import CharTokenizer
@@ -31,11 +32,22 @@ def test_the_cpu_recipe_keeps_within_its_budget():
     assert made.length.max_steps * made.step_size * made.seq_len <= 256_000
 
 
-@pytest.mark.parametrize(("loss", "seconds", "met"), [(1.8, 25, True), (1.8, 26, False), (2.0, 1, False)])
-def test_the_target_needs_both_the_loss_and_the_time(loss, seconds, met):
+@pytest.mark.parametrize(
+    ("loss", "training", "command", "bf16", "missed"),
+    [(1.9, 10, 20, False, 0), (1.9, 10, 20, True, 2), (1.9, 11, 20, False, 1), (1.91, 1, 1, True, 1)],
+)
+def test_the_target_needs_the_loss_and_both_times(loss, training, command, bf16, missed):
     plain = {"val_loss": 1.9, "train_seconds": 100, "command_seconds": 100}
-    verdict = baseline.compare(plain, {"val_loss": loss, "train_seconds": seconds, "command_seconds": 30})
-    assert verdict["target_met"] == met and ("MISSED" in verdict["verdict"]) != met
+    ours = {"val_loss": loss, "train_seconds": training, "command_seconds": command}
+    verdict = baseline.compare(plain, ours, native_bf16=bf16)
+    assert verdict["verdict"].count("MISSED") == missed and verdict["target_met"] == (not missed)
+
+
+@pytest.mark.parametrize("needed", [60, 137, 590, 9000])
+def test_the_search_finds_the_shortest_run_in_six_tries(needed):
+    tried = []
+    steps = shortest_run(lambda steps: tried.append(steps) or needed / steps, 1.0, 600)
+    assert min(needed, 600) <= steps <= min(1.05 * needed, 600) and len(tried) <= 6
 
 
 def test_with_no_network_another_text_stands_in_with_a_notice(monkeypatch, caplog):
@@ -43,8 +55,8 @@ def test_with_no_network_another_text_stands_in_with_a_notice(monkeypatch, caplo
         raise DownloadError(url, "no network")
 
     monkeypatch.setattr("gptlab.data.sources.download", offline)
-    name, text = baseline.read_text(None)
-    assert "Python" in name and len(text) == baseline.MOST_CHARACTERS and "stands in" in caplog.text
+    name, text = texts.read_text(None)
+    assert "Python" in name and len(text) == texts.MOST_CHARACTERS and "stands in" in caplog.text
 
 
 def test_the_gpu_suites_text_has_gpt2s_vocabulary():
@@ -56,11 +68,13 @@ def test_the_baseline_suite_runs_both_contestants_and_saves_the_result(
     text_file, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(baseline, "plain_loop", lambda **settings: plain_loop(steps=10, **settings))
+    monkeypatch.setattr(baseline, "_LONGEST", 0.1)
     assert bench.main([f"data.path={text_file}", f"out={tmp_path}"]) == 0
     results = read_json(tmp_path / "bench.json")["contestants"]
     assert results["plain loop"]["tokens"] == 7680
     assert results["gptlab"]["val_loss"] < results["plain loop"]["val_loss"]
-    assert "reached the plain loop's loss" in capsys.readouterr().out
+    assert results["gptlab"]["tokens"] < results["gptlab, default length"]["tokens"]
+    assert "less time (target" in capsys.readouterr().out and (tmp_path / "bench.png").is_file()
 
 
 @pytest.mark.parametrize("worse", [None, "peak", "share", "rate", "start"])
@@ -88,7 +102,7 @@ def test_the_data_suite_measures_all_its_tables_and_leaves_no_corpus(tmp_path, m
     preparing, loading, starting = read_json(tmp_path / "bench.json")["tables"].values()
     assert preparing["10 MB, one line"]["text_bytes"] == pytest.approx(1e7, rel=0.01)
     assert loading["workers"]["tokens_per_second"] > 0 and len(starting) == 2
-    assert {path.name for path in tmp_path.iterdir()} == {".gptlab", "bench.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {".gptlab", "bench.json", "bench.png"}
 
 
 def test_a_command_can_compose_another_config(monkeypatch, tmp_path):
@@ -96,7 +110,9 @@ def test_a_command_can_compose_another_config(monkeypatch, tmp_path):
         raise DownloadError(url, "no network")
 
     monkeypatch.setattr("gptlab.data.sources.download", offline)
-    monkeypatch.setattr(baseline, "run_baseline", lambda name, *_: {"tables": {}, "verdict": name})
+    monkeypatch.setattr(
+        baseline, "run_baseline", lambda name, *_, **__: {"contestants": {"a": {"count": 1}}, "verdict": name}
+    )
     assert bench.main([f"out={tmp_path}"]) == 0
     assert "Python" in read_json(tmp_path / "bench.json")["verdict"]
 

@@ -6,7 +6,7 @@ import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gptlab.__main__ import main
+from gptlab.__main__ import VERBS, main
 from gptlab.config.compose import CONF_DIR, GENERATE, TRAIN, compose
 from gptlab.config.reference import render
 from gptlab.errors import UserError
@@ -38,7 +38,7 @@ def test_a_path_arrives_as_the_shell_gave_it():
         ("+train.speed=5", "Unknown key train.speed"),
         ("gpu=rtx4091", "Did you mean rtx4090"),
         ("experiment=none", "Choices: .*smoke"),
-        ("gpu.precision=int4", "auto, fp32, bf16 or fp16"),
+        ("gpu.precision=int4", "auto, fp32, bf16, fp16 or fp8"),
         ("train.max_steps=0", "at least 1"),
         ("train.max_steps=2.5", "whole number"),
         ("train.max_steps=true", "whole number"),
@@ -90,11 +90,12 @@ def test_a_users_own_file_needs_only_what_it_changes_and_is_checked(tmp_path, ca
     assert "Did you mean gpu.batch_size" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("verb", ["train", "generate", "bench"])
+@pytest.mark.parametrize("verb", VERBS)
 def test_help_has_examples_and_fits_a_screen(verb, capsys):
     assert main([verb, "--help"]) == 0
     text = capsys.readouterr().out
     assert f"gptlab {verb} " in text and len(text.splitlines()) < 30
+    assert max(map(len, text.splitlines())) <= 100
 
 
 def test_an_unknown_verb_is_a_users_mistake(capsys):

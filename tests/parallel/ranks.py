@@ -3,15 +3,18 @@
 import os
 import signal
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from unittest import mock
+
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from gptlab import job
 from gptlab.config.compose import FINETUNE, TRAIN, compose
 from gptlab.config.schema import GpuConfig
 from gptlab.parallel import team
+from gptlab.parallel.replicas import DDP
 from gptlab.parallel.supervisor import supervise
 from gptlab.training.progress import Progress
 from tests.support import ROOT
@@ -22,6 +25,7 @@ class Command:
     words: tuple
     signal_step: int | None = None  # at which the last rank alone gets SIGTERM
     tuning: bool = False
+    counted: bool = False  # whether DDP's exchanges of gradients are
 
 
 def run_together(commands, size=2):
@@ -47,5 +51,20 @@ def _run(command, *, last):
             signal.raise_signal(signal.SIGTERM)
 
     request = compose(FINETUNE if command.tuning else TRAIN, command.words)
-    with mock.patch.object(Progress, "advance", signalling):
-        return job.run_job(request, time.monotonic(), tuning=command.tuning)
+    with mock.patch.object(Progress, "advance", signalling), _counting_exchanges(command) as exchanges:
+        return job.run_job(request, time.monotonic(), tuning=command.tuning) | {"exchanges": len(exchanges)}
+
+
+@contextmanager
+def _counting_exchanges(command):
+    exchanges, setup = [], DDP._register_ddp_hooks
+
+    def exchange(_, bucket):
+        exchanges.append(bucket.index())
+        return allreduce_hook(None, bucket)
+
+    def hooked(strategy):
+        strategy.model.register_comm_hook(None, exchange)
+
+    with mock.patch.object(DDP, "_register_ddp_hooks", hooked if command.counted else setup):
+        yield exchanges

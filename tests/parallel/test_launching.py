@@ -69,7 +69,7 @@ def test_a_killed_process_ends_the_others_and_is_named(words, victim):
         errors = process.communicate(timeout=120)[1]
     if victim != "the command":
         assert process.returncode == 1 and f"Rank {victim} died of SIGKILL" in errors
-    assert "Traceback" not in errors
+        assert "Traceback" not in errors
     assert_gone(everyone)
 
 

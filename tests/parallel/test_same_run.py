@@ -81,6 +81,9 @@ def runs(tmp_path_factory, text_file):
     commands["uploaded"] = Command(
         (*words, "parallel=fsdp", upload, f"out={folder / 'uploaded'}"), signal_step=9
     )
+    commands["counted"] = Command(
+        (*words, "parallel=ddp", "gpu.batch_size=1", f"out={folder / 'c'}"), counted=True
+    )
     return folder, run_together(commands)
 
 
@@ -117,6 +120,12 @@ def test_a_sharded_run_resumes_from_its_upload(runs, tmp_path):
         == 0
     )
     assert_same_run(tmp_path / "run", folder / "alone")
+
+
+@together
+def test_ddp_exchanges_gradients_once_a_step_however_many_passes_it_has(runs):
+    summary = runs[1]["counted"]
+    assert (summary["accumulation"], summary["exchanges"]) == (4, summary["steps"])
 
 
 @together

@@ -171,3 +171,17 @@ class TestAnAbsentCard:
     def test_is_an_error_without_fallback(self, gpu):
         with pytest.raises(UserError, match=r"gpu\.fallback"):
             make_plan(f"gpu={gpu}", "gpu.fallback=false")
+
+
+def test_fp8_is_planned_where_the_card_has_it_and_else_falls_back_with_a_notice():
+    words, hopper = ("model=gpt_large", "gpu.precision=fp8"), replace(H100, native_fp8=True)
+    made = make_plan(*words, on=hopper)
+    assert (made.to_dict()["precision"], made.execution.precision, made.warnings) == ("fp8", "bf16", ())
+    for on, more, instead in ((T4, (), "fp16"), (hopper, ("train.seq_len=1000",), "bf16")):
+        made = make_plan(*words, *more, on=on)
+        assert made.to_dict()["precision"] == instead and "in place of fp8" in " ".join(made.warnings)
+
+
+def test_the_default_step_follows_a_length_in_epochs():
+    short, long = (make_plan("model=gpt_nano", f"train.epochs={epochs}").step_size for epochs in (0.001, 1))
+    assert 64 <= long / short <= 128  # as the tokens to the power of 2/3

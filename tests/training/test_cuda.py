@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback
 
 from gptlab import generate, train
-from gptlab.benchmarks.gpu import stand_in_text
+from gptlab.benchmarks.texts import stand_in_text
 from gptlab.config.compose import TRAIN, compose
 from gptlab.training.fit import fit
 from gptlab.training.replay import Replay

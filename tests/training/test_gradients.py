@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,11 +13,12 @@ from torch.utils.data import DataLoader
 
 from gptlab.config.schema import GpuConfig
 from gptlab.hardware.detect import detect
+from gptlab.model.fp8 import use_fp8
 from gptlab.model.loss import IGNORE
 from gptlab.training.module import Batch, LanguageModel
 from gptlab.training.progress import Progress
 from gptlab.training.trainer import make_trainer, quiet_lightning
-from tests.support import corpus, make_plan, randomised, relative_error
+from tests.support import corpus, make_plan, randomised, relative_error, small_shape
 
 SEQUENCES, TIME, VOCAB = 7, 32, 101
 TOLERANCE = {"fp32": 2e-5, "bf16": 5e-2, "fp16": 5e-3}
@@ -119,7 +121,7 @@ def test_compiling_leaves_gradients_and_names_unchanged(device, arch):
     module = check_gradients(device, *words, steps=3)
     assert not any("_orig_mod" in name for name in module.state_dict())
     # One graph each for a block, the last norm and the loss, however many blocks and steps there are.
-    assert counters["stats"]["unique_graphs"] == 3
+    assert counters["stats"]["unique_graphs"] == 3 and not counters["graph_break"]
 
 
 @pytest.mark.slow
@@ -154,3 +156,54 @@ def test_a_compiler_that_fails_is_announced_and_the_step_is_still_right(monkeypa
     torch.testing.assert_close(
         capture.gradients, plain_gradients(model, random_batch(1), 0)[1], check_dtype=False
     )
+
+
+@pytest.mark.parametrize("arch", ["modern", "gpt2"])
+@pytest.mark.parametrize("recompute", ["false", "true"])
+def test_onednns_products_leave_gradients_unchanged(arch, recompute, monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    monkeypatch.setattr("gptlab.hardware.detect._onednn_is_faster", lambda _: True)
+    with torch.profiler.profile() as trace:
+        check_gradients("cpu", f"model.arch={arch}", f"gpu.recompute={recompute}", "gpu.batch_size=3")
+    assert "mkldnn::_linear_pointwise" in {event.name for event in trace.events()}
+
+
+def test_fp8_gives_nearly_the_same_gradients(device, monkeypatch, caplog):
+    """A CPU emulates it."""
+    if device == "cuda" and not detect(GpuConfig()).native_fp8:
+        pytest.skip("needs a card with fp8")
+    found = replace(detect(GpuConfig(device=device)), native_fp8=True)
+    monkeypatch.setitem(globals(), "detect", lambda _: found)
+    module, model, capture = run_steps(device, "gpu.precision=fp8")
+    expected = plain_gradients(model, random_batch(0), 0)[1]
+    errors = [relative_error(capture.gradients[name], gradient) for name, gradient in expected.items()]
+    assert 0.02 < max(errors) < 0.4 and "does not work" not in caplog.text
+    assert module.state_dict().keys() == {f"model.{name}" for name in expected}
+    with torch.no_grad():  # a sample has any number of tokens
+        assert module.model(torch.zeros(1, 3, dtype=torch.long, device=module.device)).shape[1] == 3
+
+
+def test_fp8_kernels_that_fail_are_announced_and_left_out(monkeypatch, caplog):
+    model = randomised(small_shape())
+    monkeypatch.setattr(
+        "torchao.float8.float8_linear.Float8Linear.forward", mock.Mock(side_effect=RuntimeError("no"))
+    )
+    use_fp8(model, "cpu")
+    assert "fp8 does not work" in caplog.text and type(model.blocks[0].mlp.up) is torch.nn.Linear
+
+
+@pytest.mark.slow
+def test_the_compiled_optimizer_takes_the_same_steps(run_train, capsys):
+    plain, compiled = (run_train(f"gpu.compile={mode}") for mode in ("false", "reduce-overhead"))
+    assert compiled["val_loss"] == pytest.approx(plain["val_loss"], abs=1e-4)
+    assert "failed" not in capsys.readouterr().err
+
+
+def test_an_optimizer_that_does_not_compile_is_announced_and_still_steps(monkeypatch, run_train, capsys):
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", mock.Mock(side_effect=RuntimeError("broken"))
+    )
+    plain, compiled = (run_train(f"gpu.compile={mode}") for mode in ("false", "reduce-overhead"))
+    assert compiled["val_loss"] == pytest.approx(plain["val_loss"], abs=1e-4)
+    assert "Compiling the optimizer failed" in capsys.readouterr().err

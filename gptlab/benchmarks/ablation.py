@@ -1,0 +1,154 @@
+"""`suite=ablation`: from a naive loop to gptlab, one optimisation at a time."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from gptlab.benchmarks.contest import (
+    SPEED_ONLY,
+    Command,
+    against_first,
+    ask,
+    gptlab_train,
+    probe,
+    run_contest,
+    verdict,
+)
+from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, character_words, save_text
+from gptlab.hardware.facts import Hardware
+from gptlab.units import GIB
+
+Settings = dict[str, Any]
+Rows = dict[str, dict[str, Any]]
+
+GPU_SPEED_TARGET, MEMORY_TARGET = 6, 0.7
+VOCAB_SIZE = 2048
+SMALL = {"layers": 4, "width": 128, "heads": 4, "context": 64, "batch_size": 12, "vocab_size": VOCAB_SIZE}
+MEDIUM = {"layers": 6, "width": 384, "heads": 6, "context": 256, "batch_size": 8, "vocab_size": VOCAB_SIZE}
+LARGE = {"layers": 12, "width": 768, "heads": 12, "context": 1024, "batch_size": 4}
+LARGE["vocab_size"] = GPT2_VOCAB_SIZE
+LARGER_BATCH = 4
+SPEED_STEPS, LEARNING_STEPS = 80, 400  # of the first batch size
+COMPILE_MODES = ("reduce-overhead", "max-autotune", "default")  # the rows after them keep the last
+_LEARNING_ROWS = ("+ larger batch", "+ modern architecture", "+ Muon")
+_NAIVE_LARGE_BYTES = 14 * GIB
+_IDLE = 0.03  # a smaller change in speed is taken as none
+
+
+def run_ablation(text: str, hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
+    cuda, roomy = hardware.kind == "cuda", hardware.free_bytes > _NAIVE_LARGE_BYTES
+    data = {"path": str(save_text(folder, text)), "tokenizer": "bpe", "vocab_size": VOCAB_SIZE}
+    base = {"data": data, "device": "cuda" if cuda else "cpu"}
+    small = base | (MEDIUM if cuda else SMALL)
+    speed = _speed(base | LARGE if cuda and roomy else small, hardware, repeats, folder)
+    tables = {
+        "Speed and memory": speed,
+        "Time to the naive loop's loss": _learning(small, hardware, repeats, folder),
+    }
+    if roomy:
+        tables["gpt_small at 4 × 1,024 tokens"] = _memory(base | LARGE, repeats, folder)
+    return {"tables": tables, **judge(tables, cuda=cuda)}
+
+
+def ladder(start: Settings, hardware: Hardware) -> dict[str, Settings]:
+    """Each row keeps what the rows above it have added."""
+    changes: dict[str, Settings] = {
+        "naive loop": {},
+        "+ pre-tokenized data": {"source": "tokens"},
+        "+ workers and pinning": {"source": "workers"},
+        "+ preloading": {"source": "preloaded"},
+        "+ no read-back": {"read_back": False},
+        "+ SDPA": {"sdpa": True},
+        "+ fused QKV": {"fused_qkv": True},
+    }
+    if hardware.native_bf16 or hardware.native_fp16:
+        changes["+ mixed precision"] = {"precision": "bf16" if hardware.native_bf16 else "fp16"}
+    changes |= {
+        "+ TF32": {"tf32": True},
+        "+ fused optimizer": {"fused_optimizer": True},
+        "+ larger batch": {
+            "batch_size": LARGER_BATCH * start["batch_size"],
+            "steps": start["steps"] // LARGER_BATCH,
+        },
+        "+ chunked loss": {"chunked_loss": True},
+    }
+    if hardware.compiler_problem is None:
+        changes |= {f"+ compile, {mode}": {"compile": mode} for mode in COMPILE_MODES}
+    changes |= {"+ modern architecture": {"modern": True}, "+ Muon": {"muon": True}}
+    rows = {}
+    for name, change in changes.items():
+        rows[name] = start = start | change
+    return rows
+
+
+def _loop(settings: Settings) -> Command:
+    return ["gptlab.benchmarks.ablation_loop", json.dumps(settings)]
+
+
+def _words(settings: Settings, folder: Path) -> list[str]:
+    """gptlab's keys for the same shape, vocabulary and batch."""
+    data = [f"data.{key}={value}" for key, value in settings["data"].items()]
+    if settings["vocab_size"] != VOCAB_SIZE:
+        data = character_words(folder, settings["vocab_size"])
+    keys = {"model.n_layer": "layers", "model.d_model": "width", "model.n_head": "heads"}
+    keys |= {"train.seq_len": "context", "train.batch_size": "batch_size", "train.max_steps": "steps"}
+    sizes = [f"{key}={settings[name]}" for key, name in keys.items()]
+    return [*data, *sizes, *SPEED_ONLY, *["gpu=cpu"] * (settings["device"] == "cpu")]
+
+
+def _speed(start: Settings, hardware: Hardware, repeats: int, folder: Path) -> Rows:
+    rungs = ladder(start | {"steps": SPEED_STEPS}, hardware)
+    contestants = {name: _loop(settings) for name, settings in rungs.items()}
+    compiled = ["gpu.compile=default"] * (hardware.kind == "cuda")  # as any run of some length would be
+    contestants["gptlab"] = gptlab_train(*_words(rungs["+ Muon"], folder), *compiled)
+    measured = run_contest(contestants, repeats, folder / "speed")
+    rows = against_first(measured, "tokens_per_second", "peak_memory_bytes")
+    before = rows["naive loop"]
+    for name, row in rows.items():
+        row["speed_change"] = row["tokens_per_second"] / before["tokens_per_second"] - 1
+        if rungs.get(name, {}).get("compile") not in COMPILE_MODES[:-1]:  # the modes are alternatives
+            before = row
+    return rows
+
+
+def _learning(start: Settings, hardware: Hardware, repeats: int, folder: Path) -> Rows:
+    """Uncompiled, since compiling would take longer than these runs."""
+    rungs = ladder(start | {"steps": LEARNING_STEPS, "validate": True}, hardware)
+    contestants = {
+        "naive loop": _loop(rungs["naive loop"]),
+        "all up to the fused optimizer": _loop(rungs["+ fused optimizer"]),
+    }
+    target = ask(contestants["naive loop"])["val_loss"]
+    for name in _LEARNING_ROWS:
+        own = rungs[name] | {"compile": None, "steps": LEARNING_STEPS}
+        contestants[name] = _loop(own | ask(_loop(own | {"target": target})))
+    words = _words(rungs["naive loop"], folder)
+    steps = ask(probe("shortest", words=words, target=target, most_steps=LEARNING_STEPS))["steps"]
+    contestants["gptlab, at the first batch"] = gptlab_train(*words, f"train.max_steps={steps}")
+    rows = run_contest(contestants, repeats, folder / "learning")
+    return against_first(rows, "train_seconds", "val_loss", "tokens")
+
+
+def _memory(start: Settings, repeats: int, folder: Path) -> Rows:
+    start = start | {"steps": 2}  # the second has the optimizer's state
+    lean = ["gpu.batch_size=1", "gpu.recompute=true", *["gpu.offload=true"] * (start["device"] == "cuda")]
+    contestants = {"naive loop": _loop(start), "gptlab, leanest": gptlab_train(*_words(start, folder), *lean)}
+    return against_first(run_contest(contestants, repeats, folder / "memory"), "peak_memory_bytes")
+
+
+def judge(tables: dict[str, Rows], *, cuda: bool) -> dict[str, Any]:
+    speed, learning, *large = tables.values()
+    ratio = speed["gptlab"]["speed_ratio"]
+    idle = [name[2:] for name, row in speed.items() if name[0] == "+" and row["speed_change"] < _IDLE]
+    notes = [
+        f"gptlab has {ratio:.1f}× the naive loop's rate, and reaches its loss "
+        f"{[*learning.values()][-1]['speed_ratio']:.1f}× as soon.",
+        f"These gain under {_IDLE:.0%} in rate here, or lose: {'; '.join(idle) or 'none'}.",
+    ]
+    checks = {f"The rate's target is {GPU_SPEED_TARGET}×": ratio >= GPU_SPEED_TARGET} if cuda else {}
+    for naive, lean in (table.values() for table in large):
+        saved = 1 - lean["peak_memory_bytes"] / naive["peak_memory_bytes"]
+        line = f"The leanest plan takes {saved:.0%} less memory (target: {MEMORY_TARGET:.0%})"
+        checks[line] = saved >= MEMORY_TARGET
+    notes += ["There is too little memory for the naive loop on gpt_small."] * (not large)
+    return verdict(checks, notes)

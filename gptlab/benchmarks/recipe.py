@@ -1,0 +1,87 @@
+"""`suite=recipe`: each default of the recipe against a sweep around it, at three sizes, on prose and code."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from gptlab.benchmarks.contest import ask, probe, verdict
+from gptlab.benchmarks.texts import save_text
+from gptlab.config.compose import TRAIN, compose
+from gptlab.data.prepare import prepare
+from gptlab.hardware.facts import Hardware
+from gptlab.planning.plan import plan
+from gptlab.planning.settings import Plan
+
+TARGET = 0.02
+# Layers and width, the context, and the tokens of each run.
+CPU_CASE = ([(2, 64), (2, 128), (2, 256)], 64, 300_000)
+GPU_CASE = ([(4, 128), (6, 384), (8, 512)], 256, 3_000_000)
+_MOST_PROCESSES = 8
+
+Sweeps = dict[str, list[list[str]]]
+
+
+def run_recipe(texts: dict[str, str], hardware: Hardware, folder: Path) -> dict[str, Any]:
+    sizes, context, tokens = GPU_CASE if hardware.kind == "cuda" else CPU_CASE
+    cases: dict[str, Sweeps] = {}
+    for kind, text in texts.items():
+        data = [f"data.path={save_text(folder, text, kind)}", "data.tokenizer=char", "data.val_fraction=0.05"]
+        facts = prepare(compose(TRAIN, data).config.data).facts
+        for layers, width in sizes:
+            words = [*data, f"model.n_layer={layers}", f"model.d_model={width}", f"train.seq_len={context}"]
+            words += [f"train.epochs={tokens / facts.train_tokens:.3f}", "gpu.compile=false"]
+            muon, adamw = (
+                plan(compose(TRAIN, [*words, *own]), hardware, facts) for own in ([], ["optim=adamw"])
+            )
+            cases[f"{kind}, {layers} × {width}"] = sweeps(words, muon, adamw)
+    runs = {tuple(words): None for case in cases.values() for sweep in case.values() for words in sweep}
+    losses = _losses(list(runs), 1 if hardware.kind == "cuda" else min(hardware.cores, _MOST_PROCESSES))
+    tables = {
+        rule: {name: _row(case[rule], losses) for name, case in cases.items()}
+        for rule in next(iter(cases.values()))
+    }
+    checks = {}
+    for rule, rows in tables.items():
+        worst = max(row["above_best"] for row in rows.values())
+        checks[f"{rule}: the default is at most {worst:.1%} above the best (target: {TARGET:.0%})"] = (
+            worst <= TARGET
+        )
+    return {"tokens": tokens, "tables": tables, **verdict(checks)}
+
+
+def sweeps(words: list[str], muon: Plan, adamw: Plan) -> Sweeps:
+    """Each sweep starts with the default."""
+
+    def around(key: str, value: float, *more: str) -> list[list[str]]:
+        return [[*words, *more], *([*words, *more, f"{key}={value * by:g}"] for by in (0.5, 2))]
+
+    others = ("optim.schedule=cosine", "optim.decay_fraction=0.4", "optim.decay_fraction=1")
+    return {
+        "Muon's rate": around("optim.lr", muon.optimizer.lr),
+        "The embeddings' rate": around("optim.embedding_lr", muon.optimizer.embedding_lr),
+        "The batch size": around("train.batch_size", muon.step_size),
+        "The schedule": [words, *([*words, other] for other in others)],
+        "AdamW's rate": around("optim.lr", adamw.optimizer.lr, "optim=adamw"),
+    }
+
+
+def _losses(runs: list[tuple[str, ...]], processes: int) -> dict[tuple[str, ...], float]:
+    """Nothing is timed, so the runs share a few processes, side by side."""
+    shares = [runs[number::processes] for number in range(processes)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with ThreadPoolExecutor(processes) as pool:
+        answers = pool.map(lambda own: ask(probe("losses", runs=own), environment)["losses"], shares)
+        return {
+            run: loss
+            for own, found in zip(shares, answers, strict=True)
+            for run, loss in zip(own, found, strict=True)
+        }
+
+
+def _row(sweep: list[list[str]], losses: dict[tuple[str, ...], float]) -> dict[str, Any]:
+    default, *others = sweep
+    tried = {"the default": losses[tuple(default)]} | {words[-1]: losses[tuple(words)] for words in others}
+    best = min(tried, key=tried.__getitem__)
+    above = tried["the default"] / tried[best] - 1
+    return {"val_loss": tried["the default"], "above_best": above, "best": best, "losses": tried}

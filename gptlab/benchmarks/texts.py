@@ -1,0 +1,80 @@
+"""The texts that the suites train on."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from gptlab.config.compose import TRAIN, compose
+from gptlab.config.schema import DataConfig
+from gptlab.data.documents import Documents
+from gptlab.data.download import DownloadError
+from gptlab.data.readers.reading import Tally
+from gptlab.data.sources import Corpus, find_corpus
+from gptlab.errors import UserError
+from gptlab.files import write_text
+
+log = logging.getLogger(__name__)
+
+MOST_CHARACTERS, FEWEST_CHARACTERS = 1_200_000, 10_000
+GPT2_VOCAB_SIZE = 50257
+
+
+def read_text(path: str | None) -> tuple[str, str]:
+    """The name of the text, and as much of it as the small recipes are meant for."""
+    try:
+        corpus = find_corpus(
+            DataConfig(path=path) if path else compose(TRAIN, ["data=shakespeare"]).config.data
+        )
+    except DownloadError as error:
+        log.warning("%s Python's standard library stands in for it.", error)
+        corpus = find_corpus(DataConfig())
+    return corpus.name, _beginning(corpus)
+
+
+def read_code() -> str:
+    return _beginning(find_corpus(DataConfig()))
+
+
+def _beginning(corpus: Corpus) -> str:
+    text = ""
+    for _, piece in Documents(corpus.sources[0], Tally()):
+        text += piece
+        if len(text) > MOST_CHARACTERS:
+            log.info("Using the first %s characters of %s.", f"{MOST_CHARACTERS:,}", corpus.name)
+            break
+    if len(text) < FEWEST_CHARACTERS:
+        raise UserError(
+            f"{corpus.name} has {len(text):,} characters, too few to compare on. Give about a million."
+        )
+    return text[:MOST_CHARACTERS]
+
+
+def save_text(folder: Path, text: str, name: str = "text") -> Path:
+    write_text(path := folder / f"{name}.txt", text)
+    return path
+
+
+def stand_in_text(characters: int = 2_000_000, vocab_size: int = GPT2_VOCAB_SIZE) -> str:
+    """Random text that gives the char tokenizer that vocabulary size, with a language's skew.
+
+    Speed depends on the vocabulary's size, not on what the tokens say.
+    """
+    # Private-use characters, which no normalisation alters. The end-of-text token makes up the count.
+    alphabet = 0xF0000 + np.arange(vocab_size - 1)
+    zipf = 1 / np.arange(1, len(alphabet) + 1)
+    drawn = np.random.default_rng(0).choice(alphabet, characters - len(alphabet), p=zipf / zipf.sum())
+    return np.concatenate([alphabet, drawn]).astype("<u4").tobytes().decode("utf-32-le")
+
+
+def stand_in_file(folder: Path, vocab_size: int) -> Path:
+    return save_text(folder, stand_in_text(300_000, vocab_size), f"text-{vocab_size}")
+
+
+def character_words(folder: Path, vocab_size: int = 66) -> list[str]:
+    """The keys for a stand-in text, with little of it to validate on."""
+    return [
+        f"data.path={stand_in_file(folder, vocab_size)}",
+        "data.tokenizer=char",
+        "data.val_fraction=0.005",
+    ]

@@ -1,0 +1,110 @@
+"""Each suite in a tiny form. What they time is never asserted."""
+
+from dataclasses import replace
+
+import pytest
+
+from gptlab import bench
+from gptlab.benchmarks import ablation, ablation_loop, batch, overhead, peers, recipe, scaling
+from gptlab.benchmarks.contest import against_first
+from gptlab.hardware.detect import detect
+from tests.support import CPU, H100, read_json
+
+SIZES = {"layers": 1, "width": 32, "heads": 2, "context": 16, "batch_size": 4, "vocab_size": 300}
+
+
+def tables_of(folder, *words):
+    assert bench.main([*words, f"out={folder}"]) == 0
+    assert (folder / "bench.png").read_bytes().startswith(b"\x89PNG")
+    results = read_json(folder / "bench.json")
+    assert results["hardware"]["name"]
+    return list(results.get("tables", {"": results.get("contestants")}).values())
+
+
+def test_a_ratio_above_one_is_faster_for_a_rate_and_for_a_time():
+    rows = {
+        name: {"tokens_per_second": rate, "train_seconds": 6 / rate, "runs": []}
+        for name, rate in (("a", 2), ("b", 6))
+    }
+    for key in ("tokens_per_second", "train_seconds"):
+        assert against_first(rows, key)["b"]["speed_ratio"] == pytest.approx(3)
+
+
+def test_each_rung_of_the_ablation_changes_one_thing():
+    rungs = list(ablation.ladder(SIZES | {"steps": 8}, H100).values())
+    changed = [
+        {key for key in b if a.get(key) != b[key]} - {"steps"} for a, b in zip(rungs, rungs[1:], strict=False)
+    ]
+    assert len(rungs) == 17 and all(len(keys) == 1 for keys in changed)
+
+
+def test_the_ablations_switches_that_only_change_speed_leave_the_loss_unchanged(text_file):
+    data = {"path": str(text_file), "tokenizer": "bpe", "vocab_size": 300}
+    plain = ablation_loop.Settings(data=data, steps=20, validate=True, source="tokens", **SIZES)
+    quick = replace(plain, source="preloaded", sdpa=True, fused_optimizer=True, chunked_loss=True)
+    first, second, muon = (
+        ablation_loop.run(own)["val_loss"] for own in (plain, quick, replace(quick, modern=True, muon=True))
+    )
+    assert second == pytest.approx(first, abs=1e-4) and muon < first < 5.5
+
+
+@pytest.mark.parametrize(("speed", "state", "missed"), [(1.7, 55, 0), (1.69, 50, 1), (2, 56, 1)])
+def test_the_scaling_suite_fails_on_each_target_alone(speed, state, missed):
+    rows = {"two, ddp": {"speed_ratio": speed, "state_bytes": 100}, "two, fsdp": {"state_bytes": state}}
+    assert scaling.judge(rows)["verdict"].count("MISSED") == missed
+
+
+@pytest.mark.slow
+def test_the_ablation_suite_measures_speed_and_the_time_to_a_loss(tmp_path, text_file, monkeypatch):
+    ladder, kept = ablation.ladder, ("naive loop", "+ fused optimizer", "+ Muon")
+    monkeypatch.setattr(
+        ablation,
+        "ladder",
+        lambda own, _: {
+            k: v for k, v in ladder(own, replace(CPU, compiler_problem="none")).items() if k in kept
+        },
+    )
+    small = {"SMALL": SIZES, "VOCAB_SIZE": 300, "SPEED_STEPS": 20, "LEARNING_STEPS": 30}
+    for name, value in (small | {"_LEARNING_ROWS": kept[2:], "_NAIVE_LARGE_BYTES": 2**60}).items():
+        monkeypatch.setattr(ablation, name, value)
+    monkeypatch.setattr("gptlab.benchmarks.suites.detect", lambda gpu: detect(replace(gpu, device="cpu")))
+    speed, learning = tables_of(tmp_path, "suite=ablation", f"data.path={text_file}")
+    assert list(speed) == [*kept, "gptlab"] and speed["naive loop"]["speed_ratio"] == 1
+    assert learning["+ Muon"]["val_loss"] <= learning["naive loop"]["val_loss"]
+
+
+@pytest.mark.slow
+def test_the_batch_and_peers_suites_fill_their_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr("gptlab.benchmarks.suites.detect", lambda _: CPU)
+    monkeypatch.setattr(batch, "CPU_CASE", ("gpt_nano", 66, (1, 2), 10))
+    assert [list(rows) for rows in tables_of(tmp_path / "a", "suite=batch")] == [
+        ["1", "2"],
+        ["1 × 2", "2 × 1"],
+        ["fp32"],
+    ]
+    monkeypatch.setattr(peers, "CPU_CASES", [(1, 32, 2, 16, 4, 8, 66)])
+    (rows,) = tables_of(tmp_path / "b", "suite=peers")
+    assert {"plain loop, fp32", "transformers' Trainer, fp32", "gptlab, fp32"} <= set(rows)
+    assert all(0 < row["share_of_peak"] < 1 for row in rows.values())
+
+
+@pytest.mark.slow
+def test_the_overhead_and_scaling_suites_fill_their_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr(overhead, "STEPS", 6)
+    steps, answers = tables_of(tmp_path / "a", "suite=overhead")
+    assert 0 < steps["gpt_nano"]["overhead"] < 1 and len(answers) == 2
+    monkeypatch.setattr(scaling, "CPU_CASE", ("gpt_nano", 2, 5))
+    (rows,) = tables_of(tmp_path / "b", "suite=scaling")
+    assert rows["two, fsdp"]["state_bytes"] < 0.55 * rows["two, ddp"]["state_bytes"]
+
+
+@pytest.mark.slow
+def test_the_recipe_suite_sweeps_around_each_default(tmp_path, text_file, monkeypatch):
+    monkeypatch.setattr(recipe, "CPU_CASE", ([(1, 16)], 16, 2000))
+    monkeypatch.setattr("gptlab.benchmarks.suites.read_code", lambda: "x = [n for n in range(9)]\n" * 900)
+    tables = tables_of(tmp_path, "suite=recipe", f"data.path={text_file}")
+    for row in (row for rows in tables for row in rows.values()):
+        losses = row["losses"].values()
+        assert len(set(losses)) == len(losses) >= 3
+        assert row["above_best"] == pytest.approx(row["val_loss"] / min(losses) - 1)
+    assert [len(rows) for rows in tables] == [2] * 5

@@ -1,0 +1,86 @@
+"""What the README, the docs and the notebooks tell users to do."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from gptlab.__main__ import main
+from gptlab.config.compose import VERBS, compose
+from tests.hf.support import save_base, write_pairs
+from tests.support import ROOT, sample_text
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands(page):
+    """Each as its verb and words."""
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    found = re.findall(
+        r"^(?:python -m gptlab\.|gptlab )(.*)", "".join(blocks).replace("\\\n", ""), re.MULTILINE
+    )
+    return [shlex.split(line, comments=True) for line in found]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
+        name, _, anchor = target.partition("#")
+        path = page.parent / name if name else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings}, (
+                target
+            )
+
+
+def test_every_command_in_the_manual_has_valid_keys():
+    verbs, checked = {verb.name: verb for verb in VERBS}, 0
+    for name, *words in (command for page in PAGES for command in commands(page)):
+        if name in verbs and not any(word.startswith("-") or word.endswith("=mine") for word in words):
+            compose(verbs[name], words)
+            checked += 1
+    assert checked > 30
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_run_in_order_in_a_short_form(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "books").mkdir()
+    for seed in range(3):
+        (tmp_path / f"books/{seed}.txt").write_text(
+            "Once upon a time\n" + sample_text(400, seed), encoding="utf-8"
+        )
+    write_pairs(tmp_path / "chat.jsonl")
+    tiny = [
+        "model.n_layer=1",
+        "model.d_model=32",
+        "train.seq_len=16",
+        "train.max_steps=4",
+        "data.max_tokens=50000",
+    ]
+    short = {
+        "diagnose": ["measure=false"],
+        "train": [*tiny, "train.sample_tokens=5"],
+        "finetune": [f"base={save_base(tmp_path / 'base')}", "train.max_steps=2", "train.sample_tokens=2"],
+    }
+    listed = commands(ROOT / "README.md")
+    assert {"diagnose", "train", "generate", "export", "finetune"} <= {verb for verb, *_ in listed}
+    for verb, *words in listed:
+        resuming = any(word.startswith("resume=") for word in words)
+        assert main([verb, *words, *([] if resuming else short.get(verb, []))]) == 0, words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb")))
+def test_a_notebook_runs(name, tmp_path):
+    shutil.copy(ROOT / "notebooks" / name, tmp_path)
+    base = {"BASE": str(save_base(tmp_path / "base")), "IPYTHONDIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "--nbmake", "--nbmake-timeout=600", name]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | base, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout[-3000:]
