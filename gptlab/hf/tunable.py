@@ -82,7 +82,9 @@ class Tunable(nn.Module):
     @recompute.setter
     def recompute(self, wanted: bool) -> None:
         if wanted and self.network.supports_gradient_checkpointing:
-            self.network.gradient_checkpointing_enable({"use_reentrant": False})
+            # Later releases of transformers 5 rename the method, and warn of the old name.
+            renamed = getattr(self.network, "activation_checkpointing_enable", None)
+            (renamed or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
         elif wanted:
             log.warning(
                 "This model does not support recompute, so the run may need more memory than planned."

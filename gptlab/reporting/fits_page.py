@@ -60,7 +60,12 @@ def _scaling_table() -> list[str]:
 
 
 def _rate(model: str, strategy: str, gpus: int) -> float:
-    words = [f"model={model}", f"parallel={strategy}", f"train.batch_size={_STEP_SIZE}", "gpu.compile=default"]
+    words = [
+        f"model={model}",
+        f"parallel={strategy}",
+        f"train.batch_size={_STEP_SIZE}",
+        "gpu.compile=default",
+    ]
     counts = [f"parallel.devices={min(gpus, 8)}", f"parallel.nodes={max(1, gpus // 8)}"]
     request = compose(TRAIN, ["gpu=h100", *words, *counts])
     card = imagine(request.config.gpu)

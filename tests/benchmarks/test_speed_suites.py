@@ -33,9 +33,7 @@ def test_a_ratio_above_one_is_faster_for_a_rate_and_for_a_time():
 
 def test_each_rung_of_the_ablation_changes_one_thing():
     rungs = list(ablation.ladder(SIZES | {"steps": 8}, H100).values())
-    changed = [
-        {key for key in b if a.get(key) != b[key]} - {"steps"} for a, b in pairwise(rungs)
-    ]
+    changed = [{key for key in b if a.get(key) != b[key]} - {"steps"} for a, b in pairwise(rungs)]
     assert len(rungs) == 17 and all(len(keys) == 1 for keys in changed)
 
 

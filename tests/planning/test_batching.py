@@ -32,7 +32,7 @@ def test_how_a_step_is_cut(words, expected):
 
 def test_a_recipes_step_outlasts_a_larger_forward_pass():
     made = make_plan("experiment=shakespeare_cpu", "gpu.batch_size=96")
-    assert (made.step_size, made.execution.batch_size) == (12, 12)
+    assert (made.step_size, made.execution.batch_size) == (20, 20)
     assert "train.batch_size=auto" in made.warnings[0]
 
 

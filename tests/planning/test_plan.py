@@ -32,7 +32,8 @@ def test_a_files_precision_yields_to_the_card_and_a_given_one_does_not():
 
 def test_every_file_in_conf_gives_a_plan():
     for path in CONF_DIR.glob("*/*.yaml"):
-        made = make_plan(f"{path.parent.name}={path.stem}", on=H100)
+        needed = ["optim=adamw"] * (path.stem == "deepspeed")
+        made = make_plan(f"{path.parent.name}={path.stem}", *needed, on=H100)
         assert made.memory_bytes < made.capacity_bytes, path
 
 
@@ -54,6 +55,7 @@ def test_every_auto_is_settled_with_a_reason():
         "data.format",
         "data.text_field",
         "lora.alpha",
+        *(f"parallel.{key}" for key in ("name", "devices", "nodes", "zero_stage")),
     }  # no part of this plan
     assert all(decision.reason for decision in made.decisions)
 

@@ -96,7 +96,9 @@ def test_a_run_that_goes_on_or_crashed_in_the_middle_of_a_row_has_a_page(run):
 
 
 def test_a_run_that_fails_ends_with_a_page_that_says_why(run_train, tmp_path):
-    summary = run_train("optim.lr=1e30", "train.max_steps=30", "report=true", status=1)
+    summary = run_train(
+        "optim.lr=1e18", "optim.embedding_lr=1e18", "train.max_steps=30", "report=true", status=1
+    )
     assert f"Failed: {summary['error']}" in Page(tmp_path / "run-0/report.html").text
 
 

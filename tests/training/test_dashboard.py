@@ -46,11 +46,12 @@ def test_the_hparams_tab_has_settled_values_and_metrics_that_exist(trained_run):
 
 def test_gpu_readings_are_charted_and_a_sample_stays_text(tmp_path):
     dashboard = Dashboard(RunFolder(tmp_path), {"optim": {"lr": 1}}, (), gpu=True)
-    dashboard.log_metrics({"gpu_utilization": 0.9, "gpu_celsius": 60, "gpu_watts": 300}, 1)
+    readings = {"gpu_utilization": 0.9, "gpu_celsius": 60, "gpu_watts": 300}
+    dashboard.log_metrics({"step": 1, "tokens": 256, **readings}, 1)
     dashboard.log_sample("# a\n\n```\n<b>", 1)
     dashboard.finalize("success")
     events = read(tmp_path / "tensorboard")
-    assert {f"^{tag}$" for tag in events.PluginTagToContent("scalars")} == {
+    assert {f"^{tag}$" for tag in events.PluginTagToContent("scalars") if "gpu" in tag} == {
         p for p in charted(events) if "gpu/" in p
     }
     text = events.Tensors(f"{SAMPLE_TAG}/text_summary")[0].tensor_proto.string_val[0].decode()

@@ -179,7 +179,7 @@ def test_cadences_in_epochs_and_steps_count_steps_and_not_passes(run_train):
 def test_a_signal_finishes_the_step_and_saves_it(fit_with, number):
     class Send(Callback):
         def on_before_backward(self, trainer, module, loss):
-            if module.progress.step == 2 and not module.progress.stop_signal:
+            if module.progress.step == 2 and not module.progress.own_signal:
                 signal.raise_signal(number)
 
     before = signal.getsignal(number)

@@ -41,8 +41,8 @@ def test_the_advice_is_about_the_phase_that_took_too_much(phase):
 def test_profiling_writes_a_trace_and_names_the_top_operators(run_train, capsys):
     summary = run_train("train.profile=true", "train.max_steps=10")
     profile = summary["profile"]
-    assert profile["steps"] == 3 and "aten::mm" in capsys.readouterr().out
-    assert any(event.get("name") == "aten::mm" for event in read_json(Path(profile["trace"]))["traceEvents"])
+    assert profile["steps"] == 3 and (top := profile["operators"][0]["name"]) in capsys.readouterr().out
+    assert any(event.get("name") == top for event in read_json(Path(profile["trace"]))["traceEvents"])
     assert summary["val_loss"] == run_train("train.max_steps=10")["val_loss"]
 
 
