@@ -23,8 +23,8 @@ _SCALING = """\
 ## Several GPUs
 
 Tokens a second on H100s, 8 to a machine, in steps of 2,048 × 1,024 tokens. **These are estimates** from the
-[communication model](parallel.md#the-communication-model); nothing here was measured on several GPUs. In brackets
-is the share of perfect scaling.
+[communication model](parallel.md#the-communication-model); nothing here was measured on several GPUs.
+In brackets is the share of perfect scaling.
 """
 _STEP_SIZE = 2048
 _TOKENS = 10**10
