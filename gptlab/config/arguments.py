@@ -22,7 +22,8 @@ class Arguments:
     flags: tuple[str, ...]
     overrides: tuple[str, ...]
     multirun: bool
-    runs: bool  # false when Hydra only prints something, as for --help
+    runs: bool  # false when something is only printed, as for --cfg
+    help: bool
     out: str | None
     json: bool
 
@@ -60,6 +61,7 @@ def read_arguments(words: Sequence[str], schema: type, groups: Sequence[str]) ->
         overrides=tuple(overrides),
         multirun=multirun,
         runs=not prints,
+        help=bool(parsed.help),
         out=out,
         json=any(word.lower() == "json=true" for word in parsed.overrides),
     )

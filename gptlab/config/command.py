@@ -43,7 +43,9 @@ def run_command(
     try:
         arguments = read_arguments(sys.argv[1:] if words is None else words, verb.schema, verb.groups)
         with forgiving_output(to_stderr=arguments.json and arguments.runs):
-            if sweep and arguments.multirun and arguments.runs:
+            if arguments.help:  # Hydra would first load its plugins and compose the whole config
+                print(OmegaConf.load(CONF_DIR / f"{verb.name}.yaml").hydra.help.template, end="")
+            elif sweep and arguments.multirun and arguments.runs:
                 results.append(sweep(arguments))
             else:
                 run_hydra(verb, task, arguments)
@@ -80,7 +82,7 @@ def run_hydra(
     except _PastHydra as carrier:
         raise carrier.args[0] from None
     except SystemExit as exit:
-        if exit.code:  # Hydra exits with 0 after --help
+        if exit.code:  # Hydra exits with 0 after --hydra-help
             raise
 
 

@@ -50,9 +50,16 @@ class _Linear(torch.autograd.Function):
         rows = gradient.flatten(0, -2)
         return (
             times_transposed(gradient, weight.T, True),
-            times_transposed(rows.T, x.flatten(0, -2).T, True),
+            _weight_gradient(rows, x.flatten(0, -2)),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )
+
+
+def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
+    """oneDNN copies a first factor that is transposed, so this takes the order that moves fewer values."""
+    if x.numel() + gradient.size(1) * x.size(1) < gradient.numel():
+        return times_transposed(x.T, gradient.T, True).T
+    return times_transposed(gradient.T, x.T, True)
 
 
 def _gelu(x: Tensor) -> Tensor:
