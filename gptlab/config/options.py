@@ -144,6 +144,8 @@ def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
         if str in kinds or any(value in get_args(kind) for kind in kinds):
             return value
     elif isinstance(value, int | float) and _in_range(value, rule):
+        if abs(value) >= 2**63 and {int, float} & set(kinds):
+            raise UserError(f"{key}={show(value)} is too large. Give a number below 9e18.")
         if float in kinds:
             return float(value)
         if int in kinds and value == int(value):
@@ -153,8 +155,7 @@ def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
 
 def _in_range(value: float, rule: Rule) -> bool:
     return (
-        abs(value) < 2**63
-        and math.isfinite(value)
+        (isinstance(value, int) or math.isfinite(value))
         and (rule.at_least is None or value >= rule.at_least)
         and (rule.above is None or value > rule.above)
         and (rule.at_most is None or value <= rule.at_most)

@@ -54,6 +54,26 @@ class DataFacts:
     def from_dict(cls, values: dict[str, Any]) -> Self:
         return cls(**{**values, "sources": tuple(SourceFacts(**source) for source in values["sources"])})
 
+    @classmethod
+    def assumed(cls, tokens: int, val_tokens: int, vocab_size: int, examples: int | None = None) -> Self:
+        """For a plan with no data to read: four bytes to a token, and no more than a plan needs."""
+        return cls(
+            documents=examples or 1,
+            characters=4 * tokens,
+            text_bytes=4 * tokens,
+            train_tokens=tokens,
+            val_tokens=val_tokens,
+            val_bytes=4 * val_tokens,
+            vocab_size=vocab_size,
+            tokenizer="hf",
+            tokenizer_reason=None,
+            end_token=0,
+            start_token=0,
+            fingerprint="",
+            sources=(SourceFacts("", tokens, 1.0),),
+            examples=examples,
+        )
+
     @property
     def bytes_per_token(self) -> float:
         return self.text_bytes / (self.train_tokens + self.val_tokens)

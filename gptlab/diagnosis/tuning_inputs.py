@@ -3,7 +3,7 @@
 import logging
 
 from gptlab.config.schema import TrainConfig
-from gptlab.data.tokens import DataFacts, SourceFacts
+from gptlab.data.tokens import DataFacts
 from gptlab.hf.prepared import PreparedExamples
 from gptlab.hf.shape import base_shape
 from gptlab.hf.starting import shape_for
@@ -23,20 +23,4 @@ def tuning_inputs(config: TrainConfig, data: PreparedExamples | None) -> tuple[D
     log.info("With no examples to read, the plan is for %d of up to %d tokens.", ASSUMED_EXAMPLES, limit)
     lengths = [limit if number % 10 == 0 else max(2, limit // 4) for number in range(ASSUMED_EXAMPLES)]
     shape, tokens = base_shape(base, config, limit, lengths, 0.5), sum(lengths)
-    facts = DataFacts(
-        documents=ASSUMED_EXAMPLES,
-        characters=4 * tokens,
-        text_bytes=4 * tokens,
-        train_tokens=tokens,
-        val_tokens=tokens // 10,
-        val_bytes=tokens // 5,
-        vocab_size=shape.vocab_size,
-        tokenizer="hf",
-        tokenizer_reason=None,
-        end_token=0,
-        start_token=0,
-        fingerprint="",
-        sources=(SourceFacts("", tokens, 1.0),),
-        examples=ASSUMED_EXAMPLES,
-    )
-    return facts, shape
+    return DataFacts.assumed(tokens, tokens // 10, shape.vocab_size, ASSUMED_EXAMPLES), shape

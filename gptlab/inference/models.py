@@ -1,6 +1,8 @@
 """A model with its tokenizer, ready to continue text: the native GPT, or one of transformers."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +18,44 @@ from gptlab.inference.decoders import NativeDecoder, StockDecoder
 from gptlab.inference.sampling import Completion, OnText, Sampling, continue_all
 from gptlab.model.gpt import GPT
 
+# A decoder, the function from ids to text, and the token that ends an answer.
+_Decoding = tuple[NativeDecoder | StockDecoder, Callable[[list[int]], str], int | None]
+
+
+class _Continuing(ABC):
+    @abstractmethod
+    def prompt_ids(self, prompt: str, *, raw: bool = False) -> list[int]: ...
+
+    @abstractmethod
+    def _decoding(self, sequences: int, length: int) -> AbstractContextManager[_Decoding]: ...
+
+    def complete(self, prompt: str, sampling: Sampling, *, raw: bool = False) -> Completion:
+        return self.continue_all([self.prompt_ids(prompt, raw=raw)], sampling)[0]
+
+    def continue_all(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        on_text: OnText | None = None,
+        first_number: int = 0,
+        *,
+        endless: bool = False,
+    ) -> list[Completion]:
+        length = max(map(len, prompts)) + sampling.max_tokens
+        with self._decoding(len(prompts), length) as (decoder, decode, end_token):
+            return continue_all(
+                decoder,
+                prompts,
+                sampling,
+                decode=decode,
+                end_token=None if endless else end_token,
+                on_text=on_text,
+                first_number=first_number,
+            )
+
 
 @dataclass(frozen=True)
-class TrainedModel:
+class TrainedModel(_Continuing):
     model: GPT
     tokenizer: Tokenizer
     start_token: int
@@ -34,34 +71,14 @@ class TrainedModel:
     def logits(self, ids: Tensor) -> Tensor:
         return self.model.logits(self.model(ids.to(self.model.embedding.weight.device)))
 
-    def complete(self, prompt: str, sampling: Sampling) -> Completion:
-        return self.continue_all([self.prompt_ids(prompt)], sampling)[0]
-
-    @torch.inference_mode()
-    def continue_all(
-        self,
-        prompts: Sequence[list[int]],
-        sampling: Sampling,
-        on_text: OnText | None = None,
-        first_number: int = 0,
-        *,
-        endless: bool = False,
-    ) -> list[Completion]:
-        decoder = NativeDecoder(self.model, len(prompts), max(map(len, prompts)) + sampling.max_tokens)
-        end = None if endless else self.tokenizer.eos_id
-        return continue_all(
-            decoder,
-            prompts,
-            sampling,
-            decode=self.tokenizer.decode,
-            end_token=end,
-            on_text=on_text,
-            first_number=first_number,
-        )
+    @contextmanager
+    def _decoding(self, sequences: int, length: int) -> Iterator[_Decoding]:
+        with torch.inference_mode():
+            yield NativeDecoder(self.model, sequences, length), self.tokenizer.decode, self.tokenizer.eos_id
 
 
 @dataclass(frozen=True)
-class TunedModel:
+class TunedModel(_Continuing):
     model: Any  # of transformers, in eval mode
     base: Base | None
     chat: Chat
@@ -79,31 +96,12 @@ class TunedModel:
     def logits(self, ids: Tensor) -> Tensor:
         return self.model(input_ids=ids.to(self.model.device), use_cache=False).logits
 
-    def complete(self, prompt: str, sampling: Sampling, *, raw: bool = False) -> Completion:
-        return self.continue_all([self.prompt_ids(prompt, raw=raw)], sampling)[0]
-
-    # Not inference mode: some layers keep tensors from their first call, which training could then not use.
-    @torch.no_grad()
-    def continue_all(
-        self,
-        prompts: Sequence[list[int]],
-        sampling: Sampling,
-        on_text: OnText | None = None,
-        first_number: int = 0,
-        *,
-        endless: bool = False,
-    ) -> list[Completion]:
-        tokenizer, end = self.chat.tokenizer, None if endless else self.chat.stop_id
-        decoder = StockDecoder(self.model, len(tokenizer))
-        return continue_all(
-            decoder,
-            prompts,
-            sampling,
-            decode=tokenizer.decode,
-            end_token=end,
-            on_text=on_text,
-            first_number=first_number,
-        )
+    @contextmanager
+    def _decoding(self, sequences: int, length: int) -> Iterator[_Decoding]:
+        tokenizer = self.chat.tokenizer
+        # Not inference mode: some layers keep tensors from their first call, which training could not use.
+        with torch.no_grad():
+            yield StockDecoder(self.model, len(tokenizer)), tokenizer.decode, self.chat.stop_id
 
 
 AnyModel = TrainedModel | TunedModel

@@ -71,15 +71,7 @@ def estimate(shape: GPTShape, hardware: Hardware, run: Execution, optimizer: str
     working = max(training, update) + validation if run.cuda_graphs else max(training, update, validation)
     if hardware.kind == "cpu":
         working = _with_gaps(shape, run, kept=kept, layer=layer, loss=loss, update=update)
-    return Memory(
-        weights=weight_bytes(shape),
-        gradients=weight_bytes(shape),
-        optimizer=0 if run.offload and hardware.kind == "cuda" else moment_bytes(shape, optimizer),
-        activations=kept,
-        loss=loss,
-        workspace=working - kept - loss,
-        runtime=_runtime_bytes(hardware, run),
-    )
+    return _with_state(shape, hardware, run, optimizer, kept=kept, loss=loss, working=working)
 
 
 def _estimate_tuning(shape: BaseShape, hardware: Hardware, run: Execution, optimizer: str) -> Memory:
@@ -91,8 +83,22 @@ def _estimate_tuning(shape: BaseShape, hardware: Hardware, run: Execution, optim
         working = (
             _with_gaps(shape, run, kept=kept, layer=layer, loss=loss, update=update) + _TUNING_LIBRARIES_BYTES
         )
+    return _with_state(shape, hardware, run, optimizer, kept=kept, loss=loss, working=working)
+
+
+def _with_state(
+    shape: GPTShape,
+    hardware: Hardware,
+    run: Execution,
+    optimizer: str,
+    *,
+    kept: int,
+    loss: int,
+    working: int,
+) -> Memory:
+    frozen = base_memory.frozen_bytes(shape, run) if isinstance(shape, BaseShape) else 0
     return Memory(
-        weights=base_memory.frozen_bytes(shape, run) + weight_bytes(shape),
+        weights=frozen + weight_bytes(shape),
         gradients=weight_bytes(shape),
         optimizer=0 if run.offload and hardware.kind == "cuda" else moment_bytes(shape, optimizer),
         activations=kept,

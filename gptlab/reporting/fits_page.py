@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from gptlab.config.compose import TRAIN, compose
-from gptlab.data.tokens import DataFacts, SourceFacts
+from gptlab.data.tokens import DataFacts
 from gptlab.diagnosis.table import what_fits
 from gptlab.hardware.absent import imagine
 from gptlab.planning.plan import plan
@@ -27,22 +27,7 @@ Tokens a second on H100s, 8 to a machine, in steps of 2,048 × 1,024 tokens. **T
 In brackets is the share of perfect scaling.
 """
 _STEP_SIZE = 2048
-_TOKENS = 10**10
-_CORPUS = DataFacts(
-    documents=10**7,
-    characters=4 * _TOKENS,
-    text_bytes=4 * _TOKENS,
-    train_tokens=_TOKENS,
-    val_tokens=2 * 10**6,
-    val_bytes=8 * 10**6,
-    vocab_size=50257,
-    tokenizer="hf",
-    tokenizer_reason=None,
-    end_token=50256,
-    start_token=50256,
-    fingerprint="",
-    sources=(SourceFacts("", _TOKENS, 1.0),),
-)
+_CORPUS = DataFacts.assumed(tokens=10**10, val_tokens=2 * 10**6, vocab_size=50257)
 
 
 def render() -> str:

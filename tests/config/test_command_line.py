@@ -43,7 +43,7 @@ def test_a_path_arrives_as_the_shell_gave_it():
         ("train.max_steps=2.5", "whole number"),
         ("train.max_steps=true", "whole number"),
         ("train.max_steps=", "whole number"),
-        ("train.seed=99999999999999999999999", "whole number"),
+        ("train.seed=99999999999999999999999", "too large"),
         ("optim.lr=nan", "above 0"),
         ("model.dropout=1", "below 1"),
         ("train.max_time=soon", "90s, 20m or 8h"),
