@@ -117,7 +117,9 @@ def layer_bytes_per_token(shape: GPTShape, hardware: Hardware, run: Execution) -
     kept += attention_size * (shape.qkv_width + width) + size * (shape.up_width + shape.d_mlp)
     kept += size * width * (attention_size > size)  # attention's output, narrowed again
     if shape.arch == "modern":
-        kept += size * queries_and_keys * (attention_size == size)  # before the rotation
+        # The unrotated ones share a tensor with the values, and stay unless attention copies those.
+        copied = attention_size > size or (run.cpu_forms and shape.dropout > 0)
+        kept += size * queries_and_keys * (not copied)
         kept += size * shape.d_mlp * (not run.compile)
         kept += size * queries_and_keys * shape.qk_norm * (not run.compile)
     if run.masked:
