@@ -28,7 +28,7 @@ MEDIUM = {"layers": 6, "width": 384, "heads": 6, "context": 256, "batch_size": 8
 LARGE = {"layers": 12, "width": 768, "heads": 12, "context": 1024, "batch_size": 4}
 LARGE["vocab_size"] = GPT2_VOCAB_SIZE
 LARGER_BATCH = 4
-SPEED_STEPS, LEARNING_STEPS = 80, 400  # of the first batch size
+SPEED_STEPS, LEARNING_STEPS = 80, 160  # of the first batch size
 COMPILE_MODES = ("reduce-overhead", "max-autotune", "default")  # the rows after them keep the last
 _LEARNING_ROWS = ("+ larger batch", "+ modern architecture", "+ Muon")
 _NAIVE_LARGE_BYTES = 14 * GIB
@@ -121,7 +121,7 @@ def _learning(start: Settings, hardware: Hardware, repeats: int, folder: Path) -
     target = ask(contestants["naive loop"])["val_loss"]
     for name in _LEARNING_ROWS:
         own = rungs[name] | {"compile": None, "steps": LEARNING_STEPS}
-        contestants[name] = _loop(own | ask(_loop(own | {"target": target})))
+        contestants[name] = _loop(own | {"steps": ask(_loop(own | {"target": target}))["steps"]})
     words = _words(rungs["naive loop"], folder)
     steps = ask(probe("shortest", words=words, target=target, most_steps=LEARNING_STEPS))["steps"]
     contestants["gptlab, at the first batch"] = gptlab_train(*words, f"train.max_steps={steps}")
