@@ -1,5 +1,6 @@
 """An estimate of a step's time, for choosing a model size and for cards that are not here to be timed."""
 
+import math
 from dataclasses import dataclass
 
 from gptlab.hardware.facts import Hardware
@@ -38,9 +39,12 @@ def arithmetic_tokens_per_second(shape: GPTShape, hardware: Hardware, *, compile
     # Work between the matrix products grows with the width, and the products with its square. So a
     # model reaches half its best share of the peak at some width, which compiling lowers.
     # The constants were fitted on two EPYC cores and on an H100; other devices are extrapolated.
-    if hardware.kind == "cpu":
-        half_width = (240 if compiled else 300) * (1 if hardware.native_bf16 else 0.3)
-        share = 0.7 / (1 + half_width / shape.d_model)
+    if hardware.kind == "cpu" and hardware.native_bf16:
+        width = math.sqrt(shape.matrix_parameters / (12 * shape.n_layer))  # less, for a narrow MLP
+        narrowness = (110 if compiled else 125) / width
+        share = 0.7 / (1 + narrowness * min(narrowness, 2))
+    elif hardware.kind == "cpu":
+        share = 0.7 / (1 + (72 if compiled else 90) / shape.d_model)
     else:
         half_width = (430 if compiled else 900) * (hardware.peak_flops / 1e15) ** 0.35
         narrowness = half_width / shape.d_model
@@ -63,7 +67,9 @@ def step_time(
 ) -> StepTime:
     on_cpu, share = hardware.kind == "cpu", layout.share(step_size)
     rate = arithmetic_tokens_per_second(shape, hardware, compiled=bool(run.compile)) * layout.model_ranks
-    slowdown = 2 if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16) else 1
+    slowdown = 1.0
+    if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16):
+        slowdown = 1.5 if run.onednn else 2
     passes = slowdown * share * shape.sequence_tokens / rate * (4 / 3 if run.recompute else 1)
     update = weight_bytes(shape) / 4 * (2e-9 if on_cpu else 5e-11) * (4 if optimizer == "adamw8bit" else 1)
     if run.offload:

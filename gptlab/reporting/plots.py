@@ -26,6 +26,7 @@ _STYLE: Any = {
     "text.usetex": False,
 }
 _MOST_POINTS = 2000
+_LEAST_SPAN = 0.02  # of an axis's largest value, or rounding would look like a trend
 _DPI = 120
 
 
@@ -68,6 +69,9 @@ def line_chart(
         axes.yaxis.set_major_formatter(_tick)
         if from_zero:
             axes.set_ylim(0, 1.15 * max(max(line.y) for line in lines) or 1)
+        low, high = axes.get_ylim()
+        if (lacking := _LEAST_SPAN * abs(high) - (high - low)) > 0:
+            axes.set_ylim(low - lacking / 2, high + lacking / 2)
         axes.grid()
         if named := [(own, line.label) for own, line in zip(drawn, lines, strict=True) if line.label]:
             axes.legend(*zip(*named, strict=True))
@@ -119,7 +123,7 @@ def _png(figure: Any) -> bytes:
 
 
 def _tick(value: float, _place: object) -> str:
-    return format_count(value) if value >= 1e4 else f"{value:.4g}"
+    return format_count(value) if value >= 1e3 else f"{value:.4g}"
 
 
 def _thinned(values: Sequence[Any]) -> Sequence[Any]:

@@ -64,10 +64,11 @@ def run_page(views: Sequence[RunView]) -> Page:
 
 
 def _names(views: Sequence[RunView]) -> list[str]:
-    """The shortest that tell them apart."""
+    """The shortest that tell them apart. A sweep's job has more than its number."""
     paths = [view.run.path.resolve() for view in views]
     for parts in range(1, max(len(path.parts) for path in paths)):
-        if len(set(names := [str(Path(*path.parts[-parts:])) for path in paths])) == len(paths):
+        names = [str(Path(*path.parts[-parts - path.name.isdigit() :])) for path in paths]
+        if len(set(names)) == len(paths):
             return names
     return list(map(str, paths))
 

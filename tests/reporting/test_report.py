@@ -83,6 +83,11 @@ def test_a_comparison_lists_the_settings_that_differ_and_no_others(run_train, tm
     assert {path.stem for path in (tmp_path / "all-plots").iterdir()} == PLOTS
 
 
+def test_a_sweeps_job_is_compared_under_more_than_its_number(run, tmp_path):
+    job = shutil.copytree(run, tmp_path / "sweep/0")
+    assert [run.name, str(job.relative_to(tmp_path))] in page_of(run, f"compare={job}").rows
+
+
 def test_a_run_that_goes_on_or_crashed_in_the_middle_of_a_row_has_a_page(run):
     (run / "summary.json").unlink()
     with (run / "metrics.jsonl").open("a", encoding="utf-8") as file:
