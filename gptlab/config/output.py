@@ -17,8 +17,8 @@ def show_messages() -> None:
     logger.handlers = [_Terminal()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    # Importing torchao, which transformers does if it is there, warns of kernels that are never used here.
-    for name in ("torchao", "torch.utils._pytree"):
+    # transformers imports torchao, and peft bitsandbytes. Both warn of kernels that are never used here.
+    for name in ("torchao", "torch.utils._pytree", "bitsandbytes.backends.cpu.ops"):
         logging.getLogger(name).setLevel(logging.ERROR)
     for stream in (sys.stdout, sys.stderr):
         # A model's text can hold any character, and a legacy console cannot show them all.

@@ -13,28 +13,24 @@ from gptlab.runs.folder import RunFolder
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp on PATH")
 
 
-def llama(program, model, prompt, *words):
-    done = subprocess.run(
-        [program, "-m", model, "-p", prompt, "--no-escape", *words],
-        capture_output=True,
-        stdin=subprocess.DEVNULL,
-        timeout=120,
-    )
+def llama(*command):
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout.decode("utf-8", errors="replace")
 
 
 def agree(run, path, text, prompt, tokens):
     ours = load_run(RunFolder(Path(run)))
-    assert json.loads(llama("llama-tokenize", path, text, "--ids", "--log-disable")) == ours.prompt_ids(
-        text, raw=True
-    )
+    ids = llama("llama-tokenize", "-m", path, "-p", text, "--no-escape", "--ids", "--log-disable")
+    assert json.loads(ids) == ours.prompt_ids(text, raw=True)
     (expected,) = ours.continue_all(
         [ours.prompt_ids(prompt, raw=True)], Sampling(max_tokens=tokens, temperature=0)
     )
-    greedy = ["-n", str(tokens), "--temp", "0", "-no-cnv", "--no-display-prompt", "--no-warmup", "-t", "1"]
     assert len(expected.token_ids) == tokens
-    assert llama("llama-completion", path, prompt, *greedy).rstrip("\n") == expected.text.rstrip("\n")
+    # It is always greedy. llama-completion prints from a thread, and on a busy machine exits before that has.
+    assert llama("llama-simple", "-m", path, "-n", str(tokens), prompt).endswith(
+        prompt + expected.text + "\n"
+    )
 
 
 @pytest.mark.parametrize(("quantize", "kind"), [("null", "F16"), ("q8_0", "Q8_0"), ("int8", "Q8_0")])
