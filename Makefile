@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-# The tests' models are too small to use two threads, so two processes take one each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
+# The tests' models are too small to use two threads, so two processes take one each. Tests start hundreds of
+# processes, so bytecode is kept even where the environment turns that off.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 .PHONY: train test test-all lint bench gpu-check tensorboard docs
 

@@ -1,12 +1,10 @@
 import csv
 import os
-import signal
 
 import pytest
 
 from gptlab import train
-from gptlab.errors import Interrupted, UserError
-from gptlab.runs.folder import RunFolder, claim_out
+from tests.runs.quick_job import quick_job
 from tests.support import ROOT, TINY
 
 pytestmark = pytest.mark.slow  # each job is a process
@@ -15,26 +13,6 @@ pytestmark = pytest.mark.slow  # each job is a process
 def read_csv(folder):
     with (folder / "sweep.csv").open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
-
-
-def quick_job(request, **_):
-    """In place of training, so that a job's process need not import torch."""
-    seed = request.config.train.seed
-    if seed == 1:
-        raise UserError("a mistake")
-    if seed == 2:
-        raise ValueError("a fault")
-    if seed == 3:
-        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-    if seed == 4:
-        raise Interrupted("stopped", signal.SIGINT)
-    summary = {
-        "status": "finished",
-        "val_loss": 1 + seed,
-        "tokens_per_second": 1 + seed,
-        "steps": os.getpid(),
-    }
-    RunFolder(claim_out(request.config.out)).write_summary(summary)
 
 
 @pytest.fixture
