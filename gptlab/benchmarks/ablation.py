@@ -1,6 +1,7 @@
 """`suite=ablation`: from a naive loop to gptlab, one optimisation at a time."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +133,10 @@ def _learning(start: Settings, hardware: Hardware, repeats: int, folder: Path) -
 def _memory(start: Settings, repeats: int, folder: Path) -> Rows:
     start = start | {"steps": 2}  # the second has the optimizer's state
     lean = ["gpu.batch_size=1", "gpu.recompute=true", *["gpu.offload=true"] * (start["device"] == "cuda")]
-    contestants = {"naive loop": _loop(start), "gptlab, leanest": gptlab_train(*_words(start, folder), *lean)}
+    words = [*_words(start, folder), *lean]
+    contestants = {"naive loop": _loop(start), "gptlab, leanest with Muon": gptlab_train(*words)}
+    if find_spec("bitsandbytes"):  # the planner's last remedy
+        contestants["gptlab, leanest with 8-bit AdamW"] = gptlab_train(*words, "optim=adamw8bit")
     return against_first(run_contest(contestants, repeats, folder / "memory"), "peak_memory_bytes")
 
 
@@ -146,8 +150,8 @@ def judge(tables: dict[str, Rows], *, cuda: bool) -> dict[str, Any]:
         f"These gain under {_IDLE:.0%} in rate here, or lose: {'; '.join(idle) or 'none'}.",
     ]
     checks = {f"The rate's target is {GPU_SPEED_TARGET}×": ratio >= GPU_SPEED_TARGET} if cuda else {}
-    for naive, lean in (table.values() for table in large):
-        saved = 1 - lean["peak_memory_bytes"] / naive["peak_memory_bytes"]
+    for naive, *lean in (table.values() for table in large):
+        saved = 1 - min(row["peak_memory_bytes"] for row in lean) / naive["peak_memory_bytes"]
         line = f"The leanest plan takes {saved:.0%} less memory (target: {MEMORY_TARGET:.0%})"
         checks[line] = saved >= MEMORY_TARGET
     notes += ["There is too little memory for the naive loop on gpt_small."] * (not large)

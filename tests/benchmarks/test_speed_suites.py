@@ -37,6 +37,14 @@ def test_each_rung_of_the_ablation_changes_one_thing():
     assert len(rungs) == 17 and all(len(keys) == 1 for keys in changed)
 
 
+@pytest.mark.parametrize(("peaks", "met"), [((32, 29), True), ((29,), True), ((32, 31), False)])
+def test_the_ablations_memory_target_is_judged_on_the_leanest_plan(peaks, met):
+    rates = {"gptlab": {"speed_ratio": 2}}
+    memory = {str(peak): {"peak_memory_bytes": peak} for peak in (100, *peaks)}
+    tables = {"speed": rates, "learning": rates, "memory": memory}
+    assert ablation.judge(tables, cuda=False)["target_met"] == met
+
+
 def test_the_ablations_switches_that_only_change_speed_leave_the_loss_unchanged(text_file):
     data = {"path": str(text_file), "tokenizer": "bpe", "vocab_size": 300}
     plain = ablation_loop.Settings(data=data, steps=20, validate=True, source="tokens", **SIZES)
