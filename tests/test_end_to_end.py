@@ -59,9 +59,8 @@ def test_the_signature_command_is_a_short_trial_without_its_card(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="signals a process group")
-@pytest.mark.parametrize(
-    ("number", "sweep"), [(signal.SIGINT, False), (signal.SIGINT, True), (signal.SIGTERM, True)]
-)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("sweep", [False, True])
 def test_a_signal_to_the_whole_process_group_saves_and_sets_the_exit_status(
     tmp_path, text_file, number, sweep
 ):

@@ -180,13 +180,11 @@ def test_the_strategies_combine_on_four_processes(tmp_path, text_file):
     words = (*WORDS, f"data.path={text_file}", "model.n_layer=5", "parallel.devices=4", "gpu.batch_size=1")
     cases = ["parallel=fsdp parallel.tensor=2", "parallel.pipeline=2", "parallel.pipeline=4"]
     words += ("data.val_fraction=0.02",)
-    commands = broken_and_whole(tmp_path, words, cases[:1])
-    commands |= {case: Command((*words, *case.split(), f"out={tmp_path / case}")) for case in cases[1:]}
-    summaries = run_together(commands, 4)
+    summaries = run_together(broken_and_whole(tmp_path, words, cases), 4)
     reference = alone(tmp_path / "alone", *words, "parallel.devices=1")
     for case in cases:
         assert_same_run(tmp_path / case, reference)
-    assert_resumed_exactly(tmp_path, summaries, cases[0])
+        assert_resumed_exactly(tmp_path, summaries, case)
 
 
 @pytest.mark.slow
