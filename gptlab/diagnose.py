@@ -10,6 +10,7 @@ from gptlab.errors import UserError
 from gptlab.hf.initial import with_import
 from gptlab.reporting.data import data_in_view
 from gptlab.runs.start import new_start
+from gptlab.startup import import_lightning
 
 
 def diagnose(request: Request[DiagnoseConfig]) -> Result:
@@ -26,6 +27,7 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
         None if config.base and not (config.data.path or config.data.hub) else data_in_view(start),
     )
     # Torch and Lightning take seconds to import, which --help and a mistyped key should not wait for.
+    import_lightning(training.config)
     from gptlab.data.tokens import PreparedData
     from gptlab.diagnosis import diagnosis, table, tuning
     from gptlab.reporting.diagnosis import print_diagnosis, print_fits

@@ -57,15 +57,11 @@ def _check_verb(start: Start, *, tuning: bool) -> None:
         raise UserError("base is for fine-tuning. Use `finetune`, or init= to go on pretraining a run.")
 
 
-def _import_lightning(config: TrainConfig) -> None:
-    import_lightning(lean=not (config.callbacks or config.loggers))
-
-
 def _lead(start: Start, started: float, team: "Team | None" = None) -> Summary:
     data = data_in_view(start)
 
     # These take seconds to import, which --help and a mistake in the command should not wait for.
-    _import_lightning(start.request.config)
+    import_lightning(start.request.config)
     from gptlab.reporting.checklist import print_checklist
     from gptlab.reporting.live import LiveProgress
     from gptlab.training.fit import fit
@@ -91,7 +87,7 @@ def _on_rank(
     *,
     tuning: bool,
 ) -> Summary:
-    _import_lightning(typed)
+    import_lightning(typed)
     from gptlab.parallel.team import joined
     from gptlab.training.fit import assist
     from gptlab.training.launch import follow

@@ -3,13 +3,14 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, TINY
 
 CODE = """
 import gc, sys
+from gptlab.config.schema import TrainConfig
 from gptlab.startup import import_lightning
 sys.argv[0] = {program!r}
-import_lightning(lean=True)
+import_lightning(TrainConfig())
 print("lightning" in sys.modules, "transformers" in sys.modules, "matplotlib" in sys.modules, gc.isenabled())
 """
 
@@ -20,3 +21,11 @@ print("lightning" in sys.modules, "transformers" in sys.modules, "matplotlib" in
 def test_only_gptlabs_own_process_leaves_out_what_torchmetrics_would_import(program, expected):
     done = subprocess.run([sys.executable, "-c", CODE.format(program=program)], cwd=ROOT, capture_output=True)
     assert done.stdout.decode().strip() == expected, done.stderr
+
+
+def test_diagnose_leaves_out_what_a_run_does_since_a_cpus_plan_counts_the_imports(text_file):
+    words = [*TINY, f"data.path={text_file}", "measure=false"]
+    command = [sys.executable, "-X", "importtime", "-m", "gptlab.diagnose", *words]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", check=True)
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    assert "lightning" in imported and not imported & {"transformers", "matplotlib", "scipy"}
