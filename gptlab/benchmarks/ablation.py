@@ -1,6 +1,7 @@
 """`suite=ablation`: from a naive loop to gptlab, one optimisation at a time."""
 
 import json
+import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from gptlab.benchmarks.contest import (
 from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, character_words, save_text
 from gptlab.hardware.facts import Hardware
 from gptlab.units import GIB
+
+log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 Rows = dict[str, dict[str, Any]]
@@ -137,6 +140,8 @@ def _memory(start: Settings, repeats: int, folder: Path) -> Rows:
     contestants = {"naive loop": _loop(start), "gptlab, leanest with Muon": gptlab_train(*words)}
     if find_spec("bitsandbytes"):  # the planner's last remedy
         contestants["gptlab, leanest with 8-bit AdamW"] = gptlab_train(*words, "optim=adamw8bit")
+    else:
+        log.warning("bitsandbytes is not installed, so the row for 8-bit AdamW is left out.")
     return against_first(run_contest(contestants, repeats, folder / "memory"), "peak_memory_bytes")
 
 

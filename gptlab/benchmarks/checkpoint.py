@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from gptlab.benchmarks.contest import verdict
+from gptlab.benchmarks.contest import verdict, whole
 from gptlab.benchmarks.texts import stand_in_text
 from gptlab.config.compose import TRAIN, compose
 from gptlab.files import write_text
@@ -83,8 +83,9 @@ def run_checkpoint(folder: Path) -> dict[str, Any]:
         return probes[0]
 
     with find_start(compose(TRAIN, words)) as start:
-        fit(launch(start, data_for(start)), [probe])
+        summary = fit(launch(start, data_for(start)), [probe])
     shutil.rmtree(folder / "run")
+    whole(summary)
     (measured,) = probes
     sizes = measured.sizes
     blocked, ordinary = statistics.median(measured.blocked), statistics.median(measured.ordinary)

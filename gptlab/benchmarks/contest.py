@@ -11,12 +11,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gptlab.errors import GptlabError
+from gptlab.errors import GptlabError, Interrupted
 
 log = logging.getLogger(__name__)
 
 Command = Sequence[str]
+PLAN_CHOICES = ("batch_size", "recompute", "offload")
 MEASURES = (
+    *PLAN_CHOICES,
     "val_loss",
     "tokens",
     "train_seconds",
@@ -62,7 +64,9 @@ def run_contest(
             try:
                 if result is None:
                     log.info("Running %s (%d of %d)", name, repeat + 1, repeats)
-                    result = ask([*command, *[f"out={folder / f'{number}-{repeat}'}"] * trains], environment)
+                    result = ask(
+                        [*command, *[f"out={run_folder(folder, number, repeat)}"] * trains], environment
+                    )
                 runs[name].append({key: result[key] for key in MEASURES if result.get(key) is not None})
             except GptlabError as error:
                 if not (may_be_refused and "is available on" in str(error)):
@@ -72,6 +76,17 @@ def run_contest(
         for name, own in runs.items()
         if own
     }
+
+
+def run_folder(folder: Path, contestant: int, repeat: int = 0) -> Path:
+    return folder / f"{contestant}-{repeat}"
+
+
+def whole(summary: dict[str, Any]) -> dict[str, Any]:
+    """A signal ends a run in good order, but what was measured of it is then only a part."""
+    if summary["status"] == "interrupted":
+        raise Interrupted("the benchmark was interrupted, and has no result.", summary["signal"])
+    return summary
 
 
 def ask(command: Command, environment: Mapping[str, str] | None = None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gptlab.benchmarks.contest import gptlab_train, run_contest, verdict
+from gptlab.benchmarks.contest import gptlab_train, run_contest, run_folder, verdict
 from gptlab.data.tokenizer import ByteTokenizer
 from gptlab.files import write_text
 from gptlab.hf.native import stock_model
@@ -83,7 +83,7 @@ def run_generate(text: str, device: str, repeats: int, folder: Path) -> dict[str
         1,
         folder,
     )
-    run = RunFolder(folder / "0-0")
+    run = RunFolder(run_folder(folder, 0))
     model, samples = load_run(run, device=device), shrinking.run_samples(run)[1]
     before = shrinking.measure(model, samples)
     shrinking.quantise(model.model)

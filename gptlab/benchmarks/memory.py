@@ -1,9 +1,18 @@
 """`suite=memory`: what `diagnose` predicts against what `train` then measures."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from gptlab.benchmarks.contest import SPEED_ONLY, Command, gptlab_train, run_contest, verdict
+from gptlab.benchmarks.contest import (
+    PLAN_CHOICES,
+    SPEED_ONLY,
+    Command,
+    gptlab_train,
+    run_contest,
+    run_folder,
+    verdict,
+)
 from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, stand_in_file
 from gptlab.diagnosis.table import TIERS
 from gptlab.hardware.facts import Hardware
@@ -87,12 +96,27 @@ def run_memory(cases: list[Case], repeats: int, folder: Path) -> dict[str, Any]:
         contestants[f"{name} (predicted)"] = ["gptlab.diagnose", *words, "json=true"]
         contestants[name] = gptlab_train(*words)
     results = run_contest(contestants, repeats, folder)
-    rows = {name: compare(results[f"{name} (predicted)"], results[name]) for name in list(results)[1::2]}
+    rows = {
+        name: compare(results[f"{name} (predicted)"], results[name], _own_plan(folder, number))
+        for number, name in list(enumerate(results))[1::2]
+    }
     return {"contestants": rows, **judge(rows)}
 
 
-def compare(predicted: dict[str, Any], measured: dict[str, Any]) -> dict[str, Any]:
+def _own_plan(folder: Path, number: int) -> dict[str, Any]:
+    return json.loads((run_folder(folder, number) / "plan.json").read_text(encoding="utf-8"))
+
+
+def compare(predicted: dict[str, Any], measured: dict[str, Any], own_plan: dict[str, Any]) -> dict[str, Any]:
+    """At the edge of a cap, the little that two processes differ by can tip a run into another plan.
+
+    Its peak is then held against the estimate that it made for that plan, before its first step.
+    """
+    same = all(predicted[key] == own_plan[key] for key in PLAN_CHOICES)
+    if not same:
+        predicted = predicted | {"memory_bytes": own_plan["memory_bytes"]}
     return {
+        "same_plan": same,
         "peak_memory_bytes": measured["peak_memory_bytes"],
         "memory_bytes": predicted["memory_bytes"],
         "capacity_bytes": predicted["capacity_bytes"],
@@ -113,4 +137,9 @@ def judge(rows: dict[str, dict[str, Any]]) -> dict[str, Any]:
         f"The worst error in speed is {speed:.1%} (target: {SPEED_TARGET:.0%})": speed <= SPEED_TARGET,
         f"{over} of {len(rows)} runs went over their memory cap (target: none)": not over,
     }
-    return {"worst_memory_error": memory, "worst_speed_error": speed, **verdict(checks)}
+    notes = [
+        f"{name}: the run chose another plan than diagnose did, so its own estimate of memory is judged."
+        for name, row in rows.items()
+        if not row["same_plan"]
+    ]
+    return {"worst_memory_error": memory, "worst_speed_error": speed, **verdict(checks, notes)}

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from gptlab.benchmarks.contest import SPEED_ONLY
+from gptlab.benchmarks.contest import SPEED_ONLY, whole
 from gptlab.benchmarks.searching import shortest_run
 from gptlab.config.compose import TRAIN, compose
 from gptlab.data.prepare import prepare
@@ -25,7 +25,7 @@ from gptlab.training.module import LanguageModel
 def _train(words: Sequence[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         request = compose(TRAIN, [*words, f"out={folder}"])
-        return fit(launch(new_start(request), prepare(request.config.data)))
+        return whole(fit(launch(new_start(request), prepare(request.config.data))))
 
 
 def losses(runs: list[list[str]]) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from gptlab import bench
@@ -120,6 +122,7 @@ def test_a_command_can_compose_another_config(monkeypatch, tmp_path):
 @pytest.mark.parametrize("worse", [None, "memory_error", "speed_error", "memory_retries"])
 def test_the_memory_suite_fails_on_each_target_alone(worse):
     good = {
+        "same_plan": True,
         "memory_error": -0.09,
         "speed_error": 0.19,
         "memory_retries": 0,
@@ -128,6 +131,16 @@ def test_the_memory_suite_fails_on_each_target_alone(worse):
     }
     bad = good | ({worse: 2 * good[worse] or 1} if worse else {})
     assert memory.judge({"good": good, "bad": bad})["verdict"].count("MISSED") == (worse is not None)
+
+
+@pytest.mark.parametrize(("size", "error"), [(2, -0.2), (4, -0.05)])
+def test_the_memory_suite_holds_a_peak_against_the_estimate_of_the_plan_that_ran(size, error):
+    shared = {"recompute": False, "offload": False, "tokens_per_second": 1, "capacity_bytes": 200}
+    measured = {"peak_memory_bytes": 100, "tokens_per_second": 1, "memory_retries": 0}
+    diagnosed, own = (shared | {"batch_size": s, "memory_bytes": b} for s, b in ((2, 80), (size, 95)))
+    row = memory.compare(diagnosed, measured, own)
+    assert row["memory_error"] == pytest.approx(error)
+    assert ("another plan" in memory.judge({"case": row})["verdict"]) == (size != 2)
 
 
 def test_the_memory_suite_has_twenty_cases_on_any_device_and_each_tier_that_the_card_holds():
@@ -156,3 +169,12 @@ def test_the_checkpoint_suite_times_both_kinds_of_save(tmp_path, monkeypatch):
     results = read_json(tmp_path / "bench.json")
     assert [len(row["runs"]) for row in results["contestants"].values()] == [5, 5]
     assert 0 < results["compressed_bytes"] < results["bytes"]
+
+
+def test_a_signal_ends_a_suite_with_one_line_and_no_result(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(checkpoint, "MODEL", ("model.n_layer=1", "model.d_model=16"))
+    monkeypatch.setattr(
+        checkpoint._Compare, "_save", lambda self, _: self.path.touch() or signal.raise_signal(signal.SIGTERM)
+    )
+    assert bench.main(["suite=checkpoint", f"out={tmp_path}"]) == 128 + signal.SIGTERM
+    assert "has no result" in capsys.readouterr().err and not (tmp_path / "bench.json").exists()
