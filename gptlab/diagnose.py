@@ -28,6 +28,7 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     )
     # Torch and Lightning take seconds to import, which --help and a mistyped key should not wait for.
     import_lightning(training.config)
+    import gptlab.training.fit  # noqa: F401  for the memory that a run's imports take
     from gptlab.data.tokens import PreparedData
     from gptlab.diagnosis import diagnosis, table, tuning
     from gptlab.reporting.diagnosis import print_diagnosis, print_fits

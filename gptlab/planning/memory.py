@@ -142,7 +142,9 @@ def _with_gaps(shape: GPTShape, run: Execution, *, kept: int, layer: int, loss: 
     if 3 * _OWN_PAGES_BYTES <= scores < layer:
         in_heap *= 1 - scores / layer
     passing = layer * (0.5 + in_heap * (1.9 if shape.arch == "modern" else 1.0))
-    training = kept * (1 + 0.2 * in_heap) + layer * run.recompute + max(loss, passing)
+    logits = 4 * min(tokens, run.loss_chunk_tokens) * shape.padded_vocab_size
+    at_once = loss + passing if logits >= _OWN_PAGES_BYTES else max(loss, passing)  # they fill no gaps
+    training = kept * (1 + 0.2 * in_heap) + layer * (1 + 0.7 * in_heap) * run.recompute + at_once
     return int(max(training, update) + 0.7 * min(training, update))
 
 

@@ -1,6 +1,7 @@
 """The memory formulas against the tensors that the real model and optimizer keep."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from gptlab.model.loss import ChunkedLoss
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.planning import memory
 from gptlab.training.accelerate import DTYPES, accelerate
-from tests.support import corpus, make_plan
+from gptlab.units import MIB
+from tests.support import CPU, corpus, make_plan
 
 
 def _saved_bytes(plan, sequences):
@@ -73,3 +75,17 @@ def test_the_weights_and_moments_are_the_real_ones(arch, optimizer):
     states = GPTOptimizer(model.parameters(), model.matrices(), plan.optimizer).state.values()
     assert plan.memory.weights == plan.memory.gradients == sum(p.nbytes for p in model.parameters())
     assert plan.memory.optimizer == pytest.approx(sum(t.nbytes for s in states for t in s.values()), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "sequences", "context", "recompute", "peak_mib"),
+    [(100, 16, 128, False, 563), (100, 64, 256, True, 1181), (50257, 8, 128, False, 782)],
+)
+def test_a_cpus_estimate_is_near_the_peaks_that_the_memory_suite_measured(
+    vocab_size, sequences, context, recompute, peak_mib
+):
+    words = [f"{key}.batch_size={sequences}" for key in ("train", "gpu")]
+    words += ["model=gpt_nano", f"train.seq_len={context}", f"gpu.recompute={recompute}", "gpu.compile=false"]
+    machine = replace(CPU, resident_bytes=365 * MIB)
+    plan = make_plan(*words, "checkpoint.enabled=false", on=machine, data=corpus(300_000, vocab_size))
+    assert plan.memory_bytes / MIB == pytest.approx(peak_mib, rel=0.06)
