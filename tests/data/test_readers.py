@@ -108,6 +108,13 @@ def test_a_wet_file_compressed_record_by_record_is_read_to_its_end(read):
     assert read("a.warc.wet.gz", as_wet(compress=True)) == TEXTS
 
 
+@pytest.mark.parametrize("end", [b"\r\n", b"\r"])
+def test_a_wet_file_saved_with_other_line_ends_is_refused_since_its_lengths_no_longer_hold(read, end):
+    saved = as_wet().replace(b"\r\n", b"\n").replace(b"\n", end)
+    with pytest.raises(UserError, match=r"record \d: .* Download the file again"):
+        read("a.wet", saved)
+
+
 @pytest.mark.parametrize("form", TEXT_FORMS)
 def test_however_rows_were_saved_they_read_the_same(read, form):
     clean = TEXT_FORMS[form]

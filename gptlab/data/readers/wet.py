@@ -14,10 +14,12 @@ def read_wet(stream: Stream, tally: Tally) -> Iterator[Row]:
     from warcio.archiveiterator import ArchiveIterator
     from warcio.exceptions import ArchiveLoadFailed
 
-    number = 0
+    number, records = 0, ArchiveIterator(stream.file, no_record_parse=True)
     try:
-        for number, record in enumerate(ArchiveIterator(stream.file, no_record_parse=True), 1):
+        for number, record in enumerate(records, 1):
             place = f"record {number}"
+            if record.rec_type is None:
+                raise _damaged(stream, number, "it is not a WARC record")
             if record.rec_type == "response":
                 raise NotText(f"{stream.name} holds pages as they were crawled. Give the crawl's WET files.")
             if record.rec_type != "conversion":
@@ -28,9 +30,14 @@ def read_wet(stream: Stream, tally: Tally) -> Iterator[Row]:
             content = record.raw_stream.read(record.length or 0)
             if record.length is None or len(content) < record.length:
                 tally.bad_row(stream.name, place, "it is cut short", "Download the file again")
+            elif records.reader.readline(2).strip(b"\r\n"):  # warcio would drop the rest with a warning
+                raise _damaged(stream, number, "it is not as long as it says, as after saving in an editor")
             else:
                 yield Row(place, content)
     except ArchiveLoadFailed as error:
-        raise UserError(
-            f"{stream.name}, record {number + 1}: it is not a WARC record. Download the file again."
-        ) from error
+        raise _damaged(stream, number + 1, "it is not a WARC record") from error
+
+
+def _damaged(stream: Stream, number: int, cause: str) -> UserError:
+    """No later record can be found, so this one cannot be skipped."""
+    return UserError(f"{stream.name}, record {number}: {cause}. Download the file again.")
