@@ -24,6 +24,7 @@ def write_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
         if tokenizer.unk_token_id is not None:
             kinds[tokenizer.unk_token_id] = _UNKNOWN
         writer.add_tokenizer_model("llama")
+        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
         writer.add_token_scores([-float(number) for number in range(size)])
     else:
         merges = [m if isinstance(m, str) else " ".join(m) for m in spec["model"].get("merges", ())]

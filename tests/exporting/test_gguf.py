@@ -5,6 +5,8 @@ from pathlib import Path
 
 import gguf
 import pytest
+import transformers
+from tokenizers import SentencePieceBPETokenizer
 
 from gptlab.inference.loading import load_run
 from gptlab.inference.sampling import Sampling
@@ -63,6 +65,36 @@ def test_llama_cpp_tokenizes_as_gptlab_does_and_gives_the_same_greedy_text(
     path = run_export(run, "format=gguf", f"quantize={quantize}")["to"]
     # It ends in the middle of a phrase, so that what follows is no toss-up that rounding could turn.
     agree(run, path, "Zoë sees  the café.\n\nThe old sailor! A", "The cat sees. My ne", 4)
+
+
+def qwen_tokenizer(text):
+    return transformers.Qwen2Tokenizer().train_new_from_iterator([text], 330, show_progress=False)
+
+
+def sentencepiece_tokenizer(text, **options):
+    trained = SentencePieceBPETokenizer()
+    trained.train_from_iterator(text.splitlines(), 110, show_progress=False)
+    model = json.loads(trained.to_str())["model"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *[*model["vocab"]][1:]]
+    vocab = {token: number for number, token in enumerate(tokens)}
+    return transformers.LlamaTokenizer(vocab=vocab, merges=[*map(tuple, model["merges"])], **options)
+
+
+def unprefixed_tokenizer(text):
+    return sentencepiece_tokenizer(text, add_prefix_space=False)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("make", [qwen_tokenizer, sentencepiece_tokenizer, unprefixed_tokenizer])
+def test_llama_cpp_splits_text_as_other_families_tokenizers_do(
+    make, run_train, run_export, text_file, tmp_path
+):
+    make(text_file.read_text(encoding="utf-8")).save_pretrained(tmp_path / "tokenizer")
+    run = run_train(f"data.tokenizer={tmp_path / 'tokenizer'}")["run"]
+    path, ours = run_export(run, "format=gguf")["to"], load_run(RunFolder(Path(run)))
+    for text in ("It's 2024:  the old café,\n\n\tx=10! 한 🙂", "The sailor sees "):
+        ids = llama("llama-tokenize", "-m", path, "-p", text, "--no-escape", "--ids", "--log-disable")
+        assert json.loads(ids) == ours.prompt_ids(text, raw=True), text
 
 
 @needs_llama_cpp
