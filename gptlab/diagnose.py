@@ -27,7 +27,7 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
         None if config.base and not (config.data.path or config.data.hub) else data_in_view(start),
     )
     # Torch and Lightning take seconds to import, which --help and a mistyped key should not wait for.
-    import_lightning(training.config)
+    import_lightning(plugins=bool(config.callbacks or config.loggers))
     import gptlab.training.fit  # noqa: F401  for the memory that a run's imports take
     from gptlab.data.tokens import PreparedData
     from gptlab.diagnosis import diagnosis, table, tuning

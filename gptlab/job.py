@@ -57,11 +57,15 @@ def _check_verb(start: Start, *, tuning: bool) -> None:
         raise UserError("base is for fine-tuning. Use `finetune`, or init= to go on pretraining a run.")
 
 
+def _import_lightning(config: TrainConfig) -> None:
+    import_lightning(plugins=bool(config.callbacks or config.loggers))
+
+
 def _lead(start: Start, started: float, team: "Team | None" = None) -> Summary:
     data = data_in_view(start)
 
     # These take seconds to import, which --help and a mistake in the command should not wait for.
-    import_lightning(start.request.config)
+    _import_lightning(start.request.config)
     from gptlab.reporting.checklist import print_checklist
     from gptlab.reporting.live import LiveProgress
     from gptlab.training.fit import fit
@@ -87,7 +91,7 @@ def _on_rank(
     *,
     tuning: bool,
 ) -> Summary:
-    import_lightning(typed)
+    _import_lightning(typed)
     from gptlab.parallel.team import joined
     from gptlab.training.fit import assist
     from gptlab.training.launch import follow

@@ -7,20 +7,20 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from gptlab.config.schema import TrainConfig
-
 # torchmetrics imports each of these if it is installed, for metrics and plots that no run uses.
 _UNUSED = ("transformers", "matplotlib", "scipy", "torchvision", "torchaudio")
 
 
-def import_lightning(config: TrainConfig) -> None:
-    """Whatever plans a run calls this first, since a CPU's plan counts the memory that the imports take."""
-    lean = not (config.callbacks or config.loggers)  # the user's own code may want those metrics
+def import_lightning(*, plugins: bool) -> None:
+    """Whatever plans a run calls this first, since a CPU's plan counts the memory that the imports take.
+
+    `plugins` is whether the user's own code will run here, which may want the metrics that are left out.
+    """
     if "lightning" in sys.modules or not _is_own_process():
         return
     gc.disable()  # the imports make a million objects that never die, and each collection walks them all
     try:
-        if lean:
+        if not plugins:
             with suppress(ImportError, AttributeError):  # Lightning then imports it in the usual way
                 _import_lean_torchmetrics()
         importlib.import_module("lightning.pytorch")

@@ -7,10 +7,9 @@ from tests.support import ROOT, TINY
 
 CODE = """
 import gc, sys
-from gptlab.config.schema import TrainConfig
 from gptlab.startup import import_lightning
 sys.argv[0] = {program!r}
-import_lightning(TrainConfig())
+import_lightning(plugins=False)
 print("lightning" in sys.modules, "transformers" in sys.modules, "matplotlib" in sys.modules, gc.isenabled())
 """
 
