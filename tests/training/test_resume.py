@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gptlab import train
+from gptlab import finetune, train
 from gptlab.benchmarks.faults import outcome
 from gptlab.errors import GptlabError
 from gptlab.inference.loading import load_run
@@ -216,10 +216,21 @@ def test_a_second_ctrl_c_leaves_at_once_and_harms_nothing(run_train, fit_with, r
     assert same(run, run_train(*HARD)["run"])
 
 
-def test_a_run_that_the_first_release_saved_still_resumes(run, monkeypatch):
-    fixture = ROOT / "tests/fixtures/format-1"
+@pytest.mark.parametrize(
+    ("name", "verb", "words"),
+    [
+        ("format-1", train, []),
+        ("format-1-lora", finetune, []),
+        ("format-1-sharded", train, ["parallel.devices=1"]),
+        pytest.param("format-1-sharded", train, [], marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_that_the_first_release_saved_still_resumes(run, monkeypatch, name, verb, words):
+    """The fixtures are as that release wrote them, but for the paths in `run.json`, which are relative."""
+    fixture = ROOT / "tests/fixtures" / name
     monkeypatch.chdir(fixture)
-    summary = resume(shutil.copytree(fixture / "run", run))
+    assert verb.main([f"resume={shutil.copytree(fixture / 'run', run)}", *words]) == 0
+    summary = read_json(run / "summary.json")
     expected = read_json(fixture / "unbroken.json")
     assert [row["step"] for row in read_rows(run)] == [row["step"] for row in expected["rows"]]
     # Rounding differs between processors. Other batches or lost moments would differ by far more.
