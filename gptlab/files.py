@@ -10,13 +10,42 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Generic, TypeVar
 
 from gptlab.errors import UserError
 
 # An empty file that marks a folder as a run's. It is made first and exclusively, so that two commands
 # cannot take the same folder.
 RUN_MARK = ".gptlab"
+
+T = TypeVar("T")
+
+
+class Serializer(Generic[T]):
+    """The stored keys of a dataclass, spelled out, so that renaming a field changes no file.
+
+        Serializer(Entry, "step file size:size_bytes")  # the field `size_bytes` is stored as "size"
+
+    `parts` has the serializers of the fields that hold dataclasses, by their stored keys. A key that a file
+    lacks leaves its field at the default, which must therefore be what older releases did.
+    """
+
+    def __init__(self, kind: type[T], keys: str, **parts: "Serializer[Any]") -> None:
+        self._kind, self._parts = kind, parts
+        self._fields = {key.partition(":")[0]: key.rpartition(":")[2] for key in (*parts, *keys.split())}
+
+    def dump(self, value: T) -> dict[str, Any]:
+        return {key: self._convert(key, getattr(value, name), "dump") for key, name in self._fields.items()}
+
+    def load(self, stored: Mapping[str, Any]) -> T:
+        found = ((key, name) for key, name in self._fields.items() if key in stored)
+        return self._kind(**{name: self._convert(key, stored[key], "load") for key, name in found})
+
+    def _convert(self, key: str, value: Any, direction: str) -> Any:
+        if key not in self._parts or value is None:
+            return value
+        convert = getattr(self._parts[key], direction)
+        return tuple(map(convert, value)) if isinstance(value, list | tuple) else convert(value)
 
 
 class NewerFormat(UserError):

@@ -161,6 +161,7 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class FinetuningConfig:
+    task: str = option("auto", "The kind of training; auto is sft, supervised fine-tuning.")
     method: Method = option("lora", "Adapters, adapters on 4-bit weights, or all the weights.")
     prompt_field: str | None = option(None, "The field with the prompt; a,b joins two.", verbatim=True)
     answer_field: str | None = option(None, "The field with the answer.", verbatim=True)
@@ -191,6 +192,7 @@ class TrainConfig:
     resume: str | None = option(
         None, "A run's folder or URL to go on with; auto starts or continues out.", verbatim=True
     )
+    trust: bool = option(False, "On resuming, import code from the run's folder and obey its upload target.")
     init: str | None = option(
         None, "A run or a Hugging Face model to take weights, shape and tokenizer from.", verbatim=True
     )
