@@ -1,98 +1,213 @@
-"""Batches of windows over prepared tokens."""
+"""The batches of a run: each step's global batch, and the validation split."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from gptlab.data.order import MixedOrder, windows_in
+from gptlab.data.examples import ExampleBatch, Examples
+from gptlab.data.order import MixedOrder, WindowOrder, windows_in
 from gptlab.data.tokens import PreparedData
+from gptlab.model.loss import IGNORE
+
+ENDLESS = 2**50  # sequences in a run that only the clock ends
 
 
-class TrainingSteps(Dataset[Tensor]):
-    """Item N is the Nth step from sequence `first` on, (sequences, seq_len + 1), whichever process asks.
+class Batch(Protocol):
+    """What the LightningModule counts of a batch. Only the task looks further into it."""
 
-    With `starts_only` it is their offsets, for gathering from tokens that are already on the device.
-    """
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def loss_tokens(self) -> Tensor | int: ...
+    @property
+    def in_part(self) -> bool:
+        """Whether it belongs to the fixed part of the validation split, on which checkpoints compare."""
 
-    def __init__(
-        self,
-        data: PreparedData,
-        *,
-        seq_len: int,
-        step_size: int,
-        sequences: int,
-        seed: int,
-        starts_only: bool,
-        first: int = 0,
-    ) -> None:
-        self._data = data
-        sources = [(source.train_tokens, source.weight) for source in data.facts.sources]
-        self._order = MixedOrder(sources, seq_len, seed, data.facts.fingerprint)
-        self._offsets = np.arange(seq_len + 1)
-        self._step_size, self._sequences, self._starts_only = step_size, sequences, starts_only
-        self._first = first
-        self._tokens: np.ndarray | None = None
+    def to(self, device: torch.device, *, non_blocking: bool) -> "Batch": ...
+
+
+class Windows(NamedTuple):
+    inputs: Tensor  # (sequences, time)
+    targets: Tensor  # the same; IGNORE where there is no loss
+    boundary_token: int | None = None  # attention stops at it; None lets attention cross documents
+    in_part: bool = True
+
+    @property
+    def sequences(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def tokens(self) -> int:
+        return self.inputs.numel()
+
+    @property
+    def loss_tokens(self) -> Tensor:
+        return (self.targets != IGNORE).sum()
+
+    def rows(self, first: int, count: int) -> "Windows":
+        """Filled up to `count` with rows that carry no loss."""
+        inputs, targets = self.inputs[first : first + count], self.targets[first : first + count]
+        filling = (0, 0, 0, count - len(inputs))
+        return self._replace(inputs=F.pad(inputs, filling), targets=F.pad(targets, filling, value=IGNORE))
+
+    def to(self, device: torch.device, *, non_blocking: bool = False) -> "Windows":
+        inputs, targets = (tensor.to(device, non_blocking=non_blocking) for tensor in self[:2])
+        return self._replace(inputs=inputs, targets=targets)
+
+
+class Steps(Dataset[Any], ABC):
+    """Item N is the Nth global batch from sequence `first` on, whichever process asks."""
+
+    def __init__(self, *, step_size: int, sequences: int | None, first: int = 0) -> None:
+        self._step_size, self._end, self._first = step_size, sequences or ENDLESS, first
 
     def __len__(self) -> int:
-        return -((self._first - self._sequences) // self._step_size)
+        return max(0, -((self._first - self._end) // self._step_size))
 
-    def __getitem__(self, step: int) -> Tensor:
+    def __getitem__(self, step: int) -> Any:
         first = self._first + step * self._step_size
-        if first >= self._sequences:
+        if first >= self._end:
             raise IndexError(step)
-        starts = self._order.starts(first, min(self._step_size, self._sequences - first))
-        if self._starts_only:
-            return torch.from_numpy(starts)
-        if self._tokens is None:
-            self._tokens = np.asarray(self._data.train())
-        return torch.from_numpy(
-            self._tokens.take(starts[:, None] + self._offsets, mode="wrap").astype(np.int32)
-        )
+        return self.read(first, min(self._step_size, self._end - first))
+
+    @abstractmethod
+    def read(self, first: int, count: int) -> Any:
+        """Those sequences of the run. This may be in a worker."""
+
+    def on_device(self, item: Any, device: torch.device) -> Batch:
+        """The batch for what `read` gave, in the process that trains."""
+        return item
+
+
+class ExampleSteps(Steps):
+    """Each epoch visits all examples once, in its own order."""
+
+    def __init__(self, examples: Examples, *, seed: int, fingerprint: str, **span: Any) -> None:
+        super().__init__(**span)
+        self._examples, self._order = examples, WindowOrder(len(examples) + 1, 1, seed, fingerprint)
+
+    def read(self, first: int, count: int) -> ExampleBatch:
+        return self._examples.batch(self._order.starts(first, count))
+
+
+class TrainingSteps(Steps):
+    """Windows (sequences, seq_len + 1), or with `preload` their offsets into tokens on the device."""
+
+    def __init__(
+        self, data: PreparedData, *, seq_len: int, seed: int, preload: bool, boundary_token: int | None = None, **span: Any
+    ) -> None:
+        super().__init__(**span)
+        self._data, self._width, self._preload, self._boundary = data, seq_len + 1, preload, boundary_token
+        sources = [(source.train_tokens, source.weight) for source in data.facts.sources]
+        self._order = MixedOrder(sources, seq_len, seed, data.facts.fingerprint)
+        self._preloaded: Tensor | None = None
+        self._copies: torch.cuda.Stream | None = None
+
+    @cached_property
+    def _tokens(self) -> np.ndarray:
+        return np.asarray(self._data.train())
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker maps the file itself; pickling the map would copy the whole corpus.
-        return {**self.__dict__, "_tokens": None}
+        return {name: value for name, value in vars(self).items() if name != "_tokens"}
+
+    def read(self, first: int, count: int) -> Tensor:
+        starts = self._order.starts(first, count)
+        if self._preload:
+            return torch.from_numpy(starts)
+        places = starts[:, None] + np.arange(self._width)
+        return torch.from_numpy(self._tokens.take(places, mode="wrap").astype(np.int32))
+
+    def on_device(self, item: Tensor, device: torch.device) -> Windows:
+        item = self._copy_aside(item, device) if device.type == "cuda" else item.to(device)
+        windows = self._gather(item) if self._preload else item.long()
+        return Windows(windows[:, :-1], windows[:, 1:], self._boundary)
+
+    def _copy_aside(self, batch: Tensor, device: torch.device) -> Tensor:
+        """On a stream of its own, so that it overlaps the step before, which the GPU is still working on."""
+        self._copies = self._copies or torch.cuda.Stream(device)
+        with torch.cuda.stream(self._copies):
+            batch = batch.to(device, non_blocking=True)
+        (computing := torch.cuda.current_stream(device)).wait_stream(self._copies)
+        batch.record_stream(computing)
+        return batch
+
+    def _gather(self, starts: Tensor) -> Tensor:
+        if self._preloaded is None:
+            # Torch cannot index unsigned types on every device, so the bits travel as signed ones.
+            tokens = self._tokens
+            self._preloaded = torch.from_numpy(np.array(tokens).view(f"<i{tokens.itemsize}")).to(
+                starts.device
+            )
+        positions = starts[:, None] + torch.arange(self._width, device=starts.device)
+        unsigned = 2 ** (8 * self._preloaded.itemsize) - 1
+        return self._preloaded[positions % len(self._preloaded)].long() & unsigned
 
 
-class ValidationBatch(NamedTuple):
-    windows: Tensor  # (sequences, up to seq_len + 1)
-    in_part: bool
+class Validation(ABC):
+    """The held-out batches. A fixed part of `part_tokens` is always covered, and the rest while `whole` is set.
 
-
-class ValidationWindows:
-    """Windows that don't overlap and predict every token but the first once.
-
-    A fixed, evenly spread part comes first. The rest follows only while `whole` is set. Setting
-    `cancelled` ends the rest early, and then `cut_short` says that it did.
+    Setting `cancelled` ends a whole validation early, and then `cut_short` says that it did.
     """
 
-    def __init__(self, tokens: np.ndarray, *, seq_len: int, batch_size: int, part_tokens: int) -> None:
-        self.whole = self.cancelled = self.cut_short = False
-        self._tokens, self._seq_len, self._batch_size = tokens, seq_len, batch_size
+    whole, cancelled, cut_short = True, False, False
+    part_tokens: int
+    has_rest = False
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Batch]: ...
+
+    def _unless_cancelled(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            if self.whole and self.cancelled:
+                self.cut_short = True
+                return
+            yield batch
+
+
+class ValidationExamples(Validation):
+    def __init__(self, examples: Examples, batch_size: int = 16) -> None:
+        self._examples, self._batch_size, self.part_tokens = examples, batch_size, int(examples.lengths.sum())
+
+    def __iter__(self) -> Iterator[ExampleBatch]:
+        yield next(batches := self._examples.in_order(self._batch_size))
+        yield from self._unless_cancelled(batches)
+
+
+class ValidationWindows(Validation):
+    """Windows that don't overlap and predict every token but the first once. The part is evenly spread."""
+
+    def __init__(
+        self, tokens: np.ndarray, *, seq_len: int, batch_size: int, part_tokens: int, boundary_token: int | None = None
+    ) -> None:
+        self._tokens, self._seq_len, self._batch_size, self._boundary = tokens, seq_len, batch_size, boundary_token
         full = windows_in(len(tokens), seq_len)
         count = min(full, max(1, part_tokens // seq_len))
         self._part = np.arange(count) * full // max(1, count)
         self._rest = np.setdiff1d(np.arange(full), self._part)
-        self._tail = tokens[full * seq_len :]
-        self.part_tokens = count * seq_len if len(self._rest) else len(tokens)
+        self._tail, self.has_rest = tokens[full * seq_len :], len(self._rest) > 0
+        self.part_tokens = count * seq_len if self.has_rest else len(tokens)
 
-    def __iter__(self) -> Iterator[ValidationBatch]:
+    def __iter__(self) -> Iterator[Windows]:
         yield from self._batches(self._part, in_part=True)
-        for batch in self._batches(self._rest, in_part=False) if self.whole else ():
-            if self.cancelled:
-                self.cut_short = True
-                return
-            yield batch
-        tail_in_part = not len(self._rest)
-        if len(self._tail) > 1 and (self.whole or tail_in_part):
-            yield ValidationBatch(torch.from_numpy(np.array(self._tail, dtype=np.int64))[None], tail_in_part)
+        if self.whole:
+            yield from self._unless_cancelled(self._batches(self._rest, in_part=False))
+        if len(self._tail) > 1 and (self.whole or not self.has_rest) and not self.cut_short:
+            yield self._windows(self._tail[None], in_part=not self.has_rest)
 
-    def _batches(self, numbers: np.ndarray, *, in_part: bool) -> Iterator[ValidationBatch]:
+    def _batches(self, numbers: np.ndarray, *, in_part: bool) -> Iterator[Windows]:
         for first in range(0, len(numbers), self._batch_size):
             starts = numbers[first : first + self._batch_size] * self._seq_len
-            windows = self._tokens[starts[:, None] + np.arange(self._seq_len + 1)]
-            yield ValidationBatch(torch.from_numpy(np.array(windows, dtype=np.int64)), in_part)
+            yield self._windows(self._tokens[starts[:, None] + np.arange(self._seq_len + 1)], in_part=in_part)
+
+    def _windows(self, tokens: np.ndarray, *, in_part: bool) -> Windows:
+        windows = torch.from_numpy(np.array(tokens, dtype=np.int64))
+        return Windows(windows[:, :-1], windows[:, 1:], self._boundary, in_part)

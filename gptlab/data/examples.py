@@ -1,14 +1,12 @@
 """Tokenized examples on disk, and the ones of them that fit a length limit."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from gptlab.data.order import WindowOrder
 
 FORMAT_VERSION = 1
 TOKENS_FILE, INDEX_FILE, FACTS_FILE = "examples.bin", "index.bin", "examples.json"
@@ -24,35 +22,54 @@ class Tokens(NamedTuple):
     labelled: np.ndarray  # whether each token is to be predicted
 
 
-@dataclass(frozen=True)
-class ExampleBatch:
+class ExampleBatch(NamedTuple):
     examples: Sequence[Tokens]
+    in_part: bool = True  # the split is small, so every validation covers all of it
+
+    @property
+    def sequences(self) -> int:
+        return len(self.examples)
 
     @property
     def tokens(self) -> int:
         return sum(len(example.ids) for example in self.examples)
 
     @property
-    def targets(self) -> int:
+    def loss_tokens(self) -> int:
         return sum(int(example.labelled[1:].sum()) for example in self.examples)
+
+    def to(self, *_: object, **__: object) -> "ExampleBatch":
+        """Examples stay on the host until they are packed into micro-batches."""
+        return self
 
 
 class Examples:
     """Each is cut at `seq_len`. One that this leaves with nothing to predict is left out."""
 
     def __init__(self, folder: Path, index: np.ndarray, seq_len: int) -> None:
-        self._tokens = np.memmap(folder / TOKENS_FILE, dtype="<u4", mode="r")
+        self._path = folder / TOKENS_FILE
         self.index = index[index["first_label"] < seq_len]
         self.lengths = np.minimum(self.index["length"], seq_len).astype(np.int64)
         self.dropped = len(index) - len(self.index)
         self.cut = int((self.index["length"] > seq_len).sum())
+
+    @cached_property
+    def _stored(self) -> np.ndarray:
+        return np.memmap(self._path, dtype="<u4", mode="r")
+
+    def preload(self) -> None:
+        self._stored = np.array(self._stored)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker maps the file itself; pickling the map would copy all of it.
+        return {name: value for name, value in vars(self).items() if name != "_stored"}
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __getitem__(self, number: int) -> Tokens:
         start = int(self.index["start"][number])
-        stored = np.asarray(self._tokens[start : start + self.lengths[number]])
+        stored = np.asarray(self._stored[start : start + self.lengths[number]])
         return Tokens((stored % LABELLED).astype(np.int64), stored >= LABELLED)
 
     def __iter__(self) -> Iterator[Tokens]:
@@ -60,18 +77,14 @@ class Examples:
 
     def largest_id(self) -> int:
         return max(
-            int((self._tokens[at : at + 2**22] % LABELLED).max()) for at in range(0, len(self._tokens), 2**22)
+            int((self._stored[at : at + 2**22] % LABELLED).max()) for at in range(0, len(self._stored), 2**22)
         )
 
-    def in_order(self, size: int) -> Iterator[ExampleBatch]:
-        for first in range(0, len(self), size):
-            yield ExampleBatch([self[number] for number in range(first, min(len(self), first + size))])
+    def batch(self, numbers: Iterable[int]) -> ExampleBatch:
+        return ExampleBatch([self[number] for number in numbers])
 
-    def steps(self, first: int, end: int, size: int, seed: int, fingerprint: str) -> Iterator[ExampleBatch]:
-        """Examples `first` to `end` of a run. Each epoch visits all once, in its own order."""
-        order = WindowOrder(len(self) + 1, 1, seed, fingerprint)
-        for start in range(first, end, size):
-            yield ExampleBatch([self[number] for number in order.starts(start, min(size, end - start))])
+    def in_order(self, size: int) -> Iterator[ExampleBatch]:
+        return (self.batch(range(first, min(len(self), first + size))) for first in range(0, len(self), size))
 
 
 def held_out(index: np.ndarray, count: int, seed: int) -> np.ndarray:

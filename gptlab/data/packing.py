@@ -1,4 +1,4 @@
-"""Cut a step's examples into forward passes under a budget of tokens."""
+"""Cut a step's examples into micro-batches under a budget of tokens."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,15 +31,15 @@ class Pack:
 
 
 def packed(examples: Sequence[Tokens], budget: int, multiple: int = 1) -> Iterator[Pack]:
-    """Longest first, each into the first pass with room. `multiple` rounds a pass up, for few shapes."""
-    passes: list[list[Tokens]] = []
+    """Longest first, each into the first pack with room. `multiple` rounds a pack up, for few shapes."""
+    packs: list[list[Tokens]] = []
     for example in sorted(examples, key=lambda example: -len(example.ids)):
-        room = (own for own in passes if sum(len(e.ids) for e in own) + len(example.ids) <= budget)
+        room = (own for own in packs if sum(len(e.ids) for e in own) + len(example.ids) <= budget)
         if (found := next(room, None)) is None:
-            passes.append([example])
+            packs.append([example])
         else:
             found.append(example)
-    for own in passes:
+    for own in packs:
         spare = -sum(len(example.ids) for example in own) % multiple
         # Filler is examples with no label, short enough for any model's positions.
         longest = len(own[0].ids)
@@ -67,7 +67,7 @@ def dealt(examples: Sequence[Tokens], hands: int) -> list[list[Tokens]]:
 
 
 def empty_pack() -> Pack:
-    """A pass that adds nothing, for a rank that must keep in step with the others."""
+    """A micro-batch that adds nothing, for a rank that must keep in step with the others."""
     return _pack([_blank(2)], rows=1)
 
 

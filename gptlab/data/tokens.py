@@ -51,10 +51,6 @@ class DataFacts:
         return self.examples or windows_in(self.train_tokens, seq_len)
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Self:
-        return cls(**{**values, "sources": tuple(SourceFacts(**source) for source in values["sources"])})
-
-    @classmethod
     def assumed(cls, tokens: int, val_tokens: int, vocab_size: int, examples: int | None = None) -> Self:
         """For a plan with no data to read: four bytes to a token, and no more than a plan needs."""
         return cls(
@@ -96,12 +92,30 @@ class Provenance:
     dropped: int = 0
 
 
+FACTS = Serializer(
+    DataFacts,
+    "documents characters text_bytes train_tokens val_tokens val_bytes vocab_size tokenizer tokenizer_reason "
+    "end_token start_token fingerprint sources examples val_targets",
+    sources=Serializer(SourceFacts, "name train_tokens weight"),
+)
+PROVENANCE = Serializer(Provenance, "formats skipped warnings validation tokenize_seconds cut dropped")
+
+
+class TaskData(Protocol):
+    """What every task's prepared data has. Only the task looks further into it."""
+
+    @property
+    def folder(self) -> Path: ...
+    @property
+    def facts(self) -> DataFacts: ...
+
+
 def checksum(folder: Path, *, reread: bool) -> str:
     return content_digest([folder / TOKENS_FILE, folder / TOKENIZER_FILE], reread=reread)
 
 
 def describe(folder: Path, facts: DataFacts, provenance: Provenance, files_checksum: str) -> None:
-    content = {"facts": asdict(facts), "provenance": asdict(provenance), "files_checksum": files_checksum}
+    content = {"facts": FACTS.dump(facts), "provenance": PROVENANCE.dump(provenance), "files_checksum": files_checksum}
     write_json(folder / FACTS_FILE, {"format_version": FORMAT_VERSION, **content, "checksum": _hash(content)})
 
 
@@ -120,7 +134,7 @@ class PreparedData:
             folder, reread=reread
         ):
             raise ValueError(f"{folder} is not whole")
-        return cls(folder, DataFacts.from_dict(stored["facts"]), Provenance(**stored["provenance"]))
+        return cls(folder, FACTS.load(stored["facts"]), PROVENANCE.load(stored["provenance"]))
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder / TOKENIZER_FILE)

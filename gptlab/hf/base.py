@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,14 @@ def library(name: str) -> Any:
     return module
 
 
+def pretrained(kind: str, place: str | Path, **options: Any) -> Any:
+    """Every `from_pretrained`, as in `pretrained("AutoTokenizer", folder)`.
+
+    Files can name code of their own, and transformers would ask on stdin whether to run it. It is never run.
+    """
+    return getattr(library("transformers"), kind).from_pretrained(place, trust_remote_code=False, **options)
+
+
 @contextmanager
 def loading(what: str) -> Iterator[None]:
     try:
@@ -32,6 +40,11 @@ def loading(what: str) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # the libraries, the Hub's client and the network each have their own
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"Cannot load {what}: it needs code of its own, which gptlab never runs. Use one that "
+                "transformers knows."
+            ) from error
         cause = one_line(error)[:300].rstrip(".")
         raise UserError(
             f"Cannot load {what}: {cause}. Check the name or the folder, and the network; a gated model "
@@ -57,9 +70,7 @@ class Base:
             library("transformers"),
         )
         with loading(f"{key}={name}"):
-            config = transformers.AutoConfig.from_pretrained(
-                place, revision=revision, trust_remote_code=False
-            )
+            config = pretrained("AutoConfig", place, revision=revision)
         causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(
             config, "is_encoder_decoder", False
         )
@@ -74,10 +85,8 @@ class Base:
         return cls(name, place, config)
 
     @property
-    def source(self) -> dict[str, Any]:
-        """The arguments of `from_pretrained`."""
-        revision = getattr(self.config, "_commit_hash", None)
-        return {"pretrained_model_name_or_path": self.place, "revision": revision, "trust_remote_code": False}
+    def revision(self) -> str | None:
+        return getattr(self.config, "_commit_hash", None)
 
     @property
     def most_positions(self) -> int | None:
@@ -92,7 +101,7 @@ class Base:
 
     def tokenizer(self) -> Any:
         with loading(f"the tokenizer of base={self.name}"):
-            tokenizer = library("transformers").AutoTokenizer.from_pretrained(**self.source)
+            tokenizer = pretrained("AutoTokenizer", self.place, revision=self.revision)
             if len(tokenizer) < 5:  # with no files, some classes make an empty one
                 raise ValueError("it has no tokenizer files")
         return tokenizer
@@ -100,16 +109,8 @@ class Base:
     def end_tokens(self) -> list[int]:
         """Those that the model was trained to stop at."""
         configs = [self.config.get_text_config()]
-        try:
-            arguments = dict(self.source)
-            place = arguments.pop("pretrained_model_name_or_path")
-            configs.append(
-                library("transformers").GenerationConfig.from_pretrained(
-                    place, revision=arguments["revision"]
-                )
-            )
-        except OSError:
-            pass  # many models have none
+        with suppress(OSError):  # many models have none
+            configs.append(pretrained("GenerationConfig", self.place, revision=self.revision))
         listed = (getattr(config, "eos_token_id", None) for config in configs)
         return [
             token for ids in listed if ids is not None for token in (ids if isinstance(ids, list) else [ids])

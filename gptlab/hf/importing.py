@@ -17,7 +17,7 @@ from gptlab.hf.base import Base
 from gptlab.hf.native import native_weights
 from gptlab.hf.weights import load_weights
 from gptlab.model.shape import GPTShape
-from gptlab.runs import checkpoint_file
+from gptlab.runs.checkpoints import FORMAT_VERSION, write_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex, Entry
 
@@ -68,21 +68,12 @@ def import_model(name: str) -> Path:
     """The folder, in the cache."""
     base = Base.open(name, key="init")
     shape = native_shape(base)
-    identity = f"{base.place} {base.source['revision']} {base.digest()} {shape}"
-    folder = cache_folder("imported") / hashlib.sha256(identity.encode()).hexdigest()[:24]
-    try:
-        with locked(folder):
-            if not folder.exists():
-                log.info("Importing %s", name)
-                with workplace(folder) as partial:
-                    _write(RunFolder(partial), base, shape)
-                    partial.rename(folder)
-    except OSError as error:
-        raise cache_error(error) from error
-    return folder
+    key = cache_key(f"{base.place} {base.revision} {base.digest()} {shape}")
+    return build_once("imported", key, lambda folder: _write(RunFolder(folder), base, shape))[0]
 
 
 def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
+    log.info("Importing %s", base.name)
     tokenizer = _native_tokenizer(base.tokenizer())
     if tokenizer.vocab_size > shape.vocab_size:
         raise UserError(
@@ -90,33 +81,19 @@ def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
         )
     shape = replace(shape, vocab_size=tokenizer.vocab_size)  # some models pad theirs
     weights = native_weights(shape, load_weights(base, "full", torch.float32, "cpu"))
-    own = {
-        "format_version": checkpoint_file.FORMAT_VERSION,
-        "shape": asdict(shape),
-        "start_token": tokenizer.eos_id,
-    }
-    index = CheckpointIndex(run.checkpoints)
+    own = {"format_version": FORMAT_VERSION, "shape": SHAPE.dump(shape), "start_token": tokenizer.eos_id}
     checkpoint = {"gptlab": own, "state_dict": {f"model.{name}": tensor for name, tensor in weights.items()}}
-    index.add(
-        Entry(
-            0, index.path_for(0).name, sha256=checkpoint_file.write_checkpoint(checkpoint, index.path_for(0))
-        ),
-        keep=1,
-    )
+    path = (index := CheckpointIndex(run.checkpoints)).path_for(0)
+    index.add(Entry(0, path.name, sha256=write_checkpoint(checkpoint, path)), keep=1)
     tokenizer.save(run.vocabulary)
     config: dict[str, Any] = asdict(TrainConfig())
-    config["model"] |= {key: value for key, value in asdict(shape).items() if key in config["model"]}
+    config["model"] |= {key: value for key, value in SHAPE.dump(shape).items() if key in config["model"]}
     config["train"]["seq_len"], config["data"]["tokenizer"] = (
         shape.context,
         "char" if tokenizer.kind == "char" else base.name,
     )
-    origin = {
-        "id": run.path.stem,
-        "requested": config,
-        "settled": config,
-        "data": {"vocab_size": shape.vocab_size},
-    }
-    run.describe(config=config, plan={}, origin=origin)
+    facts = DataFacts.assumed(0, 0, shape.vocab_size)
+    RunRecord(id=run.path.stem, requested=config, settled=config, data=facts).save(run.path, None)
 
 
 def _native_tokenizer(stock: Any) -> Tokenizer:

@@ -34,7 +34,7 @@ _MODERN_NAMES = {
 
 
 def stock_model(shape: GPTShape, weights: Mapping[str, Tensor], end_token: int) -> Any:
-    model = library("transformers").AutoModelForCausalLM.from_config(_config(shape, end_token))
+    model = library("transformers").AutoModelForCausalLM.from_config(_config(shape, end_token), trust_remote_code=False)
     model.base_model.load_state_dict(
         _gpt2_weights(shape, weights) if shape.arch == "gpt2" else _modern_weights(shape, weights)
     )

@@ -1,19 +1,36 @@
-"""`gptlab.load`: a trained run in Python."""
+"""A trained run, without Lightning: load it, generate from it and evaluate it. `gptlab.load` gives a `Model`."""
 
-import os
-from collections.abc import Sequence
-from typing import Any, Literal
-
-from gptlab.config.options import parse
-from gptlab.config.schema import DataConfig, GenerateConfig, GpuConfig
-from gptlab.hardware.detect import choose_device
-from gptlab.inference import evaluation
-from gptlab.inference.loading import load_run
-from gptlab.inference.models import AnyModel
-from gptlab.inference.sampling import Completion, OnText, Sampling
-from gptlab.runs.folder import RunFolder
-
+MICRO_BATCH_TOKENS = 4096
 BATCH_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float  # nats for each token that is predicted
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+
+
+def load_run(run: RunFolder, which: Which = "latest", device: str = "cpu") -> TextModel:
+    task = task_for(run.record().config)
+    return task.load(run, load_checkpoint(CheckpointIndex(run.checkpoints), which)[1], device)
+
+
+@torch.no_grad()
+def evaluate(
+    run: RunFolder, model: TextModel, other: EvaluateConfig | None = None, micro_batch_size: int | None = None
+) -> Score:
+    """`other` names data to score whole, in place of the validation split."""
+    config, total, tokens = run.record().config, 0.0, 0
+    task, size = task_for(config), micro_batch_size or max(1, MICRO_BATCH_TOKENS // int(config.train.seq_len))
+    with task.held_out(run, model, other, size) as (batches, bytes_per_token):
+        for batch in batches:
+            micro_batches = task.micro_batches(model.model, batch.to(model.model.output_weight.device), size)
+            total += sum(float(task.loss(model.model, own, 0.0)) for own in micro_batches)
+            tokens += int(batch.loss_tokens)
+    loss = total / tokens
+    return Score(loss, math.exp(min(loss, 700)), loss / math.log(2) / max(1e-9, bytes_per_token), tokens)
 
 
 def sampling_of(config: GenerateConfig) -> Sampling:
@@ -22,7 +39,7 @@ def sampling_of(config: GenerateConfig) -> Sampling:
 
 
 def complete_all(
-    model: AnyModel,
+    model: TextModel,
     prompts: Sequence[str],
     sampling: Sampling,
     *,
@@ -30,7 +47,7 @@ def complete_all(
     batch_size: int = BATCH_SIZE,
     on_text: OnText | None = None,
 ) -> list[Completion]:
-    ids = [model.prompt_ids(prompt, raw=raw) for prompt in prompts]
+    ids = [model.prompter.prompt_ids(prompt, raw=raw) for prompt in prompts]
     batches = (
         model.continue_all(ids[first : first + batch_size], sampling, on_text, first)
         for first in range(0, len(ids), batch_size)
@@ -59,7 +76,7 @@ class Model:
         texts = [own.text for own in complete_all(self._model, prompts, sampling, raw=config.raw)]
         return texts[0] if isinstance(prompt, str) else texts
 
-    def evaluate(self, path: str | os.PathLike[str] | None = None, **data_keys: Any) -> evaluation.Score:
+    def evaluate(self, path: str | os.PathLike[str] | None = None, **data_keys: Any) -> Score:
         """On all of `path`, or else on the run's validation split."""
         other = None if path is None else parse(DataConfig, {**data_keys, "path": os.fspath(path)}, "data.")
-        return evaluation.evaluate(self.run, self._model, other)
+        return evaluate(self.run, self._model, other and EvaluateConfig(data=other))

@@ -4,7 +4,8 @@
 rotary positions and SwiGLU. `gpt2` has LayerNorm, learned positions, GELU and biases.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from gptlab.model.causal_lm import CausalLM, Decoder
+from gptlab.model.kv_cache import CachedGPT, rotate
+from gptlab.model.loss import ChunkedLoss
 from gptlab.model.shape import GPTShape
 
 INIT_STD = 0.02
@@ -20,12 +24,6 @@ INIT_STD = 0.02
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None = None) -> Tensor:
     grouped, causal = q.size(1) != k.size(1), mask is None
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=grouped)
-
-
-def rotate(x: Tensor, rotary: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """Turn each pair (i, i + head_dim / 2) of a head by its position's angle."""
-    cos, signed_sin = rotary  # (time, 1, head_dim)
-    return x * cos + x.roll(x.size(-1) // 2, dims=-1) * signed_sin
 
 
 class Norm(nn.Module):
@@ -102,13 +100,12 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
-class GPT(nn.Module):
+class GPT(CausalLM):
     rotary: Tensor | None
 
     def __init__(self, shape: GPTShape) -> None:
         super().__init__()
-        self.shape = shape
-        self.recompute = False  # keep only each block's input, and run the block again for its gradients
+        self.spec, self.loss, self.gradient_checkpointing = shape, ChunkedLoss(shape.vocab_size), False
         modern = shape.arch == "modern"
         self.embedding = nn.Embedding(shape.padded_vocab_size, shape.d_model)
         self.head = None if shape.tied else nn.Linear(shape.d_model, shape.padded_vocab_size, bias=False)
@@ -127,61 +124,79 @@ class GPT(nn.Module):
                 parameter.zero_()
             elif parameter.ndim == 2:
                 parameter.normal_(std=INIT_STD)
-        self.embedding.weight[self.shape.vocab_size :] = self.output_weight[self.shape.vocab_size :] = 0
+        self.embedding.weight[self.spec.vocab_size :] = self.output_weight[self.spec.vocab_size :] = 0
         # With tied embeddings, a stack of identities would predict each token to repeat itself: a first
         # loss of 20 at width 1,024. Alternating signs in the last gain cancel that.
         self.norm.weight[1::2] = -1
 
-    def forward(self, ids: Tensor, borders: Tensor | None = None, stream: Tensor | None = None) -> Tensor:
-        """Hidden states (batch, time, width) for ids (batch, time). The loss or `logits` takes them on.
-
-        Where `borders` (batch, time) is true a document starts, and it is computed as if it stood alone.
-        A pipeline's later stages give the `stream` that the stage before has made of the same ids.
-        """
+    def forward(
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        *,
+        lengths: tuple[int, ...] | None = None,
+        keep: Tensor | None = None,
+        hidden: Tensor | None = None,
+    ) -> Tensor:
+        """A pipeline's later stages give the `hidden` states that the stage before made of the same ids."""
         end = ids.size(1)
-        if end > self.shape.context:
-            raise ValueError(f"{end} tokens exceed the model's context of {self.shape.context}")
+        if end > self.spec.context:
+            raise ValueError(f"{end} tokens exceed the model's context of {self.spec.context}")
         places, mask = torch.arange(end, device=ids.device), None
-        if borders is not None:
-            first = (places * borders).cummax(dim=1).values  # of each token's document
+        if positions is not None:
+            first = places - positions  # of each token's document
             mask = (first[:, None, :, None] <= places) & (places <= places[:, None])  # (batch, 1, query, key)
-            places = places - first  # rotary positions are relative, so only learned ones need this
-        x = self._embed(ids, places) if stream is None else stream
+            places = positions  # rotary positions are relative, so only learned ones need this
+        x = self._embed(ids, places) if hidden is None else hidden
         rotary = None if self.rotary is None else self.rotary[:, :end].to(x.dtype)
         for block in self.blocks:
-            if self.recompute and torch.is_grad_enabled():
-                random = self.shape.dropout > 0
+            if self.gradient_checkpointing and torch.is_grad_enabled():
+                random = self.spec.dropout > 0
                 x = checkpoint(block, x, rotary, mask, use_reentrant=False, preserve_rng_state=random)
             else:
                 x = block(x, rotary, mask)
-        return self.norm(x)
+        return self.norm(x) if keep is None else self.norm(x).flatten(0, 1)[keep]
 
     def _embed(self, ids: Tensor, places: Tensor) -> Tensor:
         x = self.embedding(ids)
         if self.positions is not None:
             x = x + self.positions(places)
-        return self.dropout(x.to(_stream_dtype(x)))
+        return self.dropout(x.to(_residual_dtype(x)))
 
     @property
     def output_weight(self) -> Tensor:
         return (self.head or self.embedding).weight
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Scores of the real vocabulary, without its padding."""
-        return F.linear(hidden, self.output_weight[: self.shape.vocab_size])
+    def load_weights(self, state_dict: Mapping[str, Tensor]) -> None:
+        weights = {name.removeprefix("model."): tensor for name, tensor in state_dict.items()}
+        if self.positions is not None:  # a new run may have a shorter context
+            weights["positions.weight"] = weights["positions.weight"][: self.spec.context]
+        self.load_state_dict(weights)
+
+    @contextmanager
+    def decoding(self, rows: int, most_tokens: int) -> Iterator[Decoder]:
+        with torch.inference_mode():
+            yield CachedGPT(self, rows, most_tokens)
 
     def matrices(self) -> dict[nn.Parameter, list[int]]:
-        """The blocks' weight matrices, each with the heights of the separate maps that are fused in it."""
         found: dict = {}
         for module in self.modules():
             if isinstance(module, Attention | MLP):
                 fused = module.qkv if isinstance(module, Attention) else module.up
                 found[fused.weight] = module.widths
-                found[module.out.weight] = [self.shape.d_model]
+                found[module.out.weight] = [self.spec.d_model]
         return found
 
 
-def _stream_dtype(x: Tensor) -> torch.dtype:
+def document_positions(ids: Tensor, boundary_token: int | None) -> Tensor | None:
+    """The end-of-text token opens the next document, as it does in an empty prompt."""
+    if boundary_token is None:
+        return None
+    places = torch.arange(ids.size(1), device=ids.device)
+    return places - (places * (ids == boundary_token)).cummax(dim=1).values
+
+
+def _residual_dtype(x: Tensor) -> torch.dtype:
     """Under bf16 autocast the residual stream is bf16 too, for half the traffic. fp16 could overflow."""
     kind = x.device.type
     bf16 = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16

@@ -51,7 +51,7 @@ def score_chunk(
 class ChunkedLoss:
     """The loss summed over all targets, in fp32, from hidden states and the output layer's weight."""
 
-    def __init__(self, vocab_size: int, chunk_tokens: int) -> None:
+    def __init__(self, vocab_size: int, chunk_tokens: int = 512) -> None:
         self.vocab_size = vocab_size
         self.chunk_tokens = chunk_tokens
         self.score_chunk = score_chunk  # replaced by its compiled form where that pays

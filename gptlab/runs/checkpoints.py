@@ -1,22 +1,117 @@
-"""Load a run's latest or best checkpoint, or the one before if that is damaged."""
+"""Checkpoints on disk: written whole or not at all, verified and migrated, and read without running code."""
 
-import logging
-from contextlib import suppress
-from dataclasses import replace
-from itertools import pairwise
-from typing import Any, Literal
+import hashlib
+import io
+import threading
+import zipfile
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
 
 from gptlab.errors import UserError
-from gptlab.files import file_sha256, remove_folder
-from gptlab.runs.checkpoint_file import DamagedCheckpoint, read_checkpoint
-from gptlab.runs.index import CheckpointIndex, Entry, by_preference
-from gptlab.runs.manifest import checksummed_file, is_sharded
+from gptlab.files import atomic_write, check_version, file_sha256, zstd_module
 
 log = logging.getLogger(__name__)
 
+FORMAT_VERSION = 2
+# Where Lightning keeps the state of the DataModule, and of gptlab's own callbacks.
+DATA_KEY = "LanguageDataModule"
+METRICS_KEY, EARLY_STOPPING_KEY, SAMPLES_KEY = CALLBACK_KEYS = "gptlab.metrics", "gptlab.early_stopping", "gptlab.samples"
+Which = Literal["latest", "best"]
+COMPRESSED_SUFFIX = ".zst"
+_BLOCK_BYTES = 2**24
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {path} is {cause}. Restore it from a copy, or use another run.")
+        self.cause = cause
+
+
+class _Hashing(io.RawIOBase):
+    def __init__(self, file: BinaryIO, cancelled: threading.Event | None) -> None:
+        self._file, self._cancelled, self.hash = file, cancelled, hashlib.sha256()
+        self.error: OSError | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        view = memoryview(content).cast("B")
+        try:
+            for start in range(0, len(view), _BLOCK_BYTES):
+                if self._cancelled and self._cancelled.is_set():
+                    raise InterruptedError("the save was cancelled")
+                self.hash.update(view[start : start + _BLOCK_BYTES])
+                self._file.write(view[start : start + _BLOCK_BYTES])
+        except OSError as error:
+            self.error = self.error or error
+            raise
+        return len(view)
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path, cancelled: threading.Event | None = None) -> str:
+    """Returns the file's SHA-256. Any failure of the disk is an OSError."""
+    path.parent.mkdir(exist_ok=True)
+    with atomic_write(path) as file:
+        sink: Any = _Hashing(file, cancelled)
+        try:
+            with _compressing(sink) if path.suffix == COMPRESSED_SUFFIX else nullcontext(sink) as stream:
+                torch.save(checkpoint, stream)
+        except RuntimeError as error:  # torch hides the disk's error behind one of its own
+            raise sink.error or error from None
+    return sink.hash.hexdigest()
+
+
+def _compressing(sink: Any) -> Any:
+    zstd = zstd_module()
+    # Weights are close to noise, so a higher level takes far longer and saves no more.
+    options = {zstd.CompressionParameter.compression_level: 1, zstd.CompressionParameter.checksum_flag: 1}
+    return zstd.ZstdFile(sink, "wb", options=options)
+
+
+def read_checkpoint(path: Path, sha256: str | None = None) -> dict[str, Any]:
+    """With no `sha256`, the checksums inside the file are checked. An uncompressed file is mapped."""
+    if not path.is_file():
+        raise DamagedCheckpoint(path, "missing")
+    try:
+        if sha256 and file_sha256(path) != sha256:
+            raise DamagedCheckpoint(path, "damaged: its checksum is wrong")
+        source: Any = path
+        if path.suffix == COMPRESSED_SUFFIX:
+            with zstd_module().open(path) as file:
+                source = io.BytesIO(file.read())
+        elif not sha256:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise DamagedCheckpoint(path, "damaged: its checksum is wrong")
+        checkpoint = torch.load(source, map_location="cpu", weights_only=True, mmap=source is path)
+    except (DamagedCheckpoint, MemoryError):
+        raise
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Correct its rights.") from error
+    except Exception as error:  # broken bytes can make zip, zstd and the unpickler raise nearly anything
+        raise DamagedCheckpoint(path, "damaged") from error
+    return migrate(checkpoint, path)
+
+
+def migrate(checkpoint: Any, path: Path) -> dict[str, Any]:
+    """In place, to today's format."""
+    check_version(checkpoint.get("gptlab") if isinstance(checkpoint, dict) else None, FORMAT_VERSION, path)
+    own = checkpoint["gptlab"]
+    if own["format_version"] == 1 and (progress := own.get("progress")):
+        # It kept everyone's state in `progress`, from which each now takes its own keys. Its `loops` count
+        # from the last resume, and the module sets those right as it loads any checkpoint.
+        checkpoint[DATA_KEY] = {"steps": progress["step"], "sequences": progress["sequences"]}
+        checkpoint["callbacks"] = checkpoint.get("callbacks", {}) | dict.fromkeys(CALLBACK_KEYS, progress)
+    own["format_version"] = FORMAT_VERSION
+    return checkpoint
+
 
 def load_checkpoint(
-    index: CheckpointIndex, which: Literal["latest", "best"] = "latest"
+    index: CheckpointIndex, which: Which = "latest"
 ) -> tuple[Entry, dict[str, Any]]:
     candidates = by_preference(index.entries)
     if not candidates:

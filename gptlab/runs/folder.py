@@ -21,14 +21,16 @@ FORMAT_VERSION = 1
 LOCK_SECONDS = 1.0  # a process that was just killed may take a moment to go
 
 _LOCK = ".lock"
+_FIGURES = ("steps", "tokens", "val_loss", "val_bits_per_byte", "tokens_per_second", "mfu", "wall_seconds")
 _OUR_NAMES = {
     RUN_MARK,
     *("run.json", "config.yaml", "plan.json", "metrics.jsonl", "summary.json", "vocabulary.json"),
     *("checkpoints", "tensorboard", "sweep.csv", "multirun.yaml", "bench.json", "report.html"),
+    *("samples.jsonl", "profile.trace.json", _LOCK),
 }
 
 
-def check_out(out: str | None) -> None:
+def check_out(out: str | None, also_written: Collection[str] = ()) -> None:
     """Refuse a folder that cannot be claimed, before time is spent on anything else."""
     path = user_path(out or "outputs")
     try:
@@ -37,10 +39,16 @@ def check_out(out: str | None) -> None:
             raise UserError(f"Cannot make {path}: {nearest} is a file. Give another folder as out.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"Cannot write to {nearest}: permission denied. Give another folder as out.")
-        if out and nearest == path and (taken := _OUR_NAMES & {child.name for child in path.iterdir()}):
-            raise _taken(path, max(taken))
+        if out and nearest == path and (taken := _in_the_way(path, [*_OUR_NAMES, *also_written])):
+            raise _taken(path, taken)
     except OSError as error:
         raise _unwritable(path, error) from error
+
+
+def _in_the_way(folder: Path, names: Collection[str]) -> str | None:
+    """By asking for each, since some file systems take `Model` for `model`. A broken link counts too."""
+    found = [name for name in names if os.path.lexists(folder / name)]
+    return RUN_MARK if RUN_MARK in found else max(found, default=None)
 
 
 def claim_out(out: str | None) -> Path:
@@ -92,15 +100,14 @@ class RunFolder:
             near += [parent / "run.json" for parent in path.parents[:2] if (parent / "run.json").is_file()]
             remedy = f"Try {key}={near[-1].parent}." if near else "Give the folder that `train` printed."
             raise UserError(f"{key}={run} {'holds no run' if path.exists() else 'does not exist'}. {remedy}")
-        folder.record()
         return folder
 
     @property
     def has_begun(self) -> bool:
         return (self.path / "run.json").is_file()
 
-    def record(self) -> dict[str, Any]:
-        return read_versioned(self.path / "run.json", FORMAT_VERSION)
+    def record(self) -> RunRecord:
+        return RunRecord.read(self.path)
 
     @contextmanager
     def locked(self) -> Iterator[Self]:
@@ -163,30 +170,29 @@ class RunFolder:
     def summary(self) -> Path:
         return self.path / "summary.json"
 
-    def describe(self, *, config: dict[str, Any], plan: dict[str, Any], origin: dict[str, Any]) -> None:
-        """`origin` is all that resuming needs to know. It is written last, and makes the folder a run."""
-        write_text(
-            self.path / "config.yaml", yaml.safe_dump(redact(config), sort_keys=False, allow_unicode=True)
-        )
-        write_json(self.path / "plan.json", plan)
-        write_json(
-            self.path / "run.json",
-            redact({**origin, "format_version": FORMAT_VERSION, "gptlab": __version__}),
-        )
+    def stored_summary(self) -> dict[str, Any]:
+        """Empty if there is none, or if it is damaged."""
+        with suppress(UserError):
+            return read_versioned(self.summary, FORMAT_VERSION)
+        return {}
 
     def finished_summary(self) -> dict[str, Any] | None:
-        with suppress(UserError):
-            if (summary := read_versioned(self.summary, FORMAT_VERSION))["status"] == "finished":
-                return summary | {"run": str(self.path)}
-        return None
+        summary = self.stored_summary()
+        whole = all(isinstance(summary.get(key), int | float) for key in _FIGURES) and "time_split" in summary
+        return summary | {"run": str(self.path)} if whole and summary.get("status") == "finished" else None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.summary, {"format_version": FORMAT_VERSION, **summary})
 
 
 def _taken(path: Path, evidence: str) -> UserError:
+    if evidence != RUN_MARK:
+        return UserError(
+            f"out={path} already holds {evidence}, which this run would write, and nothing is ever "
+            f"overwritten. Give another folder as out, such as {path / 'run'}."
+        )
     return UserError(
-        f"out={path} already holds a run ({evidence} is there), and a run is never overwritten. "
+        f"out={path} already holds a run, and a run is never overwritten. "
         "Give another folder as out, or add resume=auto to go on with it."
     )
 

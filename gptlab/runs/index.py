@@ -1,5 +1,6 @@
-"""Which checkpoints a run has, and which to keep. Nothing here imports torch."""
+"""Which checkpoints a run has, their files, and which to keep. Nothing here imports torch."""
 
+import json
 import logging
 import re
 from collections.abc import Iterable, Sequence
@@ -10,13 +11,15 @@ from typing import Any
 
 from gptlab.errors import UserError
 from gptlab.files import NewerFormat, read_versioned, remove_path, write_json
-from gptlab.runs.manifest import SUFFIX
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 INDEX_FILE = "index.json"
 FILE_NAME = re.compile(r"step-(\d+)\.(?:ckpt|ckpt\.zst|shards)")
+# A sharded checkpoint is a folder, whose manifest has each file's checksum.
+SUFFIX, MANIFEST, MANIFEST_VERSION = ".shards", "manifest.json", 1
+_SHARD_NAME = re.compile(r"__\d+_\d+\.distcp|\.metadata|rest\.ckpt")
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,11 @@ class Entry:
     suspect: bool = False  # training went wrong at or just after it
 
 
+ENTRY = Serializer(Entry, "step file val_loss train_loss sha256 suspect")
+
+
 def entries_in(stored: Any) -> list[Entry]:
-    entries = [Entry(**entry) for entry in stored["checkpoints"]]
+    entries = [ENTRY.load(entry) for entry in stored["checkpoints"]]
     if not all(FILE_NAME.fullmatch(entry.file) for entry in entries):  # an index can come from elsewhere
         raise ValueError("it names a file that is no checkpoint")
     return entries
@@ -43,7 +49,7 @@ def describe(entries: Sequence[Entry]) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "latest": latest and latest.file,
         "best": best and best.file,
-        "checkpoints": [asdict(entry) for entry in entries],
+        "checkpoints": [ENTRY.dump(entry) for entry in entries],
     }
 
 
@@ -116,3 +122,27 @@ class CheckpointIndex:
     def _on_disk(self) -> list[Entry]:
         names = (FILE_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted((Entry(int(name[1]), name[0]) for name in names if name), key=lambda entry: entry.step)
+
+
+def is_sharded(name: str | Path) -> bool:
+    return str(name).endswith(SUFFIX)
+
+
+def checksummed_file(path: Path) -> Path:
+    """The file whose SHA-256 the index keeps for a checkpoint."""
+    return path / MANIFEST if is_sharded(path) else path
+
+
+def listed_files(manifest: bytes) -> dict[str, str]:
+    """Each file's name with its SHA-256."""
+    files = json.loads(manifest)["files"]
+    if not all(map(_SHARD_NAME.fullmatch, files)):  # a manifest can come from elsewhere
+        raise ValueError("the manifest names a file that is no part of a checkpoint")
+    return files
+
+
+def files_of(path: Path) -> list[Path]:
+    """Of any checkpoint, with a manifest last."""
+    if not is_sharded(path):
+        return [path]
+    return [path / name for name in (*listed_files((path / MANIFEST).read_bytes()), MANIFEST)]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gptlab.files import file_sha256, read_versioned, remove_folder, sync_folder, write_json
 from gptlab.runs.checkpoint_file import DamagedCheckpoint, read_checkpoint, write_checkpoint
-from gptlab.runs.manifest import FORMAT_VERSION, MANIFEST, listed_files
+from gptlab.runs.index import MANIFEST_VERSION, MANIFEST, listed_files
 
 _REST = "rest.ckpt"
 _PIECE = re.compile(r"(.*)\.parts\.(\d+)(\.\w+)")
@@ -100,7 +100,7 @@ def write_shards(tensors: dict[str, Tensor], rest: dict[str, Any], path: Path, g
             return None
         files[".metadata"] = file_sha256(unfinished / ".metadata")
         files[_REST] = write_checkpoint(rest, unfinished / _REST)
-        write_json(unfinished / MANIFEST, {"format_version": FORMAT_VERSION, "files": files})
+        write_json(unfinished / MANIFEST, {"format_version": MANIFEST_VERSION, "files": files})
         remove_folder(path)  # the same step's, from an attempt that could not be listed
         unfinished.rename(path)
         sync_folder(path.parent)
@@ -119,7 +119,7 @@ def read_shards(path: Path, sha256: str | None) -> dict[str, Any]:
         files = listed_files((path / MANIFEST).read_bytes())
         if any(file_sha256(path / name) != digest for name, digest in files.items()):
             raise DamagedCheckpoint(path, "damaged: a shard's checksum is wrong")
-        read_versioned(path / MANIFEST, FORMAT_VERSION)
+        read_versioned(path / MANIFEST, MANIFEST_VERSION)
         reader = _Reader(path)
         stored = reader.read_metadata().state_dict_metadata
     except FileNotFoundError as error:

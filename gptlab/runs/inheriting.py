@@ -14,41 +14,26 @@ from gptlab.urls import redact
 log = logging.getLogger(__name__)
 
 LENGTH_KEYS = ("train.max_steps", "train.epochs", "train.max_time")
-_SHAPE_KEYS = tuple(
-    f"model.{key}"
-    for key in (
-        "arch",
-        "n_layer",
-        "d_model",
-        "n_head",
-        "n_kv_head",
-        "d_mlp",
-        "qk_norm",
-        "d_head",
-        "tied",
-        "norm_eps",
-        "rope_theta",
-    )
-)
+_SHAPE_KEYS = tuple(key for key, _ in keys(ModelConfig, "model.") if key != "model.dropout")
 _TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
 # The saved weights, the saved moments or the order of the batches would not suit another value.
 _FIXED_KEYS = (
-    *(*_SHAPE_KEYS, *_TOKENIZER_KEYS, "train.seq_len", "train.batch_size", "train.seed", "optim.name"),
-    *("base", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
+    *(*_SHAPE_KEYS, *_TOKENIZER_KEYS, "train.seq_len", "train.batch_size", "train.seed", "optim.name", "optim._target_"),
+    *("base", "finetune.task", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
 )
-COMMAND_KEYS = ("out", "resume", "json", "report", "train.profile")  # of one command, not of the run
+COMMAND_KEYS = ("out", "resume", "trust", "json", "report", "train.profile")  # of one command, not of the run
 
 
 def resumed_requests(
-    request: Request[TrainConfig], record: dict[str, Any], name: str
+    request: Request[TrainConfig], record: RunRecord, name: str
 ) -> tuple[Request[TrainConfig], Request[TrainConfig]]:
     """What is now asked for, and the same with every choice of the run's first plan held fixed."""
-    stored = flatten(asdict(TrainConfig())) | flatten(record["requested"])
+    stored = flatten(asdict(TrainConfig())) | flatten(record.requested)
     settled, new = (
-        stored | flatten(record["settled"]) | _tokenizer_of(record),
+        stored | flatten(record.settled) | _tokenizer_of(record),
         flatten(asdict(request.config)),
     )
-    changes = {key: new[key] for key in _keys_given(request, record) if redact(new[key]) != stored.get(key)}
+    changes = {key: new[key] for key in _keys_given(request, record.overrides) if redact(new[key]) != stored.get(key)}
     changes |= _new_layout(request, new)
     if any(new[key] not in (None, settled[key]) for key in changes.keys() & LENGTH_KEYS):
         # Or a limit that is used up would end the extension at once.
@@ -81,7 +66,7 @@ def resumed_requests(
     replaced = {key_name(word) for word in request.overrides}
     earlier = [
         word
-        for word in record["overrides"]
+        for word in record.overrides
         if key_name(word) not in {*replaced, *COMMAND_KEYS}
         and not (word.startswith("gpu.") and "gpu" in replaced)
     ]
@@ -101,18 +86,18 @@ def _new_layout(request: Request[TrainConfig], new: dict[str, Any]) -> dict[str,
 
 
 def initialised_request(
-    request: Request[TrainConfig], record: dict[str, Any], name: str
+    request: Request[TrainConfig], record: RunRecord, name: str
 ) -> Request[TrainConfig]:
     """The request with the shape of the run whose weights it starts from."""
     defaults = flatten(asdict(TrainConfig()))
     source, new = (
-        defaults | flatten(record["settled"]) | _tokenizer_of(record),
+        defaults | flatten(record.settled) | _tokenizer_of(record),
         flatten(asdict(request.config)),
     )
     asked = {
-        key: new[key] for key in _keys_given(request, {"overrides": ()}) & {*_SHAPE_KEYS, *_TOKENIZER_KEYS}
+        key: new[key] for key in _keys_given(request, ()) & {*_SHAPE_KEYS, *_TOKENIZER_KEYS}
     }
-    original = defaults | flatten(record["requested"])
+    original = defaults | flatten(record.requested)
     clashes = {key for key, value in asked.items() if value not in ("auto", source[key], original[key])}
     context = source["train.seq_len"]
     if source["model.arch"] == "gpt2" and new["train.seq_len"] != "auto" and new["train.seq_len"] > context:
@@ -124,13 +109,13 @@ def initialised_request(
     return replace(request, config=parse(TrainConfig, unflatten(new | taken)))
 
 
-def _tokenizer_of(record: dict[str, Any]) -> dict[str, Any]:
-    return {"data.vocab_size": record["data"]["vocab_size"]}
+def _tokenizer_of(record: RunRecord) -> dict[str, Any]:
+    return {"data.vocab_size": record.data.vocab_size}
 
 
-def _keys_given(request: Request[TrainConfig], record: dict[str, Any]) -> set[str]:
+def _keys_given(request: Request[TrainConfig], overrides: Sequence[str]) -> set[str]:
     """Directly or through a file. A file that is named again does not undo the keys given beside it."""
-    named, earlier = {key_name(w) for w in request.overrides}, {key_name(w) for w in record["overrides"]}
+    named, earlier = {key_name(w) for w in request.overrides}, {key_name(w) for w in overrides}
     new, plain = flatten(asdict(request.config)), flatten(asdict(compose(TRAIN).config))
     whole = named & {"gpu", "model", "optim"}
     by_file = {
@@ -143,7 +128,7 @@ def _keys_given(request: Request[TrainConfig], record: dict[str, Any]) -> set[st
         by_file |= {"data.name", "data.url", "data.sha256", "data.hub", "data.hub_config"}
         by_file |= {key for key in new if key.startswith("data.") and new[key] != plain[key]}
     repeated = all(
-        word in record["overrides"] for word in request.overrides if key_name(word) in TRAIN.groups
+        word in overrides for word in request.overrides if key_name(word) in TRAIN.groups
     )
     outranked = {key for key in earlier if repeated and not (key.startswith("gpu.") and "gpu" in named)}
     return (named & new.keys()) | (by_file - outranked)
@@ -151,5 +136,5 @@ def _keys_given(request: Request[TrainConfig], record: dict[str, Any]) -> set[st
 
 def _refuse(keys: set[str], own: dict[str, Any], new: dict[str, Any], opening: str, remedy: str) -> None:
     if keys:
-        listed = ", ".join(f"{key}={show(new[key])} (it has {show(own[key])})" for key in sorted(keys))
+        listed = ", ".join(f"{key}={show(new[key])} (it has {show(own.get(key))})" for key in sorted(keys))
         raise UserError(f"{opening} {listed}. {remedy}.")

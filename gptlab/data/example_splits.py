@@ -14,7 +14,6 @@ from gptlab.data.sources import find_corpus
 from gptlab.data.tokens import DataFacts, Provenance, SourceFacts
 from gptlab.data.watching import Watcher, unwatched
 from gptlab.errors import UserError
-from gptlab.hf.base import Base
 from gptlab.hf.chat import Chat
 from gptlab.hf.tokenizing import tokenize_examples
 from gptlab.units import format_number
@@ -30,7 +29,7 @@ class PreparedExamples:
     folder: Path
     facts: DataFacts
     provenance: Provenance
-    base: Base
+    base: Any  # the `hf.base.Base` whose tokenizer made them
     chat: Chat
     train: Examples
     val: Examples
@@ -44,7 +43,7 @@ class PreparedExamples:
 
 
 def prepare_examples(
-    config: TrainConfig, base: Base, chat: Chat, watcher: Watcher = unwatched
+    config: TrainConfig, base: Any, chat: Chat, watcher: Watcher = unwatched
 ) -> PreparedExamples:
     data = config.data
     if not (data.path or data.hub) or data.mix:
@@ -130,7 +129,7 @@ def windowed(index: np.ndarray, seq_len: int) -> np.ndarray:
     return windows
 
 
-def _settle_limit(config: TrainConfig, base: Base, longest: int) -> int:
+def _settle_limit(config: TrainConfig, base: Any, longest: int) -> int:
     most, asked = base.most_positions, config.train.seq_len
     if asked == "auto":
         return min(most or USUAL_LIMIT, USUAL_LIMIT, -(-longest // 64) * 64)

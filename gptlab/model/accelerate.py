@@ -1,7 +1,8 @@
-"""Apply the plan's speed settings to a model from outside: kernels, recompute, then compile."""
+"""Apply the plan's speed settings to a model from outside: kernels, fp8, gradient checkpointing, then compile."""
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +12,15 @@ from gptlab.errors import one_line
 from gptlab.model.cpu import use_cpu_forms
 from gptlab.model.fp8 import use_fp8
 from gptlab.model.gpt import GPT, Attention, causal_attention
-from gptlab.model.loss import ChunkedLoss, score_chunk
-from gptlab.optim.optimizer import GPTOptimizer
-from gptlab.planning.settings import Execution
+from gptlab.model.loss import score_chunk
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def accelerate(model: GPT, loss: ChunkedLoss, execution: Execution, device: str = "cpu") -> None:
+def accelerate(model: GPT, execution: Any, device: str = "cpu") -> None:
+    """`execution` is a plan's, which lies in a higher layer."""
     for module in model.modules():
         if isinstance(module, Attention):
             module.attend = KERNELS[execution.attention]
@@ -28,10 +28,10 @@ def accelerate(model: GPT, loss: ChunkedLoss, execution: Execution, device: str 
         use_cpu_forms(model, onednn=execution.onednn)
     if execution.fp8:
         use_fp8(model, device)
-    model.recompute = execution.recompute
+    model.gradient_checkpointing, model.loss.chunk_tokens = execution.recompute, execution.loss_chunk_tokens
     if execution.compile:
         # The compiler's own CUDA graphs overwrite gradients that are being accumulated, so no mode
-        # uses them. `Replay` records the whole pass instead.
+        # uses them. `CudaGraphs` records the whole micro-batch instead.
         mode = "max-autotune-no-cudagraphs" if execution.compile == "max-autotune" else "default"
         compiled = torch.compile(mode=mode, dynamic=False, fullgraph=True)
         torch.compiler.reset()  # an earlier run's shapes would count against the limit on recompiles
@@ -39,12 +39,12 @@ def accelerate(model: GPT, loss: ChunkedLoss, execution: Execution, device: str 
         # Only `forward`, which leaves the hooks that gather sharded weights outside the graph.
         for region in (*model.blocks, model.norm):
             region.forward = compiled(region.forward)  # type: ignore[method-assign]
-        loss.score_chunk = compiled(score_chunk)
+        model.loss.score_chunk = compiled(score_chunk)
 
 
-def accelerate_optimizer(optimizer: object, execution: Execution) -> None:
+def accelerate_optimizer(optimizer: Any, execution: Any) -> None:
     """AdamW is one fused kernel already. Muon is little of a step, so the default mode leaves it."""
-    if isinstance(optimizer, GPTOptimizer) and execution.compile in ("reduce-overhead", "max-autotune"):
+    if hasattr(optimizer, "newton_schulz") and execution.compile in ("reduce-overhead", "max-autotune"):
         optimizer.look_ahead = _compiled_or_plain(optimizer.look_ahead)
         optimizer.newton_schulz = _compiled_or_plain(optimizer.newton_schulz)
 

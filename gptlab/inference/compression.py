@@ -1,4 +1,4 @@
-"""Make a trained model smaller, and measure what that costs."""
+"""Quantization and pruning: make a trained model smaller, and measure what that costs."""
 
 import logging
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from gptlab.data.examples import Tokens
 from gptlab.errors import UserError
 from gptlab.extras import require
 from gptlab.hf.starting import examples_for
-from gptlab.inference.models import AnyModel
+from gptlab.inference.models import TextModel
 from gptlab.inference.sampling import Sampling
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.same_data import data_for
@@ -35,29 +35,7 @@ class Measures:
 
 def run_samples(run: RunFolder) -> tuple[list[Tokens], list[Tokens]]:
     """A few thousand tokens, spread over each of the training and the validation split."""
-    record, start = run.record(), Start.as_stored(run)
-    seq_len = record["settled"]["train"]["seq_len"]
-
-    def spread(count: int, tokens_each: float) -> list[int]:
-        return np.unique(
-            np.linspace(0, count - 1, max(1, int(SAMPLE_TOKENS / tokens_each))).astype(int)
-        ).tolist()
-
-    def windows(tokens: np.ndarray) -> list[Tokens]:
-        cut = (
-            np.array(tokens[n * seq_len :][:seq_len], dtype=np.int64)
-            for n in spread(max(1, len(tokens) // seq_len), seq_len)
-        )
-        return [Tokens(ids, np.ones(len(ids), dtype=bool)) for ids in cut]
-
-    if not record.get("base"):
-        data = data_for(start)
-        return windows(data.train()), windows(data.val())
-    examples = examples_for(start)
-    train, val = (
-        [side[n] for n in spread(len(side), side.lengths.mean())] for side in (examples.train, examples.val)
-    )
-    return train, val
+    return task_for(run.record().config).samples(run, SAMPLE_TOKENS)
 
 
 def validation_samples(run: RunFolder) -> list[Tokens]:
@@ -69,16 +47,14 @@ def validation_samples(run: RunFolder) -> list[Tokens]:
 
 
 @torch.no_grad()
-def measure(model: AnyModel, samples: Sequence[Tokens]) -> Measures:
+def measure(model: TextModel, samples: Sequence[Tokens]) -> Measures:
     total, targets = 0.0, 0
     for ids, labelled in samples:
-        logits, wanted = (
-            model.logits(torch.from_numpy(ids)[None])[0, :-1].float().cpu(),
-            torch.from_numpy(labelled[1:]),
-        )
-        total += float(F.cross_entropy(logits[wanted], torch.from_numpy(ids[1:])[wanted], reduction="sum"))
-        targets += int(wanted.sum())
-    prompts, greedy = [model.prompt_ids("", raw=True)], Sampling(max_tokens=_TIMED_TOKENS, temperature=0)
+        row = torch.from_numpy(ids).to(device := model.model.output_weight.device)
+        places = torch.from_numpy(labelled[1:]).nonzero()[:, 0].to(device)
+        total -= float(model.model.token_logprobs(model.model(row[None], keep=places), row[places + 1]).sum())
+        targets += len(places)
+    prompts, greedy = [model.prompter.prompt_ids("", raw=True)], Sampling(max_tokens=_TIMED_TOKENS, temperature=0)
     rate = max(model.continue_all(prompts, greedy, endless=True)[0].tokens_per_second for _ in range(2))
     return Measures(
         sum(map(_stored_bytes, model.model.parameters())), rate, total / targets if targets else None
@@ -95,18 +71,18 @@ def int8_config() -> Any:
     return require("torchao.quantization", "quantize=int8", extra="export").Int8WeightOnlyConfig(version=2)
 
 
-def quantise(network: Any) -> None:
+def quantize(model: CausalLM) -> None:
     """In place. Embeddings and the output layer stay as they are."""
     config = int8_config()
-    head = network.get_output_embeddings() if hasattr(network, "get_output_embeddings") else network.head
-    layers = [layer for layer in network.modules() if type(layer) is nn.Linear and layer is not head]
+    linear = (layer for layer in model.modules() if type(layer) is nn.Linear)
+    layers = [layer for layer in linear if layer.weight is not model.output_weight]
     if not layers:
         raise UserError(
             "quantize=int8 takes plain linear layers, and this model has none: transformers' GPT-2 and 4-bit "
             "models have their own kinds. Drop quantize."
         )
     require("torchao.quantization", "quantize=int8", extra="export").quantize_(
-        network, config, lambda layer, _: layer in layers
+        model, config, lambda layer, _: layer in layers
     )
 
 

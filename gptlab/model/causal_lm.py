@@ -1,0 +1,88 @@
+"""What tasks, parallel strategies and generation see of a model, be it the native GPT or a Hub model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from gptlab.model.loss import ChunkedLoss
+from gptlab.model.shape import GPTShape
+
+
+class Decoder(Protocol):
+    """Next-token scores for several texts at once, from a KV cache. Both calls return (rows, vocabulary)."""
+
+    context: int
+
+    def prefill(self, rows: list[int], prompts: list[list[int]]) -> Tensor:
+        """Forget those rows' texts, and take a prompt for each."""
+
+    def decode(self, rows: list[int], tokens: list[int]) -> Tensor:
+        """Add a token to each of those rows."""
+
+
+class CausalLM(nn.Module, ABC):
+    """The forward pass stops before the output layer, since whole logits are a step's largest tensor.
+
+    hidden = model(ids)                            # (batch, time, width)
+    loss = model.cross_entropy(hidden, targets)    # or token_logprobs, or logits
+    """
+
+    spec: GPTShape
+    loss: ChunkedLoss
+    blocks: Any
+    gradient_checkpointing: bool  # keep only each block's input, and run the block again for its gradients
+    weights_prefix = ""  # of its parameters' names, which `state_dict` leaves out
+
+    @abstractmethod
+    def forward(
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        *,
+        lengths: tuple[int, ...] | None = None,
+        keep: Tensor | None = None,
+    ) -> Tensor:
+        """Hidden states (batch, time, width), or (kept, width) at the flattened places in `keep`.
+
+        Where `positions` (batch, time) start again from 0 a document begins, and it is computed as if it
+        stood alone. `lengths` says the same on the host, for kernels that take each document by itself.
+        """
+
+    @property
+    @abstractmethod
+    def output_weight(self) -> Tensor: ...
+
+    @abstractmethod
+    def matrices(self) -> dict[nn.Parameter, list[int]]:
+        """The trained matrices, each with the heights of the separate maps that are fused in it."""
+
+    @abstractmethod
+    def load_weights(self, state_dict: Mapping[str, Tensor]) -> None:
+        """From a checkpoint, in which each name starts with `model.`."""
+
+    @abstractmethod
+    def decoding(self, rows: int, most_tokens: int) -> AbstractContextManager[Decoder]: ...
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Scores of the real vocabulary, without its padding."""
+        return F.linear(hidden, self.output_weight[: self.loss.vocab_size])
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        """Summed over the targets, in fp32."""
+        return self.loss(hidden, self.output_weight, targets, smoothing)
+
+    def token_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Each target's log-probability, for a loss that is no plain sum. It holds one chunk's logits."""
+
+        def of_chunk(states: Tensor, wanted: Tensor) -> Tensor:
+            return -F.cross_entropy(self.logits(states).float(), wanted, reduction="none")
+
+        size = self.loss.chunk_tokens
+        chunks = zip(hidden.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
+        return torch.cat([checkpoint(of_chunk, *own, use_reentrant=False) for own in chunks]).view_as(targets)

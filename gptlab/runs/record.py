@@ -1,0 +1,112 @@
+"""What a run is: `run.json`, and the `config.yaml` and `plan.json` that are written with it."""
+
+from __future__ import annotations
+
+FORMAT_VERSION = 2
+RECORD_FILE = "run.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseRecord:
+    """The pretrained model that a fine-tune began with."""
+
+    name: str  # as it was given
+    place: str  # on the Hub, or a folder
+    revision: str | None
+    digest: str | None  # of a folder's weights
+    template: str  # whose chat template it is, and why
+    plain: bool  # the examples were plain text, so prompts are not wrapped
+    copied: bool = True  # whether a `base/` in the run's folder is its copy
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """All that resuming needs to know. Both configs are plain values, without credentials."""
+
+    id: str
+    requested: dict[str, Any]  # as it was asked for
+    settled: dict[str, Any]  # with the plan's choices in place of `auto`
+    data: DataFacts
+    overrides: Sequence[str] = ()
+    decisions: Sequence[Decision] = ()
+    device: str | None = None
+    execution: Execution | None = None
+    layout: Layout = ONE_DEVICE
+    trial: bool = False
+    init: str | None = None
+    base: BaseRecord | None = None
+    data_places: dict[str, str | None] = field(default_factory=dict)  # absolute
+    data_cache: str = ""
+    home: str | None = None  # the absolute folder in which its upload target was named
+    unstamped_result: bool = False  # format 1 wrote a fine-tune's result with no mark of its run
+
+    @property
+    def config(self) -> TrainConfig:
+        """The settled one."""
+        return parse(TrainConfig, self.settled)
+
+    def following(self, plan: Plan, config: TrainConfig) -> RunRecord:
+        """With all that the plan settles of that config."""
+        return replace(
+            self,
+            settled=redact(plan.resolve(config)),
+            decisions=plan.decisions,
+            device=plan.hardware.name,
+            execution=plan.execution,
+            layout=plan.layout,
+            trial=plan.trial,
+        )
+
+    def save(self, folder: Path, plan: Plan | None) -> None:
+        """All three files, so that they cannot disagree. `run.json` is last, and makes the folder a run."""
+        write_text(folder / "config.yaml", yaml.safe_dump(self.settled, sort_keys=False, allow_unicode=True))
+        write_json(folder / "plan.json", plan.to_dict() if plan else {})
+        write_json(folder / RECORD_FILE, self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        return redact({**_RECORD.dump(self), "format_version": FORMAT_VERSION, "gptlab": __version__})
+
+    @classmethod
+    def read(cls, folder: Path) -> RunRecord:
+        return cls.from_dict(read_versioned(folder / RECORD_FILE, FORMAT_VERSION), folder / RECORD_FILE)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any], path: Path) -> RunRecord:
+        try:
+            record = _RECORD.load(_from_format_1(stored, path.parent) if stored["format_version"] == 1 else stored)
+            for config in (record.requested, record.settled):
+                parse(TrainConfig, config)
+            if bool(record.requested.get("base")) != bool(record.base):
+                raise KeyError("base")
+            if not (isinstance(record.id, str) and all(isinstance(word, str) for word in record.overrides)):
+                raise TypeError
+        except (KeyError, TypeError, AttributeError, ValueError, UserError) as error:
+            cause = one_line(error) if isinstance(error, UserError) else "a part is missing or of the wrong kind"
+            raise UserError(f"{path} is damaged ({cause}). Restore it, or use another run.") from error
+        return record
+
+
+def _from_format_1(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
+    stored = copy.deepcopy(stored)
+    if stored["data"].keys() == {"vocab_size"}:  # a model that was imported for `init`
+        stored["data"] = FACTS.dump(DataFacts.assumed(0, 0, stored["data"]["vocab_size"]))
+    # A relative `out` says nothing of where the run lay.
+    if Path(out := stored["settled"].get("out") or "").is_absolute():
+        stored["home"] = out
+    if stored.get("base"):  # a fine-tune ran with these values, whatever it was asked for
+        for config in (stored["requested"], stored["settled"]):
+            config["data"] |= {"drop_last": False, "preload": False, "workers": 0, "pin_memory": False}
+        with suppress(UserError):
+            stored["unstamped_result"] = "result" in read_versioned(folder / "summary.json", 1)
+    return stored
+
+
+_RECORD = Serializer(
+    RunRecord,
+    "id init overrides requested settled device trial data_places data_cache home unstamped_result",
+    base=Serializer(BaseRecord, "name place revision digest template plain copied"),
+    data=FACTS,
+    decisions=DECISION,
+    execution=EXECUTION,
+    layout=LAYOUT,
+)

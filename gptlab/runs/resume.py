@@ -1,0 +1,272 @@
+"""Where a command starts from: nothing, another run's weights, or a run to resume with its data and plan."""
+
+log = logging.getLogger(__name__)
+
+D = TypeVar("D", bound=TaskData)
+# What a killed write leaves of a file that a run writes.
+_OUR_PARTIAL = re.compile(
+    r"\.(step-\d+\.[\w.]+|(run|plan|summary|index|vocabulary|metrics|samples|config)\.\w+\.\d+)\.partial"
+)
+_COMPARED = {
+    "documents": "documents",
+    "characters": "characters",
+    "train_tokens": "training tokens",
+    "val_tokens": "validation tokens",
+}
+
+
+@dataclass(frozen=True)
+class Start:
+    asked: Request[TrainConfig]  # as it is stored
+    request: Request[TrainConfig]  # as it is planned
+    run: RunFolder | None = None  # already claimed and locked
+    record: RunRecord | None = None  # if it is resumed
+    source: RunFolder | None = None  # of the first weights and the tokenizer
+    locks: ExitStack = field(default_factory=ExitStack)
+
+    @classmethod
+    def as_stored(cls, run: RunFolder) -> Self:
+        """For finding a run's data again, with nothing changed and no lock."""
+        record = run.record()
+        request = Request(parse(TrainConfig, record.requested))
+        return cls(request, request, run=run, record=record)
+
+    def claim(self, also_written: Collection[str]) -> RunFolder:
+        if not self.run:
+            check_out(self.request.config.out, also_written)
+        run = self.run or RunFolder(claim_out(self.request.config.out))
+        return run if self.run else self.locks.enter_context(run.locked())
+
+
+@contextmanager
+def find_start(request: Request[TrainConfig]) -> Iterator[Start]:
+    """The run's folder is locked from when it is known until the block ends."""
+    config = request.config
+    if config.checkpoint.upload:
+        Remote(config.checkpoint.upload, "checkpoint.upload")
+    with ExitStack() as locks:
+        run = _find_run(config, locks)
+        if run is None or not run.has_begun:
+            if run is None:
+                check_out(config.out)
+            yield replace(new_start(request), run=run, locks=locks)
+            return
+        record = run.record()
+        if config.resume and is_url(config.resume) and not request.given("checkpoint.upload"):
+            checkpoint = replace(config.checkpoint, upload=config.resume)
+            request = Request(
+                replace(config, checkpoint=checkpoint), (*request.overrides, "checkpoint.upload=")
+            )
+        if config.init and config.resume != "auto":
+            raise UserError("resume goes on with a run's own weights, so init cannot be given too. Drop one.")
+        _check_checkpoints(run)
+        asked, planned = resumed_requests(request, record, str(run.path))
+        check_imports(planned.config, request, run)
+        if may_upload(planned.config, request, run, record):
+            record = replace(record, home=str(run.path.resolve()))
+        else:  # the record keeps the target, so that trust=true can turn it on later
+            saves = replace(planned.config.checkpoint, upload=None)
+            planned = replace(planned, config=replace(planned.config, checkpoint=saves))
+        yield Start(asked, planned, run=run, record=record, locks=locks)
+
+
+def _check_checkpoints(run: RunFolder) -> None:
+    """With none, the run would start again from step 0 and wipe what it has measured."""
+    if CheckpointIndex(run.checkpoints).entries:
+        return
+    summary = run.stored_summary()
+    validated = any("val_loss" in row for row in read_rows(run.metrics)[:-1])  # and so was saved
+    lost = summary.get("saved_step") or (validated and not run.checkpoints.exists() and run.record().config.checkpoint.enabled)
+    if lost or summary.get("status") == "finished":
+        raise UserError(
+            f"{run.path} has {'finished' if summary.get('status') == 'finished' else 'trained'}, but has no "
+            "checkpoint to go on from, and starting again would wipe its results. Restore its checkpoints "
+            "folder, or start a new run with another out."
+        )
+
+
+def new_start(request: Request[TrainConfig]) -> Start:
+    if not (init := request.config.init):
+        return Start(request, request)
+    source = RunFolder.open(init, "init")
+    if request.config.base or source.record().base:
+        raise UserError(
+            f"init is for pretraining from a pretrained run. To fine-tune one, use finetune base={init}."
+        )
+    return Start(request, initialised_request(request, source.record(), init), source=source)
+
+
+def _find_run(config: TrainConfig, locks: ExitStack) -> RunFolder | None:
+    resume, out = config.resume, config.out
+    if resume is None:
+        return None
+    if resume != "auto" and not is_url(resume):
+        run = RunFolder.open(resume, "resume")
+        if out and user_path(out).resolve() != run.path.resolve():
+            raise UserError("resume goes on in the run's own folder. Drop out, or use init= for a new run.")
+        return locks.enter_context(run.locked())
+    if resume == "auto" and not out:
+        raise UserError("resume=auto needs to know which run to start or go on with. Give out=FOLDER too.")
+    here = None
+    if out and (RunFolder(user_path(out)).has_begun or is_abandoned(user_path(out))):
+        here = locks.enter_context(RunFolder(user_path(out)).locked())
+    if resume != "auto":
+        return _fetch(Remote(resume, "resume"), here, out, locks, required=True)
+    if config.checkpoint.upload and not (here and here.has_begun):  # the job may be on a new machine
+        return _fetch(Remote(config.checkpoint.upload, "checkpoint.upload"), here, out, locks, required=False)
+    return here
+
+
+def _fetch(
+    remote: Remote, here: RunFolder | None, out: str | None, locks: ExitStack, *, required: bool
+) -> RunFolder | None:
+    try:
+        record, entries = remote.record(), remote.entries()
+    except UserError:
+        raise
+    except Exception as error:  # each store has its own
+        if required:
+            raise UserError(
+                f"Cannot read {remote}: {remote.explain(error)}. Check the URL, credentials and network."
+            ) from None
+        log.warning(
+            "Cannot look for an earlier run at %s: %s. A new one starts.", remote, remote.explain(error)
+        )
+        return here
+    if record is None:
+        if required:
+            raise UserError(f"There is no run at {remote}. Give the URL that was checkpoint.upload.")
+        return here
+    if here and here.has_begun:
+        if here.record().id != record["id"]:
+            raise UserError(f"out={out} holds another run than {remote}. Give another folder as out.")
+        if _last_step(CheckpointIndex(here.checkpoints).entries) >= _last_step(entries):
+            return here
+    here = here or locks.enter_context(RunFolder(claim_out(out)).locked())
+    try:
+        remote.download(here, record, entries)
+    except Exception as error:
+        raise UserError(
+            f"Cannot download {remote}: {remote.explain(error)}. Run the command again."
+        ) from None
+    return here
+
+
+def _last_step(entries: list[Entry]) -> int:
+    return entries[-1].step if entries else 0
+
+
+def same_data(start: Start, prepare: Callable[[DataConfig], D], restart_key: str) -> D:
+    """A resumed run's data: first where the files were, whatever the working folder is now; then as typed."""
+    assert start.run and start.record
+    config, record = start.request.config.data, start.record
+    untouched = (key for key in record.data_places if getattr(config, key) == record.requested["data"][key])
+    anchored = replace(config, **{key: record.data_places[key] for key in untouched})  # type: ignore[arg-type]
+    missing, changes = [], ""
+    for attempt in dict.fromkeys([anchored, config]):
+        try:
+            if not (changes := _differences(record.data, (data := prepare(attempt)).facts)):
+                return data
+        except MissingData as error:
+            missing.append(error)
+        except UnknownCharacters as error:
+            changes = f"it now has {error.listed}"
+    if not changes:
+        raise missing[0]
+    raise UserError(
+        f"The data has changed since {start.run.path} began: {changes}. Restore it, or start a new run from "
+        f"this one's weights with {restart_key}={start.run.path}."
+    )
+
+
+def _differences(before: DataFacts, now: DataFacts) -> str:
+    if before.fingerprint == now.fingerprint:
+        weights = [[round(source.weight, 9) for source in facts.sources] for facts in (before, now)]
+        return (
+            ""
+            if weights[0] == weights[1]
+            else f"the weights of data.mix were {weights[0]} and are {weights[1]}"
+        )
+    changed = [
+        f"{getattr(now, key):,} {words} where there were {getattr(before, key):,}"
+        for key, words in _COMPARED.items()
+        if getattr(now, key) != getattr(before, key)
+    ]
+    return (
+        "it has " + ", ".join(changed)
+        if changed
+        else "it is as long as it was, but its text or its split differs"
+    )
+
+
+def plan_again(
+    request: Request[TrainConfig],
+    hardware: Hardware,
+    task: Recipe,
+    base: BaseShape | None,
+    record: RunRecord,
+    progress: dict[str, Any] | None,
+) -> Plan:
+    """The run's plan on today's device. `progress` is that of the checkpoint that it goes on from."""
+    config = request.config
+    same = config.gpu == parse(GpuConfig, record.requested.get("gpu", {})) and hardware.name == record.device
+    made = plan(request, hardware, record.data, task, base, record.execution if same else None, record.layout)
+    if hardware.name != record.device:
+        log.info("The run was on %s and is now on %s. It sees the same batches.", record.device, hardware.name)
+
+    resolved, decided = flatten(made.resolve(config)), {decision.key for decision in made.decisions}
+    if made.layout != record.layout:
+        decided |= {key for key in resolved if key.startswith("parallel.")}
+    # Running out of memory overrules even a given micro-batch size, for as long as that execution is kept.
+    kept = {d.key for d in record.decisions if d.key.startswith("gpu.") and made.execution is record.execution}
+    standing = [
+        d for d in record.decisions if d.key not in decided and (d.key in kept or resolved.get(d.key) in ("auto", d.value))
+    ]
+    made = replace(
+        made, decisions=(*standing, *made.decisions), first_sequence=progress["sequences"] if progress else 0
+    )
+    if record.trial and config.train.max_steps == record.config.train.max_steps:
+        made = replace(made, trial=True, monitoring=replace(made.monitoring, val_whole=False))
+    if progress and is_extended(made, progress):
+        _check_room(made, progress)
+    return made
+
+
+def is_extended(made: Plan, progress: dict[str, Any]) -> bool:
+    return progress["length"] != LENGTH.dump(made.length)
+
+
+def _check_room(made: Plan, progress: dict[str, Any]) -> None:
+    length = made.length
+    if length.max_steps and length.max_steps <= progress["step"]:
+        raise UserError(
+            f"The run has already taken {progress['step']:,} steps, and this length gives it "
+            f"{length.max_steps:,}. The length counts from the run's start, so give a larger one."
+        )
+    if length.max_seconds and length.max_seconds <= progress["wall_seconds"]:
+        raise UserError(
+            f"The run has already taken {format_duration(progress['wall_seconds'])}. train.max_time counts "
+            "from the run's start, so give a longer one."
+        )
+
+
+def is_complete(made: Plan, progress: dict[str, Any] | None) -> bool:
+    return progress is not None and progress["finished"] and not is_extended(made, progress)
+
+
+def rewind(run: RunFolder, made: Plan, entry: Entry | None, checkpoint: dict[str, Any]) -> None:
+    """Put the run's files back as they stood at the checkpoint."""
+    for folder in (run.path, run.checkpoints):
+        for partial in folder.glob(".*.partial"):
+            if _OUR_PARTIAL.fullmatch(partial.name):
+                remove_path(partial)
+    step = 0
+    if entry:
+        rewind_checkpoints(CheckpointIndex(run.checkpoints), entry, checkpoint)
+        if is_complete(made, progress := checkpoint["gptlab"]["progress"]):
+            return
+        # If the last validation was cut short, its row is written again when that is done.
+        step = entry.step - (progress["last"] and not is_extended(made, progress))
+    run.summary.unlink(missing_ok=True)
+    rewind_rows(run.metrics, step)
+    rewind_rows(run.samples, step)

@@ -1,0 +1,64 @@
+"""A run's folder may come from anyone, so what its record asks for is not done blindly on resuming."""
+
+log = logging.getLogger(__name__)
+
+
+def check_imports(config: TrainConfig, typed: Request[TrainConfig], run: RunFolder) -> None:
+    """Say which classes the record has us import, and refuse those whose code came with the run."""
+    named_now = set(_class_names(typed.config))
+    stored = [name for name in _class_names(config) if name not in named_now]
+    for name in () if typed.config.trust else stored:
+        if file := next((own for own in _files_behind(name) if _came_with(run, own)), None):
+            raise UserError(
+                f"{run.path} asks to import {name}, whose code lies inside the run's folder, at {file}. "
+                "Importing it runs it. Read it, and add trust=true if you trust it."
+            )
+    if stored:
+        log.info("This run imports %s.", ", ".join(stored))
+
+
+def may_upload(config: TrainConfig, typed: Request[TrainConfig], run: RunFolder, record: RunRecord) -> bool:
+    """Whether the upload target is the user's own choice, and not just something that the record says."""
+    if not (target := config.checkpoint.upload):
+        return typed.given("checkpoint.upload")
+    at_home = record.home is not None and Path(record.home).resolve() == run.path.resolve()
+    if typed.config.trust or typed.config.checkpoint.upload or at_home or _holds(target, record.id):
+        log.info("This run uploads to %s.", target)
+        return True
+    log.warning(
+        "The run names %s to upload to, but it was not started in this folder, so it goes on WITHOUT "
+        "uploading. To upload there, add trust=true, or give checkpoint.upload yourself.",
+        target,
+    )
+    return False
+
+
+def _holds(target: str, run_id: str) -> bool:
+    # A chain of protocols, as in `simplecache::s3://…`, can write to this machine as it reads.
+    with suppress(UserError):
+        return "::" not in target and Remote(target, "checkpoint.upload").holds(run_id)
+    return False
+
+
+def _class_names(config: TrainConfig) -> list[str]:
+    entries = [*config.callbacks.values(), *config.loggers.values(), asdict(config.optim)]
+    names = (entry.get("_target_") if isinstance(entry, Mapping) else entry for entry in entries)
+    return [name for name in names if isinstance(name, str)]
+
+
+def _files_behind(name: str) -> Iterator[Path]:
+    """The modules that importing `a.b.C` would run, found without running any of them."""
+    places = [*sys.path, str(Path.cwd())]
+    for part in name.split("."):
+        if not part or (found := PathFinder.find_spec(part, places)) is None:
+            return
+        if found.origin:
+            yield Path(found.origin)
+        places = list(found.submodule_search_locations or ())
+
+
+def _came_with(run: RunFolder, file: Path) -> bool:
+    """By its name or through a link. This Python's own packages do not count, wherever they lie."""
+    file, folder = file.absolute(), run.path.resolve()
+    inside = file.resolve().is_relative_to(folder) or any(own.resolve() == folder for own in file.parents)
+    return inside and not file.resolve().is_relative_to(Path(sysconfig.get_path("purelib")).resolve())

@@ -1,0 +1,53 @@
+"""The kinds of training. A new one is a subclass of `Task` and a line in `TASKS`."""
+
+from dataclasses import replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from gptlab.config.compose import FINETUNE, TRAIN, Request, Verb
+from gptlab.config.schema import TrainConfig
+from gptlab.errors import UserError, did_you_mean
+from gptlab.files import user_path
+
+if TYPE_CHECKING:
+    from gptlab.tasks.task import Task
+
+# By the name that `finetune.task` takes. A class that is given as text is imported when it is first used.
+TASKS: dict[str, "type[Task] | str"] = {"sft": "gptlab.tasks.sft:SFT"}
+_PRETRAIN = "gptlab.tasks.pretrain:Pretrain"
+
+
+def task_for(config: TrainConfig) -> "Task":
+    name = "sft" if config.finetune.task == "auto" else config.finetune.task
+    if name not in TASKS:
+        raise UserError(f"There is no finetune.task={name}.{did_you_mean(name, TASKS)} Choices: auto, {', '.join(TASKS)}.")
+    kind = TASKS[name] if config.base else _PRETRAIN
+    return (resolve_name(kind) if isinstance(kind, str) else kind)()
+
+
+def verb_for(base: object) -> Verb[TrainConfig]:
+    """The command that trains a run with that `base`."""
+    return FINETUNE if base else TRAIN
+
+
+def check_verb(config: TrainConfig, verb: Verb[TrainConfig]) -> None:
+    if verb.name != verb_for(config.base).name:
+        raise UserError(
+            "base is for fine-tuning. Use `finetune`, or init= to go on pretraining a run."
+            if config.base
+            else "finetune needs a model to start from. Give base=, as in base=HuggingFaceTB/SmolLM2-135M."
+        )
+
+
+def with_import(request: Request[TrainConfig]) -> Request[TrainConfig]:
+    """An `init` that names a Hugging Face model now names its native copy."""
+    config = request.config
+    if not config.init or config.base or config.resume not in (None, "auto"):
+        return request
+    path = user_path(config.init)
+    if not (path / "config.json").exists() and (path.exists() or (path.parent != Path() and path.parent.exists())):
+        return request  # a run, or a mistake in the path of one
+    from gptlab.hf.importing import import_model
+
+    return replace(request, config=replace(config, init=str(import_model(config.init))))

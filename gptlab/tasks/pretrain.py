@@ -1,0 +1,285 @@
+"""Pretraining: a native GPT learns to predict each next token of a text.
+
+Torch is imported inside the methods that need it, since `prepare` reads a corpus in little memory without it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from gptlab.data.batches import Steps, Validation, Windows
+    from gptlab.model.causal_lm import CausalLM
+    from gptlab.model.generation import TextModel
+
+log = logging.getLogger(__name__)
+
+_TRIAL_SECONDS, _TRIAL_MOST_STEPS, _TRIAL_FEWEST_STEPS = 30, 20, 3
+_SHORTEST_CONTEXT = 16
+_REASON = "for a short trial"
+_VERDICTS = {
+    "enough": f"enough, within {MAX_EPOCHS} epochs",
+    "short": "it will learn, but more text would help",
+    "too little": "it would learn the text by heart",
+}
+
+
+@dataclass(frozen=True)
+class PlainPrompter:
+    tokenizer: Tokenizer
+    start_token: int
+    plain = True
+
+    @property
+    def stop_id(self) -> int:
+        return self.tokenizer.eos_id
+
+    @property
+    def vocab_size(self) -> int:
+        return self.tokenizer.vocab_size
+
+    def prompt_ids(self, prompt: str, *, raw: bool = False) -> list[int]:
+        """An empty prompt stands for the start of a document."""
+        return self.tokenizer.encode(normalise(prompt)).tolist() or [self.start_token]
+
+    def conversation_ids(self, messages: Sequence[Message]) -> list[int]:
+        return self.prompt_ids("".join(message["content"] + "\n" for message in messages))
+
+    def decode(self, ids: list[int], *, special: bool = True) -> str:
+        return self.tokenizer.decode(ids)
+
+
+class Pretrain(Task):
+    has_dry_run = True
+
+    def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> PreparedData:
+        config, record, source = start.request.config.data, start.record, start.source
+        earlier = start.run if record else source
+        read = partial(prepare, watcher=watcher, reread=reread, tokenizer=earlier and load_tokenizer(earlier.vocabulary))
+        try:
+            return same_data(start, read, "init") if record else read(config)
+        except UnknownCharacters as error:
+            raise UserError(
+                f"The data has {error.listed}, which the char tokenizer of init={source and source.path} lacks. "
+                "Take that out of the data, or start from a run with data.tokenizer=byte or bpe."
+            ) from error
+        except MissingData as error:
+            if not record:
+                raise
+            with suppress(OSError, ValueError, UserError):
+                data = PreparedData.open(cache_folder("prepared") / record.data_cache)
+                same_keys = config == parse(DataConfig, record.requested["data"])
+                if same_keys and data.facts.fingerprint == record.data.fingerprint:
+                    log.warning("The run's text is no longer where it was, so its cached tokens are used.")
+                    return replace(data, facts=record.data)
+            raise UserError(f"{error} If the run's text has moved, give its new place as data.path.") from error
+
+    def describe(self, data: PreparedData) -> DataReport:
+        return _describe(data)
+
+    def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
+        config, hardware, data = situation.request.config, situation.hardware, situation.data
+        # All the ranks count as one faster device, for sizing a model to the time there is.
+        together = replace(hardware, peak_flops=hardware.peak_flops * situation.ranks)
+        shape = settle_shape(config, together, situation.capacity_bytes, data, notes)
+        step_size = default_step_size(shape, data, config.train.epochs)
+        if situation.trial:
+            return _shrink_to_trial(situation, shape, step_size, notes)
+        return TaskDefaults(config, shape, step_size)
+
+    def keep(self, run: RunFolder, data: PreparedData) -> None:
+        if not run.has_begun:
+            data.tokenizer().save(run.vocabulary)
+
+    def model(self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None) -> CausalLM:
+        from gptlab.model.accelerate import accelerate
+        from gptlab.model.gpt import GPT
+
+        model = GPT(plan.model)  # on the CPU, so that a seed gives the same weights on every device
+        accelerate(model, plan.execution, plan.hardware.kind)
+        return model
+
+    def steps(self, data: PreparedData, plan: Plan, first_sequence: int) -> Steps:
+        from gptlab.data.batches import TrainingSteps
+
+        return TrainingSteps(
+            data,
+            seq_len=plan.seq_len,
+            seed=plan.seed,
+            preload=plan.loader.preload,
+            boundary_token=plan.border_token,
+            step_size=plan.step_size,
+            sequences=plan.length.max_sequences,
+            first=first_sequence,
+        )
+
+    def validation(self, data: PreparedData, plan: Plan) -> Validation:
+        from gptlab.data.batches import ValidationWindows
+
+        return ValidationWindows(
+            data.val(),
+            seq_len=plan.seq_len,
+            batch_size=plan.execution.batch_size * plan.layout.ranks // plan.layout.tensor,
+            part_tokens=plan.monitoring.val_part_tokens,
+            boundary_token=plan.border_token,
+        )
+
+    def micro_batches(self, model: Any, batch: Windows, size: int, rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
+        from gptlab.model.gpt import document_positions
+
+        share = -(-batch.sequences // ranks)
+        own = batch.rows(rank * share, share) if ranks > 1 else batch
+        positions = document_positions(own.inputs, own.boundary_token)
+        tensors = own[:2] if positions is None else (*own[:2], positions)
+        return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
+
+    def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
+        inputs, targets, *positions = micro_batch
+        return model.cross_entropy(model(inputs, *positions), targets, smoothing)
+
+    def prompter(self, data: PreparedData) -> PlainPrompter:
+        return PlainPrompter(data.tokenizer(), data.facts.start_token)
+
+    def load(self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False) -> TextModel:
+        import torch
+
+        from gptlab.model.generation import TextModel
+        from gptlab.model.gpt import GPT
+
+        with torch.device(device):
+            model = GPT(SHAPE.load(checkpoint["gptlab"]["shape"]))
+        model.load_weights(checkpoint["state_dict"])
+        prompter = PlainPrompter(load_tokenizer(run.vocabulary), checkpoint["gptlab"]["start_token"])
+        return TextModel(model.to(device).eval(), prompter)
+
+    @contextmanager
+    def held_out(
+        self, run: RunFolder, model: TextModel, other: EvaluateConfig | None, size: int
+    ) -> Iterator[tuple[Iterable[Any], float]]:
+        from gptlab.data.batches import ValidationWindows
+
+        tokenizer, execution = load_tokenizer(run.vocabulary), run.record().execution
+        with _encoded(other.data, tokenizer) if other else nullcontext(self.data(Start.as_stored(run)).val()) as tokens:
+            blocks = (tokens[first : first + 2**18].tolist() for first in range(0, len(tokens), 2**18))
+            text_bytes = sum(len(tokenizer.decode(block).encode()) for block in blocks)
+            boundary = tokenizer.eos_id if execution and execution.masked else None
+            sizes = {"seq_len": model.model.spec.context, "batch_size": size, "part_tokens": len(tokens)}
+            yield ValidationWindows(tokens, **sizes, boundary_token=boundary), text_bytes / len(tokens)
+
+    def samples(self, run: RunFolder, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
+        data, seq_len = self.data(Start.as_stored(run)), int(run.record().config.train.seq_len)
+
+        def windows(split: np.ndarray) -> list[Tokens]:
+            numbers = spread(max(1, len(split) // seq_len), tokens / seq_len)
+            cut = (np.array(split[number * seq_len :][:seq_len], dtype=np.int64) for number in numbers)
+            return [Tokens(ids, np.ones(len(ids), dtype=bool)) for ids in cut]
+
+        return windows(data.train()), windows(data.val())
+
+    def as_stock(self, run: RunFolder, checkpoint: dict[str, Any]) -> tuple[Any, Any]:
+        from gptlab.hf.native import stock_model, stock_tokenizer
+
+        tokenizer, shape = load_tokenizer(run.vocabulary), SHAPE.load(checkpoint["gptlab"]["shape"])
+        weights = {name.removeprefix("model."): tensor for name, tensor in checkpoint["state_dict"].items()}
+        return stock_model(shape, weights, tokenizer.eos_id), stock_tokenizer(tokenizer)
+
+
+def _shrink_to_trial(situation: Situation, shape: ModelSpec, step_size: int, notes: Notes) -> TaskDefaults:
+    """Cut the run down to about `_TRIAL_SECONDS`. Given values stay."""
+    request, hardware, config = situation.request, situation.hardware, situation.request.config
+    train, gpu, optim = config.train, config.gpu, config.optim
+    notes.warn(
+        "With no length given, this is a SHORT TRIAL of the set-up, not a trained model. For a real run, "
+        "use gpu=auto or give train.max_steps, train.epochs or train.max_time."
+    )
+    chosen = request.given("optim") or request.given("optim.name")
+    if not chosen and matrix_seconds(shape, hardware, optim.rule_name) > _TRIAL_SECONDS / _TRIAL_MOST_STEPS:
+        optim = replace(optim, name=notes.decide("optim.name", "adamw", _REASON))
+
+    tokens = int(_TRIAL_SECONDS * arithmetic_tokens_per_second(shape, hardware, compiled=False))
+    step_tokens = tokens // _TRIAL_MOST_STEPS
+    step_size = min(step_size, _power_of_two(max(2, step_tokens // shape.context)))
+    sequences = step_size
+    if train.batch_size != "auto":
+        sequences = train.batch_size
+    else:
+        if gpu.batch_size != "auto" and request.given("gpu.batch_size"):
+            sequences = max(sequences, gpu.batch_size)
+        if gpu.accumulation != "auto":
+            sequences *= gpu.accumulation
+    context = _power_of_two(max(_SHORTEST_CONTEXT, step_tokens // sequences))
+    if train.seq_len == "auto" and context < shape.context:
+        shape = replace(shape, context=notes.decide("train.seq_len", context, _REASON))
+
+    steps = min(_TRIAL_MOST_STEPS, max(_TRIAL_FEWEST_STEPS, tokens // (sequences * shape.context)))
+    train = replace(
+        train,
+        max_steps=notes.decide("train.max_steps", steps, _REASON),
+        val_every=notes.settle("train.val_every", train.val_every, 0, _REASON),
+        val_tokens=notes.settle("train.val_tokens", train.val_tokens, max(512, tokens // 4), _REASON),
+        sample_tokens=notes.settle("train.sample_tokens", train.sample_tokens, 16, _REASON),
+    )
+    return TaskDefaults(replace(config, train=train, optim=optim), shape, step_size)
+
+
+def _power_of_two(at_most: int) -> int:
+    return 2 ** (at_most.bit_length() - 1)
+
+
+@contextmanager
+def _encoded(config: DataConfig, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """All of a text, with no split, in a file that lasts as long as the block."""
+    with (
+        tempfile.TemporaryFile(dir=cache_folder("unpacked")) as file,
+        tempfile.TemporaryFile(dir=cache_folder("unpacked")) as index,
+    ):
+        (source, *_), tally = find_corpus(config).sources, Tally(config.skip_bad_rows)
+        written = encode_source(source, tokenizer, file, index, tally, unwatched, always_mark=False)
+        for warning in tally.warnings():
+            log.warning(warning)
+        if written.tokens < 2:
+            raise UserError(f"{source.name} has fewer than 2 tokens, so nothing to predict. Give a longer text.")
+        file.flush()
+        yield np.memmap(file, token_dtype(tokenizer.vocab_size), "r")
+
+
+def _describe(data: PreparedData) -> DataReport:
+    facts, provenance = data.facts, data.provenance
+    formats = "; ".join(kind + f" ({count:,} files)" * (count > 1) for kind, count in provenance.formats.items())
+    skipped = ", ".join(f"{kind}: {count:,}" for kind, count in provenance.skipped.items())
+    reason = f" ({facts.tokenizer_reason})" if facts.tokenizer_reason else ""
+    tokenizer = f"{facts.tokenizer}, {facts.vocab_size:,} tokens{reason}"
+    mix = (f"{s.name} {s.weight:.0%} ({format_count(s.train_tokens)} tokens)" for s in facts.sources)
+    sizes: list[dict[str, Any]] = []
+    rows: list[list[str]] = []
+    for name in PRESETS:
+        count = preset_shape(name, facts.vocab_size).parameters
+        ratio, verdict = facts.train_tokens / count, data_verdict(count, facts.train_tokens)
+        if not any(size["verdict"] == "too little" for size in sizes):
+            rows.append([name, format_count(count), f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2g}", _VERDICTS[verdict]])
+        sizes.append({"model": name, "parameters": count, "tokens_per_parameter": ratio, "verdict": verdict})
+    return DataReport(
+        checklist={
+            "read": f"{format_number(facts.documents, 'document')} from {formats}" + f"; skipped {skipped}" * bool(skipped),
+            "data": f"{format_count(facts.train_tokens)} tokens, and {format_count(facts.val_tokens)} held out",
+            "tokenizer": tokenizer,
+        },
+        lines={
+            "read": formats,
+            "documents": f"{facts.documents:,}, with {facts.characters:,} characters",
+            "skipped": skipped or "nothing",
+            "tokenizer": tokenizer,
+            "tokens": f"{facts.train_tokens:,} to train on, at {facts.bytes_per_token:.2f} bytes per token",
+            "held out": f"{facts.val_tokens:,} tokens: {provenance.validation}",
+            **({"mix": ", ".join(mix)} if len(facts.sources) > 1 else {}),
+            "cache": f"{data.folder} (fingerprint {facts.fingerprint})",
+        },
+        values={"bytes_per_token": facts.bytes_per_token, "models": sizes, "folder": str(data.folder)},
+        table=(
+            f"Models that this data supports (about {TOKENS_PER_PARAMETER} tokens for each parameter is ideal)",
+            ["model", "parameters", "tokens for each", ""],
+            rows,
+        ),
+    )

@@ -1,0 +1,305 @@
+"""Supervised fine-tuning (SFT): a pretrained model learns the answers of examples, by LoRA, QLoRA or in full."""
+
+log = logging.getLogger(__name__)
+
+EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 6, 50
+_SFT_TRIAL_STEPS = 3
+_ASSUMED_EXAMPLES, _ASSUMED_LIMIT = 500, 1024
+_QUESTIONS, _PROBED_EXAMPLES, _SHOWN_CHARACTERS = 2, 4, 400
+
+
+@dataclass(frozen=True)
+class ChatPrompter:
+    chat: Chat
+    plain: bool
+
+    @property
+    def stop_id(self) -> int:
+        return self.chat.stop_id
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return len(self.chat.tokenizer)
+
+    def prompt_ids(self, prompt: str, *, raw: bool = False) -> list[int]:
+        return self.chat.prompt_ids(normalise(prompt), raw=raw or self.plain)
+
+    def conversation_ids(self, messages: Sequence[Message]) -> list[int]:
+        self.prompt_ids(messages[-1]["content"])  # which names any character that the tokenizer lacks
+        if self.plain:
+            return self.prompt_ids("".join(message["content"] + "\n" for message in messages))
+        return self.chat.encode([normalise(self.chat.render(messages, prompt=True))])[0]
+
+    def decode(self, ids: list[int], *, special: bool = True) -> str:
+        return self.chat.tokenizer.decode(ids, skip_special_tokens=not special)
+
+
+class SFT(Task):
+    starts_trained = True
+
+    def written_names(self, config: TrainConfig) -> tuple[str, ...]:
+        return "tokenizer", result_name(config), *["base"] * is_a_run(config.base or "")
+
+    def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> PreparedExamples:
+        config = start.request.config
+        if not (start.run and start.record):
+            base = find_base(config.base or "")
+            return prepare_examples(config, base, Chat.choose(base.tokenizer(), base.end_tokens()), watcher)
+        base, chat = base_of(start.run)
+        config = replace(config, train=replace(config.train, seq_len=start.record.config.train.seq_len))
+        try:
+            return same_data(start, lambda own: prepare_examples(replace(config, data=own), base, chat, watcher), "base")
+        except MissingData as error:
+            raise UserError(f"{error} If the run's examples have moved, give their place as data.path.") from error
+
+    def describe(self, data: PreparedExamples) -> DataReport:
+        provenance, stop = data.provenance, data.chat.tokenizer.eos_token
+        skipped = "".join(f", {kind}: {count:,}" for kind, count in provenance.skipped.items())
+        lines = {
+            "format": "; ".join(provenance.formats),
+            "examples": f"{len(data.train):,} with {format_count(data.facts.train_tokens)} tokens, "
+            f"and {len(data.val):,} held out",
+            "limit": f"{data.seq_len:,} tokens; cut: {provenance.cut:,}, dropped: {provenance.dropped:,}{skipped}",
+            "template": f"{'none, for plain text' if data.plain else data.chat.origin}; answers end with {stop}",
+        }
+        return DataReport(lines, lines, {}, example=_marked_example(data))
+
+    def base_spec(self, config: TrainConfig, data: PreparedExamples) -> BaseShape:
+        return _spec(data.base, config, data.seq_len, data.train.lengths, _label_share(data.train))
+
+    def assumed_inputs(self, config: TrainConfig) -> tuple[DataFacts, BaseShape] | None:
+        if config.data.path or config.data.hub:
+            return None
+        base, asked = find_base(config.base or ""), config.train.seq_len
+        limit = min(_ASSUMED_LIMIT, base.most_positions or _ASSUMED_LIMIT) if asked == "auto" else asked
+        log.info("With no examples to read, the plan is for %d of up to %d tokens.", _ASSUMED_EXAMPLES, limit)
+        lengths = np.where(np.arange(_ASSUMED_EXAMPLES) % 10, max(2, limit // 4), limit)
+        spec, tokens = _spec(base, config, limit, lengths, 0.5), int(lengths.sum())
+        return DataFacts.assumed(tokens, tokens // 10, spec.vocab_size, _ASSUMED_EXAMPLES), spec
+
+    def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
+        config, base, examples = situation.request.config, situation.base, situation.data.examples
+        assert base and examples
+        notes.settle(
+            "train.seq_len", config.train.seq_len, base.context, "the longest example, within a limit"
+        )
+        optim = _sft_optimizer(situation.request, base, notes)
+        train, data = _sft_length(situation, examples, notes), config.data
+        data = replace(
+            data,
+            drop_last=notes.settle("data.drop_last", data.drop_last, False, "every example counts"),
+            preload=notes.settle("data.preload", data.preload, False, "a step reads only a few examples"),
+            workers=notes.settle("data.workers", data.workers, 0, "a step reads only a few examples"),
+            pin_memory=notes.settle("data.pin_memory", data.pin_memory, False, "a step's examples are small"),
+        )
+        config = replace(config, train=train, optim=optim, data=data)
+        return TaskDefaults(config, base, sft_step_size(examples), preload_in_host=True)
+
+    def base_record(self, data: PreparedExamples) -> BaseRecord:
+        base = data.base
+        return BaseRecord(
+            name=base.name,
+            place=base.place,
+            revision=base.revision,
+            digest=base.digest(),
+            template=data.chat.origin,
+            plain=data.plain,
+            copied=is_a_run(base.name),
+        )
+
+    def keep(self, run: RunFolder, data: PreparedExamples) -> None:
+        keep_base(run, data.base, data.chat)
+
+    def model(self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None) -> HFModel:
+        config, base = record.config, data.base if data else stored_base(record, run)
+        log.info("Loading %s", base.name)
+        # What will be sharded may not fit one device until it is.
+        device = "cpu" if plan.layout.weight_shards > 1 else plan.hardware.kind
+        precision = "fp32" if plan.layout.strategy == "deepspeed" else plan.execution.precision
+        network = load_weights(base, config.finetune.method, DTYPES[precision], device)
+        if data:
+            _check_against(network, data, fp16=plan.execution.precision == "fp16")
+        if self.has_adapter(config):
+            add_adapters(network, config.lora)
+        model = HFModel(network)
+        model.accelerate(cast(BaseShape, plan.model), plan.execution, packing=config.data.packing, device=plan.hardware.kind)
+        return model
+
+    def stored_spec(self, shape: dict[str, Any]) -> BaseShape:
+        return BASE_SHAPE.load(shape)
+
+    def steps(self, data: PreparedExamples, plan: Plan, first_sequence: int) -> Steps:
+        if plan.loader.preload:
+            data.train.preload()
+        span = {"step_size": plan.step_size, "sequences": plan.length.max_sequences, "first": first_sequence}
+        return ExampleSteps(data.train, seed=plan.seed, fingerprint=data.facts.fingerprint, **span)
+
+    def validation(self, data: PreparedExamples, plan: Plan) -> Validation:
+        return ValidationExamples(data.val)
+
+    def micro_batches(self, model: HFModel, batch: ExampleBatch, size: int, rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
+        shares = [list(model.packs(own, size)) for own in dealt(batch.examples, ranks)]
+        packs = shares[rank] + [empty_pack() for _ in range(max(map(len, shares)) - len(shares[rank]))]
+        return [(pack.to(model.network.device),) for pack in packs]
+
+    def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
+        (pack,) = micro_batch
+        hidden = model(pack.ids, pack.positions, lengths=pack.lengths, keep=pack.labelled)
+        return model.cross_entropy(hidden, pack.targets, smoothing)
+
+    def prompter(self, data: PreparedExamples) -> ChatPrompter:
+        return ChatPrompter(data.chat, data.plain)
+
+    def questions(self, data: PreparedExamples) -> list[list[int]]:
+        """Held-out prompts, the shortest first; of a plain text, its opening."""
+        shortest = data.val.batch(data.val.index["first_label"].argsort(kind="stable")[:_QUESTIONS]).examples
+        return [ids[: int(labelled.argmax()) or min(8, len(ids) - 1)].tolist() for ids, labelled in shortest]
+
+    def write_result(self, run: RunFolder, which: Which) -> Path:
+        return write_result(run, which)
+
+    def load(self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False) -> TextModel:
+        network, chat = load_tuned(run, checkpoint["state_dict"], device, merged=False if exact else None)
+        stored = run.record().base
+        return TextModel(HFModel(network).eval(), ChatPrompter(chat, bool(stored and stored.plain)))
+
+    @contextmanager
+    def held_out(
+        self, run: RunFolder, model: TextModel, other: EvaluateConfig | None, size: int
+    ) -> Iterator[tuple[Iterable[Any], float]]:
+        config, (base, chat) = run.record().config, base_of(run)
+        seq_len, hub_model = int(config.train.seq_len), cast(HFModel, model.model)
+        examples = _read_other(other, config, chat) if other else self.data(Start.as_stored(run)).val
+        precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
+        spec = _spec(base, config, seq_len, examples.lengths, _label_share(examples))
+        hub_model.accelerate(spec, Execution(precision=precision, batch_size=size, compile=False), packing=True)
+        hub_model.eval()
+        targets, text_bytes = answer_bytes(examples, chat)
+        yield examples.in_order(64), text_bytes / targets
+
+    def samples(self, run: RunFolder, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
+        data = self.data(Start.as_stored(run))
+        train, val = ([own[n] for n in spread(len(own), tokens / own.lengths.mean())] for own in (data.train, data.val))
+        return train, val
+
+    def as_stock(self, run: RunFolder, checkpoint: dict[str, Any]) -> tuple[Any, Any]:
+        network, chat = load_tuned(run, checkpoint["state_dict"], "cpu", merged=True)
+        return network, chat.tokenizer
+
+    def has_adapter(self, config: TrainConfig) -> bool:
+        return config.finetune.method != "full"
+
+    def origin(self, record: RunRecord) -> tuple[str, str | None]:
+        from_hub = record.base.name if record.base and record.base.digest is None else None
+        return f"fine-tuned ({record.config.finetune.method})", from_hub
+
+
+def find_base(name: str) -> Base:
+    """A gptlab run is first written out as a transformers model, in the cache."""
+    if not is_a_run(name):
+        return Base.open(name)
+    record = (run := RunFolder(user_path(name))).record()
+    entry, checkpoint = load_checkpoint(CheckpointIndex(run.checkpoints))
+
+    def write(folder: Path) -> None:
+        with write_errors(folder):
+            for part in task_for(record.config).as_stock(run, checkpoint):
+                part.save_pretrained(folder)
+
+    key = cache_key(f"{record.id} {entry.step} {entry.sha256}")
+    return Base.open(name, str(build_once("bases", key, write)[0]))
+
+
+def sft_step_size(examples: int) -> int:
+    return min(examples, 8 if examples < 2000 else 16 if examples < 20_000 else 32)
+
+
+def _sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingConfig:
+    train = situation.request.config.train
+    step_size = sft_step_size(examples) if train.batch_size == "auto" else train.batch_size
+    if situation.trial:
+        notes.warn(
+            "With no length given, this is a SHORT TRIAL of the set-up. Use gpu=auto, or give train.epochs."
+        )
+        train = replace(
+            train, max_steps=notes.decide("train.max_steps", _SFT_TRIAL_STEPS, "for a short trial")
+        )
+    elif not has_length(train):
+        enough = max(EPOCHS, math.ceil(FEWEST_STEPS * step_size / examples))
+        epochs = 1 if examples >= 50_000 else min(MOST_EPOCHS, enough)
+        train = replace(train, epochs=notes.decide("train.epochs", float(epochs), "suits this many examples"))
+    if train.val_every == "auto" and train.epochs and not (train.val_every_minutes or train.val_every_epochs):
+        every = 1.0 if train.epochs > 1 and examples < 2000 else 0.25
+        train = replace(
+            train, val_every_epochs=notes.decide("train.val_every_epochs", every, "to find the best")
+        )
+    sample_tokens = notes.settle("train.sample_tokens", train.sample_tokens, 64, "a short answer")
+    return replace(train, sample_tokens=sample_tokens)
+
+
+def _sft_optimizer(request: Request[TrainConfig], base: BaseShape, notes: Notes) -> OptimConfig:
+    optim = request.config.optim
+    if not rule_for(optim.rule_name).finetunes:
+        if request.given("optim") or request.given("optim.name"):
+            raise UserError(f"Fine-tuning does not support optim={optim.name}. Use optim=adamw or adamw8bit.")
+        optim = replace(optim, name=notes.decide("optim.name", "adamw", "as pretrained models were trained"))
+    usual = rule_for(optim.rule_name).defaults(base.d_model)
+    lr, reason = usual.lr / 10, f"{usual.reason}; a tenth of it, for trained weights"
+    if usual.adam_scale:
+        lr = (2e-5 if base.method == "full" else 3e-4) * (2048 / max(256, base.d_model)) ** 0.5
+        reason = f"usual for {base.method}, and lower for wider models"
+    lr = notes.settle("optim.lr", optim.lr, rounded(lr), reason)
+    decay = notes.settle("optim.weight_decay", optim.weight_decay, 0.0, "the pretrained weights should stay")
+    return replace(optim, lr=lr, weight_decay=decay)
+
+
+def _spec(base: Base, config: TrainConfig, seq_len: int, lengths: np.ndarray, label_share: float) -> BaseShape:
+    step_size = config.train.batch_size
+    if step_size == "auto":  # which `gpu` keys may yet raise
+        step_size = sft_step_size(len(lengths)) if config.gpu.accumulation == "auto" else len(lengths)
+    return base_shape(base, config, seq_len, lengths, label_share, step_size)
+
+
+def _label_share(examples: Examples) -> float:
+    sample = list(islice(examples, 200))
+    return sum(int(own.labelled.sum()) for own in sample) / sum(len(own.ids) for own in sample)
+
+
+@torch.no_grad()
+def _check_against(network: Any, data: PreparedExamples, *, fp16: bool) -> None:
+    if (known := len(network.get_input_embeddings().weight)) <= max(data.chat.stop_id, data.train.largest_id()):
+        raise UserError(
+            f"The tokenizer of base={data.base.name} gives ids beyond its {known:,} embeddings. Use another base."
+        )
+    for ids, _ in islice(data.train, _PROBED_EXAMPLES * fp16):
+        with torch.autocast(network.device.type, torch.float16):
+            output = network(input_ids=torch.from_numpy(ids[:256])[None].to(network.device), use_cache=False)
+        if not output.logits.isfinite().all():
+            raise NeedsWiderType
+
+
+def _read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Examples:
+    fields, seq_len = config.finetune if other.finetune == FinetuningConfig() else other.finetune, int(config.train.seq_len)
+    folder, stored = tokenize_examples(find_corpus(other.data).sources[0], fields, chat, unwatched)
+    examples = Examples(folder, windowed(read_index(folder), seq_len), seq_len)
+    for warning in stored["warnings"]:
+        log.warning(warning)
+    if examples.cut or examples.dropped:
+        log.warning("The run's limit of %d tokens cuts %d examples and drops %d.", seq_len, examples.cut, examples.dropped)
+    if not len(examples):
+        raise UserError(f"No answer in {other.data.path} starts within the run's {seq_len} tokens. Give shorter examples.")
+    return examples
+
+
+def _marked_example(data: PreparedExamples) -> str:
+    """One of middling length, with «these marks» round what carries loss."""
+    ids, labelled = data.train[int(data.train.lengths.argsort(kind="stable")[len(data.train) // 4])]
+    parts = []
+    for carries_loss, pairs in groupby(
+        zip(ids.tolist(), labelled.tolist(), strict=True), key=lambda pair: pair[1]
+    ):
+        text = data.chat.tokenizer.decode([token for token, _ in pairs])
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"{text[: _SHOWN_CHARACTERS // 2]} … {text[-_SHOWN_CHARACTERS // 2 :]}"
+        parts.append(f"«{text}»" if carries_loss else text)
+    return "".join(parts)

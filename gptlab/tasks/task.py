@@ -1,0 +1,147 @@
+"""`Task`: all that differs between kinds of training. Nothing else asks which kind a run is."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # describing data must not wait for torch
+    from torch import Tensor
+
+    from gptlab.data.batches import Steps, Validation
+    from gptlab.model.causal_lm import CausalLM
+    from gptlab.model.generation import Prompter, TextModel
+
+MicroBatch = tuple[Any, ...]  # what `Task.loss` takes; a CUDA graph needs it to be tensors
+
+
+class NeedsWiderType(Exception):
+    """The model's activations overflow fp16."""
+
+
+@dataclass(frozen=True)
+class DataReport:
+    """What a run's checklist and `prepare` say of the data."""
+
+    checklist: dict[str, str]
+    lines: dict[str, str]  # at more length
+    values: dict[str, Any]  # for json=true
+    example: str = ""
+    table: tuple[str, list[str], list[list[str]]] | None = None  # its title, headings and rows
+
+
+class Task(ABC):
+    """Its methods stand in the order in which a run calls them. `data` is whatever `data()` returned.
+
+    Most new tasks subclass `SFT` or `Pretrain`, and change the loss:
+
+        class Focal(SFT):
+            def loss(self, model, micro_batch, smoothing): ...
+    """
+
+    # Whether its model has learned already. It is then scored and asked before the first step too, and
+    # asked again after the last, in place of a sample at each validation.
+    starts_trained = False
+    # Whether `diagnose` can time it, tune it and tabulate its sizes, all of which need no stored weights.
+    has_dry_run = False
+
+    # Planning
+
+    def written_names(self, config: TrainConfig) -> tuple[str, ...]:
+        """What it writes in a run's folder, beyond the files that every run has."""
+        return ()
+
+    @abstractmethod
+    def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> Any:
+        """The prepared `TaskData`. A resumed run's is checked to be the same as before."""
+
+    @abstractmethod
+    def describe(self, data: Any) -> DataReport: ...
+
+    def base_spec(self, config: TrainConfig, data: Any) -> BaseShape | None:
+        """Of the model that it starts from, if the plan is not to choose one."""
+        return None
+
+    def assumed_inputs(self, config: TrainConfig) -> tuple[DataFacts, BaseShape] | None:
+        """To plan with, if the config names no data and the task has none by default."""
+        return None
+
+    @abstractmethod
+    def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults: ...
+
+    def footprint(self, config: TrainConfig, spec: ModelSpec) -> int:
+        """The bytes that it needs beyond the model's own."""
+        return 0
+
+    # Training
+
+    def base_record(self, data: Any) -> BaseRecord | None:
+        return None
+
+    @abstractmethod
+    def keep(self, run: RunFolder, data: Any) -> None:
+        """Store the tokenizer, and whatever else the run needs to be used without its data."""
+
+    @abstractmethod
+    def model(self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None) -> CausalLM:
+        """With its first weights, and the plan's speed settings."""
+
+    def stored_spec(self, shape: dict[str, Any]) -> BaseShape | None:
+        """As `base_spec`, from a checkpoint's `shape`."""
+        return None
+
+    @abstractmethod
+    def steps(self, data: Any, plan: Plan, first_sequence: int) -> Steps: ...
+
+    @abstractmethod
+    def validation(self, data: Any, plan: Plan) -> Validation: ...
+
+    @abstractmethod
+    def micro_batches(self, model: Any, batch: Any, size: int, rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
+        """This rank's share of a batch. All ranks must get as many, so some may carry no loss."""
+
+    @abstractmethod
+    def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
+        """Summed over the micro-batch. It is called again if the step runs out of memory."""
+
+    @abstractmethod
+    def prompter(self, data: Any) -> Prompter: ...
+
+    def questions(self, data: Any) -> list[list[int]]:
+        """The prompts of a model that starts trained, if the user gives none."""
+        return []
+
+    def write_result(self, run: RunFolder, which: Which) -> Path | None:
+        """A finished run's model for stock tools, if the task ends with one."""
+        return None
+
+    # Using a run
+
+    @abstractmethod
+    def load(self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False) -> TextModel:
+        """With `exact` it computes as in training, not in the form that generates fastest."""
+
+    @abstractmethod
+    def held_out(
+        self, run: RunFolder, model: TextModel, other: EvaluateConfig | None, size: int
+    ) -> AbstractContextManager[tuple[Iterable[Any], float]]:
+        """Batches of the validation split or of `other` data, and the bytes of text to each token."""
+
+    @abstractmethod
+    def samples(self, run: RunFolder, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
+        """About that many tokens, spread over each of the training and the validation split."""
+
+    @abstractmethod
+    def as_stock(self, run: RunFolder, checkpoint: dict[str, Any]) -> tuple[Any, Any]:
+        """As a transformers model, with any adapters merged, and its tokenizer."""
+
+    def has_adapter(self, config: TrainConfig) -> bool:
+        return False
+
+    def origin(self, record: RunRecord) -> tuple[str, str | None]:
+        """For a model card: how it was made, and the Hub model that it was made from."""
+        return "trained", None
+
+
+def spread(count: int, wanted: float) -> list[int]:
+    """About `wanted` of the numbers below `count`, evenly apart."""
+    return np.unique(np.linspace(0, count - 1, max(1, int(wanted))).astype(int)).tolist()
