@@ -29,7 +29,7 @@ _PROBE_LENGTHS = (7, 5)
 
 
 class HFModel(CausalLM):
-    weights_prefix = "network."
+    weights_prefix, saves_every_weight, takes_narrow_gains = "network.", False, False
 
     def __init__(self, network: Any) -> None:
         super().__init__()

@@ -38,6 +38,8 @@ class CausalLM(nn.Module, ABC):
     blocks: Any
     gradient_checkpointing: bool  # keep only each block's input, and run the block again for its gradients
     weights_prefix = ""  # of its parameters' names, which `state_dict` leaves out
+    saves_every_weight = True  # so that the model can be put together again from its `state_dict` alone
+    takes_narrow_gains = True  # a CPU's kernel refuses bf16 gains in a norm whose hidden states are fp32
 
     @abstractmethod
     def forward(

@@ -1,4 +1,4 @@
-"""Pipeline parallelism: each rank holds some of the layers, and passes flow through them in 1F1B order."""
+"""Pipeline parallelism: each rank holds some of the layers, and micro-batches flow through in 1F1B order."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,9 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from gptlab.model.gpt import GPT
-from gptlab.parallel.engine import Model, Part
 from gptlab.parallel.optimizers import Origin, ShardedOptimizer, trained_order
-from gptlab.parallel.replicas import DDP, Replicas
 
 
 class Unwrapped(DDP):
@@ -30,25 +28,24 @@ class Elsewhere(nn.Module):
 
 class Stage(nn.Module):
     def __init__(
-        self, model: GPT, border: int | None, autocast: Callable[[], AbstractContextManager[object]]
+        self, model: GPT, boundary: int | None, autocast: Callable[[], AbstractContextManager[object]]
     ) -> None:
         super().__init__()
-        self.model, self.border, self.autocast = model, border, autocast
+        self.model, self.boundary, self.autocast = model, boundary, autocast
 
     def forward(self, x: Tensor | None = None, *, ids: Tensor) -> Tensor:
         """Every stage is given the ids, which say where documents start."""
-        stream = x if x is not None and x.is_floating_point() else None
+        hidden = x if x is not None and x.is_floating_point() else None
         with self.autocast():
-            return self.model(ids, None if self.border is None else ids == self.border, stream)
+            return self.model(ids, document_positions(ids, self.boundary), hidden=hidden)
 
 
-class Pipeline(Replicas):
+class Pipeline(DataParallel):
     def _make_strategy(self) -> Any:
         return Unwrapped()
 
-    def cut(self, model: Model) -> None:
-        assert isinstance(model, GPT)
-        stages, stage, shape = self.layout.pipeline, self.model_rank, model.shape
+    def cut(self, model: Any) -> None:
+        stages, stage, shape = self.layout.pipeline, self.model_rank, model.spec
         self._first, self._last = stage == 0, stage == stages - 1
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._order = [names[parameter] for parameter in trained_order(names, model.matrices())]
@@ -61,18 +58,18 @@ class Pipeline(Replicas):
         for name in absent + ["embedding"] * (not (self._first or (self._last and shape.tied))):
             setattr(model, name, None)
         if not self._last:
-            model.norm = Elsewhere()  # type: ignore[assignment]
+            model.norm = Elsewhere()
 
-        mesh = init_device_mesh(self.team.device.type, (self.layout.data_ranks, stages))
+        mesh = init_device_mesh(self.group.device.type, (self.layout.data_ranks, stages))
         self._replicas, self._stages = mesh.get_group(0), mesh.get_group(1)
-        ends = [[first, first + stages - 1] for first in range(0, self.team.size, stages)]
+        ends = [[first, first + stages - 1] for first in range(0, self.group.size, stages)]
         self._ends = dist.new_subgroups_by_enumeration(ends)[0]
         self._tied = model.embedding.weight if shape.tied and (self._first or self._last) else None
         self._stage = Stage(model, self.plan.border_token, self._mixed_precision)
         self._schedule: Schedule1F1B | None = None
-        self._passes = max(stages, self.plan.accumulation)
+        self._micro_batches = max(stages, self.plan.accumulation)
 
-    def make_optimizer(self, model: Model, dtype: torch.dtype) -> Any:
+    def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
         origins = {
             p: Origin(name, self._order.index(name), slice(None)) for name, p in model.named_parameters()
         }
@@ -88,13 +85,10 @@ class Pipeline(Replicas):
         optimizer.group = self._replicas
         return optimizer
 
-    def token_passes(self, inputs: Tensor, targets: Tensor, size: int) -> Iterable[Part]:
-        if not torch.is_grad_enabled():
-            return super().token_passes(inputs, targets, size)
-        return [self._own_rows(inputs, targets, self._passes * size)]  # the schedule cuts them up
-
-    def accumulate(self, run_pass: Callable[..., Tensor], parts: Iterable[Part], weight: Tensor) -> Tensor:
-        ((inputs, targets),), device = parts, self.team.device
+    def accumulate(self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor) -> Tensor:
+        # The schedule cuts the rows up itself, and always into as many micro-batches.
+        whole = Windows(torch.cat([own[0] for own in micro_batches]), torch.cat([own[1] for own in micro_batches]))
+        (inputs, targets, *_), device = whole.rows(0, self._micro_batches * self.plan.execution.batch_size), self.group.device
         self._weight, losses = weight, []  # type: ignore[var-annotated]
         self._schedule = self._schedule or self._make_schedule(inputs)
         with torch.autocast(device.type, enabled=False):  # the backward passes happen inside it too
@@ -121,46 +115,46 @@ class Pipeline(Replicas):
 
         # Given examples, the stage makes no pass of its own to find the shapes, which would draw on dropout.
         ids = inputs[: self.plan.execution.batch_size]
-        stream = self._empty_stream(ids).requires_grad_()
+        hidden = self._empty_hidden(ids).requires_grad_()
         stage = PipelineStage(
             self._stage,
             self.model_rank,
             self.layout.pipeline,
-            self.team.device,
-            input_args=ids if self._first else stream,
-            output_args=stream,
+            self.group.device,
+            input_args=ids if self._first else hidden,
+            output_args=hidden,
             group=self._stages,
         )
-        return Schedule1F1B(stage, self._passes, loss, scale_grads=False)
+        return Schedule1F1B(stage, self._micro_batches, loss, scale_grads=False)
 
-    def score(self, forward: Callable[..., Tensor], parts: Iterable[Part]) -> Tensor:
+    def score(self, forward: Callable[..., Tensor], micro_batches: list[MicroBatch]) -> Tensor:
         """By plain sends, since a schedule takes one shape and the split's last window is shorter."""
-        total = torch.zeros((), device=self.team.device)
-        for ids, targets in parts:
-            stream = None
+        total = torch.zeros((), device=self.group.device)
+        for ids, targets, *_ in micro_batches:
+            hidden = None
             if not self._first:
-                dist.recv(stream := self._empty_stream(ids), self.team.rank - 1)
-            stream = self._stage(stream, ids=ids)
+                dist.recv(hidden := self._empty_hidden(ids), self.group.rank - 1)
+            hidden = self._stage(hidden, ids=ids)
             if self._last:
-                total += self._loss(stream, targets, 0.0)
+                total += self._loss(hidden, targets, 0.0)
             else:
-                dist.send(stream.contiguous(), self.team.rank + 1)
+                dist.send(hidden.contiguous(), self.group.rank + 1)
         return self._total(total)
 
     def _loss(self, hidden: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         with self._mixed_precision():
-            return self.strategy.model.loss(hidden, self._stage.model.output_weight, targets, smoothing)
+            return self._stage.model.cross_entropy(hidden, targets, smoothing)
 
     def _mixed_precision(self) -> AbstractContextManager[object]:
         return self.strategy.precision_plugin.forward_context()
 
-    def _empty_stream(self, ids: Tensor) -> Tensor:
+    def _empty_hidden(self, ids: Tensor) -> Tensor:
         dtype = torch.bfloat16 if self.plan.execution.precision == "bf16" else torch.float32
         return ids.new_empty((*ids.shape, self.plan.model.d_model), dtype=dtype)
 
     @contextmanager
-    def whole(self, model: Model) -> Iterator[Any]:
+    def whole(self, model: CausalLM) -> Iterator[Any]:
         own = {name: w.cpu() for name, w in model.state_dict().items()} if self.data_rank == 0 else {}
-        parts: list[Any] | None = [None] * self.team.size if self.team.leads else None
-        dist.gather_object(own, parts, 0, self.team.hosts)
+        parts: list[Any] | None = [None] * self.group.size if self.group.is_rank_zero else None
+        dist.gather_object(own, parts, 0, self.group.hosts)
         yield self._assembled({name: weight for part in parts or () for name, weight in part.items()})

@@ -8,17 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gptlab.parallel.team import Ranks, Team
 from gptlab.planning.settings import Plan
 from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.saver import Saver
 
 
-def saver_for(plan: Plan, team: Team, index: CheckpointIndex, **hooks: Callable[[], None]) -> Saver:
+def saver_for(plan: Plan, group: ProcessGroup, index: CheckpointIndex, **hooks: Callable[[], None]) -> Saver:
     keep = plan.monitoring.keep_checkpoints
     if plan.layout.saves_shards:
         return ShardSaver(index, keep=keep, **hooks)
-    return (Saver if team.leads else Bystander)(index, keep=keep, **hooks)
+    return (Saver if group.is_rank_zero else Bystander)(index, keep=keep, **hooks)
 
 
 class Bystander(Saver):

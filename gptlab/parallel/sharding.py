@@ -13,11 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from gptlab.model.gpt import GPT
-from gptlab.parallel.engine import Model, Part
 from gptlab.parallel.optimizers import Origin, ShardedOptimizer, trained_order
-from gptlab.parallel.replicas import Replicas
-from gptlab.parallel.strategies import WholeSteps
-from gptlab.parallel.tensor import cut_tensors, reduce_whole_gradients
 from gptlab.runs.shards import piece_of, put_together
 
 
@@ -25,13 +21,13 @@ class ModelParallel(WholeSteps, ModelParallelStrategy):
     pass
 
 
-class Sharded(Replicas):
+class Sharded(DataParallel):
     def _make_strategy(self) -> Any:
         return ModelParallel(
             data_parallel_size=self.layout.data_ranks, tensor_parallel_size=self.layout.tensor
         )
 
-    def cut(self, model: Model) -> None:
+    def cut(self, model: CausalLM) -> None:
         """Sharding replaces the parameters, so their roles are noted by name."""
         names = {parameter: name for name, parameter in model.named_parameters()}
         matrices = model.matrices()
@@ -46,8 +42,7 @@ class Sharded(Replicas):
         if self.layout.data_ranks == 1:
             return
         # The blocks' weights travel in the type that they are used in. Gradients are summed in fp32.
-        # A base model's norms keep an fp32 stream, which a CPU's kernel refuses with bf16 gains.
-        both_types = isinstance(model, GPT) or self.plan.hardware.kind == "cuda"
+        both_types = model.takes_narrow_gains or self.plan.hardware.kind == "cuda"
         narrow = torch.bfloat16 if self.plan.execution.precision == "bf16" and both_types else None
         policy = MixedPrecisionPolicy(
             param_dtype=narrow, reduce_dtype=torch.float32, cast_forward_inputs=False
@@ -57,7 +52,7 @@ class Sharded(Replicas):
         # The root takes in the loss, which uses the embedding.
         fully_shard(module, mesh=mesh["data_parallel"], reshard_after_forward=True)
 
-    def make_optimizer(self, model: Model, dtype: torch.dtype) -> Any:
+    def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
         origins, matrices = {}, {}
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
@@ -72,23 +67,23 @@ class Sharded(Replicas):
                 matrices[parameter] = heights
         return ShardedOptimizer(origins, matrices, self.plan.optimizer, dtype, order=self._order)
 
-    def accumulate(self, run_pass: Callable[..., Tensor], parts: Iterable[Part], weight: Tensor) -> Tensor:
-        loss = super().accumulate(run_pass, parts, weight)
+    def accumulate(self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor) -> Tensor:
+        loss = super().accumulate(run, micro_batches, weight)
         if self.layout.tensor > 1:
             reduce_whole_gradients(self.strategy.model, self.strategy.device_mesh["tensor_parallel"])
         return loss
 
-    def _pass(self, *, last: bool) -> AbstractContextManager[object]:
-        """Each pass scatters its gradients. Holding them back would keep them whole on every rank."""
+    def _synchronising(self, *, last: bool) -> AbstractContextManager[object]:
+        """Each micro-batch scatters its gradients. Holding them back would keep them whole on every rank."""
         return nullcontext()
 
     @contextmanager
-    def whole(self, model: Model) -> Iterator[Any]:
-        if isinstance(model, GPT):
+    def whole(self, model: CausalLM) -> Iterator[Any]:
+        if model.saves_every_weight:
             weights = {}
             for name, weight in model.state_dict().items():
                 weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
-                if self.team.leads:
+                if self.group.is_rank_zero:
                     weights[name] = weight.cpu()
             yield self._assembled(dict(put_together(weights)))
             return
@@ -96,3 +91,47 @@ class Sharded(Replicas):
         self.strategy.model.unshard()
         yield model
         self.strategy.model.reshard()
+
+
+class Unfused(nn.Module):
+    """The maps of a fused layer, each cut by itself. Cut as one, a rank would get queries and no keys."""
+
+    def __init__(self, fused: nn.Linear, widths: list[int], mesh: DeviceMesh) -> None:
+        super().__init__()
+        self.mesh, self.parts = mesh, nn.ModuleList()
+        for number, width in enumerate(widths):
+            part = nn.Linear(fused.in_features, width, bias=fused.bias is not None, device="meta")
+            state = {name: whole.split(widths)[number].clone() for name, whole in fused.state_dict().items()}
+            part.load_state_dict(state, assign=True)
+            self.parts.append(parallelize_module(part, mesh, ColwiseParallel(), src_data_rank=None))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = DTensor.from_local(x, self.mesh, [Replicate()])  # once, so that its gradient is reduced once
+        return torch.cat([part(x) for part in self.parts], dim=-1)
+
+
+def cut_tensors(model: GPT, mesh: DeviceMesh) -> None:
+    """Each rank computes some of a block's heads and MLP channels. The embedding, norms and loss stay whole."""
+    for layer in list(model.modules()):
+        if isinstance(layer, Attention | MLP):
+            name = "qkv" if isinstance(layer, Attention) else "up"
+            setattr(layer, name, Unfused(getattr(layer, name), layer.widths, mesh))
+            parallelize_module(layer.out, mesh, RowwiseParallel(), src_data_rank=None)
+            layer.widths = [width // mesh.size() for width in layer.widths]
+
+
+@torch.no_grad()
+def reduce_whole_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
+    """A query's or a key's gain has seen this rank's heads only, so its gradients add up.
+
+    The others should agree already. They are averaged, or a GPU's rounding would let the copies drift apart.
+    """
+    for name, parameter in model.named_parameters():
+        gradient = parameter.grad
+        if isinstance(gradient, DTensor):
+            cut = mesh.mesh_dim_names[0] in gradient.device_mesh.mesh_dim_names  # type: ignore[index, operator]
+            gradient = None if cut else gradient.to_local()
+        if gradient is not None:
+            dist.all_reduce(gradient, group=mesh.get_group())
+            if ".q_norm." not in name and ".k_norm." not in name:
+                gradient /= mesh.size()

@@ -15,10 +15,7 @@ from gptlab.extras import require
 from gptlab.hf.kernels import unfuse_adapters
 from gptlab.model.gpt import GPT
 from gptlab.optim.optimizer import ADAM_EPS
-from gptlab.parallel.engine import Model
 from gptlab.parallel.optimizers import trained_order
-from gptlab.parallel.replicas import Replicas
-from gptlab.parallel.strategies import WholeSteps
 from gptlab.planning.settings import Plan
 from gptlab.planning.sharded_memory import ZERO_BUCKET_ELEMENTS
 
@@ -63,19 +60,23 @@ class DeepSpeed(WholeSteps, DeepSpeedStrategy):
 
 class Unconverted(DeepSpeedPrecision):
     def convert_input(self, data: Any) -> Any:
-        return data  # tokens, and Lightning cannot walk through a frozen dataclass
+        return data  # tokens
+
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> None:
+        self._after_closure(model, optimizer)
+        model.optimizer.step()
 
 
-class Zero(Replicas):
+class Zero(DataParallel):
     """The weights stay in fp32 and autocast narrows the products, as under the other strategies."""
 
     def _make_strategy(self) -> Any:
-        self._library = deepspeed_on(self.team.device.type)
+        self._library = deepspeed_on(self.group.device.type)
         zero: dict[str, Any] = {"stage": self.layout.zero_stage, "reduce_bucket_size": ZERO_BUCKET_ELEMENTS}
         if self.layout.zero_stage == 3:
             zero |= {"stage3_prefetch_bucket_size": ZERO_BUCKET_ELEMENTS, "stage3_max_reuse_distance": 0}
         if self.plan.execution.offload:
-            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": self.team.device.type == "cuda"}
+            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": self.group.device.type == "cuda"}
         config = {
             "zero_optimization": zero,
             "zero_force_ds_cpu_optimizer": False,
@@ -93,39 +94,29 @@ class Zero(Replicas):
             unfuse_adapters(model)
             self._library.zero.register_external_parameter(module, model.output_weight)
 
-    def make_optimizer(self, model: Model, dtype: torch.dtype) -> Any:
-        return ZeroOptimizer(model, self.plan, self.strategy, self._library.utils, leads=self.team.leads)
+    def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
+        return ZeroOptimizer(model, self.plan, self.strategy, self._library.utils, rank_zero=self.group.is_rank_zero)
 
-    def for_lightning(self, optimizer: Any) -> torch.optim.Optimizer:
-        return optimizer.inner
-
-    def step(self, module: LightningModule) -> None:
-        module.optimizer.step()  # type: ignore[union-attr, operator]
-
-    def autocast(self) -> AbstractContextManager[object]:
-        narrow = self.plan.execution.precision == "bf16"
-        return torch.autocast(self.team.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False)
-
-    def _pass(self, *, last: bool) -> AbstractContextManager[object]:
+    def _synchronising(self, *, last: bool) -> AbstractContextManager[object]:
         self.strategy.model.set_gradient_accumulation_boundary(last)
         return nullcontext()
 
     def _weights(self) -> dict[str, Any]:
         """Gathered, so that the checkpoint is that of one device."""
         module, weights = self.strategy.lightning_module, {}
-        prefix = "model." if isinstance(module.model, GPT) else "model.network."
+        prefix = f"model.{module.model.weights_prefix}"
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
                 whole = self._library.utils.safe_get_full_fp32_param(parameter)
-                if self.team.leads:
+                if self.group.is_rank_zero:
                     weights["model." + name.removeprefix(prefix)] = whole.cpu()
         return weights
 
     @contextmanager
-    def whole(self, model: Model) -> Iterator[Any]:
+    def whole(self, model: CausalLM) -> Iterator[Any]:
         if self.layout.zero_stage == 2:
-            yield model if self.team.leads else None
-        elif isinstance(model, GPT):
+            yield model if self.group.is_rank_zero else None
+        elif model.saves_every_weight:
             yield self._assembled(self._weights())
         else:  # all ranks generate the same text in step, and each layer is gathered as it is reached
             yield model
@@ -134,9 +125,9 @@ class Zero(Replicas):
 class ZeroOptimizer:
     """What the callbacks ask of a `GPTOptimizer`, answered from DeepSpeed's engine."""
 
-    def __init__(self, model: Model, plan: Plan, strategy: Any, utils: Any, *, leads: bool) -> None:
+    def __init__(self, model: CausalLM, plan: Plan, strategy: Any, utils: Any, *, rank_zero: bool) -> None:
         settings, matrices = plan.optimizer, model.matrices()
-        self._strategy, self._utils, self._leads = strategy, utils, leads
+        self._strategy, self._utils, self._rank_zero = strategy, utils, rank_zero
         self._parameters = trained_order(model.parameters(), matrices)
         rest = self._parameters[len(matrices) :]
         groups = [
@@ -171,7 +162,7 @@ class ZeroOptimizer:
         step, state = next(iter(self.state.values()))["step"].cpu(), {}
         for index, parameter in enumerate(self._parameters):
             moments = {key: self._utils.safe_get_full_optimizer_state(parameter, key) for key in _MOMENTS}
-            if self._leads:
+            if self._rank_zero:
                 state[index] = {"step": step.clone(), **{key: value.cpu() for key, value in moments.items()}}
         return {"state": state}
 

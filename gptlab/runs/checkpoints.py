@@ -130,20 +130,20 @@ def load_checkpoint(
         )
     for entry, fallback in pairwise(candidates):
         try:
-            return entry, read_entry(index, entry)
+            return entry, read_entry(index.folder / entry.file, entry.sha256)
         except DamagedCheckpoint as error:
             path = index.folder / entry.file
             log.warning("The checkpoint %s is %s. Falling back to step %d.", path, error.cause, fallback.step)
-    return candidates[-1], read_entry(index, candidates[-1])
+    return candidates[-1], read_entry(index.folder / candidates[-1].file, candidates[-1].sha256)
 
 
-def read_entry(index: CheckpointIndex, entry: Entry) -> dict[str, Any]:
-    path = index.folder / entry.file
+def read_entry(path: Path, sha256: str | None = None) -> dict[str, Any]:
+    """A checkpoint of any kind: a file, or a folder of shards."""
     if not is_sharded(path):
-        return read_checkpoint(path, entry.sha256)
+        return read_checkpoint(path, sha256)
     from gptlab.runs.shards import read_shards  # which takes a second to import
 
-    return read_shards(path, entry.sha256)
+    return read_shards(path, sha256)
 
 
 def rewind_checkpoints(index: CheckpointIndex, entry: Entry, checkpoint: dict[str, Any]) -> None:

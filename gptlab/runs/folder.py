@@ -22,11 +22,10 @@ LOCK_SECONDS = 1.0  # a process that was just killed may take a moment to go
 
 _LOCK = ".lock"
 _FIGURES = ("steps", "tokens", "val_loss", "val_bits_per_byte", "tokens_per_second", "mfu", "wall_seconds")
+FIRST_FILES = (_LOCK, "vocabulary.json", "config.yaml", "plan.json")
 _OUR_NAMES = {
-    RUN_MARK,
-    *("run.json", "config.yaml", "plan.json", "metrics.jsonl", "summary.json", "vocabulary.json"),
+    *(RUN_MARK, *FIRST_FILES, "run.json", "metrics.jsonl", "samples.jsonl", "summary.json", "profile.trace.json"),
     *("checkpoints", "tensorboard", "sweep.csv", "multirun.yaml", "bench.json", "report.html"),
-    *("samples.jsonl", "profile.trace.json", _LOCK),
 }
 
 
@@ -78,9 +77,11 @@ def is_abandoned(path: Path) -> bool:
     return (path / RUN_MARK).exists() and not any((path / name).exists() for name in later)
 
 
-def release_out(path: Path) -> None:
-    """Give up a claim on which nothing was written, so that the corrected command can use it."""
-    (path / RUN_MARK).unlink()
+def release_out(path: Path, written: Collection[str] = ()) -> None:
+    """Give up a claim, with the little that was written on it, so that the corrected command can use it."""
+    for name in (*written, RUN_MARK):
+        with suppress(FileNotFoundError):
+            remove_path(path / name)
     with suppress(OSError):
         path.rmdir()
 

@@ -31,16 +31,25 @@ class Start:
         request = Request(parse(TrainConfig, record.requested))
         return cls(request, request, run=run, record=record)
 
-    def claim(self, also_written: Collection[str]) -> RunFolder:
-        if not self.run:
-            check_out(self.request.config.out, also_written)
-        run = self.run or RunFolder(claim_out(self.request.config.out))
-        return run if self.run else self.locks.enter_context(run.locked())
+    @contextmanager
+    def claimed(self, also_written: Collection[str]) -> Iterator[RunFolder]:
+        """The run's folder, locked. If a new run's first files cannot be written, the folder is free again."""
+        if self.run:
+            yield self.run
+            return
+        check_out(self.request.config.out, also_written)
+        run = self.locks.enter_context(RunFolder(claim_out(self.request.config.out)).locked())
+        try:
+            yield run
+        except UserError:
+            self.locks.close()
+            release_out(run.path, [*FIRST_FILES, *also_written])  # none of which was there a moment ago
+            raise
 
 
 @contextmanager
-def find_start(request: Request[TrainConfig]) -> Iterator[Start]:
-    """The run's folder is locked from when it is known until the block ends."""
+def find_start(request: Request[TrainConfig], also_written: Collection[str] = ()) -> Iterator[Start]:
+    """The run's folder is locked from when it is known until the block ends. See `Task.written_names`."""
     config = request.config
     if config.checkpoint.upload:
         Remote(config.checkpoint.upload, "checkpoint.upload")
@@ -48,7 +57,7 @@ def find_start(request: Request[TrainConfig]) -> Iterator[Start]:
         run = _find_run(config, locks)
         if run is None or not run.has_begun:
             if run is None:
-                check_out(config.out)
+                check_out(config.out, also_written)
             yield replace(new_start(request), run=run, locks=locks)
             return
         record = run.record()
@@ -228,7 +237,7 @@ def plan_again(
     if record.trial and config.train.max_steps == record.config.train.max_steps:
         made = replace(made, trial=True, monitoring=replace(made.monitoring, val_whole=False))
     if progress and is_extended(made, progress):
-        _check_room(made, progress)
+        check_room(made, progress)
     return made
 
 
@@ -236,7 +245,7 @@ def is_extended(made: Plan, progress: dict[str, Any]) -> bool:
     return progress["length"] != LENGTH.dump(made.length)
 
 
-def _check_room(made: Plan, progress: dict[str, Any]) -> None:
+def check_room(made: Plan, progress: dict[str, Any]) -> None:
     length = made.length
     if length.max_steps and length.max_steps <= progress["step"]:
         raise UserError(

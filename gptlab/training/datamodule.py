@@ -1,106 +1,87 @@
-"""The LightningDataModule: workers, pinned memory, copies and preloading."""
-
-import os
-import signal
-import sys
-import threading
-
-import numpy as np
-import torch
-from lightning.pytorch import LightningDataModule
-from torch import Tensor
-from torch.utils.data import DataLoader
-
-from gptlab.data.batches import TrainingSteps, ValidationBatch, ValidationWindows
-from gptlab.data.tokens import PreparedData
-from gptlab.training.module import Batch
-from gptlab.training.progress import Progress
-from gptlab.training.stopwatch import Timed
-
-ENDLESS = 2**50  # sequences in a run that only the clock ends
+"""The LightningDataModule of every task: workers, pinned memory, and the position in the data."""
 
 
-class TokenData(LightningDataModule):
-    """The whole run is one pass over its loader, so workers never restart between epochs."""
+class LanguageDataModule(LightningDataModule):
+    """One batch is one step's global batch, and the whole run is one Lightning epoch, so workers never restart.
 
-    def __init__(self, data: PreparedData, progress: Progress) -> None:
+    The batch of step N is a function of the seed, the data and N, so its state is only a position.
+    """
+
+    def __init__(self, task: Task, data: Any, plan: Plan, clock: Clock) -> None:
         super().__init__()
-        plan = progress.plan
-        self.data, self.plan, self.progress = data, plan, progress
-        self.validation = ValidationWindows(
-            data.val(),
-            seq_len=plan.seq_len,
-            batch_size=plan.execution.batch_size * plan.layout.ranks // plan.layout.tensor,
-            part_tokens=plan.monitoring.val_part_tokens,
-        )
-        self._preloaded: Tensor | None = None
-        self._copies: torch.cuda.Stream | None = None
+        self.task, self.data, self.plan, self.clock = task, data, plan, clock
+        self.validation = task.validation(data, plan)
+        self.steps_taken = self.sequences_taken = 0
 
-    def train_dataloader(self) -> Timed[Tensor]:
-        plan, loader = self.plan, self.plan.loader
-        steps = TrainingSteps(
-            self.data,
-            seq_len=plan.seq_len,
-            step_size=plan.step_size,
-            # Lightning validates only after a batch, so a run with no step left still gets one.
-            sequences=max(plan.length.max_sequences or ENDLESS, self.progress.sequences + 1),
-            first=self.progress.sequences,
-            seed=plan.seed,
-            starts_only=loader.preload,
-        )
-        batches = DataLoader(
-            steps,
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps_taken, "sequences": self.sequences_taken, "fingerprint": self.data.facts.fingerprint}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("fingerprint") not in (None, self.data.facts.fingerprint):
+            raise UserError("That checkpoint was trained on other data, so it cannot be resumed. Build with its data.")
+        self.steps_taken, self.sequences_taken = state_dict["steps"], state_dict["sequences"]
+
+    def train_dataloader(self) -> "_StepLoader":
+        return _StepLoader(self)
+
+    def val_dataloader(self) -> Validation:
+        return self.validation
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return batch.to(device, non_blocking=device.type == "cuda")
+
+
+class _StepLoader:
+    """The steps from the DataModule's position on, each already on the device."""
+
+    def __init__(self, owner: LanguageDataModule) -> None:
+        self._owner, self.state_dict, self.load_state_dict = owner, owner.state_dict, owner.load_state_dict
+        self._steps = owner.task.steps(owner.data, owner.plan, owner.sequences_taken)
+        self._first_step = owner.steps_taken
+
+    def __len__(self) -> int:
+        """Of the whole run. Lightning counts the steps before a resume too, and would end early."""
+        return self._first_step + len(self._steps)
+
+    def __iter__(self) -> Iterator[Batch]:
+        settings = self._owner.plan.loader
+        loader = DataLoader(
+            self._steps,
             batch_size=None,
-            num_workers=loader.workers,
-            persistent_workers=loader.persistent_workers and loader.workers > 0,
-            prefetch_factor=loader.prefetch if loader.workers else None,
-            pin_memory=loader.pin_memory,
+            sampler=range(self._owner.steps_taken - self._first_step, len(self._steps)),
+            collate_fn=_unchanged,
+            num_workers=settings.workers,
+            persistent_workers=settings.persistent_workers and settings.workers > 0,
+            prefetch_factor=settings.prefetch if settings.workers else None,
+            pin_memory=settings.pin_memory,
             # Python 3.14's default, a fork server, takes seconds, and its workers outlive a killed run.
-            multiprocessing_context="fork" if loader.workers and sys.platform == "linux" else None,
+            multiprocessing_context="fork" if settings.workers and sys.platform == "linux" else None,
             worker_init_fn=_shield_from_signals,
             generator=torch.Generator(),  # or the loader would draw from the generator that dropout uses
         )
-        return Timed(batches, len(steps), self.progress.stopwatch)
+        return self._counted(iter(loader))  # which starts the workers now, as part of the start-up
 
-    def val_dataloader(self) -> ValidationWindows:
-        return self.validation
+    def _counted(self, items: Iterator[Any]) -> Iterator[Batch]:
+        owner = self._owner
+        device = owner.trainer.strategy.root_device if owner.trainer else torch.device(owner.plan.hardware.kind)
+        owner.clock.mark("other")
+        for item in items:
+            batch = self._steps.on_device(item, device)
+            owner.steps_taken, owner.sequences_taken = owner.steps_taken + 1, owner.sequences_taken + batch.sequences
+            owner.clock.mark("data")
+            yield batch
+            owner.clock.mark("other")
 
-    def transfer_batch_to_device(
-        self, batch: Tensor | ValidationBatch, device: torch.device, dataloader_idx: int
-    ) -> Batch | ValidationBatch:
-        non_blocking = device.type == "cuda"
-        if isinstance(batch, ValidationBatch):
-            return batch._replace(windows=batch.windows.to(device, non_blocking=non_blocking))
-        batch = self._copy_aside(batch, device) if non_blocking else batch.to(device)
-        windows = self._gather(batch) if self.plan.loader.preload else batch.long()
-        return Batch(windows[:, :-1], windows[:, 1:])
 
-    def _copy_aside(self, batch: Tensor, device: torch.device) -> Tensor:
-        """On a stream of its own, so that it overlaps the step before, which the GPU is still working on."""
-        self._copies = self._copies or torch.cuda.Stream(device)
-        with torch.cuda.stream(self._copies):
-            batch = batch.to(device, non_blocking=True)
-        (computing := torch.cuda.current_stream(device)).wait_stream(self._copies)
-        batch.record_stream(computing)
-        return batch
-
-    def _gather(self, starts: Tensor) -> Tensor:
-        if self._preloaded is None:
-            # Torch cannot index unsigned types on every device, so the bits travel as signed ones.
-            tokens = self.data.train()
-            self._preloaded = torch.from_numpy(np.array(tokens).view(f"<i{tokens.itemsize}")).to(
-                starts.device
-            )
-        positions = starts[:, None] + torch.arange(self.plan.seq_len + 1, device=starts.device)
-        unsigned = 2 ** (8 * self._preloaded.itemsize) - 1
-        return self._preloaded[positions % len(self._preloaded)].long() & unsigned
+def _unchanged(item: Any) -> Any:
+    return item
 
 
 def _shield_from_signals(_worker: int) -> None:
     """A signal often goes to every process of a job, and a worker's death would end the run unsaved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in set(STOP_SIGNALS) - {signal.SIGTERM}:
+        signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_exit_when_the_parent_asks, args=(os.getppid(),), daemon=True).start()
     elif sys.platform != "win32":

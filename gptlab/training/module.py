@@ -1,123 +1,200 @@
-"""The LightningModule. One Lightning batch is one whole step, which it cuts into forward passes."""
+"""The LightningModule of every task. One Lightning batch is one step, which it cuts into micro-batches."""
 
-import gc
-import logging
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
-from typing import Any, NamedTuple
-
-import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
-
-from gptlab.data.batches import ValidationBatch
-from gptlab.data.examples import ExampleBatch
-from gptlab.hardware.meters import is_out_of_memory
-from gptlab.hf.tunable import Tunable
-from gptlab.hf.weights import put_trained_weights
-from gptlab.model.gpt import GPT
-from gptlab.model.loss import IGNORE, ChunkedLoss
-from gptlab.parallel.choosing import engine_for
-from gptlab.parallel.engine import Part
-from gptlab.planning.settings import Execution, Plan
-from gptlab.runs import checkpoint_file
-from gptlab.training.accelerate import DTYPES, accelerate, accelerate_optimizer
-from gptlab.training.metrics import TokenMean
-from gptlab.training.progress import Progress
-from gptlab.training.replay import Replay
 
 log = logging.getLogger(__name__)
 
-
-class Batch(NamedTuple):
-    inputs: Tensor  # (sequences, time)
-    targets: Tensor  # the same; IGNORE where there is no loss
+_REWARM_STEPS = 20
 
 
-class LanguageModel(LightningModule):
-    def __init__(self, model: GPT | Tunable, progress: Progress) -> None:
+class TokenMean(Metric):
+    """Adds up losses and target counts without waiting for the device.
+
+    `MeanMetric` reads back to look for NaN, and with that check turned off it ignores its weights.
+    """
+
+    full_state_update = False
+    loss_sum: Tensor
+    tokens: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(sync_on_compute=False)  # what it is given is already summed over the ranks
+        self.add_state("loss_sum", torch.tensor(0.0), dist_reduce_fx="sum")
+        self.add_state("tokens", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, loss_sum: Tensor, tokens: Tensor | int) -> None:
+        self.loss_sum += loss_sum
+        self.tokens += tokens
+
+    def compute(self) -> Tensor:
+        return self.loss_sum / self.tokens
+
+    def take(self) -> float:
+        """The mean since the last call. This waits for the device."""
+        mean = float(self.compute())
+        self.reset()
+        return mean
+
+
+@dataclass
+class Counters:
+    step: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    memory_retries: int = 0
+    val_loss: float | None = None  # of the latest validation
+    val_part_loss: float | None = None  # on its fixed part
+
+
+@dataclass
+class SchedulePosition:
+    lr_share: float = 0.0  # the last step's learning rate, as a share of the peak
+    clock_share: float = 0.0  # how much of the schedule the clock has used up
+    # Where the schedule starts from: the run's start, or the last change of its length.
+    start_step: int = 0
+    start_lr_share: float = 0.0
+    at_end: bool = False
+
+
+_COUNTERS = Serializer(Counters, "step sequences tokens memory_retries val_loss val_part_loss")
+_POSITION = Serializer(SchedulePosition, "rate:lr_share clock_share start_step start_rate:start_lr_share last:at_end")
+
+
+class LanguageModule(LightningModule):
+    """It needs no callback of gptlab's, and saves its own counters, schedule and random state.
+
+    module, data = gptlab.build("model=gpt_nano", "data.path=book.txt", "train.max_steps=30")
+    Trainer(max_steps=30).fit(module, datamodule=data)
+    """
+
+    def __init__(
+        self, task: Task, model: CausalLM, plan: Plan, record: RunRecord, clock: Clock | None = None, group: ProcessGroup = ALONE
+    ) -> None:
         super().__init__()
-        # Lightning's accumulation weights all passes alike, whatever their number of targets.
+        # Lightning's gradient accumulation weights all micro-batches alike, whatever their number of targets.
         self.automatic_optimization = False
-        self.model, self.progress, self.start_token = model, progress, progress.data.start_token
-        self.loss = ChunkedLoss(model.shape.vocab_size, self.plan.execution.loss_chunk_tokens)
+        self.task, self.model, self.plan, self.record, self.group = task, model, plan, record, group
+        self.clock = clock or Clock(plan, record.data)
+        self.standalone = True  # false where a run's callbacks log the losses and end the training
+        self.counters, self.position = Counters(), SchedulePosition()
+        self.validated = False  # whether the last step has been
         self.train_loss, self.val_loss, self.val_part_loss = TokenMean(), TokenMean(), TokenMean()
         self.step_loss = torch.zeros(())
         self.compile_failed = False
-        self.replay: Replay | None = None
-        self._run_pass: Callable[..., Tensor] = self._forward_and_backward
-        self.engine = engine_for(self.plan, progress.team)
-        self.engine.cut(model)
-        if isinstance(model, GPT):
-            accelerate(model, self.loss, self.plan.execution, self.plan.hardware.kind)
+        self.cuda_graphs: CudaGraphs | None = None
+        self.parallel = strategy_for(plan, group)
+        self.parallel.cut(model)
+        self._run_micro_batch: Callable[..., Tensor] = self._forward_and_backward
+        self._step_ended: float | None = None
+        self._step_before_seconds = 0.0
+        # Put in place just before the first step, whatever has drawn random numbers by then.
+        self._pending: dict[str, Any] = {"cpu_random_state": torch.get_rng_state(), "cuda_random_state": None}
 
     @property
-    def plan(self) -> Plan:
-        return self.progress.plan
+    def epochs(self) -> float:
+        return self.counters.sequences / self.record.data.epoch_sequences(self.plan.seq_len)
+
+    @property
+    def finished(self) -> bool:
+        return self.position.at_end and self.validated
+
+    # Setting up
+
+    def setup(self, stage: str) -> None:
+        """A Trainer of the user's own must suit the plan."""
+        trainer, kind = self.trainer, self.plan.hardware.kind
+        if trainer.world_size != self.group.size or trainer.strategy.root_device.type != kind:
+            raise UserError(
+                f"This module is planned for one {kind} device. Give Trainer(accelerator={kind!r}, devices=1), or "
+                "build it with another gpu. For several devices, use gptlab.api.train with parallel.devices."
+            )
+        if self.plan.execution.precision == "fp16" and trainer.precision != "16-mixed":
+            raise UserError('This module is planned in fp16, which needs Trainer(precision="16-mixed").')
+        if stage == "fit" and trainer.max_steps > (steps := self.plan.length.max_steps or math.inf):
+            log.warning("The schedule ends at step %d, and so will training. Build with a larger train.max_steps.", steps)
 
     def configure_model(self) -> None:
-        self.engine.shard(self)
+        self.parallel.shard(self)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self.optimizer = self.engine.make_optimizer(self.model, DTYPES[self.plan.execution.precision])
+        self.optimizer = self.parallel.make_optimizer(self.model, DTYPES[self.plan.execution.precision])
         accelerate_optimizer(self.optimizer, self.plan.execution)
         if self.plan.execution.cuda_graphs:
-            self.replay = Replay()
-            self._run_pass = self.replay.wrap(self._forward_and_backward)
-            self.optimizer.update = self.replay.wrap(self.optimizer.update)
-        return self.engine.for_lightning(self.optimizer)
+            self.cuda_graphs = CudaGraphs()
+            self._run_micro_batch = self.cuda_graphs.wrap(self._forward_and_backward)
+            self.optimizer.update = self.cuda_graphs.wrap(self.optimizer.update)
+        return self.optimizer.inner
 
-    def forward(self, *part: Any, smoothing: float = 0.0) -> Tensor:
-        """The summed loss of one pass: inputs and targets, or a pack of examples."""
-        with self.engine.autocast():
-            if not isinstance(self.model, GPT):
-                return self.model(part[0], self.loss, smoothing)
-            # The end-of-text token opens the next document, as it does in an empty prompt.
-            (inputs, targets), border = part, self.plan.border_token
-            hidden = self.model(inputs, borders=None if border is None else inputs == border)
-            return self.loss(hidden, self.model.output_weight, targets, smoothing)
+    def on_train_start(self) -> None:
+        own, self._pending = self._pending, {}
+        if "progress" in own:
+            self.optimizer.skipped_steps.fill_(own["progress"]["skipped_steps"])
+            self.optimizer.skipped_in_a_row.fill_(own["skipped_in_a_row"])
+            self.train_loss.update(*(part.to(self.device) for part in own["unlogged_loss"]))
+        if own:
+            self._restore_random_state([own, *own.get("other_ranks", ())])
+        self.clock.start()
+        self.on_train_batch_end()
 
-    def training_step(self, batch: Batch | ExampleBatch) -> None:
-        progress = self.progress
-        if progress.unfinished_row:  # every step is taken, and only the last validation is left
-            progress.last = True
-            return
-        progress.stopwatch.mark("other")
-        if isinstance(batch, ExampleBatch):
-            targets = torch.full((), batch.targets, device=self.device)
-            sequences, tokens = len(batch.examples), batch.tokens
-        else:
-            targets, sequences, tokens = (
-                (batch.targets != IGNORE).sum(),
-                len(batch.inputs),
-                batch.inputs.numel(),
-            )
-        weight = 1 / targets.clamp(min=1)
+    def _restore_random_state(self, states: list[dict[str, Any]]) -> None:
+        """Ranks drop different values, unless they share a layer's tensors."""
+        group, seed, tensor = self.group, self.plan.seed, self.plan.layout.tensor
+        torch.manual_seed(hash((seed, self.counters.step, group.rank // tensor)) if group.size > 1 else seed)
+        if group.size in (1, len(states)):  # with another count, each rank starts from that seed
+            state = states[group.rank - group.rank % tensor]
+            torch.set_rng_state(state["cpu_random_state"].cpu())
+            if self.device.type == "cuda" and state["cuda_random_state"] is not None:
+                torch.cuda.set_rng_state(state["cuda_random_state"].cpu(), self.device)
+
+    # A step
+
+    def forward(self, *micro_batch: Any, smoothing: float = 0.0) -> Tensor:
+        """The summed loss of one micro-batch."""
+        # DeepSpeed and a stock Trainer leave the plan's precision to the module.
+        narrow = self.plan.execution.precision == "bf16" and not torch.is_autocast_enabled(self.device.type)
+        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if narrow else nullcontext():
+            return self.task.loss(self.model, micro_batch, smoothing)
+
+    def training_step(self, batch: Batch) -> Tensor:
+        self.clock.mark("other")
+        loss_tokens = batch.loss_tokens
+        if isinstance(loss_tokens, int):  # a copy from the host would wait for the device
+            loss_tokens = torch.full((), loss_tokens, device=self.device)
+        weight = 1 / loss_tokens.clamp(min=1)
         loss = self._with_fallbacks(self._accumulate, batch, weight)
-        self.train_loss.update(loss, targets)
+        self.train_loss.update(loss, loss_tokens)
         self.step_loss = loss * weight
-        progress.stopwatch.mark("forward_backward")
-        progress.rate = progress.next_rate()
-        self.optimizer.set_rate(progress.rate)
+        self.clock.mark("forward_backward")
+        self.position.lr_share = self._next_lr_share()
+        self.optimizer.set_rate(self.position.lr_share)
         with self.full_precision():
-            self.engine.step(self)
-        progress.stopwatch.mark("optimizer")
-        progress.advance(sequences, tokens)
+            self.optimizers().step()  # type: ignore[union-attr]  # through Lightning, which owns the loss scale
+        self.clock.mark("optimizer")
+        self.advance(batch)
+        if self.standalone:
+            self.log("train_loss", self.step_loss, prog_bar=True, batch_size=batch.sequences)
+        return self.step_loss
 
-    def _accumulate(self, batch: Batch | ExampleBatch, weight: Tensor) -> Tensor:
+    def on_train_batch_end(self, *_: object, **__: object) -> None:
+        self.optimizer.set_rate(self._next_lr_share())  # which LearningRateMonitor reads before the step
+        if self.standalone and self.position.at_end:
+            self.trainer.should_stop = True
+
+    def _accumulate(self, batch: Batch, weight: Tensor) -> Tensor:
         """Leave the gradient of the step's mean loss in the parameters, and return the summed loss."""
         self.optimizer.zero_grad()
         with self.uncompiled() if self.compile_failed else nullcontext():
-            return self.engine.accumulate(self._run_pass, self._passes(batch), weight)
+            return self.parallel.accumulate(self._run_micro_batch, self._micro_batches(batch), weight)
 
-    def _passes(self, batch: Batch | ExampleBatch) -> Iterable[Part]:
-        size = self.plan.execution.batch_size
-        if isinstance(batch, ExampleBatch):
-            assert isinstance(self.model, Tunable)
-            return ((pack,) for pack in self.engine.example_passes(self.model, batch, size))
-        return self.engine.token_passes(batch.inputs, batch.targets, size)
+    def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
+        size, ranks = self.plan.execution.batch_size, self.plan.layout.data_ranks
+        return self.task.micro_batches(self.model, batch, size, self.parallel.data_rank, ranks)
+
+    def _forward_and_backward(self, weight: Tensor, *micro_batch: Any) -> Tensor:
+        loss = self.parallel.wrapped(self)(*micro_batch, smoothing=self.plan.label_smoothing)
+        with self.full_precision():
+            self.manual_backward(loss * weight)
+        return loss.detach()
 
     def _with_fallbacks(self, work: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Repeat `work` from its start, in a lighter way each time, until it gets through."""
@@ -132,7 +209,7 @@ class LanguageModel(LightningModule):
                 if not lighter and (self.compile_failed or not compiling or is_out_of_memory(error)):
                     raise
                 cause = (str(error).strip().splitlines() or [""])[0]
-            # Only out here has the traceback let go of the failed pass's tensors.
+            # Only out here has the traceback let go of the failed micro-batch's tensors.
             if lighter:
                 self._lighten(lighter)
             else:
@@ -140,12 +217,12 @@ class LanguageModel(LightningModule):
                 log.warning("Compiling failed, so the run goes on without it: %s", cause)
 
     def _lighten(self, execution: Execution) -> None:
-        progress = self.progress
-        progress.plan = replace(self.plan, execution=execution)
-        progress.memory_retries += 1
-        self.model.recompute = execution.recompute
-        if self.replay:
-            self.replay.abandon()
+        self.plan = self.plan.with_execution(execution, "after running out of memory")
+        self.record = self.record.following(self.plan, self.record.config)
+        self.counters.memory_retries += 1
+        self.model.gradient_checkpointing = execution.recompute
+        if self.cuda_graphs:
+            self.cuda_graphs.abandon()
         if execution.compile:
             torch.compiler.reset()  # the old shapes would count against the limit on recompiles
         gc.collect()
@@ -153,61 +230,11 @@ class LanguageModel(LightningModule):
         log.warning(
             "Out of memory at step %d, so it is repeated with gpu.batch_size=%d and gpu.accumulation=%d%s. "
             "What is learned does not change.",
-            progress.step + self.training,
+            self.counters.step + self.training,
             execution.batch_size,
             self.plan.accumulation,
-            ", with recompute" * execution.recompute,
+            ", with gradient checkpointing" * execution.recompute,
         )
-
-    def _forward_and_backward(self, weight: Tensor, *part: Any) -> Tensor:
-        loss = self.engine.wrapped(self)(*part, smoothing=self.plan.label_smoothing)
-        with self.full_precision():
-            self.manual_backward(loss * weight)
-        return loss.detach()
-
-    def validation_step(self, batch: ValidationBatch | ExampleBatch) -> None:
-        if isinstance(batch, ExampleBatch):
-            loss, targets, in_part = self.score(batch), batch.targets, True
-        else:
-            windows = Batch(batch.windows[:, :-1], batch.windows[:, 1:])
-            loss, targets, in_part = self.score(windows), windows.targets.numel(), batch.in_part
-        self.val_loss.update(loss, targets)
-        if in_part:
-            self.val_part_loss.update(loss, targets)
-
-    def score(self, batch: Batch | ExampleBatch) -> Tensor:
-        """The summed loss, never smoothed."""
-        with self.uncompiled():
-            return self._with_fallbacks(lambda: self.engine.score(self, self._passes(batch)))
-
-    def on_validation_epoch_end(self) -> None:
-        progress, loss, part_loss = self.progress, self.val_loss.take(), self.val_part_loss.take()
-        if progress.validated:
-            progress.val_loss, progress.val_part_loss = loss, part_loss
-            self.log("val_loss", loss, logger=False)  # for Lightning's own callbacks
-
-    def on_validation_model_zero_grad(self) -> None:
-        """Lightning would free the gradients, whose addresses a CUDA graph holds."""
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        progress = self.progress
-        progress.skipped_steps = int(self.optimizer.skipped_steps)
-        checkpoint["global_step"] = progress.step  # Lightning counts from the last resume
-        cuda_state = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
-        random_states = progress.team.gather(
-            {"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state}
-        )
-        # Plain containers only, so that the file loads with weights_only=True.
-        checkpoint["gptlab"] = {
-            "format_version": checkpoint_file.FORMAT_VERSION,
-            "shape": asdict(self.model.shape),
-            "start_token": self.start_token,
-            "progress": progress.state(),
-            "skipped_in_a_row": int(self.optimizer.skipped_in_a_row),
-            "unlogged_loss": [self.train_loss.loss_sum, self.train_loss.tokens],
-            **random_states[0],
-            "other_ranks": random_states[1:],
-        }
 
     def full_precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, enabled=False)
@@ -216,27 +243,148 @@ class LanguageModel(LightningModule):
         """Validation and sampling are too short to repay compiling their own graphs."""
         return torch.compiler.set_stance("force_eager") if self.plan.execution.compile else nullcontext()
 
+    # The learning rate's schedule
 
-def build_module(
-    progress: Progress, state_dict: Mapping[str, Tensor] | None = None, base: Tunable | None = None
-) -> LanguageModel:
-    torch.manual_seed(progress.plan.seed)
-    if base is not None:
-        if state_dict:
-            put_trained_weights(base.network, state_dict)
-        return _with_own_dropout(LanguageModel(base, progress))
-    model = GPT(progress.plan.model)  # on the CPU, so that a seed gives the same weights on every device
-    if state_dict:
-        weights = {name.removeprefix("model."): tensor for name, tensor in state_dict.items()}
-        if model.positions is not None:  # a new run may have a shorter context
-            weights["positions.weight"] = weights["positions.weight"][: model.shape.context]
-        model.load_state_dict(weights)
-    return _with_own_dropout(LanguageModel(model, progress))
+    def advance(self, batch: Batch) -> None:
+        self.counters.step += 1
+        self.counters.sequences += batch.sequences
+        self.counters.tokens += batch.tokens
+        if self.plan.length.max_seconds:
+            self._follow_clock(batch.tokens)
+        self.position.at_end, self.validated = self.share_done() >= 1, False
+
+    def share_done(self) -> float:
+        """Of the schedule, by the steps or by the clock."""
+        steps, first = self.plan.length.max_steps, self.position.start_step
+        return max(self.position.clock_share, (self.counters.step - first) / (steps - first) if steps else 0.0)
+
+    def _next_lr_share(self) -> float:
+        schedule, first = self.plan.schedule, self.position.start_step
+        if first:  # a short run's warm-up is too abrupt for weights that have settled
+            room = (self.plan.length.max_steps or 2**62) - first
+            schedule = replace(schedule, warmup_steps=max(schedule.warmup_steps, min(_REWARM_STEPS, room // 5)))
+        return schedule.rate(self.counters.step - first, self.share_done(), self.position.start_lr_share)
+
+    def _follow_clock(self, step_tokens: int) -> None:
+        """Spread what is left of the schedule over the time that is left, so that it never runs backwards."""
+        now, spare, position = self.clock.wall_seconds(), self.clock.spare_seconds(), self.position
+        passed = 0.0 if self._step_ended is None else now - self._step_ended
+        # The shorter of the last two, since one may have held a validation or a save.
+        next_step = max(min(passed, self._step_before_seconds), step_tokens / (self.clock.tokens_per_second or math.inf))
+        if spare <= next_step:
+            position.clock_share = 1.0
+        else:  # start-up and compiling use up time, but none of the schedule
+            position.clock_share += (1 - position.clock_share) * passed / (passed + spare)
+        self._step_ended, self._step_before_seconds = now, passed
+
+    # Validation
+
+    def validation_step(self, batch: Batch) -> None:
+        loss = self.score(batch)
+        self.val_loss.update(loss, batch.loss_tokens)
+        if batch.in_part:
+            self.val_part_loss.update(loss, batch.loss_tokens)
+
+    def score(self, batch: Batch) -> Tensor:
+        """The summed loss, never smoothed."""
+        with self.uncompiled():
+            return self._with_fallbacks(lambda: self.parallel.score(self, self._micro_batches(batch)))
+
+    def on_validation_epoch_end(self) -> None:
+        loss, part_loss = self.val_loss.take(), self.val_part_loss.take()
+        if not (self.trainer.sanity_checking or getattr(self.trainer.val_dataloaders, "cut_short", False)):
+            self.validated, self.counters.val_loss, self.counters.val_part_loss = True, loss, part_loss
+            self.log("val_loss", loss, prog_bar=True, logger=self.standalone and bool(self.loggers))
+
+    def on_validation_model_zero_grad(self) -> None:
+        """Lightning would free the gradients, whose addresses a CUDA graph holds."""
+
+    # Checkpoints
+
+    def progress(self) -> dict[str, Any]:
+        """How far training has come, in plain containers, so that a checkpoint loads with weights_only=True."""
+        return {
+            **_COUNTERS.dump(self.counters),
+            **_POSITION.dump(self.position),
+            **self.clock.state_dict(),
+            "finished": self.finished,
+            "length": LENGTH.dump(self.plan.length),
+            "skipped_steps": int(self._optimizer_count("skipped_steps")),
+        }
+
+    def _optimizer_count(self, name: str) -> Any:
+        return getattr(self.optimizer, name) if hasattr(self, "optimizer") else 0  # only `fit` makes one
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        cuda_state = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
+        random_states = self.group.gather({"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state})
+        checkpoint["gptlab"] = {
+            "format_version": FORMAT_VERSION,
+            "record": to_json(self.record.to_dict()),
+            "shape": self.plan.model.stored(),
+            "start_token": self.record.data.start_token,
+            "progress": self.progress(),
+            "skipped_in_a_row": int(self._optimizer_count("skipped_in_a_row")),
+            "unlogged_loss": [self.train_loss.loss_sum, self.train_loss.tokens],
+            **random_states[0],
+            "other_ranks": random_states[1:],
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning goes on reading `checkpoint` after this, so what is changed here counts."""
+        self._pending = migrate(checkpoint, Path("The checkpoint"))["gptlab"]
+        self.clock.load_state_dict(progress := self._pending["progress"])
+        self.counters, self.position = _COUNTERS.load(progress), _POSITION.load(progress)
+        self.validated = progress["finished"]
+        if is_extended(self.plan, progress):
+            check_room(self.plan, progress)
+            self.position = SchedulePosition(start_step=self.counters.step, start_lr_share=self.position.lr_share)
+        if DATA_KEY in checkpoint:
+            validating = self.position.at_end and not (self.validated or self.standalone)
+            _set_loop_counters(checkpoint["loops"]["fit_loop"], self.counters.step, validating=validating)
+        for key in CALLBACK_KEYS if self.standalone else ():  # a run's own, which a stock Trainer lacks
+            checkpoint.get("callbacks", {}).pop(key, None)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        self.model.load_weights(state_dict)
+        return _IncompatibleKeys([], [])
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: str | Path, map_location: Any = None, **_: Any) -> Self:  # type: ignore[override]
+        """From any checkpoint of gptlab's, planned anew for one device of this machine. It needs no data."""
+        path = Path(checkpoint_path)
+        checkpoint, run = read_entry(path), RunFolder(path.absolute().parent.parent)
+        stored = checkpoint["gptlab"].get("record")  # format 1 leaves it to the run's folder
+        record = RunRecord.from_dict(json.loads(stored), path) if stored else run.record()
+        gpu = parse(GpuConfig, {"device": torch.device(map_location).type} if isinstance(map_location, str | torch.device) else {})
+        config, task = replace(record.config, parallel=ParallelConfig()), task_for(record.config)
+        asked = parse(TrainConfig, record.requested).gpu
+        config = replace(config, gpu=asked if gpu.device in ("auto", record.config.gpu.device) else gpu)
+        spec = task.stored_spec(checkpoint["gptlab"]["shape"])
+        plan = plan_again(Request(config), detect(config.gpu), task, spec, record, None)
+        module = cls(task, task.model(record, plan, run if run.has_begun else None), plan, record)
+        module.load_state_dict(checkpoint["state_dict"])
+        module.counters = _COUNTERS.load(checkpoint["gptlab"]["progress"])
+        return module.to(plan.hardware.kind)
 
 
-def _with_own_dropout(module: LanguageModel) -> LanguageModel:
-    """Ranks drop different values, unless they share a layer's tensors."""
-    progress, layout = module.progress, module.plan.layout
-    if layout.ranks > 1:
-        torch.manual_seed(hash((module.plan.seed, progress.step, progress.team.rank // layout.tensor)))
-    return module
+def _set_loop_counters(loop: dict[str, Any], step: int, *, validating: bool) -> None:
+    """Make Lightning's counters those of a save just after `step`, in the middle of the run's one epoch.
+
+    As saved, they depend on which hook saved, and on whether that `fit` had ended its epoch. `validating`
+    leaves a validation begun, which Lightning then runs before anything else.
+    """
+
+    def tracker(**counts: int) -> dict[str, Any]:
+        return {"total": counts, "current": dict(counts)}
+
+    begun = int(validating)
+    loop.pop("combined_loader", None)  # the DataModule has the position
+    loop["epoch_progress"] = tracker(ready=1, started=1, processed=0, completed=0)
+    loop["epoch_loop.state_dict"] = {"_batches_that_stepped": step - 1}
+    loop["epoch_loop.manual_optimization.optim_step_progress"] = tracker(ready=step, completed=step)
+    for key, counts in (
+        ("epoch_loop.batch_progress", tracker(ready=step, started=step, processed=step, completed=step - 1)),
+        ("epoch_loop.val_loop.batch_progress", tracker(ready=begun, started=begun, processed=0, completed=0)),
+    ):
+        loop[key] = counts | {"is_last_batch": False}

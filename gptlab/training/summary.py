@@ -1,57 +1,93 @@
-"""The figures of `summary.json`."""
+"""The figures of `summary.json`, and which part of a run took more than its fair share of the time."""
 
-from typing import Any, get_args
+# Of the time after start-up.
+FAIR_SHARES: dict[Phase, float] = {
+    "data": 0.1,
+    "optimizer": 0.35,
+    "compile": 0.25,
+    "validation": 0.25,
+    "saving": 0.1,
+}
+_WORTH_SAVING_SECONDS = 3  # of any phase but the wait for data, which a short trial is meant to reveal
 
-from gptlab.runs.folder import RunFolder
-from gptlab.runs.index import CheckpointIndex
-from gptlab.training.bottleneck import find_bottleneck
-from gptlab.training.progress import Progress
-from gptlab.training.stopwatch import Phase
 
-
-def measurements(run: RunFolder, progress: Progress, saved: CheckpointIndex) -> dict[str, Any]:
-    plan, rate, val_loss = progress.plan, progress.tokens_per_second, progress.val_loss
-    wall_seconds, timed = progress.wall_seconds(), progress.stopwatch.read()
+def summarize(run: RunFolder, plan: Plan, data: DataFacts, clock: Clock, state: Mapping[str, Any], saved: CheckpointIndex) -> dict[str, Any]:
+    """`state` is what the module and the callbacks would save, in one mapping. It is empty before any step."""
+    step, tokens, sequences = (state.get(key, 0) for key in ("step", "tokens", "sequences"))
+    rate, val_loss, before = clock.tokens_per_second, state.get("val_loss"), state.get("before")
+    wall_seconds, timed = clock.wall_seconds(), clock.read()
     split = {phase: timed[phase] for phase in get_args(Phase)}
-    split["other"] += max(0.0, wall_seconds - sum(split.values()))
+    split["other"] += max(0.0, wall_seconds - sum(split.values()))  # what follows the last step
     bottleneck, advice = find_bottleneck(split, plan)
-    tuning = {}
-    if progress.before:
-        tuning = {
-            "val_loss_before": progress.before["val_loss"],
-            "answers_before": progress.before["answers"],
-            "answers": progress.answers or [],
-        }
+    comparison = before and {
+        "val_loss_before": before["val_loss"],
+        "answers_before": before["answers"],
+        "answers": state["answers"] or [],
+    }
     return {
-        **tuning,
+        **(comparison or {}),
         "run": str(run.path),
         "trial": plan.trial,
-        "steps": progress.step,
-        "tokens": progress.tokens,
-        "sequences": progress.sequences,
-        "epochs": progress.epochs,
+        "steps": step,
+        "tokens": tokens,
+        "sequences": sequences,
+        "epochs": sequences / data.epoch_sequences(plan.seq_len),
         "parameters": plan.model.parameters,
-        "train_loss": progress.train_loss,
+        "train_loss": state.get("train_loss"),
         "val_loss": val_loss,
-        "val_bits_per_byte": val_loss and progress.data.bits_per_byte(val_loss),
+        "val_bits_per_byte": val_loss and data.bits_per_byte(val_loss),
         "tokens_per_second": rate,
-        "samples_per_second": rate and rate * progress.sequences / progress.tokens,
+        "samples_per_second": rate and rate * sequences / tokens,
         "mfu": rate and plan.mfu(rate),
         "mfu_against": "a measured matrix product" if plan.hardware.peak_measured else "the published peak",
-        "train_seconds": progress.train_seconds,
+        "train_seconds": state.get("train_seconds", 0.0),
         "wall_seconds": wall_seconds,
         "time_split": split,
         "bottleneck": bottleneck,
         "advice": advice,
-        "profile": progress.profile,
+        "profile": state.get("profile"),
         "batch_size": plan.execution.batch_size,
         "accumulation": plan.accumulation,
-        "skipped_steps": progress.skipped_steps,
-        "memory_retries": progress.memory_retries,
-        "peak_memory_bytes": progress.peak_memory_bytes(),
-        "state_bytes": progress.held_bytes,
+        "skipped_steps": state.get("skipped_steps", 0),
+        "memory_retries": state.get("memory_retries", 0),
+        "peak_memory_bytes": max(state.get("peak_memory_bytes", 0), peak_memory_bytes(torch.device(plan.hardware.kind))),
+        "state_bytes": state.get("state_bytes"),
         "devices": plan.layout.ranks,
         "saved_step": saved.latest and saved.latest.step,
         "best_step": saved.best and saved.best.step,
-        "sample": progress.last_sample,
+        "sample": state.get("last_sample"),
     }
+
+
+def find_bottleneck(seconds: Mapping[Phase, float], plan: Plan) -> tuple[Phase, str] | tuple[None, None]:
+    total = sum(seconds.values()) - seconds["startup"]
+    excess = {
+        phase: seconds[phase] - fair * total
+        for phase, fair in FAIR_SHARES.items()
+        if seconds[phase] > max(fair * total, 0.1 if phase == "data" else _WORTH_SAVING_SECONDS)
+    }
+    if not excess:
+        return None, None
+    phase = max(excess, key=lambda name: excess[name])
+    what, remedy = _advice(phase, plan)
+    return phase, f"{what} took {seconds[phase] / total:.0%} of the time after start-up. {remedy}."
+
+
+def _advice(phase: Phase, plan: Plan) -> tuple[str, str]:
+    if phase == "data":
+        workers = plan.loader.workers
+        if plan.loader.preload:
+            remedy = "Try data.workers=0" if workers else "Look for other programs that use the processor"
+        else:
+            remedy = f"Try data.preload=true, data.workers={workers + 2}, or a faster disk as GPTLAB_CACHE"
+        return "Data is the bottleneck: waiting for it", remedy
+    if phase == "optimizer":
+        larger = f"A larger global batch, such as train.batch_size={4 * plan.step_size}, needs it less often"
+        return "The optimizer", larger + ("; gpu.offload slows it" if plan.execution.offload else "")
+    if phase == "compile":
+        return "Compiling", "For a run this short, try gpu.compile=false"
+    if phase == "validation":
+        return "Validation", "Try a smaller data.val_fraction, or a larger train.val_every"
+    if not plan.monitoring.background_saves:
+        return "Saving", "Try a faster disk as out, or checkpoint.enabled=false when only speed matters"
+    return "Saving", "Save less often (checkpoint.every_steps, train.val_every), or to a faster disk"

@@ -1,4 +1,4 @@
-"""Lightning's Trainer, set up from a plan."""
+"""Lightning's Trainer, set up from a plan, with the user's own callbacks and loggers."""
 
 import logging
 import warnings
@@ -16,13 +16,15 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from gptlab.hardware.host import keep_freed_memory
 from gptlab.planning.settings import Plan
-from gptlab.training.callbacks.checkpoints import WholeFileIO
+
+
+T = TypeVar("T", Callback, Logger)
 
 
 def make_trainer(
-    plan: Plan, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = (), **options: Any
+    plan: Plan, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = (), io: VerifiedIO | None = None, **options: Any
 ) -> Trainer:
-    """`options` are an engine's, for several devices."""
+    """`options` are a parallel strategy's, for several devices."""
     execution, device = plan.execution, plan.hardware.kind
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # TF32
     if device == "cpu":
@@ -33,7 +35,7 @@ def make_trainer(
     # Naming the environment stops Lightning from looking for SLURM and MPI.
     plugins = [
         options.pop("precision", precision),
-        WholeFileIO(),
+        io or VerifiedIO(),
         options.pop("environment", LightningEnvironment()),
     ]
 
@@ -51,7 +53,7 @@ def make_trainer(
         logger=list(loggers) or False,
         max_epochs=1,
         check_val_every_n_epoch=None,
-        val_check_interval=1,  # the Validation callback sets it for each step
+        val_check_interval=sys.maxsize,  # the Control callback sets it for each step
         num_sanity_val_steps=0,
         deterministic=execution.deterministic,
         benchmark=not execution.deterministic,  # it tunes convolutions, so it does nothing for a GPT
@@ -75,6 +77,7 @@ def quiet_lightning() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", ".*LeafSpec.*")
+            warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # a callback was dropped
             warnings.filterwarnings("ignore", "GPU available but not used")
             warnings.filterwarnings("ignore", ".*sync_dist=True.*")  # the loss is the same on every rank
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other
@@ -82,3 +85,41 @@ def quiet_lightning() -> Iterator[None]:
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+def make_plugins(section: str, entries: Mapping[str, Any], kind: type[T]) -> list[T]:
+    """Only classes of that kind are made, so that a stored run's config cannot call just any function."""
+    made = []
+    for name, entry in entries.items():
+        if entry is None:
+            continue
+        key = f"{section}.{name}"
+        arguments = dict(entry) if isinstance(entry, Mapping) else {"_target_": entry}
+        if not isinstance(target := arguments.pop("_target_", None), str):
+            raise UserError(f"{key} names no class. Add {key}._target_=module.Class.")
+        found = _find_class(key, target)
+        if not issubclass(found, kind):
+            raise UserError(
+                f"{key}: {target} is not a lightning.pytorch {kind.__name__}. Name a subclass of that."
+            )
+        try:
+            made.append(found(**arguments))
+        except Exception as error:
+            raise UserError(
+                f"{key}: {target} cannot be made: {one_line(error)}. Correct its keys."
+            ) from error
+    return made
+
+
+def _find_class(key: str, target: str) -> type:
+    # `python -m` has the working folder on its path, and the `gptlab` command does not.
+    if (here := str(Path.cwd())) not in sys.path and PathFinder.find_spec(target.partition(".")[0] or "?", [here]):
+        sys.path.append(here)
+    logging.disable(logging.ERROR)  # Hydra logs what it raises
+    try:
+        return get_class(target)
+    except (ImportError, ValueError) as error:
+        cause = one_line(error.__cause__ or error)
+        raise UserError(f"{key}: cannot import {target}: {cause}. Check the name, and PYTHONPATH.") from error
+    finally:
+        logging.disable(logging.NOTSET)

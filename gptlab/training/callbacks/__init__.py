@@ -1,1 +1,1 @@
-"""One callback a file."""
+"""What a run does around its steps. Each callback saves its own state."""

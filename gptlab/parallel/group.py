@@ -1,4 +1,4 @@
-"""The ranks of one run, and the little that their hosts tell each other."""
+"""The process group of one run: the little that its ranks' hosts tell each other, and noticing one that fails."""
 
 import logging
 import os
@@ -14,29 +14,32 @@ import torch.distributed as dist
 from gptlab.config.schema import GpuConfig
 from gptlab.errors import UserError
 from gptlab.parallel.membership import Member
-from gptlab.parallel.watch import Watch
 
 T = TypeVar("T")
 
 # The others wait while rank 0 prepares a corpus. It is the watch that notices a rank which is gone.
 PATIENCE = timedelta(days=2)
 _MEETING = timedelta(minutes=10)
+BEAT_SECONDS = 1.0
+MISSED_BEATS = 30  # counted, not timed, so that suspending the whole job does no harm
+GRACE_SECONDS = 10.0  # for the main thread to notice by itself, and write the summary
+_LINK_ERROR = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe", re.IGNORECASE)
 
 
-class Team:
+class ProcessGroup:
     """One process alone."""
 
     rank, size, local_size = 0, 1, 1
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
-    def most(self, *values: float) -> list[float]:
+    def max(self, *values: float) -> list[float]:
         """The largest of each over the ranks. The devices are not waited for."""
         return list(values)
 
-    def leaders(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         return value
 
@@ -47,8 +50,11 @@ class Team:
         return error
 
 
-class Ranks(Team):
-    def __init__(self, member: Member, device: torch.device, watch: Watch) -> None:
+ALONE = ProcessGroup()
+
+
+class Ranks(ProcessGroup):
+    def __init__(self, member: Member, device: torch.device, watch: "Watch") -> None:
         self.rank, self.size, self.local_size = member.rank, member.size, member.local_size
         self.device, self._watch = device, watch
         self.hosts = self.new_host_group()
@@ -57,12 +63,12 @@ class Ranks(Team):
     def new_host_group() -> Any:
         return dist.new_group(backend="gloo", timeout=PATIENCE)
 
-    def most(self, *values: float) -> list[float]:
+    def max(self, *values: float) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.hosts)
         return tensor.tolist()
 
-    def leaders(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         box = [value]
         dist.broadcast_object_list(box, 0, self.hosts)
         return box[0]
@@ -144,3 +150,66 @@ def _silent(silent: bool) -> Iterator[None]:
     with Path(os.devnull).open("w", encoding="utf-8") as nowhere, redirect_stdout(nowhere):
         os.dup2(nowhere.fileno(), 1)
         yield
+
+
+class Watch:
+    """Each rank beats in the store, and watches the next one round a ring.
+
+    NCCL would wait many minutes for a rank that has failed, and name no cause.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._store, self._rank, self._next = store, rank, (rank + 1) % size
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="gptlab-watch", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(BEAT_SECONDS)
+        with suppress(RuntimeError):
+            self._store.set(f"done/{self._rank}", "")
+
+    def explain(self, error: Exception) -> Exception:
+        """Tell the others of this rank's own error, or find the cause of a link that broke."""
+        if isinstance(error, PeerFailed):
+            return error
+        if isinstance(error, GptlabError) or not _LINK_ERROR.search(str(error)):
+            kind = "failed" if isinstance(error, GptlabError) else f"raised {type(error).__name__}"
+            self._report(f"Rank {self._rank} {kind}: {redact(one_line(error))}.")
+            return error
+        for _ in range(5):
+            if cause := self._fault():
+                return PeerFailed(cause)
+            time.sleep(0.1)
+        detail = re.sub(r"^\[[^]]*] ", "", one_line(error)).partition(". ")[0]
+        return PeerFailed(f"Another rank has died or cannot be reached: {detail}. {PeerFailed.REMEDY}")
+
+    def _report(self, cause: str) -> None:
+        with suppress(RuntimeError):
+            self._store.compare_set("fault", "", cause)  # the first cause stands
+
+    def _fault(self) -> str | None:
+        with suppress(RuntimeError):
+            if self._store.check(["fault"]):
+                return self._store.get("fault").decode()
+        return None
+
+    def _watch(self) -> None:
+        seen, missed, cause = -1, 0, None
+        while not cause and not self._stopped.wait(BEAT_SECONDS):
+            try:
+                self._store.add(f"beat/{self._rank}", 1)
+                beat = self._store.add(f"beat/{self._next}", 0)
+                done = self._store.check([f"done/{self._next}"])
+            except RuntimeError:
+                cause = "The machine that the ranks meet on has died or cannot be reached."
+                break
+            seen, missed = beat, 0 if beat != seen or done else missed + 1
+            if missed == MISSED_BEATS:
+                self._report(f"Rank {self._next} has not answered for {MISSED_BEATS * BEAT_SECONDS:.0f}s.")
+            cause = self._fault()
+        if cause and not self._stopped.wait(GRACE_SECONDS):
+            with suppress(OSError):
+                os.write(2, f"error: {cause} {PeerFailed.REMEDY}\n".encode())
+            os._exit(1)

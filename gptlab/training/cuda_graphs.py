@@ -22,7 +22,7 @@ class _Recording:
     output: Tensor
 
 
-class Replay:
+class CudaGraphs:
     """Wraps functions of CUDA tensors that return one tensor. Each shape of input gets its own graph.
 
     Anything else that a function reads or writes, such as weights and gradients, must keep its address.

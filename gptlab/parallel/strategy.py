@@ -1,0 +1,50 @@
+"""How a step's work is done on the devices. This file has one device; the other strategies build on it."""
+
+
+class ParallelStrategy:
+    """The module calls these in the order in which they stand."""
+
+    optimizer_class: type[GPTOptimizer] = GPTOptimizer
+
+    def __init__(self, plan: Plan, group: ProcessGroup) -> None:
+        self.plan, self.layout, self.group = plan, plan.layout, group
+        self.data_rank, self.model_rank = divmod(group.rank, plan.layout.model_ranks)
+
+    def trainer_options(self) -> dict[str, Any]:
+        """In place of the Trainer's arguments for one device."""
+        return {}
+
+    def cut(self, model: CausalLM) -> None:
+        """Leave the model in the form that this rank computes."""
+
+    def shard(self, module: LightningModule) -> None:
+        """Just before it moves to the device."""
+
+    def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
+        options: dict[str, Any] = {"offload": self.plan.execution.offload, "kind": self.optimizer_class}
+        return build_optimizer(model.parameters(), model.matrices(), self.plan.optimizer, dtype, **options)
+
+    def wrapped(self, module: LightningModule) -> Callable[..., Tensor]:
+        """What to call for a forward pass that a backward pass follows."""
+        return module
+
+    def accumulate(self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor) -> Tensor:
+        """Leave the gradient of the whole step's loss times `weight`, and return that loss, summed."""
+        return torch.stack([run(weight, *own) for own in micro_batches]).sum()
+
+    def score(self, forward: Callable[..., Tensor], micro_batches: list[MicroBatch]) -> Tensor:
+        return torch.stack([forward(*own) for own in micro_batches]).sum()
+
+    @contextmanager
+    def whole(self, model: CausalLM) -> Iterator[CausalLM | None]:
+        """A model to generate with, or None on a rank that has no part in that. Every rank must enter."""
+        yield model if self.group.is_rank_zero else None
+
+
+def strategy_for(plan: Plan, group: ProcessGroup) -> ParallelStrategy:
+    """Each is imported only when it is used, since some take seconds."""
+    if (layout := plan.layout).strategy == "single":
+        return ParallelStrategy(plan, group)
+    name = "zero:Zero" if layout.strategy == "deepspeed" else "ddp:DataParallel"
+    name = "pipeline:Pipeline" if layout.pipeline > 1 else "sharding:Sharded" if layout.uses_dtensors else name
+    return resolve_name(f"gptlab.parallel.{name}")(plan, group)

@@ -1,0 +1,215 @@
+"""What follows each step: a validation, an early stop, or a stop for a signal or for divergence."""
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPPED_IN_A_ROW = 10
+_SCALE_HALVINGS = 20  # fp16 skips a step for each, on its way down to a loss scale that works
+
+
+class Trigger:
+    """Says when an interval has passed. Ask it once after every step."""
+
+    def __init__(self, interval: Cadence, module: LanguageModule) -> None:
+        self._interval, self._module = interval, module
+        self._fired_at: float | None = None
+        self._periods = self._whole_periods()
+
+    def due(self, now: float) -> bool:
+        interval, periods = self._interval, self._whole_periods()
+        self._fired_at = self._fired_at or now
+        due = (
+            (interval.steps is not None and self._module.counters.step % interval.steps == 0)
+            or (interval.seconds is not None and now - self._fired_at >= interval.seconds)
+            or periods > self._periods
+        )
+        self._periods = periods
+        if due:
+            self._fired_at = now
+        return due
+
+    def _whole_periods(self) -> int:
+        return int(self._module.epochs / self._interval.epochs + 1e-9) if self._interval.epochs else 0
+
+
+class Control(Callback):
+    """Comes first, and decides for all ranks alike whether to validate and whether to stop.
+
+    Lightning's own signal handlers save nothing, and exit 0 on SIGTERM. Here a signal only sets a flag.
+    """
+
+    def __init__(self, module: LanguageModule, validation: Validation) -> None:
+        self.module, self.validation = module, validation
+        self.received: list[int] = []  # the signals of this process
+        self.stop_signal: int | None = None  # that all ranks know of
+        self.validating = False  # whether the step that has just ended is followed by a validation
+        self.now = 0.0  # rank zero's clock after that step
+        self._handlers, self._began = ExitStack(), 0.0
+        self._part_seconds: list[float] = []
+
+    def on_train_start(self, trainer: Trainer, *_: object) -> None:
+        self.received = self._handlers.enter_context(catching_stop_signals(self._on_signal))
+        self._trigger = Trigger(self.module.plan.monitoring.validation, self.module)
+        if self.module.position.at_end:  # only the last validation is left, which was cut short
+            self._schedule_validation(trainer, due=True)
+
+    def on_train_end(self, *_: object) -> None:
+        self._handlers.close()
+        call_scheduler_handlers(self.received)
+
+    def on_exception(self, *_: object) -> None:
+        self._handlers.close()
+
+    def _on_signal(self, received: list[int]) -> None:
+        if len(received) == 1 and self.module.group.is_rank_zero:
+            with suppress(OSError):  # not print, which this handler may have interrupted
+                os.write(2, b"\nFinishing this step and saving. A second Ctrl-C leaves at once.\n")
+        if received[-1] == signal.SIGINT and received.count(signal.SIGINT) > 1:
+            raise SystemExit(128 + signal.SIGINT)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
+        # Lightning numbers what callbacks log from 0, and a run's rows count from 1. So it is given the
+        # step's own number, and told for each step whether to log.
+        step, plan = self.module.counters.step + 1, self.module.plan
+        trainer.fit_loop.epoch_loop._batches_that_stepped = step
+        logged = step % plan.monitoring.log_every == 0 or step == plan.length.max_steps
+        trainer.log_every_n_steps, self.validating = 1 if logged else sys.maxsize, False
+
+    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
+        # Any rank's signal counts, and rank zero's clock.
+        module, position = self.module, self.module.position
+        timed = (module.clock.wall_seconds(), position.clock_share, position.at_end)
+        agreed = module.group.max(self._own_signal(), *(timed if module.group.is_rank_zero else [-math.inf] * 3))
+        self.stop_signal, self.now, position.clock_share, position.at_end = int(agreed[0]) or None, agreed[1], agreed[2], bool(agreed[3])
+        # One just before a time limit would be repeated at once, and might overrun it.
+        due = self._trigger.due(self.now) and module.group.broadcast(module.clock.spare_seconds() > 2 * self._expected_seconds())
+        self._schedule_validation(trainer, due=due or position.at_end)
+        if self.stop_signal and not self.validating:
+            trainer.limit_val_batches = 0  # Lightning validates whenever it is told to stop
+        if position.at_end or self.stop_signal:
+            trainer.should_stop = True
+
+    def _schedule_validation(self, trainer: Trainer, *, due: bool) -> None:
+        """Lightning offers one fixed interval, so it is set anew for each step."""
+        self.validating, trainer.val_check_batch = due, 1 if due else sys.maxsize
+        self.validation.whole = self.module.position.at_end and self.module.plan.monitoring.val_whole
+
+    def _expected_seconds(self) -> float:
+        """Of a validation before the last, with its sample."""
+        closing = self.module.clock.closing()
+        return closing.sample + closing.validation * self.validation.part_tokens / self.module.record.data.val_tokens
+
+    def _own_signal(self) -> int:
+        return self.received[0] if self.received else 0
+
+    def on_validation_start(self, *_: object) -> None:
+        self.module.clock.mark("other")
+        self._began = time.perf_counter()
+        self.on_validation_batch_end()
+
+    def on_validation_batch_end(self, *_: object, **__: object) -> None:
+        # The whole split can take longer than a machine waits after SIGTERM.
+        self.stop_signal = int(self.module.group.max(self._own_signal())[0]) or None
+        self.validation.cancelled = self.stop_signal is not None
+
+    def on_validation_end(self, trainer: Trainer, *_: object) -> None:
+        module = self.module
+        self.on_validation_batch_end()
+        if module.position.at_end or self.stop_signal:
+            trainer.should_stop = True
+        module.clock.mark("validation")
+        self._part_seconds = [*self._part_seconds[-2:], time.perf_counter() - self._began]
+        parts = module.record.data.val_tokens / self.validation.part_tokens if module.plan.monitoring.val_whole else 1
+        module.clock.timed["validation"] = parts * statistics.median_low(self._part_seconds)
+
+
+class AfterStep(Callback):
+    """Calls `after_step` once for each step: after its validation, if it has one."""
+
+    def __init__(self, control: Control) -> None:
+        self.control, self.module = control, control.module
+
+    def after_step(self) -> None:
+        raise NotImplementedError
+
+    def on_train_batch_end(self, *_: object, **__: object) -> None:
+        if not self.control.validating:
+            self.after_step()
+
+    def on_validation_end(self, *_: object, **__: object) -> None:
+        if self.control.validating:
+            self.after_step()
+
+
+class EarlyStopping(AfterStep):
+    """`train.patience`: end a run whose validation loss has stopped falling."""
+
+    state_key = EARLY_STOPPING_KEY
+    best_loss: float | None = None
+    stale_validations = 0  # since the best
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_loss": self.best_loss, "stale_validations": self.stale_validations}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        extended = self.module.position.start_step == self.module.counters.step
+        self.best_loss = state_dict.get("best_loss")
+        self.stale_validations = 0 if extended else state_dict.get("stale_validations", 0)
+
+    def after_step(self) -> None:
+        module, patience, loss = self.module, self.module.plan.monitoring.patience, self.module.counters.val_part_loss
+        if not module.validated or loss is None:
+            return
+        if self.best_loss is None or loss < self.best_loss:
+            self.best_loss, self.stale_validations = loss, 0
+            return
+        self.stale_validations += 1
+        if patience and self.stale_validations >= patience and not module.position.at_end:
+            log.info("The validation loss has not fallen in %d validations, so the run ends here.", patience)
+            if self.control.validation.has_rest:  # one more step leads to a validation on the whole split
+                module.position.clock_share = 1.0
+            else:
+                module.position.at_end = module.trainer.should_stop = True
+
+
+class EndProperly(AfterStep):
+    """When a user's callback stops the Trainer, one more step leads to the last validation and save."""
+
+    def after_step(self) -> None:
+        trainer, position = self.module.trainer, self.module.position
+        asked = trainer.should_stop and not (position.at_end or self.control.stop_signal)
+        if self.module.group.max(asked)[0]:
+            trainer.should_stop, position.clock_share = False, 1.0
+
+
+class Diverged(GptlabError):
+    def __init__(self, finding: str, plan: Plan, first_bad_step: int) -> None:
+        super().__init__(f"The run diverged: {finding}. {advice(plan)}")
+        self.first_bad_step = first_bad_step  # the weights that it ended with were the first to fail
+
+
+def advice(plan: Plan) -> str:
+    wider = ", or gpu.precision=fp32" if plan.execution.precision == "fp16" else ""
+    return f"Try an optim.lr below {plan.optimizer.lr:g}{wider}."
+
+
+def check_gradients(module: LanguageModule) -> None:
+    """Stop a run whose gradients stay non-finite. This waits for the device."""
+    streak, step = int(module.optimizer.skipped_in_a_row), module.counters.step
+    if streak >= MOST_SKIPPED_IN_A_ROW + _SCALE_HALVINGS * (module.plan.execution.precision == "fp16"):
+        raise Diverged(f"the gradient was not finite in the {streak} steps up to step {step:,}", module.plan, step - streak)
+
+
+def check_result(plan: Plan, state: Mapping[str, Any]) -> None:
+    """Of a run that has taken all its steps."""
+    step, skipped, val_loss = state["step"], state["skipped_steps"], state["val_loss"] or 0
+    if not math.isfinite(val_loss):
+        raise Diverged(f"its validation loss is {val_loss}", plan, step - skipped)
+    if skipped == step and plan.execution.precision != "fp16":
+        raise Diverged("no step had a finite gradient", plan, 0)
+    if val_loss > math.log(plan.model.vocab_size) + 0.5:
+        log.warning("The validation loss is worse than guessing. %s If the text is small, train less.", advice(plan))
+    # fp16 finds its loss scale by overflowing now and then.
+    if skipped > (10 + step / 1000 if plan.execution.precision == "fp16" else 0):
+        log.warning("%d of %d steps had a non-finite gradient and were skipped. %s", skipped, step, advice(plan))
+    if plan.length.max_seconds and step == 1 and plan.length.max_steps != 1:
+        log.warning("Start-up left time for one step only. Give a longer train.max_time.")

@@ -1,0 +1,193 @@
+"""Measure the steps: their throughput, the row of each logged step, and a trace for `train.profile`."""
+
+from torch.profiler import DeviceType, ProfilerActivity, profile
+
+log = logging.getLogger(__name__)
+
+# These steps compile, tune kernels and record CUDA graphs, so the steady throughput leaves them out.
+UNSTEADY_STEPS = PLAIN_CALLS + 1
+PROFILED_STEPS, TOP_OPERATORS = 3, 12
+_SENSOR_SECONDS = 1.0  # NVML takes milliseconds, while the GPU stands idle
+
+
+class Metrics(AfterStep):
+    """The training time runs on between steps, so it covers waiting for data and logging too."""
+
+    state_key = METRICS_KEY
+
+    def __init__(self, control: Control) -> None:
+        super().__init__(control)
+        self.row: dict[str, float] | None = None  # of the step that has just ended, if it is logged
+        self.train_loss: float | None = None  # of the latest row
+        self.train_seconds, self.peak_bytes = 0.0, 0
+        self.state_bytes: int | None = None  # of parameters and moments, on the rank with the most
+        self._readings: dict[str, float] = {}
+        self._read_at = 0.0
+        self._resumed_at: float | None = None
+        self._unsteady: dict[Phase, float] = defaultdict(float)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "row": self.row,
+            "train_loss": self.train_loss,
+            "train_seconds": self.train_seconds,
+            "peak_memory_bytes": max(self.peak_bytes, peak_memory_bytes(torch.device(self.module.plan.hardware.kind))),
+            "state_bytes": self.state_bytes,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.row, self.train_loss = state_dict["row"], state_dict["train_loss"]
+        self.train_seconds, self.peak_bytes = state_dict["train_seconds"], state_dict["peak_memory_bytes"]
+
+    def on_train_start(self, *_: object) -> None:
+        counters, self._sensors = self.module.counters, GpuSensors(self.module.device)
+        self._first_step, self._before = counters.step, self.module.clock.read()
+        self._steady_from = self._row_from = (counters.tokens, self.train_seconds)
+
+    def on_train_batch_start(self, *_: object, **__: object) -> None:
+        self._resumed_at = self._resumed_at or time.perf_counter()
+
+    def on_train_batch_end(self, *_: object, **__: object) -> None:
+        module, control, step = self.module, self.control, self.module.counters.step
+        unsteady = step - self._first_step <= UNSTEADY_STEPS
+        logged = step % module.plan.monitoring.log_every == 0 or control.validating
+        if logged or unsteady or control.stop_signal:
+            self._read_time()
+        if unsteady and not (module.position.at_end or control.stop_signal):
+            self._steady_from, self._unsteady = (module.counters.tokens, self.train_seconds), module.clock.read()
+        elif logged or control.stop_signal:
+            module.clock.tokens_per_second = self._throughput_since(self._steady_from)
+        self.row = self._new_row() if logged else None
+        if control.validating:  # which is not training
+            self._resumed_at = None
+        super().on_train_batch_end()
+
+    def after_step(self) -> None:
+        module, val_loss = self.module, self.module.counters.val_loss
+        if self.row is None:
+            return
+        if module.validated and val_loss is not None:
+            self.row |= {"val_loss": val_loss, "val_bits_per_byte": module.record.data.bits_per_byte(val_loss)}
+        # For the user's callbacks to monitor. `self.log` would cost a step several times as much.
+        module.trainer.callback_metrics["train_loss"] = torch.tensor(self.row["train_loss"])
+        for logger in module.loggers:
+            logger.log_metrics(self.row, module.counters.step)
+        check_gradients(module)  # here, since the host has waited for the device anyway
+
+    def on_train_end(self, *_: object) -> None:
+        most = self.module.group.max(self.state_dict()["peak_memory_bytes"], self.module.optimizer.held_bytes())
+        self.peak_bytes, self.state_bytes = map(int, most)
+        self._tell_compiling_apart()
+
+    def _tell_compiling_apart(self) -> None:
+        """It happens inside the first steps, and is what they took beyond the others."""
+        clock, run = self.module.clock, self.module.plan.execution
+        if not (run.compile or run.cuda_graphs):
+            return
+        steps, seconds = self.module.counters.step - self._first_step, clock.read()
+        first = min(UNSTEADY_STEPS, steps - 1)
+        for phase in ("forward_backward", "optimizer"):
+            steady = (seconds[phase] - self._unsteady[phase]) / (steps - first) if first > 0 else 0
+            excess = max(0.0, seconds[phase] - self._before[phase] - steps * steady)
+            clock.add(phase, -excess)
+            clock.add("compile", excess)
+
+    @contextmanager
+    def paused(self, phase: Phase) -> Iterator[None]:
+        """Leave the time spent inside out of the training time, and give it to `phase`."""
+        self._read_time()
+        self.module.clock.mark("other")
+        try:
+            yield
+        finally:
+            self.module.clock.mark(phase)
+            self._resumed_at = self._resumed_at and time.perf_counter()
+
+    def _read_time(self) -> None:
+        if self._resumed_at:
+            synchronize(self.module.device)
+            now = time.perf_counter()
+            self.train_seconds, self._resumed_at = self.train_seconds + now - self._resumed_at, now
+
+    def _throughput_since(self, mark: tuple[int, float]) -> float:
+        return (self.module.counters.tokens - mark[0]) / (self.train_seconds - mark[1])
+
+    def _new_row(self) -> dict[str, float]:
+        module, counters, plan = self.module, self.module.counters, self.module.plan
+        steady = self._steady_from[0] < counters.tokens
+        rate = self._throughput_since(max(self._row_from, self._steady_from) if steady else self._row_from)
+        self._row_from = (counters.tokens, self.train_seconds)
+        if time.monotonic() - self._read_at > _SENSOR_SECONDS:
+            self._readings, self._read_at = self._sensors.read(), time.monotonic()
+        self.train_loss = module.train_loss.take()
+        return {
+            "step": counters.step,
+            "tokens": counters.tokens,
+            "epochs": module.epochs,
+            "seconds": self.train_seconds,
+            "train_loss": self.train_loss,
+            "lr": module.position.lr_share * plan.optimizer.lr,
+            "grad_norm": float(module.optimizer.grad_norm),
+            "tokens_per_second": rate,
+            "samples_per_second": rate / plan.model.sequence_tokens,
+            "epoch_seconds": module.record.data.epoch_sequences(plan.seq_len) * plan.model.sequence_tokens / rate,
+            "mfu": plan.mfu(rate),
+            "memory_bytes": memory_bytes(module.device),
+            "peak_memory_bytes": peak_memory_bytes(module.device),
+            "skipped_steps": int(module.optimizer.skipped_steps),
+            "unix_time": time.time(),
+            **self._readings,
+        }
+
+
+class Profile(Callback):
+    """Traces a few steady steps with `torch.profiler`."""
+
+    def __init__(self, metrics: Metrics, path: Path) -> None:
+        self.module, self.metrics, self.path = metrics.module, metrics, path
+        self.result: dict[str, Any] | None = None
+        self._cuda = self.module.plan.hardware.kind == "cuda"
+        self._profiler: profile | None = None
+
+    def on_train_start(self, *_: object) -> None:
+        step = self.module.counters.step
+        self._first = step + max(0, min(UNSTEADY_STEPS, (self.module.plan.length.max_steps or 2**62) - step - 1))
+
+    def on_train_batch_start(self, *_: object) -> None:
+        if self.module.counters.step == self._first:
+            with self.metrics.paused("other"), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # its advice on schedules, which are not used
+                os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs its own start and stop
+                activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._cuda else [])]
+                self._profiler = profile(activities=activities)
+                self._profiler.start()
+
+    def on_train_batch_end(self, *_: object) -> None:
+        done = self.module.counters.step - self._first
+        if self._profiler and (done == PROFILED_STEPS or self.metrics.control.validating):
+            with self.metrics.paused("other"):
+                self._profiler.stop()
+                self._profiler.export_chrome_trace(str(self.path))
+                self.result = {"trace": str(self.path), "steps": done, "operators": self._top(self._profiler)}
+            self._profiler = None
+        elif self.module.position.at_end and self.result is None:
+            log.warning("The run ended before its steady steps, so nothing was profiled. Give it longer.")
+
+    def on_exception(self, *_: object) -> None:
+        if self._profiler:
+            self._profiler.stop()
+
+    def _top(self, profiler: profile) -> list[dict[str, Any]]:
+        kind = DeviceType.CUDA if self._cuda else DeviceType.CPU
+        events = [event for event in profiler.key_averages() if event.device_type == kind]
+        own = [(e.self_device_time_total if self._cuda else e.self_cpu_time_total, e) for e in events]
+        total = sum(microseconds for microseconds, _ in own) or 1
+        return [
+            {
+                "name": event.key,
+                "calls": event.count,
+                "seconds": microseconds / 1e6,
+                "share": microseconds / total,
+            }
+            for microseconds, event in sorted(own, key=lambda pair: -pair[0])[:TOP_OPERATORS]
+        ]

@@ -1,0 +1,264 @@
+"""One run, from its start to its summary: plan it, load its model, claim its folder, and train."""
+
+log = logging.getLogger(__name__)
+
+_SHARED_DISK_SECONDS = 20  # a network disk can take a while to show another machine's files
+
+CallbackFactory = Callable[[Metrics], Callback]
+
+
+@dataclass
+class Run:
+    """All that is ready for `Trainer.fit`."""
+
+    folder: RunFolder
+    module: LanguageModule
+    data: LanguageDataModule
+    config: TrainConfig  # as it was planned, with its credentials
+    callbacks: Sequence[Callback]  # the user's own
+    loggers: Sequence[Logger] = ()
+    entry: Entry | None = None  # to resume from
+    checkpoint: dict[str, Any] = field(default_factory=dict)  # its content, until the Trainer takes it
+
+    @property
+    def progress(self) -> dict[str, Any] | None:
+        return _progress(self.checkpoint)
+
+
+def build(
+    start: Start, data: Any, checkpoint: dict[str, Any] | None = None, started: float | None = None, group: ProcessGroup = ALONE
+) -> tuple[LanguageModule, LanguageDataModule]:
+    """Plan, and load the model. Nothing is written."""
+    request, config, task = start.request, start.request.config, task_for(start.request.config)
+    _check_prompt(task.prompter(data), config.train.sample_prompt)
+    hardware = detect(config.gpu).shared_by(group.local_size, threads_divided=True)
+    spec = task.base_spec(config, data)
+    if start.record:
+        made = plan_again(request, hardware, task, spec, start.record, _progress(checkpoint))
+    else:
+        made = plan(request, hardware, data.facts, task, spec)
+    require_optimizer(made.optimizer)
+    if made.execution.fp8:
+        fp8_library()
+    record = _new_record(start, task, data).following(made, config)
+    try:
+        return _assemble(start, data, made, record, checkpoint, started, group)
+    except NeedsWiderType:
+        wider: Precision = "bf16" if hardware.native_bf16 else "fp32"
+    log.warning("This model's activations overflow fp16, so the run uses %s.", wider)
+    config = replace(config, gpu=replace(config.gpu, precision=wider))
+    module, datamodule = build(replace(start, request=replace(request, config=config)), data, checkpoint, started, group)
+    module.plan = replace(module.plan, decisions=(*module.plan.decisions, Decision("gpu.precision", wider, "fp16 overflows")))
+    return module, datamodule
+
+
+def _assemble(
+    start: Start, data: Any, made: Plan, record: RunRecord, checkpoint: dict[str, Any] | None, started: float | None, group: ProcessGroup
+) -> tuple[LanguageModule, LanguageDataModule]:
+    task, clock = task_for(start.request.config), Clock(made, data.facts, started)
+    torch.manual_seed(made.seed)
+    model = task.model(record, made, start.run, data)
+    if not checkpoint and record.init:
+        checkpoint = load_checkpoint(CheckpointIndex(RunFolder.open(record.init, "init").checkpoints))[1]
+    if checkpoint:  # now, since a parallel strategy cuts the model up before Lightning would load it
+        model.load_weights(checkpoint["state_dict"])
+    return LanguageModule(task, model, made, record, clock, group), LanguageDataModule(task, data, made, clock)
+
+
+def _new_record(start: Start, task: Task, data: Any) -> RunRecord:
+    config, earlier, places = start.request.config, start.record, absolute_places(start.request.config.data)
+    if earlier:  # a path that was not given again is not relative to this command's working folder
+        same = (key for key in earlier.data_places if getattr(config.data, key) == earlier.requested["data"][key])
+        places |= {key: earlier.data_places[key] for key in same}
+    init = config.init and str(user_path(config.init).absolute())
+    record = earlier or RunRecord(id=uuid.uuid4().hex[:12], requested={}, settled={}, data=data.facts, init=init, base=task.base_record(data))
+    requested = redact(asdict(start.asked.config))
+    return replace(record, requested=requested, overrides=start.asked.overrides, data_places=places, data_cache=data.folder.name)
+
+
+def _check_prompt(prompter: Prompter, prompt: str) -> None:
+    try:
+        prompter.prompt_ids(prompt)
+    except UserError as error:
+        raise UserError(f"train.sample_prompt cannot be used. {error}") from error
+
+
+def _progress(checkpoint: dict[str, Any] | None) -> dict[str, Any] | None:
+    return checkpoint["gptlab"]["progress"] if checkpoint else None
+
+
+def launch(start: Start, data: Any, started: float | None = None, group: ProcessGroup = ALONE) -> Run:
+    """Every mistake is found before the run's folder is made or touched. The other ranks call `follow`."""
+    config = start.request.config
+    callbacks = make_plugins("callbacks", config.callbacks, Callback)
+    loggers = make_plugins("loggers", config.loggers, Logger)  # type: ignore[type-abstract]
+    entry, checkpoint = None, dict[str, Any]()
+    if start.run and (index := CheckpointIndex(start.run.checkpoints)).entries:
+        entry, checkpoint = load_checkpoint(index)
+    module, datamodule = build(start, data, checkpoint, started, group)
+    with start.claimed(module.task.written_names(config)) as folder, write_errors(folder.path):
+        record = module.record.following(module.plan, replace(module.record.config, out=str(folder.path)))
+        module.record = record if start.record else replace(record, home=str(folder.path.resolve()))
+        if start.record:
+            rewind(folder, module.plan, entry, checkpoint)
+        module.task.keep(folder, data)
+        module.record.save(folder.path, module.plan)
+    group.broadcast((RunFolder(folder.path.absolute()), module.plan, module.record, entry))
+    return Run(folder, module, datamodule, config, callbacks, loggers, entry, checkpoint)
+
+
+def follow(start: Start, data: Any, group: ProcessGroup) -> Run:
+    """Take rank zero's plan, and load what it has loaded."""
+    folder, made, record, entry = cast(Any, group.broadcast(None))
+    if data.facts.fingerprint != record.data.fingerprint:
+        raise UserError(f"Rank {group.rank} has other data than rank 0. Give each machine the same files.")
+    deadline, config = time.monotonic() + _SHARED_DISK_SECONDS, start.request.config
+    while not folder.has_begun:
+        if time.monotonic() > deadline:
+            raise UserError(f"Rank {group.rank} cannot see {folder.path}. Put out on a disk that all machines share.")
+        time.sleep(0.5)
+    checkpoint = read_entry(folder.checkpoints / entry.file, entry.sha256) if entry else {}
+    parts = _assemble(start, data, made, record, checkpoint, None, group)
+    return Run(folder, *parts, config, make_plugins("callbacks", config.callbacks, Callback), (), entry, checkpoint)
+
+
+def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
+    """Train to the end, and write the summary whatever that end is. Only rank zero writes, and returns it."""
+    folder, module, target = run.folder, run.module, run.config.checkpoint.upload
+    complete, index, planned = is_complete(module.plan, run.progress), CheckpointIndex(folder.checkpoints), module.plan
+    state = _stored_state(run)
+    if not module.group.is_rank_zero:
+        with _explained(run, None):
+            if not complete:
+                _train(run, (), index, None, state)
+        return {}
+    uploader = Uploader(folder, Remote(target, "checkpoint.upload"), index) if target else None
+    earlier = folder.finished_summary() if complete else None
+    outcome, at_once = dict[str, Any](status="failed"), False
+    try:
+        with _explained(run, index):
+            if not complete:
+                _train(run, watchers, index, uploader, state)
+            if state["finished"]:
+                check_result(module.plan, state)
+                outcome = {"status": "finished"}
+                if index.entries and not (earlier and (folder.path / Path(earlier.get("result", "")).name).exists()):
+                    outcome |= _write_result(run, index)
+            else:
+                outcome = {"status": "interrupted", "signal": state["signal"]}
+    except (KeyboardInterrupt, SystemExit) as error:  # before the first step, or a second Ctrl-C
+        number = signal.SIGTERM if isinstance(error, SIGTERMException) else signal.SIGINT
+        outcome, at_once = {"status": "interrupted", "signal": int(number)}, True
+    except Exception as error:
+        outcome["error"] = str(error)
+        raise
+    finally:
+        summary = earlier or outcome | summarize(folder, module.plan, module.record.data, module.clock, state, index)
+        try:
+            if module.plan is not planned:  # it ran out of memory, and a resume should start with what worked
+                module.record.save(folder.path, module.plan)
+            folder.write_summary(summary)
+        except OSError as error:
+            log.warning("Cannot write %s: %s. Resuming the run writes it.", folder.summary, error.strerror)
+        if uploader and at_once:
+            uploader.abandon()
+        elif uploader:
+            summary["uploaded"] = uploader.finish()
+    return summary
+
+
+def _stored_state(run: Run) -> dict[str, Any]:
+    """What the summary has to go by until a step is taken."""
+    if not (progress := run.progress):
+        return {}
+    run.module.clock.load_state_dict(progress)
+    stored = (run.checkpoint["callbacks"].get(key, {}) for key in CALLBACK_KEYS)
+    return progress | {key: value for own in stored for key, value in own.items()}
+
+
+def _train(
+    run: Run, watchers: Sequence[CallbackFactory], index: CheckpointIndex, uploader: Uploader | None, state: dict[str, Any]
+) -> None:
+    """However it ends, `state` is left with the module's and the callbacks'."""
+    module, folder, settled = run.module, run.folder, run.module.plan
+    module.standalone, gpu = False, settled.hardware.kind == "cuda"
+    if gpu:
+        torch.cuda.reset_peak_memory_stats()
+    rows = MetricsFile(folder) if module.group.is_rank_zero else None
+    given = tuple(map(key_name, module.record.overrides))
+    loggers = [rows, Dashboard(folder, module.record.settled, given, gpu=gpu), *run.loggers] if rows else []
+    for logger in run.loggers:
+        logger.log_hyperparams(module.record.settled)
+
+    def saved() -> None:
+        if uploader:
+            uploader.nudge()
+            module.clock.timed["upload"] = uploader.upload_seconds or 0.0
+
+    # Rows are synced first, so that no checkpoint is ever ahead of them.
+    saver = saver_for(settled, module.group, index, before=rows.sync if rows else lambda: None, after=saved)
+    control = Control(module, run.data.validation)
+    metrics, samples, interval = Metrics(control), Samples(control, run.data.data), settled.monitoring.checkpoints
+    profile = Profile(metrics, folder.trace)
+    callbacks = [
+        *(control, EarlyStopping(control), metrics, samples),
+        *([profile] if settled.monitoring.profile and rows else []),
+        *(watcher(metrics) for watcher in watchers),
+        *([*run.callbacks, EndProperly(control)] if run.callbacks else []),
+        *([Checkpoints(metrics, index, saver, interval)] if interval else []),
+    ]
+    io, run.checkpoint = VerifiedIO(run.checkpoint), {}  # so that its memory is freed once it is loaded
+    try:
+        with quiet_lightning():
+            trainer = make_trainer(settled, callbacks, loggers, io, **module.parallel.trainer_options())
+            trainer.fit(module, datamodule=run.data, ckpt_path=run.entry and folder.checkpoints / run.entry.file)
+    except BaseException as error:
+        # After one rank's failure, the others may never finish their shards.
+        if isinstance(error, KeyboardInterrupt | SystemExit) or settled.layout.saves_shards:
+            saver.cancel()
+        raise
+    finally:
+        saver.wait()
+        if module.clock.running:
+            state |= module.progress() | metrics.state_dict() | samples.state_dict() | {"profile": profile.result}
+        state["signal"] = int(control.stop_signal or next(iter(control.received), signal.SIGINT))
+
+
+def _write_result(run: Run, index: CheckpointIndex) -> dict[str, Any]:
+    which: Which = "best" if run.module.plan.monitoring.patience and index.best else "latest"
+    try:
+        result = run.module.task.write_result(run.folder, which)
+    except UserError as error:
+        raise GptlabError(f"{error} The run is saved, and resuming it writes its result.") from error
+    return {"result": str(result), "result_weights": which} if result else {}
+
+
+@contextmanager
+def _explained(run: Run, index: CheckpointIndex | None) -> Iterator[None]:
+    """Give a failure its cause and its remedy. `index` is for rank zero, which marks what is suspect."""
+    try:
+        yield
+    except Diverged as error:
+        if index:
+            with suppress(OSError):
+                index.distrust(error.first_bad_step)
+        if index and index.latest and not index.latest.suspect:
+            raise GptlabError(f"{error} With resume={run.folder.path}, it goes on from step {index.latest.step:,}.") from error
+        raise
+    except Exception as error:
+        if is_out_of_memory(explained := run.module.group.explain(error)):
+            raise _out_of_memory(run.module.plan) from error
+        if explained is error:
+            raise
+        raise explained from error
+
+
+def _out_of_memory(plan: Plan) -> GptlabError:
+    if plan.layout.strategy != "single":
+        size = plan.execution.batch_size
+        lighter = f"gpu.batch_size={size // 2}" if size > 1 else "gpu.recompute=true"
+        return GptlabError(f"{plan.hardware.name} ran out of memory. Resume the run with {lighter}.")
+    return GptlabError(
+        f"{plan.hardware.name} ran out of memory, and no smaller micro-batch can help. Close "
+        "other programs that use it, or try gpu.offload=true or a smaller model."
+    )
