@@ -1,13 +1,17 @@
-"""Published peaks, from the card files in `conf/gpu/`."""
+"""The card files in `conf/gpu/`: published peaks, and cards that are not in this machine."""
 
 import re
+import statistics
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from gptlab.config.compose import CONF_DIR
-from gptlab.config.schema import CardConfig
+from gptlab.config.schema import CardConfig, GpuConfig
 from gptlab.errors import UserError
+from gptlab.hardware.facts import CUDA_CONTEXT_BYTES, Hardware
+from gptlab.units import GIB
 
 
 def is_card(card: CardConfig, device_name: str) -> bool:
@@ -29,3 +33,41 @@ def published_peak_flops(device_name: str, chosen: CardConfig) -> float | None:
         if card.tflops and is_card(card, device_name):
             return card.tflops * 1e12
     return None
+
+
+@dataclass(frozen=True)
+class AbsentCard:
+    hardware: Hardware
+    # The slowest and the fastest card that the file may stand for, as shares of `hardware`'s peak.
+    spread: tuple[float, float]
+
+
+def imagine(gpu: GpuConfig) -> AbsentCard | None:
+    """None if the file does not describe an NVIDIA card's memory."""
+    if gpu.device != "cuda" or gpu.memory_gb is None:
+        return None
+    peaks = [gpu.card.tflops] if gpu.card.tflops else _peaks_in_tier(gpu)
+    peak = statistics.median(peaks)
+    hardware = Hardware(
+        kind="cuda",
+        name=gpu.card.name or f"a card of the {gpu.name} tier",
+        free_bytes=int(gpu.memory_gb * GIB) - CUDA_CONTEXT_BYTES,
+        native_bf16=gpu.precision != "fp16",
+        native_fp16=True,
+        native_fp8=gpu.card.fp8,
+        peak_flops=peak * 1e12,
+        peak_measured=False,
+        cores=8,
+        gpus=None,
+    )
+    return AbsentCard(hardware, (min(peaks) / peak, max(peaks) / peak))
+
+
+def _peaks_in_tier(gpu: GpuConfig) -> list[float]:
+    """Of the cards that extend this tier; for any other file, of those in the tier of the nearest size."""
+    files = card_files()
+    cards = [file for file in files.values() if file.get("card", {}).get("tflops") and "defaults" in file]
+    tiers = {card["defaults"][0] for card in cards}
+    nearest = min(sorted(tiers), key=lambda name: abs(files[name]["memory_gb"] - (gpu.memory_gb or 0)))
+    tier = gpu.name if gpu.name in tiers else nearest
+    return [card["card"]["tflops"] for card in cards if card["defaults"][0] == tier]

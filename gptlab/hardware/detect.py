@@ -1,4 +1,4 @@
-"""Look at this machine."""
+"""Look at this machine through torch: which device to use, what it can do, and how it is doing."""
 
 import functools
 import importlib.util
@@ -7,15 +7,21 @@ import platform
 import shutil
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
+import pynvml
 import torch
 
 from gptlab.config.schema import GpuConfig
 from gptlab.hardware.cards import published_peak_flops
-from gptlab.hardware.facts import DeviceKind, Hardware
-from gptlab.hardware.host import available_host_bytes, resident_bytes
-from gptlab.hardware.meters import synchronize
+from gptlab.hardware.facts import (
+    DeviceKind,
+    Hardware,
+    available_host_bytes,
+    peak_resident_bytes,
+    resident_bytes,
+)
 
 
 def detect(gpu: GpuConfig) -> Hardware:
@@ -90,7 +96,7 @@ def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _bf16_is_faster(capabilities: dict[str, Any]) -> bool:
-    """Intel's AVX512-BF16 multiplies at 0.6 of its fp32 rate, so there it takes AMX."""
+    """Intel's AVX512-BF16 multiplies at 0.6 of its fp32 throughput, so there it takes AMX."""
     intel = "Intel" in str(capabilities.get("cpu_name"))
     return bool(capabilities.get("amx_bf16") or (capabilities.get("avx512_bf16") and not intel))
 
@@ -120,3 +126,54 @@ def _compiler_problem(kind: DeviceKind) -> str | None:
     if any(shutil.which(name) for name in names):
         return None
     return f"no compiler was found ({', '.join(names)}); install one, or name it in {variable}"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def memory_bytes(device: torch.device) -> int:
+    """What the process holds now."""
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    return resident_bytes()
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The allocator's peak on a GPU; the process's peak resident memory elsewhere."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return peak_resident_bytes()
+
+
+class GpuSensors:
+    """Utilisation, temperature and power through NVML. A reading that a card lacks is left out."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._card = None
+        if device.type == "cuda":
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                # By UUID, since CUDA_VISIBLE_DEVICES renumbers the cards and NVML does not.
+                uuid = torch.cuda.get_device_properties(device).uuid
+                self._card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+
+    def read(self) -> dict[str, float]:
+        readings: dict[str, float] = {}
+        if self._card is None:
+            return readings
+        with suppress(pynvml.NVMLError):
+            readings["gpu_utilization"] = pynvml.nvmlDeviceGetUtilizationRates(self._card).gpu / 100
+        with suppress(pynvml.NVMLError):
+            readings["gpu_celsius"] = pynvml.nvmlDeviceGetTemperature(self._card, pynvml.NVML_TEMPERATURE_GPU)
+        with suppress(pynvml.NVMLError):
+            readings["gpu_watts"] = pynvml.nvmlDeviceGetPowerUsage(self._card) / 1000
+        return readings
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's caching allocator has an exception of its own. cuBLAS, MPS and the CPU have words."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "bad_alloc")
+    worded = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -6,8 +6,7 @@ import torch
 
 from gptlab.config.schema import CardConfig, GpuConfig
 from gptlab.hardware.cards import published_peak_flops
-from gptlab.hardware.detect import detect
-from gptlab.hardware.meters import GpuSensors
+from gptlab.hardware.detect import GpuSensors, detect
 
 
 @pytest.mark.parametrize(
