@@ -60,6 +60,16 @@ def test_ctrl_c_saves_once_and_only_rank_0_speaks(words, tmp_path):
     assert_gone(ranks)
 
 
+def test_a_schedulers_warning_to_the_command_saves_on_all_ranks(words, tmp_path):
+    with start(*TRAIN, *words, "parallel=ddp", "train.max_steps=9000") as process:
+        ranks = training(process)
+        process.send_signal(signal.SIGUSR2)
+        errors = process.communicate(timeout=120)[1]
+    summary = read_json(tmp_path / "run/summary.json")
+    assert process.returncode == 128 + signal.SIGUSR2 and summary["saved_step"] == summary["steps"], errors
+    assert_gone(ranks)
+
+
 @pytest.mark.parametrize("victim", [0, 1, "the command"])
 def test_a_killed_process_ends_the_others_and_is_named(words, victim):
     with start(*TRAIN, *words, "parallel=ddp", "train.max_steps=9000", "data.workers=1") as process:

@@ -1,11 +1,14 @@
 import csv
 import os
+import signal
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from gptlab import train
+from gptlab import processes, train
 from tests.runs.quick_job import quick_job
-from tests.support import ROOT, TINY
+from tests.support import ROOT, TINY, read_json
 
 pytestmark = pytest.mark.slow  # each job is a process
 
@@ -47,6 +50,40 @@ def test_commas_sweep_over_paths_and_a_name_never_becomes_a_formula(sweep, tmp_p
 def test_an_interrupted_job_ends_the_sweep(sweep, tmp_path):
     assert sweep("train.seed=0,4,5") == 130
     assert [row["status"] for row in read_csv(tmp_path / "a, b=c")] == ["finished", "interrupted"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGUSR2")
+def test_a_job_saves_and_is_recorded_before_the_scheduler_requeues_it(sweep, tmp_path):
+    seen = []
+
+    def requeue(*_):
+        seen.append([read_json(tmp_path / "a, b=c/0" / name) for name in ("summary.json", "job.json")])
+
+    earlier = signal.signal(signal.SIGUSR2, requeue)
+    try:
+        assert sweep(f"train.seed={100 + signal.SIGUSR2},5") == 128 + signal.SIGUSR2
+    finally:
+        signal.signal(signal.SIGUSR2, earlier)
+    ((summary, job),) = seen
+    assert (summary["steps"], job["exit_status"]) == (1, 128 + signal.SIGUSR2)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="cannot send Ctrl-C to one process")
+def test_on_windows_ctrl_c_does_not_terminate_the_job(sweep, tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "sys", SimpleNamespace(**vars(sys) | {"platform": "win32"}))
+    monkeypatch.setattr(processes.subprocess.Popen, "terminate", processes.subprocess.Popen.kill)  # as there
+    assert sweep(f"train.seed={100 + signal.SIGINT},5") == 130
+    assert read_json(tmp_path / "a, b=c/0/summary.json")["status"] == "interrupted"
+
+
+@pytest.mark.parametrize("name", ["0/job.json", "1", "multirun.yaml"])
+def test_a_sweep_leaves_the_users_files_alone(sweep, tmp_path, name):
+    mine = tmp_path / "a, b=c" / name
+    mine.parent.mkdir(parents=True)
+    mine.write_bytes(b"mine")
+    before = sorted(tmp_path.rglob("*"))
+    assert sweep("train.seed=0,5", "resume=auto") == 2
+    assert mine.read_bytes() == b"mine" and sorted(tmp_path.rglob("*")) == before
 
 
 def test_a_sweep_in_which_every_job_is_a_mistake_is_a_mistake(sweep):

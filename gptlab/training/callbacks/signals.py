@@ -1,14 +1,12 @@
-"""On Ctrl-C, SIGTERM or a closed terminal, finish the step and save."""
+"""On Ctrl-C or any other stop signal, finish the step and save."""
 
 import os
 import signal
-import sys
-import threading
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack, suppress
 
 from lightning.pytorch import Callback
 
+from gptlab.processes import call_scheduler_handlers, catching_stop_signals
 from gptlab.training.progress import Progress
 
 
@@ -17,28 +15,22 @@ class StopOnSignal(Callback):
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self._previous: dict[int, Any] = {}
-        self._interrupts = 0
+        self._handlers = ExitStack()
 
     def on_train_start(self, *_: object) -> None:
-        if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGINT, signal.SIGTERM]
-            if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as by nohup
-                numbers.append(signal.SIGHUP)
-            self._previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+        self._received = self._handlers.enter_context(catching_stop_signals(self._on_signal))
 
     def on_train_end(self, *_: object) -> None:
-        while self._previous:
-            signal.signal(*self._previous.popitem())
+        self._handlers.close()
+        call_scheduler_handlers(self._received)
 
     def on_exception(self, *_: object) -> None:
-        self.on_train_end()
+        self._handlers.close()
 
-    def _on_signal(self, number: int, _frame: object) -> None:
+    def _on_signal(self, received: list[int]) -> None:
         if self.progress.own_signal is None and self.progress.team.leads:
             with suppress(OSError):  # not print, which this handler may have interrupted
                 os.write(2, b"\nFinishing this step and saving. A second Ctrl-C leaves at once.\n")
-        self.progress.own_signal = self.progress.own_signal or number
-        self._interrupts += number == signal.SIGINT
-        if self._interrupts > 1:
+        self.progress.own_signal = self.progress.own_signal or received[0]
+        if received[-1] == signal.SIGINT and received.count(signal.SIGINT) > 1:
             raise SystemExit(128 + signal.SIGINT)
