@@ -14,3 +14,14 @@ IMPORTED_AT = time.monotonic()
 def load(run: str | os.PathLike[str], *, weights: str = "latest", device: str | None = None) -> Any:
     """A trained run, with `.generate()` and `.evaluate()`. Torch is imported only now."""
     return importlib.import_module("gptlab.inference.api").Model(run, weights, device)
+
+
+def build(*keys: Any, **named: Any) -> tuple[Any, Any]:
+    """A LightningModule and a LightningDataModule for a stock Trainer. The keys are as in `gptlab.api`."""
+    return importlib.import_module("gptlab.api").build(*keys, **named)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "LanguageModule":  # for `LanguageModule.load_from_checkpoint`
+        raise AttributeError(f"module 'gptlab' has no attribute {name!r}")
+    return importlib.import_module("gptlab.training.module").LanguageModule

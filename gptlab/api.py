@@ -28,7 +28,11 @@ from gptlab.runs.journal import read_rows
 from gptlab.train import sweep as _sweep
 from gptlab.train import train as _train
 
-__all__ = ["diagnose", "export", "finetune", "load", "metrics", "prepare", "report", "sweep", "train"]
+if TYPE_CHECKING:
+    from gptlab.training.datamodule import LanguageDataModule
+    from gptlab.training.module import LanguageModule
+
+__all__ = ["build", "diagnose", "export", "finetune", "load", "metrics", "prepare", "report", "sweep", "train"]
 
 Keys = str | Mapping[str, Any]
 
@@ -40,6 +44,30 @@ def train(*keys: Keys, **named: Any) -> Result:
 
 def finetune(*keys: Keys, **named: Any) -> Result:
     return _train(_request(verbs.FINETUNE, keys, named), tuning=True)
+
+
+def build(*keys: Keys, **named: Any) -> tuple["LanguageModule", "LanguageDataModule"]:
+    """A LightningModule and a LightningDataModule for a Trainer of your own. Nothing is written.
+
+    module, data = gptlab.build("model=gpt_nano", "data.path=book.txt", "train.max_steps=30")
+    Trainer(max_steps=30).fit(module, datamodule=data)
+    """
+    from gptlab.parallel.launcher import processes_to_start
+    from gptlab.reporting.data import data_in_view
+    from gptlab.runs.resume import new_start
+    from gptlab.training import run
+
+    request = _request(_verb_of(_words(keys, named)), keys, named)
+    for key in ("out", "resume", "callbacks", "loggers"):
+        if getattr(request.config, key):
+            raise UserError(f"build makes no run, so it takes no {key}. Give that to your Trainer, or use api.train.")
+    if processes_to_start(request.config):
+        raise UserError("build is for one device. Drop the parallel keys, or use api.train.")
+    start = new_start(with_import(request))
+    module, data = run.build(start, data_in_view(start))
+    for warning in module.plan.warnings:
+        logging.getLogger(__name__).warning(warning)
+    return module, data
 
 
 def prepare(*keys: Keys, **named: Any) -> Result:
@@ -61,7 +89,7 @@ def report(*keys: Keys, **named: Any) -> Result:
 def sweep(*keys: Keys, **named: Any) -> Result:
     """Train, or with `base` fine-tune, for each combination of the lists. The rows are under `"jobs"`."""
     words = _words(keys, named)
-    verb = verbs.FINETUNE if any(word.startswith("base=") for word in words) else verbs.TRAIN
+    verb = _verb_of(words)
     show_messages()
     # A job's process would import the caller's script again, and so start the sweep again.
     main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
@@ -74,6 +102,10 @@ def sweep(*keys: Keys, **named: Any) -> Result:
 def metrics(run: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows that a run has logged so far."""
     return read_rows(RunFolder.open(os.fspath(run)).metrics)
+
+
+def _verb_of(words: list[str]) -> verbs.Verb[Any]:
+    return verb_for(any(word.startswith("base=") and word != "base=null" for word in words))
 
 
 def _request(verb: verbs.Verb[Any], keys: tuple[Keys, ...], named: Mapping[str, Any]) -> verbs.Request[Any]:

@@ -14,16 +14,15 @@ def evaluate(request: Request[EvaluateConfig]) -> Result:
     config = request.config
     run = RunFolder.open(config.run)
     # Torch takes seconds to import, which --help and a wrong path should not wait for.
-    from gptlab.inference import evaluation
+    from gptlab.inference import api
     from gptlab.reporting.talking import open_model
 
     model, change = open_model(run, request)
     other = config.data if config.data.path is not None or config.data.hub else None
-    fields = None if config.finetune == FinetuningConfig() else config.finetune
     size = (
         config.gpu.batch_size if request.given("gpu.batch_size") and config.gpu.batch_size != "auto" else None
     )
-    score = evaluation.evaluate(run, model, other, fields, size)
+    score = api.evaluate(run, model, other and config, size)
     print(
         f"loss {score.loss:.4f}, perplexity {score.perplexity:.2f}, {score.bits_per_byte:.3f} bits per byte, "
         f"over {score.tokens:,} tokens of {other.path or other.hub if other else 'the validation split'}"

@@ -12,24 +12,28 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import FINETUNE, TRAIN, Request, Verb
 from gptlab.config.schema import ParallelConfig, TrainConfig
 from gptlab.errors import Interrupted, UserError
-from gptlab.job import run_job
-from gptlab.parallel.membership import external_member
 from gptlab.reporting.reports import try_report
 from gptlab.reporting.results import describe_interruption, print_summary, print_sweep
 from gptlab.runs.sweep import check_outcome, run_sweep
 
 
 def train(request: Request[TrainConfig], started: float | None = None, *, tuning: bool = False) -> Result:
-    summary = run_job(request, started or time.monotonic(), tuning=tuning)
+    """One run. `tuning` says that the command was `finetune`; queued sweep jobs name both."""
+    from gptlab.job import run_job  # with numpy, which --help should not wait for
+
+    verb = FINETUNE if tuning else TRAIN
+    summary = run_job(request, verb, started or time.monotonic())
     if not summary:  # rank 0 reports
         return summary
     if summary["status"] == "interrupted":
-        raise Interrupted(describe_interruption(summary), summary["signal"])
+        raise Interrupted(describe_interruption(summary, verb.name), summary["signal"])
     print_summary(summary)
     return summary
 
 
 def sweep(arguments: Arguments, verb: Verb[TrainConfig]) -> Result:
+    from gptlab.parallel.launcher import external_member
+
     if member := external_member(ParallelConfig()):
         raise UserError(
             f"Under {member.launcher}, every process would run the whole sweep. Start it by itself, with "

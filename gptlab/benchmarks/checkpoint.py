@@ -22,7 +22,7 @@ from gptlab.runs.start import find_start
 from gptlab.training.callbacks.checkpoints import Checkpoints
 from gptlab.training.fit import fit
 from gptlab.training.launch import launch
-from gptlab.training.module import LanguageModel
+from gptlab.training.module import LanguageModule
 
 TARGET_SHARE = 0.1
 SAVES = 5
@@ -32,18 +32,18 @@ MODEL = ("model=gpt_small", "optim=adamw")
 class _Compare(Callback):
     """Before each step, waits for the run's own save to end, then makes an ordinary one of the same state."""
 
-    def __init__(self, module: LanguageModel, path: Path) -> None:
+    def __init__(self, module: LanguageModule, path: Path) -> None:
         self.module, self.path = module, path
         self.blocked: list[float] = []
         self.ordinary: list[float] = []
         self.sizes: dict[str, float] = {}
 
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
-        progress = self.module.progress
+        progress = self.module.counters
         callbacks: Sequence[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         next(callback for callback in callbacks if isinstance(callback, Checkpoints)).saver.wait()
         if progress.step:
-            self.blocked.append(progress.stopwatch.read()["saving"] - sum(self.blocked))
+            self.blocked.append(self.module.clock.read()["saving"] - sum(self.blocked))
             synchronize(self.module.device)
             started = time.perf_counter()
             trainer.save_checkpoint(self.path, weights_only=False, storage_options=self._save)
@@ -78,12 +78,12 @@ def run_checkpoint(folder: Path) -> dict[str, Any]:
     ]
     probes: list[_Compare] = []
 
-    def probe(module: LanguageModel) -> Callback:
-        probes.append(_Compare(module, folder / "ordinary.ckpt"))
+    def probe(metrics: Metrics) -> Callback:
+        probes.append(_Compare(metrics.module, folder / "ordinary.ckpt"))
         return probes[0]
 
     with find_start(compose(TRAIN, words)) as start:
-        summary = fit(launch(start, data_for(start)), [probe])
+        summary = fit(launch(start, data_in_view(start)), [probe])
     shutil.rmtree(folder / "run")
     whole(summary)
     (measured,) = probes

@@ -36,25 +36,23 @@ def tokenizer(words: Sequence[str]) -> dict[str, float]:
 
 def loader(words: Sequence[str]) -> dict[str, float]:
     """Batches as the training loop gets them, with no model."""
-    import torch
-
     from gptlab.data.prepare import prepare
     from gptlab.hardware.detect import detect
     from gptlab.planning.plan import plan
-    from gptlab.training.datamodule import TokenData
-    from gptlab.training.progress import Progress
+    from gptlab.tasks.pretrain import Pretrain
+    from gptlab.training.clock import Clock
+    from gptlab.training.datamodule import LanguageDataModule
 
     sizes = ["model=gpt_nano", "train.seq_len=1024", "train.batch_size=64", "train.max_steps=10000000"]
     request = compose(TRAIN, [*words, *sizes])
     data = prepare(request.config.data)
-    settled = plan(request, detect(request.config.gpu), data.facts)
-    module, device = TokenData(data, Progress(settled, data.facts)), torch.device(settled.hardware.kind)
-    batches = (module.transfer_batch_to_device(batch, device, 0) for batch in module.train_dataloader())
+    settled = plan(request, detect(request.config.gpu), data.facts, Pretrain())
+    batches = iter(LanguageDataModule(Pretrain(), data, settled, Clock(settled, data.facts)).train_dataloader())
     for _ in islice(batches, 10):  # workers start, and tokens are preloaded
         pass
     started, tokens = time.perf_counter(), 0
     while time.perf_counter() - started < _LOADER_SECONDS:
-        tokens += next(batches)[0].numel()
+        tokens += next(batches).tokens
     return {"tokens_per_second": tokens / (time.perf_counter() - started)}
 
 

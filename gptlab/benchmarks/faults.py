@@ -57,7 +57,7 @@ def _train(words: Sequence[str], output: str) -> None:
         show_messages()
         try:
             with find_start(compose(TRAIN, words)) as start:
-                fit(launch(start, data_for(start)))
+                fit(launch(start, data_in_view(start)))
         except KeyboardInterrupt:
             pass
         except Exception:

@@ -19,7 +19,7 @@ from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.runs.start import new_start
 from gptlab.training.fit import fit
 from gptlab.training.launch import launch
-from gptlab.training.module import LanguageModel
+from gptlab.training.module import LanguageModule
 
 
 def _train(words: Sequence[str]) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def overhead(words: list[str]) -> dict[str, Any]:
 
     with ExitStack() as patches:
         for owner, name, counts in (
-            (LanguageModel, "forward", torch.is_grad_enabled),  # not in validation
+            (LanguageModule, "forward", torch.is_grad_enabled),  # not in validation
             (torch.Tensor, "backward", lambda: True),
             (GPTOptimizer, "_update", lambda: True),
             (GPTOptimizer, "zero_grad", lambda: True),

@@ -77,13 +77,12 @@ class Diagnosis:
 
 
 def diagnose(
-    request: Request[TrainConfig], data: PreparedData | PreparedExamples | None, *, measure: bool
+    request: Request[TrainConfig], data: Any, assumed: tuple[DataFacts, BaseShape] | None = None, *, measure: bool
 ) -> Diagnosis:
     """A fine-tune is never timed, since that would take its weights, and nor is a run on several devices."""
-    config = request.config
-    facts, base = (data.facts, None) if isinstance(data, PreparedData) else tuning_inputs(config, data)
-    if config.optim.name == "adamw8bit":
-        eight_bit_kernels()
+    config, task = request.config, task_for(request.config)
+    facts, base = assumed or (data.facts, task.base_spec(config, data))
+    rule_for(config.optim.rule_name).require(config.optim)
     here = detect(config.gpu)
     card = imagine(config.gpu) if absence(config.gpu, here) else None
     hardware = card.hardware if card else here
@@ -97,22 +96,22 @@ def diagnose(
     made = basis = span = None
     problems = []
     try:
-        made = plan(request, hardware, facts, base=base)
+        made = plan(request, hardware, facts, task, base)
     except DoesNotFit as error:
         refusal, problems = error, [Check("memory", error.cause, error.remedy)]
     except ContextTooLong as error:
         refusal, problems = error, [Check.from_message("context", str(error))]
 
-    if made and measure and not card and made.layout.strategy == "single" and isinstance(data, PreparedData):
+    if made and measure and not card and made.layout.strategy == "single" and task.has_dry_run:
         log.info("Timing a few steps%s", ", after compiling" if made.execution.compile else "")
-        timing = rehearse(made, data)
+        timing = dry_run(config, made, data)
         made = made.at_rate(made.step_size * made.seq_len / timing.step_seconds, timing.warm_up_seconds)
         basis = f"measured on {timing.steps} real steps" + (
             " of a part, and scaled up" if timing.scaled else ""
         )
         if timing.ran_out_of_memory:
             problems = [
-                Check("memory", "The planned forward pass ran out of memory.", "Give a lower gpu.memory_gb.")
+                Check("memory", "The planned micro-batch ran out of memory.", "Give a lower gpu.memory_gb.")
             ]
     elif made:
         low, high = card.spread if card else (1, 1)
@@ -128,7 +127,7 @@ def diagnose(
     shape = made.model if made else refusal.problem.shape if isinstance(refusal, DoesNotFit) else None
     sections = {
         "Set-up": check_setup(here, made, config.out),
-        "Data": check_data(facts, shape.parameters if shape and not base else None),
+        "Data": check_data(facts, shape.parameters if shape and not task.starts_trained else None),
         "Config": problems,
     }
     return Diagnosis(

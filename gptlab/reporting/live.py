@@ -1,4 +1,4 @@
-"""A run's progress: a bar on a terminal, and plain lines when output is piped."""
+"""A run as it goes: its plan as a checklist, then a bar on a terminal, or plain lines when output is piped."""
 
 import sys
 import time
@@ -12,31 +12,56 @@ from gptlab.training.module import LanguageModel
 from gptlab.units import format_count, format_duration
 
 
+log = logging.getLogger(__name__)
+
+
+def print_checklist(run: Run) -> None:
+    plan, step = run.module.plan, run.progress["step"] if run.progress else 0
+    if is_complete(plan, run.progress):
+        print(f"{run.folder.path} has already finished. A train.max_steps above {step:,} would extend it.")
+        return
+    print_example(report := run.module.task.describe(run.data.data))
+    lines = {
+        **report.checklist,
+        **plan_lines(plan),
+        "estimate": f"{format_bytes(plan.memory_bytes)} of {format_bytes(plan.capacity_bytes)}, "
+        f"{format_count(plan.tokens_per_second)} tokens/s, {format_duration(plan.seconds)}",
+        "folder": f"{run.folder.path} (plan.json has every reason)",
+    }
+    print(
+        "Plan for a SHORT TRIAL" if plan.trial else f"Plan, resuming after step {step:,}" if step else "Plan"
+    )
+    for label, line in lines.items():
+        print(f"  - {label:<10}{line}", flush=True)
+    for warning in plan.warnings:
+        log.warning(warning)
+
+
 class LiveProgress(AfterStep):
-    def __init__(self, module: LanguageModel) -> None:
-        super().__init__(module)
+    def __init__(self, metrics: Metrics) -> None:
+        super().__init__(metrics.control)
+        self.metrics = metrics
         self._bar: bars.Progress | None = None
         self._printed_at = 0.0
 
     def on_train_start(self, *_: object) -> None:
-        opening = "Compiling, then training" if self.progress.plan.execution.compile else "Training"
-        console = Console(file=sys.stdout)
-        if not (sys.stdout.isatty() and console.is_interactive):
+        opening = "Compiling, then training" if self.module.plan.execution.compile else "Training"
+        terminal = console()
+        if not (sys.stdout.isatty() and terminal.is_interactive):
             print(opening, flush=True)
             return
         columns = bars.BarColumn(bar_width=16), bars.TextColumn("{task.description}", markup=False)
-        self._bar = bars.Progress(*columns, console=console, transient=True, refresh_per_second=4)
+        self._bar = bars.Progress(*columns, console=terminal, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task(opening, total=1.0)
         self._bar.start()
 
     def after_step(self) -> None:
-        progress = self.progress
         if self._bar:
-            self._bar.update(self._task, completed=progress.share_done(), description=self._status())
-        line_due = not self._bar and progress.row and time.monotonic() - self._printed_at >= LINE_SECONDS
-        if progress.validating or line_due:
+            self._bar.update(self._task, completed=self.module.share_done(), description=self._status())
+        line_due = not self._bar and self.metrics.row and time.monotonic() - self._printed_at >= LINE_SECONDS
+        if self.control.validating or line_due:
             self._printed_at = time.monotonic()
-            print(self._status(with_validation=progress.validated), flush=True)
+            print(self._status(with_validation=self.module.validated), flush=True)
 
     def on_train_end(self, *_: object) -> None:
         if self._bar:
@@ -46,16 +71,20 @@ class LiveProgress(AfterStep):
         self.on_train_end()
 
     def _status(self, *, with_validation: bool = False) -> str:
-        progress = self.progress
-        total, left = progress.plan.length.max_steps, progress.seconds_left()
-        parts = [f"step {progress.step:,}" + (f"/{total:,}" if total else "")]
-        if progress.train_loss is not None:
-            parts.append(f"loss {progress.train_loss:.3f}")
+        module, counters, length = self.module, self.module.counters, self.module.plan.length
+        throughput, left = module.clock.tokens_per_second, []
+        parts = [f"step {counters.step:,}" + (f"/{length.max_steps:,}" if length.max_steps else "")]
+        if self.metrics.train_loss is not None:
+            parts.append(f"loss {self.metrics.train_loss:.3f}")
         if with_validation:
-            parts.append(f"val {progress.val_loss:.3f}")
-        parts.append(f"lr {progress.rate * progress.plan.optimizer.lr:.2g}")
-        if progress.tokens_per_second:
-            parts.append(f"{format_count(progress.tokens_per_second)} tokens/s")
-        if left is not None and not progress.last:
-            parts.append(f"{format_duration(left)} left")
+            parts.append(f"val {counters.val_loss:.3f}")
+        parts.append(f"lr {module.position.lr_share * module.plan.optimizer.lr:.2g}")
+        if throughput:
+            parts.append(f"{format_count(throughput)} tokens/s")
+        if throughput and length.max_steps:
+            left.append((length.max_steps - counters.step) * counters.tokens / counters.step / throughput)
+        if length.max_seconds:
+            left.append(max(0.0, length.max_seconds - module.clock.wall_seconds()))
+        if left and not module.position.at_end:
+            parts.append(f"{format_duration(min(left))} left")
         return "  ".join(parts)

@@ -26,7 +26,8 @@ from gptlab.files import (
     user_path,
     write_json,
 )
-from gptlab.runs import folder, index
+from gptlab.runs import index
+from gptlab.runs.record import FORMAT_VERSION as RECORD_VERSION
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import INDEX_FILE, CheckpointIndex, Entry
 from gptlab.runs.manifest import MANIFEST, files_of, is_sharded, listed_files
@@ -133,7 +134,7 @@ class Remote:
         return content
 
     def record(self) -> dict[str, Any] | None:
-        record = self.read_json("run.json", folder.FORMAT_VERSION)
+        record = self.read_json("run.json", RECORD_VERSION)
         if record is None and self._blind and self._key == "resume":
             raise PermissionError("either there is no run, or these credentials may not read it")
         return record
@@ -389,7 +390,7 @@ class Uploader:
 
     def _first_contact(self) -> list[Entry]:
         """Find a place that is this run's own, put its base there, and return the checkpoints that it has."""
-        own = self._run.record()["id"]
+        own = self._run.record().id
         files = {name: file_sha256(path) for name, path in self._base_files().items()}
         while True:
             if not self.remote.is_free_for(own, files):
@@ -416,7 +417,8 @@ class Uploader:
 
     def _base_files(self) -> dict[str, Path]:
         """Beside a pretraining run, a `base/` or a `tokenizer/` is the user's own."""
-        folders = (self._run.base, self._run.tokenizer) if self._run.record().get("base") else ()
+        base = self._run.record().base
+        folders = [self._run.tokenizer, *[self._run.base] * base.copied] if base else []
         named = {
             path.relative_to(self._run.path).as_posix(): path for top in folders for path in top.rglob("*")
         }

@@ -154,6 +154,8 @@ def _fetch(
     here = here or locks.enter_context(RunFolder(claim_out(out)).locked())
     try:
         remote.download(here, record, entries)
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(
             f"Cannot download {remote}: {remote.explain(error)}. Run the command again."

@@ -321,7 +321,7 @@ class LanguageModule(LightningModule):
         checkpoint["gptlab"] = {
             "format_version": FORMAT_VERSION,
             "record": to_json(self.record.to_dict()),
-            "shape": self.plan.model.stored(),
+            "shape": self.plan.model.to_dict(),
             "start_token": self.record.data.start_token,
             "progress": self.progress(),
             "skipped_in_a_row": int(self._optimizer_count("skipped_in_a_row")),

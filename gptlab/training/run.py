@@ -19,6 +19,7 @@ class Run:
     loggers: Sequence[Logger] = ()
     entry: Entry | None = None  # to resume from
     checkpoint: dict[str, Any] = field(default_factory=dict)  # its content, until the Trainer takes it
+    signals: Sequence[int] = ()  # that this process got while it trained
 
     @property
     def progress(self) -> dict[str, Any] | None:
@@ -37,12 +38,12 @@ def build(
         made = plan_again(request, hardware, task, spec, start.record, _progress(checkpoint))
     else:
         made = plan(request, hardware, data.facts, task, spec)
-    require_optimizer(made.optimizer)
+    rule_for(made.optimizer.name).require(config.optim)
     if made.execution.fp8:
         fp8_library()
     record = _new_record(start, task, data).following(made, config)
     try:
-        return _assemble(start, data, made, record, checkpoint, started, group)
+        return assemble(record, made, data, start.run, checkpoint, started, group)
     except NeedsWiderType:
         wider: Precision = "bf16" if hardware.native_bf16 else "fp32"
     log.warning("This model's activations overflow fp16, so the run uses %s.", wider)
@@ -52,12 +53,18 @@ def build(
     return module, datamodule
 
 
-def _assemble(
-    start: Start, data: Any, made: Plan, record: RunRecord, checkpoint: dict[str, Any] | None, started: float | None, group: ProcessGroup
+def assemble(
+    record: RunRecord,
+    made: Plan,
+    data: Any,
+    folder: RunFolder | None = None,
+    checkpoint: dict[str, Any] | None = None,
+    started: float | None = None,
+    group: ProcessGroup = ALONE,
 ) -> tuple[LanguageModule, LanguageDataModule]:
-    task, clock = task_for(start.request.config), Clock(made, data.facts, started)
+    task, clock = task_for(record.config), Clock(made, data.facts, started)
     torch.manual_seed(made.seed)
-    model = task.model(record, made, start.run, data)
+    model = task.model(record, made, folder, data)
     if not checkpoint and record.init:
         checkpoint = load_checkpoint(CheckpointIndex(RunFolder.open(record.init, "init").checkpoints))[1]
     if checkpoint:  # now, since a parallel strategy cuts the model up before Lightning would load it
@@ -118,7 +125,7 @@ def follow(start: Start, data: Any, group: ProcessGroup) -> Run:
             raise UserError(f"Rank {group.rank} cannot see {folder.path}. Put out on a disk that all machines share.")
         time.sleep(0.5)
     checkpoint = read_entry(folder.checkpoints / entry.file, entry.sha256) if entry else {}
-    parts = _assemble(start, data, made, record, checkpoint, None, group)
+    parts = assemble(record, made, data, folder, checkpoint, None, group)
     return Run(folder, *parts, config, make_plugins("callbacks", config.callbacks, Callback), (), entry, checkpoint)
 
 
@@ -221,6 +228,7 @@ def _train(
         saver.wait()
         if module.clock.running:
             state |= module.progress() | metrics.state_dict() | samples.state_dict() | {"profile": profile.result}
+        run.signals = control.received
         state["signal"] = int(control.stop_signal or next(iter(control.received), signal.SIGINT))
 
 

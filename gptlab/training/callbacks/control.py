@@ -54,7 +54,6 @@ class Control(Callback):
 
     def on_train_end(self, *_: object) -> None:
         self._handlers.close()
-        call_scheduler_handlers(self.received)
 
     def on_exception(self, *_: object) -> None:
         self._handlers.close()

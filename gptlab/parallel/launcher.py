@@ -1,4 +1,4 @@
-"""This process's place among those of one run. Nothing here imports torch until it must count GPUs."""
+"""Start a run's ranks, and find this process's place among them. Torch is imported only to count GPUs."""
 
 import os
 from dataclasses import dataclass, replace
@@ -79,3 +79,18 @@ def processes_to_start(config: TrainConfig) -> int:
         gpus = torch.cuda.device_count()
     layout = candidates(parallel, count_devices(parallel, gpus))[0]
     return 0 if layout.strategy == "single" else layout.devices
+
+
+def run_ranks(job: Callable[[Member], dict[str, Any]], size: int, *, to_stderr: bool) -> dict[str, Any]:
+    """Run `job` in a process for each device of this machine, and return rank zero's summary."""
+    with tempfile.TemporaryDirectory(prefix="gptlab-") as folder:
+        member = partial(
+            Member, size=size, local_size=size, launcher="gptlab", store_file=str(Path(folder, "store"))
+        )
+        jobs = {f"Rank {rank}": partial(job, member(rank=rank, local_rank=rank)) for rank in range(size)}
+        summary, signals = supervise(jobs, to_stderr=to_stderr, process_group=True)
+    call_scheduler_handlers(signals)
+    if isinstance(summary, GptlabError):
+        raise summary
+    # Whichever signal came, the ranks were sent SIGTERM.
+    return summary | {"signal": signals[0]} if signals and "signal" in summary else summary

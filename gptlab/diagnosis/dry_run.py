@@ -1,4 +1,4 @@
-"""Time a few real steps of a plan, through the same module, loader and Trainer as a run."""
+"""A dry run: time a few real steps of a plan, through the same module, loader and Trainer as a run."""
 
 import gc
 import time
@@ -20,7 +20,7 @@ from gptlab.training.trainer import make_trainer, quiet_lightning
 STEADY_SECONDS = 3.0
 FEWEST_STEADY_STEPS = 3
 LONGEST_STEP_SECONDS = 1.5
-_FEWEST_TOKENS = 1024  # in a pass that was cut down, so that its matrix products stay efficient
+_FEWEST_TOKENS = 1024  # in a micro-batch that was cut down, so that its matrix products stay efficient
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,16 @@ class Timing:
     ran_out_of_memory: bool
 
 
-def rehearse(plan: Plan, data: PreparedData, *, whole_passes: bool = False) -> Timing:
-    # A GPU's speed depends too much on the pass's size, and its memory is worth trying.
-    small = _cut_down(plan, whole_passes=whole_passes or plan.hardware.kind == "cuda")
-    progress = Progress(small, data.facts)
-    module = build_module(progress)
-    timer = _Timer(progress)
+def dry_run(config: TrainConfig, plan: Plan, data: Any, *, whole_micro_batches: bool = False) -> Timing:
+    # A GPU's speed depends too much on the micro-batch's size, and its memory is worth trying.
+    small = _cut_down(plan, whole_micro_batches=whole_micro_batches or plan.hardware.kind == "cuda")
+    record = RunRecord(id="", requested={}, settled={}, data=data.facts).following(small, config)
+    module, datamodule = assemble(record, small, data)
+    module.standalone, timer, counters = False, _Timer(), module.counters
     with quiet_lightning():
-        trainer = make_trainer(small, [Throughput(module), timer])
-        trainer.limit_val_batches = 0
-        trainer.fit(module, datamodule=TokenData(data, progress))
-    del module, trainer
+        trainer = make_trainer(small, [timer], limit_val_batches=0)
+        trainer.fit(module, datamodule=datamodule)
+    del module, datamodule, trainer
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -51,14 +50,14 @@ def rehearse(plan: Plan, data: PreparedData, *, whole_passes: bool = False) -> T
         "forward_backward": whole.pass_seconds / part.pass_seconds,
         "optimizer": whole.optimizer_seconds / part.optimizer_seconds,
     }
-    steps = progress.step - UNSTEADY_STEPS
+    steps = counters.step - UNSTEADY_STEPS
     each = {phase: (seconds - timer.unsteady[phase]) / steps for phase, seconds in timer.ended.items()}
     return Timing(
         step_seconds=sum(seconds * scales.get(phase, 1) for phase, seconds in each.items()),
         warm_up_seconds=max(0.0, sum(timer.unsteady.values()) - UNSTEADY_STEPS * sum(each.values())),
         steps=steps,
         scaled=whole != part,
-        ran_out_of_memory=progress.memory_retries > 0,
+        ran_out_of_memory=counters.memory_retries > 0,
     )
 
 
@@ -66,14 +65,14 @@ def _estimate(plan: Plan) -> StepTime:
     return step_time(plan.model, plan.hardware, plan.execution, plan.step_size, plan.optimizer.name)
 
 
-def _cut_down(plan: Plan, *, whole_passes: bool) -> Plan:
-    """A long step loses passes first, then sequences of its one pass, then layers."""
+def _cut_down(plan: Plan, *, whole_micro_batches: bool) -> Plan:
+    """A long step loses micro-batches first, then sequences of its only one, then layers."""
     plan = replace(plan, length=Length(max_steps=None, max_sequences=None, max_seconds=None))
     while _estimate(plan).seconds > LONGEST_STEP_SECONDS:
         size = plan.execution.batch_size
         if plan.accumulation > 1:
             plan = replace(plan, step_size=plan.accumulation // 2 * size)
-        elif not whole_passes and size // 2 * plan.seq_len >= _FEWEST_TOKENS:
+        elif not whole_micro_batches and size // 2 * plan.seq_len >= _FEWEST_TOKENS:
             plan = replace(plan, step_size=size // 2, execution=replace(plan.execution, batch_size=size // 2))
         elif plan.model.n_layer > 1 and plan.hardware.kind != "cuda":
             plan = replace(plan, model=replace(plan.model, n_layer=plan.model.n_layer // 2))
@@ -83,16 +82,14 @@ def _cut_down(plan: Plan, *, whole_passes: bool) -> Plan:
 
 
 class _Timer(Callback):
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
+    def __init__(self) -> None:
         self.unsteady: dict[Phase, float] = {}
         self.ended: dict[Phase, float] = {}
         self._steady_from = 0.0
 
-    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
-        progress = self.progress
-        if progress.step == UNSTEADY_STEPS:
-            self.unsteady, self._steady_from = progress.stopwatch.read(), time.monotonic()
-        enough = progress.step >= UNSTEADY_STEPS + FEWEST_STEADY_STEPS
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: object) -> None:
+        if module.counters.step == UNSTEADY_STEPS:
+            self.unsteady, self._steady_from = module.clock.read(), time.monotonic()
+        enough = module.counters.step >= UNSTEADY_STEPS + FEWEST_STEADY_STEPS
         if enough and time.monotonic() - self._steady_from > STEADY_SECONDS:
-            self.ended, trainer.should_stop = progress.stopwatch.read(), True
+            self.ended, trainer.should_stop = module.clock.read(), True
