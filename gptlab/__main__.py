@@ -24,36 +24,31 @@ def main(words: Sequence[str] | None = None) -> int:
     verb, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
     if verb in VERBS:
         return importlib.import_module(f"gptlab.{verb}").main(rest)
-    if verb == "completion":
-        return _completion(rest)
-    if verb == "--version":
-        print(f"gptlab {__version__}")
-    elif verb in ("-h", "--help"):
-        print("usage: gptlab VERB key=value ...\n")
-        print("\n".join(f"  {name:<10}{job}" for name, job in VERBS.items()))
-        print("\n`gptlab VERB --help` has examples.")
-        print('For completion in bash, zsh or fish: eval "$(gptlab completion bash)"')
-    else:
-        print(
-            f"error: Unknown verb {verb}.{did_you_mean(verb, VERBS)} Choices: {', '.join(VERBS)}.",
-            file=sys.stderr,
-        )
-        return UserError.exit_status
-    return 0
-
-
-def _completion(words: Sequence[str]) -> int:
-    from gptlab.config import completion, compose
-
     try:
-        if len(words) == 2 and words[0] == "--line":  # as the scripts call it
-            print(*completion.complete(words[1], compose.VERBS), sep="\n")
-        else:
-            print(completion.script_for(" ".join(words)), end="")
+        print(_answer(verb, rest).removesuffix("\n"))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     return 0
+
+
+def _answer(word: str, rest: Sequence[str]) -> str:
+    """To a first word that is no verb."""
+    if word == "completion":
+        from gptlab.config import completion, compose
+
+        if len(rest) == 2 and rest[0] == "--line":  # as the scripts call it
+            return "\n".join(completion.complete(rest[1], compose.VERBS))
+        return completion.script_for(" ".join(rest))
+    if word == "--version":
+        return f"gptlab {__version__}"
+    if word not in ("-h", "--help"):
+        raise UserError(f"Unknown verb {word}.{did_you_mean(word, VERBS)} Choices: {', '.join(VERBS)}.")
+    verbs = "".join(f"  {name:<10}{job}\n" for name, job in VERBS.items())
+    return (
+        f"usage: gptlab VERB key=value ...\n\n{verbs}\n`gptlab VERB --help` has examples.\n"
+        'For completion in bash, zsh or fish: eval "$(gptlab completion bash)"'
+    )
 
 
 if __name__ == "__main__":

@@ -1,13 +1,23 @@
 """Failures that end a command with one message and no traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# What a terminal obeys and does not show: C0 and C1 controls other than tab and line ends, and the marks
+# that reorder a line. Lone surrogates, which come from undecodable file names, cannot be encoded at all.
+_CONTROLS = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)"
+)
 
 
 class GptlabError(Exception):
     """A failure whose cause is known. Its message gives the cause, then the remedy."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
     def plain(self) -> "GptlabError":
         """As one of this module's classes, which can be pickled and sent to another process."""
@@ -48,6 +58,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     same_ending = [name for name in known if name.endswith("." + word)]  # a key without its section
     close = same_ending or difflib.get_close_matches(word, known, n=1, cutoff=0.7)
     return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+def printable(text: str) -> str:
+    r"""The text with its control characters spelled out, so that an escape shows as `\x1b`."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(error: BaseException) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import EXPORT, Request
 from gptlab.config.schema import ExportConfig
-from gptlab.reporting.shrinking import print_change
+from gptlab.reporting.results import print_change
 from gptlab.runs.folder import RunFolder
 from gptlab.units import format_size
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import GENERATE, Request
@@ -18,24 +19,21 @@ def generate(request: Request[GenerateConfig]) -> Result:
         raise UserError("prompts cannot be given with prompt or chat. Drop one.")
     # Torch takes seconds to import, which --help and a wrong path should not wait for.
     from gptlab.inference.api import BATCH_SIZE, complete_all, sampling_of
-    from gptlab.reporting.talking import chat, open_model, read_prompts, show
+    from gptlab.reporting.talking import chat, open_model, read_prompts, show_text
 
     prompts, sampling = None if config.prompts is None else read_prompts(config.prompts), sampling_of(config)
     model, change = open_model(run, request)
-    echo = config.raw or model.plain
+    echo, show = config.raw or model.plain, partial(show_text, is_result=not config.json)
     if config.chat:
-        return {"messages": chat(model, sampling, config.prompt), **change}
+        return {"messages": chat(model, sampling, config.prompt, show), **change}
     if prompts is None:
         ids = model.prompt_ids(config.prompt, raw=config.raw)
         show(config.prompt * echo)
         (completion,) = model.continue_all([ids], sampling, show)
         print()
         return asdict(completion) | change
-    size = (
-        config.gpu.batch_size
-        if request.given("gpu.batch_size") and config.gpu.batch_size != "auto"
-        else BATCH_SIZE
-    )
+    asked = config.gpu.batch_size
+    size = asked if request.given("gpu.batch_size") and asked != "auto" else BATCH_SIZE
     completions = complete_all(model, prompts, sampling, raw=config.raw, batch_size=size)
     for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
         show(f"--- {number}\n{prompt}" + ("" if echo else "\n") + completion.text + "\n")

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -33,6 +34,8 @@ def run_command(
 ) -> int:
     """Run `job` on the composed config, or `sweep` under `-m`, and return the exit status."""
     show_messages()
+    if sys.excepthook is sys.__excepthook__:  # a library's exception can quote the data
+        sys.excepthook = lambda *error: traceback.print_exception(*error, file=forgiving(sys.stderr))
     if words is None:  # the process ends with this command, and its last collection would take seconds
         atexit.register(gc.freeze)
     results: list[Result] = []

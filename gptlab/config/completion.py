@@ -66,4 +66,8 @@ def complete(line: str, verbs: Iterable[Verb]) -> list[str]:
         )
     else:
         offered = [f"{key}={value}" for value in (choices(fields[key]) if key in fields else ())]
-    return [word for word in offered if word.startswith(last) and (last or word[0] != "-")]
+    return [
+        word
+        for word in filter(str.isprintable, offered)
+        if word.startswith(last) and (last or word[0] != "-")
+    ]

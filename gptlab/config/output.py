@@ -1,14 +1,19 @@
-"""Where a command's messages go."""
+"""Where a command's messages go. Data, names and stored files end up in them, so all is shown as text."""
 
 import errno
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
+from gptlab.errors import printable
 from gptlab.urls import redact
+
+# How tqdm, which shows libraries' downloads on stderr, begins a write: back to the line's start, or up.
+_REDRAW = re.compile(r"\r|(\x1b\[A)+\Z")
 
 
 def show_messages() -> None:
@@ -29,26 +34,34 @@ def show_messages() -> None:
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # The streams are looked up each time, since json=true and the progress bar replace them.
+        message = printable(redact(record.getMessage()))
         if record.levelno >= logging.WARNING:
-            print(f"WARNING: {redact(record.getMessage())}", file=sys.stderr, flush=True)
+            print(f"WARNING: {message}", file=sys.stderr, flush=True)
         else:
-            print(redact(record.getMessage()), flush=True)
+            print(message, flush=True)
 
 
 @contextmanager
 def forgiving_output(*, to_stderr: bool) -> Iterator[None]:
-    """Ctrl-C also ends `| tee`, and a terminal can close. Neither may stop a run from saving."""
-    stdout, stderr = forgiving(sys.stderr if to_stderr else sys.stdout), forgiving(sys.stderr)
-    with redirect_stdout(stdout), redirect_stderr(stderr):
+    """Within the block, whatever is printed stays text, and a reader that has gone is no error."""
+    stdout = forgiving(sys.stderr if to_stderr else sys.stdout)
+    with redirect_stdout(stdout), redirect_stderr(forgiving(sys.stderr, redraws=True)):
         yield
         stdout.flush()
 
 
-def forgiving(stream: TextIO) -> Any:
-    return _Forgiving(stream)
+def forgiving(stream: TextIO, *, redraws: bool = False) -> Any:
+    return _TextOnly(stream, redraws=redraws)
+
+
+def verbatim(stream: TextIO) -> TextIO:
+    """The stream beneath, which passes control characters on."""
+    return getattr(stream, "rich_proxied_file", stream)
 
 
 class _Forgiving:
+    """Ctrl-C also ends `| tee`, and a terminal can close. Neither may stop a run from saving."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -72,3 +85,15 @@ class _Forgiving:
             if error.errno != errno.ENOSPC:  # the reader is gone for good, and Python's last flush would fail
                 with suppress(OSError):
                     os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
+class _TextOnly(_Forgiving):
+    def __init__(self, stream: TextIO, *, redraws: bool) -> None:
+        super().__init__(stream)
+        self._redraws = redraws
+        self.rich_proxied_file = _Forgiving(verbatim(stream))  # where a rich Console draws, by this name
+
+    def write(self, text: str) -> int:
+        kept = redraw.end() if self._redraws and (redraw := _REDRAW.match(text)) else 0
+        super().write(text[:kept] + printable(text[kept:]))
+        return len(text)

@@ -1,5 +1,6 @@
 """Checks of this machine and its software."""
 
+import os
 import platform
 import shutil
 from contextlib import suppress
@@ -47,11 +48,7 @@ def _versions() -> Check:
 
 
 def _driver(hardware: Hardware) -> Check:
-    build = (
-        f"torch is built for CUDA {torch.version.cuda}"
-        if torch.version.cuda
-        else "torch is built without CUDA"
-    )
+    build = "torch is built " + (f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA")
     driver = None
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
@@ -159,7 +156,9 @@ def _shared_memory(plan: Plan | None) -> Check:
 
 def _disk(plan: Plan | None, out: str | None) -> Check:
     path = user_path(out or "outputs").absolute()
-    free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+    free = shutil.disk_usage(
+        next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
+    ).free
     if plan is None or plan.monitoring.checkpoints is None:
         return Check("disk", f"{format_bytes(free)} free")
     # The newest few, the best, and the one being written.

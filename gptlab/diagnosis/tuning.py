@@ -1,4 +1,4 @@
-"""Time batch sizes and compile modes on the device present, and keep the winner as a `gpu` file."""
+"""Time micro-batch sizes and compile modes on the device present, and keep the winner as a `gpu` file."""
 
 import logging
 import re
@@ -14,12 +14,12 @@ from gptlab.config.schema import CompileMode, TrainConfig
 from gptlab.data.tokens import PreparedData
 from gptlab.diagnosis.rehearsal import rehearse
 from gptlab.errors import UserError
-from gptlab.files import write_text
 from gptlab.hardware.facts import Hardware
 from gptlab.places import user_conf_dir
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Plan
+from gptlab.staging import staged
 from gptlab.units import format_count
 
 log = logging.getLogger(__name__)
@@ -48,11 +48,19 @@ def tuned_file(name: str) -> Path:
     path = user_conf_dir() / "gpu" / f"{name}.yaml"
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name) or name in ("null", "true", "false"):
         raise UserError(f"name={name} cannot name a gpu file. Use a letter, then letters, digits, - and _.")
-    if (CONF_DIR / "gpu" / path.name).exists() or (
-        path.exists() and not path.read_bytes().startswith(_MARK.encode())
-    ):
+    try:
+        taken = (path.exists() or path.is_symlink()) and not _is_tuned(path)
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {path}: {error.strerror}. Set GPTLAB_CONFIG to another folder."
+        ) from error
+    if taken or (CONF_DIR / "gpu" / path.name).exists():
         raise UserError(f"There is already a gpu={name} that tuning did not write. Give another name.")
     return path
+
+
+def _is_tuned(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(_MARK.encode())
 
 
 def tune(request: Request[TrainConfig], first: Plan, data: PreparedData, path: Path) -> dict[str, Any]:
@@ -77,7 +85,7 @@ def tune(request: Request[TrainConfig], first: Plan, data: PreparedData, path: P
             return []
         timing = rehearse(replace(made, model=first.model), data, whole_passes=True)
         rate = made.step_size * made.seq_len / timing.step_seconds
-        log.info("  %d sequences a pass, compile=%s: %s tokens/s", batch_size, show(mode), format_count(rate))
+        log.info("  micro-batch %d, compile=%s: %s tokens/s", batch_size, show(mode), format_count(rate))
         return [] if timing.ran_out_of_memory else [Trial(made, rate)]
 
     log.info("Tuning on %s", hardware.name)
@@ -132,10 +140,5 @@ def _write(path: Path, winner: Trial, request: Request[TrainConfig]) -> None:
         f"{_MARK}\n# for {model.n_layer} layers x {model.d_model} at {made.seq_len} tokens, where it gave "
         f"{winner.tokens_per_second:,.0f} tokens/s.\n"
     )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, heading + yaml.safe_dump(values, sort_keys=False))
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror}. Set GPTLAB_CONFIG to another folder."
-        ) from error
+    with staged(path.resolve(), ours=_is_tuned) as partial:
+        partial.write_text(heading + yaml.safe_dump(values, sort_keys=False), encoding="utf-8")

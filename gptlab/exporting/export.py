@@ -1,19 +1,15 @@
 """Write a run for other tools, whole or not at all, and check it before it gets its name."""
 
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
+from gptlab import __version__
 from gptlab.config.schema import ExportConfig
 from gptlab.errors import GptlabError, UserError
-from gptlab.exporting.card import model_card
 from gptlab.exporting.gguf_file import check_family, write_gguf
 from gptlab.files import user_path, write_text
 from gptlab.hf.base import library
@@ -25,6 +21,9 @@ from gptlab.inference.models import AnyModel, TunedModel
 from gptlab.runs.checkpoints import load_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
+from gptlab.runs.reading import Damage
+from gptlab.staging import staged
+from gptlab.units import format_count
 
 TOLERANCE = 1e-4  # on logits, as a share of the largest
 _CHECKED_TOKENS = 16
@@ -38,16 +37,15 @@ def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
     if config.format == "adapter" and method not in ("lora", "qlora"):
         raise UserError(f"{run.path} is no LoRA run, so it has no adapter. Use format=hf.")
     if config.format == "adapter" and (config.prune or config.quantize):
-        raise UserError("An adapter cannot be pruned or quantised. Use format=hf, which merges it.")
+        raise UserError("An adapter cannot be pruned or quantized. Use format=hf, which merges it.")
     if config.format == "hf" and config.quantize in ("f16", "q8_0"):
         raise UserError(f"quantize={config.quantize} is a GGUF type. Use format=gguf, or quantize=int8.")
     report: dict[str, Any] = {}
-    with _whole(target) as partial:
+    with staged(target, folder=config.format != "gguf", label="export") as partial:
         if config.format == "adapter":
-            partial.mkdir()
             write_adapter(run, config.weights, partial)
         else:
-            report = _write_model(run, config, partial, target.name.removesuffix(".gguf"))
+            report = _write_model(run, config, partial, target.resolve().name.removesuffix(".gguf"))
     files = sorted(target.iterdir()) if target.is_dir() else [target]
     size_bytes = sum(path.stat().st_size for path in files)
     return {
@@ -119,7 +117,7 @@ def _write_model(run: RunFolder, config: ExportConfig, partial: Path, name: str)
 
 
 def _save(network: Any, folder: Path, *, int8: bool) -> None:
-    if int8:  # transformers' quantiser knows how torchao's tensors go into safetensors
+    if int8:  # transformers' quantizer knows how torchao's tensors go into safetensors
         network.hf_quantizer = library("transformers.quantizers").AutoHfQuantizer.from_config(
             network.config.quantization_config
         )
@@ -147,29 +145,34 @@ def _target(config: ExportConfig) -> Path:
     path = user_path(config.to)
     if config.format == "gguf" and path.suffix != ".gguf":
         path = path / "model.gguf" if path.is_dir() else path.with_name(f"{path.name}.gguf")
-    if path.exists() and not (path.is_dir() and config.format != "gguf" and not any(path.iterdir())):
-        raise UserError(f"{path} already exists, and an export never overwrites. Give another name as to.")
     return path
 
 
-@contextmanager
-def _whole(target: Path) -> Iterator[Path]:
-    """A path beside `target` to write to, which takes its name if the block ends well."""
-    try:
-        target.absolute().parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=target.absolute().parent))
-        try:
-            partial = scratch / "export"
-            yield partial
-            for path in partial.iterdir() if partial.is_dir() else [partial]:
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-            if target.is_dir():
-                target.rmdir()
-            partial.rename(target)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {target}: {error.strerror or error}. Free some space, or give another place."
-        ) from error
+def model_card(run: RunFolder, name: str, model: Any, changes: list[str]) -> str:
+    """It names no local path, since an export is often shared."""
+    record, damage = run.record(), Damage()
+    summary = damage.summary(run)
+    damage.warn()
+    ended = summary if summary.get("status") == "finished" else {}
+    front = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["gptlab"]}
+    origin = f"trained with gptlab {__version__}"
+    if base := record.get("base"):
+        origin = f"fine-tuned ({record['settled']['finetune']['method']}) with gptlab {__version__}"
+        if base["digest"] is None:  # from the Hub
+            front["base_model"] = base["name"]
+    facts = {
+        "architecture": model.config.model_type,
+        "parameters": format_count(sum(parameter.numel() for parameter in model.parameters())),
+        "context in training": f"{record['settled']['train']['seq_len']:,} tokens",
+        "tokens trained on": "tokens" in ended and format_count(ended["tokens"]),
+        "validation loss at the run's end": "val_loss" in ended and f"{ended['val_loss']:.4f}",
+        "changed after training": ", ".join(changes),
+    }
+    table = "".join(f"| {label} | {value} |\n" for label, value in facts.items() if value)
+    return (
+        f"---\n{yaml.safe_dump(front)}---\n\n# {name}\n\nA language model {origin}.\n\n| | "
+        f"|\n|---|---|\n{table}\n"
+        "```python\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+        f"model = AutoModelForCausalLM.from_pretrained({name!r})\ntokenizer = "
+        f"AutoTokenizer.from_pretrained({name!r})\n```\n"
+    )

@@ -1,5 +1,7 @@
 """A Llama or a Qwen3 of transformers as one GGUF file, for llama.cpp and Ollama."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,12 @@ import torch
 from torch import Tensor
 
 from gptlab.errors import UserError
-from gptlab.exporting.gguf_vocabulary import write_vocabulary
 from gptlab.extras import require
+from gptlab.hf.native import byte_symbols
 
 _Q8_BLOCK = 32
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 2, 3, 4, 5, 6  # llama.cpp's kinds of token
+_NO_MERGE = "<none> <none>"  # llama.cpp insists on one
 
 
 def check_family(config: Any) -> None:
@@ -45,7 +49,7 @@ def write_gguf(path: Path, name: str, model: Any, tokenizer: Any, *, q8: bool) -
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    write_vocabulary(writer, tokenizer, config.vocab_size)
+    _write_vocabulary(writer, tokenizer, config.vocab_size)
 
     if config.rope_parameters["rope_type"] == "llama3":  # as what each plain frequency is divided by
         plain = config.rope_parameters["rope_theta"] ** -(
@@ -74,3 +78,59 @@ def write_gguf(path: Path, name: str, model: Any, tokenizer: Any, *, q8: bool) -
 def _pairs_side_by_side(tensor: Tensor, head_dim: int) -> Tensor:
     """llama.cpp's Llama rotates neighbouring channels, where transformers pairs the two halves of a head."""
     return tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2).contiguous()
+
+
+def _write_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
+    """Only tokenizers that llama.cpp splits in the same way are accepted."""
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    added = {token["id"]: _CONTROL if token["special"] else _USER_DEFINED for token in spec["added_tokens"]}
+    by_id = {number: token for token, number in tokenizer.get_vocab().items()}
+    tokens = [by_id.get(number, f"[PAD{number}]") for number in range(size)]
+    kinds = [added.get(number, _NORMAL) if number in by_id else _UNUSED for number in range(size)]
+    if spec["model"].get("byte_fallback"):  # SentencePiece, whose earlier tokens merge first
+        kinds = [
+            _BYTE if re.fullmatch(r"<0x[0-9A-F]{2}>", t) else k for t, k in zip(tokens, kinds, strict=True)
+        ]
+        if tokenizer.unk_token_id is not None:
+            kinds[tokenizer.unk_token_id] = _UNKNOWN
+        writer.add_tokenizer_model("llama")
+        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
+        writer.add_token_scores([-float(number) for number in range(size)])
+    else:
+        merges = [m if isinstance(m, str) else " ".join(m) for m in spec["model"].get("merges", ())]
+        by_character = tokenizer.init_kwargs.get("gptlab_characters")
+        if by_character:  # as bytes, with the merges that put each character together
+            symbols = byte_symbols()
+            tokens = [
+                t if n in added else "".join(symbols[b] for b in t.encode()) for n, t in enumerate(tokens)
+            ]
+            plain = [token for number, token in enumerate(tokens) if number not in added]
+            merges = sorted({f"{token[:at]} {token[at]}" for token in plain for at in range(1, len(token))})
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("gpt-2" if by_character else _splitter(spec))
+        writer.add_token_merges(merges or [_NO_MERGE])
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    start = tokenizer.bos_token_id
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_bos_token_id(tokenizer.eos_token_id if start is None else start)
+    writer.add_add_bos_token(start is not None and tokenizer("a")["input_ids"][:1] == [start])
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+def _splitter(spec: dict[str, Any]) -> str:
+    whole = spec["pre_tokenizer"] or {}
+    steps = whole.get("pretokenizers", [whole])
+    kinds = [step.get("type") for step in steps]
+    pattern = steps[0].get("pattern", {}).get("Regex", "")
+    if spec["model"]["type"] == "BPE" and not any(step.get("add_prefix_space") for step in steps):
+        if kinds == ["ByteLevel"]:
+            return "gpt-2"
+        if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
+            return "smollm"
+        if kinds == ["Split", "ByteLevel"] and r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" in pattern:
+            return "llama-bpe"
+        if kinds == ["Split", "ByteLevel"] and r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" in pattern:
+            return "qwen2"
+    raise UserError("llama.cpp would split text differently from this model's tokenizer. Use format=hf.")

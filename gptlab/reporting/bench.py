@@ -38,14 +38,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 # The first three of these that a table has are plotted.
 _PLOTTED = (
     *("above_best", "overhead", "memory_error", "speed_error", "train_seconds", "command_seconds"),
-    *(
-        "tokens_per_second",
-        "examples_per_second",
-        "text_bytes_per_second",
-        "start_seconds",
-        "blocked_seconds",
-    ),
-    *("state_bytes", "peak_memory_bytes", "size_bytes", "loss", "count"),
+    *("tokens_per_second", "examples_per_second", "text_bytes_per_second", "start_seconds"),
+    *("blocked_seconds", "state_bytes", "peak_memory_bytes", "size_bytes", "loss", "count"),
 )
 Rows = dict[str, dict[str, Any]]
 

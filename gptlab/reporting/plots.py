@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from gptlab.errors import printable
 from gptlab.units import format_count
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -28,6 +29,7 @@ _STYLE: Any = {
 _MOST_POINTS = 2000
 _LEAST_SPAN = 0.02  # of an axis's largest value, or rounding would look like a trend
 _DPI = 120
+SIGNATURE = b"tEXtSoftware\0gptlab"  # how a PNG holds the metadata that `_png` gives it
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ def line_chart(
         if (lacking := _LEAST_SPAN * abs(high) - (high - low)) > 0:
             axes.set_ylim(low - lacking / 2, high + lacking / 2)
         axes.grid()
-        if named := [(own, line.label) for own, line in zip(drawn, lines, strict=True) if line.label]:
+        if named := [
+            (own, printable(line.label)) for own, line in zip(drawn, lines, strict=True) if line.label
+        ]:
             axes.legend(*zip(*named, strict=True))
         return _png(figure)
 
@@ -100,9 +104,9 @@ def _draw_bars(axes: Any, bars: Bars, names: list[str], column: int) -> None:
             axes.hlines(place, low, high, color="black", linewidth=1)
             axes.text(max(high, 0), place, " " + bars.label(value), va="center")
             most = max(most, high)
-    axes.set(title=bars.title, xticks=[], ylim=(len(names) - 0.5, -0.5))
+    axes.set(title=printable(bars.title), xticks=[], ylim=(len(names) - 0.5, -0.5))
     axes.set_xlim(right=1.3 * most or 1)
-    axes.set_yticks(range(len(names)), names if column == 0 else [""] * len(names))
+    axes.set_yticks(range(len(names)), [printable(name) * (column == 0) for name in names])
     axes.spines["bottom"].set_visible(False)
 
 
@@ -118,7 +122,7 @@ def _figure(width: float, height: float, layout: Any = None) -> Iterator[Any]:
 
 
 def _png(figure: Any) -> bytes:
-    figure.savefig(content := io.BytesIO(), format="png", metadata={"Software": None})
+    figure.savefig(content := io.BytesIO(), format="png", metadata={"Software": "gptlab"})
     return content.getvalue()
 
 

@@ -1,45 +1,97 @@
-"""Write the page of a folder, be it a run's or a sweep's."""
+"""Write a report as one self-contained HTML page, with its plots in a folder beside it."""
 
+import base64
 import logging
+import re
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from gptlab.errors import UserError, one_line
+from gptlab import __version__
+from gptlab.errors import UserError, one_line, printable
 from gptlab.files import user_path
-from gptlab.reporting.run_page import run_page
-from gptlab.reporting.sweep_page import sweep_page
+from gptlab.reporting.pages import Page, run_page, sweep_page
+from gptlab.reporting.plots import SIGNATURE
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.reading import RunView
+from gptlab.runs.reading import Damage, RunView
 from gptlab.runs.sweep_table import gather_rows, is_sweep
+from gptlab.staging import staged
 
 log = logging.getLogger(__name__)
 
+_OUR_PAGE = re.compile(
+    rb'<!doctype html>.*\n<p class="quiet">gptlab \S+</p>\s*</body>\s*</html>\s*', re.DOTALL
+)
+
 
 def write_report(name: str | None, others: Sequence[str] = (), to: str | None = None) -> dict[str, Any]:
-    folder = user_path(name or "")
+    folder, damage = user_path(name or ""), Damage()
     if name and is_sweep(folder):
         if others:
             raise UserError(
                 f"run={name} is a sweep, and compare takes runs. Name a job, as in run={folder / '0'}."
             )
-        if not (rows := gather_rows(folder)):
+        if not (rows := gather_rows(folder, damage)):
             raise UserError(f"No job of the sweep in {name} has begun. Try again once one has.")
-        page, status = sweep_page(folder, rows), "sweep"
+        page, status = sweep_page(folder, rows, damage), "sweep"
     else:
-        runs = [RunFolder.open(name), *(RunFolder.open(other, "compare") for other in others)]
-        views = [RunView.of(run) for run in {run.path.resolve(): run for run in runs}.values()]
+        runs = [_open(name, "run"), *(_open(other, "compare") for other in others)]
+        views = [RunView.of(run, damage) for run in {run.path.resolve(): run for run in runs}.values()]
         page, status = run_page(views), views[0].status
     path = user_path(to) if to else folder / "report.html"
     if path.is_dir():
         path /= "report.html"
     if path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"to={to} would not open as a page. Give a name that ends in .html.")
-    try:
-        plots = page.save(path)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Give another place as to.") from error
+    plots = _save(page, str(damage), path)
+    damage.warn()
     return {"report": str(path), "plots": list(map(str, plots)), "status": status}
+
+
+def _open(name: str | None, key: str) -> RunFolder:
+    """Unlike the other verbs, a report can do without a sound run.json."""
+    run = RunFolder(user_path(name or ""))
+    return run if name and run.has_begun else RunFolder.open(name, key)
+
+
+def _save(page: Page, damage: str, path: Path) -> list[Path]:
+    """Only an earlier report and its plots are replaced. The plots that were saved are returned."""
+    with staged(path, ours=lambda old: bool(_OUR_PAGE.fullmatch(old.read_bytes()))) as partial:
+        earlier_page = path.read_bytes() if path.exists() else b""
+        partial.write_bytes(_html(page, damage).encode("utf-8"))
+
+    def ours(plot: Path) -> bool:
+        png = plot.read_bytes()  # the first release did not sign its plots, but its page has a copy of each
+        return SIGNATURE in png or b'base64,%b"' % base64.b64encode(png) in earlier_page
+
+    folder, saved, refusals = (
+        path.with_name("plots" if path.name == "report.html" else f"{path.stem}-plots"),
+        [],
+        [],
+    )
+    for name, png in (plot for section in page.sections for plot in section.plots.items()):
+        try:
+            with staged(file := folder / f"{name}.png", ours=ours) as partial:
+                partial.write_bytes(png)
+            saved.append(file)
+        except UserError as error:
+            refusals.append(error)
+    if refusals:
+        log.warning(
+            "The page has every plot, but %d could not be saved as PNG. %s", len(refusals), refusals[0]
+        )
+    return saved
+
+
+def _html(page: Page, damage: str) -> str:
+    """Everything that goes into it is escaped, so all text stays text."""
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["base64"] = lambda png: base64.b64encode(png).decode()
+    template = resources.files("gptlab.reporting").joinpath("page.html").read_text(encoding="utf-8")
+    return printable(environment.from_string(template).render(page=page, damage=damage, version=__version__))
 
 
 def try_report(folder: Path) -> str | None:

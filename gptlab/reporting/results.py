@@ -1,52 +1,77 @@
-"""What a run and a sweep end with."""
+"""What a run, a sweep, and quantization or pruning end with."""
 
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gptlab.errors import printable
 from gptlab.reporting.examples import print_answers
-from gptlab.reporting.terminal import command, print_table, printable
+from gptlab.reporting.terminal import command, print_table
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.reading import Damage
 from gptlab.runs.sweep_table import swept_keys
-from gptlab.units import format_bytes, format_count, format_duration
+from gptlab.units import format_bytes, format_count, format_duration, format_size
 
-PHASE_NAMES = {"startup": "start-up", "data": "data wait", "forward_backward": "forward and backward"}
+FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "val_loss": ("validation loss", "{:.4f}".format),
+    "val_bits_per_byte": ("bits per byte", "{:.3f}".format),
+    "tokens": ("tokens", format_count),
+    "wall_seconds": ("time", format_duration),
+    "tokens_per_second": ("tokens/s", format_count),
+    "mfu": ("MFU", "{:.0%}".format),
+    "peak_memory_bytes": ("peak memory", format_bytes),
+}
+_PHASES = {"startup": "start-up", "data": "data wait", "forward_backward": "forward and backward"}
 
 
-def print_summary(summary: dict[str, Any]) -> None:
-    if profile := summary["profile"]:
+def print_summary(stored: dict[str, Any]) -> None:
+    """A finished run that is resumed shows its stored summary, with a question mark for what that lacks."""
+    damage = Damage()
+    summary = damage.summary(RunFolder(Path(stored["run"])), stored)
+    damage.warn()
+
+    def shown(key: str, form: Callable[[Any], str] | None = None) -> str:
+        return (form or FIGURES[key][1])(summary[key]) if key in summary else "?"
+
+    if profile := summary.get("profile"):
         print(f"\nTop operators in {profile['steps']} steps; open {profile['trace']} in Perfetto")
         rows = [
             [o["name"][:70], o["calls"], f"{1000 * o['seconds']:.1f}", f"{o['share']:.0%}"]
             for o in profile["operators"]
         ]
         print_table(["operator", "calls", "ms", "share"], rows)
-    if sample := summary["sample"]:
+    if sample := summary.get("sample"):
         print("\nSample\n" + textwrap.indent(printable(sample).strip("\n"), "  | ", lambda _: True))
-    before = ""
-    if "val_loss_before" in summary:
+    if summary.keys() >= {"answers_before", "answers"}:
         print_answers(summary)
-        before = f" (before: {summary['val_loss_before']:.4f})"
+    before = f" (before: {summary['val_loss_before']:.4f})" if "val_loss_before" in summary else ""
+    trial = "a SHORT TRIAL of " if summary.get("trial") else ""
     print(
-        f"\n{'Finished a SHORT TRIAL of' if summary['trial'] else 'Finished'} {summary['steps']:,} steps, "
-        f"{format_count(summary['tokens'])} tokens, in {format_duration(summary['wall_seconds'])} "
-        f"({format_duration(summary['train_seconds'])} of training)\n"
-        f"  validation  loss {summary['val_loss']:.4f}{before}, {summary['val_bits_per_byte']:.3f} bits "
-        "per byte\n"
-        f"  speed       {format_count(summary['tokens_per_second'])} tokens/s, "
-        f"MFU {summary['mfu']:.0%} of {summary['mfu_against']}\n"
-        f"  memory      {format_bytes(summary['peak_memory_bytes'])} at the peak"
+        f"\nFinished {trial}{shown('steps', '{:,}'.format)} steps, "
+        f"{shown('tokens')} tokens, in {shown('wall_seconds')} "
+        f"({shown('train_seconds', format_duration)} of training)"
     )
-    print_time_split(summary)
-    if "result" in summary:
-        print(f"  result      {summary['result']}, from the {summary['result_weights']} checkpoint")
-    if summary.get("report"):
-        print(f"  report      {summary['report']}")
-    if best_step := summary["best_step"]:
-        print(f"  next        {command('generate', run=summary['run'])}")
-        if best_step != summary["steps"]:
-            print(
-                f"              Validation was best at step {best_step:,}; add weights=best for that model."
-            )
+    split = time_split(summary)
+    shares = [f"{phase} {seconds / (sum(split.values()) or 1):.0%}" for phase, seconds in split.items()]
+    lines = {
+        "validation": f"loss {shown('val_loss')}{before}, {shown('val_bits_per_byte')} bits per byte",
+        "speed": f"{shown('tokens_per_second')} tokens/s, MFU {shown('mfu')} of {shown('mfu_against', str)}",
+        "memory": f"{shown('peak_memory_bytes')} at the peak",
+        "time": shares and f"{', '.join(shares[:4])},\n{'':<14}{', '.join(shares[4:])}",
+        "advice": summary.get("advice"),
+        "result": "result" in summary
+        and f"{summary['result']}, from the {shown('result_weights', str)} checkpoint",
+        "report": summary.get("report"),
+        "next": summary.get("best_step") and command("generate", run=summary["run"]),
+    }
+    print("\n".join(printable(f"  {label:<12}{line}") for label, line in lines.items() if line))
+    if (best_step := summary.get("best_step")) and best_step != summary.get("steps"):
+        print(f"{'':<14}Validation was best at step {best_step:,}; add weights=best for that model.")
+
+
+def time_split(summary: dict[str, Any]) -> dict[str, float]:
+    return {_PHASES.get(phase, phase): seconds for phase, seconds in summary.get("time_split", {}).items()}
 
 
 def describe_interruption(summary: dict[str, Any]) -> str:
@@ -56,17 +81,6 @@ def describe_interruption(summary: dict[str, Any]) -> str:
     )
     resume = command("finetune" if "val_loss_before" in summary else "train", resume=summary["run"])
     return f"the run was interrupted after step {step:,}, and is {saved}. To go on:\n  {resume}"
-
-
-def print_time_split(summary: dict[str, Any]) -> None:
-    total = sum(summary["time_split"].values())
-    shares = [
-        f"{PHASE_NAMES.get(phase, phase)} {seconds / total:.0%}"
-        for phase, seconds in summary["time_split"].items()
-    ]
-    print(f"  time        {', '.join(shares[:4])},\n              {', '.join(shares[4:])}")
-    if summary["advice"]:
-        print(f"  advice      {summary['advice']}")
 
 
 def print_sweep(folder: Path, rows: list[dict[str, Any]], page: str | None = None) -> None:
@@ -81,15 +95,19 @@ def sweep_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]
     swept = ["job", *swept_keys(rows)]
     lines = []
     for row in rows:
-        measured = [
-            row["val_loss"] and f"{row['val_loss']:.4f}",
-            row["tokens"] and format_count(row["tokens"]),
-            row["tokens_per_second"] and format_count(row["tokens_per_second"]),
-            row["peak_memory_bytes"] and format_bytes(row["peak_memory_bytes"]),
-        ]
+        keys = ("val_loss", "tokens", "tokens_per_second", "peak_memory_bytes")
+        measured = [row[key] and FIGURES[key][1](row[key]) for key in keys]
         marks = ", ".join(mark for key, mark in (("best", "best loss"), ("fastest", "fastest")) if row[key])
         note = (
             marks if row["status"] == "finished" else ": ".join(filter(None, (row["status"], row["error"])))
         )
         lines.append([*(row[key] for key in swept), *measured, note])
     return [*swept, "val loss", "tokens", "tokens/s", "memory", ""], lines
+
+
+def print_change(before: dict[str, Any], after: dict[str, Any]) -> None:
+    rows = []
+    for title, own in (("before", before), ("after", after)):
+        loss = own["loss"] and f"{own['loss']:.4f}"
+        rows.append([title, format_size(own["size_bytes"]), f"{own['tokens_per_second']:,.0f}", loss])
+    print_table(["", "size", "tokens/s", "loss on a sample"], rows)

@@ -4,17 +4,19 @@ import io
 import json
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 from gptlab.config.compose import Request
+from gptlab.config.output import verbatim
 from gptlab.config.schema import EvaluateConfig, GenerateConfig
 from gptlab.data.conversations import Message
 from gptlab.data.readers.decoding import UNDECODABLE, decode
 from gptlab.data.readers.reading import Tally
 from gptlab.data.readers.streams import Stream
-from gptlab.errors import UserError
+from gptlab.errors import UserError, printable
 from gptlab.files import user_path
 from gptlab.hardware.detect import detect
 from gptlab.inference import shrinking
@@ -22,8 +24,7 @@ from gptlab.inference.loading import load_run
 from gptlab.inference.models import AnyModel
 from gptlab.inference.sampling import Sampling
 from gptlab.planning.device import absence
-from gptlab.reporting.shrinking import print_change
-from gptlab.reporting.terminal import printable
+from gptlab.reporting.results import print_change
 from gptlab.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 def open_model(
     run: RunFolder, request: Request[GenerateConfig] | Request[EvaluateConfig]
 ) -> tuple[AnyModel, dict[str, Any]]:
-    """The model, and its measures before and after if it is quantised."""
+    """The model, and its measures before and after if it is quantized."""
     config = request.config
     hardware = detect(config.gpu)
     if cause := absence(config.gpu, hardware):
@@ -51,9 +52,12 @@ def open_model(
     return model, {"before": before, "after": after}
 
 
-def show(text: str) -> None:
-    if text:
-        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+def show_text(text: str, *, is_result: bool) -> None:
+    """In a file or a pipe, text that is the command's result is data, and is written exactly."""
+    if is_result and not sys.stdout.isatty():
+        print(text, end="", file=verbatim(sys.stdout), flush=True)
+    else:
+        print(printable(text), end="", flush=True)
 
 
 def read_prompts(source: str) -> list[str]:
@@ -82,7 +86,7 @@ def read_prompts(source: str) -> list[str]:
     return prompts
 
 
-def chat(model: AnyModel, sampling: Sampling, opening: str) -> list[Message]:
+def chat(model: AnyModel, sampling: Sampling, opening: str, show: Callable[[str], None]) -> list[Message]:
     """Each line of stdin is a turn. A model with no template answers with one line."""
     messages: list[Message] = []
     typed = sys.stdin.isatty()

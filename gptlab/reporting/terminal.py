@@ -1,6 +1,5 @@
 """Printing that all views share."""
 
-import re
 import shlex
 import shutil
 import sys
@@ -8,15 +7,37 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
-from rich.table import Table
+from rich.progress import Progress, ProgressColumn, Task
+from rich.table import Column, Table
 from rich.text import Text
+
+from gptlab.config.output import forgiving
+from gptlab.errors import printable
 
 LINE_SECONDS = 10  # between progress lines when output is piped
 
 
-def printable(text: str) -> str:
-    """A model can emit control characters, which a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+class ProgressBar(Progress):
+    """The given columns, then the task's description. Start it only if `console.is_interactive`."""
+
+    def __init__(self, *columns: ProgressColumn) -> None:
+        console = Console(file=sys.stdout, force_interactive=None if sys.stdout.isatty() else False)
+        super().__init__(*columns, _Description(), console=console, transient=True, refresh_per_second=4)
+
+    def start(self) -> None:
+        streams = sys.stdout, sys.stderr
+        super().start()
+        # To print above the bar, rich puts in streams of its own until `stop`, and they obey escapes.
+        if streams != (sys.stdout, sys.stderr):
+            sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr, redraws=True)
+
+
+class _Description(ProgressColumn):
+    def __init__(self) -> None:
+        super().__init__(Column(no_wrap=True))
+
+    def render(self, task: Task) -> Text:
+        return Text(printable(task.description))
 
 
 def command(verb: str, **values: object) -> str:
@@ -28,13 +49,13 @@ def command(verb: str, **values: object) -> str:
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(Text(heading), overflow="fold")
+        table.add_column(Text(printable(heading)), overflow="fold")
     for row in rows:
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+        table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 1000)
     with console.capture() as captured:
         console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=console.file, flush=True)
 
 
 def _python() -> str:

@@ -2,30 +2,32 @@
 
 import csv
 import io
+import re
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from gptlab.config.arguments import key_name, unquote
-from gptlab.files import read_versioned, write_json, write_text
+from gptlab.files import to_json
 from gptlab.runs.folder import FORMAT_VERSION, RunFolder
+from gptlab.runs.reading import MEASURES, OVERRIDES, Damage, unrecorded_status
+from gptlab.staging import staged
 
-MEASURES = (
-    "val_loss",
-    "train_loss",
-    "steps",
-    "tokens",
-    "tokens_per_second",
-    "peak_memory_bytes",
-    "train_seconds",
-)
+_JOB = {"overrides": OVERRIDES, "exit_status": int, "error": str}
 _JOB_FILE = "job.json"
 
 
 def record_job(folder: Path, overrides: list[str], exit_status: int, error: str) -> None:
     """A job that was refused or killed leaves no summary, so its end is recorded from outside."""
     record = {"overrides": overrides, "exit_status": exit_status, "error": error}
-    folder.mkdir(exist_ok=True)
-    write_json(folder / _JOB_FILE, {"format_version": FORMAT_VERSION, **record})
+    text = to_json({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n"
+    _write(folder / _JOB_FILE, text, rb'\{\s*"format_version": \d+,\s*"overrides"')
+
+
+def _write(path: Path, text: str, our_start: bytes) -> None:
+    """A sweep that goes on writes its files again. It knows them by how they start."""
+    with staged(path, ours=lambda old: bool(re.match(our_start, old.read_bytes()))) as partial:
+        partial.write_bytes(text.encode("utf-8", "backslashreplace"))
 
 
 def is_sweep(folder: Path) -> bool:
@@ -37,44 +39,40 @@ def swept_keys(rows: list[dict[str, Any]]) -> list[str]:
     return names[names.index("job") + 1 : names.index("status")]
 
 
-def _job_in(folder: Path) -> dict[str, Any] | None:
-    if (folder / _JOB_FILE).exists():
-        return read_versioned(folder / _JOB_FILE, FORMAT_VERSION)
-    if (run := RunFolder(folder)).has_begun:  # it goes on, or the whole sweep was killed
-        status = "in progress" if run.is_locked() else "crashed"
-        return {"overrides": run.record()["overrides"], "exit_status": 1, "error": "", "status": status}
-    return None
+def _job_in(run: RunFolder, damage: Damage) -> dict[str, Any] | None:
+    path = run.path / _JOB_FILE
+    if not (path.exists() or run.has_begun):
+        return None
+    job = damage.read(path, _JOB) if path.exists() else {}
+    if "overrides" not in job and run.has_begun:  # it goes on, or the whole sweep was killed
+        job |= damage.read(run.path / "run.json", {"overrides": OVERRIDES})
+    summary = damage.summary(run)
+    if exit_status := job.get("exit_status"):
+        status = "interrupted" if exit_status > 128 else "failed"
+    else:
+        status = unrecorded_status(run) if exit_status is None else "unknown"
+    known = {key: job[key] for key in _JOB if key in job}
+    return {"status": status, **summary, "overrides": [], "exit_status": 1, "error": "", **known}
 
 
-def gather_rows(folder: Path) -> list[dict[str, Any]]:
-    numbered = sorted(
-        (path for path in folder.glob("[0-9]*") if path.name.isdecimal()), key=lambda path: int(path.name)
-    )
-    found = {path: job for path in numbered if (job := _job_in(path))}
-    jobs = list(found.values())
-    settings = [{key_name(o): unquote(o).partition("=")[2] for o in job["overrides"]} for job in jobs]
-    swept = [key for key in (settings[0] if jobs else {}) if len({s.get(key) for s in settings}) > 1]
-    rows = []
-    for path, job, setting in zip(found, jobs, settings, strict=True):
-        summary_path = RunFolder(path).summary
-        summary = read_versioned(summary_path, FORMAT_VERSION) if summary_path.exists() else {}
-        rows.append(
-            {
-                "job": int(path.name),
-                **{key: setting.get(key) for key in swept},
-                "status": summary.get("status")
-                or job.get("status")
-                or ("interrupted" if job["exit_status"] > 128 else "failed"),
-                **{key: summary.get(key) for key in MEASURES},
-                "best": False,
-                "fastest": False,
-                "exit_status": job["exit_status"],
-                "error": job["error"],
-            }
-        )
-    if finished := [row for row in rows if row["status"] == "finished"]:
-        min(finished, key=lambda row: row["val_loss"])["best"] = True
-        max(finished, key=lambda row: row["tokens_per_second"])["fastest"] = True
+def gather_rows(folder: Path, damage: Damage | None = None) -> list[dict[str, Any]]:
+    numbered = sorted((int(path.name), path) for path in folder.glob("[0-9]*") if path.name.isdecimal())
+    jobs = {number: job for number, path in numbered if (job := _job_in(RunFolder(path), damage or Damage()))}
+    settings = [{key_name(o): unquote(o).partition("=")[2] for o in j["overrides"]} for j in jobs.values()]
+    known = [own for own in settings if own] or [{}]
+    swept = [key for key in known[0] if len({own.get(key) for own in known}) > 1]
+    rows = [
+        {
+            "job": number,
+            **{key: setting.get(key) for key in swept},
+            **{key: job.get(key) for key in ("status", *MEASURES)},
+            **{"best": False, "fastest": False, "exit_status": job["exit_status"], "error": job["error"]},
+        }
+        for (number, job), setting in zip(jobs.items(), settings, strict=True)
+    ]
+    for mark, pick, key in (("best", min, "val_loss"), ("fastest", max, "tokens_per_second")):
+        if measured := [row for row in rows if row["status"] == "finished" and row[key] is not None]:
+            pick(measured, key=itemgetter(key))[mark] = True
     return rows
 
 
@@ -83,7 +81,7 @@ def write_csv(folder: Path, rows: list[dict[str, Any]]) -> None:
     writer = csv.DictWriter(text, fieldnames=list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
-    write_text(folder / "sweep.csv", text.getvalue())
+    _write(folder / "sweep.csv", text.getvalue(), rb"job,.*,exit_status,error\n")
 
 
 def _cell(value: object) -> object:

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -232,3 +233,37 @@ def test_the_generate_suite_reports_both_contestants_and_int8(tmp_path, monkeypa
         len(tables["Decoding"]) == 2
         and tables["int8"]["after"]["size_bytes"] < tables["int8"]["before"]["size_bytes"]
     )
+
+
+@pytest.mark.parametrize("kind", ["hf", "gguf"])
+def test_a_full_disk_gets_one_message_and_leaves_nothing(trained_run, run_export, tmp_path, kind):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        errors = run_export(trained_run, f"format={kind}", status=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Free some space" in errors and len(errors.splitlines()) == 1 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("to", [".", "../link"])
+def test_an_empty_folder_is_filled_in_place_with_files_of_one_mode(
+    trained_run, run_export, tmp_path, monkeypatch, to
+):
+    (folder := tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to(folder)
+    monkeypatch.chdir(folder)
+    files = run_export(trained_run, f"to={to}")["files"]
+    assert "model.safetensors" in files and sorted(path.name for path in Path().iterdir()) == files
+    assert len({Path(name).stat().st_mode for name in files}) == 1 and (tmp_path / "link").is_symlink()
+    assert "# empty\n" in Path("README.md").read_text(encoding="utf-8")
+
+
+def test_a_model_card_does_without_a_damaged_summary(trained_run, run_export, tmp_path):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    summary = read_json(run / "summary.json") | {"val_loss": "low"}
+    (run / "summary.json").write_text(json.dumps(summary), encoding="utf-8")
+    assert "wrong value for val_loss" in run_export(run)["printed"]
+    card = (tmp_path / "export/README.md").read_text(encoding="utf-8")
+    assert "tokens trained on" in card and "validation loss" not in card

@@ -7,8 +7,10 @@ from html.parser import HTMLParser
 import pytest
 
 from gptlab import report, train
+from gptlab.errors import UserError
+from gptlab.reporting.results import print_summary
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.sweep_table import record_job
+from gptlab.runs.sweep_table import gather_rows, record_job, write_csv
 from tests.support import TINY, read_json
 
 HOSTILE = "<img src=x onerror=alert(1)> & $a_$"
@@ -135,3 +137,89 @@ def test_a_mistake_gets_one_message(run, word, message, capsys):
     assert report.main([f"run={run}", word]) == 2
     errors = capsys.readouterr().err
     assert message in errors and len(errors.splitlines()) == 1
+
+
+@pytest.fixture
+def quick_plots(monkeypatch):
+    """Drawing takes most of a report's time."""
+    monkeypatch.setattr("gptlab.reporting.plots._png", lambda _: b"png")
+
+
+def spoil(path, how):
+    content = path.read_text(encoding="utf-8")
+    if how == "cut":
+        content = content[: len(content) // 2]
+    elif how == "version":
+        content = '{"format_version": 1}'
+    else:
+        kept = {"format_version": 1, "status": "finished"}
+        content = json.dumps(dict.fromkeys(json.loads(content), how) | kept)
+    path.write_text(content, encoding="utf-8")
+
+
+@pytest.mark.parametrize("how", ["cut", "version", "text", [{"a": None}], ["not = an override"]])
+@pytest.mark.parametrize("name", ["summary.json", "plan.json", "run.json"])
+def test_a_damaged_file_is_named_and_the_rest_is_drawn(run, trained_run, name, how, capsys, quick_plots):
+    spoil(run / name, how)
+    capsys.readouterr()
+    page = page_of(run, *[f"compare={trained_run}"] * (how != "cut"))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert set(page.images) == PLOTS and name in warning and warning.removeprefix("WARNING: ") in page.text
+
+
+def test_rows_of_the_wrong_type_are_left_out(run, capsys, quick_plots):
+    rows = [{"step": "x"}, {"step": 70, "val_loss": "low", "tokens": 10**400, "seconds": [], "text": 3}]
+    for name in ("metrics.jsonl", "samples.jsonl"):
+        with (run / name).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    (run / "summary.json").unlink()
+    assert set(page_of(run).images) == PLOTS
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "metrics.jsonl" in warning and "samples.jsonl" in warning
+
+
+def test_a_sweep_lists_its_damaged_jobs_beside_the_others(run, tmp_path, capsys, quick_plots):
+    (sweep := tmp_path / "sweep").mkdir()
+    (sweep / "multirun.yaml").touch()
+    for job in range(4):
+        record_job(shutil.copytree(run, sweep / str(job)), [f"train.seed={job}"], 0, "")
+    for name, how in (("0/summary.json", "version"), ("1/summary.json", "text"), ("3/job.json", "cut")):
+        spoil(sweep / name, how)
+    rows = gather_rows(sweep)
+    assert [row["status"] for row in rows] == ["unknown", "finished", "finished", "finished"]
+    assert rows[1]["val_loss"] is None and rows[2]["best"]
+    assert "loss-by-train.seed" in page_of(sweep).images
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "job.json" in warning and warning.count("summary.json") == 2
+    for _ in range(2):
+        write_csv(sweep, rows)
+    (sweep / "sweep.csv").write_bytes(b"my,own\n")
+    with pytest.raises(UserError, match="never overwrites"):
+        write_csv(sweep, rows)
+
+
+def test_a_stored_summary_is_printed_as_far_as_it_goes(run, capsys, caplog):
+    stored = read_json(run / "summary.json") | {"val_loss": "low", "time_split": 3}
+    print_summary({key: value for key, value in stored.items() if key != "tokens"})
+    printed = capsys.readouterr()
+    assert "60 steps, ? tokens" in printed.out and "loss ?" in printed.out
+    assert "wrong value for val_loss, time_split and lacks tokens" in printed.err + caplog.text
+
+
+def test_a_users_page_is_refused_and_a_users_plot_is_kept(run, capsys):
+    (run / "report.html").write_bytes(b"<!doctype html>mine")
+    assert report.main([f"run={run}"]) == 2 and "never overwrites" in capsys.readouterr().err
+    assert (run / "report.html").read_bytes() == b"<!doctype html>mine" and not (run / "plots").exists()
+    (run / "plots").mkdir()
+    (run / "report.html").rename(run / "plots/memory.png")
+    for _ in range(2):  # the second time, the other plots are known by their signature alone
+        assert set(page_of(run).images) == PLOTS and "1 could not be saved" in capsys.readouterr().err
+        (run / "report.html").unlink()
+    assert (run / "plots/memory.png").read_bytes() == b"<!doctype html>mine"
+
+
+def test_an_earlier_report_with_unsigned_plots_is_written_again(run, monkeypatch, capsys):
+    for png in (b"first", b"second"):
+        monkeypatch.setattr("gptlab.reporting.plots._png", lambda _, png=png: png)
+        assert page_of(run).images["memory"] == (run / "plots/memory.png").read_bytes() == png
+    assert not capsys.readouterr().err
