@@ -9,6 +9,7 @@ from typing import Any
 from gptlab.benchmarks.contest import (
     SPEED_ONLY,
     Command,
+    Rows,
     against_first,
     ask,
     gptlab_train,
@@ -23,7 +24,6 @@ from gptlab.units import GIB
 log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
-Rows = dict[str, dict[str, Any]]
 
 GPU_SPEED_TARGET, MEMORY_TARGET = 6, 0.7
 VOCAB_SIZE = 2048
@@ -150,11 +150,11 @@ def judge(tables: dict[str, Rows], *, cuda: bool) -> dict[str, Any]:
     ratio = speed["gptlab"]["speed_ratio"]
     idle = [name[2:] for name, row in speed.items() if name[0] == "+" and row["speed_change"] < _IDLE]
     notes = [
-        f"gptlab has {ratio:.1f}× the naive loop's rate, and reaches its loss "
+        f"gptlab has {ratio:.1f}× the naive loop's throughput, and reaches its loss "
         f"{[*learning.values()][-1]['speed_ratio']:.1f}× as soon.",
-        f"These gain under {_IDLE:.0%} in rate here, or lose: {'; '.join(idle) or 'none'}.",
+        f"These gain under {_IDLE:.0%} in throughput here, or lose: {'; '.join(idle) or 'none'}.",
     ]
-    checks = {f"The rate's target is {GPU_SPEED_TARGET}×": ratio >= GPU_SPEED_TARGET} if cuda else {}
+    checks = {f"The throughput's target is {GPU_SPEED_TARGET}×": ratio >= GPU_SPEED_TARGET} if cuda else {}
     for naive, *lean in (table.values() for table in large):
         saved = 1 - min(row["peak_memory_bytes"] for row in lean) / naive["peak_memory_bytes"]
         line = f"The leanest plan takes {saved:.0%} less memory (target: {MEMORY_TARGET:.0%})"

@@ -5,6 +5,7 @@ shortest run that reaches that loss.
 """
 
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -17,8 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
-from gptlab.benchmarks.ablation_model import NaiveGPT
-from gptlab.benchmarks.searching import shortest_run
+from gptlab.benchmarks.contest import shortest_run
 from gptlab.config.schema import DataConfig, GpuConfig, ModelConfig, OptimConfig, TrainConfig
 from gptlab.data.prepare import prepare
 from gptlab.hardware.detect import detect
@@ -60,6 +60,54 @@ class Settings:
     muon: bool = False
 
 
+class _Layer(nn.Module):
+    def __init__(self, width: int, heads: int, *, sdpa: bool, fused_qkv: bool) -> None:
+        super().__init__()
+        self.heads, self.sdpa = heads, sdpa
+        self.before_attention, self.after_attention = nn.LayerNorm(width), nn.Linear(width, width)
+        widths = [3 * width] if fused_qkv else [width] * 3
+        self.projections = nn.ModuleList(nn.Linear(width, own) for own in widths)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.before_attention(x)
+        parts = [part for project in self.projections for part in project(normed).split(x.size(2), dim=2)]
+        q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        if self.sdpa:
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            future = torch.ones(x.size(1), x.size(1), dtype=torch.bool, device=x.device).triu(1)
+            y = (q @ k.mT / math.sqrt(q.size(3))).masked_fill(future, -math.inf).softmax(dim=3) @ v
+        x = x + self.after_attention(y.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class NaiveGPT(nn.Module):
+    """A GPT as a first tutorial writes it, with a switch for each of two improvements."""
+
+    def __init__(
+        self, vocab_size: int, context: int, layers: int, width: int, heads: int, **switches: bool
+    ) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocab_size, width), nn.Embedding(context, width)
+        self.layers = nn.Sequential(*(_Layer(width, heads, **switches) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=0.02)
+            if isinstance(module, nn.Linear):
+                nn.init.zeros_(module.bias)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.norm(self.layers(self.tokens(ids) + self.positions.weight))
+
+    @property
+    def output_weight(self) -> Tensor:
+        return self.tokens.weight
+
+
 class _Windows(Dataset):
     def __init__(self, settings: Settings) -> None:
         self.length, self.from_text = settings.context + 1, settings.source == "text"
@@ -89,7 +137,7 @@ def _batches(windows: _Windows, settings: Settings) -> Iterator[Tensor]:
 
 
 class _Learner:
-    """Every form gets gptlab's rates and schedule, so that none wins by being better tuned."""
+    """Every form gets gptlab's learning rates and schedule, so that none wins by being better tuned."""
 
     def __init__(self, settings: Settings) -> None:
         own, device = settings, torch.device(settings.device)
@@ -177,13 +225,10 @@ def run(settings: Settings) -> dict[str, float]:
     return measured
 
 
-def search(settings: Settings, target: float) -> dict[str, float]:
-    def loss_after(steps: int) -> float:
-        return run(replace(settings, steps=steps))["val_loss"]
-
-    return {"steps": shortest_run(loss_after, target, settings.steps)}
-
-
 if __name__ == "__main__":
     asked = Settings(**json.loads(sys.argv[1]))
-    print(json.dumps(run(asked) if asked.target is None else search(asked, asked.target)))
+    if asked.target is None:
+        print(json.dumps(run(asked)))
+    else:
+        found = shortest_run(lambda n: run(replace(asked, steps=n))["val_loss"], asked.target, asked.steps)
+        print(json.dumps({"steps": found}))

@@ -7,7 +7,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +18,15 @@ log = logging.getLogger(__name__)
 
 Command = Sequence[str]
 PLAN_CHOICES = ("batch_size", "recompute", "offload")
+Rows = dict[str, dict[str, Any]]  # each contestant's measures
 MEASURES = (
     *PLAN_CHOICES,
-    "val_loss",
-    "tokens",
-    "train_seconds",
-    "command_seconds",
-    "tokens_per_second",
-    "mfu",
-    "peak_memory_bytes",
-    *("text_bytes", "tokenize_seconds", "text_bytes_per_second", "start_seconds", "open_seconds"),
-    *("memory_bytes", "capacity_bytes", "memory_retries", "sequences", "steps", "state_bytes", "overhead"),
+    *("val_loss", "tokens", "train_seconds", "command_seconds", "tokens_per_second", "mfu"),
+    *("peak_memory_bytes", "text_bytes", "tokenize_seconds", "text_bytes_per_second"),
+    *("start_seconds", "open_seconds", "memory_bytes", "capacity_bytes", "memory_retries"),
+    *("sequences", "steps", "state_bytes", "overhead"),
 )
+_RESOLUTION, _CANDIDATES = 1.04, 63  # six runs decide among these lengths, which span a factor of 11
 # Keys that leave out all that a run does beside its steps.
 SPEED_ONLY = ("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "report=false")
 
@@ -53,7 +51,7 @@ def run_contest(
     may_be_refused: bool = False,
     threads: int | None = None,
     begun: Mapping[str, dict[str, Any]] | None = None,
-) -> dict[str, dict[str, Any]]:
+) -> Rows:
     """Each contestant's medians, with its single runs under `runs`. `begun` has first runs that exist."""
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contestants}
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)} if threads else None
@@ -64,9 +62,8 @@ def run_contest(
             try:
                 if result is None:
                     log.info("Running %s (%d of %d)", name, repeat + 1, repeats)
-                    result = ask(
-                        [*command, *[f"out={run_folder(folder, number, repeat)}"] * trains], environment
-                    )
+                    out = [f"out={run_folder(folder, number, repeat)}"] * trains
+                    result = ask([*command, *out], environment)
                 runs[name].append({key: result[key] for key in MEASURES if result.get(key) is not None})
             except GptlabError as error:
                 if not (may_be_refused and "is available on" in str(error)):
@@ -91,21 +88,15 @@ def whole(summary: dict[str, Any]) -> dict[str, Any]:
 
 def ask(command: Command, environment: Mapping[str, str] | None = None) -> dict[str, Any]:
     """What a module prints as JSON, and how long its process took."""
-    started = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-m", *command],
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        env=environment,
-    )
+    words, started = [sys.executable, "-m", *command], time.perf_counter()
+    done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace", env=environment)
     if done.returncode:
         raise GptlabError(f"{command[0]} failed with exit status {done.returncode}:\n{done.stderr[-2000:]}")
     return {**json.loads(done.stdout), "command_seconds": time.perf_counter() - started}
 
 
-def against_first(rows: Mapping[str, dict[str, Any]], *keys: str) -> dict[str, dict[str, Any]]:
-    """Those keys of each row. If the first is a rate or a time, `speed_ratio` compares the rows by it."""
+def against_first(rows: Mapping[str, dict[str, Any]], *keys: str) -> Rows:
+    """Those keys of each row. If the first is a throughput or a time, `speed_ratio` compares them by it."""
     first, power = next(iter(rows.values())), {"tokens_per_second": 1, "train_seconds": -1}.get(keys[0])
     return {
         name: {key: row[key] for key in (*keys, "runs")}
@@ -118,3 +109,13 @@ def verdict(checks: Mapping[str, bool], notes: Sequence[str] = ()) -> dict[str, 
     """`checks` maps each target's line to whether it is met."""
     lines = (f"{line}: {'met' if met else 'MISSED'}." for line, met in checks.items())
     return {"target_met": all(checks.values()), "verdict": "\n".join([*notes, *lines])}
+
+
+def shortest_run(loss_after: Callable[[int], float], target: float, most_steps: int) -> int:
+    """The fewest steps that were seen to reach the target, or `most_steps` if none did.
+
+    Only complete runs count, since the learning rate's decay brings much of the gain.
+    """
+    lengths = sorted({max(4, round(most_steps / _RESOLUTION**power)) for power in range(_CANDIDATES)})
+    first = bisect_left(lengths, True, key=lambda steps: loss_after(steps) <= target)
+    return lengths[min(first, len(lengths) - 1)]

@@ -58,11 +58,8 @@ def run_data(lines: list[str], megabytes: int, repeats: int, folder: Path) -> di
         keys = {}
         for form, suffix in FORMS.items():
             for size in sizes.values():
-                write_corpus(scratch / f"{size}.{suffix}", lines, size * 10**6)
-                keys[f"{size} MB, {form}"] = [
-                    f"data.path={scratch / f'{size}.{suffix}'}",
-                    "data.tokenizer=bpe",
-                ]
+                write_corpus(path := scratch / f"{size}.{suffix}", lines, size * 10**6)
+                keys[f"{size} MB, {form}"] = [f"data.path={path}", "data.tokenizer=bpe"]
         # Each is prepared once, since the second time would find the cache.
         preparing = run_contest(
             {name: ["gptlab.prepare", *own, "json=true"] for name, own in keys.items()}, 1, scratch

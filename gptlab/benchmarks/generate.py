@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from gptlab.benchmarks.contest import gptlab_train, run_contest, run_folder, verdict
+from gptlab.benchmarks.contest import Rows, gptlab_train, run_contest, run_folder, verdict
+from gptlab.benchmarks.texts import save_text
 from gptlab.data.tokenizer import ByteTokenizer
-from gptlab.files import write_text
 from gptlab.hf.native import stock_model
 from gptlab.inference import shrinking
 from gptlab.inference.loading import load_run
@@ -33,7 +33,7 @@ INT8_RECIPE = (
 _ROUNDS, _PROMPT = 5, list(range(65, 81))
 
 
-def _race(name: str, tokens: int, device: str, rounds: int) -> dict[str, dict[str, Any]]:
+def _race(name: str, tokens: int, device: str, rounds: int) -> Rows:
     """Greedy, in fp32, from the same random weights. They take turns, after a round that is not counted."""
     torch.manual_seed(0)
     tokenizer = ByteTokenizer()
@@ -61,28 +61,17 @@ def _race(name: str, tokens: int, device: str, rounds: int) -> dict[str, dict[st
 
 
 def run_generate(text: str, device: str, repeats: int, folder: Path) -> dict[str, Any]:
-    rows: dict[str, dict[str, Any]] = {}
+    rows: Rows = {}
     checks = {}
     for name, (target, tokens) in MODELS.items():
         rows |= _race(name, tokens, device, _ROUNDS * repeats)
-        ratio = (
-            rows[f"{name}, gptlab"]["tokens_per_second"] / rows[f"{name}, transformers"]["tokens_per_second"]
-        )
-        checks[f"{name} decodes at {ratio:.2f}× the rate of transformers (target: {target}×)"] = (
-            ratio >= target
-        )
+        ours, stock = (rows[f"{name}, {own}"]["tokens_per_second"] for own in ("gptlab", "transformers"))
+        line = f"{name} decodes at {ours / stock:.2f}× the throughput of transformers (target: {target}×)"
+        checks[line] = ours / stock >= target
 
-    write_text(folder / "text.txt", text)
-    data = (f"data.path={folder / 'text.txt'}", "data.tokenizer=char", "data.val_fraction=0.01")
-    run_contest(
-        {
-            "a model to quantise": gptlab_train(
-                *INT8_RECIPE, *data, "train.val_every=0", "train.sample_tokens=0"
-            )
-        },
-        1,
-        folder,
-    )
+    data = (f"data.path={save_text(folder, text)}", "data.tokenizer=char", "data.val_fraction=0.01")
+    training = gptlab_train(*INT8_RECIPE, *data, "train.val_every=0", "train.sample_tokens=0")
+    run_contest({"a model to quantize": training}, 1, folder)
     run = RunFolder(run_folder(folder, 0))
     model, samples = load_run(run, device=device), shrinking.run_samples(run)[1]
     before = shrinking.measure(model, samples)

@@ -4,23 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gptlab.benchmarks.contest import (
-    PLAN_CHOICES,
-    SPEED_ONLY,
-    Command,
-    gptlab_train,
-    run_contest,
-    run_folder,
-    verdict,
-)
-from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, stand_in_file
+from gptlab.benchmarks.contest import PLAN_CHOICES, SPEED_ONLY, gptlab_train, run_contest, run_folder, verdict
+from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, character_words
 from gptlab.diagnosis.table import TIERS
 from gptlab.hardware.facts import Hardware
 from gptlab.units import GIB
 
 MEMORY_TARGET, SPEED_TARGET = 0.1, 0.2
 
-# Each has a model, a vocabulary, sequences in a step, their length, steps, and other keys.
+# Each has a model, a vocabulary, the global batch size, the context, steps, and other keys.
 Case = tuple[str, int, int, int, int, str]
 CPU_CASES: list[Case] = [
     ("gpt_nano", 100, 16, 128, 30, ""),
@@ -67,30 +59,26 @@ GPU_CASES: list[Case] = [
         ]
     ),
 ]
-_TIER_MODELS = dict(
-    zip(TIERS, ("gpt_large", "gpt_medium", "gpt_large", "gpt_medium", "gpt_large"), strict=True)
-)
-_TIER_GIB = dict(zip(TIERS, (8, 12, 16, 24, 80), strict=True))
+_TIER_MODELS = ("gpt_large", "gpt_medium", "gpt_large", "gpt_medium", "gpt_large")
+_TIER_GIB = (8, 12, 16, 24, 80)
 
 
 def cases_for(hardware: Hardware) -> list[Case]:
     if hardware.kind != "cuda":
         both = [(m, v, s, c, n, f"{keys} gpu.precision=fp32") for m, v, s, c, n, keys in CPU_CASES[1:8:2]]
         return CPU_CASES + both * hardware.native_bf16
-    fitting = [tier for tier in TIERS if 0.9 * _TIER_GIB[tier] * GIB <= hardware.free_bytes]
-    return GPU_CASES + [(_TIER_MODELS[tier], GPT2_VOCAB_SIZE, 32, 1024, 7, f"gpu={tier}") for tier in fitting]
+    return GPU_CASES + [
+        (model, GPT2_VOCAB_SIZE, 32, 1024, 7, f"gpu={tier}")
+        for tier, model, gib in zip(TIERS, _TIER_MODELS, _TIER_GIB, strict=True)
+        if 0.9 * gib * GIB <= hardware.free_bytes
+    ]
 
 
 def run_memory(cases: list[Case], repeats: int, folder: Path) -> dict[str, Any]:
-    contestants: dict[str, Command] = {}
+    contestants: dict[str, Any] = {}
     for model, vocab_size, sequences, context, steps, keys in cases:
-        path = stand_in_file(folder, vocab_size)
         sizes = [f"train.batch_size={sequences}", f"train.seq_len={context}", f"train.max_steps={steps}"]
-        data = [
-            f"data.path={path}",
-            "data.tokenizer=char",
-            f"data.val_fraction={min(0.2, sequences * context / 3e5 + 0.001):.4f}",
-        ]
+        data = character_words(folder, vocab_size, round(min(0.2, sequences * context / 3e5 + 0.001), 4))
         words = [f"model={model}", *data, *sizes, *SPEED_ONLY, "gpu.compile=false", *keys.split()]
         name = f"{model}, vocabulary {vocab_size}, {sequences} × {context} {keys}".strip()
         contestants[f"{name} (predicted)"] = ["gptlab.diagnose", *words, "json=true"]

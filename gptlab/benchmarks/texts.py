@@ -67,14 +67,7 @@ def stand_in_text(characters: int = 2_000_000, vocab_size: int = GPT2_VOCAB_SIZE
     return np.concatenate([alphabet, drawn]).astype("<u4").tobytes().decode("utf-32-le")
 
 
-def stand_in_file(folder: Path, vocab_size: int) -> Path:
-    return save_text(folder, stand_in_text(300_000, vocab_size), f"text-{vocab_size}")
-
-
-def character_words(folder: Path, vocab_size: int = 66) -> list[str]:
+def character_words(folder: Path, vocab_size: int = 66, val_fraction: float = 0.005) -> list[str]:
     """The keys for a stand-in text, with little of it to validate on."""
-    return [
-        f"data.path={stand_in_file(folder, vocab_size)}",
-        "data.tokenizer=char",
-        "data.val_fraction=0.005",
-    ]
+    path = save_text(folder, stand_in_text(300_000, vocab_size), f"text-{vocab_size}")
+    return [f"data.path={path}", "data.tokenizer=char", f"data.val_fraction={val_fraction}"]

@@ -4,9 +4,8 @@ import pytest
 
 from gptlab import bench
 from gptlab.benchmarks import baseline, checkpoint, data, memory, texts
-from gptlab.benchmarks.contest import plain_loop
+from gptlab.benchmarks.contest import plain_loop, shortest_run
 from gptlab.benchmarks.plain_loop import PlainGPT, Settings, learning_rate, run
-from gptlab.benchmarks.searching import shortest_run
 from gptlab.benchmarks.texts import stand_in_text
 from gptlab.data.download import DownloadError
 from gptlab.data.text import normalise
@@ -178,3 +177,16 @@ def test_a_signal_ends_a_suite_with_one_line_and_no_result(tmp_path, monkeypatch
     )
     assert bench.main(["suite=checkpoint", f"out={tmp_path}"]) == 128 + signal.SIGTERM
     assert "has no result" in capsys.readouterr().err and not (tmp_path / "bench.json").exists()
+
+
+def test_a_suite_leaves_the_users_files_in_out_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(checkpoint, "MODEL", ("model.n_layer=1", "model.d_model=16"))
+    (tmp_path / "run").mkdir()
+    own = [tmp_path / name for name in ("text.txt", "ordinary.ckpt", "run/notes", "bench.png")]
+    for path in own:
+        path.write_bytes(b"mine")
+    assert bench.main(["suite=checkpoint", f"out={tmp_path}"]) == 2
+    assert "bench.png" in capsys.readouterr().err
+    own[-1] = own[-1].rename(tmp_path / "other.png")
+    assert bench.main(["suite=checkpoint", f"out={tmp_path}"]) == 0
+    assert all(path.read_bytes() == b"mine" for path in own)

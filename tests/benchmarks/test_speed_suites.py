@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from gptlab import bench
-from gptlab.benchmarks import ablation, ablation_loop, batch, overhead, peers, recipe, scaling
+from gptlab.benchmarks import ablation, ablation_loop, baseline, recipe, throughput
 from gptlab.benchmarks.contest import against_first
 from gptlab.hardware.detect import detect
 from tests.support import CPU, H100, read_json
@@ -58,7 +58,7 @@ def test_the_ablations_switches_that_only_change_speed_leave_the_loss_unchanged(
 @pytest.mark.parametrize(("speed", "state", "missed"), [(1.7, 55, 0), (1.69, 50, 1), (2, 56, 1)])
 def test_the_scaling_suite_fails_on_each_target_alone(speed, state, missed):
     rows = {"two, ddp": {"speed_ratio": speed, "state_bytes": 100}, "two, fsdp": {"state_bytes": state}}
-    assert scaling.judge(rows)["verdict"].count("MISSED") == missed
+    assert throughput.judge_scaling(rows)["verdict"].count("MISSED") == missed
 
 
 @pytest.mark.slow
@@ -74,7 +74,7 @@ def test_the_ablation_suite_measures_speed_and_the_time_to_a_loss(tmp_path, text
     small = {"SMALL": SIZES, "VOCAB_SIZE": 300, "SPEED_STEPS": 20, "LEARNING_STEPS": 30}
     for name, value in (small | {"_LEARNING_ROWS": kept[2:], "_NAIVE_LARGE_BYTES": 2**60}).items():
         monkeypatch.setattr(ablation, name, value)
-    monkeypatch.setattr("gptlab.benchmarks.suites.detect", lambda gpu: detect(replace(gpu, device="cpu")))
+    monkeypatch.setattr("gptlab.hardware.detect.detect", lambda gpu: detect(replace(gpu, device="cpu")))
     speed, learning = tables_of(tmp_path, "suite=ablation", f"data.path={text_file}")
     assert list(speed) == [*kept, "gptlab"] and speed["naive loop"]["speed_ratio"] == 1
     assert learning["+ Muon"]["val_loss"] <= learning["naive loop"]["val_loss"]
@@ -82,14 +82,14 @@ def test_the_ablation_suite_measures_speed_and_the_time_to_a_loss(tmp_path, text
 
 @pytest.mark.slow
 def test_the_batch_and_peers_suites_fill_their_tables(tmp_path, monkeypatch):
-    monkeypatch.setattr("gptlab.benchmarks.suites.detect", lambda _: CPU)
-    monkeypatch.setattr(batch, "CPU_CASE", ("gpt_nano", 66, (1, 2), 10))
+    monkeypatch.setattr("gptlab.hardware.detect.detect", lambda _: CPU)
+    monkeypatch.setattr(throughput, "CPU_BATCHES", ("gpt_nano", 66, (1, 2), 10))
     assert [list(rows) for rows in tables_of(tmp_path / "a", "suite=batch")] == [
         ["1", "2"],
         ["1 × 2", "2 × 1"],
         ["fp32"],
     ]
-    monkeypatch.setattr(peers, "CPU_CASES", [(1, 32, 2, 16, 4, 8, 66)])
+    monkeypatch.setattr(baseline, "CPU_SHAPES", [(1, 32, 2, 16, 4, 8, 66)])
     (rows,) = tables_of(tmp_path / "b", "suite=peers")
     assert {"plain loop, fp32", "transformers' Trainer, fp32", "gptlab, fp32"} <= set(rows)
     assert all(0 < row["share_of_peak"] < 1 for row in rows.values())
@@ -97,10 +97,10 @@ def test_the_batch_and_peers_suites_fill_their_tables(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_overhead_and_scaling_suites_fill_their_tables(tmp_path, monkeypatch):
-    monkeypatch.setattr(overhead, "STEPS", 6)
+    monkeypatch.setattr(throughput, "OVERHEAD_STEPS", 6)
     steps, answers = tables_of(tmp_path / "a", "suite=overhead")
     assert 0 < steps["gpt_nano"]["overhead"] < 1 and len(answers) == 2
-    monkeypatch.setattr(scaling, "CPU_CASE", ("gpt_nano", 2, 5))
+    monkeypatch.setattr(throughput, "CPU_SCALING", ("gpt_nano", 2, 5))
     (rows,) = tables_of(tmp_path / "b", "suite=scaling")
     assert rows["two, fsdp"]["state_bytes"] < 0.55 * rows["two, ddp"]["state_bytes"]
 
@@ -108,7 +108,7 @@ def test_the_overhead_and_scaling_suites_fill_their_tables(tmp_path, monkeypatch
 @pytest.mark.slow
 def test_the_recipe_suite_sweeps_around_each_default(tmp_path, text_file, monkeypatch):
     monkeypatch.setattr(recipe, "CPU_CASE", ([(1, 16)], 16, 2000))
-    monkeypatch.setattr("gptlab.benchmarks.suites.read_code", lambda: "x = [n for n in range(9)]\n" * 900)
+    monkeypatch.setattr("gptlab.benchmarks.texts.read_code", lambda: "x = [n for n in range(9)]\n" * 900)
     tables = tables_of(tmp_path, "suite=recipe", f"data.path={text_file}")
     for row in (row for rows in tables for row in rows.values()):
         losses = row["losses"].values()

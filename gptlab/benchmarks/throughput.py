@@ -1,0 +1,126 @@
+"""The suites that hold gptlab against itself: `batch`, `scaling` and `overhead`."""
+
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from gptlab.benchmarks.contest import (
+    SPEED_ONLY,
+    Rows,
+    against_first,
+    gptlab_train,
+    probe,
+    run_contest,
+    verdict,
+)
+from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, character_words
+from gptlab.errors import GptlabError, UserError
+from gptlab.hardware.facts import Hardware
+
+# A model, a vocabulary, the sizes of a batch, and the sequences that each run trains on.
+CPU_BATCHES = ("gpt_nano", 66, (2, 8, 32, 64), 576)
+GPU_BATCHES = ("gpt_small", GPT2_VOCAB_SIZE, (2, 8, 32, 64), 2048)
+_MOST_STEPS = 80
+
+SPEED_TARGET, STATE_TARGET = 1.7, 0.55
+# A model, the sequences for each device, and the steps.
+CPU_SCALING, GPU_SCALING = ("gpt_nano", 32, 28), ("gpt_small", 64, 28)
+
+STEP_TARGET, ANSWER_TARGET_SECONDS = 0.03, 1.0
+OVERHEAD_STEPS = 200
+_ANSWER_REPEATS = 5
+
+
+def run_batch(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
+    """`suite=batch`: speed and memory against the batch size, gradient accumulation and precision."""
+    model, vocab_size, sizes, sequences = GPU_BATCHES if hardware.kind == "cuda" else CPU_BATCHES
+    shared = [*character_words(folder, vocab_size), *SPEED_ONLY, f"model={model}", "gpu.compile=false"]
+    largest, middle = sizes[-1], sizes[len(sizes) // 2 - 1]
+
+    def words(step: int, micro_batch: int, *more: str) -> tuple[str, ...]:
+        length = f"train.max_steps={min(_MOST_STEPS, sequences // step)}"
+        return (f"train.batch_size={step}", f"gpu.batch_size={micro_batch}", length, *more)
+
+    precisions = ["fp32", *["bf16"] * hardware.native_bf16, *["fp16"] * hardware.native_fp16]
+    precisions += ["fp8"] * hardware.native_fp8
+    tables = {
+        "Sequences in a step of one pass": {str(size): words(size, size) for size in sizes},
+        f"A step of {largest}, cut into passes": {
+            f"{largest // size} × {size}": words(largest, size) for size in sizes[::-1]
+        },
+        f"Precision, in steps of {middle}": {
+            name: words(middle, middle, f"gpu.precision={name}") for name in precisions
+        },
+    }
+    cases = {" ".join(own): gptlab_train(*shared, *own) for rows in tables.values() for own in rows.values()}
+    measured = run_contest(cases, repeats, folder, may_be_refused=True)
+    results, lines = {}, []
+    for title, rows in tables.items():
+        if found := {name: measured[key] for name, own in rows.items() if (key := " ".join(own)) in measured}:
+            results[title] = against_first(found, "tokens_per_second", "peak_memory_bytes")
+            fastest, _ = max(found.items(), key=lambda row: row[1]["tokens_per_second"])
+            lines.append(f"{title}: {fastest} is the fastest.")
+    lines += [f"{len(cases) - len(measured)} cases do not fit this device."] * (len(measured) < len(cases))
+    return {"model": model, "tables": results, "verdict": "\n".join(lines)}
+
+
+def run_scaling(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
+    """`suite=scaling`: two devices against one, at the same batch for each."""
+    gpus = (hardware.gpus or 0) > 1
+    model, each, steps = GPU_SCALING if gpus else CPU_SCALING
+    shared = [*character_words(folder), *SPEED_ONLY, f"model={model}", f"train.max_steps={steps}"]
+    shared += [] if gpus else ["gpu=cpu"]
+    two = ("parallel.devices=2", f"train.batch_size={2 * each}")
+    contestants = {
+        "one process": gptlab_train(*shared, "parallel.devices=1", f"train.batch_size={each}"),
+        "two, ddp": gptlab_train(*shared, *two, "parallel=ddp"),
+        "two, fsdp": gptlab_train(*shared, *two, "parallel=fsdp"),
+    }
+    measured = run_contest(contestants, repeats, folder, threads=None if gpus else 1)
+    rows = against_first(measured, "tokens_per_second", "state_bytes", "peak_memory_bytes")
+    return {
+        "contestants": rows,
+        "each_process": "one GPU" if gpus else "one CPU thread",
+        **judge_scaling(rows),
+    }
+
+
+def judge_scaling(rows: Rows) -> dict[str, Any]:
+    speed = rows["two, ddp"]["speed_ratio"]
+    state = rows["two, fsdp"]["state_bytes"] / rows["two, ddp"]["state_bytes"]
+    faster = f"Two processes train at {speed:.2f}× the throughput of one (target: {SPEED_TARGET}×)"
+    smaller = f"FSDP holds {state:.0%} of DDP's weights and optimizer state (target: {STATE_TARGET:.0%})"
+    return verdict({faster: speed >= SPEED_TARGET, smaller: state <= STATE_TARGET})
+
+
+def run_overhead(repeats: int, folder: Path) -> dict[str, Any]:
+    """`suite=overhead`: what the framework costs, in a step and before one."""
+    words = [*character_words(folder), "gpu=cpu", "model=gpt_nano", f"train.max_steps={OVERHEAD_STEPS}"]
+    steps = run_contest({"gpt_nano": probe("overhead", words=words)}, repeats, folder)
+    steps = {name: {key: row[key] for key in ("overhead", "runs")} for name, row in steps.items()}
+    answers = {
+        "--help": _time_answer("--help", 0),
+        "a mistyped key": _time_answer("train.max_step=1", UserError.exit_status),
+    }
+    share = steps["gpt_nano"]["overhead"]
+    line = f"Lightning, the callbacks and the data take {share:.1%} of a step (target: {STEP_TARGET:.0%})"
+    checks = {line: share < STEP_TARGET}
+    for name, row in answers.items():
+        seconds = row["command_seconds"]
+        line = f"The answer to {name} takes {seconds:.2f}s (target: {ANSWER_TARGET_SECONDS:g}s)"
+        checks[line] = seconds < ANSWER_TARGET_SECONDS
+    return {"tables": {"In a step": steps, "Before a run": answers}, **verdict(checks)}
+
+
+def _time_answer(word: str, status: int) -> dict[str, Any]:
+    times = []
+    for _ in range(_ANSWER_REPEATS):
+        started = time.perf_counter()
+        done = subprocess.run([sys.executable, "-m", "gptlab.train", word], capture_output=True)
+        times.append(time.perf_counter() - started)
+        if done.returncode != status:
+            raise GptlabError(f"train {word} ended with exit status {done.returncode}, not {status}.")
+    return {"command_seconds": statistics.median(times), "runs": [{"command_seconds": own} for own in times]}
