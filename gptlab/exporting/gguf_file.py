@@ -18,6 +18,13 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 2, 3, 4, 5, 6  #
 _NO_MERGE = "<none> <none>"  # llama.cpp insists on one
 
 
+class _Checked(np.ndarray):
+    """numpy's own `tofile` loses the error of its last write, so a full disk would cut the file short."""
+
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
+        file.write(np.ascontiguousarray(self).data)
+
+
 def check_family(config: Any) -> None:
     scaling = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
     if config.model_type not in ("llama", "qwen3"):
@@ -55,7 +62,8 @@ def write_gguf(path: Path, name: str, model: Any, tokenizer: Any, *, q8: bool) -
         plain = config.rope_parameters["rope_theta"] ** -(
             torch.arange(0, config.head_dim, 2) / config.head_dim
         )
-        writer.add_tensor("rope_freqs.weight", (plain / model.base_model.rotary_emb.inv_freq).float().numpy())
+        divisors = (plain / model.base_model.rotary_emb.inv_freq).float().numpy()
+        writer.add_tensor("rope_freqs.weight", divisors.view(_Checked))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     for key, parameter in model.named_parameters():
         tensor = parameter.detach().float()
@@ -64,9 +72,11 @@ def write_gguf(path: Path, name: str, model: Any, tokenizer: Any, *, q8: bool) -
         stored, values = names.get_name(key, try_suffixes=(".weight", ".bias")), tensor.numpy()
         if values.ndim == 2 and q8 and values.shape[1] % _Q8_BLOCK == 0:
             kind = gguf.GGMLQuantizationType.Q8_0
-            writer.add_tensor(stored, gguf.quantize(values, kind), raw_dtype=kind)
+            writer.add_tensor(stored, gguf.quantize(values, kind).view(_Checked), raw_dtype=kind)
         else:
-            writer.add_tensor(stored, values.astype(np.float16) if values.ndim == 2 else values)
+            writer.add_tensor(
+                stored, (values.astype(np.float16) if values.ndim == 2 else values).view(_Checked)
+            )
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -238,13 +238,17 @@ def test_the_generate_suite_reports_both_contestants_and_int8(tmp_path, monkeypa
 @pytest.mark.parametrize("kind", ["hf", "gguf"])
 def test_a_full_disk_gets_one_message_and_leaves_nothing(trained_run, run_export, tmp_path, kind):
     resource = pytest.importorskip("resource")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    limits, room = resource.getrlimit(resource.RLIMIT_FSIZE), 20_000
+    if kind == "gguf":  # only the last write fails, which numpy does not report
+        whole = run_export(trained_run, "format=gguf")
+        room = whole["size_bytes"] - 8
+        Path(whole["to"]).unlink()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         errors = run_export(trained_run, f"format={kind}", status=2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "Free some space" in errors and len(errors.splitlines()) == 1 and not list(tmp_path.iterdir())
+    assert "Free some space" in errors and errors.count("error: Cannot") == 1 and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("to", [".", "../link"])
