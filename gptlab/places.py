@@ -4,23 +4,25 @@ import os
 import sys
 from pathlib import Path
 
+import platformdirs
+
 
 def cache_root() -> Path:
-    return _place("GPTLAB_CACHE", "gptlab/Cache", "Library/Caches", "XDG_CACHE_HOME", ".cache")
+    """Where prepared tokens and downloads are kept, such as `~/.cache/gptlab`."""
+    usual = platformdirs.user_cache_path("gptlab", appauthor=False)
+    return _place("GPTLAB_CACHE", usual, "Cache", "Caches")
 
 
 def user_conf_dir() -> Path:
-    """Config files here can be named like those in `conf/`."""
-    return _place(
-        "GPTLAB_CONFIG", "gptlab/Config", "Library/Application Support", "XDG_CONFIG_HOME", ".config"
-    )
+    """Config files here, such as in `~/.config/gptlab`, can be named like those in `conf/`."""
+    usual = platformdirs.user_config_path("gptlab", appauthor=False) / ("Config" * (sys.platform == "win32"))
+    return _place("GPTLAB_CONFIG", usual, "Config", "Application Support")
 
 
-def _place(variable: str, windows: str, mac: str, xdg_variable: str, xdg_default: str) -> Path:
+def _place(variable: str, usual: Path, windows: str, mac: str) -> Path:
     if chosen := os.environ.get(variable):
         return Path(chosen).expanduser()
-    if sys.platform == "win32":
-        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local") / windows
-    if sys.platform == "darwin":
-        return Path.home() / mac / "gptlab"
-    return Path(os.environ.get(xdg_variable) or Path.home() / xdg_default) / "gptlab"
+    # platformdirs ignores LOCALAPPDATA, and follows XDG_* on macOS. Either would move a user's folders.
+    if sys.platform == "win32" and (local := os.environ.get("LOCALAPPDATA")):
+        return Path(local, "gptlab", windows)
+    return Path.home() / "Library" / mac / "gptlab" if sys.platform == "darwin" else usual

@@ -1,23 +1,18 @@
 """From rows of examples, in any usual layout, to conversations."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 from gptlab.config.schema import FinetuningConfig
-from gptlab.data.hub import HubSet
-from gptlab.data.readers.decoding import Decoded
-from gptlab.data.readers.fields import MISSING, USUAL_FIELDS, TextField, lookup
-from gptlab.data.readers.formats import open_rows
-from gptlab.data.readers.plain import read_plain
-from gptlab.data.readers.reading import HIDDEN, NO_TEXT_FIELD, NoTextField, NotText, Row, Tally
-from gptlab.data.readers.streams import open_streams
+from gptlab.data.documents import Documents, normalise
+from gptlab.data.readers import SURROGATE, NoTextField, Row, Tally
+from gptlab.data.readers.fields import MISSING, USUAL_FIELDS, TextField, fields_of, first_rows, lookup
 from gptlab.data.sources import Source
-from gptlab.data.text import normalise
 
 Message = dict[str, str]
 
@@ -32,7 +27,6 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
-_SAMPLE_ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,7 @@ class Layout:
     title: str
     messages: str | None = None
     prompts: tuple[str, ...] = ()  # the first must be there; the others are joined to it
-    answer: str | None = None
+    answer: str = ""
     nested: bool = False
     text: str | None = None
 
@@ -69,35 +63,21 @@ class _Fields(TextField):
 
 
 def read_examples(source: Source, keys: FinetuningConfig, tally: Tally) -> Iterator[Example]:
-    data = source.settings
-    if isinstance(source.origin, HubSet):
-        yield from _examples(source.name, "a stream", source.origin.rows(), keys, data.text_field, tally)
-        return
-    for path in source.origin.hidden:
-        tally.skip(HIDDEN, str(path))
-    refusals: list[NotText] = []
-    for path in source.origin.files:
-        with path.open("rb") as file:
-            for stream in open_streams(path, file, tally, alone=source.origin.alone):
-                try:
-                    opened = open_rows(stream, data, _Fields(keys, data.text_field), tally)
-                    if not isinstance(opened, Decoded):
-                        yield from _examples(stream.name, *opened, keys, data.text_field, tally)
-                        continue
-                    tally.read_as("plain text")
-                    for number, chunks in enumerate(read_plain(opened, data.separator, tally), 1):
-                        yield Example(stream.name, f"document {number}", normalise("".join(chunks)))
-                except NotText as refusal:
-                    tally.skip(refusal.kind, str(refusal) if refusal.kind == NO_TEXT_FIELD else stream.name)
-                    refusals.append(refusal)
-    if refusals and not tally.formats:
-        raise refusals[0]
+    """The source's conversations and plain texts. Each file's layout is told from its first rows."""
+    documents, text_field = Documents(source, tally), source.settings.text_field
+    yield from documents.read(
+        _Fields(keys, text_field),
+        lambda name, kind, rows: _examples(name, kind, rows, keys, text_field, tally),
+        lambda name, number, chunks: Example(name, f"document {number}", normalise("".join(chunks))),
+    )
+    if documents.refusal and not tally.formats:
+        raise documents.refusal
 
 
 def _examples(
     name: str, kind: str, rows: Iterator[Row], keys: FinetuningConfig, text_field: str, tally: Tally
 ) -> Iterator[Example]:
-    sample = list(islice(rows, _SAMPLE_ROWS))
+    sample = first_rows(rows, 50, 2**24)
     if not sample:
         return
     layout = _detect(name, [row.value for row in sample], keys, text_field)
@@ -115,8 +95,7 @@ def _detect(name: str, values: list[Any], keys: FinetuningConfig, text_field: st
     records = [value for value in values if isinstance(value, dict)]
     if not records and any(map(_is_chat, values)):
         return Layout("conversations", messages="")
-    present = list(dict.fromkeys(str(key) for record in records for key in record))
-    listed = f"Its fields are {', '.join(present[:20])}." if present else "Its rows have no fields."
+    _, listed = fields_of(records)
     lists = [_parsed(lookup(record, "instances")) for record in records]
     inner = [item for items in lists if isinstance(items, list) for item in items if isinstance(item, dict)]
 
@@ -153,8 +132,7 @@ def _detect(name: str, values: list[Any], keys: FinetuningConfig, text_field: st
         return Layout("text", text=text)
     raise NoTextField(
         f"It is not clear what in {name} is the prompt and what the answer. {listed} Give "
-        "finetune.prompt_field "
-        "and finetune.answer_field, or finetune.messages_field, or data.text_field."
+        "finetune.prompt_field and finetune.answer_field, or finetune.messages_field, or data.text_field."
     )
 
 
@@ -172,31 +150,25 @@ def _contents(value: Any, layout: Layout, tally: Tally, where: str) -> Iterator[
         raise ValueError("its field instances is not a list of objects")
     for instance in instances:
         row = value | instance if isinstance(value, dict) else value
-        asked, answer = lookup(row, layout.prompts[0]), lookup(row, layout.answer or "")
+        asked, answer = lookup(row, layout.prompts[0]), lookup(row, layout.answer)
         if _is_chat(asked):
             turns = _turns(asked, layout.prompts[0])
         else:
-            extras = ((lookup(row, field), field) for field in layout.prompts[1:])
-            parts = [
-                _text(asked, layout.prompts[0]),
-                *(_text(v, f) for v, f in extras if v is not MISSING and v is not None),
-            ]
+            extras = [field for field in layout.prompts[1:] if lookup(row, field) not in (MISSING, None)]
+            parts = [_text(lookup(row, field), field) for field in (layout.prompts[0], *extras)]
             turns = [{"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
-        field = layout.answer or ""
-        turns += (
-            _turns(answer, field)
-            if _is_chat(answer)
-            else [{"role": "assistant", "content": _text(answer, field)}]
-        )
+        if _is_chat(answer):
+            turns += _turns(answer, layout.answer)
+        else:
+            turns.append({"role": "assistant", "content": _text(answer, layout.answer)})
         yield _merged([*_system(row, turns), *turns], tally, where)
 
 
 def _system(row: Any, turns: list[Message]) -> list[Message]:
     system = lookup(row, "system")
-    wanted = (
-        isinstance(system, str) and system.strip() and not any(turn["role"] == "system" for turn in turns)
-    )
-    return [{"role": "system", "content": _text(system, "system")}] if wanted else []
+    if not isinstance(system, str) or not system.strip() or any(turn["role"] == "system" for turn in turns):
+        return []
+    return [{"role": "system", "content": _text(system, "system")}]
 
 
 def _parsed(value: Any) -> Any:
@@ -208,10 +180,8 @@ def _parsed(value: Any) -> Any:
 
 
 def _speaker(turn: Any) -> Any:
-    return next(
-        (found for key in ("role", "from", "speaker") if (found := lookup(turn, key)) not in (MISSING, None)),
-        None,
-    )
+    found = (lookup(turn, key) for key in ("role", "from", "speaker"))
+    return next((speaker for speaker in found if speaker not in (MISSING, None)), None)
 
 
 def _is_chat(value: Any) -> bool:
@@ -222,18 +192,15 @@ def _is_chat(value: Any) -> bool:
 def _turns(value: Any, field: str) -> list[Message]:
     value = _parsed(value)
     if not isinstance(value, list):
-        raise ValueError(
-            f"it has no field {field}" if value is MISSING else f"its field {field} is not a list of turns"
-        )
+        why = f"it has no field {field}" if value is MISSING else f"its field {field} is not a list of turns"
+        raise ValueError(why)
     turns = []
     for index, turn in enumerate(value):
         speaker, path = _speaker(turn), f"{field}[{index}]"
         if (role := _ROLES.get(str(speaker).strip().lower())) is None:
             found = "has no role" if speaker is None else f"has the role {speaker!r}"
             raise ValueError(f"its field {path} {found}, where system, user, assistant or tool is expected")
-        key = next(
-            (key for key in ("content", "value", "text") if lookup(turn, key) is not MISSING), "content"
-        )
+        key = next((k for k in ("content", "value", "text") if lookup(turn, k) is not MISSING), "content")
         content = lookup(turn, key)
         if isinstance(content, list) and all(isinstance(lookup(part, "text"), str) for part in content):
             content = "".join(lookup(part, "text") for part in content)
@@ -244,14 +211,13 @@ def _turns(value: Any, field: str) -> list[Message]:
 def _merged(turns: list[Message], tally: Tally, where: str) -> list[Message]:
     """Most templates refuse two turns in a row by one speaker."""
     merged: list[Message] = []
-    for turn in turns:
-        if merged and merged[-1]["role"] == turn["role"] != "tool":
-            merged[-1] = {"role": turn["role"], "content": f"{merged[-1]['content']}\n\n{turn['content']}"}
-            tally.notices.setdefault(
-                "merged", f"Two turns in a row by one speaker are merged, as in {where}."
-            )
-        else:
-            merged.append(turn)
+    for role, group in groupby(turns, itemgetter("role")):
+        texts = [turn["content"] for turn in group]
+        if len(texts) > 1 and role != "tool":
+            texts = ["\n\n".join(texts)]
+            notice = f"Two turns in a row by one speaker are merged, as in {where}."
+            tally.notices.setdefault("merged", notice)
+        merged += ({"role": role, "content": text} for text in texts)
     return merged
 
 
@@ -263,4 +229,4 @@ def _text(value: Any, field: str) -> str:
     if not isinstance(value, str):
         kind = {dict: "an object", list: "a list", type(None): "null"}.get(type(value), "bytes")
         raise ValueError(f"its field {field} is {kind}, not text")
-    return normalise(re.sub("[\ud800-\udfff]", "\ufffd", value))
+    return normalise(SURROGATE.sub("\ufffd", value))

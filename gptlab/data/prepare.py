@@ -1,30 +1,39 @@
-"""Tokenize a corpus once, into the cache."""
+"""Tokenize a corpus for pretraining, once, into the cache."""
 
 import hashlib
 import logging
-import shutil
+import os
+import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
+
 from gptlab.config.schema import DataConfig
 from gptlab.data import tokens
-from gptlab.data.build import build
-from gptlab.data.cache import cache_error, cache_folder, locked, workplace
-from gptlab.data.digests import content_digest
-from gptlab.data.hub import HubSet
-from gptlab.data.pretrained import BUILT_IN, load_pretrained
-from gptlab.data.readers.listing import list_files
-from gptlab.data.readers.streams import suffix_of
-from gptlab.data.sources import Corpus, Source, find_corpus
-from gptlab.data.tokenizer import Tokenizer, load_tokenizer
-from gptlab.data.tokens import PreparedData
+from gptlab.data.cache import (
+    build_once,
+    cache_folder,
+    cache_key,
+    content_digest,
+)
+from gptlab.data.documents import Watcher, reading_files, unwatched
+from gptlab.data.encoding import INDEX_ROW, Segment, Split, Written, encode_source, hold_out
+from gptlab.data.readers import Tally
+from gptlab.data.readers.decoding import codec_named
+from gptlab.data.readers.streams import list_files, suffix_of
+from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
+from gptlab.data.tokenizer import BUILT_IN, Tokenizer, load_pretrained, load_tokenizer
+from gptlab.data.tokens import DataFacts, PreparedData, Provenance, SourceFacts, token_dtype
 from gptlab.data.vocabulary import Vocabulary, fit_vocabulary
-from gptlab.data.watching import Watcher, unwatched
 from gptlab.errors import UserError
-from gptlab.files import to_json
+from gptlab.files import file_sha256, to_json
 
 log = logging.getLogger(__name__)
+
+MIN_TRAIN_TOKENS = 256
 
 
 def prepare(
@@ -34,7 +43,10 @@ def prepare(
     tokenizer: Tokenizer | None = None,
     reread: bool = False,
 ) -> PreparedData:
-    """A `tokenizer` replaces the config's. With `reread`, files are hashed even if they look untouched."""
+    """The tokens of a corpus, from the cache if they are there: `prepare(DataConfig(path="book.txt"))`.
+
+    A `tokenizer` replaces the config's. With `reread`, files are hashed even if they look untouched.
+    """
     if data.vocab_size != "auto" and data.tokenizer not in ("auto", "bpe"):
         raise UserError(
             f"data.tokenizer={data.tokenizer} has its own vocabulary. Drop data.vocab_size, or use bpe."
@@ -44,40 +56,33 @@ def prepare(
     corpus = find_corpus(data)
     for source in corpus.sources:
         if isinstance(source.origin, HubSet) and not data.max_tokens:
-            log.info(
-                "Of %s, up to %s tokens are read; data.max_tokens changes that.",
-                source.name,
-                f"{source.max_tokens:,}",
-            )
+            most = f"{source.max_tokens:,}"
+            log.info("Of %s, up to %s tokens are read; data.max_tokens changes that.", source.name, most)
     pretrained = tokenizer or (None if data.tokenizer in BUILT_IN else load_pretrained(data.tokenizer))
     if tokenizer and _was_fitted(tokenizer, _cache_key(corpus, data, None, reread=False)):
         pretrained = None  # its tokens are filed under the settings that made it
     key = _cache_key(corpus, data, pretrained, reread=reread)
-    folder = cache_folder("prepared") / key
-    try:
-        with locked(folder):
-            prepared = _open_if_whole(folder, reread=reread)
-            if prepared is None:
-                log.info("Tokenizing %s (once; the tokens are cached)", corpus.name)
-                with workplace(folder) as partial:
-                    given = tokenizer or pretrained
-                    vocabulary = Vocabulary(given) if given else fit_vocabulary(corpus, data, watcher)
-                    build(partial, corpus, data, vocabulary, watcher)
-                    if _cache_key(corpus, data, pretrained, reread=False) != key:
-                        log.warning(
-                            "%s changed while it was read, so it will be read again next time.", corpus.name
-                        )
-                        folder = folder.with_name(f"{key}-{time.time_ns()}")  # which no key leads to
-                    partial.rename(folder)
-                prepared = replace(PreparedData.open(folder), cached=False)
-    except OSError as error:
-        raise cache_error(error) from error
+
+    def write(folder: Path) -> None:
+        log.info("Tokenizing %s (once; the tokens are cached)", corpus.name)
+        given = tokenizer or pretrained
+        vocabulary = Vocabulary(given) if given else fit_vocabulary(corpus, data, watcher)
+        _write(folder, corpus, data, vocabulary, watcher)
+
+    folder, cached = build_once(
+        "prepared",
+        key,
+        write,
+        check=lambda folder: PreparedData.open(folder, reread=reread),
+        inputs_changed=lambda: _cache_key(corpus, data, pretrained, reread=False) != key,
+    )
+    prepared = PreparedData.open(folder)
     for warning in prepared.provenance.warnings:
         log.warning(warning)
     # Names and weights are no part of the tokens, so they are not cached.
     sources = zip(prepared.facts.sources, corpus.sources, strict=True)
     named = tuple(replace(facts, name=source.name, weight=source.weight) for facts, source in sources)
-    return replace(prepared, facts=replace(prepared.facts, sources=named))
+    return replace(prepared, cached=cached, facts=replace(prepared.facts, sources=named))
 
 
 def _was_fitted(tokenizer: Tokenizer, key: str) -> bool:
@@ -89,48 +94,119 @@ def _was_fitted(tokenizer: Tokenizer, key: str) -> bool:
 
 
 def _cache_key(corpus: Corpus, data: DataConfig, pretrained: Tokenizer | None, *, reread: bool) -> str:
-    settings = [
-        tokens.FORMAT_VERSION,
-        [source_identity(source, reread=reread) for source in corpus.sources],
-        source_identity(corpus.validation, reread=reread)
-        if corpus.validation
-        else [data.val_fraction, data.split_seed],
-        pretrained.contents() if pretrained else data.tokenizer,
-        data.vocab_size,
-    ]
-    return hashlib.sha256(to_json(settings).encode()).hexdigest()[:24]
+    sources = [source_identity(source, reread=reread) for source in corpus.sources]
+    split = corpus.validation and source_identity(corpus.validation, reread=reread)
+    tokenizer = pretrained.contents() if pretrained else data.tokenizer
+    settings = [sources, split or [data.val_fraction, data.split_seed], tokenizer, data.vocab_size]
+    return cache_key(to_json([tokens.FORMAT_VERSION, *settings]))
 
 
 def source_identity(source: Source, *, reread: bool) -> list[object]:
+    """All that a source's text depends on: how it is read, and its files' contents but not their place."""
     how, origin = source.settings, source.origin
-    identity: list[object] = [
-        how.format,
-        how.encoding,
-        how.text_field,
-        how.separator,
-        how.skip_bad_rows,
-        source.max_tokens,
-    ]
+    # Tokens filed under the bare name of an encoding may be of UTF-8 that was misread as that encoding.
+    encoding = how.encoding if codec_named(how.encoding) == "utf-8" else f"utf-8 or {how.encoding}"
+    identity: list[object] = [how.format, encoding, how.text_field, how.separator, how.skip_bad_rows]
+    identity.append(source.max_tokens)
     if isinstance(origin, HubSet):
         identity.append(asdict(origin))
         if not Path(origin.name).is_dir():
             return identity
         origin = list_files("data.hub", origin.name)
-    try:
+    with reading_files(source):
         digest = content_digest(origin.files, reread=reread)
-    except OSError as error:
-        raise UserError(
-            f"Cannot read {error.filename}: {error.strerror}. Check the path and its rights."
-        ) from error
     return [*identity, digest, origin.alone, [suffix_of(path.name) for path in origin.files]]
 
 
-def _open_if_whole(folder: Path, *, reread: bool) -> PreparedData | None:
-    if not folder.exists():
-        return None
-    try:
-        return PreparedData.open(folder, reread=reread)
-    except (OSError, ValueError, UserError):
-        log.warning("The prepared tokens in %s are damaged, and are made again.", folder)
-        shutil.rmtree(folder)
-        return None
+def _write(folder: Path, corpus: Corpus, data: DataConfig, vocabulary: Vocabulary, watcher: Watcher) -> None:
+    started, tokenizer, tally = time.perf_counter(), vocabulary.tokenizer, Tally(data.skip_bad_rows)
+    path, dtype = folder / tokens.TOKENS_FILE, token_dtype(tokenizer.vocab_size)
+    with (
+        path.open("w+b") as file,
+        tempfile.TemporaryFile(dir=folder) as index,
+        tempfile.TemporaryFile(dir=folder) as spare,
+    ):
+        written: list[Written] = []
+        segments: list[Segment] = []
+        for source in corpus.sources:
+            before, mixed = index.tell(), len(corpus.sources) > 1
+            written.append(encode_source(source, tokenizer, file, index, tally, watcher, always_mark=mixed))
+            segments.append(Segment(written[-1].tokens, (index.tell() - before) // INDEX_ROW.itemsize))
+        if corpus.validation:
+            split = Split([segment.tokens for segment in segments], by_document=False)
+            written.append(
+                encode_source(corpus.validation, tokenizer, file, index, tally, watcher, always_mark=False)
+            )
+        else:
+            split = hold_out(file, index, spare, segments, data.val_fraction, dtype.itemsize)
+        file.flush()
+        os.fsync(file.fileno())
+    seconds = time.perf_counter() - started
+    total, train_tokens = sum(part.tokens for part in written), sum(split.train_tokens)
+    _check_size(corpus, data, split.train_tokens, total - train_tokens, tally)
+
+    tokenizer.save(folder / tokens.TOKENIZER_FILE)
+    documents = sum(part.documents for part in written[: len(corpus.sources)])
+    checksum = tokens.checksum(folder, reread=True)
+    facts = DataFacts(
+        documents=documents,
+        characters=sum(part.characters for part in written),
+        text_bytes=sum(part.text_bytes for part in written),
+        train_tokens=train_tokens,
+        val_tokens=total - train_tokens,
+        val_bytes=sum(len(tokenizer.decode(ids).encode()) for ids in _blocks(path, dtype, train_tokens)),
+        vocab_size=tokenizer.vocab_size,
+        tokenizer=tokenizer.kind,
+        tokenizer_reason=vocabulary.reason,
+        end_token=tokenizer.eos_id,
+        start_token=_start_token(tokenizer, next(_blocks(path, dtype, 0)), documents),
+        fingerprint=hashlib.sha256(f"{file_sha256(path)} {split.train_tokens}".encode()).hexdigest()[:16],
+        sources=tuple(SourceFacts("", count, 1.0) for count in split.train_tokens),
+    )
+    how = "whole documents" if split.by_document else "the end of the text"
+    provenance = Provenance(
+        formats=tally.formats,
+        skipped=tally.skipped,
+        warnings=tally.warnings(),
+        validation="data.val_path" if corpus.validation else how,
+        tokenize_seconds=seconds,
+    )
+    tokens.describe(folder, facts, provenance, checksum)
+
+
+def _blocks(path: Path, dtype: np.dtype, first: int) -> Iterator[list[int]]:
+    with path.open("rb") as file:
+        file.seek(first * dtype.itemsize)
+        while block := file.read(2**18 * dtype.itemsize):
+            yield np.frombuffer(block, dtype).tolist()
+
+
+def _check_size(corpus: Corpus, data: DataConfig, kept: list[int], val_tokens: int, tally: Tally) -> None:
+    for source, train_tokens in zip(corpus.sources, kept, strict=True):
+        if train_tokens >= MIN_TRAIN_TOKENS:
+            continue
+        remedy = "Give a longer text: 100 kB or more is a fair start."
+        if source.max_tokens and train_tokens + val_tokens >= source.max_tokens:
+            remedy = "Raise data.max_tokens."
+        elif len(kept) == 1 and train_tokens + val_tokens > 2 * MIN_TRAIN_TOKENS and not corpus.validation:
+            remedy = "Lower data.val_fraction."
+        skipped = "".join(
+            f" Skipped {kind}: {count:,} (the first: {tally.first_skipped[kind].rstrip('.')})."
+            for kind, count in tally.skipped.items()
+        )
+        raise UserError(
+            f"{source.name} is too small: it gives {train_tokens} tokens to train on, and the least is "
+            f"{MIN_TRAIN_TOKENS}.{skipped} {remedy}"
+        )
+    if val_tokens < 2:
+        remedy = "Give a longer data.val_path." if corpus.validation else "Raise data.val_fraction."
+        raise UserError(f"The validation split has fewer than 2 tokens, so nothing to predict. {remedy}")
+
+
+def _start_token(tokenizer: Tokenizer, first_ids: list[int], documents: int) -> int:
+    if documents > 1:
+        return tokenizer.eos_id
+    # A single text never shows the model an end-of-text token. A line's start is the nearest thing.
+    return next(
+        (token for token in first_ids[:4096] if tokenizer.decode([token]).endswith("\n")), first_ids[0]
+    )

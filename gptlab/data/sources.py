@@ -1,24 +1,65 @@
-"""From the `data` config to the places that hold the text."""
+"""From the `data` config to the places that hold the text: files, the Hub, a download or Python itself."""
 
 import glob
+import hashlib
+import logging
+import os
 import re
+import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from http.client import HTTPException
+from pathlib import Path
+from urllib.request import urlopen
 
 import yaml
 
 from gptlab.config.compose import CONF_DIR
 from gptlab.config.options import parse
 from gptlab.config.schema import DataConfig
-from gptlab.data.download import download
-from gptlab.data.hub import DEFAULT_TOKENS, HubSet
-from gptlab.data.python_corpus import python_library
-from gptlab.data.readers.decoding import check_encoding
-from gptlab.data.readers.listing import Listing, list_files
-from gptlab.errors import UserError
-from gptlab.files import user_path
+from gptlab.data.cache import cache_folder, cache_key, writing_to_cache
+from gptlab.data.readers import Row, numbered
+from gptlab.data.readers.decoding import codec_named
+from gptlab.data.readers.streams import Listing, list_files
+from gptlab.errors import UserError, one_line
+from gptlab.files import atomic_write, file_sha256, user_path, write_text
 
+log = logging.getLogger(__name__)
+
+DEFAULT_TOKENS = 1_000_000_000  # some data sets hold trillions
 _MIX_ENTRY = re.compile(r"\s*(.+?):\s*(-?[\d.]+(?:e-?\d+)?)\s*(?:[,;]|$)", re.DOTALL)
 _MIX_REMEDY = "Write each source with its weight, as in data.mix=books/:3,code/:1."
+TIMEOUT_SECONDS = 30
+# Tests hold deliberately broken text, `encodings` is tables, and installed packages differ by user.
+_SKIPPED_FOLDERS = {
+    *("test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data", "site-packages", "dist-packages")
+}
+
+
+@dataclass(frozen=True)
+class HubSet:
+    """A Hugging Face data set, streamed: only as much is fetched as is read."""
+
+    name: str  # on the Hub, or a folder laid out as there
+    config: str | None
+    split: str
+    revision: str | None
+
+    def rows(self) -> Iterator[Row]:
+        try:
+            import datasets
+
+            datasets.disable_progress_bars()
+            stream = datasets.load_dataset(
+                self.name, self.config, split=self.split, revision=self.revision, streaming=True
+            )
+            yield from numbered(stream.decode(False) if stream.features else stream)
+        except Exception as error:  # the library, the Hub's client and the network each have their own
+            cause = one_line(error)[:300].rstrip(".")
+            raise UserError(
+                f"Cannot stream the data set {self.name}: {cause}. Check the network, data.hub, "
+                "data.hub_config and data.hub_split, or download its files and give data.path."
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -41,7 +82,8 @@ class Corpus:
 
 
 def find_corpus(data: DataConfig) -> Corpus:
-    check_encoding(data.encoding)
+    """The sources that `data` names, with their files listed but not yet read."""
+    codec_named(data.encoding)
     validation = None
     if data.val_path is not None:
         validation = Source(data.val_path, list_files("data.val_path", data.val_path), data)
@@ -54,9 +96,8 @@ def find_corpus(data: DataConfig) -> Corpus:
     for name, weight in weights:
         share = weight / sum(weight for _, weight in weights)
         budget = data.max_tokens and max(1, round(share * data.max_tokens))
-        sources.append(
-            replace(_source(_mixed(name, replace(data, max_tokens=budget)), "data.mix"), weight=share)
-        )
+        source = _source(_mixed(name, replace(data, max_tokens=budget)), "data.mix")
+        sources.append(replace(source, weight=share))
     return Corpus(tuple(sources), validation)
 
 
@@ -84,9 +125,8 @@ def _source(data: DataConfig, key: str) -> Source:
     if data.url:
         if not data.sha256:
             raise UserError("data.url has no data.sha256 to check the download against. Give both.")
-        return Source(
-            data.name, Listing((download(data.url, data.sha256),), alone=True), data, data.max_tokens
-        )
+        listing = Listing((download(data.url, data.sha256),), alone=True)
+        return Source(data.name, listing, data, data.max_tokens)
     if data.name != "python":
         raise UserError(f"The corpus {data.name} has no source. Give data.path, data.hub or data.url.")
     settings = replace(data, format="text", encoding="auto")
@@ -122,3 +162,58 @@ def _mixed(name: str, data: DataConfig) -> DataConfig:
         checked = parse(DataConfig, values, "data.")
         return replace(data, **{key: getattr(checked, key) for key in values})
     return replace(data, path=name)
+
+
+class DownloadError(UserError):
+    def __init__(self, url: str, cause: object) -> None:
+        super().__init__(
+            f"Cannot download {url}: {cause}. Try again, or fetch it yourself and give data.path."
+        )
+
+
+def download(url: str, sha256: str) -> Path:
+    """Fetch a named corpus once, and keep it only if its hash is right."""
+    sha256 = sha256.lower()
+    path = cache_folder("downloads") / f"{cache_key(sha256)}.txt"
+    if path.is_file() and file_sha256(path) == sha256:
+        return path
+    log.info("Downloading %s", url)
+    try:
+        with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+            content = response.read()
+    except (OSError, HTTPException, ValueError) as error:
+        raise DownloadError(url, getattr(error, "reason", error)) from error
+    if (found := hashlib.sha256(content).hexdigest()) != sha256:
+        raise DownloadError(url, f"its SHA-256 is {found}, not the expected {sha256}")
+    with writing_to_cache(), atomic_write(path) as file:
+        file.write(content)
+    return path
+
+
+def python_library() -> tuple[Path, ...]:
+    """The default corpus: the running interpreter's library and docs."""
+    root = Path(sysconfig.get_path("stdlib"))
+    files: list[Path] = []
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name not in _SKIPPED_FOLDERS]
+        files += [Path(folder, n) for n in names if n.endswith(".py") and not n.startswith("_sysconfigdata")]
+    files = [path for path in files if path.is_file() and path.stat().st_size]
+    if not files:
+        raise UserError(f"This Python has no library sources in {root} to train on. Give data.path.")
+    # In a fixed shuffled order, so that the part within data.max_tokens is like the rest.
+    files.sort(key=lambda path: hashlib.sha256(os.fsencode(path.relative_to(root))).digest())
+    return (*_python_docs(), *files)
+
+
+def _python_docs() -> list[Path]:
+    """The pages of `help()` as prose. Their module holds them as quoted strings."""
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:  # some distributions package them apart
+        return []
+    text = "\n\n".join(topics.values())
+    path = cache_folder("python") / f"{cache_key(text)}.txt"
+    with writing_to_cache():
+        if not path.is_file():
+            write_text(path, text)
+    return [path]

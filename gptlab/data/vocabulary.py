@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gptlab.config.schema import DataConfig
-from gptlab.data.documents import Documents
-from gptlab.data.hub import HubSet
-from gptlab.data.readers.reading import Tally
-from gptlab.data.sources import Corpus, Source
+from gptlab.data.documents import Documents, Watcher
+from gptlab.data.readers import Tally
+from gptlab.data.sources import Corpus, HubSet, Source
 from gptlab.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, train_bpe
-from gptlab.data.watching import Watcher
 from gptlab.units import format_count
 
 # Below this, most subwords would be too rare to learn.
@@ -58,6 +56,7 @@ def _cost(piece: bytes) -> int:
 
 
 def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> Vocabulary:
+    """Read the corpus once, settle `data.tokenizer=auto`, and learn the characters or the subwords."""
     if data.tokenizer == "byte":
         return Vocabulary(ByteTokenizer())
     by_character = data.tokenizer == "char"
@@ -100,8 +99,6 @@ def _pieces(source: Source, most: int | None, watcher: Watcher) -> Iterator[str]
     for _, piece in documents:
         if documents.characters >= reported:
             reported += 2**20
-            watcher(
-                f"Reading {source.name}",
-                max(documents.share_read(), documents.characters / most if most else 0),
-            )
+            share = max(documents.share_read(), documents.characters / most if most else 0)
+            watcher(f"Reading {source.name}", share)
         yield piece

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gptlab.config.schema import DataConfig
-from gptlab.data import digests
+from gptlab.data import cache as caching
 from gptlab.data.prepare import prepare
 from gptlab.data.tokenizer import train_bpe
 from gptlab.errors import UserError
@@ -55,12 +55,12 @@ def test_another_tokenizer_in_the_same_folder_is_noticed(text, tmp_path):
 def test_an_untouched_corpus_is_not_read_again_and_an_edit_that_keeps_size_and_date_is_seen(
     text, monkeypatch
 ):
-    monkeypatch.setattr(digests, "REMEMBER_FROM_BYTES", 0)
+    monkeypatch.setattr(caching, "REMEMBER_FROM_BYTES", 0)
     for _ in range(2):
         time.sleep(0.05)  # a file that has only just been written is not trusted
         first = _prepare(text)
     with monkeypatch.context() as patch:
-        patch.setattr(digests, "file_sha256", None)
+        patch.setattr(caching, "file_sha256", None)
         assert _prepare(text).cached
     before = text.stat()
     text.write_bytes(text.read_bytes().replace(b"cat", b"dog"))
@@ -71,7 +71,7 @@ def test_an_untouched_corpus_is_not_read_again_and_an_edit_that_keeps_size_and_d
 @pytest.mark.parametrize("name", ["tokens.bin", "data.json", "vocabulary.json"])
 @pytest.mark.parametrize("damage", ["truncated", "altered", "deleted"])
 def test_a_damaged_file_is_noticed_and_made_again(text, caplog, monkeypatch, name, damage):
-    monkeypatch.setattr(digests, "REMEMBER_FROM_BYTES", 0)
+    monkeypatch.setattr(caching, "REMEMBER_FROM_BYTES", 0)
     first = _prepare(text)
     tokens, path = (first.folder / "tokens.bin").read_bytes(), first.folder / name
     whole = path.read_bytes()
@@ -125,3 +125,18 @@ def test_what_a_killed_command_left_is_never_used_and_is_cleared_away(text, cach
     other = _prepare(text, tokenizer="char")
     assert _folders(cache) == [other.folder.name]
     assert not _prepare(text, tokenizer="byte").cached
+
+
+def test_a_users_own_files_in_the_cache_folder_are_left_alone(text, cache):
+    own = [cache / "thesis.partial/draft.txt", cache / "thesis.lock"]
+    own[0].parent.mkdir(parents=True)
+    for path in own:
+        path.write_text("mine", encoding="utf-8")
+    _prepare(text)
+    assert [path.read_text(encoding="utf-8") for path in own] == ["mine", "mine"]
+
+
+def test_format_1_keys_hold_unless_a_named_encoding_may_have_misread_the_text(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Crème ".encode() * 100)
+    assert _prepare(tmp_path / "a.txt").folder.name == "503380e40a251049b76f0841"
+    assert _prepare(tmp_path / "a.txt", encoding="cp1252").folder.name != "43d49246111160bf5db9f7fd"

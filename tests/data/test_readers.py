@@ -13,8 +13,8 @@ import pytest
 from pyarrow import parquet
 from warcio.warcwriter import WARCWriter
 
-from gptlab.data.readers import json_rows, reading
-from gptlab.data.readers.reading import BAD_ROWS, BINARY, EMPTY, HIDDEN, NO_TEXT_FIELD, Tally
+from gptlab.data import readers
+from gptlab.data.readers import BAD_ROWS, BINARY, EMPTY, HIDDEN, NO_TEXT_FIELD, Tally, formats, json_rows
 from gptlab.errors import UserError
 from tests.support import read_documents
 
@@ -271,11 +271,13 @@ def test_a_broken_row_is_named_or_skipped_and_counted(read, name, content, place
 def test_broken_json_is_named_by_line(read):
     with pytest.raises(UserError, match=r"a\.json, line 3: it is not valid JSON"):
         read("a.json", '[\n{"text": "a"},\n{"text": oops},\n{"text": "b"}]')
+    with pytest.raises(UserError, match="line 2: it holds a number with thousands of digits"):
+        read("a.json", '[\n{"text": "a", "id": ' + "1" * 5000 + "}]")
 
 
 @pytest.mark.parametrize("form", [*TEXT_FORMS, "parquet", "wet"])
 def test_a_record_beyond_the_limit_is_refused(read, monkeypatch, form):
-    monkeypatch.setattr(reading, "MAX_RECORD_CHARACTERS", 30)
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 30)
     with pytest.raises(UserError, match="limit of 30 characters"):
         read(f"a.{form}", FORMS[form])
 
@@ -342,3 +344,58 @@ def test_an_encoding_given_for_one_legacy_file_leaves_the_folders_others_alone(t
     tally = Tally()
     assert read_documents(tmp_path, tally, encoding="cp1252") == ["café au lait"] * 3
     assert "valid UTF-8" in tally.notices["encoding"]
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('[{"text": "a\tb\nc"}, {"text": "NaN,]", "x": [NaN, -Infinity, 1e400]},\n]', ["a\tb\nc", "NaN,]"]),
+        (
+            '[{"text": "\\ud83d \\ud83d\\ude00 \\udc00", "id": 123456789012345678901234}]',
+            ["\ufffd 😀 \ufffd"],
+        ),
+        ('[{"text": "a"}]\n\ufeff[{"text": "b"}]\x1a', ["a", "b"]),
+    ],
+    ids=range(3),
+)
+def test_json_that_a_strict_parser_refuses_is_read(read, content, texts):
+    assert read("a.json", content) == texts
+
+
+@pytest.mark.parametrize(
+    ("end", "cause"),
+    [
+        (b'{"text": "b', "the file is cut short"),
+        (b'{"text": "\xe9"}]', "it is not utf-8"),
+        (b"[" * 200, "it is nested"),
+    ],
+    ids=range(3),
+)
+def test_json_is_read_up_to_its_first_fault_if_bad_rows_are_skipped(read, end, cause):
+    content = b'[\n{"text": "a"}, ' + end
+    with pytest.raises(UserError, match=f"line 2: {cause}"):
+        read("a.json", content)
+    assert read("a.json", content, skip_bad_rows=True) == ["a"]
+
+
+TOY_READER = """
+from gptlab.data.readers import Row, reader
+
+@reader("Toy", lambda stream: stream.head.startswith(b"TOY\\n"))
+def read_toy(stream, tally):
+    stream.file.readline()
+    for number, line in enumerate(stream.file, 2):
+        yield Row(f"line {number}", {"text": line.decode().strip()})
+"""
+
+
+def test_a_new_format_is_one_file_among_the_readers(read, tmp_path, monkeypatch):
+    (tmp_path / "toy.py").write_text(TOY_READER, encoding="utf-8")
+    monkeypatch.setattr(readers, "__path__", [*readers.__path__, str(tmp_path)])
+    formats._import_readers.cache_clear()
+    tally = Tally()
+    try:
+        assert read("a.gz", gzip.compress(b"TOY\none\ntwo\n"), tally=tally) == ["one", "two"]
+    finally:
+        del readers.READERS["Toy"]
+    assert tally.formats == {"Toy, field text": 1}

@@ -1,13 +1,13 @@
+import gzip
 import unicodedata
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gptlab.data import text
-from gptlab.data.readers import plain
-from gptlab.data.readers.reading import BAD_BYTES, Tally
-from gptlab.data.text import normalise, pieces
+from gptlab.data import documents
+from gptlab.data.documents import normalise, pieces
+from gptlab.data.readers import BAD_BYTES, Tally, formats
 from gptlab.data.tokenizer import train_bpe
 from gptlab.errors import UserError
 from tests.support import read_documents, sample_text
@@ -17,8 +17,8 @@ CLEAN = sample_text(60) + "한국어" * 40 + "é" * 90
 
 @pytest.fixture(autouse=True)
 def _many_borders(monkeypatch):
-    monkeypatch.setattr(text, "PIECE_CHARACTERS", 37)
-    monkeypatch.setattr(plain, "CHUNK_CHARACTERS", 23)
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", 37)
+    monkeypatch.setattr(formats, "CHUNK_CHARACTERS", 23)
 
 
 @pytest.fixture
@@ -108,3 +108,40 @@ def test_cutting_into_pieces_changes_no_token():
     encoded = tokenizer.encode_batch(list(pieces([whole])))
     assert len(encoded) > 100
     assert [i for piece in encoded for i in piece] == list(tokenizer.encode(whole))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+def test_a_late_first_accent_settles_the_encoding_and_the_run_says_which(tmp_path, monkeypatch, codec, pack):
+    monkeypatch.undo()
+    content, tally = "plain\n" * 200_000 + "Crème", Tally()
+    (tmp_path / "text").write_bytes(pack(content.encode(codec)))
+    assert read_documents(tmp_path / "text", tally, encoding="cp1252") == [content]
+    (notice,) = tally.warnings()
+    assert ("valid UTF-8" if codec == "utf-8" else "is read as cp1252") in notice
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_character_across_the_end_of_the_sample_does_not_hide_the_encoding(read, codec, shift):
+    content = "a" * shift + "😀" * 5000
+    assert read(content.encode(codec), "cp1252") == [content]
+
+
+@pytest.mark.parametrize(
+    ("content", "codec"),
+    [
+        ("é", "cp1252"),
+        ("中文", "gbk"),
+        ("こんにちは", "iso2022_jp"),
+        ("no mark", "utf-16-le"),
+        ("Всё", "cp1251"),
+    ],
+)
+def test_a_short_file_is_read_in_the_encoding_that_was_given(read, content, codec):
+    assert read(content.encode(codec), codec) == [content]
+
+
+def test_a_byte_order_mark_holds_when_damage_follows_it(read):
+    content = "ab".encode("utf-16") + b"\xd8\xd8" + "cd".encode("utf-16")[2:]
+    assert read(content, skip_bad_rows=True) == ["abcd"]

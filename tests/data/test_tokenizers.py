@@ -5,8 +5,7 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gptlab.data.pretrained import load_pretrained
-from gptlab.data.tokenizer import ByteTokenizer, CharTokenizer, load_tokenizer, train_bpe
+from gptlab.data.tokenizer import ByteTokenizer, CharTokenizer, load_pretrained, load_tokenizer, train_bpe
 from gptlab.errors import UserError
 from tests.support import sample_text
 

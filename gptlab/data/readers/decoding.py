@@ -2,108 +2,104 @@
 
 import codecs
 import io
-import re
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TextIO
+from itertools import chain, islice, pairwise
 
-from gptlab.data.readers import reading
-from gptlab.data.readers.reading import NotText, Tally
-from gptlab.data.readers.streams import Stream
+import charset_normalizer
+
+from gptlab.data import readers
+from gptlab.data.readers import NotText, Stream, Tally, as_file
 from gptlab.errors import UserError
 
 # Stands for bytes that cannot be decoded, so that each reader can name their line. No text holds it.
 UNDECODABLE = "\udcff"
 ENCODING_REMEDY = "Name the file's encoding, as in data.encoding=cp1252, or save it as UTF-8"
-HEAD_CHARACTERS = 2**18
+_BLOCK_BYTES, _HEAD_BLOCKS = 2**13, 32
 
 codecs.register_error("gptlab", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 
-_BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_NOT_TEXT = {
-    b"PK\x03\x04": "an office document or an e-book",
-    b"\xd0\xcf\x11\xe0": "an office document",
-    b"%PDF-": "a PDF",
-    b"\x89PNG": "an image",
-    b"\xff\xd8\xff": "an image",
-    b"7z\xbc\xaf": "a 7z archive",
-    b"Rar!\x1a": "a RAR archive",
-}
-_CONTROL_BYTES = re.compile(rb"[\x00-\x06\x10-\x19\x1c-\x1e]")  # those that neither logs nor encodings use
+
+def codec_named(encoding: str) -> str:
+    """Python's name for the value of `data.encoding`."""
+    try:
+        b"a".decode(encoding := "utf-8" if encoding == "auto" else encoding, "gptlab")
+    except (LookupError, UnicodeError) as error:
+        raise UserError(
+            f"data.encoding={encoding} is not a text encoding. Try utf-8, cp1252 or shift_jis."
+        ) from error
+    codec = codecs.lookup(encoding).name
+    return f"{codec}-le" if codec in ("utf-16", "utf-32") else codec.removesuffix("-sig")
 
 
-@dataclass(frozen=True)
+def _detect(sample: bytes) -> charset_normalizer.CharsetMatch | None:
+    """How these bytes read as Unicode, if they do, however odd the text looks."""
+    return charset_normalizer.from_bytes(
+        sample, steps=1, chunk_size=4096, threshold=math.inf, cp_isolation=["utf_8", "utf_16", "utf_32"]
+    ).best()
+
+
+def _unicode_codec(sample: bytes) -> str | None:
+    # The library decodes strictly. But a full sample may end inside a character, and a byte order mark holds
+    # even if damage follows it.
+    whole = range(len(sample), len(sample) - (4 if len(sample) == 2 * _BLOCK_BYTES else 1), -1)
+    for size in (*whole, 4, 3, 2):
+        if (match := _detect(sample[:size])) is not None and (match.bom or size in whole):
+            return codecs.lookup(match.encoding).name
+    return None
+
+
 class Decoded:
-    name: str
-    codec: str
-    head: str  # the first characters, which `file` has yet to give
-    file: TextIO
+    """A stream as text: in the Unicode encoding that it proves to be in, and else in `encoding`."""
+
+    def __init__(self, stream: Stream, encoding: str, tally: Tally) -> None:
+        self.name, self.codec = stream.name, codec_named(encoding)
+        blocks = self._blocks(stream, tally)
+        head = "".join(islice(blocks, _HEAD_BLOCKS))
+        start = head[:4096].encode(errors="surrogatepass")
+        if b"\0" in start and ((match := _detect(start)) is None or match.chaos > 1):
+            raise NotText(
+                f"{self.name} is binary, or UTF-16 with no byte order mark. "
+                "Give a text file, or data.encoding=utf-16-le."
+            )
+        # The first characters, which `file` has yet to give.
+        self.head = head.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")
+        content = as_file(block.encode(errors="surrogatepass") for block in chain([head], blocks))
+        self.file = io.TextIOWrapper(content, encoding="utf-8", errors="surrogatepass")
 
     @property
     def undecodable(self) -> str:
-        return f"it is not {self.codec.removesuffix('-sig')} text"
+        return f"it is not {self.codec} text"
 
     def lines(self, tally: Tally) -> Iterator[tuple[int, str]]:
         """Numbered from 1, with their ends, and none longer than a record may be."""
-        number, limit = 0, reading.MAX_RECORD_CHARACTERS
+        number, limit = 0, readers.MAX_RECORD_CHARACTERS
         while line := self.file.readline(limit + 1):
             number += 1
             if len(line) <= limit or line.endswith("\n"):
                 yield number, line.lstrip("\ufeff")  # files that were joined keep their marks
                 continue
-            tally.bad_row(self.name, f"line {number}", reading.too_long(), "Split it")
+            tally.bad_row(self.name, f"line {number}", readers.too_long(), "Split it")
             while line and not line.endswith("\n"):
                 line = self.file.readline(2**20)
 
-
-def check_encoding(encoding: str) -> None:
-    try:
-        if encoding != "auto":
-            b"a".decode(encoding, "gptlab")
-    except (LookupError, UnicodeError) as error:
-        raise UserError(
-            f"data.encoding={encoding} is not a text encoding. Try utf-8, cp1252 or shift_jis."
-        ) from error
-
-
-def decode(stream: Stream, encoding: str, tally: Tally) -> Decoded:
-    codec = _choose_codec(stream, encoding, tally)
-    head = codecs.getincrementaldecoder(codec)("gptlab").decode(stream.head[:HEAD_CHARACTERS])
-    file = io.TextIOWrapper(stream.file, encoding=codec, errors="gptlab")
-    return Decoded(stream.name, codec, head.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff"), file)
-
-
-def _choose_codec(stream: Stream, encoding: str, tally: Tally) -> str:
-    head = stream.head
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise NotText(f"{stream.name} is {kind}. Save its text as plain text or CSV, and give that file.")
-    for mark, codec in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return codec
-    given = "utf-8" if encoding == "auto" else codecs.lookup(encoding).name
-    if given.startswith(("utf-16", "utf-32")):
-        return given if given.endswith("e") else f"{given}-le"
-    start = head[:4096]
-    stray = 1 + len(start) // 100  # a few are no reason to refuse a text
-    if len(_CONTROL_BYTES.findall(start)) > stray or (b"\0" in start and not _is_utf8(start)):
-        raise NotText(
-            f"{stream.name} is binary, or UTF-16 with no byte order mark. "
-            "Give a text file, or data.encoding=utf-16-le."
-        )
-    # One legacy file among many must not make nonsense of the rest.
-    if given != "utf-8" and not stream.alone and not head.isascii() and _is_utf8(head):
-        notice = f"Files that are valid UTF-8, such as {stream.name}, are read as that and not as {encoding}."
-        tally.notices.setdefault("encoding", notice)
-        return "utf-8"
-    return given
+    def _blocks(self, stream: Stream, tally: Tally) -> Iterator[str]:
+        """ASCII tells nothing of the encoding, so the first other byte settles it, however late it comes."""
+        named, settled = self.codec, False
+        decoder = codecs.getincrementaldecoder(named)("gptlab")
+        blocks = chain(iter(lambda: stream.file.read(_BLOCK_BYTES), b""), [b""])
+        for number, (block, following) in enumerate(pairwise(blocks)):
+            if not (settled or block.isascii()):
+                self.codec, settled = _unicode_codec(block + following) or named, True
+                if self.codec != named:
+                    decoder = codecs.getincrementaldecoder(self.codec)("gptlab")
+                if self.codec == "utf-8" != named:
+                    notice = f"Files that are valid UTF-8, such as {self.name}, are read as that"
+                    tally.notices.setdefault("encoding", f"{notice} and not as {named}.")
+                elif number and self.codec != "utf-8":
+                    notice = f"{self.name} starts as plain ASCII, and is read as {self.codec}."
+                    tally.notices.setdefault("late encoding", notice)
+            yield decoder.decode(block, final=not following)
 
 
-def _is_utf8(head: bytes) -> bool:
-    return UNDECODABLE not in codecs.getincrementaldecoder("utf-8")("gptlab").decode(head)
+decode = Decoded  # shim

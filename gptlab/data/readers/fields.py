@@ -1,14 +1,13 @@
 """Find the field of a row that holds its text, and take the text from each row."""
 
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
-from gptlab.data.readers import reading
-from gptlab.data.readers.reading import NoTextField, Row, Tally
+from gptlab.data import readers
+from gptlab.data.readers import SURROGATE, NoTextField, Row, Tally, batched
 from gptlab.errors import did_you_mean
 
 # In order of preference.
@@ -16,9 +15,7 @@ USUAL_FIELDS = (
     *("text", "content", "body", "story", "document", "article", "raw_content", "contents", "markdown"),
     *("passage", "paragraph", "sentence", "texts", "documents", "stories"),
 )
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 100, 2**22
 _CLEAR_LEAD = 3  # how many times longer than any other a field must be to be taken for the text
-_SURROGATE = re.compile("[\ud800-\udfff]")
 MISSING = object()
 
 
@@ -36,12 +33,8 @@ class TextField:
         return any(isinstance(lookup(value, name), str) for name in self._wanted)
 
     def texts(self, name: str, kind: str, rows: Iterator[Row], tally: Tally) -> Iterator[str]:
-        sample, size = [], 0
-        for row in rows:
-            sample.append(row)
-            size += len(str(row.value))
-            if len(sample) == _SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
-                break
+        """The text of each row. `name` is the file's, and `kind` its format."""
+        sample = first_rows(rows, 100, 2**22)
         records = [row.value for row in sample if isinstance(row.value, dict)]
         bare = sum(isinstance(row.value, str | bytes) for row in sample) > len(records)
         fields = [] if bare or not sample else self._choose(name, records, tally)
@@ -53,15 +46,13 @@ class TextField:
                 tally.bad_row(name, place, str(error))
                 continue
             text = parts[0] if len(parts) == 1 else "\n\n".join(filter(str.strip, parts))
-            if not text.isascii() and _SURROGATE.search(text):
-                notice = f"Half characters, as in {name}, {place}, are replaced by U+FFFD."
-                tally.notices.setdefault("surrogates", notice)
-                text = _SURROGATE.sub("\ufffd", text)
+            if not text.isascii() and SURROGATE.search(text):
+                tally.half_character(name, place)
+                text = SURROGATE.sub("\ufffd", text)
             yield text
 
     def _choose(self, name: str, records: Sequence[dict[str, Any]], tally: Tally) -> list[str]:
-        present = list(dict.fromkeys(str(key) for record in records for key in record))
-        listed = f"Its fields are {', '.join(present[:20])}." if present else "Its rows have no fields."
+        present, listed = fields_of(records)
         if self._asked != "auto":
             for fields in ([self._asked], [part.strip() for part in self._asked.split(",")]):
                 if all(any(lookup(record, f) is not MISSING for record in records) for f in fields):
@@ -85,6 +76,17 @@ class TextField:
             f"It is not clear which field of {name} is the text. {listed} Name one, or several with commas "
             "between, in data.text_field; data.format=text reads the file as it stands."
         )
+
+
+def first_rows(rows: Iterator[Row], most: int, most_characters: int) -> list[Row]:
+    """Take a sample to tell the fields from, which stays small when the rows are huge."""
+    return next(batched(islice(rows, most), lambda row: len(str(row.value)), most_characters + 1), [])
+
+
+def fields_of(records: Sequence[dict[str, Any]]) -> tuple[list[str], str]:
+    """Their names, and a sentence that lists them."""
+    present = list(dict.fromkeys(str(key) for record in records for key in record))
+    return present, f"Its fields are {', '.join(present[:20])}." if present else "Its rows have no fields."
 
 
 def _lengths(record: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, int]]:
@@ -126,8 +128,8 @@ def _text(value: Any, field: str | None) -> str:
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
         value = "\n".join(value)
     if isinstance(value, str):
-        if len(value) > reading.MAX_RECORD_CHARACTERS:
-            raise ValueError(reading.too_long())
+        if len(value) > readers.MAX_RECORD_CHARACTERS:
+            raise ValueError(readers.too_long())
         return value.removeprefix("\ufeff")
     if value is None:
         return ""

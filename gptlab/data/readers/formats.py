@@ -1,44 +1,50 @@
-"""Tell a stream's format from its content, and read it. The suffix only settles doubts."""
+"""Tell a stream's format from its content, and read plain text, Parquet and WET."""
 
+import importlib
+import itertools
+import pkgutil
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from gptlab.config.schema import DataConfig
-from gptlab.data.readers import parquet, wet
-from gptlab.data.readers.decoding import Decoded, decode
+from gptlab.data import readers
+from gptlab.data.readers import BAD_BYTES, READERS, NotText, Row, Stream, Tally, numbered, reader
+from gptlab.data.readers.decoding import ENCODING_REMEDY, UNDECODABLE, Decoded
 from gptlab.data.readers.fields import TextField
 from gptlab.data.readers.json_rows import parses, read_json, read_json_lines
-from gptlab.data.readers.plain import read_plain
-from gptlab.data.readers.reading import Row, Tally
-from gptlab.data.readers.streams import Stream, suffix_of
+from gptlab.data.readers.streams import seekable, suffix_of
 from gptlab.data.readers.tables import find_layout, read_table
+from gptlab.data.tokenizer import END_OF_TEXT
+from gptlab.errors import UserError
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\[\s*"(?:[^"\\]|\\.)*"\s*,\s*"')
-
-
-def read_stream(stream: Stream, data: DataConfig, tally: Tally) -> Iterator[Iterable[str]]:
-    """Its documents, each in chunks that must be read before the next document is asked for."""
-    field = TextField(data.text_field)
-    opened = open_rows(stream, data, field, tally)
-    if isinstance(opened, Decoded):
-        tally.read_as("plain text")
-        yield from read_plain(opened, data.separator, tally)
-    else:
-        yield from ([document] for document in field.texts(stream.name, *opened, tally))
+_NOT_TEXT = {
+    "an office document or an e-book": (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"),
+    "a PDF": (b"%PDF-",),
+    "an image": (b"\x89PNG", b"\xff\xd8\xff"),
+    "a 7z or RAR archive": (b"7z\xbc\xaf", b"Rar!\x1a"),
+}
+CHUNK_CHARACTERS = 2**16
+_PARQUET_BATCH_BYTES = 2**22
+_PARQUET_TYPES = re.compile(r"string|binary$|^(u?int|float|double|bool)")
 
 
 def open_rows(
     stream: Stream, data: DataConfig, field: TextField, tally: Tally
 ) -> tuple[str, Iterator[Row]] | Decoded:
     """The format's name and its rows, or the text of a stream that has no rows."""
-    suffix = suffix_of(stream.name)
-    if stream.head.startswith(parquet.MAGIC) or (suffix == ".parquet" and stream.head[:4] == b"PAR1"):
-        return "Parquet", parquet.read_parquet(stream)
-    if stream.head.startswith(wet.MAGIC) and data.format == "auto":
-        return "WET", wet.read_wet(stream, tally)
-    text = decode(stream, data.encoding, tally)
+    _import_readers()
+    for name, (recognises, read) in READERS.items():
+        # `data.format` names a kind of text, which a Parquet file can never be.
+        if (data.format == "auto" or name == "Parquet") and recognises(stream):
+            return name, read(stream, tally)
+    for kind, magic in _NOT_TEXT.items():
+        if stream.head.startswith(magic):
+            raise NotText(f"{stream.name} is {kind}. Save its text as plain text or CSV, and give that file.")
+    text, suffix = Decoded(stream, data.encoding, tally), suffix_of(stream.name)
     chosen = _sniff(text.head, suffix, field) if data.format == "auto" else data.format
     if chosen == "jsonl":
         return "JSON Lines", read_json_lines(text, tally)
@@ -48,10 +54,18 @@ def open_rows(
         return "CSV", read_table(text, find_layout(text.head, field.is_wanted), tally)
     if suffix in _JSON_SUFFIXES and data.format == "auto" and text.head.strip():
         tally.notices.setdefault("misnamed", f"{stream.name} holds no JSON, and is read as plain text.")
+    tally.read_as("plain text")
     return text
 
 
+@cache
+def _import_readers() -> None:
+    for module in pkgutil.iter_modules(readers.__path__, f"{readers.__name__}."):
+        importlib.import_module(module.name)
+
+
 def _sniff(head: str, suffix: str, field: TextField) -> str:
+    """The content decides, and the suffix only settles doubts."""
     start = head.lstrip()
     lines = [line.strip().removesuffix(",") for line in start.split("\n", 50)[:50] if line.strip()]
     objects = [line.startswith("{") and parses(line) for line in lines]
@@ -74,3 +88,109 @@ def _sniff(head: str, suffix: str, field: TextField) -> str:
         if layout.named and len(lines) > layout.first_line - 1 and (several or lone):
             return "csv"
     return "text"
+
+
+def read_plain(text: Decoded, separator: str | None, tally: Tally) -> Iterator[Iterable[str]]:
+    """The file's documents, each in chunks."""
+    if separator:
+        parts = _split(_chunks(text, tally), separator.replace("\\n", "\n").replace("\\t", "\t"))
+        for _, group in itertools.groupby(parts, key=lambda pair: pair[0]):
+            yield (chunk for _, chunk in group)
+        return
+    if text.head.count(END_OF_TEXT + "\n") > 1:
+        tally.notices.setdefault(
+            "separator",
+            f"{text.name} holds {END_OF_TEXT}, which is read as text like any other. If it ends documents, "
+            f"give data.separator='{END_OF_TEXT}'.",
+        )
+    yield _chunks(text, tally)
+
+
+def _chunks(text: Decoded, tally: Tally) -> Iterator[str]:
+    line = 1
+    chunk = text.file.read(CHUNK_CHARACTERS).lstrip("\ufeff")
+    while chunk:
+        if (at := chunk.find(UNDECODABLE)) >= 0:
+            place = "line " + str(line + chunk.count("\n", 0, at))
+            tally.bad_row(
+                text.name, place, text.undecodable, ENCODING_REMEDY, BAD_BYTES, chunk.count(UNDECODABLE)
+            )
+            chunk = chunk.replace(UNDECODABLE, "")
+        yield chunk
+        line += chunk.count("\n")
+        chunk = text.file.read(CHUNK_CHARACTERS)
+
+
+def _split(chunks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
+    """Chunks, each with its document's number."""
+    number, held = 0, ""
+    for chunk in chunks:
+        *ended, held = (held + chunk).split(separator)
+        for part in ended:
+            yield number, part
+            number += 1
+        safe = max(0, len(held) - len(separator) + 1)  # the rest could be the start of a separator
+        yield number, held[:safe]
+        held = held[safe:]
+    yield number, held
+
+
+def _is_parquet(stream: Stream) -> bool:
+    return stream.head.startswith(b"PAR1" if suffix_of(stream.name) == ".parquet" else b"PAR1\x15")
+
+
+@reader("Parquet", _is_parquet)
+def read_parquet(stream: Stream, _tally: Tally) -> Iterator[Row]:
+    """Rows of the columns that can hold text or a number, a few at a time however large the row groups."""
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with seekable(stream) as file:
+            table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            schema, facts = table.schema_arrow, table.metadata
+            columns = [field.name for field in schema if _PARQUET_TYPES.search(str(field.type))]
+            size = sum(facts.row_group(index).total_byte_size for index in range(facts.num_row_groups))
+            rows = max(1, min(1024, _PARQUET_BATCH_BYTES * facts.num_rows // max(1, size)))
+            batches = table.iter_batches(rows, columns=columns or None, use_threads=False)
+            yield from numbered(value for batch in batches for value in batch.to_pylist())
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        cause = str(error).splitlines()[0].rstrip(". ")
+        raise UserError(
+            f"{stream.name} is not a whole Parquet file ({cause}). Copy or download it again."
+        ) from error
+
+
+@reader("WET", lambda stream: stream.head.startswith((b"WARC/1.", b"WARC/0.")))
+def read_wet(stream: Stream, tally: Tally) -> Iterator[Row]:
+    """Common Crawl's WET files have the text of one web page in each record."""
+    from warcio.archiveiterator import ArchiveIterator
+    from warcio.exceptions import ArchiveLoadFailed
+
+    number, records = 0, ArchiveIterator(stream.file, no_record_parse=True)
+    try:
+        for number, record in enumerate(records, 1):
+            place = f"record {number}"
+            if record.rec_type is None:
+                raise _damaged(stream, number, "it is not a WARC record")
+            if record.rec_type == "response":
+                raise NotText(f"{stream.name} holds pages as they were crawled. Give the crawl's WET files.")
+            if record.rec_type != "conversion":
+                continue
+            if (record.length or 0) > readers.MAX_RECORD_CHARACTERS:
+                tally.bad_row(stream.name, place, readers.too_long(), "Remove it")
+                continue
+            content = record.raw_stream.read(record.length or 0)
+            if record.length is None or len(content) < record.length:
+                tally.bad_row(stream.name, place, "it is cut short", "Download the file again")
+            elif records.reader.readline(2).strip(b"\r\n"):  # warcio would drop the rest with a warning
+                raise _damaged(stream, number, "it is not as long as it says, as after saving in an editor")
+            else:
+                yield Row(place, content)
+    except ArchiveLoadFailed as error:
+        raise _damaged(stream, number + 1, "it is not a WARC record") from error
+
+
+def _damaged(stream: Stream, number: int, cause: str) -> UserError:
+    """No later record can be found, so this one cannot be skipped."""
+    return UserError(f"{stream.name}, record {number}: {cause}. Download the file again.")

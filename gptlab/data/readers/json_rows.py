@@ -1,25 +1,44 @@
 """JSON Lines, and JSON files of any size: a list of rows, alone or inside an object."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from itertools import chain
 from typing import Any
 
-from gptlab.data.readers import reading
+import ijson
+
+from gptlab.data import readers
+from gptlab.data.readers import FENCE, MAX_NESTING, SURROGATE, Row, Tally, numbered
 from gptlab.data.readers.decoding import ENCODING_REMEDY, UNDECODABLE, Decoded
-from gptlab.data.readers.reading import FENCE, MAX_NESTING, Row, Tally
 from gptlab.errors import UserError
 
-# A list or an object that is longer than this is walked through, not loaded.
-WHOLE_CHARACTERS = 2**22
+# A list inside an object is streamed, not loaded, once it is longer than this.
+WHOLE_CHARACTERS = 2**23
 
 _DECODER = json.JSONDecoder(strict=False)  # a bare tab inside a string can mean only one thing
 _SPACE = re.compile(rf"[\s\ufeff\x00\x1a]*(?:{FENCE.pattern}\s*)?")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
-_TOO_LONG = object()
+_CUT_SHORT = "the file is cut short", "Correct it"
+
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+# A line, or part of a long one, that never ends inside a string.
+_PIECE = re.compile(rf'(?:{_STRING}|,\s*[\]}}]|[^"\n,]{{1,65536}}|,){{0,256}}+\n?', re.DOTALL)
+# What people and Python's `json` write, and a strict parser refuses.
+_LENIENT = re.compile(
+    rf"{_STRING}|NaN|Infinity|\d{{4301}}|,(?=\s*[\]}}])|{FENCE.pattern}|[^\S \n]|[\ufeff\0\x1a]", re.DOTALL
+)
+_LENIENT_STRING = re.compile(r"[\0-\x1f]|\\u[dD]")
+_NUMBERS = {"NaN": "0E+999999", "Infinity": "1E+999999"}
+
+IsRow = Callable[[dict[str, Any]], bool]
 
 
 def parses(text: str) -> bool:
+    """Whether the text is one JSON value."""
     try:
         _DECODER.decode(text)
     except (ValueError, RecursionError):
@@ -28,6 +47,7 @@ def parses(text: str) -> bool:
 
 
 def read_json_lines(text: Decoded, tally: Tally) -> Iterator[Row]:
+    """A row for each line. A broken line spoils no other."""
     for number, line in text.lines(tally):
         place = f"line {number}"
         if _SPACE.fullmatch(line):
@@ -46,22 +66,21 @@ def read_json_lines(text: Decoded, tally: Tally) -> Iterator[Row]:
             yield Row(place, value)
 
 
-def read_json(text: Decoded, is_row: Callable[[dict[str, Any]], bool], tally: Tally) -> Iterator[Row]:
+def read_json(text: Decoded, is_row: IsRow, tally: Tally) -> Iterator[Row]:
     """`is_row` tells an object that is one row from one that wraps the rows."""
-    scanner = _Scanner(text)
+    parser = _Parser(text, tally)
     try:
-        while first := scanner.peek():
-            if first == "[":
-                yield from scanner.elements()
-            elif isinstance((row := scanner.row(WHOLE_CHARACTERS)).value, dict):
-                yield from _unwrap(row, is_row)
-            elif row.value is _TOO_LONG and first == "{":
-                yield from _walk_object(scanner, is_row)
+        for event, value in parser.events:
+            if event == "start_array":
+                yield from parser.elements()
+            elif event == "start_map":
+                yield from _walk_object(parser, is_row)
             else:
-                yield scanner.row() if row.value is _TOO_LONG else row
+                yield Row(parser.place(), parser.build(event, value))
+            parser.record_start = parser.offset
     except _Broken as broken:
         # Past a syntax error there is no telling where the next row starts.
-        place, cause, remedy = broken.args
+        place, (cause, remedy) = parser.place(), broken.args
         if not tally.skip_bad_rows:
             raise UserError(f"{text.name}, {place}: {cause}. {remedy}.") from None
         tally.bad_row(text.name, place, cause)
@@ -69,7 +88,7 @@ def read_json(text: Decoded, is_row: Callable[[dict[str, Any]], bool], tally: Ta
         tally.notices.setdefault("broken JSON", notice)
 
 
-def _unwrap(row: Row, is_row: Callable[[dict[str, Any]], bool]) -> Iterator[Row]:
+def _unwrap(row: Row, is_row: IsRow) -> Iterator[Row]:
     members = row.value
     lists = {key: value for key, value in members.items() if isinstance(value, list) and value}
     tables = {key: value for key, value in lists.items() if isinstance(value[0], dict)}
@@ -88,126 +107,125 @@ def _unwrap(row: Row, is_row: Callable[[dict[str, Any]], bool]) -> Iterator[Row]
     else:
         yield row
         return
-    yield from _numbered(rows)
+    yield from numbered(rows)
 
 
-def _walk_object(scanner: "_Scanner", is_row: Callable[[dict[str, Any]], bool]) -> Iterator[Row]:
-    """A long object is either a wrapper round long lists of rows, or a row with a long text."""
+def _walk_object(parser: "_Parser", is_row: IsRow) -> Iterator[Row]:
+    """An object is either a row, however long, or a wrapper round lists of rows."""
     members: dict[str, Any] = {}
-    place, size, streamed = scanner.place(), 0, False
-    for _ in scanner.between("{", "}"):
-        key = scanner.row().value
-        scanner.expect(":")
-        start = scanner.offset
-        value = scanner.row(WHOLE_CHARACTERS).value
-        if value is _TOO_LONG and scanner.peek() == "[":
-            yield from _numbered(_rows_in(members, is_row))
-            members, streamed = {}, True
-            yield from scanner.elements()
+    place, streamed = parser.place(), False
+    for _, key in parser.until("end_map"):
+        event, value = next(parser.events)
+        if event != "start_array":
+            members[key] = parser.build(event, value, 2)
             continue
-        members[str(key)] = scanner.row().value if value is _TOO_LONG else value
-        if (size := size + scanner.offset - start) > reading.MAX_RECORD_CHARACTERS:
-            raise _Broken(place, reading.too_long(), "Save it as JSON Lines")
-    if streamed:
-        yield from _numbered(_rows_in(members, is_row))
-    else:
-        yield from _unwrap(Row(place, members), is_row)
+        start, rows, held = parser.offset, parser.elements(in_record=True), []
+        for row in rows:
+            held.append(row)
+            if parser.offset - start > WHOLE_CHARACTERS and not is_row({key: [held[0].value]}):
+                yield from chain(numbered(_rows_in(members, is_row)), held, parser.elements(len(held)))
+                members, streamed = {}, True
+                break
+        else:
+            members[key] = [row.value for row in held]
+    yield from numbered(_rows_in(members, is_row)) if streamed else _unwrap(Row(place, members), is_row)
 
 
-def _rows_in(members: dict[str, Any], is_row: Callable[[dict[str, Any]], bool]) -> list[Any]:
+def _rows_in(members: dict[str, Any], is_row: IsRow) -> list[Any]:
     tables = (value for value in members.values() if isinstance(value, list) and value)
     return [row for table in tables if isinstance(table[0], dict) and is_row(table[0]) for row in table]
 
 
-def _numbered(rows: list[Any]) -> Iterator[Row]:
-    return (Row(f"row {number}", value) for number, value in enumerate(rows, 1))
-
-
 class _Broken(Exception):
-    """Its arguments are the place, the cause and the remedy."""
+    """Its arguments are the cause and the remedy."""
 
 
-class _Scanner:
-    """Takes one JSON value after another from a file, holding little more than the value."""
+class _Parser:
+    """ijson's events. It is fed a line at a time, since it cannot say where in the file it is."""
 
-    def __init__(self, text: Decoded) -> None:
-        self._text = text
-        self._held, self._at, self._line = "", 0, 1
-        self.offset = 0  # characters taken so far
+    def __init__(self, text: Decoded, tally: Tally) -> None:
+        self._text, self._tally, self._line = text, tally, 1
+        self.offset = self.record_start = 0  # in characters
+        self.events = self._events()
 
     def place(self) -> str:
         return f"line {self._line}"
 
-    def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
-        while True:
-            self._advance(_SPACE.match(self._held, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._held) or not self._read_more():
-                return self._held[self._at : self._at + 1]
+    def until(self, end: str) -> Iterator[tuple[str, Any]]:
+        return iter(self.events.__next__, (end, None))
 
-    def expect(self, character: str) -> None:
-        if (found := self.peek()) != character:
-            cause = (
-                f"it is not valid JSON ({character!r} should come next)" if found else "the file is cut short"
-            )
-            raise _Broken(self.place(), cause, "Correct it")
-        self._advance(self._at + 1)
+    def elements(self, taken: int = 0, *, in_record: bool = False) -> Iterator[Row]:
+        """The rest of the open list. Unless it is part of a record, each element is one."""
+        for number, (event, value) in enumerate(self.until("end_array"), taken + 1):
+            self.record_start = self.record_start if in_record else self.offset
+            yield Row(f"{self.place()} (row {number})", self.build(event, value))
 
-    def between(self, opening: str, closing: str) -> Iterator[None]:
-        """Stops before each item of a list or an object."""
-        self.expect(opening)
-        while self.peek() != closing:
-            yield
-            if self.peek() != closing:
-                self.expect(",")
-        self.expect(closing)
+    def build(self, event: str, value: Any, depth: int = 1) -> Any:
+        """The whole value that starts with this event."""
+        if isinstance(value, Decimal):
+            return math.nan if str(value) == _NUMBERS["NaN"] else float(value)
+        if not event.startswith("start"):
+            return value
+        if depth > MAX_NESTING:
+            raise _Broken(_TOO_DEEP, "Correct it")
+        if event == "start_array":
+            return [self.build(kind, item, depth + 1) for kind, item in self.until("end_array")]
+        return {key: self.build(*next(self.events), depth + 1) for _, key in self.until("end_map")}
 
-    def elements(self) -> Iterator[Row]:
-        for number, _ in enumerate(self.between("[", "]"), 1):
-            place, value = self.row()
-            yield Row(f"{place} (row {number})", value)
-
-    def row(self, limit: int | None = None) -> Row:
-        """The next value. One that is longer than `limit` is left in place, and `_TOO_LONG` returned."""
-        self.peek()
-        place = self.place()
-        while True:
-            fault: Exception | None = None
+    def _events(self) -> Iterator[tuple[str, Any]]:
+        events = ijson.sendable_list()
+        parser = ijson.basic_parse_coro(events, multiple_values=True)
+        parser.send(b"0 ")  # or a file with no value in it would count as cut short
+        events.clear()
+        for piece in self._pieces():
             try:
-                value, end = _DECODER.raw_decode(self._held, self._at)
-            except (ValueError, RecursionError) as error:
-                fault, end = error, getattr(error, "pos", self._at)
-            # Near the end of what is held, a value or a fault may only be the result of the cut.
-            unfinished = end > len(self._held) - 16 or "Unterminated" in str(fault)
-            if unfinished and len(self._held) - self._at > (limit or reading.MAX_RECORD_CHARACTERS):
-                if limit:
-                    return Row(place, _TOO_LONG)
-                raise _Broken(place, reading.too_long(), "Split it")
-            if not (unfinished and self._read_more()):
-                break
-        if fault:
-            self._advance(end)
-            raise _Broken(self.place(), _cause(fault), "Correct it")
-        source = self._held[self._at : end]
-        if _too_deep(value, source):
-            raise _Broken(place, _TOO_DEEP, "Correct it")
-        if (at := source.find(UNDECODABLE)) >= 0:
-            self._advance(self._at + at)
-            raise _Broken(self.place(), self._text.undecodable, ENCODING_REMEDY)
-        self._advance(end)
-        return Row(place, value)
+                parser.send(_LENIENT.sub(self._strict, piece).encode(errors="surrogateescape"))
+            except (ijson.JSONError, ValueError, ArithmeticError) as error:
+                yield from events
+                if UNDECODABLE in piece:
+                    raise _Broken(self._text.undecodable, ENCODING_REMEDY) from None
+                raise _Broken(_cause(error), "Correct it") from None
+            yield from events
+            events.clear()
+            self._line += piece.count("\n")
+        try:
+            parser.close()
+        except ijson.JSONError:
+            raise _Broken(*_CUT_SHORT) from None
+        yield from events
 
-    def _advance(self, to: int) -> None:
-        self._line += self._held.count("\n", self._at, to)
-        self.offset += to - self._at
-        self._at = to
+    def _pieces(self) -> Iterator[str]:
+        held, at = "", 0
+        while True:
+            end = _PIECE.match(held, at).end()  # type: ignore[union-attr]
+            open_string = len(held) - at if end == at else 0
+            if self.offset - self.record_start + open_string > readers.MAX_RECORD_CHARACTERS:
+                raise _Broken(readers.too_long(), "Split it, or save it as JSON Lines")
+            # Doubling keeps the cost of starting a long string again in proportion to its length.
+            if (end == at or end > len(held) - 1024) and (more := self._text.file.read(2**16 + open_string)):
+                held, at = held[at:] + more, 0
+            elif end > at:
+                self.offset += end - at
+                yield held[at:end]
+                at = end
+            elif open_string:
+                raise _Broken(*_CUT_SHORT)
+            else:
+                return
 
-    def _read_more(self) -> bool:
-        # Doubling keeps the cost of starting a long value again in proportion to its length.
-        more = self._text.file.read(max(2**16, len(self._held) - self._at))
-        if more:
-            self._held, self._at = self._held[self._at :] + more, 0
-        return bool(more)
+    def _strict(self, found: re.Match[str]) -> str:
+        token = found[0]
+        if token.isdigit():  # more than Python converts, which ijson's C code does not check
+            raise ValueError(token)
+        if not token.startswith('"'):
+            return _NUMBERS.get(token, " ")
+        if _LENIENT_STRING.search(token) and UNDECODABLE not in token:
+            with suppress(ValueError):  # which ijson will then report
+                text, halves = SURROGATE.subn("\ufffd", _DECODER.decode(token))
+                if halves:
+                    self._tally.half_character(self._text.name, self.place())
+                return json.dumps(text, ensure_ascii=False)
+        return token
 
 
 def _cause(error: Exception) -> str:
@@ -215,20 +233,16 @@ def _cause(error: Exception) -> str:
         return _TOO_DEEP
     if isinstance(error, json.JSONDecodeError):
         return f"it is not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting').lower()})"
+    if isinstance(error, ijson.JSONError):
+        return f"it is not valid JSON ({str(error).splitlines()[0].rpartition('error: ')[2].rstrip('.')})"
     return "it holds a number with thousands of digits"
 
 
 def _too_deep(value: Any, source: str) -> bool:
-    if source.count("[") + source.count("{") <= MAX_NESTING:
+    if isinstance(value, str) or source.count("[") + source.count("{") <= MAX_NESTING:
         return False
     level = [value]
-    for _ in range(MAX_NESTING + 1):
-        level = [
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        ]
-        if not level:
-            return False
-        level = [child for container in level for child in container]
-    return True
+    for _ in range(MAX_NESTING):
+        containers = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for items in containers for child in items if isinstance(child, dict | list)]
+    return bool(level)

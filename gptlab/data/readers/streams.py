@@ -1,26 +1,116 @@
-"""Open a file, and unpack what it holds. Its first bytes say what it is, whatever its name."""
+"""From a path to streams of bytes: list its files, and unpack each by what its first bytes say it is."""
 
 import bz2
+import glob
 import gzip
-import io
 import lzma
+import os
 import re
 import shutil
 import tarfile
 import tempfile
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from itertools import chain
+from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
 
 from gptlab.data.cache import cache_folder
-from gptlab.data.readers.listing import is_hidden, sort_key
-from gptlab.data.readers.reading import HIDDEN, Tally
-from gptlab.errors import UserError
-from gptlab.files import zstd_module
+from gptlab.data.readers import HIDDEN, Stream, Tally, as_file
+from gptlab.errors import UserError, did_you_mean
+from gptlab.files import RUN_MARK, user_path, zstd_module
+from gptlab.places import cache_root
+
+_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
+
+
+class MissingData(UserError):
+    """Nothing is at the path."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: tuple[Path, ...]
+    hidden: tuple[Path, ...] = ()
+    alone: bool = False  # one file was named, so it must be readable as text
+
+
+def is_hidden(name: str) -> bool:
+    return (name.startswith((".", "~$")) and name not in (".", "..")) or name.lower() in _SYSTEM_NAMES
+
+
+def list_files(key: str, value: str) -> Listing:
+    """The files of a file, a folder or a glob, in an order that is the same on every machine."""
+    if not value:
+        raise UserError(f"{key} is empty. Give a file, a folder or a glob.")
+    path = user_path(value)
+    try:
+        # What exists is taken by its name, even if that has brackets or a star in it.
+        if path.is_file():
+            return Listing((path,), alone=True)
+        if path.exists() and not path.is_dir():
+            raise UserError(f"{key}={value} is a pipe or a device. Save the text to a file, and give that.")
+        found = [path] if path.is_dir() else _matches(path)
+        if not found and glob.has_magic(value):
+            raise MissingData(
+                f"{key}={value} matches no file. Check the pattern; ** reaches into subfolders."
+            )
+        if not found:
+            hint = did_you_mean(path.name, (sibling.name for sibling in path.parent.glob("*")))
+            raise MissingData(
+                f"{key}={value} does not exist (looked for {path.absolute()}).{hint} Check the path."
+            )
+        hidden: list[Path] = []
+        seen: set[Path] = set()
+        files = {file for match in found for file in _walk(match, hidden, seen)}
+    except OSError as error:
+        where = error.filename or value
+        raise UserError(f"Cannot read {where}: {error.strerror}. Check {key} and its rights.") from error
+    if not files:
+        raise UserError(
+            f"{key}={value} holds no files{' but hidden ones' if hidden else ''}. Check the path."
+        )
+    return Listing(tuple(sorted(files, key=sort_key)), tuple(hidden))
+
+
+def sort_key(path: PurePath) -> tuple[list[str], str]:
+    return [unicodedata.normalize("NFC", part) for part in path.parts], str(path)
+
+
+def _matches(pattern: Path) -> list[Path]:
+    # The folders that exist are no part of the pattern: "Books [old]/*.txt" means that folder.
+    root = next(folder for folder in pattern.parents if folder.is_dir())
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    return sorted(root / name for name in names)
+
+
+def _walk(path: Path, hidden: list[Path], seen: set[Path]) -> Iterator[Path]:
+    if not path.is_dir():
+        if path.is_file():
+            yield path
+        else:  # a pipe, or a link to nothing
+            hidden.append(path)
+        return
+    if (real := path.resolve()) in seen:  # links can form a loop
+        return
+    seen.add(real)
+    with os.scandir(path) as scan:
+        children = sorted(Path(entry.path) for entry in scan)
+    for child in children:
+        if is_hidden(child.name) or (child.is_dir() and _is_ours(child)):
+            hidden.append(child)
+        else:
+            yield from _walk(child, hidden, seen)
+
+
+def _is_ours(folder: Path) -> bool:
+    """Runs and the cache may lie among the texts, and must not become part of the next run's data."""
+    return (folder / RUN_MARK).exists() or folder.resolve() == cache_root().resolve()
+
 
 HEAD_BYTES = 2**20
 MAX_WRAPPINGS = 5
@@ -29,14 +119,6 @@ _WRAPPER_SUFFIXES = re.compile(r"(\.(gz|gzip|xz|bz2|zst|zstd))+$")
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 # Office documents, e-books, Java archives and checkpoints are zip files too, but not of text.
 _ZIPPED_DOCUMENT = re.compile(r"\[Content_Types\]\.xml|mimetype|META-INF/MANIFEST\.MF|[^/]+/data\.pkl")
-
-
-@dataclass(frozen=True)
-class Stream:
-    name: str  # for messages: a path, and the member if it is in an archive
-    head: bytes  # its first bytes, which `file` has yet to give
-    file: IO[bytes]
-    alone: bool
 
 
 def suffix_of(name: str) -> str:
@@ -74,13 +156,9 @@ def _unpack(stream: Stream, tally: Tally, depth: int) -> Iterator[Stream]:
     elif stream.head[257:265] in (b"ustar\x0000", b"ustar  \x00"):
         inner = _tar_members(stream, tally)
     else:
-        yield stream
-        return
+        inner = iter([stream])
     for member in inner:
-        if member is stream:
-            yield stream
-        else:
-            yield from _unpack(member, tally, depth + 1)
+        yield from [stream] if member is stream else _unpack(member, tally, depth + 1)
 
 
 def _decompressor(head: bytes) -> Callable[[IO[bytes]], Any] | None:
@@ -132,25 +210,14 @@ def _visible(archive: Stream, member: str, tally: Tally) -> str | None:
 
 
 def _peek(name: str, file: Any, *, alone: bool) -> Stream:
-    with _faults(name):
-        head = file.read(HEAD_BYTES)
-    return Stream(name, head, io.BufferedReader(_Rewound(name, head, file), 2**16), alone)
-
-
-class _Rewound(io.RawIOBase):
     """A stream that cannot seek, with the bytes that were looked at put back."""
 
-    def __init__(self, name: str, head: bytes, rest: IO[bytes]) -> None:
-        self._name, self._head, self._rest = name, io.BytesIO(head), rest
+    def read() -> bytes:
+        with _faults(name):
+            return file.read(HEAD_BYTES)
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        with _faults(self._name):
-            content = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
+    head = read()
+    return Stream(name, head, as_file(chain([head], iter(read, b""))), alone)
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from gptlab.data.readers import reading
+from gptlab.data import readers
+from gptlab.data.readers import FENCE, Row, Tally
 from gptlab.data.readers.decoding import ENCODING_REMEDY, UNDECODABLE, Decoded
-from gptlab.data.readers.reading import FENCE, Row, Tally
 
 _ONE_COLUMN = "\x1f"  # a separator that is never met, since a lone column's commas are often left unquoted
 _SEPARATORS = (",", "\t", ";", "|")
@@ -39,7 +39,7 @@ def find_layout(head: str, is_wanted: Callable[[str], bool]) -> Layout:
 
 
 def read_table(text: Decoded, layout: Layout, tally: Tally) -> Iterator[Row]:
-    csv.field_size_limit(reading.MAX_RECORD_CHARACTERS)
+    csv.field_size_limit(readers.MAX_RECORD_CHARACTERS)
     lines = _Lines((number, line) for number, line in text.lines(tally) if number >= layout.first_line)
     later_names = (layout.header or [])[1:]
     spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
@@ -53,7 +53,7 @@ def read_table(text: Decoded, layout: Layout, tally: Tally) -> Iterator[Row]:
         except StopIteration:
             return
         except csv.Error as error:
-            cause = reading.too_long() if "limit" in str(error) else "its quotation marks do not pair up"
+            cause = readers.too_long() if "limit" in str(error) else "its quotation marks do not pair up"
         if not cause and any(cell.strip() for cell in cells[width:]):
             cause = f"it has {len(cells)} cells where the table has {width} columns"
         number, line = lines.taken[0]
