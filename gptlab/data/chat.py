@@ -6,6 +6,7 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from gptlab.data.conversations import Message
 from gptlab.errors import UserError
@@ -112,6 +113,9 @@ class Chat:
         """
         parts, start, done, size, margin = [], 0, 0, WINDOW_CHARACTERS, MARGIN_CHARACTERS
 
+        # A Unigram model weighs each word as a whole, so only BPE can be cut inside one.
+        bpe = isinstance(self.tokenizer.backend_tokenizer.model, tokenizers.models.BPE)
+
         def tokens(first: int, end: int) -> np.ndarray:  # [tokens, 2]: the place in the text, and the id
             found = self.tokenizer(
                 text[first:end], add_special_tokens=False, verbose=False, return_offsets_mapping=True
@@ -124,8 +128,9 @@ class Chat:
         while (end := start + size) < len(text):
             window, cut = tokens(start, end), end - 2 * margin
             stretch = between(window, cut, cut + margin)
+            can_cut = len(stretch) and (bpe or len(text[cut : cut + margin].split()) > 1)
             # In a run such as "-----", only one start in every token's length is in step.
-            for at in range(cut - margin, cut - margin + margin // 8) if len(stretch) else ():
+            for at in range(cut - margin, cut - margin + margin // 8) if can_cut else ():
                 if np.array_equal(between(tokens(at, end), cut, cut + margin), stretch):
                     parts.append(between(window, done, cut)[:, 1].copy())
                     start, done, size = at, cut, WINDOW_CHARACTERS

@@ -37,7 +37,7 @@ TEMPLATES = {
     "chatml": CHATML,
     "rewrites": CHATML.replace("{{ m.c", "{{ '<think>' if loop.last and m.role == 'assistant' }}{{ m.c"),
     "numbers its turns": CHATML.replace("{{ m.c", "Round {{ loop.index }}: {{ m.c"),
-    "needs its system prompt": "{{ raise_exception('no') if messages[0].role == 'tool' }}" + CHATML,
+    "refuses to start in the middle": "{{ raise_exception('no') if messages[0].role == 'tool' }}" + CHATML,
 }
 
 
@@ -78,10 +78,20 @@ def test_a_long_text_gets_the_tokens_of_the_whole_from_small_windows(monkeypatch
         lengths.append(len(text))
         return stock(text, **options)
 
-    tokenizer.is_fast = True
+    tokenizer.is_fast, tokenizer.backend_tokenizer = True, model
     for name, text in TEXTS.items():
         assert Chat(tokenizer, "").encode_all([text])[0].tolist() == model.encode(text).ids, name
     assert max(lengths) == 2000
+
+
+def test_a_unigram_tokenizer_is_never_cut_inside_a_word(monkeypatch):
+    monkeypatch.setattr(chats, "WINDOW_CHARACTERS", 2000)
+    monkeypatch.setattr(chats, "MARGIN_CHARACTERS", 256)
+    model = tokenizers.Tokenizer(tokenizers.models.Unigram([("▁", -1), ("x", -1), ("x" * 7, -1)]))
+    model.pre_tokenizer = pre_tokenizers.Metaspace()
+    chat = Chat(transformers.PreTrainedTokenizerFast(tokenizer_object=model), "")
+    text = "x" * 9001 + " xxxxxxxxx" * 900
+    assert chat.encode_all([text])[0].tolist() == model.encode(text).ids
 
 
 @pytest.mark.parametrize("template", TEMPLATES)

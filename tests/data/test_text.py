@@ -56,6 +56,7 @@ def test_a_legacy_encoding_is_named_by_line_and_read_when_given(read):
     ("content", "encoding", "message"),
     [
         (bytes(range(256)), "auto", "binary"),
+        (bytes(range(256)), "latin-1", "binary"),
         (b"%PDF-1.7 text", "latin-1", "PDF"),
         ("no mark".encode("utf-16-le"), "auto", "utf-16-le"),
         (b"text", "klingon", "not a text encoding"),

@@ -32,19 +32,16 @@ def codec_named(encoding: str) -> str:
     return f"{codec}-le" if codec in ("utf-16", "utf-32") else codec.removesuffix("-sig")
 
 
-def _detect(sample: bytes) -> charset_normalizer.CharsetMatch | None:
-    """How these bytes read as Unicode, if they do, however odd the text looks."""
-    return charset_normalizer.from_bytes(
-        sample, steps=1, chunk_size=4096, threshold=math.inf, cp_isolation=["utf_8", "utf_16", "utf_32"]
-    ).best()
-
-
 def _unicode_codec(sample: bytes) -> str | None:
+    """The Unicode encoding that these bytes are in, if any, however odd the text looks."""
     # The library decodes strictly. But a full sample may end inside a character, and a byte order mark holds
     # even if damage follows it.
     whole = range(len(sample), len(sample) - (4 if len(sample) == 2 * _BLOCK_BYTES else 1), -1)
     for size in (*whole, 4, 3, 2):
-        if (match := _detect(sample[:size])) is not None and (match.bom or size in whole):
+        match = charset_normalizer.from_bytes(
+            sample[:size], steps=1, threshold=math.inf, cp_isolation=["utf_8", "utf_16", "utf_32"]
+        ).best()
+        if match is not None and (match.bom or size in whole):
             return codecs.lookup(match.encoding).name
     return None
 
@@ -56,8 +53,10 @@ class Decoded:
         self.name, self.codec = stream.name, codec_named(encoding)
         blocks = self._blocks(stream, tally)
         head = "".join(islice(blocks, _HEAD_BLOCKS))
-        start = head[:4096].encode(errors="surrogatepass")
-        if b"\0" in start and ((match := _detect(start)) is None or match.chaos > 1):
+        start = head[:4096]
+        # NUL marks a file as binary, as it does for git and grep. A stray one in sound Unicode does not.
+        sound = start.isascii() or (self.codec.startswith("utf") and UNDECODABLE not in start)
+        if start.count("\0") > sound * (1 + len(start) // 100):
             raise NotText(
                 f"{self.name} is binary, or UTF-16 with no byte order mark. "
                 "Give a text file, or data.encoding=utf-16-le."
