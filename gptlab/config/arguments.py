@@ -32,10 +32,13 @@ def read_arguments(words: Sequence[str], schema: type, groups: Sequence[str]) ->
     parsed = get_args_parser().parse_intermixed_args(words)
     fields = dict(keys(schema))
     multirun = parsed.multirun or "hydra.mode=MULTIRUN" in parsed.overrides
+    stock = "optim._target_" in map(key_name, parsed.overrides)
     overrides, out = [], None
     for word in parsed.overrides:
         key, equals, value = word.partition("=")
         name = key_name(key)
+        if name == "optim._target_":  # Hydra's plus would refuse to replace a file's
+            key = key.lstrip("+")
         if parsed.shell_completion or key.startswith("~"):
             overrides.append(word)
         elif not equals:
@@ -49,6 +52,10 @@ def read_arguments(words: Sequence[str], schema: type, groups: Sequence[str]) ->
             overrides.append(
                 f"{key}=" + ",".join(c if c == "null" and nullable else quote(c) for c in choices)
             )
+        elif name.startswith("optim.") and (key.startswith("+") or stock):
+            # A stock optimizer's arguments are kept in a section of their own, unless gptlab has the key.
+            own = name in fields or name.startswith("optim.arguments.")
+            overrides.append(f"++{name if own else name.replace('.', '.arguments.', 1)}={value}")
         elif "." in name and getattr(fields.get(name.partition(".")[0]), "type", None) is dict:
             overrides.append(f"++{name}={value}")  # the user names these keys, so none needs Hydra's plus
         elif name in fields or name in groups or re.match(r"hydra[./]", name) or key.startswith("+"):

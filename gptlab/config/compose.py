@@ -1,6 +1,9 @@
 """Compose `conf/` and overrides with Hydra, and check the result against a schema."""
 
 import dataclasses
+import functools
+import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +33,8 @@ from gptlab.errors import UserError, did_you_mean
 from gptlab.places import user_conf_dir
 
 C = TypeVar("C")
+
+_warn_once = functools.cache(logging.getLogger(__name__).warning)  # a command may compose several times
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds `conf/` inside the package; a checkout has it at the top level.
@@ -93,7 +98,14 @@ def as_training(request: Request[DiagnoseConfig]) -> Request[TrainConfig]:
 def user_search_path(overrides: Sequence[str]) -> list[str]:
     """The override that lets Hydra find the user's own files, such as tuned ones."""
     folder = user_conf_dir().absolute()
-    if not folder.is_dir() or any(key_name(override) == "hydra.searchpath" for override in overrides):
+    if "hydra.searchpath" in map(key_name, overrides):
+        return []
+    try:
+        os.scandir(folder).close()
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        _warn_once(f"Your config files in {folder} are not used: {error.strerror}. Correct its rights.")
         return []
     return [f"hydra.searchpath=[{quote(f'file://{folder}')}]"]
 

@@ -7,8 +7,9 @@ plain values and `parse` turns them into frozen dataclasses.
 import dataclasses
 import functools
 import math
+import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -17,6 +18,8 @@ from gptlab.units import parse_duration
 
 Auto = Literal["auto"]
 T = TypeVar("T")
+
+_LONGEST_DAYS = 3650
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Rule:
     below: float | None = None
     verbatim: bool = False  # a path or a text, taken from the shell with no parsing
     duration: bool = False
+    among: Collection[str] = ()  # the words that it takes, where a program may add to them
 
 
 def option(default: Any, doc: str, **rule: Any) -> Any:
@@ -57,6 +61,8 @@ def parse(schema: type[T], values: object, prefix: str = "") -> T:
         example = next(keys(schema, prefix))[0]
         raise UserError(f"{prefix[:-1]} is a section, not a value. Set one of its keys, such as {example}.")
     fields = {field.name: field for field in dataclasses.fields(schema)}  # type: ignore[arg-type]
+    if "_target_" in fields:
+        values = _with_arguments(values, fields, prefix)
     parsed = {}
     for name, value in values.items():
         if name not in fields:
@@ -67,6 +73,21 @@ def parse(schema: type[T], values: object, prefix: str = "") -> T:
         else:
             parsed[name] = _parse_value(prefix + name, fields[name], value)
     return schema(**parsed)
+
+
+def _with_arguments(values: Mapping[str, Any], known: Collection[str], prefix: str) -> dict[str, Any]:
+    """Beside a `_target_`, a key that the section does not know is an argument for that class."""
+    target, stored = values.get("_target_"), values.get("arguments", {})
+    if not isinstance(stored, Mapping):
+        raise UserError(f"{prefix}arguments is not a value. Give each argument as in +{prefix}eps=1e-6.")
+    arguments = {**stored, **{name: value for name, value in values.items() if name not in known}}
+    if arguments and target is None:
+        raise unknown_key(f"{prefix}{next(iter(arguments))}", [prefix + name for name in known])
+    if target is not None and not re.fullmatch(r"\w+(\.\w+)+", str(target)):
+        raise UserError(f"{prefix}_target_={target} names no class. Write it as module.Class.")
+    if twice := next((name for name in arguments if name in known), None):
+        raise UserError(f"{prefix}arguments.{twice} has a key of its own. Give {prefix}{twice}.")
+    return {name: value for name, value in values.items() if name in known} | {"arguments": arguments}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -99,7 +120,7 @@ def describe(field: dataclasses.Field[Any]) -> str:
     """The values a key takes, in words."""
     rule: Rule = field.metadata["rule"]
     if rule.duration:
-        return "a time such as 90s, 20m or 8h"
+        return f"a time such as 90s, 20m or 8h (at most {_LONGEST_DAYS}d)"
     limits = {"at least": rule.at_least, "above": rule.above, "at most": rule.at_most, "below": rule.below}
     bounds = " and ".join(f"{words} {limit:,}" for words, limit in limits.items() if limit is not None)
     bounds = f" ({bounds})" if bounds else ""
@@ -107,17 +128,17 @@ def describe(field: dataclasses.Field[Any]) -> str:
     names[dict] = "named entries"
     words: list[str] = []
     for kind in _alternatives(field.type):
-        if kind is bool:
-            words += ["true", "false"]
-        else:
-            words += get_args(kind) or [names[kind]]
+        words += _words(kind, rule) or [names[kind]]
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def choices(field: dataclasses.Field[Any]) -> list[str]:
     """The words among those values."""
-    kinds = _alternatives(field.type)
-    return [word for kind in kinds for word in (("true", "false") if kind is bool else get_args(kind))]
+    return [word for kind in _alternatives(field.type) for word in _words(kind, field.metadata["rule"])]
+
+
+def _words(kind: Any, rule: Rule) -> Collection[str]:
+    return ("true", "false") if kind is bool else get_args(kind) or rule.among
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:
@@ -133,7 +154,7 @@ def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
         return dict(value)
     if rule.duration:
         try:
-            if parse_duration(value) > 0:
+            if 0 < parse_duration(value) <= _LONGEST_DAYS * 86400:
                 return str(value)
         except ValueError:
             pass
@@ -141,16 +162,17 @@ def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
         if bool in kinds:
             return value
     elif isinstance(value, str):
-        if str in kinds or any(value in get_args(kind) for kind in kinds):
+        if (str in kinds and not rule.among) or any(value in (get_args(k) or rule.among) for k in kinds):
             return value
     elif isinstance(value, int | float) and _in_range(value, rule):
-        if abs(value) >= 2**63 and {int, float} & set(kinds):
-            raise UserError(f"{key}={show(value)} is too large. Give a number below 9e18.")
         if float in kinds:
             return float(value)
         if int in kinds and value == int(value):
             return int(value)
-    raise UserError(f"{key}={show(value)} is not valid. Give {describe(field)}.")
+    large = isinstance(value, int | float) and rule.at_most is not None and value > rule.at_most
+    raise UserError(
+        f"{key}={show(value)} is {'too large' if large else 'not valid'}. Give {describe(field)}."
+    )
 
 
 def _in_range(value: float, rule: Rule) -> bool:

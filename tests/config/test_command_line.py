@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -51,6 +52,10 @@ def test_a_path_arrives_as_the_shell_gave_it():
         ("gpu.batch_size=8,16", "add -m"),
         ("train.seed=(1", "Cannot read"),
         ("train.seed=${nowhere}", "nowhere"),
+        ("optim.name=lion", "muon, adamw or adamw8bit"),
+        ("+optim.nesterov=true", "Unknown key optim.nesterov"),
+        ("+optim._target_=SGD", "module.Class"),
+        ("train.max_time=9999999d", "at most 3650d"),
         ("book.txt", "key=value"),
     ],
 )
@@ -113,3 +118,17 @@ def test_a_mistake_is_reported_without_importing_torch():
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs/config.md").read_text(encoding="utf-8") == render(), "run `make docs`"
+
+
+def test_an_unreadable_config_folder_is_left_out_with_one_warning(tmp_path, monkeypatch, caplog):
+    folder, scandir = tmp_path / "locked", os.scandir
+
+    def guarded(path="."):  # root may read anywhere
+        if path == folder:
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setenv("GPTLAB_CONFIG", str(folder))
+    monkeypatch.setattr(os, "scandir", guarded)
+    assert compose(TRAIN).config == compose(TRAIN).config
+    assert caplog.text.count(f"{folder} are not used: Permission denied") == 1

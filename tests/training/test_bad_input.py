@@ -24,6 +24,7 @@ from tests.support import TINY
         (["data.val_path=empty.txt"], "data.val_path"),
         (["data.tokenizer=chars"], "Did you mean char?"),
         (["data.tokenizer=byte", "data.vocab_size=500"], "Drop data.vocab_size"),
+        (["data.vocab_size=1e12"], "is too large"),
         (["model.n_head=3"], "does not divide"),
         (["train.sample_prompt=¿"], "train.sample_prompt"),
         (["gpu.memory_gb=0.1"], "is available"),
