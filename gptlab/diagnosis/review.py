@@ -2,14 +2,14 @@
 
 from gptlab.data.tokens import DataFacts
 from gptlab.diagnosis.checks import Check
-from gptlab.model.base_shape import BaseShape
+from gptlab.planning.hyperparameters import TOKENS_PER_PARAMETER
 from gptlab.planning.settings import Plan
-from gptlab.planning.shapes import TOKENS_PER_PARAMETER, data_verdict
+from gptlab.planning.sizing import data_verdict
 from gptlab.planning.speed import step_time
 from gptlab.units import format_count, format_duration, format_number
 
 _LONGEST_SECONDS = 7 * 86400
-_FEWEST_PASS_TOKENS = 2048  # a GPU's matrix products are far below their peak on fewer
+_FEWEST_TOKENS = 2048  # a GPU's matrix products are far below their peak on fewer
 
 
 def check_data(data: DataFacts, parameters: int | None) -> list[Check]:
@@ -46,7 +46,7 @@ def check_config(plan: Plan, *, idle_gpu: bool) -> list[Check]:
     if (gpus := plan.hardware.gpus) and gpus < plan.layout.devices:
         finding = f"The plan is for {plan.layout.devices} GPUs, and this machine has {gpus}."
         checks.append(Check("devices", finding, f"Here, give parallel.devices={gpus}."))
-    if plan.hardware.kind != "cpu" and not isinstance(plan.model, BaseShape):
+    if plan.hardware.kind != "cpu" and not plan.model.varying_batches:
         checks += _underfed(plan)
     if plan.seconds > _LONGEST_SECONDS:
         remedy = "Give train.max_time, with model=auto to size the model for it."
@@ -57,8 +57,8 @@ def check_config(plan: Plan, *, idle_gpu: bool) -> list[Check]:
 def _underfed(plan: Plan) -> list[Check]:
     run = plan.execution
     time = step_time(plan.model, plan.hardware, run, plan.step_size, plan.optimizer.name, plan.layout)
-    pass_tokens = run.batch_size * plan.seq_len
-    if time.host_seconds <= 1.5 * time.device_seconds and pass_tokens >= _FEWEST_PASS_TOKENS:
+    tokens = run.batch_size * plan.seq_len
+    if time.host_seconds <= 1.5 * time.device_seconds and tokens >= _FEWEST_TOKENS:
         return []
     reasons = {decision.key: decision.reason for decision in plan.decisions}
     if plan.accumulation == 1:
@@ -67,5 +67,5 @@ def _underfed(plan: Plan) -> list[Check]:
         remedy = "Memory allows no more. A smaller model would use the card better."
     else:
         remedy = "Use gpu.batch_size=auto and gpu.accumulation=auto."
-    finding = f"Forward passes of {run.batch_size} × {plan.seq_len} tokens would leave much of the GPU idle."
+    finding = f"Micro-batches of {run.batch_size} × {plan.seq_len} tokens would leave much of the GPU idle."
     return [Check("idle device", finding, remedy)]

@@ -11,11 +11,12 @@ from gptlab.data.tokens import DataFacts
 from gptlab.hardware.absent import imagine
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan
-from gptlab.planning.shapes import PRESETS
-from gptlab.planning.sizing import ContextTooLong
+from gptlab.planning.recipes import PretrainRecipe
+from gptlab.planning.sizing import PRESETS, ContextTooLong
 
 TIERS = ("8gb", "12gb", "16gb", "24gb", "h100")
 MODELS = (*PRESETS, "gpt2")
+_KEYS = ("fits", "seq_len", "batch_size", "recompute", "offload", "memory_bytes", "tokens_per_second")
 
 
 def what_fits(config: TrainConfig, data: DataFacts, overrides: Sequence[str] = ()) -> list[dict[str, Any]]:
@@ -33,17 +34,8 @@ def what_fits(config: TrainConfig, data: DataFacts, overrides: Sequence[str] = (
             )
             cell: dict[str, Any] = {"model": model, "gpu": tier}
             try:
-                made = plan(asked, card.hardware, data).to_dict()
-                keys = (
-                    "fits",
-                    "seq_len",
-                    "batch_size",
-                    "recompute",
-                    "offload",
-                    "memory_bytes",
-                    "tokens_per_second",
-                )
-                cells.append(cell | {key: made[key] for key in keys})
+                made = plan(asked, card.hardware, data, PretrainRecipe()).to_dict()
+                cells.append(cell | {key: made[key] for key in _KEYS})
             except (DoesNotFit, ContextTooLong) as refusal:
                 cells.append(cell | {"fits": False, "refusal": str(refusal)})
     return cells

@@ -1,1 +1,1 @@
-"""Muon, AdamW and schedules."""
+"""Update rules, the optimizers that apply them, and learning rate schedules."""

@@ -10,11 +10,10 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from gptlab.optim.rules import ITERATIONS, STACK_ELEMENTS, Step
+
 # The published quintic iteration: five steps bring singular values to between about 0.7 and 1.2.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-ITERATIONS = 5
-# Bounds the temporary memory of a step, at a size where the products still fill a large GPU.
-STACK_ELEMENTS = 2**24
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -41,12 +40,9 @@ def muon_step(
     weights: Sequence[Tensor],
     gradients: Sequence[Tensor],
     momenta: Sequence[Tensor],
+    step: Step,
     *,
-    lr: Tensor,
     momentum: float,
-    weight_decay: float,
-    grad_scale: Tensor,
-    finite: Tensor,
     stacks: list[list[int]],
     direct: Callable[[Tensor, int], tuple[Tensor, float]],
     look_ahead: Callable[..., Tensor] = look_ahead,
@@ -55,6 +51,7 @@ def muon_step(
 
     `direct` takes a stack and the number of its first member. It returns it orthogonalised, and a gain.
     """
+    lr, weight_decay, grad_scale, finite = step
     lr, blend = lr * finite, (1 - momentum) * finite
     decay = 1 - lr * weight_decay
     for members in stacks:
@@ -64,10 +61,10 @@ def muon_step(
         ahead = look_ahead(gradient, average, grad_scale, blend, momentum)
         torch._foreach_copy_(own_momenta, average.unbind())
         direction, gain = direct(ahead, members[0])
-        step = torch.mul(direction, (lr * gain).view(1), out=gradient)
+        change = torch.mul(direction, (lr * gain).view(1), out=gradient)
         if weight_decay:
             torch._foreach_mul_(own_weights, decay)
-        torch._foreach_sub_(own_weights, step.unbind())
+        torch._foreach_sub_(own_weights, change.unbind())
 
 
 def aspect_gain(matrices: Tensor) -> float:

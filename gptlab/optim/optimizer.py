@@ -1,12 +1,11 @@
-"""One optimizer for the whole model: unscale, clip, then Muon and fused AdamW.
+"""One optimizer for the whole model: unscale, clip, then the update rule, such as Muon and fused AdamW.
 
 Every decision in a step is made by tensors on the device. The host never waits, and the step can be
 recorded as a CUDA graph.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,20 +13,11 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from gptlab.optim.muon import aspect_gain, look_ahead, muon_step, orthogonalise, stacks_by
+from gptlab.optim.rules import OptimizerSettings, Step, rule_for
 from gptlab.optim.states import MomentStore
+from gptlab.optim.stock import StockOptimizer
 
 ADAM_EPS = 1e-10  # gradients of a mean over many tokens come near the usual 1e-8
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings:
-    name: str
-    lr: float
-    embedding_lr: float
-    weight_decay: float
-    momentum: float
-    betas: tuple[float, float]
-    clip: float
 
 
 class GPTOptimizer(torch.optim.Optimizer):
@@ -45,20 +35,14 @@ class GPTOptimizer(torch.optim.Optimizer):
         *,
         offload: bool = False,
     ) -> None:
-        rule = "muon" if settings.name == "muon" else "adamw"
-        rest = [
-            parameter for parameter in parameters if parameter.requires_grad and parameter not in matrices
-        ]
-        groups = [
-            {"params": [*matrices], "rule": rule, "lr": settings.lr, "decay": settings.weight_decay},
-            {"params": rest, "rule": "adamw", "lr": settings.embedding_lr, "decay": 0.0},
-        ]
-        super().__init__(groups, {})
+        super().__init__(parameter_groups(parameters, matrices, settings), {})
+        rule = rule_for(settings.name)
+        self._rules = (rule, rule_for(rule.others or settings.name))  # one for each group
         self.settings = settings
         self.muon_dtype = muon_dtype
-        self._store = MomentStore(offload=offload, eight_bit=settings.name == "adamw8bit")
+        self._store = MomentStore(offload=offload, eight_bit=rule.eight_bit)
         self._heights = dict(matrices)
-        self._one = torch.ones((), device=[*matrices, *rest][0].device)
+        self._one = torch.ones((), device=next(p for g in self.param_groups for p in g["params"]).device)
         self._rate = self._one.clone()
         self.grad_norm = torch.zeros_like(self._one)  # of the last step, before clipping
         self.skipped_steps = torch.zeros_like(self._one)  # those with a non-finite gradient
@@ -66,12 +50,20 @@ class GPTOptimizer(torch.optim.Optimizer):
         self.update: Callable[[Tensor], Tensor] = self._update  # may be wrapped in a CUDA graph
         self.look_ahead: Callable[..., Tensor] = look_ahead  # these two may be compiled
         self.newton_schulz: Callable[..., Tensor] = orthogonalise
-        for group in self.param_groups:
+        for group, own in zip(self.param_groups, self._rules, strict=True):
             for parameter in group["params"]:
-                self.state[parameter] = self._new_state(self._local(parameter), group["rule"])
+                count = {"step": torch.zeros_like(self._one)} if own.counts_steps else {}
+                self.state[parameter] = count | self._store.new(self._local(parameter), own.moments)
+
+    @property
+    def inner(self) -> torch.optim.Optimizer:
+        """What Lightning steps, saves and loads."""
+        return self
 
     def set_rate(self, share_of_peak: float) -> None:
         self._rate.fill_(share_of_peak)
+        for group in self.param_groups:  # for monitors; a CUDA graph can only read the tensor
+            group["lr"] = share_of_peak * group["peak"]
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Gradients keep their buffers, since a CUDA graph adds to fixed addresses."""
@@ -92,36 +84,37 @@ class GPTOptimizer(torch.optim.Optimizer):
         finite = norm.isfinite()
         self.skipped_steps += ~finite
         self.skipped_in_a_row.add_(1).mul_(~finite)
-        # Unscaling and clipping are one division, which both rules make as they read the gradient.
+        # Unscaling and clipping are one division, which Muon and AdamW make as they read the gradient.
         excess = (norm / self.settings.clip).clamp(min=1) if self.settings.clip else self._one
         grad_scale = loss_scale * torch.where(finite, excess, 1)
-        for group in self.param_groups:
+        for group, rule in zip(self.param_groups, self._rules, strict=True):
             used = [parameter for parameter in group["params"] if parameter.grad is not None]
-            rule = self._muon if group["rule"] == "muon" else self._adamw
+            step = Step(self._rate * group["peak"], group["weight_decay"], grad_scale, finite)
             for bundle in self._store.bundles(used):
-                rule(bundle, self._rate * group["lr"], group["decay"], grad_scale, finite)
+                if rule.sync_free or self._settle_gradients(bundle, step):
+                    rule.update(self, bundle, step)
         return norm
 
-    def _muon(self, used: list[Any], lr: Tensor, decay: float, grad_scale: Tensor, finite: Tensor) -> None:
+    def _settle_gradients(self, used: list[Any], step: Step) -> bool:
+        """Unscale and clip them in place, and wait for the device to say whether they are finite."""
+        torch._foreach_div_([self._local(parameter.grad) for parameter in used], step.grad_scale)
+        return bool(step.finite)
+
+    def muon(self, used: list[Any], step: Step) -> None:
         def maps(tensors: list[Tensor]) -> list[Tensor]:
             return [
                 part for p, whole in zip(used, tensors, strict=True) for part in whole.split(self._heights[p])
             ]
 
         weights = maps(used)
-        with self._moments(used, "momentum") as momenta:
+        with self.moments(used, "momentum") as momenta:
             muon_step(
                 weights,
                 maps([parameter.grad for parameter in used]),
                 maps(momenta),
-                lr=lr,
+                step,
                 momentum=self.settings.momentum,
-                weight_decay=decay,
-                grad_scale=grad_scale,
-                finite=finite,
-                stacks=stacks_by(
-                    [weight.shape for weight in weights], [weight.numel() for weight in weights]
-                ),
+                stacks=stacks_by([w.shape for w in weights], [w.numel() for w in weights]),
                 direct=lambda stack, _: (self._orthogonalise(stack), aspect_gain(stack)),
                 look_ahead=self.look_ahead,
             )
@@ -129,18 +122,17 @@ class GPTOptimizer(torch.optim.Optimizer):
     def _orthogonalise(self, matrices: Tensor) -> Tensor:
         return self.newton_schulz(matrices, self.muon_dtype)
 
-    def _adamw(self, used: list[Any], lr: Tensor, decay: float, grad_scale: Tensor, finite: Tensor) -> None:
-        gradients = [self._local(parameter.grad) for parameter in used]
+    def adamw(self, used: list[Any], step: Step) -> None:
+        lr, decay, grad_scale, finite = step
         on_device: dict[str, Any] = {"lr": lr, "grad_scale": grad_scale, "found_inf": (~finite).float()}
         if self._one.device.type == "mps":  # its fused kernel takes neither a scale nor a flag
-            if not finite:
+            if not self._settle_gradients(used, step):
                 return
-            torch._foreach_div_(gradients, grad_scale)
             on_device = {"lr": lr.item()}
-        with self._moments(used, "exp_avg") as means, self._moments(used, "exp_avg_sq") as squares:
+        with self.moments(used, "exp_avg") as means, self.moments(used, "exp_avg_sq") as squares:
             adamw(
                 [self._local(parameter) for parameter in used],
-                gradients,
+                [self._local(parameter.grad) for parameter in used],
                 means,
                 squares,
                 [],
@@ -178,10 +170,32 @@ class GPTOptimizer(torch.optim.Optimizer):
         """Of the parameters and the moments in this process."""
         return sum(t.nbytes for p, state in self.state.items() for t in (self._local(p), *state.values()))
 
-    def _moments(self, parameters: list[Any], name: str) -> AbstractContextManager[list[Tensor]]:
+    def moments(self, parameters: list[Any], name: str) -> AbstractContextManager[list[Tensor]]:
         return self._store.opened(parameters, [self.state[parameter] for parameter in parameters], name)
 
-    def _new_state(self, parameter: Tensor, rule: str) -> dict[str, Tensor]:
-        if rule == "muon":
-            return self._store.new(parameter, ["momentum"])
-        return {"step": torch.zeros_like(self._one), **self._store.new(parameter, ["exp_avg", "exp_avg_sq"])}
+
+def parameter_groups(
+    parameters: Iterable[nn.Parameter], matrices: Collection[nn.Parameter], settings: OptimizerSettings
+) -> list[dict[str, Any]]:
+    """The blocks' matrices, then embeddings, gains and biases. Checkpoints number them in this order."""
+    rest = [parameter for parameter in parameters if parameter.requires_grad and parameter not in matrices]
+    groups = (
+        ("matrices", [*matrices], settings.lr, settings.weight_decay),
+        ("others", rest, settings.embedding_lr, 0.0),
+    )
+    return [{"name": n, "params": own, "lr": lr, "peak": lr, "weight_decay": wd} for n, own, lr, wd in groups]
+
+
+def build_optimizer(
+    parameters: Iterable[nn.Parameter],
+    matrices: Mapping[nn.Parameter, list[int]],
+    settings: OptimizerSettings,
+    muon_dtype: torch.dtype,
+    *,
+    offload: bool = False,
+    kind: type[GPTOptimizer] = GPTOptimizer,
+) -> GPTOptimizer | StockOptimizer:
+    """A step is `zero_grad()`, the backward passes, `set_rate(share_of_peak)` and `inner.step()`."""
+    if rule_for(settings.name).stock:
+        return StockOptimizer(parameter_groups(parameters, matrices, settings), settings)
+    return kind(parameters, matrices, settings, muon_dtype, offload=offload)

@@ -15,7 +15,7 @@ class Schedule:
     decay_fraction: float
 
     def rate(self, steps_done: int, share_done: float, start_rate: float = 0.0) -> float:
-        """The rate of the next step. `share_done` may come from steps or from the clock."""
+        """The learning rate of the next step. `share_done` may come from steps or from the clock."""
         warmup = min(1.0, start_rate + (1 - start_rate) * (steps_done + 1) / max(1, self.warmup_steps))
         share_done = min(1.0, share_done)
         if self.name == "linear":

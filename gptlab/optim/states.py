@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.extras import require
+from gptlab.optim.rules import BUNDLE_ELEMENTS, QUANTISATION_BLOCK, eight_bit_kernels
 
 State = dict[str, Tensor]
 
-# Moments that rest elsewhere are brought out for this many weights at a time.
-BUNDLE_ELEMENTS = 2**23
-QUANTISATION_BLOCK = 256
 LEAST_QUANTISED = 4096  # gains and biases are too small to be worth it
 
 
@@ -79,7 +76,3 @@ class MomentStore:
             moment, scales = eight_bit_kernels().quantize_blockwise(root, blocksize=QUANTISATION_BLOCK)
             state[f"{name}_scale"].copy_(scales.absmax, non_blocking=moment.is_cuda)
         state[name].copy_(moment.view_as(state[name]), non_blocking=moment.is_cuda)
-
-
-def eight_bit_kernels() -> Any:
-    return require("bitsandbytes.functional", "optim=adamw8bit", extra="8bit")

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from gptlab.optim.muon import aspect_gain, muon_step, stacks_by
-from gptlab.optim.optimizer import GPTOptimizer, OptimizerSettings
+from gptlab.optim.optimizer import GPTOptimizer
+from gptlab.optim.rules import OptimizerSettings, Step
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,9 @@ class ShardedOptimizer(SharingOptimizer):
         dist.all_reduce(total)
         return total.sqrt()
 
-    def _muon(self, used: list[Any], lr: Tensor, decay: float, grad_scale: Tensor, finite: Tensor) -> None:
+    def muon(self, used: list[Any], step: Step) -> None:
         if not isinstance(used[0], DTensor):
-            return super()._muon(used, lr, decay, grad_scale, finite)
+            return super().muon(used, step)
 
         def direct(shards: Tensor, first: int) -> tuple[Tensor, float]:
             like = used[first]
@@ -88,16 +89,13 @@ class ShardedOptimizer(SharingOptimizer):
             return torch.stack([_own_part(matrix, like) for matrix in torch.cat(maps, dim=1)]), 1.0
 
         kinds = [(p.shape, p.placements, tuple(self._heights[p])) for p in used]
-        with self._moments(used, "momentum") as momenta:
+        with self.moments(used, "momentum") as momenta:
             muon_step(
                 [self._local(parameter) for parameter in used],
                 [self._local(parameter.grad) for parameter in used],
                 momenta,
-                lr=lr,
+                step,
                 momentum=self.settings.momentum,
-                weight_decay=decay,
-                grad_scale=grad_scale,
-                finite=finite,
                 stacks=stacks_by(kinds, [parameter.numel() for parameter in used]),
                 direct=direct,
                 look_ahead=self.look_ahead,

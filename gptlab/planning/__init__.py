@@ -1,1 +1,1 @@
-"""Settle every `auto` before launch."""
+"""Settle every `auto` before launch. Start at `plan.py`. Nothing here imports torch."""

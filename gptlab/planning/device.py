@@ -7,8 +7,8 @@ from gptlab.config.schema import GpuConfig, Precision, TrainConfig
 from gptlab.errors import UserError
 from gptlab.hardware.cards import is_card
 from gptlab.hardware.facts import Hardware
-from gptlab.planning.notes import Notes
-from gptlab.planning.settings import AttentionKernel
+from gptlab.model.spec import AttentionKernel
+from gptlab.planning.settings import Notes, best_precision
 
 # What a gpu file says about its own card, and so says nothing about another device.
 _CARD_KEYS = ("precision", "batch_size", "compile", "cuda_graphs", "recompute", "offload", "memory_gb")
@@ -46,14 +46,8 @@ def settle_device(request: Request[TrainConfig], hardware: Hardware, notes: Note
 
 
 def settle_precision(gpu: GpuConfig, hardware: Hardware, notes: Notes, *, exact: bool) -> Precision:
-    best: Precision
-    if hardware.native_bf16:
-        best, reason = "bf16", "native here"
-    elif hardware.native_fp16:
-        best, reason = "fp16", "no native bf16 here; the loss is scaled"
-    else:
-        best, reason = "fp32", "no native 16-bit arithmetic here"
-    if gpu.precision == "fp8":  # which goes on top of the best; `settle_fp8` says whether it can
+    best, reason = best_precision(hardware)
+    if gpu.precision == "fp8":  # which goes on top of the best; the execution says whether it can
         return best
     native = {"bf16": hardware.native_bf16, "fp16": hardware.native_fp16}
     if hardware.kind != "mps" and not native.get(gpu.precision, True):

@@ -1,18 +1,19 @@
-"""Choose how a step is computed: the forward pass's size, recompute, compiling and CUDA graphs."""
+"""Choose how a step is computed: micro-batches, fp8, compiling and CUDA graphs, and then on which layout."""
 
 from dataclasses import replace
 from typing import Literal
 
-from gptlab.config.schema import CompileMode, GpuConfig
-from gptlab.model.base_shape import BaseShape
-from gptlab.model.fp8 import TILE
-from gptlab.planning import memory
+from gptlab.config.schema import CompileMode, GpuConfig, ParallelConfig
+from gptlab.errors import UserError
+from gptlab.model.spec import Execution
+from gptlab.planning.batching import settle_batching
 from gptlab.planning.device import attention_kernel
-from gptlab.planning.fitting import refusal, settle_savings
-from gptlab.planning.length import settle_length
-from gptlab.planning.notes import Notes
+from gptlab.planning.fitting import DoesNotFit, refusal, settle_savings
+from gptlab.planning.hyperparameters import settle_length
+from gptlab.planning.layout import Layout
+from gptlab.planning.memory import loss_chunk_tokens
 from gptlab.planning.problem import Problem
-from gptlab.planning.settings import Execution
+from gptlab.planning.settings import Notes
 from gptlab.planning.speed import COMPILE_SECONDS
 from gptlab.units import format_duration
 
@@ -20,12 +21,12 @@ _FP8_WIDTH = 1024
 
 
 def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
-    """The execution, and the step's size."""
+    """The execution, and the global batch size."""
     gpu, masked = problem.gpu, problem.request.config.data.mask_documents
     if masked and problem.data.documents == 1:
         notes.warn("data.mask_documents=true has no effect on a single text. data.separator splits one.")
         masked = False
-    tuning = isinstance(problem.shape, BaseShape)
+    own_layers, unsharded = problem.shape.own_layers, problem.layout.strategy in ("single", "ddp")
     run = Execution(
         precision=problem.precision,
         batch_size=1,
@@ -34,40 +35,34 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
         offload=gpu.offload is True,
         attention=attention_kernel(problem.hardware, problem.precision, masked=masked),
         masked=masked,
-        loss_chunk_tokens=memory.loss_chunk_tokens(problem.shape, problem.hardware, problem.capacity_bytes),
-        onednn=problem.hardware.faster_onednn and (tuning or problem.layout.strategy in ("single", "ddp")),
+        loss_chunk_tokens=loss_chunk_tokens(problem.shape, problem.hardware, problem.capacity_bytes),
+        onednn=problem.hardware.faster_onednn and (unsharded or not own_layers),
         fp8=_settle_fp8(problem, notes),
         deterministic=gpu.deterministic,
     )
     run = replace(run, compile=_settle_compile(problem, run, notes))
-    run = replace(run, cpu_forms=problem.hardware.kind == "cpu" and not (run.compile or tuning))
+    run = replace(run, cpu_forms=problem.hardware.kind == "cpu" and own_layers and not run.compile)
     if run.fp8 and (not run.compile or problem.shape.d_model < _FP8_WIDTH):
         notes.warn(f"fp8 repays its conversions only compiled and from width {_FP8_WIDTH:,} up. Try bf16.")
     # Graphs that were asked for get their room before the batch does.
     run = replace(run, cuda_graphs=_graphs_wanted(gpu, run) and problem.hardware.kind == "cuda")
     run = settle_savings(problem, run, notes)
-    batching = problem.batching(run, notes)
-    run = replace(run, batch_size=batching.batch_size, cuda_graphs=False)
+    run, step_size = settle_batching(problem, run, notes)
+    run = replace(run, cuda_graphs=False)
     if not problem.fits(run):
         raise refusal(problem, run)
-    return replace(
-        run, cuda_graphs=_settle_graphs(problem, run, batching.step_size, notes)
-    ), batching.step_size
+    return replace(run, cuda_graphs=_settle_graphs(problem, run, step_size, notes)), step_size
 
 
 def _settle_fp8(problem: Problem, notes: Notes) -> bool:
-    shape = problem.shape
     if problem.gpu.precision != "fp8":
         return False
+    obstacle = problem.shape.obstacle("fp8")
     if not problem.hardware.native_fp8:
         obstacle = f"{problem.hardware.name} has no fp8 arithmetic"
-    elif isinstance(shape, BaseShape):
-        obstacle = "the passes of a fine-tune vary in size"
     elif problem.layout.strategy == "deepspeed" or problem.layout.model_ranks > 1:
         obstacle = "it goes with ddp and fsdp only"
-    elif any(size % TILE for size in (shape.d_model, shape.head_dim, shape.d_mlp, shape.context)):
-        obstacle = f"the model's widths and context must be multiples of {TILE}"
-    else:
+    elif not obstacle:
         return True
     notes.warn(f"The run uses {problem.precision} in place of fp8: {obstacle}.")
     notes.decide("gpu.precision", problem.precision, "fp8 cannot be used")
@@ -84,20 +79,17 @@ def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMo
         return notes.decide("gpu.compile", False, "ZeRO stage 3 swaps the weights in each layer")
     mode: CompileMode = "default" if asked is True or asked == "auto" else asked
     if asked == "auto":
-        batching = problem.batching(run, Notes())
-        run = replace(run, batch_size=batching.batch_size)
-        run = replace(run, cuda_graphs=_settle_graphs(problem, run, batching.step_size, Notes()))
-        eager = problem.step_time(run, batching.step_size).seconds
-        compiled = problem.step_time(replace(run, compile=mode), batching.step_size).seconds
-        length = settle_length(
-            problem.request.config, problem.shape, problem.data, batching.step_size, Notes()
-        )
+        run, step_size = settle_batching(problem, run, Notes())
+        run = replace(run, cuda_graphs=_settle_graphs(problem, run, step_size, Notes()))
+        eager = problem.step_time(run, step_size).seconds
+        compiled = problem.step_time(replace(run, compile=mode), step_size).seconds
+        length = settle_length(problem.request.config, problem.shape, problem.data, step_size, Notes())
         seconds = min((length.max_steps or float("inf")) * eager, length.max_seconds or float("inf"))
         saving, cost = seconds * (1 - compiled / eager), COMPILE_SECONDS[hardware.kind]
-        if isinstance(problem.shape, BaseShape):
-            if hardware.kind != "cuda":
-                return notes.decide("gpu.compile", False, "the uncompiled path has faster attention here")
-            cost *= 3  # its passes vary in size, so it is compiled again for any size
+        if hardware.kind != "cuda" and not problem.shape.own_layers:
+            return notes.decide("gpu.compile", False, "the uncompiled path has faster attention here")
+        if problem.shape.varying_batches:
+            cost *= 3  # it is compiled again, for any size
         if saving < 1.5 * cost:
             return notes.decide("gpu.compile", False, f"too short a run to repay about {cost}s of compiling")
         notes.decide(
@@ -125,11 +117,13 @@ def _settle_graphs(problem: Problem, run: Execution, step_size: int, notes: Note
         obstacle = "they need an NVIDIA GPU"
     elif problem.layout.strategy != "single":
         obstacle = "a graph cannot hold the exchanges between devices"
-    elif isinstance(problem.shape, BaseShape):
-        obstacle = "the passes of a fine-tune vary in size"
+    elif unsupported := problem.shape.obstacle("cuda_graphs"):
+        obstacle = unsupported
+    elif not problem.rule.sync_free:
+        obstacle = "this optimizer's step waits for the device"
     elif run.recompute and problem.shape.dropout:
-        obstacle = "a graph cannot replay dropout for recompute"
-    elif run.offload or problem.optimizer == "adamw8bit":
+        obstacle = "a graph cannot replay dropout for gradient checkpointing"
+    elif run.offload or problem.rule.eight_bit:
         obstacle = "the optimizer's state is offloaded or quantised"
     elif not problem.fits(with_graphs):
         obstacle = "their memory does not fit"
@@ -143,3 +137,76 @@ def _settle_graphs(problem: Problem, run: Execution, step_size: int, notes: Note
     if wanted:
         notes.warn(f"The run uses no CUDA graphs: {obstacle}.")
     return notes.decide("gpu.cuda_graphs", False, obstacle)
+
+
+def settle_layout(problem: Problem, layouts: list[Layout], notes: Notes) -> Layout:
+    config = problem.request.config
+    allowed = [layout for layout in layouts if not _obstacle(problem, layout)]
+    if not allowed:
+        raise UserError(_obstacle(problem, layouts[0]) or "")
+    fitting = (own for own in allowed[:-1] if _fits_unaided(replace(problem, layout=own)))
+    layout = next(fitting, allowed[-1])
+    _explain(config.parallel, problem, layout, layout == layouts[0], notes)
+    if layout.saves_shards and config.checkpoint.compress:
+        notes.warn("checkpoint.compress has no effect on sharded checkpoints.")
+    return layout
+
+
+def _explain(asked: ParallelConfig, problem: Problem, layout: Layout, first: bool, notes: Notes) -> None:
+    gpus = problem.hardware.gpus or 0
+    if layout.strategy == "single":
+        if asked.name != "auto":
+            notes.warn(f"There is one device, so parallel={asked.name} has no effect.")
+        elif gpus > 1 and asked.devices == "auto":
+            notes.warn(f"The run uses one of {gpus} GPUs. parallel.devices={gpus} would use them all.")
+        return
+    notes.settle("parallel.devices", asked.devices, layout.devices, "the GPUs here" if gpus else "the fewest")
+    reason = "the model fits one device" if first else "the model does not fit one device"
+    if layout.model_ranks == 1:
+        notes.settle("parallel.name", asked.name, layout.strategy, reason)
+    if layout.zero_stage:
+        notes.settle("parallel.zero_stage", asked.zero_stage, layout.zero_stage, reason)
+
+
+def _fits_unaided(problem: Problem) -> bool:
+    """Without gradient checkpointing or offload that was not asked for, since sharding costs less."""
+    gpu = problem.gpu
+    unaided = replace(gpu, recompute=gpu.recompute is True, offload=gpu.offload is True)
+    try:
+        settle_execution(replace(problem, gpu=unaided), Notes())
+    except DoesNotFit:
+        return False
+    return True
+
+
+def _obstacle(problem: Problem, layout: Layout) -> str | None:
+    if layout.strategy == "single":
+        return None
+    shape, config, rule = problem.shape, problem.request.config, problem.rule
+    key = f"parallel={layout.strategy}"
+    if layout.model_ranks > 1:
+        key = f"parallel.{'tensor' if layout.tensor > 1 else 'pipeline'}={layout.model_ranks}"
+    if problem.hardware.kind == "mps":
+        return f"{key} needs NVIDIA GPUs or a CPU. Drop it, or add gpu=cpu."
+    if layout.strategy == "ddp" and layout.pipeline == 1:
+        return None
+    if unsupported := (layout.model_ranks > 1 and shape.obstacle("model_parallel")) or shape.obstacle(
+        "sharding"
+    ):
+        return f"{key} {unsupported}."
+    if rule.stock:
+        return f"{key} divides the optimizer's state, which optim._target_ holds whole. Use parallel=ddp."
+    if problem.precision == "fp16":
+        return f"{key} cannot scale an fp16 loss. Use gpu.precision=fp32, or parallel=ddp."
+    if layout.strategy == "deepspeed" and not rule.deepspeed:
+        return f"{key} cuts across matrices, which only optim=adamw allows. Use that, or parallel=fsdp."
+    if layout.uses_dtensors and not rule.shardable:
+        return f"{key} does not support optim={problem.optimizer}. Use optim=adamw, or parallel=ddp."
+    if layout.uses_dtensors and config.gpu.offload is True:
+        return f"{key} does not support gpu.offload=true. Drop it, or use parallel=deepspeed."
+    if layout.pipeline > shape.n_layer:
+        return f"{key} is more stages than the model's {shape.n_layer} layers. Give fewer."
+    widths = {"n_head": shape.n_head, "n_kv_head": shape.n_kv_head, "d_mlp": shape.d_mlp}
+    if odd := [f"model.{name}={width}" for name, width in widths.items() if width % layout.tensor]:
+        return f"{key} does not divide {' or '.join(odd)}. Change one of them, or use parallel=fsdp."
+    return None

@@ -1,15 +1,15 @@
-"""Make a run fit: a smaller forward pass first, then recompute, then offload. Or say what would."""
+"""Make a run fit: a smaller micro-batch, then gradient checkpointing, then offload. Or say what would."""
 
 from dataclasses import replace
+from typing import Any
 
-from gptlab.config.schema import Method
 from gptlab.errors import UserError
-from gptlab.model.base_shape import BaseShape
-from gptlab.planning import memory
-from gptlab.planning.notes import Notes
+from gptlab.model.spec import Execution
+from gptlab.planning.batching import largest, settle_batching
+from gptlab.planning.memory import HEADROOM
 from gptlab.planning.problem import Problem
-from gptlab.planning.settings import Execution, Memory
-from gptlab.planning.shapes import PRESETS, preset_shape
+from gptlab.planning.settings import Memory, Notes
+from gptlab.planning.sizing import PRESETS, preset_shape
 from gptlab.units import format_bytes, format_count
 
 
@@ -24,7 +24,7 @@ class DoesNotFit(UserError):
 
 
 def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
-    """Settle recompute and offload. The result may still not fit."""
+    """Settle gradient checkpointing and offload. The result may still not fit."""
     gpu, cuda = problem.gpu, problem.hardware.kind == "cuda"
 
     def needed(key: str, wanted: bool) -> bool:
@@ -34,6 +34,10 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
         run = replace(run, recompute=needed("gpu.recompute", not _fits_somehow(problem, run)))
     if gpu.offload == "auto" and not cuda:
         notes.decide("gpu.offload", False, "this device shares the host's memory")
+    elif problem.rule.stock:
+        if run.offload:
+            raise UserError("gpu.offload=true cannot move the state of optim._target_. Drop one of them.")
+        notes.settle("gpu.offload", gpu.offload, False, "a stock optimizer holds its own state")
     elif gpu.offload == "auto" and problem.layout.uses_dtensors:
         notes.decide("gpu.offload", False, "the optimizer's state is sharded")
     elif gpu.offload == "auto" and needed("gpu.offload", not _fits_somehow(problem, run)):
@@ -49,16 +53,16 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
 
 
 def _fits_somehow(problem: Problem, run: Execution) -> bool:
-    return problem.fits(replace(run, batch_size=problem.batching(run, Notes()).batch_size))
+    return problem.fits(settle_batching(problem, run, Notes())[0])
 
 
 def refusal(problem: Problem, run: Execution) -> DoesNotFit:
     shape, hardware = problem.shape, problem.hardware
     what = f"A model of {format_count(shape.parameters)} parameters"
     if problem.host_fits(run):
-        needed_bytes = problem.memory(run).total / (1 - memory.HEADROOM)
+        needed_bytes = problem.memory(run).total / (1 - HEADROOM)
         cause = (
-            f"{what} with {run.batch_size} × {shape.context} tokens in a forward pass needs about "
+            f"{what} with {run.batch_size} × {shape.context} tokens in a micro-batch needs about "
             f"{format_bytes(needed_bytes)}, and {format_bytes(problem.capacity_bytes)} is available on "
             f"{hardware.name}."
         )
@@ -72,45 +76,39 @@ def refusal(problem: Problem, run: Execution) -> DoesNotFit:
 def _remedies(problem: Problem, run: Execution) -> list[str]:
     """Each of them has been checked to fit."""
     gpu, shape, cuda = problem.gpu, problem.shape, problem.hardware.kind == "cuda"
+    layout, rule = problem.layout, problem.rule
     plain = replace(run, recompute=gpu.recompute is True, offload=gpu.offload is True)
     for allowed in (plain, run):
-        smaller = range(min(run.batch_size, 4096), 0, -1)
-        if size := next((size for size in smaller if problem.fits(replace(allowed, batch_size=size))), None):
+        if size := _largest_fitting(problem, allowed):
             fixed = gpu.accumulation != "auto" and problem.request.config.train.batch_size != "auto"
             return ["gpu.accumulation=auto" if fixed else f"gpu.batch_size={size}"]
     least, also = replace(run, batch_size=1), " with gpu.batch_size=auto" * (run.batch_size > 1)
     if problem.fits(replace(least, recompute=True)):
         return [f"gpu.recompute=true{also}"]
-    sharded = problem.layout.uses_dtensors or problem.layout.strategy == "deepspeed"
-    if (
-        cuda
-        and not problem.layout.uses_dtensors
-        and problem.fits(replace(least, recompute=True, offload=True))
-    ):
+    can_offload = cuda and not (layout.uses_dtensors or rule.stock)
+    if can_offload and problem.fits(replace(least, recompute=True, offload=True)):
         return [f"gpu.offload=true{' and gpu.recompute=true' * (not run.recompute)}{also}"]
 
-    remedies = []
-    layout = problem.layout
-    as_fsdp = replace(problem, layout=replace(layout, strategy="fsdp"))
-    if layout.strategy == "ddp" and layout.pipeline == 1 and as_fsdp.fits(least):
-        remedies.append(f"parallel=fsdp{also}")
-    if not sharded and replace(problem, optimizer="adamw8bit").fits(least):
-        remedies.append(f"optim=adamw8bit{also}")
-    if shape.context > 256 and replace(problem, shape=replace(shape, context=shape.context // 4)).fits(least):
-        remedies.append(f"train.seq_len={shape.context // 4}{also}")
-    if isinstance(shape, BaseShape):
-        # With adapters of about the usual size.
-        methods: tuple[Method, ...] = ("lora", "qlora")
-        adapted = (
-            replace(shape, method=m, trainable_parameters=shape.linear_parameters // 50)
-            for m in methods
-            if m != shape.method
-        )
-        if method := next((own.method for own in adapted if replace(problem, shape=own).fits(least)), None):
-            remedies.insert(0, f"finetune.method={method}{also}")
-        return remedies or ["a smaller base"]
-    for name in reversed(PRESETS):
-        preset = replace(preset_shape(name, shape.vocab_size), context=shape.context, dropout=shape.dropout)
-        if preset.parameters < shape.parameters and replace(problem, shape=preset).fits(least):
-            return [*remedies, f"model={name}{also}"]
-    return remedies or ["a higher gpu.memory_gb" if gpu.memory_gb else "closing other programs"]
+    def helps(**changes: Any) -> bool:
+        return replace(problem, **changes).fits(least)
+
+    remedies, sharded = [], layout.uses_dtensors or layout.strategy == "deepspeed"
+    can_shard = layout.strategy == "ddp" and layout.pipeline == 1 and rule.shardable
+    if can_shard and not shape.obstacle("sharding") and helps(layout=replace(layout, strategy="fsdp")):
+        remedies.append("parallel=fsdp")
+    if not (sharded or rule.stock) and helps(optimizer="adamw8bit"):
+        remedies.append("optim=adamw8bit")
+    if shape.context > 256 and helps(shape=replace(shape, context=shape.context // 4)):
+        remedies.append(f"train.seq_len={shape.context // 4}")
+    for key, variant in shape.leaner(
+        {name: preset_shape(name, shape.vocab_size) for name in PRESETS}
+    ).items():
+        if helps(shape=variant):  # one that keeps the whole model comes first, and a smaller model last
+            remedies.insert(0 if variant.parameters == shape.parameters else len(remedies), key)
+            break
+    more_memory = "a higher gpu.memory_gb" if gpu.memory_gb else "closing other programs"
+    return [remedy + also for remedy in remedies] or [shape.last_resort or more_memory]
+
+
+def _largest_fitting(problem: Problem, run: Execution) -> int | None:
+    return largest(run.batch_size, lambda size: problem.fits(replace(run, batch_size=size)))

@@ -1,10 +1,11 @@
-"""How a run is spread over devices. Nothing here imports torch."""
+"""How a run is spread over devices."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from gptlab.config.schema import ParallelConfig, StrategyName
 from gptlab.errors import UserError
+from gptlab.files import Serializer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,7 @@ class Layout:
 
 
 ONE_DEVICE = Layout()
+LAYOUT = Serializer(Layout, "strategy devices nodes tensor pipeline zero_stage")
 
 
 def wants_several(config: ParallelConfig) -> bool:

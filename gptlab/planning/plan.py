@@ -1,81 +1,111 @@
-"""`plan()`: a pure function from the config, the hardware and the data to every setting of a run."""
+"""`plan()`: a pure function from the config, the hardware, the data and the task to a run's settings."""
 
 from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 from gptlab.config.compose import Request
+from gptlab.config.options import flatten
 from gptlab.config.schema import TrainConfig
-from gptlab.data.tokens import DataFacts
+from gptlab.data.tokens import DataFacts, token_dtype
+from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
-from gptlab.model.base_shape import BaseShape
-from gptlab.model.shape import GPTShape
-from gptlab.planning import memory, tuning_recipe
+from gptlab.model.spec import BaseShape, Execution, ModelSpec
 from gptlab.planning.device import settle_device, settle_precision
-from gptlab.planning.execution import settle_execution
-from gptlab.planning.layout import ONE_DEVICE, Layout, candidates, count_devices
-from gptlab.planning.length import check_repeats, default_step_size, has_length, settle_length
-from gptlab.planning.notes import Notes
-from gptlab.planning.problem import Problem
-from gptlab.planning.recipe import settle_optimizer, settle_schedule
-from gptlab.planning.settings import Execution, Plan
-from gptlab.planning.sizing import settle_shape
-from gptlab.planning.speed import COMPILE_SECONDS
-from gptlab.planning.spreading import settle_layout
-from gptlab.planning.trial import shrink_to_trial
-from gptlab.planning.upkeep import (
-    estimate_closing,
-    saves_in_background,
-    settle_loader,
-    settle_monitoring,
-    train_bytes,
+from gptlab.planning.execution import settle_execution, settle_layout
+from gptlab.planning.hyperparameters import (
+    check_repeats,
+    has_length,
+    settle_length,
+    settle_optimizer,
+    settle_schedule,
 )
+from gptlab.planning.layout import ONE_DEVICE, Layout, candidates, count_devices
+from gptlab.planning.memory import capacity_bytes
+from gptlab.planning.problem import Problem
+from gptlab.planning.settings import Notes, Plan
+from gptlab.planning.speed import COMPILE_SECONDS
+from gptlab.planning.upkeep import estimate_closing, saves_in_background, settle_loader, settle_monitoring
+
+
+class Situation(NamedTuple):
+    """What is known before a task settles its defaults."""
+
+    request: Request[TrainConfig]
+    hardware: Hardware  # of one rank
+    ranks: int
+    capacity_bytes: int
+    data: DataFacts
+    base: BaseShape | None
+    trial: bool  # the card that was named is absent, and no length was given
+
+
+class TaskDefaults(NamedTuple):
+    config: TrainConfig  # with the task's own `auto` keys settled; the planner settles the rest
+    spec: ModelSpec
+    step_size: int  # the global batch size, unless the config sets it
+    preload_in_host: bool = False  # whether `data.preload` holds the tokens there, and not on the device
+
+
+class Recipe(Protocol):
+    """What the planner asks of a task."""
+
+    def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
+        """`notes` takes the reason for each choice."""
+
+    def footprint(self, config: TrainConfig, spec: ModelSpec) -> int:
+        """The bytes that the task holds on each device, beyond the model's own."""
 
 
 def plan(
     request: Request[TrainConfig],
     hardware: Hardware,
     data: DataFacts,
-    kept: Execution | None = None,
+    task: Recipe = None,  # type: ignore[assignment]  # shim
     base: BaseShape | None = None,
+    kept: Execution | None = None,
     kept_layout: Layout = ONE_DEVICE,
 ) -> Plan:
-    """`kept` is how the run went before, which stays if it still fits. `base` makes it a fine-tune.
+    """`hardware` is what one process has to itself. `kept` is how the run went before, and stays if it fits.
 
-    `hardware` is what one process has to itself.
+    plan(compose(TRAIN, ["model=gpt_small"]), hardware, data.facts, task).execution.batch_size
     """
+    if isinstance(kept, Layout):  # shim
+        task, kept, kept_layout = None, task, kept  # shim
+    if task is None:  # shim
+        from gptlab.planning.recipes import PretrainRecipe, SFTRecipe  # shim
+
+        task = SFTRecipe() if base else PretrainRecipe()  # shim
     notes, parallel = Notes(), request.config.parallel
     layouts = candidates(parallel, count_devices(parallel, 1 if hardware.gpus is None else hardware.gpus))
     if data.tokenizer_reason:
         notes.decide("data.tokenizer", data.tokenizer, data.tokenizer_reason)
     gpu, absent = settle_device(request, hardware, notes)
     precision = settle_precision(gpu, hardware, notes, exact=request.given("gpu.precision"))
-    capacity = memory.capacity_bytes(hardware, gpu.memory_gb)
+    capacity = capacity_bytes(hardware, gpu.memory_gb)
     trial = absent and not has_length(request.config.train)
-    shape: GPTShape
-    if base and data.examples:
-        shape, step_size = base, tuning_recipe.default_step_size(data.examples)
-        notes.settle(
-            "train.seq_len", request.config.train.seq_len, base.context, "the longest example, within a limit"
-        )
-        request = tuning_recipe.settle_tuning(request, base, data.examples, notes, trial=trial)
-    else:
-        shape = settle_shape(request.config, _together(hardware, layouts[0]), capacity, data, notes)
-        step_size = default_step_size(shape, data, request.config.train.epochs)
-        if trial:
-            request, shape, step_size = shrink_to_trial(request, hardware, shape, step_size, notes)
-    config = request.config
+    situation = Situation(request, hardware, layouts[0].ranks, capacity, data, base, trial)
+    config, shape, step_size, preload_in_host = task.defaults(situation, notes)
+    drop_last = notes.settle("data.drop_last", config.data.drop_last, True, "every step has a full batch")
+    config = replace(config, data=replace(config.data, drop_last=drop_last))
+    if config.optim._target_ and request.given("optim.name"):
+        raise UserError("optim.name and optim._target_ each choose the optimizer. Drop one of them.")
 
-    loader = settle_loader(config.data, hardware, capacity, data, notes)
+    token_bytes = data.train_tokens * token_dtype(data.vocab_size).itemsize
+    apart = preload_in_host and hardware.kind == "cuda"  # from the memory that the plan is for
+    room = (hardware.host_bytes or capacity) if apart else capacity
+    loader = settle_loader(config.data, hardware, room, token_bytes, notes)
     problem = Problem(
-        request=request,
+        request=replace(request, config=config),
         gpu=gpu,
         hardware=hardware,
         data=data,
         shape=shape,
-        optimizer=config.optim.name,
+        optimizer=config.optim.rule_name,
         precision=precision,
         default_step_size=step_size,
         capacity_bytes=capacity,
-        token_bytes=train_bytes(data) if loader.preload else 0,
+        token_bytes=token_bytes if loader.preload and not apart else 0,
+        task_bytes=task.footprint(config, shape),
     )
     if kept and kept_layout in layouts and replace(problem, layout=kept_layout).fits(kept):
         layouts = [kept_layout]
@@ -92,27 +122,23 @@ def plan(
         execution, step_size = settle_execution(problem, notes)
     length = settle_length(config, shape, data, step_size, notes)
 
-    step_seconds, step_tokens = (
-        problem.step_time(execution, step_size).seconds,
-        round(step_size * shape.sequence_tokens),
-    )
-    rate = step_tokens / step_seconds
+    step_seconds = problem.step_time(execution, step_size).seconds
+    step_tokens = round(step_size * shape.sequence_tokens)
+    throughput = step_tokens / step_seconds
     compile_seconds = COMPILE_SECONDS[hardware.kind] if execution.compile else 0
     by_steps = length.max_steps * step_seconds + compile_seconds if length.max_steps else float("inf")
     seconds = min(by_steps, length.max_seconds or float("inf"))
-    steps = (
-        length.max_steps if length.max_steps and seconds == by_steps else max(1, int(seconds / step_seconds))
-    )
+    steps = (seconds == by_steps and length.max_steps) or max(1, int(seconds / step_seconds))
     check_repeats(data, steps * step_tokens, notes)
-    # The recipe follows the step limit if there is one, so that it is the same on every device.
+    # These follow the step limit if there is one, so that they are the same on every device.
     optimizer = settle_optimizer(config, shape, length.max_steps or steps, notes)
     schedule = settle_schedule(config, length.max_steps or steps, notes)
-    monitoring = settle_monitoring(config, length, steps, step_tokens, data, notes, trial=trial)
+    monitoring = settle_monitoring(problem, length, steps, step_tokens, notes, trial=trial)
     background = saves_in_background(problem, execution, monitoring, steps, seconds, notes)
     monitoring = replace(monitoring, background_saves=background)
     copy_bytes = problem.checkpoint_bytes() if background and hardware.kind != "cuda" else 0
-    closing = estimate_closing(config, shape, monitoring, data, rate, notes)
-    return Plan(
+    closing = estimate_closing(problem, monitoring, throughput, notes)
+    made = Plan(
         hardware=hardware,
         model=shape,
         execution=execution,
@@ -128,15 +154,16 @@ def plan(
         trial=trial,
         capacity_bytes=capacity,
         memory=replace(problem.memory(execution), checkpoint=copy_bytes),
-        tokens_per_second=rate,
+        tokens_per_second=throughput,
         warm_up_seconds=compile_seconds,
         closing=closing,
         decisions=tuple(notes.decisions.values()),
         warnings=tuple(notes.warnings),
         layout=problem.layout,
     )
-
-
-def _together(hardware: Hardware, layout: Layout) -> Hardware:
-    """All the ranks as one faster device, for sizing a model to the time there is."""
-    return replace(hardware, peak_flops=hardware.peak_flops * layout.ranks)
+    if execution is kept:  # which running out of memory may have taken below what was given
+        asked = flatten(made.resolve(config))
+        for key, value in made.execution_keys().items():
+            if asked[key] not in ("auto", value):
+                notes.decide(key, value, "as the run went before")
+    return replace(made, decisions=tuple(notes.decisions.values()))

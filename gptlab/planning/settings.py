@@ -1,51 +1,64 @@
-"""A plan: every setting of a run, settled. Nothing after it asks what device it is on."""
+"""A plan: every setting of a run, settled, and why. Nothing after it asks what device it is on."""
 
-from dataclasses import asdict, astuple, dataclass, replace
-from typing import Any, Literal, Self
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self, TypeVar
 
-from gptlab.config.schema import CompileMode, Precision, TrainConfig
+from gptlab.config.options import Auto, show
+from gptlab.config.schema import (
+    Precision,
+    TrainConfig,
+)
+from gptlab.files import Serializer
 from gptlab.hardware.facts import Hardware
-from gptlab.model.shape import GPTShape
-from gptlab.optim.optimizer import OptimizerSettings
+from gptlab.model.spec import EXECUTION, Execution, ModelSpec, load_spec
+from gptlab.optim.rules import OptimizerSettings
 from gptlab.optim.schedule import Schedule
-from gptlab.planning.layout import ONE_DEVICE, Layout
-from gptlab.planning.notes import Decision
+from gptlab.planning.layout import LAYOUT, ONE_DEVICE, Layout
 
 FORMAT_VERSION = 1
 VALIDATION_SPEEDUP = 3  # over training, which also has a backward pass
 
-AttentionKernel = Literal["fastest", "ungrouped", "fp32"]
+T = TypeVar("T")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Execution:
-    """How a step is computed. None of it changes what is learned, beyond rounding."""
+@dataclass(frozen=True)
+class Decision:
+    key: str
+    value: Any
+    reason: str
 
-    precision: Precision
-    batch_size: int  # sequences in one forward pass
-    compile: CompileMode | Literal[False]
-    cuda_graphs: bool = False
-    recompute: bool = False
-    offload: bool = False
-    attention: AttentionKernel = "fastest"
-    masked: bool = False  # whether attention takes a mask of the documents
-    loss_chunk_tokens: int = 1024
-    deterministic: bool = False
-    onednn: bool = False  # for fp32 products
-    cpu_forms: bool = False  # those of `model.cpu`
-    fp8: bool = False  # for the blocks' products, with all else in `precision`
+    def __str__(self) -> str:
+        exact = isinstance(self.value, float) and float(show(self.value)) != self.value
+        return f"{self.key}={self.value if exact else show(self.value)}: {self.reason}"
 
-    @property
-    def precision_name(self) -> str:
-        return "fp8" if self.fp8 else self.precision
+    @classmethod
+    def parse(cls, line: str) -> Self:
+        """The reverse of `str`, which is how `plan.json` holds it."""
+        setting, _, reason = line.partition(": ")
+        key, _, value = setting.partition("=")
+        with suppress(ValueError):  # or it is a word
+            value = json.loads(value)
+        return cls(key, value, reason)
 
-    def lighter(self) -> Self | None:
-        """What to try after running out of memory, if anything is left."""
-        if self.batch_size > 1:
-            return replace(self, batch_size=self.batch_size // 2, cuda_graphs=False)
-        if self.cuda_graphs or not self.recompute:
-            return replace(self, recompute=self.recompute or not self.cuda_graphs, cuda_graphs=False)
-        return None
+
+@dataclass
+class Notes:
+    decisions: dict[str, Decision] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def decide(self, key: str, value: T, reason: str) -> T:
+        self.decisions[key] = Decision(key, value, reason)
+        return value
+
+    def settle(self, key: str, given: T | Auto, value: T, reason: str) -> T:
+        """`given`, unless that is `auto`."""
+        return self.decide(key, value, reason) if given == "auto" else given
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +77,7 @@ class Memory:
 
     @property
     def total(self) -> int:
-        return sum(astuple(self))
+        return sum(vars(self).values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +93,7 @@ class Closing:
 
     @property
     def seconds(self) -> float:
-        return sum(astuple(self))
+        return sum(vars(self).values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,9 +140,9 @@ class Loader:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     hardware: Hardware
-    model: GPTShape
+    model: ModelSpec
     execution: Execution
-    step_size: int  # sequences in one step
+    step_size: int  # the global batch size, in sequences
     length: Length
     optimizer: OptimizerSettings
     schedule: Schedule
@@ -183,24 +196,28 @@ class Plan:
     def mfu(self, tokens_per_second: float) -> float:
         return tokens_per_second * self.model.flops_per_token / (self.hardware.peak_flops * self.layout.ranks)
 
+    def with_execution(self, execution: Execution, reason: str) -> Self:
+        """After running out of memory. `resolve` then gives the new values, even for keys that were given."""
+        made, before = replace(self, execution=execution), self.execution_keys()
+        decisions = {decision.key: decision for decision in self.decisions}
+        for key, value in made.execution_keys().items():
+            if key not in decisions or value != before[key]:
+                decisions[key] = Decision(key, value, reason)
+        return replace(made, decisions=tuple(decisions.values()))
+
+    def execution_keys(self) -> dict[str, Any]:
+        """Those that running out of memory can change."""
+        run = self.execution
+        sizes = {"gpu.batch_size": run.batch_size, "gpu.accumulation": self.accumulation}
+        return sizes | {"gpu.recompute": run.recompute, "gpu.cuda_graphs": run.cuda_graphs}
+
     def to_dict(self) -> dict[str, Any]:
-        """The content of `plan.json`."""
-        values = asdict(self)
-        execution = values.pop("execution")
-        del values["decisions"]
-        return {
-            "format_version": FORMAT_VERSION,
-            "fits": True,  # what does not fit is refused, and has no plan
-            **execution,
-            "precision": self.execution.precision_name,
-            "accumulation": self.accumulation,
-            "seq_len": self.seq_len,
-            "parameters": self.model.parameters,
-            "memory_bytes": self.memory_bytes,
-            "seconds": self.seconds,
-            **values,
-            "reasons": [str(decision) for decision in self.decisions],
-        }
+        """The content of `plan.json`, in plain containers."""
+        return PLAN.dump(self)
+
+    @staticmethod
+    def from_dict(stored: Mapping[str, Any]) -> "Plan":
+        return PLAN.load(stored)
 
     def resolve(self, config: TrainConfig) -> dict[str, Any]:
         """The config with this plan's decisions written into it."""
@@ -209,3 +226,84 @@ class Plan:
             group, key = decision.key.split(".")
             values[group][key] = decision.value
         return values
+
+
+def best_precision(hardware: Hardware) -> tuple[Precision, str]:
+    if hardware.native_bf16:
+        return "bf16", "native here"
+    if hardware.native_fp16:
+        return "fp16", "no native bf16 here; the loss is scaled"
+    return "fp32", "no native 16-bit arithmetic here"
+
+
+class _PlanSerializer(Serializer[Plan]):
+    """`plan.json` has the execution's keys at its top, some totals beside them, and decisions as text."""
+
+    def dump(self, plan: Plan) -> dict[str, Any]:
+        values = super().dump(plan)
+        del values["execution"], values["decisions"]
+        if not plan.optimizer.arguments:
+            del values["optimizer"]["arguments"]
+        return {
+            "format_version": FORMAT_VERSION,
+            "fits": True,  # what does not fit is refused, and has no plan
+            **EXECUTION.dump(plan.execution),
+            "precision": plan.execution.precision_name,
+            "accumulation": plan.accumulation,
+            "seq_len": plan.seq_len,
+            "parameters": plan.model.parameters,
+            "memory_bytes": plan.memory_bytes,
+            "seconds": plan.seconds,
+            **values,
+            "model": plan.model.to_dict(),
+            "reasons": [str(decision) for decision in plan.decisions],
+        }
+
+    def load(self, stored: Mapping[str, Any]) -> Plan:
+        parts = {
+            "model": load_spec(stored["model"]),
+            "execution": EXECUTION.load(stored),
+            "optimizer": {**stored["optimizer"], "betas": tuple(stored["optimizer"]["betas"])},
+            "decisions": tuple(map(Decision.parse, stored["reasons"])),
+            "warnings": tuple(stored["warnings"]),
+        }
+        plan = super().load({**stored, **parts})
+        if plan.execution.fp8:  # which is stored in place of the precision that it goes on top of
+            return replace(
+                plan, execution=replace(plan.execution, precision=best_precision(plan.hardware)[0])
+            )
+        return plan
+
+
+DECISION = Serializer(Decision, "key value reason")
+LENGTH = Serializer(Length, "max_steps max_sequences max_seconds")
+MEMORY = Serializer(
+    Memory, "weights gradients optimizer activations loss workspace tokens checkpoint runtime"
+)
+_CADENCE = Serializer(Cadence, "steps seconds epochs")
+PLAN = _PlanSerializer(
+    Plan,
+    "model execution step_size label_smoothing border_token seed trial capacity_bytes tokens_per_second "
+    "warm_up_seconds decisions warnings first_sequence",
+    hardware=Serializer(
+        Hardware,
+        "kind name free_bytes native_bf16 native_fp16 peak_flops peak_measured cores native_fp8 gpus "
+        "host_bytes resident_bytes faster_onednn windows compiler_problem gpu_problem",
+    ),
+    length=LENGTH,
+    optimizer=Serializer(
+        OptimizerSettings, "name lr embedding_lr weight_decay momentum betas clip arguments"
+    ),
+    schedule=Serializer(Schedule, "name warmup_steps decay_fraction"),
+    loader=Serializer(Loader, "preload workers persistent_workers prefetch pin_memory"),
+    monitoring=Serializer(
+        Monitoring,
+        "log_every val_part_tokens val_whole sample_tokens sample_prompt keep_checkpoints background_saves "
+        "compress patience profile",
+        validation=_CADENCE,
+        checkpoints=_CADENCE,
+    ),
+    memory=MEMORY,
+    closing=Serializer(Closing, "validation sample save upload report exit"),
+    layout=LAYOUT,
+)

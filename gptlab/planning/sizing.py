@@ -1,18 +1,49 @@
-"""The model's dimensions."""
+"""The dimensions of a new model: a size that suits the data, the device and the time, and all the rest."""
 
-from gptlab.config.schema import TrainConfig
+import math
+from dataclasses import replace
+
+from gptlab.config.schema import Arch, ModelConfig, TrainConfig
 from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
-from gptlab.model.shape import GPTShape
-from gptlab.planning.budget import best_size, roomy
-from gptlab.planning.length import default_tokens
-from gptlab.planning.notes import Notes
-from gptlab.planning.shapes import PRESETS, complete_shape, data_verdict, preset_shape, usual_context
-from gptlab.planning.speed import arithmetic_tokens_per_second
-from gptlab.units import format_count, format_duration
+from gptlab.model.spec import Execution, GPTShape
+from gptlab.planning.hyperparameters import (
+    MAX_EPOCHS,
+    TOKENS_PER_PARAMETER,
+    default_step_size,
+    default_tokens,
+)
+from gptlab.planning.settings import (
+    VALIDATION_SPEEDUP,
+    Notes,
+    best_precision,
+)
+from gptlab.planning.speed import (
+    COMPILE_SECONDS,
+    arithmetic_tokens_per_second,
+    step_time,
+)
+from gptlab.units import format_count, format_duration, parse_duration
 
+# Layers and width, as in conf/model/.
+PRESETS = {
+    "gpt_nano": (4, 128),
+    "gpt_micro": (6, 384),
+    "gpt_mini": (8, 512),
+    "gpt_small": (12, 768),
+    "gpt_medium": (24, 1024),
+    "gpt_large": (36, 1280),
+    "gpt_xl": (48, 1600),
+}
+# For a time limit: the presets, and sizes between them so that no step up is far over threefold.
+SIZES = sorted([*PRESETS.values(), (2, 64), (2, 128), (4, 256), (16, 1024)])
+START_SECONDS = 8
 EVENING_SECONDS = 4 * 3600
+
+# The loss law of Hoffmann et al. (2022), as refitted by Besiroglu et al. (2024), less its constant.
+_A, _ALPHA, _B, _BETA = 482.0, 0.348, 2085.0, 0.366
+_REPEAT_EPOCHS = 15.4  # over which repeated text loses its worth (Muennighoff et al., 2023)
 
 
 class ContextTooLong(UserError):
@@ -66,6 +97,57 @@ def _largest_supported(
     return PRESETS[chosen], f"{chosen}; {limit}"
 
 
+def best_size(
+    config: TrainConfig, hardware: Hardware, capacity_bytes: int, data: DataFacts
+) -> tuple[tuple[int, int], str]:
+    seconds = parse_duration(config.train.max_time or 0)
+    scored: list[tuple[float, tuple[int, int], float]] = []
+    for n_layer, d_model in SIZES:
+        context = usual_context(d_model) if config.train.seq_len == "auto" else config.train.seq_len
+        shape = complete_shape(
+            ModelConfig(arch=config.model.arch), n_layer, d_model, context, data.vocab_size, Notes()
+        )
+        # The law knows nothing of learning a text by heart.
+        too_large = shape.parameters > data.train_tokens or not roomy(shape, hardware, capacity_bytes)
+        if scored and too_large:
+            break
+        tokens = _tokens_in(seconds - START_SECONDS, config, shape, hardware, data)
+        scored.append((excess_loss(shape, tokens, data.train_tokens), (n_layer, d_model), tokens))
+    _, size, tokens = min(scored)
+    reason = f"the size that should learn most in {format_duration(seconds)}"
+    return size, f"{reason}, from {format_count(tokens)} tokens"
+
+
+def excess_loss(shape: GPTShape, tokens: float, unique_tokens: int) -> float:
+    """Good for ranking sizes only: the constants come from other models on other text."""
+    repeats = max(0.0, tokens / unique_tokens - 1)
+    worth = min(tokens, unique_tokens) * (1 + _REPEAT_EPOCHS * (1 - math.exp(-repeats / _REPEAT_EPOCHS)))
+    return _A / shape.parameters**_ALPHA + _B / max(1.0, worth) ** _BETA
+
+
+def roomy(shape: GPTShape, hardware: Hardware, capacity_bytes: int) -> bool:
+    """Weights, gradients and AdamW's moments leave half the memory for a useful batch."""
+    own_bytes = 0 if hardware.kind == "cuda" else hardware.resident_bytes
+    return 8 * shape.trained_bytes <= capacity_bytes - own_bytes
+
+
+def _tokens_in(
+    seconds: float, config: TrainConfig, shape: GPTShape, hardware: Hardware, data: DataFacts
+) -> float:
+    train = config.train
+    step_size = max(1, default_step_size(shape, data)) if train.batch_size == "auto" else train.batch_size
+    plain = Execution(precision=best_precision(hardware)[0], batch_size=step_size, compile=False)
+    most = 0.0
+    for compiled in (False, True) if hardware.compiler_problem is None else (False,):
+        run = replace(plain, compile="default" if compiled else False, cuda_graphs=hardware.kind == "cuda")
+        time = step_time(shape, hardware, run, step_size, config.optim.rule_name)
+        throughput = step_size * shape.context / time.seconds
+        left = seconds - compiled * COMPILE_SECONDS[hardware.kind]
+        most = max(most, left * throughput - data.val_tokens / VALIDATION_SPEEDUP)
+    by_steps = train.max_steps * step_size * shape.context if train.max_steps else math.inf
+    return min(most, by_steps, (train.epochs or math.inf) * data.train_tokens)
+
+
 def _settle_context(config: TrainConfig, d_model: int, data: DataFacts, notes: Notes) -> int:
     least = min(data.sources, key=lambda source: source.train_tokens)
     usual, most = usual_context(d_model), 2 ** ((least.train_tokens // 16).bit_length() - 1)
@@ -78,3 +160,85 @@ def _settle_context(config: TrainConfig, d_model: int, data: DataFacts, notes: N
             f"tokens. Give more text, or train.seq_len={most}."
         )
     return context
+
+
+def preset_shape(name: str, vocab_size: int, arch: Arch = "modern") -> GPTShape:
+    n_layer, d_model = PRESETS[name]
+    return complete_shape(
+        ModelConfig(arch=arch), n_layer, d_model, usual_context(d_model), vocab_size, Notes()
+    )
+
+
+def data_verdict(parameters: int, train_tokens: int) -> str:
+    """How well that much data suits a model of that size."""
+    if MAX_EPOCHS * train_tokens >= TOKENS_PER_PARAMETER * parameters:
+        return "enough"
+    return "short" if train_tokens >= parameters / 2 else "too little"
+
+
+def usual_context(d_model: int) -> int:
+    return 128 if d_model <= 128 else 256 if d_model <= 384 else 512 if d_model <= 512 else 1024
+
+
+def complete_shape(
+    model: ModelConfig, n_layer: int, d_model: int, context: int, vocab_size: int, notes: Notes
+) -> GPTShape:
+    modern = model.arch == "modern"
+    # Rotary positions turn pairs of channels, so a modern head's width must be even.
+    possible = [n for n in _divisors(d_model) if not modern or d_model // n % 2 == 0]
+    if not possible:
+        raise UserError(
+            f"model.d_model={d_model} is odd, and rotary positions need pairs. Try {d_model + 1}."
+        )
+    head_dim = 32 if d_model <= 128 else 128 if d_model >= 1024 and d_model % 128 == 0 else 64
+    usual_heads = _nearest(possible, d_model / head_dim)
+    n_head = notes.settle("model.n_head", model.n_head, usual_heads, "usual at this width")
+    if model.d_head != "auto" and modern and model.d_head % 2:
+        raise UserError(
+            f"model.d_head={model.d_head} is odd, and rotary positions need pairs. Try {model.d_head + 1}."
+        )
+    if not modern and model.d_head not in ("auto", d_model / n_head):
+        raise UserError("GPT-2's heads share its width out. Drop model.d_head, or use model.arch=modern.")
+    if n_head not in possible and model.d_head == "auto":
+        fault = "does not divide" if d_model % n_head else "gives rotary positions an odd head width with"
+        width = 2 * n_head * max(1, round(d_model / n_head / 2))
+        raise UserError(
+            f"model.n_head={n_head} {fault} model.d_model={d_model}. Try model.n_head="
+            f"{_nearest(possible, n_head)}, or model.d_model={width}."
+        )
+    n_kv_head = notes.settle("model.n_kv_head", model.n_kv_head, n_head, "one for each head")
+    if n_head % n_kv_head:
+        raise UserError(
+            f"model.n_kv_head={n_kv_head} does not divide model.n_head={n_head}. "
+            f"Try model.n_kv_head={_nearest(_divisors(n_head), n_kv_head)}."
+        )
+    if not modern and (model.qk_norm is True or n_kv_head != n_head):
+        key = "model.qk_norm" if model.qk_norm is True else "model.n_kv_head"
+        raise UserError(f"GPT-2's architecture has no {key}. Drop it, or use model.arch=modern.")
+    # SwiGLU has three matrices, so 8/3 of the width costs what GPT-2's 4 does.
+    tile = 256 if d_model >= 1024 else 64
+    d_mlp = tile * max(1, round(d_model * 8 / 3 / tile)) if modern else 4 * d_model
+    return GPTShape(
+        arch=model.arch,
+        vocab_size=vocab_size,
+        context=context,
+        n_layer=n_layer,
+        d_model=d_model,
+        n_head=n_head,
+        n_kv_head=n_kv_head,
+        d_mlp=notes.settle("model.d_mlp", model.d_mlp, d_mlp, "usual at this width"),
+        qk_norm=notes.settle("model.qk_norm", model.qk_norm, modern, "usual in this architecture"),
+        dropout=model.dropout,
+        d_head=notes.settle("model.d_head", model.d_head, d_model // n_head, "the width over the heads"),
+        tied=model.tied,
+        norm_eps=model.norm_eps,
+        rope_theta=model.rope_theta,
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, min(number, 4096) + 1) if number % n == 0]
+
+
+def _nearest(values: list[int], target: float) -> int:
+    return min(values, key=lambda value: abs(value - target))

@@ -4,16 +4,20 @@ import math
 from dataclasses import dataclass
 
 from gptlab.hardware.facts import Hardware
-from gptlab.model.shape import GPTShape
-from gptlab.optim.muon import ITERATIONS
+from gptlab.model.spec import Execution, ModelSpec
+from gptlab.optim.rules import rule_for
 from gptlab.planning.layout import ONE_DEVICE, Layout
-from gptlab.planning.memory import moment_bytes, weight_bytes
-from gptlab.planning.settings import Execution
-from gptlab.planning.traffic import exposed_seconds
+from gptlab.planning.memory import state_bytes
 
 # With an empty cache. One block is compiled, so the depth does not matter.
 COMPILE_SECONDS = {"cuda": 20, "cpu": 40, "mps": 40}
 _BUS_BYTES_PER_SECOND = 1e10  # about what PCIe 3.0 carries on 16 lanes, or 4.0 on 8
+# In bytes a second: inside a machine, and between machines.
+DATACENTRE_LINKS = (2e11, 4e10)  # NVLink; InfiniBand at 400 Gb/s
+DESKTOP_LINKS = (1e10, 1e9)  # PCIe; Ethernet at 10 Gb/s
+CPU_LINKS = (1e9, 1e9)
+DATACENTRE_FLOPS = 3e14  # cards from the A100 up come with NVLink
+HIDDEN_SHARE = 0.8  # the most of an exchange that the arithmetic beside it can hide
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class StepTime:
         return max(self.device_seconds, self.host_seconds)
 
 
-def arithmetic_tokens_per_second(shape: GPTShape, hardware: Hardware, *, compiled: bool = True) -> float:
+def arithmetic_tokens_per_second(shape: ModelSpec, hardware: Hardware, *, compiled: bool = True) -> float:
     """Forward and backward alone, in the fastest precision."""
     # Work between the matrix products grows with the width, and the products with its square. So a
     # model reaches half its best share of the peak at some width, which compiling lowers.
@@ -52,13 +56,14 @@ def arithmetic_tokens_per_second(shape: GPTShape, hardware: Hardware, *, compile
     return share * hardware.peak_flops / shape.flops_per_token
 
 
-def muon_seconds(shape: GPTShape, hardware: Hardware) -> float:
-    flops = ITERATIONS * shape.d_model * (4 * shape.matrix_parameters + 14 * shape.n_layer * shape.d_model**2)
+def matrix_seconds(shape: ModelSpec, hardware: Hardware, optimizer: str) -> float:
+    """The optimizer's work on whole matrices, such as Muon's."""
+    flops = rule_for(optimizer).matrix_flops(shape.matrix_parameters, shape.n_layer, shape.d_model)
     return flops / (0.5 * hardware.peak_flops)
 
 
 def step_time(
-    shape: GPTShape,
+    shape: ModelSpec,
     hardware: Hardware,
     run: Execution,
     step_size: int,
@@ -71,17 +76,61 @@ def step_time(
     if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16):
         slowdown = 1.5 if run.onednn else 2
     passes = slowdown * share * shape.sequence_tokens / rate * (4 / 3 if run.recompute else 1)
-    update = weight_bytes(shape) / 4 * (2e-9 if on_cpu else 5e-11) * (4 if optimizer == "adamw8bit" else 1)
-    if run.offload:
-        update += 2 * moment_bytes(shape, optimizer) / _BUS_BYTES_PER_SECOND
-    update /= layout.state_shards * layout.model_ranks
-    if optimizer == "muon":
-        update += slowdown * muon_seconds(shape, hardware) / min(layout.ranks, shape.n_layer)
-    count = -(-share // run.batch_size)
-    exchange = exposed_seconds(
-        shape, hardware, run, layout, passes=count, pass_seconds=passes / count, muon=optimizer == "muon"
+    update = (
+        shape.trained_bytes / 4 * (2e-9 if on_cpu else 5e-11) * (4 if rule_for(optimizer).eight_bit else 1)
     )
+    if run.offload:
+        update += 2 * state_bytes(shape, optimizer) / _BUS_BYTES_PER_SECOND
+    update /= layout.state_shards * layout.model_ranks
+    on_matrices = matrix_seconds(shape, hardware, optimizer)
+    update += slowdown * on_matrices / min(layout.ranks, shape.n_layer)
+    count = -(-share // run.batch_size)
+    exchange = _exchange_seconds(shape, hardware, run, layout, count, passes / count, on_matrices > 0)
     if on_cpu:
         return StepTime(passes + 0.002 * shape.n_layer, update, 0, exchange)
     launches = count * (shape.n_layer / layout.pipeline + 2) * (0.0012 if run.compile else 0.003) + 0.004
     return StepTime(passes, update + 0.001, 0.001 if run.cuda_graphs else launches, exchange)
+
+
+def _exchange_seconds(
+    shape: ModelSpec,
+    hardware: Hardware,
+    run: Execution,
+    layout: Layout,
+    count: int,
+    each: float,
+    gather: bool,
+) -> float:
+    """What the exchanges between devices add to a step of `count` micro-batches of `each` seconds.
+
+    Every collective is taken as a ring: over n ranks, an all-gather or a reduce-scatter of B bytes sends
+    B × (n − 1) / n from each, and an all-reduce twice that. The links' speeds are assumed, not measured.
+    """
+    links = DATACENTRE_LINKS if hardware.peak_flops >= DATACENTRE_FLOPS else DESKTOP_LINKS
+    inside, between = CPU_LINKS if hardware.kind == "cpu" else links
+    size = run.value_bytes
+
+    def ring(payload_bytes: float, ranks: int, span: int) -> float:
+        return payload_bytes * (ranks - 1) / ranks / (inside if span <= layout.devices else between)
+
+    def beside(seconds: float, arithmetic_seconds: float) -> float:
+        return seconds - (0 if hardware.kind == "cpu" else min(HIDDEN_SHARE * seconds, arithmetic_seconds))
+
+    once = ring(shape.trained_bytes / layout.model_ranks, layout.data_ranks, layout.ranks)  # in fp32
+    if layout.weight_shards > 1:  # each micro-batch gathers the weights twice, and scatters the gradients
+        total = count * beside(once * (1 + size / 2), each)
+    elif layout.state_shards > 1:  # each micro-batch scatters the gradients, and the step gathers the weights
+        total = count * beside(once, each * 2 / 3) + once
+    else:  # one all-reduce, during the last backward pass
+        total = 2 * once if layout.pipeline > 1 else beside(2 * once, each * 2 / 3)
+
+    hidden_bytes = size * shape.pass_tokens(run.batch_size) * shape.d_model
+    total += count * shape.n_layer * 4 * 2 * ring(hidden_bytes, layout.tensor, layout.tensor)
+    if layout.pipeline > 1:  # the stages fill and drain, and the two ends add up the embedding's gradient
+        total += (layout.pipeline - 1) * each
+        total += 2 * ring(4 * shape.tied * shape.padded_vocab_size * shape.d_model, 2, layout.pipeline)
+    if gather:  # each rank updates some matrices, and all gather the results
+        sharers = layout.ranks // layout.pipeline
+        gathers = 1 + layout.uses_dtensors
+        total += gathers * ring(size * shape.matrix_parameters / layout.pipeline, sharers, layout.ranks)
+    return total

@@ -1,22 +1,12 @@
 """What goes on around the steps: loading, logging, validating and saving."""
 
-from gptlab.config.schema import DataConfig, TrainConfig
-from gptlab.data.tokens import DataFacts, token_dtype
+from gptlab.config.schema import DataConfig
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
-from gptlab.model.shape import GPTShape
+from gptlab.model.spec import Execution
 from gptlab.planning.memory import HEADROOM, checkpoint_bytes
-from gptlab.planning.notes import Notes
 from gptlab.planning.problem import Problem
-from gptlab.planning.settings import (
-    VALIDATION_SPEEDUP,
-    Cadence,
-    Closing,
-    Execution,
-    Length,
-    Loader,
-    Monitoring,
-)
+from gptlab.planning.settings import VALIDATION_SPEEDUP, Cadence, Closing, Length, Loader, Monitoring, Notes
 from gptlab.units import MIB, format_bytes, format_duration, parse_duration
 
 PRELOAD_SHARE = 0.05  # of the capacity
@@ -26,14 +16,8 @@ _REPORT_SECONDS = 1.5
 _SAMPLE_SECONDS_PER_LAYER = 4e-4  # for each token
 
 
-def train_bytes(data: DataFacts) -> int:
-    return data.train_tokens * token_dtype(data.vocab_size).itemsize
-
-
-def settle_loader(
-    config: DataConfig, hardware: Hardware, capacity: int, data: DataFacts, notes: Notes
-) -> Loader:
-    size = train_bytes(data)
+def settle_loader(config: DataConfig, hardware: Hardware, capacity: int, size: int, notes: Notes) -> Loader:
+    """`size` is that of the training tokens, and `capacity` that of the memory that would hold them."""
     small = size <= min(PRELOAD_SHARE * capacity, PRELOAD_BYTES)
     reason = "the tokens fit easily" if small else f"{format_bytes(size)} of tokens are read from disk"
     preload = notes.settle("data.preload", config.preload, small, reason)
@@ -64,17 +48,10 @@ def settle_loader(
 
 
 def settle_monitoring(
-    config: TrainConfig,
-    length: Length,
-    steps: int,
-    step_tokens: int,
-    data: DataFacts,
-    notes: Notes,
-    *,
-    trial: bool,
+    problem: Problem, length: Length, steps: int, step_tokens: int, notes: Notes, *, trial: bool
 ) -> Monitoring:
     """`steps` is the number expected, which for a run limited by time is an estimate."""
-    train, checkpoint = config.train, config.checkpoint
+    train, checkpoint, data = problem.request.config.train, problem.request.config.checkpoint, problem.data
     rows = next((every for every in (50, 20, 10, 5, 2) if steps >= 25 * every), 1)
     log_every = notes.settle("train.log_every", train.log_every, rows, "logging waits for the device")
 
@@ -133,14 +110,13 @@ def saves_in_background(
     return size <= room
 
 
-def estimate_closing(
-    config: TrainConfig, shape: GPTShape, monitoring: Monitoring, data: DataFacts, rate: float, notes: Notes
-) -> Closing:
+def estimate_closing(problem: Problem, monitoring: Monitoring, throughput: float, notes: Notes) -> Closing:
+    config, shape, data = problem.request.config, problem.shape, problem.data
     val_tokens = data.val_tokens if monitoring.val_whole else monitoring.val_part_tokens
     closing = Closing(
-        validation=val_tokens / (VALIDATION_SPEEDUP * rate),
+        validation=val_tokens / (VALIDATION_SPEEDUP * throughput),
         sample=monitoring.sample_tokens * (shape.n_layer + 1) * _SAMPLE_SECONDS_PER_LAYER,
-        save=config.checkpoint.enabled * checkpoint_bytes(shape, config.optim.name) / _SAVE_BYTES_PER_SECOND,
+        save=config.checkpoint.enabled * checkpoint_bytes(shape, problem.optimizer) / _SAVE_BYTES_PER_SECOND,
         report=config.report * _REPORT_SECONDS,
     )
     if config.train.max_time and closing.validation > parse_duration(config.train.max_time) / 3:

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from gptlab.optim import muon
-from gptlab.optim.optimizer import GPTOptimizer, OptimizerSettings
+from gptlab.optim.optimizer import GPTOptimizer
+from gptlab.optim.rules import OptimizerSettings
 from tests.support import randomised, relative_error, small_shape
 
 MUON = OptimizerSettings(
@@ -118,3 +119,11 @@ def test_a_restored_optimizer_takes_the_same_next_step(device):
         give_gradients(each, 1)
         each_optimizer.step()
     assert torch.equal(weights(model), weights(other))
+
+
+def test_the_groups_show_the_current_learning_rate_and_loading_keeps_this_runs_peak():
+    (_, optimizer), (_, earlier) = set_up(MUON), set_up(replace(MUON, lr=5.0))
+    optimizer.load_state_dict(earlier.state_dict())
+    optimizer.set_rate(0.5)
+    shown = [(group["name"], group["lr"], group["weight_decay"]) for group in optimizer.inner.param_groups]
+    assert shown == [("matrices", 0.01, 0.1), ("others", 0.0015, 0.0)]

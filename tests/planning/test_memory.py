@@ -11,7 +11,6 @@ from gptlab.hardware.detect import detect
 from gptlab.model.gpt import GPT
 from gptlab.model.loss import ChunkedLoss
 from gptlab.optim.optimizer import GPTOptimizer
-from gptlab.planning import memory
 from gptlab.training.accelerate import DTYPES, accelerate
 from gptlab.units import MIB
 from tests.support import CPU, corpus, make_plan
@@ -62,7 +61,7 @@ def test_a_blocks_formula_is_what_the_real_block_keeps(device, precision, words)
     # Differences leave out the weights, and all that is not in a block.
     one, two = plan(1), plan(2)
     real = (_saved_bytes(two, 2) - _saved_bytes(two, 3) - _saved_bytes(one, 2) + _saved_bytes(one, 3)) / -64
-    formula = memory.layer_bytes_per_token(one.model, one.hardware, one.execution)
+    formula = one.model.layer_bytes_per_token(one.execution, device)
     assert formula == pytest.approx(real, rel=0.04 if device == "cpu" else 0.15)
 
 

@@ -1,0 +1,345 @@
+"""What is known of a model without building it: its size, its FLOPs, its memory and what it supports.
+
+Tracing the real model would take seconds and cannot stand in for an absent card, so memory comes from
+formulas. Tests hold them against the tensors that the real model keeps.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+from gptlab.config.schema import Arch, CompileMode, Method, Precision
+from gptlab.files import Serializer
+from gptlab.units import MIB, format_count
+
+AttentionKernel = Literal["fastest", "ungrouped", "fp32"]
+Feature = Literal["fp8", "cuda_graphs", "model_parallel", "sharding"]
+
+# Tensor cores work in tiles, and an odd size such as GPT-2's 50,257 takes a much slower kernel.
+VOCAB_MULTIPLE = 64
+FP8_TILE = 16  # its kernels take only multiples of this, in every dimension
+_NF4_BYTES = 0.52  # four bits, and the blocks' scales
+_OWN_PAGES_BYTES = 32 * MIB
+_LIBRARIES_BYTES = 100 * MIB  # peft and bitsandbytes, which are imported after the plan is made
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """How a step is computed. None of it changes what is learned, beyond rounding."""
+
+    precision: Precision
+    batch_size: int  # sequences in a micro-batch
+    compile: CompileMode | Literal[False]
+    cuda_graphs: bool = False
+    recompute: bool = False  # gradient checkpointing
+    offload: bool = False
+    attention: AttentionKernel = "fastest"
+    masked: bool = False  # whether attention takes a mask of the documents
+    loss_chunk_tokens: int = 1024
+    deterministic: bool = False
+    onednn: bool = False  # for fp32 products
+    cpu_forms: bool = False  # those of `model.cpu`
+    fp8: bool = False  # for the blocks' products, with all else in `precision`
+
+    @property
+    def precision_name(self) -> str:
+        return "fp8" if self.fp8 else self.precision
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    def lighter(self) -> Self | None:
+        """What to try after running out of memory, if anything is left."""
+        if self.batch_size > 1:
+            return replace(self, batch_size=self.batch_size // 2, cuda_graphs=False)
+        if self.cuda_graphs or not self.recompute:
+            return replace(self, recompute=self.recompute or not self.cuda_graphs, cuda_graphs=False)
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTShape:
+    """gptlab's own GPT."""
+
+    own_layers: ClassVar[bool] = True  # which have CPU forms, and gain from compiling on any device
+    varying_batches: ClassVar[bool] = False  # whether micro-batches differ in their number of tokens
+    last_resort: ClassVar[str | None] = None  # the remedy when no leaner variant fits
+
+    arch: Arch
+    vocab_size: int
+    context: int
+    n_layer: int
+    d_model: int
+    n_head: int
+    n_kv_head: int
+    d_mlp: int
+    qk_norm: bool
+    dropout: float = 0.0
+    d_head: int | None = None  # if the heads do not just share the width out
+    tied: bool = True
+    norm_eps: float = 1e-5
+    rope_theta: float = 10_000.0
+
+    @property
+    def head_dim(self) -> int:
+        return self.d_head or self.d_model // self.n_head
+
+    @property
+    def sequence_tokens(self) -> float:
+        """In an average sequence."""
+        return self.context
+
+    @property
+    def bias(self) -> bool:
+        return self.arch == "gpt2"
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return -(-self.vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.n_head + 2 * self.n_kv_head) * self.head_dim
+
+    @property
+    def up_width(self) -> int:
+        return self.d_mlp * (2 if self.arch == "modern" else 1)
+
+    @property
+    def matrix_parameters(self) -> int:
+        """Weights in the blocks' matrices."""
+        return (
+            self.n_layer
+            * self.d_model
+            * (self.qkv_width + self.n_head * self.head_dim + self.up_width + self.d_mlp)
+        )
+
+    @property
+    def parameters(self) -> int:
+        """All that is learned: a tied embedding counts once, and its padding not at all."""
+        count = self.matrix_parameters + (2 - self.tied) * self.vocab_size * self.d_model
+        gains = (2 * self.n_layer + 1) * self.d_model + 2 * self.n_layer * self.head_dim * self.qk_norm
+        if self.arch == "modern":
+            return count + gains
+        biases = self.n_layer * (self.qkv_width + self.up_width + 2 * self.d_model)
+        return count + 2 * gains + biases + self.context * self.d_model
+
+    @property
+    def flops_per_token(self) -> int:
+        """Forward and backward, as MFU is usually counted: attention unmasked, no gradient checkpointing."""
+        weights = self.matrix_parameters + self.vocab_size * self.d_model
+        return 6 * weights + 12 * self.n_layer * self.d_model * self.context
+
+    def pass_tokens(self, batch_size: int) -> int:
+        """The most in one micro-batch."""
+        return batch_size * self.context
+
+    def obstacle(self, feature: Feature) -> str | None:
+        """Why the model cannot use it, if it cannot."""
+        sizes = (self.d_model, self.head_dim, self.d_mlp, self.context)
+        if feature == "fp8" and any(size % FP8_TILE for size in sizes):
+            return f"the model's widths and context must be multiples of {FP8_TILE}"
+        return None
+
+    def leaner(self, presets: Mapping[str, "GPTShape"]) -> dict[str, "GPTShape"]:
+        """Variants that need less memory, the mildest first, by the setting that selects each."""
+        alike = {name: replace(p, context=self.context, dropout=self.dropout) for name, p in presets.items()}
+        return {f"model={name}": p for name, p in reversed(alike.items()) if p.parameters < self.parameters}
+
+    def describe(self, step_size: int, batch_size: int, accumulation: int) -> dict[str, str]:
+        """The checklist's rows, for that global batch size, micro-batch and gradient accumulation."""
+        parts = "one micro-batch" if accumulation == 1 else f"{accumulation} micro-batches of {batch_size}"
+        size = f"{self.n_layer} layers × {self.d_model}, {format_count(self.parameters)} parameters"
+        return {"model": f"{self.arch}, {size}", "step": f"{step_size} × {self.context} tokens in {parts}"}
+
+    def to_dict(self) -> dict[str, Any]:
+        return SHAPE.dump(self)
+
+    @property
+    def trained_bytes(self) -> int:
+        padding = (2 - self.tied) * (self.padded_vocab_size - self.vocab_size) * self.d_model
+        return 4 * (self.parameters + padding)
+
+    def frozen_bytes(self, run: Execution) -> int:
+        return 0
+
+    def working_bytes(self, run: Execution, device: str, update: int) -> tuple[int, int, int]:
+        """The activations, the loss, and the peak with both in it. The optimizer's step takes `update`."""
+        size, tokens = run.value_bytes, run.batch_size * self.context
+        cast_weights = 2 * self.matrix_parameters // self.n_layer if size == 2 else 0
+        layer = tokens * self.layer_bytes_per_token(run, device) + cast_weights
+        kept = self.n_layer * (tokens * _hidden_bytes(run) * self.d_model if run.recompute else layer)
+        logits = min(tokens, run.loss_chunk_tokens) * self.padded_vocab_size
+        # The logits and the embedding each have two fp32 tensors, or one and two of 16 bits.
+        plain_loss = 8 * (logits + self.padded_vocab_size * self.d_model)
+        loss = plain_loss - (4 * logits if run.compile else 0) + tokens * self.d_model * (8 + 2 * size)
+        peak, validation = self._peak(run, device, kept, layer, loss, update), plain_loss + layer // 2
+        if device == "cpu":
+            return kept, loss, peak
+        # A CUDA graph keeps its memory between steps, so what runs outside it needs its own.
+        return kept, loss, peak + validation if run.cuda_graphs else max(peak, validation)
+
+    def layer_bytes_per_token(self, run: Execution, device: str) -> int:
+        """What one block keeps for its backward pass."""
+        size = run.value_bytes
+        attention_size = 4 if run.attention == "fp32" else size
+        width, queries_and_keys = self.d_model, (self.n_head + self.n_kv_head) * self.head_dim
+        kept = 2 * width * (_hidden_bytes(run) + size)  # each norm's input and output
+        kept += attention_size * (self.qkv_width + width) + size * (self.up_width + self.d_mlp)
+        kept += size * width * (attention_size > size)  # attention's output, narrowed again
+        if self.arch == "modern":
+            # The unrotated ones share a tensor with the values, and stay unless attention copies those.
+            copied = attention_size > size or (run.cpu_forms and self.dropout > 0)
+            kept += size * queries_and_keys * (not copied)
+            kept += size * self.d_mlp * (not run.compile)
+            kept += size * queries_and_keys * self.qk_norm * (not run.compile)
+        if run.masked:
+            kept += attention_size * self.context
+        if self.dropout:
+            kept += 2 * width * (size if device == "cpu" else 1)
+            if device != "cuda":  # only CUDA's kernels drop attention weights without storing them
+                kept += 12 * self.n_head * self.context - 4 * width * (attention_size > size)
+        return kept
+
+    def _peak(self, run: Execution, device: str, kept: int, layer: int, loss: int, update: int) -> int:
+        if device != "cpu":
+            return max(update, kept + max(loss, int(layer * (1.5 if run.recompute else 0.5))))
+        # A process stays resident in the gaps that freed tensors leave in the C library's heap. The factors
+        # were fitted on glibc, which gives a tensor from 32 MiB up its own pages, and so no gaps.
+        tokens = self.pass_tokens(run.batch_size)
+        in_heap = sum(4 * tokens * width < _OWN_PAGES_BYTES for width in (self.d_model, self.d_mlp)) / 2
+        scores = 12 * tokens * self.n_head * self.context * (self.dropout > 0)
+        if 3 * _OWN_PAGES_BYTES <= scores < layer:
+            in_heap *= 1 - scores / layer
+        passing = layer * (0.5 + in_heap * (1.9 if self.arch == "modern" else 1.0))
+        logits = 4 * min(tokens, run.loss_chunk_tokens) * self.padded_vocab_size
+        at_once = loss + passing if logits >= _OWN_PAGES_BYTES else max(loss, passing)  # they fill no gaps
+        training = kept * (1 + 0.2 * in_heap) + layer * (1 + 0.7 * in_heap) * run.recompute + at_once
+        return int(max(training, update) + 0.7 * min(training, update))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseShape(GPTShape):
+    """A pretrained model that is being adapted. `arch` is the native architecture that it is most like."""
+
+    own_layers = False
+    varying_batches = True
+    last_resort = "a smaller base"
+
+    name: str
+    method: Method
+    all_parameters: int
+    linear_parameters: int  # in the blocks
+    trainable_parameters: int
+    # Of the examples, which vary in length up to the context.
+    mean_tokens: float
+    label_share: float
+    most_step_tokens: int  # in a step of the longest examples
+
+    @property
+    def parameters(self) -> int:
+        return self.all_parameters
+
+    @property
+    def matrix_parameters(self) -> int:
+        return self.linear_parameters
+
+    @property
+    def sequence_tokens(self) -> float:
+        return self.mean_tokens
+
+    @property
+    def flops_per_token(self) -> int:
+        """A frozen matrix needs no gradient of its own, and logits are taken only where there is a label."""
+        weights = self.linear_parameters + self.label_share * self.vocab_size * self.d_model
+        attention = 12 * self.n_layer * self.d_model * self.mean_tokens
+        return int((6 if self.method == "full" else 4) * weights + attention)
+
+    def pass_tokens(self, batch_size: int) -> int:
+        return min(batch_size * self.context, self.most_step_tokens)
+
+    def obstacle(self, feature: Feature) -> str | None:
+        if feature == "model_parallel":
+            return "is for pretraining. Fine-tune with parallel=ddp, fsdp or deepspeed"
+        if feature != "sharding":
+            return "the micro-batches of a fine-tune vary in size"
+        if self.method == "qlora":
+            return "cannot shard 4-bit weights. Use finetune.method=lora, or parallel=ddp"
+        return None
+
+    def leaner(self, presets: Mapping[str, GPTShape]) -> dict[str, GPTShape]:
+        adapted = replace(self, trainable_parameters=self.linear_parameters // 50)  # about the usual size
+        methods: tuple[Method, ...] = ("lora", "qlora")
+        return {f"finetune.method={m}": replace(adapted, method=m) for m in methods if m != self.method}
+
+    def describe(self, step_size: int, batch_size: int, accumulation: int) -> dict[str, str]:
+        trained = f"{self.method} trains {format_count(self.trainable_parameters)}"
+        tokens = self.pass_tokens(batch_size)
+        return {
+            "model": f"{self.name}, {format_count(self.parameters)} parameters; {trained}",
+            "step": f"{step_size} examples, in micro-batches of up to {tokens:,} tokens",
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return BASE_SHAPE.dump(self)
+
+    @property
+    def trained_bytes(self) -> int:
+        return 4 * self.trainable_parameters
+
+    def frozen_bytes(self, run: Execution) -> int:
+        quantised = self.linear_parameters if self.method == "qlora" else 0
+        plain = 0 if self.method == "full" else self.all_parameters - quantised
+        return int(_NF4_BYTES * quantised) + run.value_bytes * plain
+
+    def working_bytes(self, run: Execution, device: str, update: int) -> tuple[int, int, int]:
+        full, tokens = self.method == "full", self.pass_tokens(run.batch_size)
+        cast_weights = 2 * self.linear_parameters // self.n_layer if full and run.value_bytes == 2 else 0
+        layer = tokens * self.layer_bytes_per_token(run, device) + cast_weights
+        kept = self.n_layer * (4 * tokens * self.d_model if run.recompute else layer)
+        loss = 8 * self.vocab_size * (min(tokens, run.loss_chunk_tokens) + full * self.d_model)
+        peak = self._peak(run, device, kept, layer, loss, update * full)
+        return kept, loss, peak + _LIBRARIES_BYTES * (device == "cpu")
+
+    def layer_bytes_per_token(self, run: Execution, device: str) -> int:
+        size, width, heads_width = run.value_bytes, self.d_model, self.n_head * self.head_dim
+        kept = 2 * width * (4 + size) + size * heads_width  # the norms' inputs in fp32, and the layers'
+        if device == "cpu" and not run.compile:
+            kept += 4 * (self.qkv_width + heads_width)
+        else:  # keys and values are repeated for each head, and each layer makes its own mask
+            kept += size * (4 * heads_width + self.pass_tokens(run.batch_size))
+        kept += size * self.d_mlp * (4 if self.arch == "modern" else 5)
+        kept += 4 * self.qk_norm * (self.n_head + self.n_kv_head) * self.head_dim
+        if self.method == "full":
+            return kept + 2 * size * width
+        if self.dropout or self.method == "qlora" or run.compile:  # peft copies each adapter's input
+            kept += (size + (4 if self.dropout else 0)) * (5 * width + heads_width + self.d_mlp)
+        return kept
+
+
+def _hidden_bytes(run: Execution) -> int:
+    return 2 if run.precision == "bf16" else 4
+
+
+ModelSpec = GPTShape  # any model, as the planner sees it; a subclass overrides what differs
+
+_SHAPE_KEYS = (
+    "arch vocab_size context n_layer d_model n_head n_kv_head d_mlp qk_norm dropout d_head tied norm_eps "
+    "rope_theta"
+)
+SHAPE = Serializer(GPTShape, _SHAPE_KEYS)
+BASE_SHAPE = Serializer(
+    BaseShape,
+    f"{_SHAPE_KEYS} name method all_parameters linear_parameters trainable_parameters mean_tokens "
+    "label_share most_step_tokens",
+)
+EXECUTION = Serializer(
+    Execution,
+    "precision batch_size compile cuda_graphs recompute offload attention masked loss_chunk_tokens "
+    "deterministic onednn cpu_forms fp8",
+)
+
+
+def load_spec(stored: Mapping[str, Any]) -> ModelSpec:
+    return BASE_SHAPE.load(stored) if "method" in stored else SHAPE.load(stored)

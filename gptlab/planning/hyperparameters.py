@@ -1,0 +1,105 @@
+"""What is learned: the run's length, global batch size and learning rates. None depends on the device."""
+
+import math
+
+from gptlab.config.schema import TrainConfig, TrainingConfig
+from gptlab.data.order import windows_in
+from gptlab.data.tokens import DataFacts
+from gptlab.model.spec import ModelSpec
+from gptlab.optim.rules import OptimizerSettings, rule_for
+from gptlab.optim.schedule import Schedule
+from gptlab.planning.settings import (
+    Length,
+    Notes,
+)
+from gptlab.units import parse_duration
+
+TOKENS_PER_PARAMETER = 20  # compute-optimal (Hoffmann et al., 2022)
+MAX_EPOCHS = 4  # repeated text is nearly as good as new up to here (Muennighoff et al., 2023)
+MAX_STEP_TOKENS = 2**19
+
+
+def has_length(train: TrainingConfig) -> bool:
+    return bool(train.max_steps or train.epochs or train.max_time)
+
+
+def default_tokens(shape: ModelSpec, data: DataFacts) -> int:
+    return min(TOKENS_PER_PARAMETER * shape.parameters, MAX_EPOCHS * data.train_tokens)
+
+
+def default_step_size(shape: ModelSpec, data: DataFacts, epochs: float | None = None) -> int:
+    """A longer run makes use of a larger batch: about 1,000 tokens at 300k, and 250,000 at 2B."""
+    run_tokens = epochs * data.train_tokens if epochs else default_tokens(shape, data)
+    tokens = min(run_tokens ** (2 / 3) / 6, MAX_STEP_TOKENS)
+    sequences = 2 ** round(math.log2(max(4, tokens / shape.context)))
+    return min(sequences, windows_in(data.train_tokens, shape.context))
+
+
+def settle_length(
+    config: TrainConfig, shape: ModelSpec, data: DataFacts, step_size: int, notes: Notes
+) -> Length:
+    train, windows = config.train, data.epoch_sequences(shape.context)
+    limits = [train.max_steps * step_size] if train.max_steps else []  # in sequences
+    if train.epochs:
+        sequences = max(1, round(train.epochs * windows))
+        if config.data.drop_last and sequences > step_size:
+            sequences -= sequences % step_size
+        limits.append(sequences)
+    if not has_length(train):
+        by_model = TOKENS_PER_PARAMETER * shape.parameters // shape.context
+        by_data = MAX_EPOCHS * windows
+        ideal = f"{TOKENS_PER_PARAMETER} tokens for each parameter"
+        reason = ideal if by_model < by_data else f"{MAX_EPOCHS} epochs"
+        steps = notes.decide("train.max_steps", max(1, min(by_model, by_data) // step_size), reason)
+        limits.append(steps * step_size)
+    return Length(
+        max_steps=-(-min(limits) // step_size) if limits else None,
+        max_sequences=min(limits, default=None),
+        max_seconds=parse_duration(train.max_time) if train.max_time else None,
+    )
+
+
+def check_repeats(data: DataFacts, run_tokens: int, notes: Notes) -> None:
+    """A weight can make a small source come round far more often than the run's epochs suggest."""
+    for source in data.sources if len(data.sources) > 1 else ():
+        epochs = run_tokens * source.weight / source.train_tokens
+        if epochs > max(2 * MAX_EPOCHS, 1.5 * run_tokens / data.train_tokens):
+            notes.warn(
+                f"{source.name} will be read about {epochs:,.0f} times over, and may be learned by heart. "
+                "Lower its weight in data.mix, or add to it."
+            )
+
+
+def settle_optimizer(config: TrainConfig, shape: ModelSpec, steps: int, notes: Notes) -> OptimizerSettings:
+    optim, rule = config.optim, rule_for(config.optim.rule_name)
+    usual = rule.defaults(shape.d_model)
+    # A learning rate that suits random weights would undo much of what trained ones hold.
+    scale, why = (0.1, "; a tenth of it, for trained weights") if config.init else (1, "")
+    lr = notes.settle("optim.lr", optim.lr, rounded(usual.lr * scale), usual.reason + why)
+    embedding_lr, reason = lr, "the same as optim.lr"
+    if usual.embedding_lr:
+        embedding_lr, reason = rounded(usual.embedding_lr * scale), f"usual beside {optim.name}{why}"
+    embedding_lr = notes.settle("optim.embedding_lr", optim.embedding_lr, embedding_lr, reason)
+    if rule.stock:
+        decay = notes.settle("optim.weight_decay", optim.weight_decay, 0.0, "not every class decouples it")
+        momentum = 0.0 if optim.momentum == "auto" else optim.momentum  # auto leaves it to the class
+    else:
+        # Decay forgets old updates over 1 / (lr × decay) steps, which should stay a fair share of the run.
+        decay, momentum = rounded(1 / max(10, 0.3 * steps * lr)), 0.9 if steps < 1000 else 0.95
+        decay = notes.settle("optim.weight_decay", optim.weight_decay, decay, "less in long runs")
+        momentum = notes.settle("optim.momentum", optim.momentum, momentum, "longer runs average more steps")
+    return OptimizerSettings.of(
+        optim, lr=lr, embedding_lr=embedding_lr, weight_decay=decay, momentum=momentum, clip=config.train.clip
+    )
+
+
+def settle_schedule(config: TrainConfig, steps: int, notes: Notes) -> Schedule:
+    optim = config.optim
+    share, most = rule_for(optim.rule_name).warmup
+    usual, reason = max(1, min(round(share * steps), most)), f"{share:.0%} of the run, up to {most} steps"
+    warmup = notes.settle("optim.warmup", optim.warmup, usual, reason)
+    return Schedule(name=optim.schedule, warmup_steps=warmup, decay_fraction=optim.decay_fraction)
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -1,0 +1,106 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from gptlab.config.compose import FINETUNE, TRAIN, compose
+from gptlab.data.tokens import DataFacts
+from gptlab.model.spec import BaseShape
+from gptlab.planning.fitting import DoesNotFit
+from gptlab.planning.plan import plan
+from gptlab.planning.recipes import PretrainRecipe, SFTRecipe
+from gptlab.planning.settings import Plan
+from gptlab.units import GIB
+from tests.support import H100, ROOT, RTX4060, corpus, read_json, small_shape
+
+BASE = BaseShape(
+    **vars(small_shape()),
+    name="tiny",
+    method="lora",
+    all_parameters=20_000,
+    linear_parameters=16_000,
+    trainable_parameters=1000,
+    mean_tokens=10.0,
+    label_share=0.5,
+    most_step_tokens=128,
+)
+
+
+def tuned(*words, base=BASE):
+    return plan(compose(FINETUNE, words), RTX4060, DataFacts.assumed(1000, 100, 50, 100), SFTRecipe(), base)
+
+
+def test_a_fine_tunes_loader_has_its_own_defaults_and_a_given_value_wins():
+    def loading(made):
+        return made.loader.workers, made.loader.preload, made.loader.pin_memory, made.length.max_sequences
+
+    usual = tuned("train.epochs=1")
+    assert loading(usual) == (0, False, False, 100)
+    decided = {decision.key for decision in usual.decisions}
+    assert decided >= {"data.workers", "data.preload", "data.pin_memory", "data.drop_last"}
+    words = ["data.workers=2", "data.preload=true", "data.pin_memory=true", "data.drop_last=true"]
+    given = tuned("train.epochs=1", *words)
+    assert loading(given) == (2, True, True, 96) and given.memory.tokens == 0  # they are in the host
+
+
+def test_a_base_that_does_not_fit_is_offered_a_leaner_method():
+    large = replace(BASE, all_parameters=7 * 10**9, linear_parameters=68 * 10**8, n_layer=32)
+    with pytest.raises(DoesNotFit, match=r"Try finetune\.method=qlora"):
+        tuned(base=large)
+
+
+def test_a_tasks_footprint_takes_room_from_the_micro_batch():
+    class Heavy(PretrainRecipe):
+        def footprint(self, config, spec):
+            return 3 * GIB
+
+    request = compose(TRAIN, ["model=gpt_small"])
+    plain, heavy = (plan(request, RTX4060, corpus(), task) for task in (PretrainRecipe(), Heavy()))
+    assert heavy.execution.batch_size < plain.execution.batch_size and heavy.memory.workspace >= 3 * GIB
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "optim=adamw optim.lr=0.0123456789",
+        "gpu.precision=fp8 parallel=fsdp",
+        "optim._target_=a.B optim.eps=1",
+    ],
+)
+def test_a_plan_comes_back_from_plain_containers(words):
+    eight = replace(H100, native_fp8=True, gpus=8)
+    made = plan(compose(TRAIN, words.split()), eight, corpus(), PretrainRecipe())
+    assert Plan.from_dict(made.to_dict()) == made
+
+
+@pytest.mark.parametrize("fixture", ["format-1-lora", "format-1-sharded"])
+def test_a_released_plan_is_read_and_written_with_the_same_keys(fixture):
+    stored = read_json(ROOT / "tests/fixtures" / fixture / "run/plan.json")
+    again = Plan.from_dict(stored).to_dict()
+    again["optimizer"]["betas"], again["warnings"] = [*again["optimizer"]["betas"]], [*again["warnings"]]
+    assert again == stored
+
+
+def test_after_running_out_of_memory_the_config_agrees_with_the_plan_also_when_resumed():
+    request = compose(
+        TRAIN, ["model=gpt_nano", "train.batch_size=16", "gpu.batch_size=8", "gpu.accumulation=2"]
+    )
+    first = plan(request, H100, corpus(), PretrainRecipe())
+    lighter = first.with_execution(first.execution.lighter(), "ran out of memory")
+    resumed = plan(request, H100, corpus(), PretrainRecipe(), kept=lighter.execution)
+    for made in (lighter, resumed):
+        gpu = made.resolve(request.config)["gpu"]
+        assert (
+            (gpu["batch_size"], gpu["accumulation"])
+            == (4, 4)
+            == (made.execution.batch_size, made.accumulation)
+        )
+    assert "gpu.batch_size=4: ran out of memory" in lighter.to_dict()["reasons"]
+
+
+def test_the_planner_imports_no_torch():
+    code = "import sys, gptlab.planning.plan; print('torch' in sys.modules)"
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).stdout.strip() == b"False"
+    )
