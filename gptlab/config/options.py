@@ -26,16 +26,17 @@ _LONGEST_DAYS = 3650
 class Rule:
     doc: str
     at_least: float | None = None
-    above: float | None = None
     at_most: float | None = None
+    above: float | None = None
     below: float | None = None
     verbatim: bool = False  # a path or a text, taken from the shell with no parsing
     duration: bool = False
     among: Collection[str] = ()  # the words that it takes, where a program may add to them
 
 
-def option(default: Any, doc: str, **rule: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"rule": Rule(doc, **rule)})
+def option(default: Any, doc: str, *limits: Any, **rule: Any) -> Any:
+    """As in `option(16, "The adapters' rank.", 1, 2**14)`, where both limits are allowed values."""
+    return dataclasses.field(default=default, metadata={"rule": Rule(doc, *limits, **rule)})
 
 
 def section(schema: type) -> Any:

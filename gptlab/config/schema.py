@@ -1,4 +1,7 @@
-"""Every config key, with its type, default and meaning. Files in `conf/` override these defaults."""
+"""Every config key, with its type, default and meaning. Files in `conf/` override these defaults.
+
+The two numbers after a key's meaning are its least and its greatest value.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,16 +27,14 @@ OPTIMIZERS: dict[str, Any] = dict.fromkeys(("muon", "adamw", "adamw8bit"))
 # Limits lie above any real use, and stop a slip of the hand before it hangs or exhausts the machine.
 MOST_SEQUENCES = 10**6
 _STEPS, _TOKENS, _SEED, _WIDTH = 10**12, 10**15, 2**63 - 1, 2**17
-_INTERVAL = {"at_least": 1e-9, "at_most": 10**9}  # in minutes or epochs
+_INTERVAL = (1e-9, 10**9)  # in minutes or epochs
 
 
 @dataclass(frozen=True)
 class CardConfig:
     name: str | None = option(None, "The card that this file is for; a tier has none.")
     match: str | None = option(None, "A regular expression that finds the card in the driver's name for it.")
-    tflops: float | None = option(
-        None, "Dense 16-bit peak with fp32 accumulation, for MFU.", at_least=0.001, at_most=10**6
-    )
+    tflops: float | None = option(None, "Dense 16-bit peak with fp32 accumulation, for MFU.", 0.001, 10**6)
     fp8: bool = option(False, "Whether it has 8-bit floats, for plans that are made without the card.")
 
 
@@ -45,10 +46,10 @@ class GpuConfig:
         "auto", "The type of the matrix products; weights stay in fp32."
     )
     batch_size: Auto | int = option(
-        "auto", "Micro-batch size: a ceiling in a file, exact if typed.", at_least=1, at_most=2**16
+        "auto", "Micro-batch size: a ceiling in a file, exact if typed.", 1, 2**16
     )
     accumulation: Auto | int = option(
-        "auto", "Gradient accumulation: micro-batches in a step.", at_least=1, at_most=MOST_SEQUENCES
+        "auto", "Gradient accumulation: micro-batches in a step.", 1, MOST_SEQUENCES
     )
     compile: Auto | bool | CompileMode = option("auto", "The mode of `torch.compile`; true means default.")
     cuda_graphs: Auto | bool = option("auto", "Record a step's kernels once and replay them.")
@@ -65,21 +66,15 @@ class GpuConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     arch: Arch = option("modern", "Qwen3's architecture, or GPT-2's.")
-    n_layer: Auto | int = option("auto", "Transformer blocks.", at_least=1, at_most=10**4)
-    d_model: Auto | int = option("auto", "Width.", at_least=2, at_most=_WIDTH)
-    n_head: Auto | int = option(
-        "auto", "Attention heads; they must divide the width.", at_least=1, at_most=4096
-    )
-    n_kv_head: Auto | int = option(
-        "auto", "Key and value heads; they must divide the heads.", at_least=1, at_most=4096
-    )
-    d_mlp: Auto | int = option("auto", "Width inside the MLP.", at_least=1, at_most=2**20)
+    n_layer: Auto | int = option("auto", "Transformer blocks.", 1, 10**4)
+    d_model: Auto | int = option("auto", "Width.", 2, _WIDTH)
+    n_head: Auto | int = option("auto", "Attention heads; they must divide the width.", 1, 4096)
+    n_kv_head: Auto | int = option("auto", "Key and value heads; they must divide the heads.", 1, 4096)
+    d_mlp: Auto | int = option("auto", "Width inside the MLP.", 1, 2**20)
     qk_norm: Auto | bool = option("auto", "Normalise queries and keys (modern only).")
-    d_head: Auto | int = option(
-        "auto", "Width of a head; auto shares the model's width out.", at_least=2, at_most=_WIDTH
-    )
+    d_head: Auto | int = option("auto", "Width of a head; auto shares the model's width out.", 2, _WIDTH)
     tied: bool = option(True, "Use the embedding as the output layer too.")
-    norm_eps: float = option(1e-5, "Added under the norms' root.", at_least=1e-30, at_most=1)
+    norm_eps: float = option(1e-5, "Added under the norms' root.", 1e-30, 1)
     rope_theta: float = option(
         10_000.0, "The base of the rotary positions' wavelengths.", above=1, at_most=10**12
     )
@@ -104,50 +99,38 @@ class DataConfig:
     skip_bad_rows: bool = option(False, "Skip and count broken rows, instead of stopping at the first.")
     val_path: str | None = option(None, "A file, folder or glob to validate on.", verbatim=True)
     val_fraction: Auto | float = option("auto", "The share of the tokens held out.", above=0, below=1)
-    split_seed: int = option(0, "Seeds which documents are held out.", at_least=0, at_most=_SEED)
-    max_tokens: int | None = option(None, "Read no more than this many tokens.", at_least=1, at_most=_TOKENS)
+    split_seed: int = option(0, "Seeds which documents are held out.", 0, _SEED)
+    max_tokens: int | None = option(None, "Read no more than this many tokens.", 1, _TOKENS)
     tokenizer: str = option("auto", "auto, char, byte, bpe, or a Hugging Face name or folder.", verbatim=True)
-    vocab_size: Auto | int = option("auto", "The size of a bpe vocabulary.", at_least=257, at_most=2**22)
+    vocab_size: Auto | int = option("auto", "The size of a bpe vocabulary.", 257, 2**22)
     mask_documents: bool = option(False, "Stop attention at document boundaries.")
     packing: bool = option(True, "In a fine-tune, pack examples end to end; false groups them by length.")
     preload: Auto | bool = option("auto", "Hold all training tokens on the device; a fine-tune's in RAM.")
-    workers: Auto | int = option("auto", "Loader processes.", at_least=0, at_most=512)
+    workers: Auto | int = option("auto", "Loader processes.", 0, 512)
     persistent_workers: bool = option(True, "Keep the loader's processes alive between epochs.")
-    prefetch: Auto | int = option("auto", "Steps that each worker reads ahead.", at_least=1, at_most=10**4)
+    prefetch: Auto | int = option("auto", "Steps that each worker reads ahead.", 1, 10**4)
     pin_memory: Auto | bool = option("auto", "Page-lock batches, so that copies to a GPU don't block.")
     drop_last: Auto | bool = option("auto", "In a run counted in epochs, drop a last step that is not full.")
 
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    batch_size: Auto | int = option(
-        "auto", "Global batch size, in sequences.", at_least=1, at_most=MOST_SEQUENCES
-    )
-    seq_len: Auto | int = option(
-        "auto", "Tokens in a sequence, and the model's context.", at_least=2, at_most=2**24
-    )
-    max_steps: int | None = option(None, "Stop after this many steps.", at_least=1, at_most=_STEPS)
-    epochs: float | None = option(None, "Stop after this many epochs.", **_INTERVAL)
+    batch_size: Auto | int = option("auto", "Global batch size, in sequences.", 1, MOST_SEQUENCES)
+    seq_len: Auto | int = option("auto", "Tokens in a sequence, and the model's context.", 2, 2**24)
+    max_steps: int | None = option(None, "Stop after this many steps.", 1, _STEPS)
+    epochs: float | None = option(None, "Stop after this many epochs.", *_INTERVAL)
     max_time: str | None = option(None, "Stop after this long, start-up included.", duration=True)
-    seed: int = option(0, "Seeds the weights, the data order and dropout.", at_least=0, at_most=_SEED)
-    clip: float = option(1.0, "The largest gradient norm; 0 turns clipping off.", at_least=0, at_most=10**12)
+    seed: int = option(0, "Seeds the weights, the data order and dropout.", 0, _SEED)
+    clip: float = option(1.0, "The largest gradient norm; 0 turns clipping off.", 0, 10**12)
     label_smoothing: float = option(0.0, "Applies to the training loss only.", at_least=0, below=1)
-    log_every: Auto | int = option("auto", "Steps between logged rows.", at_least=1, at_most=_STEPS)
-    val_every: Auto | int = option(
-        "auto", "Steps between validations; 0 for the last alone.", at_least=0, at_most=_STEPS
-    )
-    val_every_minutes: float | None = option(None, "Minutes between validations.", **_INTERVAL)
-    val_every_epochs: float | None = option(None, "Epochs between validations.", **_INTERVAL)
-    val_tokens: Auto | int = option(
-        "auto", "Tokens in each validation before the last.", at_least=1, at_most=_TOKENS
-    )
-    sample_tokens: Auto | int = option(
-        "auto", "Length of the sample at each validation.", at_least=0, at_most=10**6
-    )
+    log_every: Auto | int = option("auto", "Steps between logged rows.", 1, _STEPS)
+    val_every: Auto | int = option("auto", "Steps between validations; 0 for the last alone.", 0, _STEPS)
+    val_every_minutes: float | None = option(None, "Minutes between validations.", *_INTERVAL)
+    val_every_epochs: float | None = option(None, "Epochs between validations.", *_INTERVAL)
+    val_tokens: Auto | int = option("auto", "Tokens in each validation before the last.", 1, _TOKENS)
+    sample_tokens: Auto | int = option("auto", "Length of the sample at each validation.", 0, 10**6)
     sample_prompt: str = option("", "What those samples continue.", verbatim=True)
-    patience: int | None = option(
-        None, "Early stopping: validations with no new best.", at_least=1, at_most=10**9
-    )
+    patience: int | None = option(None, "Early stopping: validations with no new best.", 1, 10**9)
     profile: bool = option(False, "Trace a few steady steps, and print the top operators.")
 
 
@@ -161,11 +144,9 @@ class OptimConfig:
         "auto", "The same for embeddings, gains and biases.", above=0, at_most=1e18
     )
     schedule: ScheduleName = option("linear", "How the learning rate falls after the warm-up.")
-    warmup: Auto | int = option("auto", "Steps of learning rate warm-up.", at_least=0, at_most=_STEPS)
+    warmup: Auto | int = option("auto", "Steps of learning rate warm-up.", 0, _STEPS)
     decay_fraction: float = option(0.7, "The share of the run that linear decay takes.", above=0, at_most=1)
-    weight_decay: Auto | float = option(
-        "auto", "Of the matrices; decoupled in Muon and AdamW.", at_least=0, at_most=10**6
-    )
+    weight_decay: Auto | float = option("auto", "Of the matrices; decoupled in Muon and AdamW.", 0, 10**6)
     momentum: Auto | float = option("auto", "Muon's momentum, or a stock class's.", at_least=0, below=1)
     beta1: float = option(0.9, "AdamW's first moment.", at_least=0, below=1)
     beta2: float = option(0.99, "AdamW's second moment.", at_least=0, below=1)
@@ -177,12 +158,10 @@ class OptimConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every_steps: int | None = option(None, "Steps between checkpoints.", at_least=1, at_most=_STEPS)
-    every_minutes: float | None = option(15.0, "Minutes between checkpoints.", **_INTERVAL)
-    every_epochs: float | None = option(None, "Epochs between checkpoints.", **_INTERVAL)
-    keep: int = option(
-        2, "The newest checkpoints kept; the latest and the best always stay.", at_least=0, at_most=10**9
-    )
+    every_steps: int | None = option(None, "Steps between checkpoints.", 1, _STEPS)
+    every_minutes: float | None = option(15.0, "Minutes between checkpoints.", *_INTERVAL)
+    every_epochs: float | None = option(None, "Epochs between checkpoints.", *_INTERVAL)
+    keep: int = option(2, "The newest checkpoints kept; the latest and the best always stay.", 0, 10**9)
     compress: bool = option(False, "Compress checkpoints with zstd.")
     upload: str | None = option(None, "An fsspec URL or a folder to copy checkpoints to.", verbatim=True)
     enabled: bool = option(True, "False saves no model at all, for measuring speed.")
@@ -192,21 +171,13 @@ class CheckpointConfig:
 class ParallelConfig:
     name: Auto | StrategyName = option("auto", "How the devices share the batch; auto is ddp if that fits.")
     devices: Auto | int = option(
-        "auto",
-        "Processes on each machine; auto is one, or every GPU if another key here is set.",
-        at_least=1,
-        at_most=256,
+        "auto", "Processes on each machine; auto is one, or every GPU if another key here is set.", 1, 256
     )
-    nodes: Auto | int = option(
-        "auto", "Machines; auto takes the count from torchrun or SLURM.", at_least=1, at_most=10**5
-    )
-    tensor: int = option(1, "Devices that each layer's matrices are cut across.", at_least=1, at_most=128)
-    pipeline: int = option(1, "Stages that the layers are cut into.", at_least=1, at_most=128)
+    nodes: Auto | int = option("auto", "Machines; auto takes the count from torchrun or SLURM.", 1, 10**5)
+    tensor: int = option(1, "Devices that each layer's matrices are cut across.", 1, 128)
+    pipeline: int = option(1, "Stages that the layers are cut into.", 1, 128)
     zero_stage: Auto | int = option(
-        "auto",
-        "DeepSpeed shards the optimizer and gradients at 2, and the weights too at 3.",
-        at_least=2,
-        at_most=3,
+        "auto", "DeepSpeed shards the optimizer and gradients at 2, and the weights too at 3.", 2, 3
     )
 
 
@@ -221,7 +192,7 @@ class FinetuningConfig:
 
 @dataclass(frozen=True)
 class LoraConfig:
-    rank: int = option(16, "The adapters' rank.", at_least=1, at_most=2**14)
+    rank: int = option(16, "The adapters' rank.", 1, 2**14)
     alpha: Auto | float = option(
         "auto", "Their scale, times the rank; auto is twice the rank.", above=0, at_most=10**6
     )
@@ -273,22 +244,14 @@ class GenerateConfig:
     prompts: str | None = option(None, "A file with a prompt on each line; - for stdin.", verbatim=True)
     chat: bool = option(False, "Keep a conversation, with a turn on each line of stdin.")
     raw: bool = option(False, "Do not wrap the prompt in a fine-tuned run's template.")
-    max_tokens: int = option(200, "The most tokens to add.", at_least=0, at_most=10**9)
-    temperature: float = option(
-        0.8, "Higher is more varied; 0 takes the likeliest token.", at_least=0, at_most=10**6
-    )
-    top_k: int | None = option(
-        None, "Draw from this many likeliest tokens; 0 for all.", at_least=0, at_most=10**9
-    )
+    max_tokens: int = option(200, "The most tokens to add.", 0, 10**9)
+    temperature: float = option(0.8, "Higher is more varied; 0 takes the likeliest token.", 0, 10**6)
+    top_k: int | None = option(None, "Draw from this many likeliest tokens; 0 for all.", 0, 10**9)
     top_p: float = option(1.0, "Draw from the likeliest tokens that add up to this.", above=0, at_most=1)
-    min_p: float = option(
-        0.0, "Drop tokens below this share of the likeliest's chance.", at_least=0, at_most=1
-    )
-    repetition_penalty: float = option(
-        1.0, "Above 1, tokens in the context become less likely.", at_least=0.001, at_most=1000
-    )
+    min_p: float = option(0.0, "Drop tokens below this share of the likeliest's chance.", 0, 1)
+    repetition_penalty: float = option(1.0, "Above 1, tokens in the context become less likely.", 0.001, 1000)
     stop: str = option("", "End at this text, or at any in a JSON list.", verbatim=True)
-    seed: int | None = option(None, "Makes the text repeatable.", at_least=0, at_most=_SEED)
+    seed: int | None = option(None, "Makes the text repeatable.", 0, _SEED)
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
     gpu: GpuConfig = section(GpuConfig)
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
@@ -334,9 +297,7 @@ class ReportConfig:
 @dataclass(frozen=True)
 class BenchDataConfig:
     path: str | None = option(None, "A text in place of the suite's own.", verbatim=True)
-    megabytes: int = option(
-        500, "The larger corpus of suite=data; the smaller is a tenth.", at_least=10, at_most=10**6
-    )
+    megabytes: int = option(500, "The larger corpus of suite=data; the smaller is a tenth.", 10, 10**6)
 
 
 @dataclass(frozen=True)
@@ -346,7 +307,7 @@ class BenchConfig:
     base: str = option(
         "HuggingFaceTB/SmolLM2-135M", "For suite=finetune; or random-tinyllama.", verbatim=True
     )
-    kills: int = option(100, "How often suite=faults kills a run.", at_least=1, at_most=10**5)
-    repeats: int = option(1, "Runs of each contestant; the median is reported.", at_least=1, at_most=1000)
+    kills: int = option(100, "How often suite=faults kills a run.", 1, 10**5)
+    repeats: int = option(1, "Runs of each contestant; the median is reported.", 1, 1000)
     out: str | None = option(None, "A new folder for the results; outputs/DATE/TIME.", verbatim=True)
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")

@@ -15,7 +15,7 @@ _USEFUL_TOKENS = {"cuda": 2**16, "mps": 2**14, "cpu": 2**12}
 # The same for packed examples, where a GPU's attention mask also costs more the longer the pack is.
 _USEFUL_PACK_TOKENS = {"cuda": 2**11, "mps": 2**11, "cpu": 2**9}
 _MICRO_BATCHES_PER_STAGE = 4
-_SCANNED = 1024
+_SCANNED = 1024  # larger sizes are found by bisection
 
 
 def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Execution, int]:
