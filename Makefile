@@ -46,7 +46,7 @@ tensorboard: .venv/.installed
 
 docs: .venv/.installed
 	$(BIN)/python -m gptlab.config.reference > docs/config.md
-	$(BIN)/python -m gptlab.reporting.fits_page > docs/fits.md
+	$(BIN)/python -m gptlab.reporting.diagnosis > docs/fits.md
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c "import sys; sys.exit(0 if sys.version_info >= (3, 11) else 'gptlab needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12')"

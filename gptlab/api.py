@@ -7,24 +7,27 @@ Keys are given as `"key=value"` words, as dictionaries or as keywords, which may
 A mistake raises `gptlab.errors.UserError`, with the message that the command would print.
 """
 
+import logging
 import os
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gptlab import load
 from gptlab.config import compose as verbs
 from gptlab.config.arguments import read_arguments
 from gptlab.config.command import Result
 from gptlab.config.options import flatten, show
-from gptlab.config.output import show_messages
+from gptlab.config.output import forgiving_output, show_messages
 from gptlab.diagnose import diagnose as _diagnose
+from gptlab.errors import UserError
 from gptlab.export import export as _export
 from gptlab.prepare import prepare as _prepare
 from gptlab.report import report as _report
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.journal import read_rows
+from gptlab.tasks import verb_for, with_import
 from gptlab.train import sweep as _sweep
 from gptlab.train import train as _train
 
@@ -32,20 +35,34 @@ if TYPE_CHECKING:
     from gptlab.training.datamodule import LanguageDataModule
     from gptlab.training.module import LanguageModule
 
-__all__ = ["build", "diagnose", "export", "finetune", "load", "metrics", "prepare", "report", "sweep", "train"]
+__all__ = [
+    "build",
+    "diagnose",
+    "export",
+    "finetune",
+    "load",
+    "metrics",
+    "prepare",
+    "report",
+    "sweep",
+    "train",
+]
 
 Keys = str | Mapping[str, Any]
 
 
+@forgiving_output(to_stderr=False)
 def train(*keys: Keys, **named: Any) -> Result:
     """Pretrain a GPT, and return its summary. The run's folder is under `"run"`."""
     return _train(_request(verbs.TRAIN, keys, named))
 
 
+@forgiving_output(to_stderr=False)
 def finetune(*keys: Keys, **named: Any) -> Result:
     return _train(_request(verbs.FINETUNE, keys, named), tuning=True)
 
 
+@forgiving_output(to_stderr=False)
 def build(*keys: Keys, **named: Any) -> tuple["LanguageModule", "LanguageDataModule"]:
     """A LightningModule and a LightningDataModule for a Trainer of your own. Nothing is written.
 
@@ -60,7 +77,9 @@ def build(*keys: Keys, **named: Any) -> tuple["LanguageModule", "LanguageDataMod
     request = _request(_verb_of(_words(keys, named)), keys, named)
     for key in ("out", "resume", "callbacks", "loggers"):
         if getattr(request.config, key):
-            raise UserError(f"build makes no run, so it takes no {key}. Give that to your Trainer, or use api.train.")
+            raise UserError(
+                f"build makes no run, so it takes no {key}. Give that to your Trainer, or use api.train."
+            )
     if processes_to_start(request.config):
         raise UserError("build is for one device. Drop the parallel keys, or use api.train.")
     start = new_start(with_import(request))
@@ -70,22 +89,27 @@ def build(*keys: Keys, **named: Any) -> tuple["LanguageModule", "LanguageDataMod
     return module, data
 
 
+@forgiving_output(to_stderr=False)
 def prepare(*keys: Keys, **named: Any) -> Result:
     return _prepare(_request(verbs.PREPARE, keys, named))
 
 
+@forgiving_output(to_stderr=False)
 def diagnose(*keys: Keys, **named: Any) -> Result:
     return _diagnose(_request(verbs.DIAGNOSE, keys, named))
 
 
+@forgiving_output(to_stderr=False)
 def export(*keys: Keys, **named: Any) -> Result:
     return _export(_request(verbs.EXPORT, keys, named))
 
 
+@forgiving_output(to_stderr=False)
 def report(*keys: Keys, **named: Any) -> Result:
     return _report(_request(verbs.REPORT, keys, named))
 
 
+@forgiving_output(to_stderr=False)
 def sweep(*keys: Keys, **named: Any) -> Result:
     """Train, or with `base` fine-tune, for each combination of the lists. The rows are under `"jobs"`."""
     words = _words(keys, named)

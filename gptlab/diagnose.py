@@ -7,6 +7,8 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import DIAGNOSE, Request, as_training
 from gptlab.config.schema import DiagnoseConfig, ParallelConfig
 from gptlab.errors import UserError
+from gptlab.startup import import_lightning
+from gptlab.tasks import task_for, with_import
 
 
 def diagnose(request: Request[DiagnoseConfig]) -> Result:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import EVALUATE, Request
-from gptlab.config.schema import EvaluateConfig, FinetuningConfig
+from gptlab.config.schema import EvaluateConfig
 from gptlab.runs.folder import RunFolder
 
 
@@ -22,7 +22,7 @@ def evaluate(request: Request[EvaluateConfig]) -> Result:
     size = (
         config.gpu.batch_size if request.given("gpu.batch_size") and config.gpu.batch_size != "auto" else None
     )
-    score = api.evaluate(run, model, other and config, size)
+    score = api.evaluate(run, model, config if other else None, size)
     print(
         f"loss {score.loss:.4f}, perplexity {score.perplexity:.2f}, {score.bits_per_byte:.3f} bits per byte, "
         f"over {score.tokens:,} tokens of {other.path or other.hub if other else 'the validation split'}"

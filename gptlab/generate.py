@@ -23,11 +23,11 @@ def generate(request: Request[GenerateConfig]) -> Result:
 
     prompts, sampling = None if config.prompts is None else read_prompts(config.prompts), sampling_of(config)
     model, change = open_model(run, request)
-    echo, show = config.raw or model.plain, partial(show_text, is_result=not config.json)
+    echo, show = config.raw or model.prompter.plain, partial(show_text, is_result=not config.json)
     if config.chat:
         return {"messages": chat(model, sampling, config.prompt, show), **change}
     if prompts is None:
-        ids = model.prompt_ids(config.prompt, raw=config.raw)
+        ids = model.prompter.prompt_ids(config.prompt, raw=config.raw)
         show(config.prompt * echo)
         (completion,) = model.continue_all([ids], sampling, show)
         print()

@@ -1,6 +1,20 @@
 """One run of `train` or `finetune`: in this process, in one for each device, or as one of torchrun's."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from gptlab.config.compose import Request, Verb
+from gptlab.config.schema import GpuConfig, TrainConfig
+from gptlab.parallel.launcher import Member, as_launched, external_member, processes_to_start, run_ranks
+from gptlab.processes import call_scheduler_handlers
+from gptlab.reporting.data import data_in_view
+from gptlab.reporting.reports import try_report
+from gptlab.runs.resume import Start, find_start
+from gptlab.startup import import_lightning
+from gptlab.tasks import check_verb, task_for, with_import
 
 if TYPE_CHECKING:
     from gptlab.parallel.group import ProcessGroup
@@ -51,7 +65,11 @@ def _lead(start: Start, started: float, group: "ProcessGroup | None" = None) -> 
 
 
 def _on_rank(
-    member: Member, begin: Callable[[], AbstractContextManager[Start]], typed: TrainConfig, gpu: GpuConfig, started: float
+    member: Member,
+    begin: Callable[[], AbstractContextManager[Start]],
+    typed: TrainConfig,
+    gpu: GpuConfig,
+    started: float,
 ) -> Summary:
     import_lightning()
     from gptlab.parallel.group import joined
@@ -60,7 +78,9 @@ def _on_rank(
     with joined(member, gpu) as group:
         if group.is_rank_zero:
             with begin() as start, start.locks:
-                return _lead(replace(start, request=as_launched(start.request, member, typed.parallel)), started, group)
+                return _lead(
+                    replace(start, request=as_launched(start.request, member, typed.parallel)), started, group
+                )
         found: Any = group.broadcast(None)
         summary = fit(run := follow(found, data_in_view(found), group))
     call_scheduler_handlers(list(run.signals))

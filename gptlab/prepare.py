@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import PREPARE, Request
 from gptlab.config.schema import TrainConfig
-from gptlab.hardware.host import peak_resident_bytes
+from gptlab.hardware.facts import peak_resident_bytes
+from gptlab.tasks import task_for, with_import
 
 
 def prepare(request: Request[TrainConfig]) -> Result:
@@ -18,7 +18,12 @@ def prepare(request: Request[TrainConfig]) -> Result:
 
     data = data_in_view(new_start(with_import(request)), reread=True)
     print_data(report := task_for(request.config).describe(data), cached=data.cached)
-    found = {**FACTS.dump(data.facts), **PROVENANCE.dump(data.provenance), **report.values, "cached": data.cached}
+    found = {
+        **FACTS.dump(data.facts),
+        **PROVENANCE.dump(data.provenance),
+        **report.values,
+        "cached": data.cached,
+    }
     return found | {"peak_memory_bytes": peak_resident_bytes()}
 
 

@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from gptlab.config.output import forgiving_output, show_messages
+from gptlab.config.output import forgiving, forgiving_output, show_messages
 from gptlab.errors import GptlabError, Interrupted, PeerFailed, one_line
 
 T = TypeVar("T")
@@ -202,7 +202,7 @@ def _run_child(job_file: Path, supervisor_pid: int) -> int:
     except KeyboardInterrupt:
         result = Interrupted("interrupted.", signal.SIGINT)
     except Exception as error:
-        traceback.print_exc()
+        traceback.print_exc(file=forgiving(sys.stderr))
         result = GptlabError(f"{name} raised {type(error).__name__}: {one_line(error)}.")
     job_file.with_suffix(".result").write_bytes(pickle.dumps(result))
     return result.exit_status if isinstance(result, GptlabError) else 0

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from gptlab import train
 from gptlab.config.compose import TRAIN, compose
-from gptlab.training.fit import fit
+from gptlab.training.run import fit
 from tests.support import TINY, launched, sample_text
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)

@@ -13,16 +13,17 @@ from lightning.pytorch import Callback
 from gptlab.config.compose import TRAIN, compose
 from gptlab.config.schema import DataConfig
 from gptlab.data.documents import Documents
-from gptlab.data.readers.reading import Tally
+from gptlab.data.readers import Tally
 from gptlab.data.sources import find_corpus
 from gptlab.data.tokens import DataFacts, SourceFacts
 from gptlab.hardware.facts import Hardware
 from gptlab.model.gpt import GPT
-from gptlab.model.shape import GPTShape
+from gptlab.model.spec import GPTShape
 from gptlab.planning.plan import plan
 from gptlab.reporting.data import data_in_view
-from gptlab.runs.start import find_start
-from gptlab.training.launch import launch
+from gptlab.runs.resume import find_start
+from gptlab.tasks.pretrain import Pretrain
+from gptlab.training.run import launch
 from gptlab.units import GIB
 
 ROOT = Path(__file__).parents[1]
@@ -76,7 +77,7 @@ def corpus(train_tokens=10**9, vocab_size=32768, documents=1):
 
 
 def make_plan(*words, on=CPU, data=None):
-    return plan(compose(TRAIN, words), on, data or corpus())
+    return plan(compose(TRAIN, words), on, data or corpus(), Pretrain())
 
 
 def sample_text(sentences=1200, seed=0):
@@ -161,7 +162,7 @@ class At(Callback):
         self.steps, self.act = set(steps), act
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        if module.progress.step + 1 in self.steps:
+        if module.counters.step + 1 in self.steps:
             self.act(module)
 
 

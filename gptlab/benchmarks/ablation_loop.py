@@ -21,15 +21,14 @@ from torch.utils.data import DataLoader, Dataset
 from gptlab.benchmarks.contest import shortest_run
 from gptlab.config.schema import DataConfig, GpuConfig, ModelConfig, OptimConfig, TrainConfig
 from gptlab.data.prepare import prepare
-from gptlab.hardware.detect import detect
-from gptlab.hardware.meters import peak_memory_bytes, synchronize
+from gptlab.hardware.detect import detect, peak_memory_bytes, synchronize
 from gptlab.model.gpt import GPT
 from gptlab.model.loss import ChunkedLoss
 from gptlab.optim.optimizer import GPTOptimizer
+from gptlab.planning.hyperparameters import settle_optimizer, settle_schedule
 from gptlab.planning.memory import loss_chunk_tokens
-from gptlab.planning.notes import Notes
-from gptlab.planning.recipe import settle_optimizer, settle_schedule
-from gptlab.planning.shapes import complete_shape
+from gptlab.planning.settings import Notes
+from gptlab.planning.sizing import complete_shape
 
 _CHARACTERS_PER_TOKEN = 8  # read for each token of a window, which is more than enough
 

@@ -23,7 +23,7 @@ from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, character_words, save_text,
 from gptlab.config.compose import TRAIN, compose
 from gptlab.hardware.detect import measure_peak_flops
 from gptlab.hardware.facts import Hardware
-from gptlab.model.shape import GPTShape
+from gptlab.model.spec import GPTShape
 from gptlab.units import GIB
 
 log = logging.getLogger(__name__)

@@ -15,14 +15,14 @@ from gptlab.benchmarks.contest import verdict, whole
 from gptlab.benchmarks.texts import stand_in_text
 from gptlab.config.compose import TRAIN, compose
 from gptlab.files import write_text
-from gptlab.hardware.meters import synchronize
-from gptlab.runs.checkpoint_file import write_checkpoint
-from gptlab.runs.same_data import data_for
-from gptlab.runs.start import find_start
+from gptlab.hardware.detect import synchronize
+from gptlab.reporting.data import data_in_view
+from gptlab.runs.checkpoints import write_checkpoint
+from gptlab.runs.resume import find_start
 from gptlab.training.callbacks.checkpoints import Checkpoints
-from gptlab.training.fit import fit
-from gptlab.training.launch import launch
+from gptlab.training.callbacks.metrics import Metrics
 from gptlab.training.module import LanguageModule
+from gptlab.training.run import fit, launch
 
 TARGET_SHARE = 0.1
 SAVES = 5

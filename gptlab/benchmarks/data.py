@@ -12,7 +12,7 @@ from typing import Any
 from gptlab.benchmarks.contest import run_contest, verdict
 from gptlab.config.schema import DataConfig
 from gptlab.data.documents import Documents
-from gptlab.data.readers.reading import Tally
+from gptlab.data.readers import Tally
 from gptlab.data.sources import find_corpus
 from gptlab.errors import UserError
 from gptlab.units import GIB, MIB, format_bytes, format_count

@@ -21,7 +21,7 @@ def tokenizer(words: Sequence[str]) -> dict[str, float]:
 
     from gptlab.data.documents import Documents
     from gptlab.data.prepare import prepare
-    from gptlab.data.readers.reading import Tally
+    from gptlab.data.readers import Tally
     from gptlab.data.sources import find_corpus
 
     config = compose(TRAIN, words).config.data
@@ -47,7 +47,9 @@ def loader(words: Sequence[str]) -> dict[str, float]:
     request = compose(TRAIN, [*words, *sizes])
     data = prepare(request.config.data)
     settled = plan(request, detect(request.config.gpu), data.facts, Pretrain())
-    batches = iter(LanguageDataModule(Pretrain(), data, settled, Clock(settled, data.facts)).train_dataloader())
+    batches = iter(
+        LanguageDataModule(Pretrain(), data, settled, Clock(settled, data.facts)).train_dataloader()
+    )
     for _ in islice(batches, 10):  # workers start, and tokens are preloaded
         pass
     started, tokens = time.perf_counter(), 0
@@ -62,9 +64,8 @@ def start(words: Sequence[str]) -> dict[str, float]:
     from lightning.pytorch import Callback
 
     from gptlab.data.prepare import prepare
-    from gptlab.runs.start import new_start
-    from gptlab.training.fit import fit
-    from gptlab.training.launch import launch
+    from gptlab.runs.resume import new_start
+    from gptlab.training.run import fit, launch
 
     measured = {}
 

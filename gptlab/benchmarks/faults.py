@@ -20,14 +20,13 @@ from gptlab.config.compose import TRAIN, compose
 from gptlab.config.output import show_messages
 from gptlab.errors import GptlabError
 from gptlab.files import write_text
+from gptlab.reporting.data import data_in_view
 from gptlab.runs.checkpoints import load_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.journal import read_rows
-from gptlab.runs.same_data import data_for
-from gptlab.runs.start import find_start
-from gptlab.training.fit import fit
-from gptlab.training.launch import launch
+from gptlab.runs.resume import find_start
+from gptlab.training.run import fit, launch
 
 log = logging.getLogger(__name__)
 

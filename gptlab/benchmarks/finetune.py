@@ -19,15 +19,16 @@ import torch
 
 from gptlab.benchmarks.contest import Rows, run_contest, verdict
 from gptlab.config.compose import FINETUNE, compose
+from gptlab.data.batches import ExampleSteps
 from gptlab.data.examples import Tokens
 from gptlab.data.tokenizer import ByteTokenizer
 from gptlab.files import remove_folder, write_text
+from gptlab.hardware.detect import peak_memory_bytes, synchronize
 from gptlab.hardware.facts import Hardware
-from gptlab.hardware.meters import peak_memory_bytes, synchronize
-from gptlab.hf.base import library
+from gptlab.hf.base import library, pretrained
 from gptlab.hf.native import stock_tokenizer
-from gptlab.hf.starting import examples_for
-from gptlab.runs.start import new_start
+from gptlab.runs.resume import new_start
+from gptlab.tasks.sft import SFT
 from gptlab.units import GIB, format_bytes
 
 SPEED_TARGET, CAPPED_TARGET, CAP_SHARE, LOSS_TOLERANCE = 2.5, 1.5, 0.4, 0.02
@@ -117,12 +118,12 @@ def run_trainer(packing: bool, words: Sequence[str]) -> dict[str, float]:
     transformers, peft = library("transformers"), library("peft")
     request = compose(FINETUNE, words)
     config: Any = request.config
-    data = examples_for(new_start(request))
+    data = SFT().data(new_start(request))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[config.gpu.precision]
     torch.manual_seed(config.train.seed)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        **data.base.source, dtype=dtype, use_cache=False
+    model = pretrained(
+        "AutoModelForCausalLM", data.base.place, revision=data.base.revision, dtype=dtype, use_cache=False
     )
     rank = config.lora.rank
     lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -134,8 +135,14 @@ def run_trainer(packing: bool, words: Sequence[str]) -> dict[str, float]:
 
     size = MICRO_BATCH * ACCUMULATION
     count = round(config.train.epochs * len(data.train))
-    steps = data.train.steps(0, count, size, config.train.seed, data.facts.fingerprint)
-    rows = [row(example) for step in steps for example in step.examples]
+    steps = ExampleSteps(
+        data.train,
+        seed=config.train.seed,
+        fingerprint=data.facts.fingerprint,
+        step_size=size,
+        sequences=count,
+    )
+    rows = [row(example) for step in range(len(steps)) for example in steps[step].examples]
     tokenizer = data.chat.tokenizer
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
     padding = transformers.DataCollatorForSeq2Seq(tokenizer)

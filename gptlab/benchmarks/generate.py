@@ -12,13 +12,13 @@ from gptlab.benchmarks.contest import Rows, gptlab_train, run_contest, run_folde
 from gptlab.benchmarks.texts import save_text
 from gptlab.data.tokenizer import ByteTokenizer
 from gptlab.hf.native import stock_model
-from gptlab.inference import shrinking
-from gptlab.inference.loading import load_run
-from gptlab.inference.models import TrainedModel
-from gptlab.inference.sampling import Sampling
+from gptlab.inference import compression
+from gptlab.inference.api import load_run
+from gptlab.model.generation import Sampling, TextModel
 from gptlab.model.gpt import GPT
-from gptlab.planning.shapes import preset_shape
+from gptlab.planning.sizing import preset_shape
 from gptlab.runs.folder import RunFolder
+from gptlab.tasks.pretrain import PlainPrompter
 
 # The target, and the tokens that are timed.
 MODELS = {"gpt_micro": (1.5, 200), "gpt_small": (1.0, 48)}
@@ -38,8 +38,11 @@ def _race(name: str, tokens: int, device: str, rounds: int) -> Rows:
     torch.manual_seed(0)
     tokenizer = ByteTokenizer()
     model = GPT(preset_shape(name, tokenizer.vocab_size)).eval()
-    stock = stock_model(model.shape, model.state_dict(), tokenizer.eos_id).to(device)
-    ours, prompt = TrainedModel(model.to(device), tokenizer, 0), torch.tensor([_PROMPT], device=device)
+    stock = stock_model(model.spec, model.state_dict(), tokenizer.eos_id).to(device)
+    ours, prompt = (
+        TextModel(model.to(device), PlainPrompter(tokenizer, 0)),
+        torch.tensor([_PROMPT], device=device),
+    )
     contestants = {
         f"{name}, transformers": lambda: stock.generate(
             prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False
@@ -73,10 +76,10 @@ def run_generate(text: str, device: str, repeats: int, folder: Path) -> dict[str
     training = gptlab_train(*INT8_RECIPE, *data, "train.val_every=0", "train.sample_tokens=0")
     run_contest({"a model to quantize": training}, 1, folder)
     run = RunFolder(run_folder(folder, 0))
-    model, samples = load_run(run, device=device), shrinking.run_samples(run)[1]
-    before = shrinking.measure(model, samples)
-    shrinking.quantise(model.model)
-    after = shrinking.measure(model, samples)
+    model, samples = load_run(run, device=device), compression.run_samples(run)[1]
+    before = compression.measure(model, samples)
+    compression.quantize(model.model)
+    after = compression.measure(model, samples)
     size, loss = after.size_bytes / before.size_bytes, (after.loss or 0) / (before.loss or 1) - 1
     checks[f"int8 takes {size:.1%} of the size (target: {SIZE_TARGET:.0%})"] = size <= SIZE_TARGET
     checks[f"int8 changes the loss by {loss:+.3%} (target: within {LOSS_TOLERANCE:.0%})"] = (

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from gptlab.benchmarks.plain_loop import UNSTEADY_STEPS, Settings, read_characters
-from gptlab.hardware.meters import peak_memory_bytes, synchronize
+from gptlab.hardware.detect import peak_memory_bytes, synchronize
 
 _SPARE_STEPS = 3  # a loader may read that far ahead
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gptlab.hardware.meters import peak_memory_bytes, synchronize
+from gptlab.hardware.detect import peak_memory_bytes, synchronize
 
 UNSTEADY_STEPS = 3
 

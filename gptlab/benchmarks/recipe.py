@@ -12,6 +12,7 @@ from gptlab.data.prepare import prepare
 from gptlab.hardware.facts import Hardware
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Plan
+from gptlab.tasks.pretrain import Pretrain
 
 TARGET = 0.02
 # Layers and width, the context, and the tokens of each run.
@@ -32,7 +33,8 @@ def run_recipe(texts: dict[str, str], hardware: Hardware, folder: Path) -> dict[
             words = [*data, f"model.n_layer={layers}", f"model.d_model={width}", f"train.seq_len={context}"]
             words += [f"train.epochs={tokens / facts.train_tokens:.3f}", "gpu.compile=false"]
             muon, adamw = (
-                plan(compose(TRAIN, [*words, *own]), hardware, facts) for own in ([], ["optim=adamw"])
+                plan(compose(TRAIN, [*words, *own]), hardware, facts, Pretrain())
+                for own in ([], ["optim=adamw"])
             )
             cases[f"{kind}, {layers} × {width}"] = sweeps(words, muon, adamw)
     runs = {tuple(words): None for case in cases.values() for sweep in case.values() for words in sweep}

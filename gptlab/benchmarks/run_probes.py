@@ -11,15 +11,13 @@ from unittest import mock
 
 import torch
 
-from gptlab.benchmarks.contest import SPEED_ONLY, whole
-from gptlab.benchmarks.searching import shortest_run
+from gptlab.benchmarks.contest import SPEED_ONLY, shortest_run, whole
 from gptlab.config.compose import TRAIN, compose
 from gptlab.data.prepare import prepare
 from gptlab.optim.optimizer import GPTOptimizer
-from gptlab.runs.start import new_start
-from gptlab.training.fit import fit
-from gptlab.training.launch import launch
+from gptlab.runs.resume import new_start
 from gptlab.training.module import LanguageModule
+from gptlab.training.run import fit, launch
 
 
 def _train(words: Sequence[str]) -> dict[str, Any]:

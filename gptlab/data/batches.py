@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.utils.data import Dataset
 
 from gptlab.data.examples import ExampleBatch, Examples
@@ -102,7 +103,14 @@ class TrainingSteps(Steps):
     """Windows (sequences, seq_len + 1), or with `preload` their offsets into tokens on the device."""
 
     def __init__(
-        self, data: PreparedData, *, seq_len: int, seed: int, preload: bool, boundary_token: int | None = None, **span: Any
+        self,
+        data: PreparedData,
+        *,
+        seq_len: int,
+        seed: int,
+        preload: bool,
+        boundary_token: int | None = None,
+        **span: Any,
     ) -> None:
         super().__init__(**span)
         self._data, self._width, self._preload, self._boundary = data, seq_len + 1, preload, boundary_token
@@ -186,9 +194,20 @@ class ValidationWindows(Validation):
     """Windows that don't overlap and predict every token but the first once. The part is evenly spread."""
 
     def __init__(
-        self, tokens: np.ndarray, *, seq_len: int, batch_size: int, part_tokens: int, boundary_token: int | None = None
+        self,
+        tokens: np.ndarray,
+        *,
+        seq_len: int,
+        batch_size: int,
+        part_tokens: int,
+        boundary_token: int | None = None,
     ) -> None:
-        self._tokens, self._seq_len, self._batch_size, self._boundary = tokens, seq_len, batch_size, boundary_token
+        self._tokens, self._seq_len, self._batch_size, self._boundary = (
+            tokens,
+            seq_len,
+            batch_size,
+            boundary_token,
+        )
         full = windows_in(len(tokens), seq_len)
         count = min(full, max(1, part_tokens // seq_len))
         self._part = np.arange(count) * full // max(1, count)

@@ -45,14 +45,14 @@ def build_once(
     A folder for which `check` raises is damaged, and is built again.
     """
     folder = cache_folder(kind) / key
-    with writing_to_cache(), locked(folder):
+    with writing_to_cache(), _locked(folder):
         if folder.exists():
             with suppress(OSError, ValueError, KeyError, UserError):
                 check(folder)
                 return folder, True
             log.warning("The cached files in %s are damaged, and are made again.", folder)
             shutil.rmtree(folder)
-        with workplace(folder) as partial:
+        with _workplace(folder) as partial:
             write(partial)
             if inputs_changed():
                 log.warning("The data changed while it was read, so it will be read again next time.")
@@ -74,17 +74,17 @@ def writing_to_cache() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise cache_error(error) from error
+        raise _cache_error(error) from error
 
 
-def cache_error(error: OSError) -> UserError:
+def _cache_error(error: OSError) -> UserError:
     return UserError(
         f"Cannot write to the cache {cache_root()}: {error.strerror}. Set GPTLAB_CACHE to a folder with room."
     )
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder.with_suffix(".lock"))
     try:
         lock.acquire(timeout=2)
@@ -98,7 +98,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def workplace(folder: Path) -> Iterator[Path]:
+def _workplace(folder: Path) -> Iterator[Path]:
     """A folder to fill and then rename to `folder`, which is in the cache and locked. Else it is removed."""
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)

@@ -1,1 +1,0 @@
-from gptlab.data.cache import content_digest  # shim

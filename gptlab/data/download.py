@@ -1,1 +1,0 @@
-from gptlab.data.sources import DownloadError  # shim

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from gptlab.config.schema import TrainConfig
+from gptlab.data.chat import Chat
+from gptlab.data.documents import Watcher, unwatched
 from gptlab.data.examples import INDEX_FILE, INDEX_ROW, Examples, held_out
 from gptlab.data.sources import find_corpus
+from gptlab.data.tokenizing import tokenize_examples
 from gptlab.data.tokens import DataFacts, Provenance, SourceFacts
-from gptlab.data.watching import Watcher, unwatched
 from gptlab.errors import UserError
-from gptlab.hf.chat import Chat
-from gptlab.hf.tokenizing import tokenize_examples
 from gptlab.units import format_number
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,0 @@
-from gptlab.data.documents import normalise  # shim

@@ -2,16 +2,16 @@
 
 import hashlib
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from gptlab.data.digests import content_digest
+from gptlab.data.cache import content_digest
 from gptlab.data.order import windows_in
 from gptlab.data.tokenizer import Tokenizer, load_tokenizer
-from gptlab.files import read_versioned, to_json, write_json
+from gptlab.files import Serializer, read_versioned, to_json, write_json
 
 FORMAT_VERSION = 1
 FACTS_FILE, TOKENS_FILE, TOKENIZER_FILE = "data.json", "tokens.bin", "vocabulary.json"
@@ -115,7 +115,11 @@ def checksum(folder: Path, *, reread: bool) -> str:
 
 
 def describe(folder: Path, facts: DataFacts, provenance: Provenance, files_checksum: str) -> None:
-    content = {"facts": FACTS.dump(facts), "provenance": PROVENANCE.dump(provenance), "files_checksum": files_checksum}
+    content = {
+        "facts": FACTS.dump(facts),
+        "provenance": PROVENANCE.dump(provenance),
+        "files_checksum": files_checksum,
+    }
     write_json(folder / FACTS_FILE, {"format_version": FORMAT_VERSION, **content, "checksum": _hash(content)})
 
 

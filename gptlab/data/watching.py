@@ -1,2 +1,0 @@
-from gptlab.data.documents import Watcher  # shim
-from gptlab.data.documents import unwatched  # shim

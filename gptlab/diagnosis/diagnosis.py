@@ -6,23 +6,23 @@ from typing import Any
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import GpuConfig, TrainConfig
-from gptlab.data.tokens import PreparedData
+from gptlab.data.tokens import DataFacts
 from gptlab.diagnosis.checks import Check
-from gptlab.diagnosis.rehearsal import rehearse
+from gptlab.diagnosis.dry_run import dry_run
 from gptlab.diagnosis.review import check_config, check_data
 from gptlab.diagnosis.setup import check_setup
-from gptlab.diagnosis.tuning_inputs import tuning_inputs
-from gptlab.hardware.absent import imagine
+from gptlab.hardware.cards import imagine
 from gptlab.hardware.detect import choose_device, detect
 from gptlab.hardware.facts import Hardware
-from gptlab.hf.prepared import PreparedExamples
-from gptlab.optim.states import eight_bit_kernels
+from gptlab.model.spec import EXECUTION, BaseShape
+from gptlab.optim.rules import rule_for
 from gptlab.planning.device import absence
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.layout import count_devices
 from gptlab.planning.plan import plan
-from gptlab.planning.settings import Plan
+from gptlab.planning.settings import MEMORY, Plan
 from gptlab.planning.sizing import ContextTooLong
+from gptlab.tasks import task_for
 
 log = logging.getLogger(__name__)
 
@@ -71,13 +71,20 @@ class Diagnosis:
         }
         if isinstance(self.refusal, DoesNotFit):
             problem, run, memory = self.refusal.problem, self.refusal.run, self.refusal.memory
-            values |= asdict(run) | {"parameters": problem.shape.parameters, "memory": asdict(memory)}
+            values |= EXECUTION.dump(run) | {
+                "parameters": problem.shape.parameters,
+                "memory": MEMORY.dump(memory),
+            }
             values |= {"memory_bytes": memory.total, "capacity_bytes": problem.capacity_bytes}
         return values
 
 
 def diagnose(
-    request: Request[TrainConfig], data: Any, assumed: tuple[DataFacts, BaseShape] | None = None, *, measure: bool
+    request: Request[TrainConfig],
+    data: Any,
+    assumed: tuple[DataFacts, BaseShape] | None = None,
+    *,
+    measure: bool,
 ) -> Diagnosis:
     """A fine-tune is never timed, since that would take its weights, and nor is a run on several devices."""
     config, task = request.config, task_for(request.config)

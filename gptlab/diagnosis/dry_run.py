@@ -3,18 +3,18 @@
 import gc
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from gptlab.data.tokens import PreparedData
+from gptlab.config.schema import TrainConfig
 from gptlab.planning.settings import Length, Plan
 from gptlab.planning.speed import StepTime, step_time
-from gptlab.training.callbacks.throughput import UNSTEADY_STEPS, Throughput
-from gptlab.training.datamodule import TokenData
-from gptlab.training.module import build_module
-from gptlab.training.progress import Progress
-from gptlab.training.stopwatch import Phase
+from gptlab.runs.record import RunRecord
+from gptlab.training.callbacks.metrics import UNSTEADY_STEPS
+from gptlab.training.clock import Phase
+from gptlab.training.run import assemble
 from gptlab.training.trainer import make_trainer, quiet_lightning
 
 STEADY_SECONDS = 3.0

@@ -17,9 +17,9 @@ from gptlab import __version__
 from gptlab.diagnosis.checks import Check
 from gptlab.files import user_path
 from gptlab.hardware.facts import Hardware
+from gptlab.model.accelerate import DTYPES, KERNELS
 from gptlab.planning.memory import checkpoint_bytes
 from gptlab.planning.settings import Plan
-from gptlab.training.accelerate import DTYPES, KERNELS
 from gptlab.units import format_bytes
 
 LEAST_VERSIONS = {"torch": "2.11", "lightning": "2.6", "hydra-core": "1.3.2"}

@@ -8,11 +8,11 @@ from gptlab.config.arguments import key_name
 from gptlab.config.compose import TRAIN, compose
 from gptlab.config.schema import TrainConfig
 from gptlab.data.tokens import DataFacts
-from gptlab.hardware.absent import imagine
+from gptlab.hardware.cards import imagine
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan
-from gptlab.planning.recipes import PretrainRecipe
 from gptlab.planning.sizing import PRESETS, ContextTooLong
+from gptlab.tasks.pretrain import Pretrain
 
 TIERS = ("8gb", "12gb", "16gb", "24gb", "h100")
 MODELS = (*PRESETS, "gpt2")
@@ -34,7 +34,7 @@ def what_fits(config: TrainConfig, data: DataFacts, overrides: Sequence[str] = (
             )
             cell: dict[str, Any] = {"model": model, "gpu": tier}
             try:
-                made = plan(asked, card.hardware, data, PretrainRecipe()).to_dict()
+                made = plan(asked, card.hardware, data, Pretrain()).to_dict()
                 cells.append(cell | {key: made[key] for key in _KEYS})
             except (DoesNotFit, ContextTooLong) as refusal:
                 cells.append(cell | {"fits": False, "refusal": str(refusal)})

@@ -12,7 +12,7 @@ from gptlab.config.compose import CONF_DIR, Request
 from gptlab.config.options import show
 from gptlab.config.schema import CompileMode, TrainConfig
 from gptlab.data.tokens import PreparedData
-from gptlab.diagnosis.rehearsal import rehearse
+from gptlab.diagnosis.dry_run import dry_run
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
 from gptlab.places import user_conf_dir
@@ -20,6 +20,7 @@ from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Plan
 from gptlab.staging import staged
+from gptlab.tasks import task_for
 from gptlab.units import format_count
 
 log = logging.getLogger(__name__)
@@ -80,10 +81,15 @@ def tune(request: Request[TrainConfig], first: Plan, data: PreparedData, path: P
             request.config, gpu=settings, train=replace(request.config.train, batch_size=first.step_size)
         )
         try:
-            made = plan(Request(config, (*request.overrides, "gpu.batch_size=")), hardware, data.facts)
+            made = plan(
+                Request(config, (*request.overrides, "gpu.batch_size=")),
+                hardware,
+                data.facts,
+                task_for(config),
+            )
         except DoesNotFit:
             return []
-        timing = rehearse(replace(made, model=first.model), data, whole_passes=True)
+        timing = dry_run(config, replace(made, model=first.model), data, whole_micro_batches=True)
         rate = made.step_size * made.seq_len / timing.step_seconds
         log.info("  micro-batch %d, compile=%s: %s tokens/s", batch_size, show(mode), format_count(rate))
         return [] if timing.ran_out_of_memory else [Trial(made, rate)]

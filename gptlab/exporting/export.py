@@ -9,20 +9,22 @@ import yaml
 
 from gptlab import __version__
 from gptlab.config.schema import ExportConfig
+from gptlab.data.chat import Chat
 from gptlab.errors import GptlabError, UserError
 from gptlab.exporting.gguf_file import check_family, write_gguf
 from gptlab.files import user_path, write_text
-from gptlab.hf.base import library
-from gptlab.hf.chat import Chat
-from gptlab.hf.tuned import as_stock, load_tuned, write_adapter
-from gptlab.inference import shrinking
-from gptlab.inference.loading import load_run
-from gptlab.inference.models import AnyModel, TunedModel
+from gptlab.hf.base import library, pretrained
+from gptlab.hf.model import HFModel
+from gptlab.hf.results import write_adapter
+from gptlab.inference import compression
+from gptlab.model.generation import TextModel
 from gptlab.runs.checkpoints import load_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.reading import Damage
 from gptlab.staging import staged
+from gptlab.tasks import task_for
+from gptlab.tasks.sft import ChatPrompter
 from gptlab.units import format_count
 
 TOLERANCE = 1e-4  # on logits, as a share of the largest
@@ -30,11 +32,8 @@ _CHECKED_TOKENS = 16
 
 
 def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
-    target, method = (
-        _target(config),
-        run.record().get("base") and run.record()["settled"]["finetune"]["method"],
-    )
-    if config.format == "adapter" and method not in ("lora", "qlora"):
+    target, task = _target(config), task_for(run.record().config)
+    if config.format == "adapter" and not task.has_adapter(run.record().config):
         raise UserError(f"{run.path} is no LoRA run, so it has no adapter. Use format=hf.")
     if config.format == "adapter" and (config.prune or config.quantize):
         raise UserError("An adapter cannot be pruned or quantized. Use format=hf, which merges it.")
@@ -58,39 +57,32 @@ def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
 
 
 def _write_model(run: RunFolder, config: ExportConfig, partial: Path, name: str) -> dict[str, Any]:
-    checkpoint, tuned = (
+    checkpoint, settled = (
         load_checkpoint(CheckpointIndex(run.checkpoints), config.weights)[1],
-        run.record().get("base"),
+        run.record().config,
     )
-    network, tokenizer = as_stock(run, checkpoint)
+    network, tokenizer = task_for(settled).as_stock(run, checkpoint)
     if config.format == "gguf":
         check_family(network.config)
-    stock, report = TunedModel(network, None, Chat(tokenizer, ""), plain=True), {}
-    own: AnyModel = (
-        replace(stock, model=load_tuned(run, checkpoint["state_dict"], "cpu", merged=False)[0])
-        if tuned
-        else load_run(run, config.weights)
-    )
-    ids = torch.randint(
-        len(tokenizer),
-        (1, min(_CHECKED_TOKENS, run.record()["settled"]["train"]["seq_len"])),
-        generator=torch.Generator().manual_seed(0),
-    )
-    expected = _logits(own, ids)
-    del own
+    size = (1, min(_CHECKED_TOKENS, int(settled.train.seq_len)))
+    ids, report = torch.randint(len(tokenizer), size, generator=torch.Generator().manual_seed(0)), {}
+    expected = _logits(task_for(settled).load(run, checkpoint, "cpu", exact=True), ids)
+    stock = TextModel(HFModel(network), ChatPrompter(Chat(tokenizer, ""), plain=True))
     int8 = config.format == "hf" and config.quantize == "int8"
     if config.prune or int8:
         _compare(_logits(stock, ids), expected)
-        train, val = shrinking.run_samples(run) if config.prune else ([], shrinking.validation_samples(run))
-        report["before"] = asdict(shrinking.measure(stock, val))
+        train, val = (
+            compression.run_samples(run) if config.prune else ([], compression.validation_samples(run))
+        )
+        report["before"] = asdict(compression.measure(stock, val))
         if config.prune:
-            shrinking.prune(network, config.prune, train)
+            compression.prune(network, config.prune, train)
         if int8:
-            shrinking.quantise(network)
+            compression.quantize(stock.model)
             network.config.quantization_config = library("transformers").TorchAoConfig(
-                shrinking.int8_config()
+                compression.int8_config()
             )
-        report["after"], expected = asdict(shrinking.measure(stock, val)), _logits(stock, ids)
+        report["after"], expected = asdict(compression.measure(stock, val)), _logits(stock, ids)
     if config.format == "gguf":
         _compare(_logits(stock, ids), expected)
         write_gguf(partial, name, network, tokenizer, q8=config.quantize in ("int8", "q8_0"))
@@ -103,12 +95,11 @@ def _write_model(run: RunFolder, config: ExportConfig, partial: Path, name: str)
     _save(network, partial, int8=int8)
     tokenizer.save_pretrained(partial)
     write_text(partial / "README.md", model_card(run, name, network, changes))
-    transformers = library("transformers")
-    reloaded = transformers.AutoModelForCausalLM.from_pretrained(
-        partial, dtype=torch.float32, device_map={"": "cpu"}
+    reloaded = HFModel(
+        pretrained("AutoModelForCausalLM", partial, dtype=torch.float32, device_map={"": "cpu"})
     )
     text = tokenizer.decode(ids[0])
-    if transformers.AutoTokenizer.from_pretrained(partial)(text)["input_ids"] != tokenizer(text)["input_ids"]:
+    if pretrained("AutoTokenizer", partial)(text)["input_ids"] != tokenizer(text)["input_ids"]:
         raise GptlabError(
             "The exported tokenizer gives other ids than the run's, so nothing was written. Please report "
             "this."
@@ -125,7 +116,7 @@ def _save(network: Any, folder: Path, *, int8: bool) -> None:
 
 
 @torch.no_grad()
-def _logits(model: AnyModel, ids: torch.Tensor) -> torch.Tensor:
+def _logits(model: TextModel, ids: torch.Tensor) -> torch.Tensor:
     return model.logits(ids)
 
 
@@ -155,22 +146,20 @@ def model_card(run: RunFolder, name: str, model: Any, changes: list[str]) -> str
     damage.warn()
     ended = summary if summary.get("status") == "finished" else {}
     front = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["gptlab"]}
-    origin = f"trained with gptlab {__version__}"
-    if base := record.get("base"):
-        origin = f"fine-tuned ({record['settled']['finetune']['method']}) with gptlab {__version__}"
-        if base["digest"] is None:  # from the Hub
-            front["base_model"] = base["name"]
+    origin, hub_base = task_for(record.config).origin(record)
+    if hub_base:
+        front["base_model"] = hub_base
     facts = {
         "architecture": model.config.model_type,
         "parameters": format_count(sum(parameter.numel() for parameter in model.parameters())),
-        "context in training": f"{record['settled']['train']['seq_len']:,} tokens",
+        "context in training": f"{record.config.train.seq_len:,} tokens",
         "tokens trained on": "tokens" in ended and format_count(ended["tokens"]),
         "validation loss at the run's end": "val_loss" in ended and f"{ended['val_loss']:.4f}",
         "changed after training": ", ".join(changes),
     }
     table = "".join(f"| {label} | {value} |\n" for label, value in facts.items() if value)
     return (
-        f"---\n{yaml.safe_dump(front)}---\n\n# {name}\n\nA language model {origin}.\n\n| | "
+        f"---\n{yaml.safe_dump(front)}---\n\n# {name}\n\nA language model {origin} with gptlab {__version__}.\n\n| | "
         f"|\n|---|---|\n{table}\n"
         "```python\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
         f"model = AutoModelForCausalLM.from_pretrained({name!r})\ntokenizer = "

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gptlab.data.digests import content_digest
+from gptlab.data.cache import content_digest
 from gptlab.errors import UserError, one_line
 from gptlab.extras import require
 from gptlab.files import user_path

@@ -1,1 +1,0 @@
-from gptlab.data.chat import Chat  # shim

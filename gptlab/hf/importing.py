@@ -1,6 +1,5 @@
 """A GPT-2, Llama or Qwen3 of transformers as a native GPT, stored as a run that `init` can start from."""
 
-import hashlib
 import logging
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,16 +9,18 @@ import tokenizers
 import torch
 
 from gptlab.config.schema import TrainConfig
-from gptlab.data.cache import cache_error, cache_folder, locked, workplace
+from gptlab.data.cache import build_once, cache_key
 from gptlab.data.tokenizer import CharTokenizer, SubwordTokenizer, Tokenizer
+from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.native import native_weights
 from gptlab.hf.weights import load_weights
-from gptlab.model.shape import GPTShape
+from gptlab.model.spec import SHAPE, GPTShape
 from gptlab.runs.checkpoints import FORMAT_VERSION, write_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex, Entry
+from gptlab.runs.record import RunRecord
 
 log = logging.getLogger(__name__)
 

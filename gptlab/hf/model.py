@@ -14,13 +14,12 @@ from torch.nn import functional as F
 
 from gptlab.data.examples import Tokens
 from gptlab.data.packing import Pack, packed, padded
-from gptlab.hardware.meters import is_out_of_memory
+from gptlab.hardware.detect import is_out_of_memory
 from gptlab.hf import kernels
 from gptlab.hf.base import library
-from gptlab.model.base_shape import BaseShape
 from gptlab.model.causal_lm import CausalLM, Decoder
 from gptlab.model.loss import ChunkedLoss
-from gptlab.planning.settings import Execution
+from gptlab.model.spec import BaseShape, Execution
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,9 @@ class HFModel(CausalLM):
         # own output layer, and what it returns as hidden states are the logits already.
         self._plain_head = False
 
-    def accelerate(self, spec: BaseShape, run: Execution, *, packing: bool, device: str | None = None) -> None:
+    def accelerate(
+        self, spec: BaseShape, run: Execution, *, packing: bool, device: str | None = None
+    ) -> None:
         """What is not certain of every architecture is tried on a few tokens first, and dropped if wrong.
 
         `device` is the kind that it will train on, if it is not there yet.
@@ -95,9 +96,7 @@ class HFModel(CausalLM):
             renamed = getattr(self.network, "activation_checkpointing_enable", None)
             (renamed or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
         elif wanted:
-            log.warning(
-                "This model lacks gradient checkpointing, so it may need more memory than planned."
-            )
+            log.warning("This model lacks gradient checkpointing, so it may need more memory than planned.")
 
     def trained_weights(self) -> dict[str, Any]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
@@ -108,7 +107,9 @@ class HFModel(CausalLM):
     def state_dict(self, *_: Any, destination: Any = None, prefix: str = "", **__: Any) -> Any:
         """Only what is trained, under transformers' names."""
         destination = {} if destination is None else destination
-        destination.update({prefix + name: weight.detach() for name, weight in self.trained_weights().items()})
+        destination.update(
+            {prefix + name: weight.detach() for name, weight in self.trained_weights().items()}
+        )
         return destination
 
     @torch.no_grad()
@@ -156,7 +157,9 @@ class HFModel(CausalLM):
         finally:
             self._use(self.attention or self._stock_attention)
 
-    def _inputs(self, ids: Tensor, positions: Tensor | None, lengths: tuple[int, ...] | None) -> dict[str, Any]:
+    def _inputs(
+        self, ids: Tensor, positions: Tensor | None, lengths: tuple[int, ...] | None
+    ) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
         if self.attention:  # transformers finds the examples where the positions start again
             inputs["position_ids"] = positions

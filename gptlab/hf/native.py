@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from gptlab.data.tokenizer import END_OF_TEXT, CharTokenizer, SubwordTokenizer, Tokenizer
 from gptlab.hf.base import library
-from gptlab.model.shape import GPTShape
+from gptlab.model.spec import GPTShape
 
 _GPT2_NAMES = {
     "attention_norm": "ln_1",
@@ -34,7 +34,9 @@ _MODERN_NAMES = {
 
 
 def stock_model(shape: GPTShape, weights: Mapping[str, Tensor], end_token: int) -> Any:
-    model = library("transformers").AutoModelForCausalLM.from_config(_config(shape, end_token), trust_remote_code=False)
+    model = library("transformers").AutoModelForCausalLM.from_config(
+        _config(shape, end_token), trust_remote_code=False
+    )
     model.base_model.load_state_dict(
         _gpt2_weights(shape, weights) if shape.arch == "gpt2" else _modern_weights(shape, weights)
     )

@@ -1,28 +1,30 @@
 """A fine-tuned run's files: what it keeps of its base, its model, and the result that stock tools load."""
 
-import hashlib
+import itertools
+import logging
+import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gptlab.config.options import parse
-from gptlab.config.schema import LoraConfig
-from gptlab.data.cache import cache_error, cache_folder, locked, workplace
-from gptlab.data.tokenizer import load_tokenizer
+from gptlab.config.schema import TrainConfig
+from gptlab.data.chat import Chat
 from gptlab.errors import UserError
-from gptlab.files import remove_folder, user_path
-from gptlab.hf.base import Base, library, loading
-from gptlab.hf.chat import Chat
-from gptlab.hf.native import stock_model, stock_tokenizer
-from gptlab.hf.weights import adapter_config, add_adapters, load_weights, put_trained_weights
-from gptlab.model.shape import GPTShape
-from gptlab.runs.checkpoints import load_checkpoint
+from gptlab.files import user_path
+from gptlab.hf.base import Base, library, loading, pretrained
+from gptlab.hf.model import HFModel
+from gptlab.hf.weights import adapter_config, add_adapters, load_weights, outline
+from gptlab.model.accelerate import DTYPES
+from gptlab.runs.checkpoints import Which, load_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
+from gptlab.runs.record import RunRecord
+from gptlab.staging import staged
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,9 @@ def stored_base(record: RunRecord, run: RunFolder | None) -> Base:
     copied = run is not None and stored.copied and run.base.exists()
     base = Base.open(stored.name, str(run.base) if run and copied else stored.place, stored.revision)
     if stored.digest != base.digest():
-        raise UserError(f"The weights in {base.place} have changed since the run was tuned on them. Restore them.")
+        raise UserError(
+            f"The weights in {base.place} have changed since the run was tuned on them. Restore them."
+        )
     return base
 
 
@@ -62,7 +66,9 @@ def base_of(run: RunFolder) -> tuple[Base, Chat]:
     if not run.tokenizer.exists():  # an upload of format 1 has none
         return base, Chat.choose(base.tokenizer(), base.end_tokens())
     with loading(f"the tokenizer in {run.tokenizer}"):
-        return base, Chat(pretrained("AutoTokenizer", run.tokenizer), record.base.template if record.base else "")
+        return base, Chat(
+            pretrained("AutoTokenizer", run.tokenizer), record.base.template if record.base else ""
+        )
 
 
 def load_tuned(
@@ -75,7 +81,9 @@ def load_tuned(
     record, (base, chat) = run.record(), base_of(run)
     method = record.config.finetune.method
     dtype = DTYPES[record.execution.precision if record.execution and device == "cuda" else "fp32"]
-    network = load_weights(base, "lora" if merged is not None and method == "qlora" else method, dtype, device)
+    network = load_weights(
+        base, "lora" if merged is not None and method == "qlora" else method, dtype, device
+    )
     wrapper = add_adapters(network, record.config.lora) if method != "full" else None
     HFModel(network).load_weights(state_dict)
     if wrapper is not None and (merged or (merged is None and method == "lora" and dtype == torch.float32)):
@@ -93,7 +101,9 @@ def write_result(run: RunFolder, which: Which) -> Path:
     names = (run.path / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
     folder = next(own for own in names if not os.path.lexists(own) or _is_result_of(record, own))
     if folder.name != name:
-        log.warning("%s is not this run's, so it is left alone, and the result goes to %s.", run.path / name, folder)
+        log.warning(
+            "%s is not this run's, so it is left alone, and the result goes to %s.", run.path / name, folder
+        )
     with staged(folder, folder=True, ours=lambda _: True) as partial:
         write_adapter(run, which, partial)
     return folder
@@ -102,7 +112,10 @@ def write_result(run: RunFolder, which: Which) -> Path:
 def _is_result_of(record: RunRecord, folder: Path) -> bool:
     """Its weights carry the run's id."""
     for name in _WEIGHT_FILES:
-        with suppress(Exception), library("safetensors").safe_open(folder / name, "pt") as file:  # its own errors
+        with (
+            suppress(Exception),
+            library("safetensors").safe_open(folder / name, "pt") as file,
+        ):  # its own errors
             stamp = (file.metadata() or {}).get("gptlab_run")
             return stamp == record.id or (stamp is None and record.unstamped_result)
     return folder.is_dir() and not any(own.name[0] != "." for own in folder.iterdir())

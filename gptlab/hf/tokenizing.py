@@ -1,1 +1,0 @@
-from gptlab.data.tokenizing import tokenize_examples  # shim

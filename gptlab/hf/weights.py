@@ -10,7 +10,7 @@ from torch import nn
 from gptlab.config.schema import LoraConfig, Method, TrainConfig
 from gptlab.errors import UserError, did_you_mean
 from gptlab.hf.base import Base, library, loading, pretrained
-from gptlab.model.base_shape import BaseShape
+from gptlab.model.spec import BaseShape
 
 
 def outline(base: Base) -> Any:
@@ -46,7 +46,12 @@ def target_names(model: nn.Module, targets: str) -> list[str]:
 
 
 def base_shape(
-    base: Base, config: TrainConfig, seq_len: int, lengths: Sequence[int] | np.ndarray, label_share: float, step_size: int
+    base: Base,
+    config: TrainConfig,
+    seq_len: int,
+    lengths: Sequence[int] | np.ndarray,
+    label_share: float,
+    step_size: int,
 ) -> BaseShape:
     """`step_size` is the most examples that a step can have."""
     model = outline(base)

@@ -1,5 +1,22 @@
 """A trained run, without Lightning: load it, generate from it and evaluate it. `gptlab.load` gives a `Model`."""
 
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gptlab.config.options import parse
+from gptlab.config.schema import DataConfig, EvaluateConfig, GenerateConfig, GpuConfig
+from gptlab.hardware.detect import choose_device
+from gptlab.model.generation import Completion, OnText, Sampling, TextModel
+from gptlab.runs.checkpoints import Which, load_checkpoint
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.index import CheckpointIndex
+from gptlab.tasks import task_for
+
 MICRO_BATCH_TOKENS = 4096
 BATCH_SIZE = 16
 
@@ -59,7 +76,7 @@ class Model:
     def __init__(
         self,
         run: str | os.PathLike[str],
-        weights: Literal["latest", "best"] = "latest",
+        weights: str = "latest",
         device: str | None = None,
     ) -> None:
         self.run = RunFolder.open(os.fspath(run))
@@ -79,4 +96,4 @@ class Model:
     def evaluate(self, path: str | os.PathLike[str] | None = None, **data_keys: Any) -> Score:
         """On all of `path`, or else on the run's validation split."""
         other = None if path is None else parse(DataConfig, {**data_keys, "path": os.fspath(path)}, "data.")
-        return evaluate(self.run, self._model, other and EvaluateConfig(data=other))
+        return evaluate(self.run, self._model, EvaluateConfig(data=other) if other else None)

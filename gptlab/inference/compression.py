@@ -5,20 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from gptlab.data.examples import Tokens
 from gptlab.errors import UserError
 from gptlab.extras import require
-from gptlab.hf.starting import examples_for
-from gptlab.inference.models import TextModel
-from gptlab.inference.sampling import Sampling
+from gptlab.model.causal_lm import CausalLM
+from gptlab.model.generation import Sampling, TextModel
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.same_data import data_for
-from gptlab.runs.start import Start
+from gptlab.tasks import task_for
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +50,10 @@ def measure(model: TextModel, samples: Sequence[Tokens]) -> Measures:
         places = torch.from_numpy(labelled[1:]).nonzero()[:, 0].to(device)
         total -= float(model.model.token_logprobs(model.model(row[None], keep=places), row[places + 1]).sum())
         targets += len(places)
-    prompts, greedy = [model.prompter.prompt_ids("", raw=True)], Sampling(max_tokens=_TIMED_TOKENS, temperature=0)
+    prompts, greedy = (
+        [model.prompter.prompt_ids("", raw=True)],
+        Sampling(max_tokens=_TIMED_TOKENS, temperature=0),
+    )
     rate = max(model.continue_all(prompts, greedy, endless=True)[0].tokens_per_second for _ in range(2))
     return Measures(
         sum(map(_stored_bytes, model.model.parameters())), rate, total / targets if targets else None

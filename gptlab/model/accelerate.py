@@ -5,22 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from gptlab.errors import one_line
+from gptlab.extras import require
 from gptlab.model.cpu import use_cpu_forms
-from gptlab.model.fp8 import use_fp8
 from gptlab.model.gpt import GPT, Attention, causal_attention
 from gptlab.model.loss import score_chunk
+from gptlab.model.spec import FP8_TILE, Execution
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def accelerate(model: GPT, execution: Any, device: str = "cpu") -> None:
-    """`execution` is a plan's, which lies in a higher layer."""
+def accelerate(model: GPT, execution: Execution, device: str = "cpu") -> None:
     for module in model.modules():
         if isinstance(module, Attention):
             module.attend = KERNELS[execution.attention]
@@ -42,7 +42,36 @@ def accelerate(model: GPT, execution: Any, device: str = "cpu") -> None:
         model.loss.score_chunk = compiled(score_chunk)
 
 
-def accelerate_optimizer(optimizer: Any, execution: Any) -> None:
+def fp8_library() -> Any:
+    return require("torchao.float8", "gpu.precision=fp8", extra="fp8")
+
+
+def use_fp8(model: GPT, device: str) -> None:
+    """The blocks' products in 8-bit floats, through torchao. Off CUDA it is emulated, which tests the arithmetic."""
+    library = fp8_library()
+    config = library.Float8LinearConfig(emulate=device != "cuda")
+    try:
+        with torch.random.fork_rng(devices=[]), torch.autocast(device, torch.bfloat16):
+            trial = library.convert_to_float8_training(nn.Linear(FP8_TILE, FP8_TILE), config=config).to(
+                device
+            )
+            trial(torch.ones(FP8_TILE, FP8_TILE, device=device)).sum().backward()
+    except RuntimeError as error:
+        log.warning("fp8 does not work on this device, so the run goes on in bf16: %s", one_line(error))
+        return
+    library.convert_to_float8_training(model.blocks, config=config)
+    # Samples and the last window of a validation have any number of tokens, so only training uses fp8.
+    for layer in model.blocks.modules():
+        if isinstance(layer, nn.Linear):
+            layer.forward = _while_training(layer)  # type: ignore[method-assign]
+
+
+def _while_training(layer: nn.Linear) -> Any:
+    in_fp8 = layer.forward
+    return lambda x: in_fp8(x) if torch.is_grad_enabled() else nn.Linear.forward(layer, x)
+
+
+def accelerate_optimizer(optimizer: Any, execution: Execution) -> None:
     """AdamW is one fused kernel already. Muon is little of a step, so the default mode leaves it."""
     if hasattr(optimizer, "newton_schulz") and execution.compile in ("reduce-overhead", "max-autotune"):
         optimizer.look_ahead = _compiled_or_plain(optimizer.look_ahead)

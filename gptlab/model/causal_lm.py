@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from gptlab.model.loss import ChunkedLoss
-from gptlab.model.shape import GPTShape
+from gptlab.model.spec import GPTShape
 
 
 class Decoder(Protocol):

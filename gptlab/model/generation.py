@@ -129,7 +129,9 @@ def _next_scores(
         # recent text, with room to grow.
         for row in fresh:
             cached[row] = min(len(texts[row]), max(1, context * 3 // 4) if cached[row] else context)
-        scores += zip(fresh, decoder.prefill(fresh, [texts[row][-cached[row] :] for row in fresh]), strict=True)
+        scores += zip(
+            fresh, decoder.prefill(fresh, [texts[row][-cached[row] :] for row in fresh]), strict=True
+        )
     return scores
 
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from gptlab.model.causal_lm import CausalLM, Decoder
 from gptlab.model.kv_cache import CachedGPT, rotate
 from gptlab.model.loss import ChunkedLoss
-from gptlab.model.shape import GPTShape
+from gptlab.model.spec import GPTShape
 
 INIT_STD = 0.02
 

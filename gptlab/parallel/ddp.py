@@ -1,23 +1,22 @@
 """Data parallelism: each rank takes a share of a step. DDP is the plain case, and the others extend it."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
-from torch.nn import functional as F
 
-from gptlab.data.examples import ExampleBatch
-from gptlab.data.packing import Pack, dealt, empty_pack
-from gptlab.hf.tunable import Tunable
 from gptlab.model.gpt import GPT
-from gptlab.model.loss import IGNORE
+from gptlab.parallel.group import Ranks
 from gptlab.parallel.optimizers import SharingOptimizer
+from gptlab.parallel.strategy import ParallelStrategy
 from gptlab.planning.settings import Plan
+from gptlab.tasks.task import MicroBatch
 
 
 class Joined(ClusterEnvironment):
@@ -129,7 +128,9 @@ class DataParallel(ParallelStrategy):
     def wrapped(self, module: LightningModule) -> Callable[..., Tensor]:
         return self.strategy.model
 
-    def accumulate(self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor) -> Tensor:
+    def accumulate(
+        self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
+    ) -> Tensor:
         losses = []
         for number, own in enumerate(micro_batches, 1):
             with self._synchronising(last=number == len(micro_batches)):

@@ -2,8 +2,11 @@
 
 import logging
 import os
+import re
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from gptlab.config.schema import GpuConfig
-from gptlab.errors import UserError
-from gptlab.parallel.membership import Member
+from gptlab.errors import GptlabError, PeerFailed, UserError, one_line
+from gptlab.parallel.launcher import Member
+from gptlab.urls import redact
 
 T = TypeVar("T")
 

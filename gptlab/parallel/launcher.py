@@ -1,12 +1,18 @@
 """Start a run's ranks, and find this process's place among them. Torch is imported only to count GPUs."""
 
 import os
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import ParallelConfig, TrainConfig
-from gptlab.errors import UserError
+from gptlab.errors import GptlabError, UserError
 from gptlab.planning.layout import candidates, count_devices, wants_several
+from gptlab.processes import call_scheduler_handlers, supervise
 
 
 @dataclass(frozen=True, kw_only=True)

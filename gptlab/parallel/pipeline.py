@@ -1,6 +1,6 @@
 """Pipeline parallelism: each rank holds some of the layers, and micro-batches flow through in 1F1B order."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -10,8 +10,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from gptlab.model.gpt import GPT
+from gptlab.data.batches import Windows
+from gptlab.model.causal_lm import CausalLM
+from gptlab.model.gpt import GPT, document_positions
+from gptlab.parallel.ddp import DDP, DataParallel
 from gptlab.parallel.optimizers import Origin, ShardedOptimizer, trained_order
+from gptlab.tasks.task import MicroBatch
 
 
 class Unwrapped(DDP):
@@ -85,10 +89,17 @@ class Pipeline(DataParallel):
         optimizer.group = self._replicas
         return optimizer
 
-    def accumulate(self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor) -> Tensor:
+    def accumulate(
+        self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
+    ) -> Tensor:
         # The schedule cuts the rows up itself, and always into as many micro-batches.
-        whole = Windows(torch.cat([own[0] for own in micro_batches]), torch.cat([own[1] for own in micro_batches]))
-        (inputs, targets, *_), device = whole.rows(0, self._micro_batches * self.plan.execution.batch_size), self.group.device
+        whole = Windows(
+            torch.cat([own[0] for own in micro_batches]), torch.cat([own[1] for own in micro_batches])
+        )
+        (inputs, targets, *_), device = (
+            whole.rows(0, self._micro_batches * self.plan.execution.batch_size),
+            self.group.device,
+        )
         self._weight, losses = weight, []  # type: ignore[var-annotated]
         self._schedule = self._schedule or self._make_schedule(inputs)
         with torch.autocast(device.type, enabled=False):  # the backward passes happen inside it too

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gptlab.parallel.group import ProcessGroup, Ranks
 from gptlab.planning.settings import Plan
 from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.saver import Saver

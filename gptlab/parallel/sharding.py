@@ -1,20 +1,26 @@
 """FSDP2 and tensor parallelism, alone or together, through Lightning's `ModelParallelStrategy`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from gptlab.model.gpt import GPT
+from gptlab.model.causal_lm import CausalLM
+from gptlab.model.gpt import GPT, MLP, Attention
+from gptlab.parallel.ddp import DataParallel, WholeSteps
 from gptlab.parallel.optimizers import Origin, ShardedOptimizer, trained_order
 from gptlab.runs.shards import piece_of, put_together
+from gptlab.tasks.task import MicroBatch
 
 
 class ModelParallel(WholeSteps, ModelParallelStrategy):
@@ -67,7 +73,9 @@ class Sharded(DataParallel):
                 matrices[parameter] = heights
         return ShardedOptimizer(origins, matrices, self.plan.optimizer, dtype, order=self._order)
 
-    def accumulate(self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor) -> Tensor:
+    def accumulate(
+        self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
+    ) -> Tensor:
         loss = super().accumulate(run, micro_batches, weight)
         if self.layout.tensor > 1:
             reduce_whole_gradients(self.strategy.model, self.strategy.device_mesh["tensor_parallel"])

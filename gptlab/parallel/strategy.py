@@ -1,5 +1,20 @@
 """How a step's work is done on the devices. This file has one device; the other strategies build on it."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from gptlab.model.causal_lm import CausalLM
+from gptlab.optim.optimizer import GPTOptimizer, build_optimizer
+from gptlab.parallel.group import ProcessGroup
+from gptlab.planning.settings import Plan
+from gptlab.tasks.task import MicroBatch
+
 
 class ParallelStrategy:
     """The module calls these in the order in which they stand."""
@@ -28,7 +43,9 @@ class ParallelStrategy:
         """What to call for a forward pass that a backward pass follows."""
         return module
 
-    def accumulate(self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor) -> Tensor:
+    def accumulate(
+        self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
+    ) -> Tensor:
         """Leave the gradient of the whole step's loss times `weight`, and return that loss, summed."""
         return torch.stack([run(weight, *own) for own in micro_batches]).sum()
 
@@ -46,5 +63,7 @@ def strategy_for(plan: Plan, group: ProcessGroup) -> ParallelStrategy:
     if (layout := plan.layout).strategy == "single":
         return ParallelStrategy(plan, group)
     name = "zero:Zero" if layout.strategy == "deepspeed" else "ddp:DataParallel"
-    name = "pipeline:Pipeline" if layout.pipeline > 1 else "sharding:Sharded" if layout.uses_dtensors else name
+    name = (
+        "pipeline:Pipeline" if layout.pipeline > 1 else "sharding:Sharded" if layout.uses_dtensors else name
+    )
     return resolve_name(f"gptlab.parallel.{name}")(plan, group)

@@ -13,11 +13,12 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from gptlab.extras import require
 from gptlab.hf.kernels import unfuse_adapters
-from gptlab.model.gpt import GPT
+from gptlab.model.causal_lm import CausalLM
 from gptlab.optim.optimizer import ADAM_EPS
+from gptlab.parallel.ddp import DataParallel, WholeSteps
 from gptlab.parallel.optimizers import trained_order
+from gptlab.planning.memory import ZERO_BUCKET_ELEMENTS
 from gptlab.planning.settings import Plan
-from gptlab.planning.sharded_memory import ZERO_BUCKET_ELEMENTS
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -62,7 +63,7 @@ class Unconverted(DeepSpeedPrecision):
     def convert_input(self, data: Any) -> Any:
         return data  # tokens
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> None:
+    def optimizer_step(self, optimizer: Any, model: Any = None, *_: Any, **__: Any) -> None:
         self._after_closure(model, optimizer)
         model.optimizer.step()
 
@@ -95,7 +96,9 @@ class Zero(DataParallel):
             self._library.zero.register_external_parameter(module, model.output_weight)
 
     def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
-        return ZeroOptimizer(model, self.plan, self.strategy, self._library.utils, rank_zero=self.group.is_rank_zero)
+        return ZeroOptimizer(
+            model, self.plan, self.strategy, self._library.utils, rank_zero=self.group.is_rank_zero
+        )
 
     def _synchronising(self, *, last: bool) -> AbstractContextManager[object]:
         self.strategy.model.set_gradient_accumulation_boundary(last)

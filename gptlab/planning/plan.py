@@ -60,7 +60,7 @@ def plan(
     request: Request[TrainConfig],
     hardware: Hardware,
     data: DataFacts,
-    task: Recipe = None,  # type: ignore[assignment]  # shim
+    task: Recipe,
     base: BaseShape | None = None,
     kept: Execution | None = None,
     kept_layout: Layout = ONE_DEVICE,
@@ -69,12 +69,6 @@ def plan(
 
     plan(compose(TRAIN, ["model=gpt_small"]), hardware, data.facts, task).execution.batch_size
     """
-    if isinstance(kept, Layout):  # shim
-        task, kept, kept_layout = None, task, kept  # shim
-    if task is None:  # shim
-        from gptlab.planning.recipes import PretrainRecipe, SFTRecipe  # shim
-
-        task = SFTRecipe() if base else PretrainRecipe()  # shim
     notes, parallel = Notes(), request.config.parallel
     layouts = candidates(parallel, count_devices(parallel, 1 if hardware.gpus is None else hardware.gpus))
     if data.tokenizer_reason:

@@ -1,17 +1,8 @@
 """The plan, as the short checklist that a run starts with."""
 
-import logging
-
 from gptlab.config.options import show
-from gptlab.hf.prepared import PreparedExamples
-from gptlab.model.base_shape import BaseShape
 from gptlab.planning.settings import Plan
-from gptlab.reporting.data import describe_reading
-from gptlab.reporting.examples import example_lines, marked_example
-from gptlab.training.launch import Launch
-from gptlab.training.resuming import is_complete
-from gptlab.units import format_bytes, format_count, format_duration
-
+from gptlab.units import format_count, format_duration
 
 
 def plan_lines(plan: Plan) -> dict[str, str]:
@@ -46,5 +37,7 @@ def plan_lines(plan: Plan) -> dict[str, str]:
     }
     lines["model"] += why("model.d_model")
     if plan.layout.strategy != "single":
-        lines["parallel"] = f"{plan.layout}{why('parallel.name')}; micro-batches and memory are those of one device"
+        lines["parallel"] = (
+            f"{plan.layout}{why('parallel.name')}; micro-batches and memory are those of one device"
+        )
     return lines

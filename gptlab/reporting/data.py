@@ -1,32 +1,34 @@
 """Preparing data as a person sees it: a progress bar, then what the data holds."""
 
+import time
+from contextlib import closing
+from typing import Any
+
 from rich import progress as bars
+
+from gptlab.reporting.terminal import LINE_SECONDS, ProgressBar, print_table, quoted
+from gptlab.runs.resume import Start
+from gptlab.tasks import task_for
+from gptlab.tasks.task import DataReport
 
 
 class _Stages:
     """A bar on a terminal, and a line now and then when output is piped."""
 
     def __init__(self) -> None:
-        terminal = console()
-        self._live = sys.stdout.isatty() and terminal.is_interactive
-        columns = bars.BarColumn(bar_width=24), bars.TaskProgressColumn(), bars.TimeRemainingColumn()
-        self._bar = bars.Progress(
-            *columns,
-            bars.TextColumn("{task.description}", markup=False),
-            console=terminal,
-            transient=True,
-            refresh_per_second=4,
+        self._bar = ProgressBar(
+            bars.BarColumn(bar_width=24), bars.TaskProgressColumn(), bars.TimeRemainingColumn()
         )
         self._stage: str | None = None
         self._printed_at = time.monotonic()
 
     def __call__(self, stage: str, share: float | None) -> None:
-        if self._live:
+        if self._bar.console.is_interactive:
             if stage != self._stage:
                 for task in self._bar.task_ids:
                     self._bar.remove_task(task)
                 self._stage = stage
-                self._bar.add_task(printable(stage), total=None if share is None else 1.0)
+                self._bar.add_task(stage, total=None if share is None else 1.0)
                 self._bar.start()
             self._bar.update(self._bar.task_ids[0], completed=share)
         elif time.monotonic() - self._printed_at >= LINE_SECONDS:

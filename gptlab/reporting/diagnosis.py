@@ -10,12 +10,13 @@ from gptlab.config.compose import TRAIN, compose
 from gptlab.data.tokens import DataFacts
 from gptlab.diagnosis.diagnosis import Diagnosis
 from gptlab.diagnosis.table import MODELS, TIERS, what_fits
-from gptlab.hardware.absent import imagine
+from gptlab.hardware.cards import imagine
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Memory
 from gptlab.reporting.checklist import plan_lines
 from gptlab.reporting.terminal import print_table
+from gptlab.tasks.pretrain import Pretrain
 from gptlab.units import format_bytes, format_count, format_duration
 
 FITS_LEGEND = (
@@ -124,7 +125,7 @@ def _throughput(model: str, strategy: str, gpus: int) -> float:
     request = compose(TRAIN, ["gpu=h100", "gpu.compile=default", *words, *counts])
     card = imagine(request.config.gpu)
     assert card is not None
-    return plan(request, card.hardware, _CORPUS).tokens_per_second
+    return plan(request, card.hardware, _CORPUS, Pretrain()).tokens_per_second
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

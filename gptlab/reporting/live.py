@@ -1,16 +1,18 @@
 """A run as it goes: its plan as a checklist, then a bar on a terminal, or plain lines when output is piped."""
 
-import sys
+import logging
 import time
 
 from rich import progress as bars
-from rich.console import Console
 
-from gptlab.reporting.terminal import LINE_SECONDS
-from gptlab.training.callbacks.base import AfterStep
-from gptlab.training.module import LanguageModel
-from gptlab.units import format_count, format_duration
-
+from gptlab.reporting.checklist import plan_lines
+from gptlab.reporting.data import print_example
+from gptlab.reporting.terminal import LINE_SECONDS, ProgressBar
+from gptlab.runs.resume import is_complete
+from gptlab.training.callbacks.control import AfterStep
+from gptlab.training.callbacks.metrics import Metrics
+from gptlab.training.run import Run
+from gptlab.units import format_bytes, format_count, format_duration
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +48,10 @@ class LiveProgress(AfterStep):
 
     def on_train_start(self, *_: object) -> None:
         opening = "Compiling, then training" if self.module.plan.execution.compile else "Training"
-        terminal = console()
-        if not (sys.stdout.isatty() and terminal.is_interactive):
+        if not (bar := ProgressBar(bars.BarColumn(bar_width=16))).console.is_interactive:
             print(opening, flush=True)
             return
-        columns = bars.BarColumn(bar_width=16), bars.TextColumn("{task.description}", markup=False)
-        self._bar = bars.Progress(*columns, console=terminal, transient=True, refresh_per_second=4)
+        self._bar = bar
         self._task = self._bar.add_task(opening, total=1.0)
         self._bar.start()
 

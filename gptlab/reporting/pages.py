@@ -15,6 +15,7 @@ from gptlab.reporting.results import FIGURES, sweep_lines, time_split
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage, RunView
 from gptlab.runs.sweep_table import swept_keys
+from gptlab.tasks import verb_for
 from gptlab.units import GIB, format_count, format_duration
 
 _STATUS = {
@@ -68,7 +69,13 @@ def run_page(views: Sequence[RunView]) -> Page:
         Section("Speed and memory", advice, _cost_plots(named)),
         Section("Samples", blocks=samples),
         Section(plan, warnings, headings=["setting", "value", "why"], rows=reasons),
-        Section("To repeat it", blocks=[("" if alone else name, v.command()) for name, v in named.items()]),
+        Section(
+            "To repeat it",
+            blocks=[
+                ("" if alone else name, v.command(verb_for(v.record.get("base"))))
+                for name, v in named.items()
+            ],
+        ),
     ]
     if alone:
         return Page(str(first.run.path), _status(first), _figures(first), sections)
@@ -215,7 +222,10 @@ def sweep_page(folder: Path, rows: list[dict[str, Any]], damage: Damage) -> Page
         Section("Jobs", headings=headings, rows=lines),
         *(Section(f"Against {key}", plots=_against(key, keys, finished)) for key in keys or ["job"]),
         Section("Learning", plots=_loss_plots(views)),
-        Section("To repeat a job", blocks=[(name, view.command()) for name, view in views.items()]),
+        Section(
+            "To repeat a job",
+            blocks=[(name, view.command(verb_for(view.record.get("base")))) for name, view in views.items()],
+        ),
     ]
     figures = {f"best loss, {row['val_loss']:.4f}": label(row) for row in rows if row["best"]}
     for row in (row for row in rows if row["fastest"]):

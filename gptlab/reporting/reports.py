@@ -36,7 +36,7 @@ def write_report(name: str | None, others: Sequence[str] = (), to: str | None = 
             raise UserError(f"No job of the sweep in {name} has begun. Try again once one has.")
         page, status = sweep_page(folder, rows, damage), "sweep"
     else:
-        runs = [_open(name, "run"), *(_open(other, "compare") for other in others)]
+        runs = [RunFolder.open(name, "run"), *(RunFolder.open(other, "compare") for other in others)]
         views = [RunView.of(run, damage) for run in {run.path.resolve(): run for run in runs}.values()]
         page, status = run_page(views), views[0].status
     path = user_path(to) if to else folder / "report.html"
@@ -47,12 +47,6 @@ def write_report(name: str | None, others: Sequence[str] = (), to: str | None = 
     plots = _save(page, str(damage), path)
     damage.warn()
     return {"report": str(path), "plots": list(map(str, plots)), "status": status}
-
-
-def _open(name: str | None, key: str) -> RunFolder:
-    """Unlike the other verbs, a report can do without a sound run.json."""
-    run = RunFolder(user_path(name or ""))
-    return run if name and run.has_begun else RunFolder.open(name, key)
 
 
 def _save(page: Page, damage: str, path: Path) -> list[Path]:

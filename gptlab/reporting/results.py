@@ -1,13 +1,11 @@
 """What a run, a sweep, and quantization or pruning end with."""
 
-import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from gptlab.errors import printable
-from gptlab.reporting.examples import print_answers
-from gptlab.reporting.terminal import command, print_table
+from gptlab.reporting.terminal import command, print_table, quoted
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
 from gptlab.runs.sweep_table import swept_keys
@@ -42,7 +40,7 @@ def print_summary(stored: dict[str, Any]) -> None:
         ]
         print_table(["operator", "calls", "ms", "share"], rows)
     if sample := summary.get("sample"):
-        print("\nSample\n" + textwrap.indent(printable(sample).strip("\n"), "  | ", lambda _: True))
+        print("\nSample\n" + quoted(sample))
     if summary.keys() >= {"answers_before", "answers"}:
         print_answers(summary)
     before = f" (before: {summary['val_loss_before']:.4f})" if "val_loss_before" in summary else ""
@@ -74,12 +72,22 @@ def time_split(summary: dict[str, Any]) -> dict[str, float]:
     return {_PHASES.get(phase, phase): seconds for phase, seconds in summary.get("time_split", {}).items()}
 
 
-def describe_interruption(summary: dict[str, Any]) -> str:
+def print_answers(summary: dict[str, Any]) -> None:
+    for before, after in zip(summary["answers_before"], summary["answers"], strict=False):
+        print("\nPrompt\n" + quoted(after["prompt"][-400:]))
+        for title, own in (("Before", before), ("After", after)):
+            print(
+                f"{title} "
+                f"({'stopped by itself' if own['stop'] == 'eos' else 'cut off'})\n{quoted(own['text'])}"
+            )
+
+
+def describe_interruption(summary: dict[str, Any], verb: str) -> str:
     step, saved_step = summary["steps"], summary["saved_step"]
     saved = (
         "saved" if saved_step == step else f"saved up to step {saved_step:,}" if saved_step else "not saved"
     )
-    resume = command("finetune" if "val_loss_before" in summary else "train", resume=summary["run"])
+    resume = command(verb, resume=summary["run"])
     return f"the run was interrupted after step {step:,}, and is {saved}. To go on:\n  {resume}"
 
 

@@ -13,16 +13,14 @@ from gptlab.config.compose import Request
 from gptlab.config.output import verbatim
 from gptlab.config.schema import EvaluateConfig, GenerateConfig
 from gptlab.data.conversations import Message
-from gptlab.data.readers.decoding import UNDECODABLE, decode
-from gptlab.data.readers.reading import Tally
-from gptlab.data.readers.streams import Stream
+from gptlab.data.readers import Stream, Tally
+from gptlab.data.readers.decoding import UNDECODABLE, Decoded
 from gptlab.errors import UserError, printable
 from gptlab.files import user_path
 from gptlab.hardware.detect import detect
-from gptlab.inference import shrinking
-from gptlab.inference.loading import load_run
-from gptlab.inference.models import AnyModel
-from gptlab.inference.sampling import Sampling
+from gptlab.inference import compression
+from gptlab.inference.api import load_run
+from gptlab.model.generation import Sampling, TextModel
 from gptlab.planning.device import absence
 from gptlab.reporting.results import print_change
 from gptlab.runs.folder import RunFolder
@@ -32,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def open_model(
     run: RunFolder, request: Request[GenerateConfig] | Request[EvaluateConfig]
-) -> tuple[AnyModel, dict[str, Any]]:
+) -> tuple[TextModel, dict[str, Any]]:
     """The model, and its measures before and after if it is quantized."""
     config = request.config
     hardware = detect(config.gpu)
@@ -43,10 +41,10 @@ def open_model(
     model = load_run(run, config.weights, hardware.kind)
     if not config.quantize:
         return model, {}
-    samples = shrinking.validation_samples(run)
-    before = asdict(shrinking.measure(model, samples))
-    shrinking.quantise(model.model)
-    after = asdict(shrinking.measure(model, samples))
+    samples = compression.validation_samples(run)
+    before = asdict(compression.measure(model, samples))
+    compression.quantize(model.model)
+    after = asdict(compression.measure(model, samples))
     with redirect_stdout(sys.stderr):  # stdout is the text's
         print_change(before, after)
     return model, {"before": before, "after": after}
@@ -69,7 +67,7 @@ def read_prompts(source: str) -> list[str]:
             f"Cannot read prompts={source}: {error.strerror}. Give a file, or - for stdin."
         ) from error
     prompts = []
-    for number, line in decode(Stream(source, content, io.BytesIO(content), True), "auto", Tally()).lines(
+    for number, line in Decoded(Stream(source, content, io.BytesIO(content), True), "auto", Tally()).lines(
         Tally()
     ):
         if UNDECODABLE in line:
@@ -86,13 +84,13 @@ def read_prompts(source: str) -> list[str]:
     return prompts
 
 
-def chat(model: AnyModel, sampling: Sampling, opening: str, show: Callable[[str], None]) -> list[Message]:
+def chat(model: TextModel, sampling: Sampling, opening: str, show: Callable[[str], None]) -> list[Message]:
     """Each line of stdin is a turn. A model with no template answers with one line."""
     messages: list[Message] = []
     typed = sys.stdin.isatty()
     if typed:
         print("Ctrl-D ends the conversation, and /reset starts a new one.")
-    if model.plain:
+    if model.prompter.plain:
         sampling = replace(sampling, stop=(*sampling.stop, "\n"))
     while True:
         show("> " * (typed and not opening))
@@ -104,7 +102,7 @@ def chat(model: AnyModel, sampling: Sampling, opening: str, show: Callable[[str]
         elif line.strip():
             asked = [*messages, {"role": "user", "content": line.rstrip("\r\n")}]
             try:
-                ids = model.conversation_ids(asked)
+                ids = model.prompter.conversation_ids(asked)
             except UserError as error:  # a mistyped line should not end the conversation
                 log.warning("%s", error)
                 continue

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,6 +39,10 @@ class _Description(ProgressColumn):
 
     def render(self, task: Task) -> Text:
         return Text(printable(task.description))
+
+
+def quoted(text: str) -> str:
+    return textwrap.indent(printable(text).strip("\n"), "  | ", lambda _: True)
 
 
 def command(verb: str, **values: object) -> str:

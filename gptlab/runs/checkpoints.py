@@ -2,23 +2,31 @@
 
 import hashlib
 import io
+import logging
 import threading
 import zipfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import torch
 
 from gptlab.errors import UserError
-from gptlab.files import atomic_write, check_version, file_sha256, zstd_module
+from gptlab.files import atomic_write, check_version, file_sha256, remove_folder, zstd_module
+from gptlab.runs.index import CheckpointIndex, Entry, by_preference, checksummed_file, is_sharded
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 # Where Lightning keeps the state of the DataModule, and of gptlab's own callbacks.
 DATA_KEY = "LanguageDataModule"
-METRICS_KEY, EARLY_STOPPING_KEY, SAMPLES_KEY = CALLBACK_KEYS = "gptlab.metrics", "gptlab.early_stopping", "gptlab.samples"
+METRICS_KEY, EARLY_STOPPING_KEY, SAMPLES_KEY = CALLBACK_KEYS = (
+    "gptlab.metrics",
+    "gptlab.early_stopping",
+    "gptlab.samples",
+)
 Which = Literal["latest", "best"]
 COMPRESSED_SUFFIX = ".zst"
 _BLOCK_BYTES = 2**24
@@ -110,9 +118,7 @@ def migrate(checkpoint: Any, path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def load_checkpoint(
-    index: CheckpointIndex, which: Which = "latest"
-) -> tuple[Entry, dict[str, Any]]:
+def load_checkpoint(index: CheckpointIndex, which: Which = "latest") -> tuple[Entry, dict[str, Any]]:
     candidates = by_preference(index.entries)
     if not candidates:
         raise UserError(

@@ -2,20 +2,18 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
 from filelock import FileLock, Timeout
 
-from gptlab import __version__
 from gptlab.errors import UserError
-from gptlab.files import RUN_MARK, read_versioned, user_path, write_json, write_text
-from gptlab.urls import redact
+from gptlab.files import RUN_MARK, read_versioned, remove_path, user_path, write_json
+from gptlab.runs.record import RunRecord
 
 FORMAT_VERSION = 1
 LOCK_SECONDS = 1.0  # a process that was just killed may take a moment to go
@@ -24,7 +22,15 @@ _LOCK = ".lock"
 _FIGURES = ("steps", "tokens", "val_loss", "val_bits_per_byte", "tokens_per_second", "mfu", "wall_seconds")
 FIRST_FILES = (_LOCK, "vocabulary.json", "config.yaml", "plan.json")
 _OUR_NAMES = {
-    *(RUN_MARK, *FIRST_FILES, "run.json", "metrics.jsonl", "samples.jsonl", "summary.json", "profile.trace.json"),
+    *(
+        RUN_MARK,
+        *FIRST_FILES,
+        "run.json",
+        "metrics.jsonl",
+        "samples.jsonl",
+        "summary.json",
+        "profile.trace.json",
+    ),
     *("checkpoints", "tensorboard", "sweep.csv", "multirun.yaml", "bench.json", "report.html"),
 }
 

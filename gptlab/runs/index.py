@@ -5,12 +5,12 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gptlab.errors import UserError
-from gptlab.files import NewerFormat, read_versioned, remove_path, write_json
+from gptlab.files import NewerFormat, Serializer, read_versioned, remove_path, write_json
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,16 @@
 """The config of a run that goes on from another's: what is taken over, and what may change."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from gptlab.config.arguments import key_name
 from gptlab.config.compose import TRAIN, Request, compose
-from gptlab.config.options import flatten, parse, show, unflatten
-from gptlab.config.schema import TrainConfig
+from gptlab.config.options import flatten, keys, parse, show, unflatten
+from gptlab.config.schema import ModelConfig, TrainConfig
 from gptlab.errors import UserError
+from gptlab.runs.record import RunRecord
 from gptlab.urls import redact
 
 log = logging.getLogger(__name__)
@@ -18,7 +20,15 @@ _SHAPE_KEYS = tuple(key for key, _ in keys(ModelConfig, "model.") if key != "mod
 _TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
 # The saved weights, the saved moments or the order of the batches would not suit another value.
 _FIXED_KEYS = (
-    *(*_SHAPE_KEYS, *_TOKENIZER_KEYS, "train.seq_len", "train.batch_size", "train.seed", "optim.name", "optim._target_"),
+    *(
+        *_SHAPE_KEYS,
+        *_TOKENIZER_KEYS,
+        "train.seq_len",
+        "train.batch_size",
+        "train.seed",
+        "optim.name",
+        "optim._target_",
+    ),
     *("base", "finetune.task", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
 )
 COMMAND_KEYS = ("out", "resume", "trust", "json", "report", "train.profile")  # of one command, not of the run
@@ -33,7 +43,9 @@ def resumed_requests(
         stored | flatten(record.settled) | _tokenizer_of(record),
         flatten(asdict(request.config)),
     )
-    changes = {key: new[key] for key in _keys_given(request, record.overrides) if redact(new[key]) != stored.get(key)}
+    changes = {
+        key: new[key] for key in _keys_given(request, record.overrides) if redact(new[key]) != stored.get(key)
+    }
     changes |= _new_layout(request, new)
     if any(new[key] not in (None, settled[key]) for key in changes.keys() & LENGTH_KEYS):
         # Or a limit that is used up would end the extension at once.
@@ -85,18 +97,14 @@ def _new_layout(request: Request[TrainConfig], new: dict[str, Any]) -> dict[str,
     return {f"parallel.{key}": new[f"parallel.{key}"] for key in keys}
 
 
-def initialised_request(
-    request: Request[TrainConfig], record: RunRecord, name: str
-) -> Request[TrainConfig]:
+def initialised_request(request: Request[TrainConfig], record: RunRecord, name: str) -> Request[TrainConfig]:
     """The request with the shape of the run whose weights it starts from."""
     defaults = flatten(asdict(TrainConfig()))
     source, new = (
         defaults | flatten(record.settled) | _tokenizer_of(record),
         flatten(asdict(request.config)),
     )
-    asked = {
-        key: new[key] for key in _keys_given(request, ()) & {*_SHAPE_KEYS, *_TOKENIZER_KEYS}
-    }
+    asked = {key: new[key] for key in _keys_given(request, ()) & {*_SHAPE_KEYS, *_TOKENIZER_KEYS}}
     original = defaults | flatten(record.requested)
     clashes = {key for key, value in asked.items() if value not in ("auto", source[key], original[key])}
     context = source["train.seq_len"]
@@ -127,9 +135,7 @@ def _keys_given(request: Request[TrainConfig], overrides: Sequence[str]) -> set[
     if "data" in named:
         by_file |= {"data.name", "data.url", "data.sha256", "data.hub", "data.hub_config"}
         by_file |= {key for key in new if key.startswith("data.") and new[key] != plain[key]}
-    repeated = all(
-        word in overrides for word in request.overrides if key_name(word) in TRAIN.groups
-    )
+    repeated = all(word in overrides for word in request.overrides if key_name(word) in TRAIN.groups)
     outranked = {key for key in earlier if repeated and not (key.startswith("gpu.") and "gpu" in named)}
     return (named & new.keys()) | (by_file - outranked)
 

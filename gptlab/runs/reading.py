@@ -12,13 +12,15 @@ from typing import Any, Self
 from hydra.errors import HydraException
 
 from gptlab.config.arguments import key_name, unquote
-from gptlab.config.compose import CONF_DIR, FINETUNE, TRAIN, compose
+from gptlab.config.compose import CONF_DIR, Verb, compose
 from gptlab.config.options import flatten, show
 from gptlab.errors import UserError
 from gptlab.files import NewerFormat, read_versioned
 from gptlab.runs.folder import FORMAT_VERSION, RunFolder
+from gptlab.runs.inheriting import COMMAND_KEYS
 from gptlab.runs.journal import read_rows
-from gptlab.runs.settings import COMMAND_KEYS
+from gptlab.runs.record import FORMAT_VERSION as RECORD_VERSION
+from gptlab.runs.record import RECORD_FILE
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +111,7 @@ class Damage:
 
     def read(self, path: Path, shapes: dict[str, Any], needed: Iterable[str] | None = None) -> dict[str, Any]:
         try:
-            values = read_versioned(path, FORMAT_VERSION)
+            values = read_versioned(path, RECORD_VERSION if path.name == RECORD_FILE else FORMAT_VERSION)
         except NewerFormat:
             raise
         except (UserError, RecursionError):
@@ -180,11 +182,11 @@ class RunView:
         rows = (self.summary, *reversed(self.rows))
         return next((row[key] for row in rows if row.get(key) is not None), None)
 
-    def command(self) -> str:
+    def command(self, verb: Verb) -> str:
         """That repeats the run. What the user's own config files set is spelled out, so it needs none."""
         if not self.record.keys() >= {"overrides", "requested"}:
             return "The command is not known, since run.json is damaged."
-        verb, words = FINETUNE if self.record.get("base") else TRAIN, []
+        words = []
         for override in self.record["overrides"]:
             word, key = unquote(override), key_name(override)
             own_file = key in verb.groups and not (CONF_DIR / f"{word.replace('=', '/', 1)}.yaml").exists()
@@ -195,7 +197,9 @@ class RunView:
         with suppress(UserError):
             known = flatten(asdict(compose(verb, words).config))
             wanted = flatten(self.record["requested"])
-            wanted |= {k: v for k, v in self.settings.items() if k in _SIZED_TO_THE_DEVICE and verb is TRAIN}
+            wanted |= {
+                k: v for k, v in self.settings.items() if k in _SIZED_TO_THE_DEVICE and "model" in verb.groups
+            }
             for key, value in wanted.items():
                 if key not in COMMAND_KEYS and (key not in known or value != known[key]):
                     shown = value if isinstance(value, float) else show(value)  # floats, unrounded

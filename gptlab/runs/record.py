@@ -2,6 +2,26 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gptlab import __version__
+from gptlab.config.options import parse
+from gptlab.config.schema import TrainConfig
+from gptlab.data.tokens import FACTS, DataFacts
+from gptlab.errors import UserError, one_line
+from gptlab.files import Serializer, read_versioned, write_json, write_text
+from gptlab.model.spec import EXECUTION, Execution
+from gptlab.planning.layout import LAYOUT, ONE_DEVICE, Layout
+from gptlab.planning.settings import DECISION, Decision, Plan
+from gptlab.urls import redact
+
 FORMAT_VERSION = 2
 RECORD_FILE = "run.json"
 
@@ -73,7 +93,9 @@ class RunRecord:
     @classmethod
     def from_dict(cls, stored: dict[str, Any], path: Path) -> RunRecord:
         try:
-            record = _RECORD.load(_from_format_1(stored, path.parent) if stored["format_version"] == 1 else stored)
+            record = _RECORD.load(
+                _from_format_1(stored, path.parent) if stored["format_version"] == 1 else stored
+            )
             for config in (record.requested, record.settled):
                 parse(TrainConfig, config)
             if bool(record.requested.get("base")) != bool(record.base):
@@ -81,7 +103,9 @@ class RunRecord:
             if not (isinstance(record.id, str) and all(isinstance(word, str) for word in record.overrides)):
                 raise TypeError
         except (KeyError, TypeError, AttributeError, ValueError, UserError) as error:
-            cause = one_line(error) if isinstance(error, UserError) else "a part is missing or of the wrong kind"
+            cause = (
+                one_line(error) if isinstance(error, UserError) else "a part is missing or of the wrong kind"
+            )
             raise UserError(f"{path} is damaged ({cause}). Restore it, or use another run.") from error
         return record
 

@@ -27,10 +27,9 @@ from gptlab.files import (
     write_json,
 )
 from gptlab.runs import index
-from gptlab.runs.record import FORMAT_VERSION as RECORD_VERSION
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.index import INDEX_FILE, CheckpointIndex, Entry
-from gptlab.runs.manifest import MANIFEST, files_of, is_sharded, listed_files
+from gptlab.runs.index import INDEX_FILE, MANIFEST, CheckpointIndex, Entry, files_of, is_sharded, listed_files
+from gptlab.runs.record import FORMAT_VERSION as RECORD_VERSION
 from gptlab.urls import is_url, join_url, redact, scrub, split_url
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,35 @@
 """Where a command starts from: nothing, another run's weights, or a run to resume with its data and plan."""
 
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
+
+from gptlab.config.compose import Request
+from gptlab.config.options import flatten, parse
+from gptlab.config.schema import DataConfig, GpuConfig, TrainConfig
+from gptlab.data.readers.streams import MissingData
+from gptlab.data.tokenizer import UnknownCharacters
+from gptlab.data.tokens import DataFacts, TaskData
+from gptlab.errors import UserError
+from gptlab.files import remove_path, user_path
+from gptlab.hardware.facts import Hardware
+from gptlab.model.spec import BaseShape
+from gptlab.planning.plan import Recipe, plan
+from gptlab.planning.settings import LENGTH, Plan
+from gptlab.runs.checkpoints import rewind_checkpoints
+from gptlab.runs.folder import FIRST_FILES, RunFolder, check_out, claim_out, is_abandoned, release_out
+from gptlab.runs.index import CheckpointIndex, Entry
+from gptlab.runs.inheriting import initialised_request, resumed_requests
+from gptlab.runs.journal import read_rows, rewind_rows
+from gptlab.runs.record import RunRecord
+from gptlab.runs.remote import Remote
+from gptlab.runs.trust import check_imports, may_upload
+from gptlab.units import format_duration
+from gptlab.urls import is_url
+
 log = logging.getLogger(__name__)
 
 D = TypeVar("D", bound=TaskData)
@@ -85,7 +115,9 @@ def _check_checkpoints(run: RunFolder) -> None:
         return
     summary = run.stored_summary()
     validated = any("val_loss" in row for row in read_rows(run.metrics)[:-1])  # and so was saved
-    lost = summary.get("saved_step") or (validated and not run.checkpoints.exists() and run.record().config.checkpoint.enabled)
+    lost = summary.get("saved_step") or (
+        validated and not run.checkpoints.exists() and run.record().config.checkpoint.enabled
+    )
     if lost or summary.get("status") == "finished":
         raise UserError(
             f"{run.path} has {'finished' if summary.get('status') == 'finished' else 'trained'}, but has no "
@@ -223,15 +255,21 @@ def plan_again(
     same = config.gpu == parse(GpuConfig, record.requested.get("gpu", {})) and hardware.name == record.device
     made = plan(request, hardware, record.data, task, base, record.execution if same else None, record.layout)
     if hardware.name != record.device:
-        log.info("The run was on %s and is now on %s. It sees the same batches.", record.device, hardware.name)
+        log.info(
+            "The run was on %s and is now on %s. It sees the same batches.", record.device, hardware.name
+        )
 
     resolved, decided = flatten(made.resolve(config)), {decision.key for decision in made.decisions}
     if made.layout != record.layout:
         decided |= {key for key in resolved if key.startswith("parallel.")}
     # Running out of memory overrules even a given micro-batch size, for as long as that execution is kept.
-    kept = {d.key for d in record.decisions if d.key.startswith("gpu.") and made.execution is record.execution}
+    kept = {
+        d.key for d in record.decisions if d.key.startswith("gpu.") and made.execution is record.execution
+    }
     standing = [
-        d for d in record.decisions if d.key not in decided and (d.key in kept or resolved.get(d.key) in ("auto", d.value))
+        d
+        for d in record.decisions
+        if d.key not in decided and (d.key in kept or resolved.get(d.key) in ("auto", d.value))
     ]
     made = replace(
         made, decisions=(*standing, *made.decisions), first_sequence=progress["sequences"] if progress else 0

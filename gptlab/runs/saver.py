@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from gptlab.errors import GptlabError
-from gptlab.runs.checkpoint_file import write_checkpoint
+from gptlab.runs.checkpoints import write_checkpoint
 from gptlab.runs.index import CheckpointIndex, Entry
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from gptlab.files import file_sha256, read_versioned, remove_folder, sync_folder, write_json
-from gptlab.runs.checkpoint_file import DamagedCheckpoint, read_checkpoint, write_checkpoint
-from gptlab.runs.index import MANIFEST_VERSION, MANIFEST, listed_files
+from gptlab.runs.checkpoints import DamagedCheckpoint, read_checkpoint, write_checkpoint
+from gptlab.runs.index import MANIFEST, MANIFEST_VERSION, listed_files
 
 _REST = "rest.ckpt"
 _PIECE = re.compile(r"(.*)\.parts\.(\d+)(\.\w+)")

@@ -1,5 +1,21 @@
 """A run's folder may come from anyone, so what its record asks for is not done blindly on resuming."""
 
+import logging
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from gptlab.config.compose import Request
+from gptlab.config.schema import TrainConfig
+from gptlab.errors import UserError
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.record import RunRecord
+from gptlab.runs.remote import Remote
+
 log = logging.getLogger(__name__)
 
 

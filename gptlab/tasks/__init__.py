@@ -21,7 +21,9 @@ _PRETRAIN = "gptlab.tasks.pretrain:Pretrain"
 def task_for(config: TrainConfig) -> "Task":
     name = "sft" if config.finetune.task == "auto" else config.finetune.task
     if name not in TASKS:
-        raise UserError(f"There is no finetune.task={name}.{did_you_mean(name, TASKS)} Choices: auto, {', '.join(TASKS)}.")
+        raise UserError(
+            f"There is no finetune.task={name}.{did_you_mean(name, TASKS)} Choices: auto, {', '.join(TASKS)}."
+        )
     kind = TASKS[name] if config.base else _PRETRAIN
     return (resolve_name(kind) if isinstance(kind, str) else kind)()
 
@@ -46,7 +48,9 @@ def with_import(request: Request[TrainConfig]) -> Request[TrainConfig]:
     if not config.init or config.base or config.resume not in (None, "auto"):
         return request
     path = user_path(config.init)
-    if not (path / "config.json").exists() and (path.exists() or (path.parent != Path() and path.parent.exists())):
+    if not (path / "config.json").exists() and (
+        path.exists() or (path.parent != Path() and path.parent.exists())
+    ):
         return request  # a run, or a mistake in the path of one
     from gptlab.hf.importing import import_model
 

@@ -5,7 +5,41 @@ Torch is imported inside the methods that need it, since `prepare` reads a corpu
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gptlab.config.options import parse
+from gptlab.config.schema import DataConfig, EvaluateConfig
+from gptlab.data.cache import cache_folder
+from gptlab.data.conversations import Message
+from gptlab.data.documents import Watcher, normalise, unwatched
+from gptlab.data.encoding import encode_source
+from gptlab.data.examples import Tokens
+from gptlab.data.prepare import prepare
+from gptlab.data.readers import Tally
+from gptlab.data.readers.streams import MissingData
+from gptlab.data.sources import find_corpus
+from gptlab.data.tokenizer import Tokenizer, UnknownCharacters, load_tokenizer
+from gptlab.data.tokens import PreparedData, token_dtype
+from gptlab.errors import UserError
+from gptlab.model.spec import SHAPE, ModelSpec
+from gptlab.planning.hyperparameters import MAX_EPOCHS, TOKENS_PER_PARAMETER, default_step_size
+from gptlab.planning.plan import Situation, TaskDefaults
+from gptlab.planning.settings import Notes, Plan
+from gptlab.planning.sizing import PRESETS, data_verdict, preset_shape, settle_shape
+from gptlab.planning.speed import arithmetic_tokens_per_second, matrix_seconds
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.record import RunRecord
+from gptlab.runs.resume import Start, same_data
+from gptlab.tasks.task import DataReport, MicroBatch, Task, spread
+from gptlab.units import format_count, format_number
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,7 +91,12 @@ class Pretrain(Task):
     def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> PreparedData:
         config, record, source = start.request.config.data, start.record, start.source
         earlier = start.run if record else source
-        read = partial(prepare, watcher=watcher, reread=reread, tokenizer=earlier and load_tokenizer(earlier.vocabulary))
+        read = partial(
+            prepare,
+            watcher=watcher,
+            reread=reread,
+            tokenizer=load_tokenizer(earlier.vocabulary) if earlier else None,
+        )
         try:
             return same_data(start, read, "init") if record else read(config)
         except UnknownCharacters as error:
@@ -74,7 +113,9 @@ class Pretrain(Task):
                 if same_keys and data.facts.fingerprint == record.data.fingerprint:
                     log.warning("The run's text is no longer where it was, so its cached tokens are used.")
                     return replace(data, facts=record.data)
-            raise UserError(f"{error} If the run's text has moved, give its new place as data.path.") from error
+            raise UserError(
+                f"{error} If the run's text has moved, give its new place as data.path."
+            ) from error
 
     def describe(self, data: PreparedData) -> DataReport:
         return _describe(data)
@@ -93,7 +134,9 @@ class Pretrain(Task):
         if not run.has_begun:
             data.tokenizer().save(run.vocabulary)
 
-    def model(self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None) -> CausalLM:
+    def model(
+        self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None
+    ) -> CausalLM:
         from gptlab.model.accelerate import accelerate
         from gptlab.model.gpt import GPT
 
@@ -126,7 +169,9 @@ class Pretrain(Task):
             boundary_token=plan.border_token,
         )
 
-    def micro_batches(self, model: Any, batch: Windows, size: int, rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
+    def micro_batches(
+        self, model: Any, batch: Windows, size: int, rank: int = 0, ranks: int = 1
+    ) -> list[MicroBatch]:
         from gptlab.model.gpt import document_positions
 
         share = -(-batch.sequences // ranks)
@@ -142,7 +187,9 @@ class Pretrain(Task):
     def prompter(self, data: PreparedData) -> PlainPrompter:
         return PlainPrompter(data.tokenizer(), data.facts.start_token)
 
-    def load(self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False) -> TextModel:
+    def load(
+        self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False
+    ) -> TextModel:
         import torch
 
         from gptlab.model.generation import TextModel
@@ -161,7 +208,11 @@ class Pretrain(Task):
         from gptlab.data.batches import ValidationWindows
 
         tokenizer, execution = load_tokenizer(run.vocabulary), run.record().execution
-        with _encoded(other.data, tokenizer) if other else nullcontext(self.data(Start.as_stored(run)).val()) as tokens:
+        with (
+            _encoded(other.data, tokenizer)
+            if other
+            else nullcontext(self.data(Start.as_stored(run)).val()) as tokens
+        ):
             blocks = (tokens[first : first + 2**18].tolist() for first in range(0, len(tokens), 2**18))
             text_bytes = sum(len(tokenizer.decode(block).encode()) for block in blocks)
             boundary = tokenizer.eos_id if execution and execution.masked else None
@@ -240,14 +291,18 @@ def _encoded(config: DataConfig, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         for warning in tally.warnings():
             log.warning(warning)
         if written.tokens < 2:
-            raise UserError(f"{source.name} has fewer than 2 tokens, so nothing to predict. Give a longer text.")
+            raise UserError(
+                f"{source.name} has fewer than 2 tokens, so nothing to predict. Give a longer text."
+            )
         file.flush()
         yield np.memmap(file, token_dtype(tokenizer.vocab_size), "r")
 
 
 def _describe(data: PreparedData) -> DataReport:
     facts, provenance = data.facts, data.provenance
-    formats = "; ".join(kind + f" ({count:,} files)" * (count > 1) for kind, count in provenance.formats.items())
+    formats = "; ".join(
+        kind + f" ({count:,} files)" * (count > 1) for kind, count in provenance.formats.items()
+    )
     skipped = ", ".join(f"{kind}: {count:,}" for kind, count in provenance.skipped.items())
     reason = f" ({facts.tokenizer_reason})" if facts.tokenizer_reason else ""
     tokenizer = f"{facts.tokenizer}, {facts.vocab_size:,} tokens{reason}"
@@ -258,11 +313,19 @@ def _describe(data: PreparedData) -> DataReport:
         count = preset_shape(name, facts.vocab_size).parameters
         ratio, verdict = facts.train_tokens / count, data_verdict(count, facts.train_tokens)
         if not any(size["verdict"] == "too little" for size in sizes):
-            rows.append([name, format_count(count), f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2g}", _VERDICTS[verdict]])
+            rows.append(
+                [
+                    name,
+                    format_count(count),
+                    f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2g}",
+                    _VERDICTS[verdict],
+                ]
+            )
         sizes.append({"model": name, "parameters": count, "tokens_per_parameter": ratio, "verdict": verdict})
     return DataReport(
         checklist={
-            "read": f"{format_number(facts.documents, 'document')} from {formats}" + f"; skipped {skipped}" * bool(skipped),
+            "read": f"{format_number(facts.documents, 'document')} from {formats}"
+            + f"; skipped {skipped}" * bool(skipped),
             "data": f"{format_count(facts.train_tokens)} tokens, and {format_count(facts.val_tokens)} held out",
             "tokenizer": tokenizer,
         },

@@ -1,5 +1,64 @@
 """Supervised fine-tuning (SFT): a pretrained model learns the answers of examples, by LoRA, QLoRA or in full."""
 
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptlab.config.compose import Request
+from gptlab.config.schema import (
+    EvaluateConfig,
+    FinetuningConfig,
+    OptimConfig,
+    Precision,
+    TrainConfig,
+    TrainingConfig,
+)
+from gptlab.data.batches import ExampleSteps, Steps, Validation, ValidationExamples
+from gptlab.data.cache import build_once, cache_key
+from gptlab.data.chat import Chat
+from gptlab.data.conversations import Message
+from gptlab.data.documents import Watcher, normalise, unwatched
+from gptlab.data.example_splits import PreparedExamples, answer_bytes, prepare_examples, read_index, windowed
+from gptlab.data.examples import ExampleBatch, Examples, Tokens
+from gptlab.data.packing import dealt, empty_pack
+from gptlab.data.readers.streams import MissingData
+from gptlab.data.sources import find_corpus
+from gptlab.data.tokenizing import tokenize_examples
+from gptlab.data.tokens import DataFacts
+from gptlab.errors import UserError
+from gptlab.files import user_path
+from gptlab.hf.base import Base
+from gptlab.hf.model import HFModel
+from gptlab.hf.results import base_of, is_a_run, keep_base, load_tuned, result_name, stored_base, write_result
+from gptlab.hf.weights import add_adapters, base_shape, load_weights
+from gptlab.model.accelerate import DTYPES
+from gptlab.model.causal_lm import CausalLM
+from gptlab.model.generation import TextModel
+from gptlab.model.spec import BASE_SHAPE, BaseShape, Execution
+from gptlab.optim.rules import rule_for
+from gptlab.planning.hyperparameters import has_length, rounded
+from gptlab.planning.plan import Situation, TaskDefaults
+from gptlab.planning.settings import Notes, Plan
+from gptlab.runs.checkpoints import Which, load_checkpoint
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.index import CheckpointIndex
+from gptlab.runs.record import BaseRecord, RunRecord
+from gptlab.runs.resume import Start, same_data
+from gptlab.staging import write_errors
+from gptlab.tasks import task_for
+from gptlab.tasks.task import DataReport, MicroBatch, NeedsWiderType, Task, spread
+from gptlab.units import format_count
+
 log = logging.getLogger(__name__)
 
 EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 6, 50
@@ -48,9 +107,13 @@ class SFT(Task):
         base, chat = base_of(start.run)
         config = replace(config, train=replace(config.train, seq_len=start.record.config.train.seq_len))
         try:
-            return same_data(start, lambda own: prepare_examples(replace(config, data=own), base, chat, watcher), "base")
+            return same_data(
+                start, lambda own: prepare_examples(replace(config, data=own), base, chat, watcher), "base"
+            )
         except MissingData as error:
-            raise UserError(f"{error} If the run's examples have moved, give their place as data.path.") from error
+            raise UserError(
+                f"{error} If the run's examples have moved, give their place as data.path."
+            ) from error
 
     def describe(self, data: PreparedExamples) -> DataReport:
         provenance, stop = data.provenance, data.chat.tokenizer.eos_token
@@ -122,7 +185,12 @@ class SFT(Task):
         if self.has_adapter(config):
             add_adapters(network, config.lora)
         model = HFModel(network)
-        model.accelerate(cast(BaseShape, plan.model), plan.execution, packing=config.data.packing, device=plan.hardware.kind)
+        model.accelerate(
+            cast(BaseShape, plan.model),
+            plan.execution,
+            packing=config.data.packing,
+            device=plan.hardware.kind,
+        )
         return model
 
     def stored_spec(self, shape: dict[str, Any]) -> BaseShape:
@@ -137,7 +205,9 @@ class SFT(Task):
     def validation(self, data: PreparedExamples, plan: Plan) -> Validation:
         return ValidationExamples(data.val)
 
-    def micro_batches(self, model: HFModel, batch: ExampleBatch, size: int, rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
+    def micro_batches(
+        self, model: HFModel, batch: ExampleBatch, size: int, rank: int = 0, ranks: int = 1
+    ) -> list[MicroBatch]:
         shares = [list(model.packs(own, size)) for own in dealt(batch.examples, ranks)]
         packs = shares[rank] + [empty_pack() for _ in range(max(map(len, shares)) - len(shares[rank]))]
         return [(pack.to(model.network.device),) for pack in packs]
@@ -158,7 +228,9 @@ class SFT(Task):
     def write_result(self, run: RunFolder, which: Which) -> Path:
         return write_result(run, which)
 
-    def load(self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False) -> TextModel:
+    def load(
+        self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False
+    ) -> TextModel:
         network, chat = load_tuned(run, checkpoint["state_dict"], device, merged=False if exact else None)
         stored = run.record().base
         return TextModel(HFModel(network).eval(), ChatPrompter(chat, bool(stored and stored.plain)))
@@ -172,14 +244,18 @@ class SFT(Task):
         examples = _read_other(other, config, chat) if other else self.data(Start.as_stored(run)).val
         precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
         spec = _spec(base, config, seq_len, examples.lengths, _label_share(examples))
-        hub_model.accelerate(spec, Execution(precision=precision, batch_size=size, compile=False), packing=True)
+        hub_model.accelerate(
+            spec, Execution(precision=precision, batch_size=size, compile=False), packing=True
+        )
         hub_model.eval()
         targets, text_bytes = answer_bytes(examples, chat)
         yield examples.in_order(64), text_bytes / targets
 
     def samples(self, run: RunFolder, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
         data = self.data(Start.as_stored(run))
-        train, val = ([own[n] for n in spread(len(own), tokens / own.lengths.mean())] for own in (data.train, data.val))
+        train, val = (
+            [own[n] for n in spread(len(own), tokens / own.lengths.mean())] for own in (data.train, data.val)
+        )
         return train, val
 
     def as_stock(self, run: RunFolder, checkpoint: dict[str, Any]) -> tuple[Any, Any]:
@@ -253,7 +329,9 @@ def _sft_optimizer(request: Request[TrainConfig], base: BaseShape, notes: Notes)
     return replace(optim, lr=lr, weight_decay=decay)
 
 
-def _spec(base: Base, config: TrainConfig, seq_len: int, lengths: np.ndarray, label_share: float) -> BaseShape:
+def _spec(
+    base: Base, config: TrainConfig, seq_len: int, lengths: np.ndarray, label_share: float
+) -> BaseShape:
     step_size = config.train.batch_size
     if step_size == "auto":  # which `gpu` keys may yet raise
         step_size = sft_step_size(len(lengths)) if config.gpu.accumulation == "auto" else len(lengths)
@@ -267,7 +345,9 @@ def _label_share(examples: Examples) -> float:
 
 @torch.no_grad()
 def _check_against(network: Any, data: PreparedExamples, *, fp16: bool) -> None:
-    if (known := len(network.get_input_embeddings().weight)) <= max(data.chat.stop_id, data.train.largest_id()):
+    if (known := len(network.get_input_embeddings().weight)) <= max(
+        data.chat.stop_id, data.train.largest_id()
+    ):
         raise UserError(
             f"The tokenizer of base={data.base.name} gives ids beyond its {known:,} embeddings. Use another base."
         )
@@ -279,15 +359,25 @@ def _check_against(network: Any, data: PreparedExamples, *, fp16: bool) -> None:
 
 
 def _read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Examples:
-    fields, seq_len = config.finetune if other.finetune == FinetuningConfig() else other.finetune, int(config.train.seq_len)
+    fields, seq_len = (
+        config.finetune if other.finetune == FinetuningConfig() else other.finetune,
+        int(config.train.seq_len),
+    )
     folder, stored = tokenize_examples(find_corpus(other.data).sources[0], fields, chat, unwatched)
     examples = Examples(folder, windowed(read_index(folder), seq_len), seq_len)
     for warning in stored["warnings"]:
         log.warning(warning)
     if examples.cut or examples.dropped:
-        log.warning("The run's limit of %d tokens cuts %d examples and drops %d.", seq_len, examples.cut, examples.dropped)
+        log.warning(
+            "The run's limit of %d tokens cuts %d examples and drops %d.",
+            seq_len,
+            examples.cut,
+            examples.dropped,
+        )
     if not len(examples):
-        raise UserError(f"No answer in {other.data.path} starts within the run's {seq_len} tokens. Give shorter examples.")
+        raise UserError(
+            f"No answer in {other.data.path} starts within the run's {seq_len} tokens. Give shorter examples."
+        )
     return examples
 
 

@@ -2,7 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gptlab.config.schema import EvaluateConfig, TrainConfig
+from gptlab.data.documents import Watcher, unwatched
+from gptlab.data.examples import Tokens
+from gptlab.data.tokens import DataFacts
+from gptlab.model.spec import BaseShape, ModelSpec
+from gptlab.planning.plan import Situation, TaskDefaults
+from gptlab.planning.settings import Notes, Plan
+from gptlab.runs.checkpoints import Which
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.record import BaseRecord, RunRecord
+from gptlab.runs.resume import Start
 
 if TYPE_CHECKING:  # describing data must not wait for torch
     from torch import Tensor
@@ -82,7 +101,9 @@ class Task(ABC):
         """Store the tokenizer, and whatever else the run needs to be used without its data."""
 
     @abstractmethod
-    def model(self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None) -> CausalLM:
+    def model(
+        self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None
+    ) -> CausalLM:
         """With its first weights, and the plan's speed settings."""
 
     def stored_spec(self, shape: dict[str, Any]) -> BaseShape | None:
@@ -96,7 +117,9 @@ class Task(ABC):
     def validation(self, data: Any, plan: Plan) -> Validation: ...
 
     @abstractmethod
-    def micro_batches(self, model: Any, batch: Any, size: int, rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
+    def micro_batches(
+        self, model: Any, batch: Any, size: int, rank: int = 0, ranks: int = 1
+    ) -> list[MicroBatch]:
         """This rank's share of a batch. All ranks must get as many, so some may carry no loss."""
 
     @abstractmethod
@@ -117,7 +140,9 @@ class Task(ABC):
     # Using a run
 
     @abstractmethod
-    def load(self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False) -> TextModel:
+    def load(
+        self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False
+    ) -> TextModel:
         """With `exact` it computes as in training, not in the form that generates fastest."""
 
     @abstractmethod

@@ -1,5 +1,17 @@
 """A run's time: where it goes, measured without waiting for the device, and how much of a limit is left."""
 
+import math
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from gptlab.data.tokens import DataFacts
+from gptlab.planning.settings import VALIDATION_SPEEDUP, Closing, Plan
+
 Phase = Literal[
     "startup", "data", "forward_backward", "optimizer", "compile", "validation", "saving", "other"
 ]
@@ -62,7 +74,9 @@ class Clock:
         """The plan's estimate, corrected by all that has been measured since."""
         closing = self._plan.closing
         if self.tokens_per_second and self._plan.monitoring.val_whole:
-            closing = replace(closing, validation=self._data.val_tokens / VALIDATION_SPEEDUP / self.tokens_per_second)
+            closing = replace(
+                closing, validation=self._data.val_tokens / VALIDATION_SPEEDUP / self.tokens_per_second
+            )
         return replace(closing, **self.timed)
 
     def spare_seconds(self) -> float:
@@ -71,7 +85,11 @@ class Clock:
         return (1 - _MARGIN) * limit - self.wall_seconds() - self.closing().seconds if limit else math.inf
 
     def state_dict(self) -> dict[str, Any]:
-        return {"wall_seconds": self.wall_seconds(), "time_split": dict(self.read()), "tokens_per_second": self.tokens_per_second}
+        return {
+            "wall_seconds": self.wall_seconds(),
+            "time_split": dict(self.read()),
+            "tokens_per_second": self.tokens_per_second,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._earlier_seconds, self.tokens_per_second = state["wall_seconds"], state["tokens_per_second"]

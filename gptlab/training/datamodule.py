@@ -1,5 +1,23 @@
 """The LightningDataModule of every task: workers, pinned memory, and the position in the data."""
 
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader
+
+from gptlab.data.batches import Batch, Validation
+from gptlab.errors import UserError
+from gptlab.planning.settings import Plan
+from gptlab.processes import STOP_SIGNALS
+from gptlab.tasks.task import Task
+from gptlab.training.clock import Clock
+
 
 class LanguageDataModule(LightningDataModule):
     """One batch is one step's global batch, and the whole run is one Lightning epoch, so workers never restart.
@@ -14,11 +32,17 @@ class LanguageDataModule(LightningDataModule):
         self.steps_taken = self.sequences_taken = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps_taken, "sequences": self.sequences_taken, "fingerprint": self.data.facts.fingerprint}
+        return {
+            "steps": self.steps_taken,
+            "sequences": self.sequences_taken,
+            "fingerprint": self.data.facts.fingerprint,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("fingerprint") not in (None, self.data.facts.fingerprint):
-            raise UserError("That checkpoint was trained on other data, so it cannot be resumed. Build with its data.")
+            raise UserError(
+                "That checkpoint was trained on other data, so it cannot be resumed. Build with its data."
+            )
         self.steps_taken, self.sequences_taken = state_dict["steps"], state_dict["sequences"]
 
     def train_dataloader(self) -> "_StepLoader":
@@ -63,11 +87,16 @@ class _StepLoader:
 
     def _counted(self, items: Iterator[Any]) -> Iterator[Batch]:
         owner = self._owner
-        device = owner.trainer.strategy.root_device if owner.trainer else torch.device(owner.plan.hardware.kind)
+        device = (
+            owner.trainer.strategy.root_device if owner.trainer else torch.device(owner.plan.hardware.kind)
+        )
         owner.clock.mark("other")
         for item in items:
             batch = self._steps.on_device(item, device)
-            owner.steps_taken, owner.sequences_taken = owner.steps_taken + 1, owner.sequences_taken + batch.sequences
+            owner.steps_taken, owner.sequences_taken = (
+                owner.steps_taken + 1,
+                owner.sequences_taken + batch.sequences,
+            )
             owner.clock.mark("data")
             yield batch
             owner.clock.mark("other")

@@ -1,6 +1,43 @@
 """The LightningModule of every task. One Lightning batch is one step, which it cuts into micro-batches."""
 
+import gc
+import json
+import logging
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch.nn.modules.module import _IncompatibleKeys
+from torchmetrics import Metric
+
+from gptlab.config.compose import Request
+from gptlab.config.options import parse
+from gptlab.config.schema import GpuConfig, ParallelConfig, TrainConfig
+from gptlab.data.batches import Batch
+from gptlab.errors import UserError
+from gptlab.files import Serializer, to_json
+from gptlab.hardware.detect import detect, is_out_of_memory
+from gptlab.model.accelerate import DTYPES, accelerate_optimizer
+from gptlab.model.causal_lm import CausalLM
+from gptlab.model.spec import Execution
+from gptlab.parallel.group import ALONE, ProcessGroup
+from gptlab.parallel.strategy import strategy_for
+from gptlab.planning.settings import LENGTH, Plan
+from gptlab.runs.checkpoints import CALLBACK_KEYS, DATA_KEY, FORMAT_VERSION, migrate, read_entry
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.record import RunRecord
+from gptlab.runs.resume import check_room, is_extended, plan_again
+from gptlab.tasks import task_for
+from gptlab.tasks.task import MicroBatch, Task
+from gptlab.training.clock import Clock
+from gptlab.training.cuda_graphs import CudaGraphs
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +94,9 @@ class SchedulePosition:
 
 
 _COUNTERS = Serializer(Counters, "step sequences tokens memory_retries val_loss val_part_loss")
-_POSITION = Serializer(SchedulePosition, "rate:lr_share clock_share start_step start_rate:start_lr_share last:at_end")
+_POSITION = Serializer(
+    SchedulePosition, "rate:lr_share clock_share start_step start_rate:start_lr_share last:at_end"
+)
 
 
 class LanguageModule(LightningModule):
@@ -68,7 +107,13 @@ class LanguageModule(LightningModule):
     """
 
     def __init__(
-        self, task: Task, model: CausalLM, plan: Plan, record: RunRecord, clock: Clock | None = None, group: ProcessGroup = ALONE
+        self,
+        task: Task,
+        model: CausalLM,
+        plan: Plan,
+        record: RunRecord,
+        clock: Clock | None = None,
+        group: ProcessGroup = ALONE,
     ) -> None:
         super().__init__()
         # Lightning's gradient accumulation weights all micro-batches alike, whatever their number of targets.
@@ -111,7 +156,10 @@ class LanguageModule(LightningModule):
         if self.plan.execution.precision == "fp16" and trainer.precision != "16-mixed":
             raise UserError('This module is planned in fp16, which needs Trainer(precision="16-mixed").')
         if stage == "fit" and trainer.max_steps > (steps := self.plan.length.max_steps or math.inf):
-            log.warning("The schedule ends at step %d, and so will training. Build with a larger train.max_steps.", steps)
+            log.warning(
+                "The schedule ends at step %d, and so will training. Build with a larger train.max_steps.",
+                steps,
+            )
 
     def configure_model(self) -> None:
         self.parallel.shard(self)
@@ -152,7 +200,9 @@ class LanguageModule(LightningModule):
         """The summed loss of one micro-batch."""
         # DeepSpeed and a stock Trainer leave the plan's precision to the module.
         narrow = self.plan.execution.precision == "bf16" and not torch.is_autocast_enabled(self.device.type)
-        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if narrow else nullcontext():
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if narrow else nullcontext()
+        ):
             return self.task.loss(self.model, micro_batch, smoothing)
 
     def training_step(self, batch: Batch) -> Tensor:
@@ -256,13 +306,17 @@ class LanguageModule(LightningModule):
     def share_done(self) -> float:
         """Of the schedule, by the steps or by the clock."""
         steps, first = self.plan.length.max_steps, self.position.start_step
-        return max(self.position.clock_share, (self.counters.step - first) / (steps - first) if steps else 0.0)
+        return max(
+            self.position.clock_share, (self.counters.step - first) / (steps - first) if steps else 0.0
+        )
 
     def _next_lr_share(self) -> float:
         schedule, first = self.plan.schedule, self.position.start_step
         if first:  # a short run's warm-up is too abrupt for weights that have settled
             room = (self.plan.length.max_steps or 2**62) - first
-            schedule = replace(schedule, warmup_steps=max(schedule.warmup_steps, min(_REWARM_STEPS, room // 5)))
+            schedule = replace(
+                schedule, warmup_steps=max(schedule.warmup_steps, min(_REWARM_STEPS, room // 5))
+            )
         return schedule.rate(self.counters.step - first, self.share_done(), self.position.start_lr_share)
 
     def _follow_clock(self, step_tokens: int) -> None:
@@ -270,7 +324,9 @@ class LanguageModule(LightningModule):
         now, spare, position = self.clock.wall_seconds(), self.clock.spare_seconds(), self.position
         passed = 0.0 if self._step_ended is None else now - self._step_ended
         # The shorter of the last two, since one may have held a validation or a save.
-        next_step = max(min(passed, self._step_before_seconds), step_tokens / (self.clock.tokens_per_second or math.inf))
+        next_step = max(
+            min(passed, self._step_before_seconds), step_tokens / (self.clock.tokens_per_second or math.inf)
+        )
         if spare <= next_step:
             position.clock_share = 1.0
         else:  # start-up and compiling use up time, but none of the schedule
@@ -317,7 +373,9 @@ class LanguageModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         cuda_state = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
-        random_states = self.group.gather({"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state})
+        random_states = self.group.gather(
+            {"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state}
+        )
         checkpoint["gptlab"] = {
             "format_version": FORMAT_VERSION,
             "record": to_json(self.record.to_dict()),
@@ -338,14 +396,18 @@ class LanguageModule(LightningModule):
         self.validated = progress["finished"]
         if is_extended(self.plan, progress):
             check_room(self.plan, progress)
-            self.position = SchedulePosition(start_step=self.counters.step, start_lr_share=self.position.lr_share)
+            self.position = SchedulePosition(
+                start_step=self.counters.step, start_lr_share=self.position.lr_share
+            )
         if DATA_KEY in checkpoint:
             validating = self.position.at_end and not (self.validated or self.standalone)
             _set_loop_counters(checkpoint["loops"]["fit_loop"], self.counters.step, validating=validating)
         for key in CALLBACK_KEYS if self.standalone else ():  # a run's own, which a stock Trainer lacks
             checkpoint.get("callbacks", {}).pop(key, None)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
         self.model.load_weights(state_dict)
         return _IncompatibleKeys([], [])
 
@@ -356,7 +418,12 @@ class LanguageModule(LightningModule):
         checkpoint, run = read_entry(path), RunFolder(path.absolute().parent.parent)
         stored = checkpoint["gptlab"].get("record")  # format 1 leaves it to the run's folder
         record = RunRecord.from_dict(json.loads(stored), path) if stored else run.record()
-        gpu = parse(GpuConfig, {"device": torch.device(map_location).type} if isinstance(map_location, str | torch.device) else {})
+        gpu = parse(
+            GpuConfig,
+            {"device": torch.device(map_location).type}
+            if isinstance(map_location, str | torch.device)
+            else {},
+        )
         config, task = replace(record.config, parallel=ParallelConfig()), task_for(record.config)
         asked = parse(TrainConfig, record.requested).gpu
         config = replace(config, gpu=asked if gpu.device in ("auto", record.config.gpu.device) else gpu)

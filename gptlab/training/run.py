@@ -1,5 +1,54 @@
 """One run, from its start to its summary: plan it, load its model, claim its folder, and train."""
 
+import logging
+import signal
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from gptlab.config.arguments import key_name
+from gptlab.config.schema import Precision, TrainConfig
+from gptlab.data.sources import absolute_places
+from gptlab.errors import GptlabError, UserError
+from gptlab.files import user_path
+from gptlab.hardware.detect import detect, is_out_of_memory
+from gptlab.model.accelerate import fp8_library
+from gptlab.model.generation import Prompter
+from gptlab.optim.rules import rule_for
+from gptlab.parallel.group import ALONE, ProcessGroup
+from gptlab.parallel.saving import saver_for
+from gptlab.planning.plan import plan
+from gptlab.planning.settings import Decision, Plan
+from gptlab.runs.checkpoints import CALLBACK_KEYS, Which, load_checkpoint, read_entry
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.index import CheckpointIndex, Entry
+from gptlab.runs.record import RunRecord
+from gptlab.runs.remote import Remote, Uploader
+from gptlab.runs.resume import Start, is_complete, plan_again, rewind
+from gptlab.staging import write_errors
+from gptlab.tasks import task_for
+from gptlab.tasks.task import NeedsWiderType, Task
+from gptlab.training.callbacks.checkpoints import Checkpoints, VerifiedIO
+from gptlab.training.callbacks.control import Control, Diverged, EarlyStopping, EndProperly, check_result
+from gptlab.training.callbacks.metrics import Metrics, Profile
+from gptlab.training.callbacks.samples import Samples
+from gptlab.training.clock import Clock
+from gptlab.training.datamodule import LanguageDataModule
+from gptlab.training.loggers import Dashboard, MetricsFile
+from gptlab.training.module import LanguageModule
+from gptlab.training.summary import summarize
+from gptlab.training.trainer import make_plugins, make_trainer, quiet_lightning
+from gptlab.urls import redact
+
 log = logging.getLogger(__name__)
 
 _SHARED_DISK_SECONDS = 20  # a network disk can take a while to show another machine's files
@@ -27,7 +76,11 @@ class Run:
 
 
 def build(
-    start: Start, data: Any, checkpoint: dict[str, Any] | None = None, started: float | None = None, group: ProcessGroup = ALONE
+    start: Start,
+    data: Any,
+    checkpoint: dict[str, Any] | None = None,
+    started: float | None = None,
+    group: ProcessGroup = ALONE,
 ) -> tuple[LanguageModule, LanguageDataModule]:
     """Plan, and load the model. Nothing is written."""
     request, config, task = start.request, start.request.config, task_for(start.request.config)
@@ -48,8 +101,12 @@ def build(
         wider: Precision = "bf16" if hardware.native_bf16 else "fp32"
     log.warning("This model's activations overflow fp16, so the run uses %s.", wider)
     config = replace(config, gpu=replace(config.gpu, precision=wider))
-    module, datamodule = build(replace(start, request=replace(request, config=config)), data, checkpoint, started, group)
-    module.plan = replace(module.plan, decisions=(*module.plan.decisions, Decision("gpu.precision", wider, "fp16 overflows")))
+    module, datamodule = build(
+        replace(start, request=replace(request, config=config)), data, checkpoint, started, group
+    )
+    module.plan = replace(
+        module.plan, decisions=(*module.plan.decisions, Decision("gpu.precision", wider, "fp16 overflows"))
+    )
     return module, datamodule
 
 
@@ -69,18 +126,35 @@ def assemble(
         checkpoint = load_checkpoint(CheckpointIndex(RunFolder.open(record.init, "init").checkpoints))[1]
     if checkpoint:  # now, since a parallel strategy cuts the model up before Lightning would load it
         model.load_weights(checkpoint["state_dict"])
-    return LanguageModule(task, model, made, record, clock, group), LanguageDataModule(task, data, made, clock)
+    return LanguageModule(task, model, made, record, clock, group), LanguageDataModule(
+        task, data, made, clock
+    )
 
 
 def _new_record(start: Start, task: Task, data: Any) -> RunRecord:
     config, earlier, places = start.request.config, start.record, absolute_places(start.request.config.data)
     if earlier:  # a path that was not given again is not relative to this command's working folder
-        same = (key for key in earlier.data_places if getattr(config.data, key) == earlier.requested["data"][key])
+        same = (
+            key for key in earlier.data_places if getattr(config.data, key) == earlier.requested["data"][key]
+        )
         places |= {key: earlier.data_places[key] for key in same}
     init = config.init and str(user_path(config.init).absolute())
-    record = earlier or RunRecord(id=uuid.uuid4().hex[:12], requested={}, settled={}, data=data.facts, init=init, base=task.base_record(data))
+    record = earlier or RunRecord(
+        id=uuid.uuid4().hex[:12],
+        requested={},
+        settled={},
+        data=data.facts,
+        init=init,
+        base=task.base_record(data),
+    )
     requested = redact(asdict(start.asked.config))
-    return replace(record, requested=requested, overrides=start.asked.overrides, data_places=places, data_cache=data.folder.name)
+    return replace(
+        record,
+        requested=requested,
+        overrides=start.asked.overrides,
+        data_places=places,
+        data_cache=data.folder.name,
+    )
 
 
 def _check_prompt(prompter: Prompter, prompt: str) -> None:
@@ -122,17 +196,25 @@ def follow(start: Start, data: Any, group: ProcessGroup) -> Run:
     deadline, config = time.monotonic() + _SHARED_DISK_SECONDS, start.request.config
     while not folder.has_begun:
         if time.monotonic() > deadline:
-            raise UserError(f"Rank {group.rank} cannot see {folder.path}. Put out on a disk that all machines share.")
+            raise UserError(
+                f"Rank {group.rank} cannot see {folder.path}. Put out on a disk that all machines share."
+            )
         time.sleep(0.5)
     checkpoint = read_entry(folder.checkpoints / entry.file, entry.sha256) if entry else {}
     parts = assemble(record, made, data, folder, checkpoint, None, group)
-    return Run(folder, *parts, config, make_plugins("callbacks", config.callbacks, Callback), (), entry, checkpoint)
+    return Run(
+        folder, *parts, config, make_plugins("callbacks", config.callbacks, Callback), (), entry, checkpoint
+    )
 
 
 def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
     """Train to the end, and write the summary whatever that end is. Only rank zero writes, and returns it."""
     folder, module, target = run.folder, run.module, run.config.checkpoint.upload
-    complete, index, planned = is_complete(module.plan, run.progress), CheckpointIndex(folder.checkpoints), module.plan
+    complete, index, planned = (
+        is_complete(module.plan, run.progress),
+        CheckpointIndex(folder.checkpoints),
+        module.plan,
+    )
     state = _stored_state(run)
     if not module.group.is_rank_zero:
         with _explained(run, None):
@@ -149,7 +231,9 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
             if state["finished"]:
                 check_result(module.plan, state)
                 outcome = {"status": "finished"}
-                if index.entries and not (earlier and (folder.path / Path(earlier.get("result", "")).name).exists()):
+                if index.entries and not (
+                    earlier and (folder.path / Path(earlier.get("result", "")).name).exists()
+                ):
                     outcome |= _write_result(run, index)
             else:
                 outcome = {"status": "interrupted", "signal": state["signal"]}
@@ -160,7 +244,9 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
         outcome["error"] = str(error)
         raise
     finally:
-        summary = earlier or outcome | summarize(folder, module.plan, module.record.data, module.clock, state, index)
+        summary = earlier or outcome | summarize(
+            folder, module.plan, module.record.data, module.clock, state, index
+        )
         try:
             if module.plan is not planned:  # it ran out of memory, and a resume should start with what worked
                 module.record.save(folder.path, module.plan)
@@ -184,7 +270,11 @@ def _stored_state(run: Run) -> dict[str, Any]:
 
 
 def _train(
-    run: Run, watchers: Sequence[CallbackFactory], index: CheckpointIndex, uploader: Uploader | None, state: dict[str, Any]
+    run: Run,
+    watchers: Sequence[CallbackFactory],
+    index: CheckpointIndex,
+    uploader: Uploader | None,
+    state: dict[str, Any],
 ) -> None:
     """However it ends, `state` is left with the module's and the callbacks'."""
     module, folder, settled = run.module, run.folder, run.module.plan
@@ -205,7 +295,11 @@ def _train(
     # Rows are synced first, so that no checkpoint is ever ahead of them.
     saver = saver_for(settled, module.group, index, before=rows.sync if rows else lambda: None, after=saved)
     control = Control(module, run.data.validation)
-    metrics, samples, interval = Metrics(control), Samples(control, run.data.data), settled.monitoring.checkpoints
+    metrics, samples, interval = (
+        Metrics(control),
+        Samples(control, run.data.data),
+        settled.monitoring.checkpoints,
+    )
     profile = Profile(metrics, folder.trace)
     callbacks = [
         *(control, EarlyStopping(control), metrics, samples),
@@ -218,7 +312,11 @@ def _train(
     try:
         with quiet_lightning():
             trainer = make_trainer(settled, callbacks, loggers, io, **module.parallel.trainer_options())
-            trainer.fit(module, datamodule=run.data, ckpt_path=run.entry and folder.checkpoints / run.entry.file)
+            trainer.fit(
+                module,
+                datamodule=run.data,
+                ckpt_path=folder.checkpoints / run.entry.file if run.entry else None,
+            )
     except BaseException as error:
         # After one rank's failure, the others may never finish their shards.
         if isinstance(error, KeyboardInterrupt | SystemExit) or settled.layout.saves_shards:
@@ -227,7 +325,9 @@ def _train(
     finally:
         saver.wait()
         if module.clock.running:
-            state |= module.progress() | metrics.state_dict() | samples.state_dict() | {"profile": profile.result}
+            state |= (
+                module.progress() | metrics.state_dict() | samples.state_dict() | {"profile": profile.result}
+            )
         run.signals = control.received
         state["signal"] = int(control.stop_signal or next(iter(control.received), signal.SIGINT))
 
@@ -251,7 +351,9 @@ def _explained(run: Run, index: CheckpointIndex | None) -> Iterator[None]:
             with suppress(OSError):
                 index.distrust(error.first_bad_step)
         if index and index.latest and not index.latest.suspect:
-            raise GptlabError(f"{error} With resume={run.folder.path}, it goes on from step {index.latest.step:,}.") from error
+            raise GptlabError(
+                f"{error} With resume={run.folder.path}, it goes on from step {index.latest.step:,}."
+            ) from error
         raise
     except Exception as error:
         if is_out_of_memory(explained := run.module.group.explain(error)):

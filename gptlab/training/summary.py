@@ -1,5 +1,17 @@
 """The figures of `summary.json`, and which part of a run took more than its fair share of the time."""
 
+from collections.abc import Mapping
+from typing import Any, get_args
+
+import torch
+
+from gptlab.data.tokens import DataFacts
+from gptlab.hardware.detect import peak_memory_bytes
+from gptlab.planning.settings import Plan
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.index import CheckpointIndex
+from gptlab.training.clock import Clock, Phase
+
 # Of the time after start-up.
 FAIR_SHARES: dict[Phase, float] = {
     "data": 0.1,
@@ -11,7 +23,14 @@ FAIR_SHARES: dict[Phase, float] = {
 _WORTH_SAVING_SECONDS = 3  # of any phase but the wait for data, which a short trial is meant to reveal
 
 
-def summarize(run: RunFolder, plan: Plan, data: DataFacts, clock: Clock, state: Mapping[str, Any], saved: CheckpointIndex) -> dict[str, Any]:
+def summarize(
+    run: RunFolder,
+    plan: Plan,
+    data: DataFacts,
+    clock: Clock,
+    state: Mapping[str, Any],
+    saved: CheckpointIndex,
+) -> dict[str, Any]:
     """`state` is what the module and the callbacks would save, in one mapping. It is empty before any step."""
     step, tokens, sequences = (state.get(key, 0) for key in ("step", "tokens", "sequences"))
     rate, val_loss, before = clock.tokens_per_second, state.get("val_loss"), state.get("before")
@@ -50,7 +69,9 @@ def summarize(run: RunFolder, plan: Plan, data: DataFacts, clock: Clock, state: 
         "accumulation": plan.accumulation,
         "skipped_steps": state.get("skipped_steps", 0),
         "memory_retries": state.get("memory_retries", 0),
-        "peak_memory_bytes": max(state.get("peak_memory_bytes", 0), peak_memory_bytes(torch.device(plan.hardware.kind))),
+        "peak_memory_bytes": max(
+            state.get("peak_memory_bytes", 0), peak_memory_bytes(torch.device(plan.hardware.kind))
+        ),
         "state_bytes": state.get("state_bytes"),
         "devices": plan.layout.ranks,
         "saved_step": saved.latest and saved.latest.step,

@@ -1,12 +1,16 @@
 """Lightning's Trainer, set up from a plan, with the user's own callbacks and loggers."""
 
 import logging
+import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
+from hydra.utils import get_class
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
@@ -14,15 +18,20 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from gptlab.hardware.host import keep_freed_memory
+from gptlab.errors import UserError, one_line
+from gptlab.hardware.facts import keep_freed_memory
 from gptlab.planning.settings import Plan
-
+from gptlab.training.callbacks.checkpoints import VerifiedIO
 
 T = TypeVar("T", Callback, Logger)
 
 
 def make_trainer(
-    plan: Plan, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = (), io: VerifiedIO | None = None, **options: Any
+    plan: Plan,
+    callbacks: Sequence[Callback] = (),
+    loggers: Sequence[Logger] = (),
+    io: VerifiedIO | None = None,
+    **options: Any,
 ) -> Trainer:
     """`options` are a parallel strategy's, for several devices."""
     execution, device = plan.execution, plan.hardware.kind
@@ -77,7 +86,9 @@ def quiet_lightning() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", ".*LeafSpec.*")
-            warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # a callback was dropped
+            warnings.filterwarnings(
+                "ignore", "Be aware that when using `ckpt_path`"
+            )  # a callback was dropped
             warnings.filterwarnings("ignore", "GPU available but not used")
             warnings.filterwarnings("ignore", ".*sync_dist=True.*")  # the loss is the same on every rank
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other
@@ -113,7 +124,9 @@ def make_plugins(section: str, entries: Mapping[str, Any], kind: type[T]) -> lis
 
 def _find_class(key: str, target: str) -> type:
     # `python -m` has the working folder on its path, and the `gptlab` command does not.
-    if (here := str(Path.cwd())) not in sys.path and PathFinder.find_spec(target.partition(".")[0] or "?", [here]):
+    if (here := str(Path.cwd())) not in sys.path and PathFinder.find_spec(
+        target.partition(".")[0] or "?", [here]
+    ):
         sys.path.append(here)
     logging.disable(logging.ERROR)  # Hydra logs what it raises
     try:

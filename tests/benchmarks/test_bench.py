@@ -7,8 +7,8 @@ from gptlab.benchmarks import baseline, checkpoint, data, memory, texts
 from gptlab.benchmarks.contest import plain_loop, shortest_run
 from gptlab.benchmarks.plain_loop import PlainGPT, Settings, learning_rate, run
 from gptlab.benchmarks.texts import stand_in_text
-from gptlab.data.download import DownloadError
-from gptlab.data.text import normalise
+from gptlab.data.documents import normalise
+from gptlab.data.sources import DownloadError
 from gptlab.data.tokenizer import CharTokenizer
 from gptlab.diagnosis.table import TIERS
 from tests.support import CPU, H100, corpus, make_plan, read_json

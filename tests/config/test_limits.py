@@ -8,7 +8,7 @@ from gptlab.config.options import keys, parse, unflatten
 from gptlab.config.schema import TrainConfig
 from gptlab.errors import UserError
 from gptlab.planning.plan import plan
-from gptlab.planning.recipes import PretrainRecipe
+from gptlab.tasks.pretrain import Pretrain
 from tests.support import CPU, H100, corpus, make_plan
 
 
@@ -41,7 +41,7 @@ def test_a_value_at_a_limit_is_refused_or_gives_a_plan_that_can_be_resumed(hardw
         for value in {least, rule.at_most} - {None}:
             made, config = None, parse(TrainConfig, unflatten({key: value}))
             with suppress(UserError):
-                made = plan(Request(config, (f"{key}={value}",)), hardware, corpus(), PretrainRecipe())
+                made = plan(Request(config, (f"{key}={value}",)), hardware, corpus(), Pretrain())
             if made:
                 assert parse(TrainConfig, made.resolve(config)).train.seq_len == made.seq_len, key
                 planned += 1

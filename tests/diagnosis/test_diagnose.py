@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 
 from gptlab import diagnose
-from gptlab.diagnosis import rehearsal, setup
+from gptlab.diagnosis import setup
 from gptlab.diagnosis.review import check_config
-from gptlab.reporting import fits_page
 from tests.support import CPU, H100, ROOT, TINY, make_plan, read_json
 
 PLAN_KEYS = (

@@ -15,7 +15,7 @@ from gptlab import bench, evaluate, generate, train
 from gptlab.benchmarks import generate as suite
 from gptlab.exporting import export as exporting
 from gptlab.hf.importing import import_model
-from gptlab.inference.loading import load_run
+from gptlab.inference.api import load_run
 from gptlab.runs.folder import RunFolder
 from tests.hf.support import save_base, write_jsonl
 from tests.support import ROOT, read_json, read_rows, sample_text

@@ -8,8 +8,8 @@ import pytest
 import transformers
 from tokenizers import SentencePieceBPETokenizer
 
-from gptlab.inference.loading import load_run
-from gptlab.inference.sampling import Sampling
+from gptlab.inference.api import load_run
+from gptlab.model.generation import Sampling
 from gptlab.runs.folder import RunFolder
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp on PATH")

@@ -9,8 +9,8 @@ import transformers
 
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.data.tokenizer import train_bpe
-from gptlab.hf.starting import examples_for
-from gptlab.runs.start import new_start
+from gptlab.runs.resume import new_start
+from gptlab.tasks.sft import SFT
 from tests.support import sample_text
 
 QUICK = (
@@ -89,7 +89,7 @@ def write_pairs(path, count=40):
 
 
 def prepared(base, path, *words):
-    return examples_for(new_start(compose(FINETUNE, [f"base={base}", f"data.path={path}", *words])))
+    return SFT().data(new_start(compose(FINETUNE, [f"base={base}", f"data.path={path}", *words])))
 
 
 def marked(data):

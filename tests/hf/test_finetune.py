@@ -13,10 +13,10 @@ from gptlab import bench, diagnose, evaluate, finetune, generate, train
 from gptlab.benchmarks import finetune as suite
 from gptlab.benchmarks.faults import outcome
 from gptlab.config.compose import FINETUNE, compose
-from gptlab.hf.tuned import find_base
-from gptlab.inference.loading import load_run
+from gptlab.inference.api import load_run
 from gptlab.runs.folder import RunFolder
-from gptlab.training.fit import fit
+from gptlab.tasks.sft import find_base
+from gptlab.training.run import fit
 from tests.hf.support import CHATML, END, QUICK, make_model, make_tokenizer, save_base, write_jsonl
 from tests.support import At, launched, read_json, read_rows, sample_text, signal_at
 
@@ -117,7 +117,7 @@ def test_an_interrupted_fine_tune_ends_as_the_unbroken_one(tune_with, run_finetu
 def test_early_stopping_ends_the_run_and_hands_back_the_best(tune_with, ask):
     class Spoil(Callback):
         def on_train_batch_start(self, trainer, module, *_):
-            for weight in module.model.state_dict().values() if module.progress.step >= 2 else ():
+            for weight in module.model.state_dict().values() if module.counters.step >= 2 else ():
                 weight.add_(0.1)
 
     summary = tune_with(Spoil(), "train.max_steps=50", "train.val_every=1", "train.patience=2")

@@ -10,10 +10,7 @@ import gptlab
 from gptlab import generate
 from gptlab.data.tokenizer import ByteTokenizer, CharTokenizer
 from gptlab.errors import UserError
-from gptlab.inference.decoders import NativeDecoder
-from gptlab.inference.models import TrainedModel
-from gptlab.inference.sampling import Sampling, choose_token
-from gptlab.inference.streaming import TextStream
+from gptlab.model.generation import Sampling, TextStream, choose_token
 from tests.support import randomised, read_json, small_shape
 
 LETTERS = CharTokenizer(map(chr, range(65, 65 + 49)))

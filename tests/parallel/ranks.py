@@ -13,10 +13,10 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from gptlab import job
 from gptlab.config.compose import FINETUNE, TRAIN, compose
 from gptlab.config.schema import GpuConfig
-from gptlab.parallel import team
-from gptlab.parallel.replicas import DDP
-from gptlab.parallel.supervisor import supervise
-from gptlab.training.progress import Progress
+from gptlab.parallel import group
+from gptlab.parallel.ddp import DDP
+from gptlab.parallel.launcher import run_ranks
+from gptlab.training.module import LanguageModule
 from tests.support import ROOT
 
 
@@ -31,28 +31,28 @@ class Command:
 def run_together(commands, size=2):
     """Each command's summary, by its name."""
     with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1"):
-        return supervise(partial(_on_rank, commands), size, to_stderr=False)
+        return run_ranks(partial(_on_rank, commands), size, to_stderr=False)
 
 
 def _on_rank(commands, member):
-    with team.joined(member, GpuConfig(device="cpu")) as ranks:
-        team.joined, job.external_member = lambda *_: nullcontext(ranks), lambda _: member
+    with group.joined(member, GpuConfig(device="cpu")) as ranks:
+        group.joined, job.external_member = lambda *_: nullcontext(ranks), lambda _: member
         return {
             name: _run(command, last=member.rank == member.size - 1) for name, command in commands.items()
         }
 
 
 def _run(command, *, last):
-    advance = Progress.advance
+    advance = LanguageModule.advance
 
-    def signalling(progress, *counts):
-        advance(progress, *counts)
-        if last and progress.step == command.signal_step:
+    def signalling(module, batch):
+        advance(module, batch)
+        if last and module.counters.step == command.signal_step:
             signal.raise_signal(signal.SIGTERM)
 
-    request = compose(FINETUNE if command.tuning else TRAIN, command.words)
-    with mock.patch.object(Progress, "advance", signalling), _counting_exchanges(command) as exchanges:
-        return job.run_job(request, time.monotonic(), tuning=command.tuning) | {"exchanges": len(exchanges)}
+    request = compose(verb := FINETUNE if command.tuning else TRAIN, command.words)
+    with mock.patch.object(LanguageModule, "advance", signalling), _counting_exchanges(command) as exchanges:
+        return job.run_job(request, verb, time.monotonic()) | {"exchanges": len(exchanges)}
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import pytest
 
 from gptlab.config.compose import TRAIN, compose
 from gptlab.diagnosis.table import MODELS, TIERS
-from gptlab.hardware.absent import imagine
+from gptlab.hardware.cards import imagine
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.units import GIB
 from tests.support import CPU, H100, RTX4060, corpus, make_plan

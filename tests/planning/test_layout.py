@@ -7,7 +7,7 @@ from gptlab import diagnose, train
 from gptlab.config.compose import TRAIN, compose
 from gptlab.config.schema import ParallelConfig
 from gptlab.errors import UserError
-from gptlab.parallel.membership import as_launched, external_member
+from gptlab.parallel.launcher import as_launched, external_member
 from tests.support import CPU, H100, RTX4090, T4, TINY, make_plan
 
 EIGHT = replace(H100, gpus=8)

@@ -8,10 +8,10 @@ import torch
 
 from gptlab.config.schema import GpuConfig
 from gptlab.hardware.detect import detect
+from gptlab.model.accelerate import DTYPES, accelerate
 from gptlab.model.gpt import GPT
 from gptlab.model.loss import ChunkedLoss
 from gptlab.optim.optimizer import GPTOptimizer
-from gptlab.training.accelerate import DTYPES, accelerate
 from gptlab.units import MIB
 from tests.support import CPU, corpus, make_plan
 

@@ -5,8 +5,8 @@ import pytest
 from gptlab.config.compose import CONF_DIR, TRAIN, compose
 from gptlab.errors import UserError
 from gptlab.planning.plan import plan
-from gptlab.planning.recipes import PretrainRecipe
 from gptlab.planning.sizing import PRESETS
+from gptlab.tasks.pretrain import Pretrain
 from gptlab.units import GIB
 from tests.support import CPU, H100, RTX4060, RTX4090, T4, corpus, make_plan
 
@@ -46,7 +46,7 @@ def test_the_presets_that_auto_chooses_from_are_those_in_conf():
 
 def test_every_auto_is_settled_with_a_reason():
     request = compose(TRAIN, ["data.tokenizer=bpe", "data.vocab_size=32768", "data.val_fraction=0.1"])
-    made = plan(request, RTX4090, corpus(), PretrainRecipe())
+    made = plan(request, RTX4090, corpus(), Pretrain())
     resolved = made.resolve(request.config)
     sections = {group: values for group, values in resolved.items() if isinstance(values, dict)}
     left = {f"{group}.{key}" for group, values in sections.items() for key in values if values[key] == "auto"}

@@ -9,8 +9,9 @@ from gptlab.data.tokens import DataFacts
 from gptlab.model.spec import BaseShape
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan
-from gptlab.planning.recipes import PretrainRecipe, SFTRecipe
 from gptlab.planning.settings import Plan
+from gptlab.tasks.pretrain import Pretrain
+from gptlab.tasks.sft import SFT
 from gptlab.units import GIB
 from tests.support import H100, ROOT, RTX4060, corpus, read_json, small_shape
 
@@ -28,7 +29,7 @@ BASE = BaseShape(
 
 
 def tuned(*words, base=BASE):
-    return plan(compose(FINETUNE, words), RTX4060, DataFacts.assumed(1000, 100, 50, 100), SFTRecipe(), base)
+    return plan(compose(FINETUNE, words), RTX4060, DataFacts.assumed(1000, 100, 50, 100), SFT(), base)
 
 
 def test_a_fine_tunes_loader_has_its_own_defaults_and_a_given_value_wins():
@@ -51,12 +52,12 @@ def test_a_base_that_does_not_fit_is_offered_a_leaner_method():
 
 
 def test_a_tasks_footprint_takes_room_from_the_micro_batch():
-    class Heavy(PretrainRecipe):
+    class Heavy(Pretrain):
         def footprint(self, config, spec):
             return 3 * GIB
 
     request = compose(TRAIN, ["model=gpt_small"])
-    plain, heavy = (plan(request, RTX4060, corpus(), task) for task in (PretrainRecipe(), Heavy()))
+    plain, heavy = (plan(request, RTX4060, corpus(), task) for task in (Pretrain(), Heavy()))
     assert heavy.execution.batch_size < plain.execution.batch_size and heavy.memory.workspace >= 3 * GIB
 
 
@@ -70,7 +71,7 @@ def test_a_tasks_footprint_takes_room_from_the_micro_batch():
 )
 def test_a_plan_comes_back_from_plain_containers(words):
     eight = replace(H100, native_fp8=True, gpus=8)
-    made = plan(compose(TRAIN, words.split()), eight, corpus(), PretrainRecipe())
+    made = plan(compose(TRAIN, words.split()), eight, corpus(), Pretrain())
     assert Plan.from_dict(made.to_dict()) == made
 
 
@@ -86,9 +87,9 @@ def test_after_running_out_of_memory_the_config_agrees_with_the_plan_also_when_r
     request = compose(
         TRAIN, ["model=gpt_nano", "train.batch_size=16", "gpu.batch_size=8", "gpu.accumulation=2"]
     )
-    first = plan(request, H100, corpus(), PretrainRecipe())
+    first = plan(request, H100, corpus(), Pretrain())
     lighter = first.with_execution(first.execution.lighter(), "ran out of memory")
-    resumed = plan(request, H100, corpus(), PretrainRecipe(), kept=lighter.execution)
+    resumed = plan(request, H100, corpus(), Pretrain(), kept=lighter.execution)
     for made in (lighter, resumed):
         gpu = made.resolve(request.config)["gpu"]
         assert (

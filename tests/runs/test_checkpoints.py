@@ -9,9 +9,8 @@ import torch
 
 from gptlab import generate, train
 from gptlab.errors import UserError
-from gptlab.runs import checkpoint_file, saver
-from gptlab.runs.checkpoint_file import read_checkpoint, write_checkpoint
-from gptlab.runs.checkpoints import load_checkpoint
+from gptlab.runs import saver
+from gptlab.runs.checkpoints import load_checkpoint, read_checkpoint, write_checkpoint
 from gptlab.runs.folder import claim_out
 from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.journal import Journal
@@ -116,7 +115,7 @@ def test_a_save_in_the_background_holds_the_weights_of_its_own_step(fit_with, tm
         return written(*arguments)
 
     def look(module):
-        if module.progress.step == 3:
+        if module.counters.step == 3:
             seen["weights"] = module.model.embedding.weight.detach().clone()
         else:  # training has gone on for two steps while the save is held up
             seen["files"] = list(tmp_path.glob("run/checkpoints/*.ckpt"))
@@ -130,7 +129,7 @@ def test_a_save_in_the_background_holds_the_weights_of_its_own_step(fit_with, tm
 
 def test_a_full_disk_is_reported_at_once_and_the_save_is_tried_again(fit_with, tmp_path, disk, caplog):
     def act(module):
-        disk.full = module.progress.step == 0
+        disk.full = module.counters.step == 0
         if not disk.full:
             deadline = time.monotonic() + 30
             while not (tmp_path / "run/checkpoints/index.json").exists() and time.monotonic() < deadline:
@@ -138,7 +137,7 @@ def test_a_full_disk_is_reported_at_once_and_the_save_is_tried_again(fit_with, t
 
     class Acts(At):
         def on_train_batch_start(self, trainer, module, *_):
-            assert module.progress.step != 3 or disk.failed.wait(30)
+            assert module.counters.step != 3 or disk.failed.wait(30)
 
     summary = fit_with(Acts([1, 4], act), "checkpoint.every_steps=3")
     assert "No space left" in caplog.text and "saved after all" in caplog.text

@@ -10,8 +10,7 @@ from lightning.pytorch import Callback
 from gptlab import generate, train
 from gptlab.benchmarks.texts import stand_in_text
 from gptlab.config.compose import TRAIN, compose
-from gptlab.training.fit import fit
-from gptlab.training.replay import Replay
+from gptlab.training.run import fit
 from tests.support import TINY, launched, read_json, read_rows, signal_at
 
 pytestmark = pytest.mark.cuda
@@ -46,7 +45,7 @@ def test_workers_and_pinned_copies_give_the_preloaded_batches(run_train):
 def test_nothing_waits_for_the_device_between_logged_steps(tmp_path, text_file, words):
     class Forbid(Callback):
         def on_train_batch_end(self, trainer, module, *_):
-            torch.cuda.set_sync_debug_mode("error" if 4 <= module.progress.step < 9 else "default")
+            torch.cuda.set_sync_debug_mode("error" if 4 <= module.counters.step < 9 else "default")
 
     quiet = ["train.max_steps=10", "train.log_every=10", "gpu.batch_size=3", "gpu.precision=auto"]
     request = compose(TRAIN, [*TINY, *ON_GPU, *quiet, *words, f"data.path={text_file}", f"out={tmp_path}"])

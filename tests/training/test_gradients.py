@@ -12,11 +12,13 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from gptlab.config.schema import GpuConfig
+from gptlab.data.batches import Windows
 from gptlab.hardware.detect import detect
-from gptlab.model.fp8 import use_fp8
+from gptlab.model.accelerate import accelerate, use_fp8
 from gptlab.model.loss import IGNORE
-from gptlab.training.module import Batch, LanguageModel
-from gptlab.training.progress import Progress
+from gptlab.runs.record import RunRecord
+from gptlab.tasks.pretrain import Pretrain
+from gptlab.training.module import LanguageModule
 from gptlab.training.trainer import make_trainer, quiet_lightning
 from tests.support import corpus, make_plan, randomised, relative_error, small_shape
 
@@ -30,7 +32,7 @@ def random_batch(seed):
     targets = windows[:, 1:].clone()
     # Passes then hold very different numbers of targets, and one may hold none.
     targets[0, 1:] = targets[1] = targets[4, :20] = IGNORE
-    return Batch(windows[:, :-1], targets)
+    return Windows(windows[:, :-1], targets)
 
 
 def plain_gradients(model, batch, smoothing):
@@ -64,7 +66,9 @@ def run_steps(device, *words, steps=1, chunk_tokens=None):
     if chunk_tokens:
         plan = replace(plan, execution=replace(plan.execution, loss_chunk_tokens=chunk_tokens))
     model = randomised(plan.model)
-    module, capture = LanguageModel(copy.deepcopy(model), Progress(plan, corpus(10**6, VOCAB))), Capture()
+    accelerate(trained := copy.deepcopy(model), plan.execution, device)
+    record = RunRecord(id="", requested={}, settled={}, data=corpus(10**6, VOCAB))
+    module, capture = LanguageModule(Pretrain(), trained, plan, record), Capture()
     with quiet_lightning():
         batches = DataLoader(
             [random_batch(step) for step in range(steps)], batch_size=None, generator=torch.Generator()
@@ -94,7 +98,7 @@ def test_the_size_of_a_forward_pass_leaves_gradients_unchanged(device, arch, bat
 
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])
 def test_recompute_leaves_gradients_unchanged(device, arch):
-    assert check_gradients(device, f"model.arch={arch}", "gpu.recompute=true").model.recompute
+    assert check_gradients(device, f"model.arch={arch}", "gpu.recompute=true").model.gradient_checkpointing
 
 
 def test_recompute_draws_the_same_dropout(device):
@@ -135,14 +139,14 @@ def test_each_compile_mode_works_with_accumulation_and_recompute(device, mode, b
         "gpu.recompute=true",
     ]
     module = check_gradients(device, *words, f"gpu.batch_size={batch_size}", steps=5)
-    assert (module.replay is not None and not module.replay.failed) == (device == "cuda")
+    assert (module.cuda_graphs is not None and not module.cuda_graphs.failed) == (device == "cuda")
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_cuda_graphs_leave_gradients_unchanged(precision):
     words = ["gpu.cuda_graphs=true", "gpu.batch_size=3", f"gpu.precision={precision}"]
-    assert not check_gradients("cuda", *words, steps=5).replay.failed
+    assert not check_gradients("cuda", *words, steps=5).cuda_graphs.failed
 
 
 def test_a_compiler_that_fails_is_announced_and_the_step_is_still_right(monkeypatch, caplog):

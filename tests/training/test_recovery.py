@@ -26,7 +26,7 @@ class Shortage(Callback):
             raise self.error
 
         def watch(_, inputs, hidden):
-            if module.progress.step >= 2 and len(hidden) > self.most and self.validating != module.training:
+            if module.counters.step >= 2 and len(hidden) > self.most and self.validating != module.training:
                 fail() if self.validating else hidden.register_hook(fail)
 
         module.model.dropout.register_forward_hook(watch)

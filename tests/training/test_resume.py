@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from gptlab import finetune, train
 from gptlab.benchmarks.faults import outcome
 from gptlab.errors import GptlabError
-from gptlab.inference.loading import load_run
+from gptlab.inference.api import load_run
 from gptlab.runs.folder import RunFolder
 from tests.support import ROOT, TINY, At, crash_at, read_json, read_rows, sample_text, saved_steps, signal_at
 
@@ -184,7 +184,7 @@ def test_a_run_by_the_clock_continues_its_schedule(fit_with, run, monkeypatch):
 
         def on_train_batch_start(self, trainer, module, *_):
             self.now += 10
-            if module.progress.step == 11:
+            if module.counters.step == 11:
                 signal.raise_signal(signal.SIGTERM)
 
     clock, words = (
@@ -246,7 +246,7 @@ class TestInit:
         words = [f"data.path={tmp_path / 'new.txt'}", "gpu=cpu", "train.max_steps=2", "train.sample_tokens=0"]
         assert train.main([*words, f"init={trained_run}", f"out={tmp_path / 'new'}"]) == 0
         old, new = (load_run(RunFolder(folder)) for folder in (trained_run, tmp_path / "new"))
-        assert new.model.shape == old.model.shape and new.tokenizer.contents() == old.tokenizer.contents()
+        assert new.model.spec == old.model.spec and new.tokenizer.contents() == old.tokenizer.contents()
         first = read_rows(tmp_path / "new")[0]
         assert first["step"] == 1 and first["train_loss"] < 1
 
@@ -275,7 +275,7 @@ class TestDivergence:
     def test_that_persists_stops_the_run_and_resuming_goes_back_to_before_it(self, fit_with, run_train, run):
         class Ruin(Callback):
             def on_train_batch_end(self, trainer, module, *_):
-                if module.progress.step == 7:  # just before that step is saved
+                if module.counters.step == 7:  # just before that step is saved
                     module.model.norm.weight.data[0] = math.nan
 
         words = ["train.max_steps=40", "train.val_every=0", "checkpoint.every_steps=1", "checkpoint.keep=1"]

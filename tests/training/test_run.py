@@ -13,11 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gptlab import train
 from gptlab.errors import GptlabError
-from gptlab.inference.evaluation import evaluate
-from gptlab.inference.loading import load_run
+from gptlab.inference.api import evaluate, load_run
 from gptlab.runs.folder import RunFolder
-from gptlab.training import progress
-from gptlab.training.metrics import TokenMean
+from gptlab.training.module import TokenMean
 from tests.support import TINY, read_json, read_rows, sample_text, write_rows
 
 
@@ -109,7 +107,7 @@ def test_no_value_is_read_back_between_logged_steps(fit_with):
             return function(*args, **(kwargs or {}))
 
         def on_train_batch_start(self, trainer, module, *_):
-            self.step = module.progress.step + 1
+            self.step = module.counters.step + 1
             self.__enter__()
 
         def on_train_batch_end(self, *_):
@@ -179,7 +177,7 @@ def test_cadences_in_epochs_and_steps_count_steps_and_not_passes(run_train):
 def test_a_signal_finishes_the_step_and_saves_it(fit_with, number):
     class Send(Callback):
         def on_before_backward(self, trainer, module, loss):
-            if module.progress.step == 2 and not module.progress.own_signal:
+            if module.counters.step == 2 and not module.progress.own_signal:
                 signal.raise_signal(number)
 
     before = signal.getsignal(number)
@@ -212,7 +210,7 @@ def test_a_rate_that_ruins_the_model_is_pointed_out(run_train, capsys):
 def test_a_run_that_turns_nan_fails_with_advice_and_keeps_its_sound_checkpoint(fit_with, tmp_path):
     class Poison(Callback):
         def on_train_batch_start(self, trainer, module, *_):
-            if module.progress.step == 4:
+            if module.counters.step == 4:
                 module.model.norm.weight.data[0] = math.nan
 
     with pytest.raises(GptlabError, match=r"diverged.*optim\.lr"):

@@ -8,7 +8,7 @@ import pytest
 from lightning.pytorch import Callback
 
 from gptlab.data.batches import TrainingSteps
-from gptlab.training.bottleneck import find_bottleneck
+from gptlab.training.summary import find_bottleneck
 from tests.support import make_plan, read_json, read_rows
 
 

@@ -99,6 +99,3 @@ class Decoded:
                     notice = f"{self.name} starts as plain ASCII, and is read as {self.codec}."
                     tally.notices.setdefault("late encoding", notice)
             yield decoder.decode(block, final=not following)
-
-
-decode = Decoded  # shim

@@ -1,1 +1,0 @@
-from gptlab.data.readers.streams import MissingData  # shim

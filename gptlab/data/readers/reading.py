@@ -1,1 +1,0 @@
-from gptlab.data.readers import Tally  # shim

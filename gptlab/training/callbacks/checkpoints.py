@@ -1,5 +1,23 @@
 """Save at the plan's interval, at each new best validation, and at the end; and load what was saved."""
 
+import io
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import Tensor
+
+from gptlab.planning.settings import Cadence
+from gptlab.runs.checkpoints import CALLBACK_KEYS, read_entry, write_checkpoint
+from gptlab.runs.index import ENTRY, CheckpointIndex, Entry
+from gptlab.runs.saver import Saver
+from gptlab.training.callbacks.control import AfterStep, Trigger
+from gptlab.training.callbacks.metrics import Metrics
+
 log = logging.getLogger(__name__)
 
 _RUINED = 3  # a loss this many times that of guessing
@@ -74,7 +92,9 @@ class Checkpoints(AfterStep):
 
     def _save(self, val_loss: float | None, *, suspect: bool, ending: bool) -> None:
         plan, step = self.module.plan, self.module.counters.step
-        path = self.index.path_for(step, compressed=plan.monitoring.compress, sharded=plan.layout.saves_shards)
+        path = self.index.path_for(
+            step, compressed=plan.monitoring.compress, sharded=plan.layout.saves_shards
+        )
         entry = Entry(step, path.name, val_loss, self.metrics.train_loss, suspect=suspect)
 
         def hand_over(checkpoint: dict[str, Any]) -> None:
@@ -96,7 +116,9 @@ class Checkpoints(AfterStep):
                 torch.load(io.BytesIO(buffer.getvalue()), map_location="meta", weights_only=True)
         except Exception:  # pickling runs the object's own code
             if key not in self._unsaved:
-                log.warning("The state of %s is not saved. Keep only tensors and plain containers in it.", key)
+                log.warning(
+                    "The state of %s is not saved. Keep only tensors and plain containers in it.", key
+                )
             self._unsaved.add(key)
             return False
         return True

@@ -1,5 +1,25 @@
 """What follows each step: a validation, an early stop, or a stop for a signal or for divergence."""
 
+import logging
+import math
+import os
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from gptlab.data.batches import Validation
+from gptlab.errors import GptlabError
+from gptlab.planning.settings import Cadence, Plan
+from gptlab.processes import catching_stop_signals
+from gptlab.runs.checkpoints import EARLY_STOPPING_KEY
+from gptlab.training.module import LanguageModule
+
 log = logging.getLogger(__name__)
 
 MOST_SKIPPED_IN_A_ROW = 10
@@ -65,7 +85,7 @@ class Control(Callback):
         if received[-1] == signal.SIGINT and received.count(signal.SIGINT) > 1:
             raise SystemExit(128 + signal.SIGINT)
 
-    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
+    def on_train_batch_start(self, trainer: Any, *_: object) -> None:
         # Lightning numbers what callbacks log from 0, and a run's rows count from 1. So it is given the
         # step's own number, and told for each step whether to log.
         step, plan = self.module.counters.step + 1, self.module.plan
@@ -77,10 +97,19 @@ class Control(Callback):
         # Any rank's signal counts, and rank zero's clock.
         module, position = self.module, self.module.position
         timed = (module.clock.wall_seconds(), position.clock_share, position.at_end)
-        agreed = module.group.max(self._own_signal(), *(timed if module.group.is_rank_zero else [-math.inf] * 3))
-        self.stop_signal, self.now, position.clock_share, position.at_end = int(agreed[0]) or None, agreed[1], agreed[2], bool(agreed[3])
+        agreed = module.group.max(
+            self._own_signal(), *(timed if module.group.is_rank_zero else [-math.inf] * 3)
+        )
+        self.stop_signal, self.now, position.clock_share, position.at_end = (
+            int(agreed[0]) or None,
+            agreed[1],
+            agreed[2],
+            bool(agreed[3]),
+        )
         # One just before a time limit would be repeated at once, and might overrun it.
-        due = self._trigger.due(self.now) and module.group.broadcast(module.clock.spare_seconds() > 2 * self._expected_seconds())
+        due = self._trigger.due(self.now) and module.group.broadcast(
+            module.clock.spare_seconds() > 2 * self._expected_seconds()
+        )
         self._schedule_validation(trainer, due=due or position.at_end)
         if self.stop_signal and not self.validating:
             trainer.limit_val_batches = 0  # Lightning validates whenever it is told to stop
@@ -95,7 +124,10 @@ class Control(Callback):
     def _expected_seconds(self) -> float:
         """Of a validation before the last, with its sample."""
         closing = self.module.clock.closing()
-        return closing.sample + closing.validation * self.validation.part_tokens / self.module.record.data.val_tokens
+        return (
+            closing.sample
+            + closing.validation * self.validation.part_tokens / self.module.record.data.val_tokens
+        )
 
     def _own_signal(self) -> int:
         return self.received[0] if self.received else 0
@@ -117,7 +149,11 @@ class Control(Callback):
             trainer.should_stop = True
         module.clock.mark("validation")
         self._part_seconds = [*self._part_seconds[-2:], time.perf_counter() - self._began]
-        parts = module.record.data.val_tokens / self.validation.part_tokens if module.plan.monitoring.val_whole else 1
+        parts = (
+            module.record.data.val_tokens / self.validation.part_tokens
+            if module.plan.monitoring.val_whole
+            else 1
+        )
         module.clock.timed["validation"] = parts * statistics.median_low(self._part_seconds)
 
 
@@ -155,7 +191,11 @@ class EarlyStopping(AfterStep):
         self.stale_validations = 0 if extended else state_dict.get("stale_validations", 0)
 
     def after_step(self) -> None:
-        module, patience, loss = self.module, self.module.plan.monitoring.patience, self.module.counters.val_part_loss
+        module, patience, loss = (
+            self.module,
+            self.module.plan.monitoring.patience,
+            self.module.counters.val_part_loss,
+        )
         if not module.validated or loss is None:
             return
         if self.best_loss is None or loss < self.best_loss:
@@ -195,7 +235,11 @@ def check_gradients(module: LanguageModule) -> None:
     """Stop a run whose gradients stay non-finite. This waits for the device."""
     streak, step = int(module.optimizer.skipped_in_a_row), module.counters.step
     if streak >= MOST_SKIPPED_IN_A_ROW + _SCALE_HALVINGS * (module.plan.execution.precision == "fp16"):
-        raise Diverged(f"the gradient was not finite in the {streak} steps up to step {step:,}", module.plan, step - streak)
+        raise Diverged(
+            f"the gradient was not finite in the {streak} steps up to step {step:,}",
+            module.plan,
+            step - streak,
+        )
 
 
 def check_result(plan: Plan, state: Mapping[str, Any]) -> None:
@@ -206,9 +250,13 @@ def check_result(plan: Plan, state: Mapping[str, Any]) -> None:
     if skipped == step and plan.execution.precision != "fp16":
         raise Diverged("no step had a finite gradient", plan, 0)
     if val_loss > math.log(plan.model.vocab_size) + 0.5:
-        log.warning("The validation loss is worse than guessing. %s If the text is small, train less.", advice(plan))
+        log.warning(
+            "The validation loss is worse than guessing. %s If the text is small, train less.", advice(plan)
+        )
     # fp16 finds its loss scale by overflowing now and then.
     if skipped > (10 + step / 1000 if plan.execution.precision == "fp16" else 0):
-        log.warning("%d of %d steps had a non-finite gradient and were skipped. %s", skipped, step, advice(plan))
+        log.warning(
+            "%d of %d steps had a non-finite gradient and were skipped. %s", skipped, step, advice(plan)
+        )
     if plan.length.max_seconds and step == 1 and plan.length.max_steps != 1:
         log.warning("Start-up left time for one step only. Give a longer train.max_time.")

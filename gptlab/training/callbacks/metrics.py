@@ -1,6 +1,24 @@
 """Measure the steps: their throughput, the row of each logged step, and a trace for `train.profile`."""
 
+import logging
+import os
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
 from torch.profiler import DeviceType, ProfilerActivity, profile
+
+from gptlab.hardware.detect import GpuSensors, memory_bytes, peak_memory_bytes, synchronize
+from gptlab.runs.checkpoints import METRICS_KEY
+from gptlab.training.callbacks.control import AfterStep, Control, check_gradients
+from gptlab.training.clock import Phase
+from gptlab.training.cuda_graphs import PLAIN_CALLS
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +49,9 @@ class Metrics(AfterStep):
             "row": self.row,
             "train_loss": self.train_loss,
             "train_seconds": self.train_seconds,
-            "peak_memory_bytes": max(self.peak_bytes, peak_memory_bytes(torch.device(self.module.plan.hardware.kind))),
+            "peak_memory_bytes": max(
+                self.peak_bytes, peak_memory_bytes(torch.device(self.module.plan.hardware.kind))
+            ),
             "state_bytes": self.state_bytes,
         }
 
@@ -54,7 +74,10 @@ class Metrics(AfterStep):
         if logged or unsteady or control.stop_signal:
             self._read_time()
         if unsteady and not (module.position.at_end or control.stop_signal):
-            self._steady_from, self._unsteady = (module.counters.tokens, self.train_seconds), module.clock.read()
+            self._steady_from, self._unsteady = (
+                (module.counters.tokens, self.train_seconds),
+                module.clock.read(),
+            )
         elif logged or control.stop_signal:
             module.clock.tokens_per_second = self._throughput_since(self._steady_from)
         self.row = self._new_row() if logged else None
@@ -67,7 +90,10 @@ class Metrics(AfterStep):
         if self.row is None:
             return
         if module.validated and val_loss is not None:
-            self.row |= {"val_loss": val_loss, "val_bits_per_byte": module.record.data.bits_per_byte(val_loss)}
+            self.row |= {
+                "val_loss": val_loss,
+                "val_bits_per_byte": module.record.data.bits_per_byte(val_loss),
+            }
         # For the user's callbacks to monitor. `self.log` would cost a step several times as much.
         module.trainer.callback_metrics["train_loss"] = torch.tensor(self.row["train_loss"])
         for logger in module.loggers:
@@ -75,7 +101,9 @@ class Metrics(AfterStep):
         check_gradients(module)  # here, since the host has waited for the device anyway
 
     def on_train_end(self, *_: object) -> None:
-        most = self.module.group.max(self.state_dict()["peak_memory_bytes"], self.module.optimizer.held_bytes())
+        most = self.module.group.max(
+            self.state_dict()["peak_memory_bytes"], self.module.optimizer.held_bytes()
+        )
         self.peak_bytes, self.state_bytes = map(int, most)
         self._tell_compiling_apart()
 
@@ -130,7 +158,9 @@ class Metrics(AfterStep):
             "grad_norm": float(module.optimizer.grad_norm),
             "tokens_per_second": rate,
             "samples_per_second": rate / plan.model.sequence_tokens,
-            "epoch_seconds": module.record.data.epoch_sequences(plan.seq_len) * plan.model.sequence_tokens / rate,
+            "epoch_seconds": module.record.data.epoch_sequences(plan.seq_len)
+            * plan.model.sequence_tokens
+            / rate,
             "mfu": plan.mfu(rate),
             "memory_bytes": memory_bytes(module.device),
             "peak_memory_bytes": peak_memory_bytes(module.device),
@@ -151,7 +181,9 @@ class Profile(Callback):
 
     def on_train_start(self, *_: object) -> None:
         step = self.module.counters.step
-        self._first = step + max(0, min(UNSTEADY_STEPS, (self.module.plan.length.max_steps or 2**62) - step - 1))
+        self._first = step + max(
+            0, min(UNSTEADY_STEPS, (self.module.plan.length.max_steps or 2**62) - step - 1)
+        )
 
     def on_train_batch_start(self, *_: object) -> None:
         if self.module.counters.step == self._first:

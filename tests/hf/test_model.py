@@ -11,10 +11,10 @@ from gptlab.config.schema import LoraConfig
 from gptlab.data.examples import ExampleBatch, Tokens
 from gptlab.data.packing import packed
 from gptlab.hf.kernels import EACH_EXAMPLE
-from gptlab.hf.tunable import Tunable
-from gptlab.hf.weights import add_adapters, trained_weights
-from gptlab.model.loss import ChunkedLoss
-from gptlab.planning.settings import Execution
+from gptlab.hf.model import HFModel
+from gptlab.hf.weights import add_adapters
+from gptlab.model.spec import Execution
+from gptlab.tasks.sft import SFT
 from tests.hf.support import make_model
 from tests.support import relative_error
 
@@ -32,23 +32,22 @@ def adapted(family, device="cpu", **changes):
     network = make_model(family, **changes).to(device)
     if family != "mamba":
         add_adapters(network, LoraConfig(rank=4))
-        for weight in trained_weights(network).values():
+        for weight in HFModel(network).trained_weights().values():
             torch.nn.init.normal_(weight, std=0.1)
     return network
 
 
-def tunable(network, *, packing=True, **settings):
+def accelerated(network, *, packing=True, **settings):
     shape = SimpleNamespace(context=32, vocab_size=340, method="lora")
-    return Tunable(
-        network,
-        shape,
-        Execution(**{"precision": "fp32", "batch_size": 1, "compile": False} | settings),
-        packing=packing,
+    run = Execution(
+        **{"precision": "fp32", "batch_size": 1, "compile": False, "loss_chunk_tokens": 7} | settings
     )
+    (model := HFModel(network)).accelerate(shape, run, packing=packing)
+    return model
 
 
 def gradient(network):
-    return torch.cat([weight.grad.flatten() for weight in trained_weights(network).values()])
+    return torch.cat([weight.grad.flatten() for weight in HFModel(network).trained_weights().values()])
 
 
 def stock(network):
@@ -66,9 +65,9 @@ def stock(network):
 
 def check(network, batch_size=4, **settings):
     expected_loss, expected_gradient = stock(network)
-    model, total = tunable(network, **settings), 0.0
-    for pack in model.passes(BATCH, batch_size):
-        loss = model(pack, ChunkedLoss(340, 7))
+    model, total = accelerated(network, **settings), 0.0
+    for micro_batch in SFT().micro_batches(model, BATCH, batch_size):
+        loss = SFT().loss(model, micro_batch, 0.0)
         loss.backward()
         total += loss.item()
     assert total == pytest.approx(expected_loss, rel=1e-4)
@@ -108,9 +107,13 @@ def test_compiled_passes_give_the_same_gradient(device):
 
 
 def test_changing_one_packed_example_leaves_the_next_unchanged():
-    model, (first, second) = tunable(adapted("llama")), BATCH.examples[1:3]
+    model, (first, second) = accelerated(adapted("llama")), BATCH.examples[1:3]
     other = Tokens(first.ids[::-1].copy(), first.labelled)
-    one, two = (model.hidden(next(packed([own, second], 64)))[0] for own in (first, other))
+    one, two = (
+        model(p.ids, p.positions, lengths=p.lengths)[0]
+        for own in (first, other)
+        for p in packed([own, second], 64)
+    )
     assert one[30:].equal(two[30:]) and not one[:30].allclose(two[:30])
 
 
@@ -118,5 +121,5 @@ def test_changing_one_packed_example_leaves_the_next_unchanged():
 def test_passes_hold_every_token_once_within_their_budget(budget, multiple):
     packs = list(packed(BATCH.examples, budget, multiple))
     assert all(pack.ids.numel() <= budget and pack.ids.numel() % multiple == 0 for pack in packs)
-    assert sum(len(pack.targets) for pack in packs) == BATCH.targets
+    assert sum(len(pack.targets) for pack in packs) == BATCH.loss_tokens
     assert multiple > 1 or sum(pack.ids.numel() for pack in packs) == BATCH.tokens

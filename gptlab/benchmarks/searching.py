@@ -1,1 +1,0 @@
-from gptlab.benchmarks.contest import shortest_run  # shim  # noqa: F401

@@ -1,1 +1,0 @@
-from gptlab.hardware.cards import imagine  # noqa: F401  # shim

@@ -1,1 +1,0 @@
-from gptlab.model.spec import BaseShape  # noqa: F401  # shim

@@ -1,1 +1,0 @@
-from gptlab.model.spec import GPTShape  # noqa: F401  # shim

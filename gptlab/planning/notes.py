@@ -1,1 +1,0 @@
-from gptlab.planning.settings import Decision, Notes  # noqa: F401  # shim

@@ -1,1 +1,0 @@
-from gptlab.reporting.diagnosis import render  # shim  # noqa: F401

@@ -1,1 +1,0 @@
-from gptlab.runs.remote import Uploader  # noqa: F401  # shim
