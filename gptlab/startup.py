@@ -3,6 +3,7 @@
 import gc
 import importlib
 import importlib.util
+import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,11 @@ def import_lightning() -> None:
         return
     gc.disable()  # the imports make a million objects that never die, and each collection walks them all
     try:
-        _import_torchmetrics_lazily()
+        try:
+            _import_torchmetrics_lazily()
+        except ImportError:  # a release that is laid out otherwise is imported in the usual way
+            for module in [own for own in sys.modules if own.partition(".")[0] == "torchmetrics"]:
+                del sys.modules[module]
         importlib.import_module("lightning.pytorch")
     finally:
         gc.freeze()
@@ -26,7 +31,7 @@ def import_lightning() -> None:
 
 
 def _import_torchmetrics_lazily() -> None:
-    """Its `__init__` imports every metric, and scipy and transformers for those. It runs when one is asked for."""
+    """Its `__init__` imports every metric, with scipy and transformers. It runs when one is asked for."""
     spec: Any = importlib.util.find_spec("torchmetrics")
     package: Any = importlib.util.module_from_spec(spec)
 
@@ -39,4 +44,6 @@ def _import_torchmetrics_lazily() -> None:
         spec.loader.exec_module(package)
         return getattr(package, name)
 
+    package._logger = logging.getLogger("torchmetrics")  # which its base classes import from the package
     package.__getattr__, sys.modules["torchmetrics"] = attribute, package
+    importlib.import_module("torchmetrics.utilities")  # first, since it and `metric` import each other

@@ -86,7 +86,7 @@ def _started(*words):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a worker who sent a signal")
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGUSR2"])
 def test_a_signal_to_every_process_saves_even_if_nobody_reads_the_output(tmp_path, text_file, name):
     words = [*TINY, f"data.path={text_file}", f"out={tmp_path}", "train.max_steps=5000", "train.val_every=1"]
     with _started(*words, "data.workers=2") as process:
@@ -103,7 +103,7 @@ def test_a_time_limit_in_a_real_process_ends_with_the_rate_decayed(tmp_path, tex
     words = [*TINY, f"data.path={text_file}", f"out={tmp_path}", "train.max_steps=null", "train.max_time=30s"]
     python("-m", "gptlab.train", *words, cwd=ROOT)
     rows = read_rows(tmp_path)
-    assert "val_loss" in rows[-1] and rows[-1]["lr"] <= rows[len(rows) // 2]["lr"]
+    assert "val_loss" in rows[-1] and rows[-1]["lr"] < 0.5 * max(row["lr"] for row in rows)
     assert read_json(tmp_path / "summary.json")["saved_step"] == rows[-1]["step"]
 
 

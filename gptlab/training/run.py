@@ -302,7 +302,7 @@ def _train(
     )
     profile = Profile(metrics, folder.trace)
     callbacks = [
-        *(control, EarlyStopping(control), metrics, samples),
+        *(control, EarlyStopping(control), samples, metrics),
         *([profile] if settled.monitoring.profile and rows else []),
         *(watcher(metrics) for watcher in watchers),
         *([*run.callbacks, EndProperly(control)] if run.callbacks else []),

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from gptlab import diagnose
-from gptlab.diagnosis import setup
+from gptlab.diagnosis import dry_run, setup
 from gptlab.diagnosis.review import check_config
+from gptlab.reporting.diagnosis import render
 from tests.support import CPU, H100, ROOT, TINY, make_plan, read_json
 
 PLAN_KEYS = (
@@ -19,7 +20,7 @@ PLAN_KEYS = (
 def ask(text_file, tmp_path, monkeypatch, capsys):
     """The diagnosis as JSON, with what was printed under `text`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(rehearsal, "STEADY_SECONDS", 0)
+    monkeypatch.setattr(dry_run, "STEADY_SECONDS", 0)
 
     def ask(*words):
         capsys.readouterr()
@@ -61,9 +62,9 @@ def test_the_device_present_is_timed_and_nothing_is_left_behind(ask, tmp_path, r
 
 
 def test_a_step_that_is_too_long_to_time_is_cut_down_and_scaled_up(ask, monkeypatch):
-    monkeypatch.setattr(rehearsal, "LONGEST_STEP_SECONDS", 0)
+    monkeypatch.setattr(dry_run, "LONGEST_STEP_SECONDS", 0)
     assert "scaled up" in ask(*TINY, "train.batch_size=512")["speed_basis"]
-    small = rehearsal._cut_down(make_plan("model=gpt_medium", "gpu.batch_size=4"), whole_passes=False)
+    small = dry_run._cut_down(make_plan("model=gpt_medium", "gpu.batch_size=4"), whole_micro_batches=False)
     assert (small.step_size, small.model.n_layer, small.model.d_model) == (1, 1, 1024)
 
 
@@ -108,7 +109,7 @@ def test_the_table_has_every_preset_on_every_tier(ask):
 
 
 def test_the_manuals_table_is_the_planners():
-    assert (ROOT / "docs/fits.md").read_text(encoding="utf-8") == fits_page.render(), "run: make docs"
+    assert (ROOT / "docs/fits.md").read_text(encoding="utf-8") == render(), "run: make docs"
 
 
 def test_tuning_writes_a_gpu_file_that_later_runs_can_name(ask, run_train, tmp_path, monkeypatch):

@@ -47,7 +47,7 @@ def test_stock_transformers_gives_the_runs_tokens_and_logits(run_train, run_expo
     )
     ids = tokenizer(TEXT, return_tensors="pt")["input_ids"]
     assert (
-        ids[0].tolist() == load_run(RunFolder(Path(run))).prompt_ids(TEXT)
+        ids[0].tolist() == load_run(RunFolder(Path(run))).prompter.prompt_ids(TEXT)
         and tokenizer.decode(ids[0]) == TEXT
     )
     assert (

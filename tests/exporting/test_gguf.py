@@ -24,9 +24,9 @@ def llama(*command):
 def agree(run, path, text, prompt, tokens):
     ours = load_run(RunFolder(Path(run)))
     ids = llama("llama-tokenize", "-m", path, "-p", text, "--no-escape", "--ids", "--log-disable")
-    assert json.loads(ids) == ours.prompt_ids(text, raw=True)
+    assert json.loads(ids) == ours.prompter.prompt_ids(text, raw=True)
     (expected,) = ours.continue_all(
-        [ours.prompt_ids(prompt, raw=True)], Sampling(max_tokens=tokens, temperature=0)
+        [ours.prompter.prompt_ids(prompt, raw=True)], Sampling(max_tokens=tokens, temperature=0)
     )
     assert len(expected.token_ids) == tokens
     # It is always greedy. llama-completion prints from a thread, and on a busy machine exits before that has.
@@ -94,7 +94,7 @@ def test_llama_cpp_splits_text_as_other_families_tokenizers_do(
     path, ours = run_export(run, "format=gguf")["to"], load_run(RunFolder(Path(run)))
     for text in ("It's 2024:  the old café,\n\n\tx=10! 한 🙂", "The sailor sees "):
         ids = llama("llama-tokenize", "-m", path, "-p", text, "--no-escape", "--ids", "--log-disable")
-        assert json.loads(ids) == ours.prompt_ids(text, raw=True), text
+        assert json.loads(ids) == ours.prompter.prompt_ids(text, raw=True), text
 
 
 @needs_llama_cpp

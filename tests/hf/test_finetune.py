@@ -59,7 +59,7 @@ def test_a_fine_tune_learns_and_stock_tools_load_its_result(run_finetune, bases,
         [{"role": "user", "content": "Who?"}], add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
     ours = load_run(RunFolder(Path(summary["run"])))
-    assert prompt[0].tolist() == ours.chat.prompt_ids("Who?", raw=False)
+    assert prompt[0].tolist() == ours.prompter.chat.prompt_ids("Who?", raw=False)
     if method != "qlora":  # whose adapter was made for the base in 4 bits
         assert torch.allclose(model(input_ids=prompt).logits, ours.model(input_ids=prompt).logits, atol=1e-4)
         greedy = ask(generate, f"run={summary['run']}", "prompt=Who?", "temperature=0", "max_tokens=5")[
@@ -155,7 +155,10 @@ def test_a_gptlab_run_is_the_same_function_as_a_base(run_train, words):
     run = run_train(*words)["run"]
     base, ours, text = find_base(run), load_run(RunFolder(Path(run))), sample_text(2)[:28]
     ids = base.tokenizer()(text, return_tensors="pt")["input_ids"]
-    assert ids[0].tolist() == ours.tokenizer.encode(text).tolist() and base.tokenizer().decode(ids[0]) == text
+    assert (
+        ids[0].tolist() == ours.prompter.tokenizer.encode(text).tolist()
+        and base.tokenizer().decode(ids[0]) == text
+    )
     logits = transformers.AutoModelForCausalLM.from_pretrained(base.place)(ids).logits
     assert torch.allclose(logits, ours.model.logits(ours.model(ids)), atol=1e-4)
 

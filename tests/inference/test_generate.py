@@ -10,7 +10,9 @@ import gptlab
 from gptlab import generate
 from gptlab.data.tokenizer import ByteTokenizer, CharTokenizer
 from gptlab.errors import UserError
-from gptlab.model.generation import Sampling, TextStream, choose_token
+from gptlab.model.generation import Sampling, TextModel, TextStream, choose_token
+from gptlab.model.kv_cache import CachedGPT
+from gptlab.tasks.pretrain import PlainPrompter
 from tests.support import randomised, read_json, small_shape
 
 LETTERS = CharTokenizer(map(chr, range(65, 65 + 49)))
@@ -43,7 +45,11 @@ def test_tokens_are_drawn_as_the_settings_say(settings, expected):
 def test_greedy_text_is_the_uncached_models_and_goes_on_past_the_context(arch):
     model = randomised(small_shape(arch)).eval()
     model.embedding.weight.data[LETTERS.eos_id] = 0
-    new = TrainedModel(model, LETTERS, 0).complete("ABC", Sampling(max_tokens=40, temperature=0)).token_ids
+    new = (
+        TextModel(model, PlainPrompter(LETTERS, 0))
+        .complete("ABC", Sampling(max_tokens=40, temperature=0))
+        .token_ids
+    )
     ids = [0, 1, 2, *new]
     assert len(new) == 40
     assert model.logits(model(torch.tensor([ids[:16]])))[0, 2:].argmax(-1).tolist() == ids[3:17]
@@ -52,7 +58,9 @@ def test_greedy_text_is_the_uncached_models_and_goes_on_past_the_context(arch):
 
 def test_sampling_stops_at_the_end_token_and_never_draws_padding():
     sampling = Sampling(max_tokens=2000, temperature=100, seed=0)
-    completion = TrainedModel(randomised(small_shape()).eval(), LETTERS, 0).complete("A" * 40, sampling)
+    completion = TextModel(randomised(small_shape()).eval(), PlainPrompter(LETTERS, 0)).complete(
+        "A" * 40, sampling
+    )
     assert completion.stop == "eos" and max(completion.token_ids) < LETTERS.eos_id
 
 
@@ -102,20 +110,20 @@ SHAPES = [
 @torch.inference_mode()
 def test_the_cache_gives_the_uncached_logits_for_rows_of_different_lengths(shape, device):
     model, ids = randomised(shape).to(device).eval(), torch.randint(50, (3, 16), device=device)
-    expected, decoder, at = model.logits(model(ids)), NativeDecoder(model, 3, 16), [5, 1, 9]
+    expected, decoder, at = model.logits(model(ids)), CachedGPT(model, 3, 16), [5, 1, 9]
     for row, length in enumerate(at):
         assert torch.allclose(
-            decoder.restart(row, ids[row, :length].tolist()), expected[row, length - 1], atol=1e-4
+            decoder.prefill([row], [ids[row, :length].tolist()])[0], expected[row, length - 1], atol=1e-4
         )
     for rows in ([0, 1, 2], [0, 2], [1], [0, 1, 2]):
-        scores = decoder.step(rows, [int(ids[row, at[row]]) for row in rows])
+        scores = decoder.decode(rows, [int(ids[row, at[row]]) for row in rows])
         assert torch.allclose(scores, torch.stack([expected[row, at[row]] for row in rows]), atol=1e-4)
         at = [place + (row in rows) for row, place in enumerate(at)]
 
 
 def test_a_batch_gives_each_prompt_the_text_that_it_gets_alone_past_the_context_too():
     model, prompts = (
-        TrainedModel(randomised(small_shape()).eval(), LETTERS, 0),
+        TextModel(randomised(small_shape()).eval(), PlainPrompter(LETTERS, 0)),
         [[1], [2, 3, 4, 5, 6], list(range(20))],
     )
     sampling = Sampling(max_tokens=40, temperature=1, seed=3)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from gptlab.model.gpt import GPT
+from gptlab.model.gpt import GPT, document_positions
 from gptlab.model.kv_cache import rotate
 from tests.support import corpus, make_plan, randomised, small_shape
 
@@ -74,7 +74,7 @@ def test_a_new_wide_model_predicts_its_real_vocabulary_nearly_uniformly(arch):
 def test_recompute_keeps_far_less_for_the_backward_pass():
     def kept_elements(recompute):
         model, sizes = randomised(small_shape()), []
-        model.recompute = recompute
+        model.gradient_checkpointing = recompute
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
             model(torch.randint(50, (8, 16)))
         return sum(sizes)
@@ -86,13 +86,13 @@ def test_recompute_keeps_far_less_for_the_backward_pass():
 @pytest.mark.parametrize("recompute", [False, True])
 def test_with_borders_each_document_is_computed_as_if_alone(arch, recompute, device):
     model = randomised(small_shape(arch, n_kv_head=2 if arch == "modern" else 4)).to(device)
-    model.recompute = recompute
+    model.gradient_checkpointing = recompute
     ids, borders = (
         torch.randint(50, (2, 16), device=device),
         torch.zeros(2, 16, dtype=torch.bool, device=device),
     )
     borders[0, [5, 6]] = True
-    packed = model(ids, borders=borders)
+    packed = model(ids, document_positions(borders, True))
     alone = torch.cat([model(part) for part in ids[:1].tensor_split([5, 6], dim=1)], dim=1)
     assert torch.allclose(packed[:1], alone, atol=1e-4)
     assert torch.allclose(packed[1:], model(ids[1:]), atol=1e-4)

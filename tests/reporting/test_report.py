@@ -61,7 +61,7 @@ def test_a_run_ends_with_a_page_whose_command_repeats_it(tmp_path, text_file):
     *samples, command = page.blocks
     assert len(samples) == 2 and samples[-1] == summary["sample"]
     assert f"{summary['val_loss']:.4f}" in page.text
-    assert ["gpu.accumulation", "1", "the passes that a step takes"] in page.rows
+    assert ["gpu.accumulation", "1", "the micro-batches that a step takes"] in page.rows
     assert train.main([*shlex.split(command)[3:], f"out={tmp_path / 'b'}"]) == 0
     assert read_json(tmp_path / "b/summary.json")["val_loss"] == summary["val_loss"]
 

@@ -9,7 +9,7 @@ import torch
 
 from gptlab import generate, train
 from gptlab.errors import UserError
-from gptlab.runs import saver
+from gptlab.runs import checkpoints, saver
 from gptlab.runs.checkpoints import load_checkpoint, read_checkpoint, write_checkpoint
 from gptlab.runs.folder import claim_out
 from gptlab.runs.index import CheckpointIndex, Entry
@@ -25,7 +25,7 @@ def _quick_retries(monkeypatch):
 @pytest.fixture
 def disk(monkeypatch):
     """While `disk.full` is set, a checkpoint's write fails half way."""
-    write = checkpoint_file._Hashing.write
+    write = checkpoints._Hashing.write
 
     def failing(self, content):
         if write.full and self._file.tell():
@@ -36,7 +36,7 @@ def disk(monkeypatch):
 
     monkeypatch.setattr(write, "full", False, raising=False)
     monkeypatch.setattr(write, "failed", threading.Event(), raising=False)
-    monkeypatch.setattr(checkpoint_file._Hashing, "write", failing)
+    monkeypatch.setattr(checkpoints._Hashing, "write", failing)
     return write
 
 

@@ -100,7 +100,7 @@ def role(bucket, monkeypatch):
 def stored_run(folder, kind="format-1", **record):
     """A run that needs no training, with these changes to its `run.json`."""
     run = RunFolder(shutil.copytree(ROOT / "tests/fixtures" / kind / "run", folder))
-    (folder / "run.json").write_text(json.dumps(run.record() | record), encoding="utf-8")
+    (folder / "run.json").write_text(json.dumps(run.record().to_dict() | record), encoding="utf-8")
     return run
 
 
@@ -349,7 +349,7 @@ def test_a_refused_read_never_costs_another_run(bucket, role, tmp_path, caplog, 
     assert "may not read" in caplog.text
     role.denied, role.unreadable = set(), set()
     back = fetch(url, tmp_path / "back")
-    assert back.record()["id"] == "first" and back.metrics.read_bytes() == first.metrics.read_bytes()
+    assert back.record().id == "first" and back.metrics.read_bytes() == first.metrics.read_bytes()
 
 
 @pytest.mark.parametrize(

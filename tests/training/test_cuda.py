@@ -10,6 +10,7 @@ from lightning.pytorch import Callback
 from gptlab import generate, train
 from gptlab.benchmarks.texts import stand_in_text
 from gptlab.config.compose import TRAIN, compose
+from gptlab.training.cuda_graphs import CudaGraphs
 from gptlab.training.run import fit
 from tests.support import TINY, launched, read_json, read_rows, signal_at
 
@@ -68,7 +69,7 @@ def test_a_gpu_run_logs_its_sensors_and_samples_on_either_device(run_train, caps
 
 
 def test_each_replay_draws_new_dropout():
-    drop = Replay().wrap(lambda x: torch.nn.functional.dropout(x, 0.5))
+    drop = CudaGraphs().wrap(lambda x: torch.nn.functional.dropout(x, 0.5))
     masks = {tuple(drop(torch.ones(64, device="cuda")).tolist()) for _ in range(6)}
     assert len(masks) == 6
 
@@ -127,7 +128,7 @@ def test_a_tiers_plan_runs_in_that_much_memory(tmp_path, limit_memory, tier, mod
 
 @pytest.mark.slow
 def test_a_function_that_cannot_be_recorded_is_announced_and_still_runs(caplog):
-    replay = Replay()
+    replay = CudaGraphs()
     reads_back = replay.wrap(lambda x: x * x.sum().item() + 0 * torch.rand_like(x))
     for _ in range(5):
         assert reads_back(torch.ones(3, device="cuda")).tolist() == [3, 3, 3]

@@ -56,9 +56,9 @@ def test_a_validation_that_runs_out_of_memory_counts_each_token_once(fit_with, r
 
 
 def test_when_one_sequence_with_recompute_is_too_much_the_run_ends_with_a_remedy(fit_with, caplog):
-    with pytest.raises(GptlabError, match="no smaller forward pass can help"):
+    with pytest.raises(GptlabError, match="no smaller micro-batch can help"):
         fit_with(Shortage(0))
-    assert "gpu.batch_size=1 and gpu.accumulation=8, with recompute" in caplog.text
+    assert "gpu.batch_size=1 and gpu.accumulation=8, with gradient checkpointing" in caplog.text
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "adamw8bit"])

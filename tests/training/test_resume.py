@@ -182,6 +182,8 @@ def test_a_run_by_the_clock_continues_its_schedule(fit_with, run, monkeypatch):
         def monotonic(self):
             return self.now
 
+        perf_counter = monotonic
+
         def on_train_batch_start(self, trainer, module, *_):
             self.now += 10
             if module.counters.step == 11:
@@ -191,8 +193,7 @@ def test_a_run_by_the_clock_continues_its_schedule(fit_with, run, monkeypatch):
         Clock(),
         ["train.max_steps=null", "train.max_time=205s", "optim.warmup=1", "train.log_every=1"],
     )
-    monkeypatch.setattr("gptlab.training.progress.time", clock)
-    monkeypatch.setattr("gptlab.training.fit.time", clock)
+    monkeypatch.setattr("gptlab.training.clock.time", clock)
     assert fit_with(clock, *words)["steps"] == 12
     clock.now += 10_000  # time that is not spent on the run does not count
     summary = fit_with(clock, *words, f"resume={run}")
@@ -246,7 +247,10 @@ class TestInit:
         words = [f"data.path={tmp_path / 'new.txt'}", "gpu=cpu", "train.max_steps=2", "train.sample_tokens=0"]
         assert train.main([*words, f"init={trained_run}", f"out={tmp_path / 'new'}"]) == 0
         old, new = (load_run(RunFolder(folder)) for folder in (trained_run, tmp_path / "new"))
-        assert new.model.spec == old.model.spec and new.tokenizer.contents() == old.tokenizer.contents()
+        assert (
+            new.model.spec == old.model.spec
+            and new.prompter.tokenizer.contents() == old.prompter.tokenizer.contents()
+        )
         first = read_rows(tmp_path / "new")[0]
         assert first["step"] == 1 and first["train_loss"] < 1
 

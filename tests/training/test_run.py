@@ -41,7 +41,8 @@ def test_a_run_learns_and_its_files_keep_the_contract(trained_run):
     assert {"tokens", "seconds", "train_loss", "lr", "grad_norm", "tokens_per_second"} <= set(rows[0])
     config = yaml.safe_load((trained_run / "config.yaml").read_text(encoding="utf-8"))
     assert (config["gpu"]["batch_size"], config["optim"]["lr"]) == (8, plan["optimizer"]["lr"])
-    assert all(read_json(path)["format_version"] == 1 for path in trained_run.rglob("*.json"))
+    versions = {path.name: read_json(path)["format_version"] for path in trained_run.rglob("*.json")}
+    assert versions.pop("run.json") == 2 and set(versions.values()) == {1}
 
 
 def test_the_final_loss_is_the_whole_split_unsmoothed_and_without_dropout(run_train):
@@ -52,7 +53,7 @@ def test_the_final_loss_is_the_whole_split_unsmoothed_and_without_dropout(run_tr
         load_run(RunFolder.open(summary["run"])),
         sample_text()[int(0.9 * len(sample_text())) :],
     )
-    ids = torch.tensor(trained.tokenizer.encode(held_out)).long()
+    ids = torch.tensor(trained.prompter.tokenizer.encode(held_out)).long()
     with torch.no_grad():
         logits = torch.cat(
             [trained.model.logits(trained.model(part[None]))[0] for part in ids[:-1].split(32)]
@@ -126,14 +127,15 @@ class Clock(Callback):
     def monotonic(self):
         return self.now
 
+    perf_counter = monotonic
+
     def on_train_batch_start(self, *_):
         self.now += 10
 
 
 def test_by_the_clock_a_run_validates_saves_decays_and_stops(fit_with, monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(progress, "time", clock)
-    monkeypatch.setattr("gptlab.training.fit.time", clock)
+    monkeypatch.setattr("gptlab.training.clock.time", clock)
     cadences = [
         "train.val_every_minutes=1",
         "checkpoint.every_minutes=1.5",
@@ -177,7 +179,7 @@ def test_cadences_in_epochs_and_steps_count_steps_and_not_passes(run_train):
 def test_a_signal_finishes_the_step_and_saves_it(fit_with, number):
     class Send(Callback):
         def on_before_backward(self, trainer, module, loss):
-            if module.counters.step == 2 and not module.progress.own_signal:
+            if module.counters.step == 2 and not trainer.callbacks[0].received:
                 signal.raise_signal(number)
 
     before = signal.getsignal(number)

@@ -20,14 +20,36 @@ def test_a_slowed_loader_gets_the_verdict_that_data_is_the_bottleneck(run_train,
     assert "Data is the bottleneck" in capsys.readouterr().out and "data.workers=2" in summary["advice"]
 
 
-def test_the_split_covers_the_whole_run(trained_run):
-    summary = read_json(trained_run / "summary.json")
-    split = summary["time_split"]
-    assert sum(split.values()) == pytest.approx(summary["wall_seconds"], abs=0.01)
-    assert all(
-        split[phase] > 0 for phase in ("data", "forward_backward", "optimizer", "validation", "saving")
-    )
-    assert split["compile"] == 0 and split["forward_backward"] + split["optimizer"] < summary["train_seconds"]
+def test_each_second_of_a_run_is_given_to_the_phase_that_spent_it(fit_with, monkeypatch):
+    class Clock(Callback):
+        """Only these calls take any time, and each a different amount."""
+
+        now = 1000.0
+
+        def monotonic(self):
+            return self.now
+
+        perf_counter = time = monotonic
+
+        def taking(self, seconds, function=lambda *_: None):
+            def call(*arguments, **named):
+                self.now += seconds
+                return function(*arguments, **named)
+
+            return call
+
+    clock = Clock()
+    for module in ("clock", "callbacks.control", "callbacks.metrics"):
+        monkeypatch.setattr(f"gptlab.training.{module}.time", clock)
+    clock.on_fit_start, clock.on_train_batch_start = clock.taking(1), clock.taking(2)
+    clock.on_before_backward, clock.on_before_optimizer_step = clock.taking(3), clock.taking(5)
+    clock.on_validation_epoch_end, clock.on_save_checkpoint = clock.taking(7), clock.taking(11)
+    monkeypatch.setattr(TrainingSteps, "read", clock.taking(13, TrainingSteps.read))
+    summary = fit_with(clock, "train.max_steps=6", "train.val_every=0")
+    steps = {"other": 6 * 2, "forward_backward": 6 * 3, "optimizer": 6 * 5, "data": 6 * 13}
+    assert summary["time_split"] == {"startup": 1, "compile": 0, "validation": 7, "saving": 11, **steps}
+    assert summary["wall_seconds"] == 1 + 7 + 11 + sum(steps.values())
+    assert summary["train_seconds"] == sum(steps.values())
 
 
 @pytest.mark.parametrize("phase", [None, "data", "optimizer", "compile", "validation", "saving"])
@@ -59,10 +81,10 @@ def test_a_time_limit_leaves_room_for_a_last_validation_far_slower_than_planned(
             self.now += 5
 
         def on_validation_batch_end(self, trainer, module, outputs, batch, *_):
-            self.now += len(batch.windows)
+            self.now += batch.sequences
 
     clock = Clock()
-    for module in ("progress", "fit", "callbacks.validation", "callbacks.throughput"):
+    for module in ("clock", "callbacks.control", "callbacks.metrics"):
         monkeypatch.setattr(f"gptlab.training.{module}.time", clock)
     summary = fit_with(
         clock, "train.max_steps=null", "train.max_time=400s", "train.val_tokens=256", "train.log_every=1"

@@ -63,6 +63,7 @@ class Metrics(AfterStep):
         counters, self._sensors = self.module.counters, GpuSensors(self.module.device)
         self._first_step, self._before = counters.step, self.module.clock.read()
         self._steady_from = self._row_from = (counters.tokens, self.train_seconds)
+        self._resumed_at = None if self.control.validating else time.perf_counter()
 
     def on_train_batch_start(self, *_: object, **__: object) -> None:
         self._resumed_at = self._resumed_at or time.perf_counter()

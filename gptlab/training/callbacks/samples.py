@@ -48,7 +48,7 @@ class Samples(AfterStep):
         module.train()
 
     def after_step(self) -> None:
-        module, plan, text = self.module, self.module.plan, ""
+        module, plan, text = self.module, self.module.plan, None
         if module.task.starts_trained:
             if module.finished and (answers := self._ask()):
                 self.answers, text = (
@@ -60,8 +60,8 @@ class Samples(AfterStep):
             # The same seed each time, so that samples differ only as the model does.
             for own in self._complete([self.prompter.prompt_ids(prompt)], top_k=50, seed=plan.seed):
                 text = self.last_sample = prompt + own.text
-        for logger in module.loggers if text else ():
-            if isinstance(logger, Dashboard | MetricsFile):
+        for logger in module.loggers:
+            if text is not None and isinstance(logger, Dashboard | MetricsFile):
                 logger.log_sample(text, module.counters.step)
 
     def _ask(self) -> list[dict[str, Any]]:
