@@ -183,7 +183,7 @@ class _Learner:
         loss = self.loss(batch)
         self.scaler.scale(loss).backward()
         if isinstance(self.optimizer, GPTOptimizer):  # which clips by itself
-            self.optimizer.set_rate(rate)
+            self.optimizer.set_lr_share(rate)
         else:
             self.optimizer.param_groups[0]["lr"] = rate * self.lr
             self.scaler.unscale_(self.optimizer)

@@ -78,15 +78,23 @@ def run_gpu(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
     """`suite=gpu`: the steady speed and the memory of `gpt2` and `gpt_medium`, with no network."""
     path = save_text(folder, stand_in_text())
     # The presets' global batch of 256 sequences on an H100, and fewer on a slower card, to end in minutes.
-    step_size = 2 ** round(np.log2(np.clip(256 * hardware.peak_flops / 1e15, 8, 256)))
-    plain_batch = min(step_size, 2 ** int(np.log2(np.clip(hardware.free_bytes / GIB / 1.1, 1, 64))))
+    global_batch_size = 2 ** round(np.log2(np.clip(256 * hardware.peak_flops / 1e15, 8, 256)))
+    plain_batch = min(global_batch_size, 2 ** int(np.log2(np.clip(hardware.free_bytes / GIB / 1.1, 1, 64))))
     shared = [
         *(f"data.path={path}", "data.tokenizer=char", "gpu.compile=default", "gpu.fallback=false"),
-        *(f"train.seq_len={GPU_CONTEXT}", f"train.batch_size={step_size}", f"train.max_steps={GPU_STEPS}"),
+        *(
+            f"train.seq_len={GPU_CONTEXT}",
+            f"train.batch_size={global_batch_size}",
+            f"train.max_steps={GPU_STEPS}",
+        ),
         *("train.log_every=10", *SPEED_ONLY),
     ]
     shape = {"layers": 12, "heads": 12, "width": 768, "context": GPU_CONTEXT, "vocab_multiple": 64}
-    batches = {"batch_size": plain_batch, "accumulation": step_size // plain_batch, "steps": GPU_STEPS}
+    batches = {
+        "batch_size": plain_batch,
+        "accumulation": global_batch_size // plain_batch,
+        "steps": GPU_STEPS,
+    }
     speed = {
         "precision": "bf16" if hardware.native_bf16 else "fp16",
         "compile": hardware.compiler_problem is None,
@@ -103,8 +111,8 @@ def run_gpu(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
     ratio = ours["tokens_per_second"] / plain["tokens_per_second"]
     plain["mfu"] = ours["mfu"] / ratio  # the same arithmetic for each token
     line = f"gptlab trains gpt2 at {ratio:.2f}× the plain loop's throughput"
-    line += f", in steps of {step_size} × {GPU_CONTEXT}."
-    return {"contestants": results, "step_size": step_size, "speed_ratio": ratio, "verdict": line}
+    line += f", in steps of {global_batch_size} × {GPU_CONTEXT}."
+    return {"contestants": results, "step_size": global_batch_size, "speed_ratio": ratio, "verdict": line}
 
 
 def run_peers(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:

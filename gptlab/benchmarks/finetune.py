@@ -139,7 +139,7 @@ def run_trainer(packing: bool, words: Sequence[str]) -> dict[str, float]:
         data.train,
         seed=config.train.seed,
         fingerprint=data.facts.fingerprint,
-        step_size=size,
+        global_batch_size=size,
         sequences=count,
     )
     rows = [row(example) for step in range(len(steps)) for example in steps[step].examples]

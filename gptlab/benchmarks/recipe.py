@@ -62,7 +62,7 @@ def sweeps(words: list[str], muon: Plan, adamw: Plan) -> Sweeps:
     return {
         "Muon's rate": around("optim.lr", muon.optimizer.lr),
         "The embeddings' rate": around("optim.embedding_lr", muon.optimizer.embedding_lr),
-        "The batch size": around("train.batch_size", muon.step_size),
+        "The batch size": around("train.batch_size", muon.global_batch_size),
         "The schedule": [words, *([*words, other] for other in others)],
         "AdamW's rate": around("optim.lr", adamw.optimizer.lr, "optim=adamw"),
     }

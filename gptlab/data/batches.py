@@ -67,8 +67,8 @@ class Windows(NamedTuple):
 class Steps(Dataset[Any], ABC):
     """Item N is the Nth global batch from sequence `first` on, whichever process asks."""
 
-    def __init__(self, *, step_size: int, sequences: int | None, first: int = 0) -> None:
-        self._step_size, self._end, self._first = step_size, sequences or ENDLESS, first
+    def __init__(self, *, global_batch_size: int, sequences: int | None, first: int = 0) -> None:
+        self._step_size, self._end, self._first = global_batch_size, sequences or ENDLESS, first
 
     def __len__(self) -> int:
         return max(0, -((self._first - self._end) // self._step_size))

@@ -112,7 +112,9 @@ def diagnose(
     if made and measure and not card and made.layout.strategy == "single" and task.has_dry_run:
         log.info("Timing a few steps%s", ", after compiling" if made.execution.compile else "")
         timing = dry_run(config, made, data)
-        made = made.at_rate(made.step_size * made.seq_len / timing.step_seconds, timing.warm_up_seconds)
+        made = made.at_rate(
+            made.global_batch_size * made.seq_len / timing.step_seconds, timing.warm_up_seconds
+        )
         basis = f"measured on {timing.steps} real steps" + (
             " of a part, and scaled up" if timing.scaled else ""
         )

@@ -47,7 +47,7 @@ def dry_run(config: TrainConfig, plan: Plan, data: Any, *, whole_micro_batches: 
 
     whole, part = _estimate(plan), _estimate(small)
     scales: dict[Phase, float] = {
-        "forward_backward": whole.pass_seconds / part.pass_seconds,
+        "forward_backward": whole.micro_batch_seconds / part.micro_batch_seconds,
         "optimizer": whole.optimizer_seconds / part.optimizer_seconds,
     }
     steps = counters.step - UNSTEADY_STEPS
@@ -62,18 +62,22 @@ def dry_run(config: TrainConfig, plan: Plan, data: Any, *, whole_micro_batches: 
 
 
 def _estimate(plan: Plan) -> StepTime:
-    return step_time(plan.model, plan.hardware, plan.execution, plan.step_size, plan.optimizer.name)
+    return step_time(plan.model, plan.hardware, plan.execution, plan.global_batch_size, plan.optimizer.name)
 
 
 def _cut_down(plan: Plan, *, whole_micro_batches: bool) -> Plan:
     """A long step loses micro-batches first, then sequences of its only one, then layers."""
     plan = replace(plan, length=Length(max_steps=None, max_sequences=None, max_seconds=None))
     while _estimate(plan).seconds > LONGEST_STEP_SECONDS:
-        size = plan.execution.batch_size
+        size = plan.execution.micro_batch_size
         if plan.accumulation > 1:
-            plan = replace(plan, step_size=plan.accumulation // 2 * size)
+            plan = replace(plan, global_batch_size=plan.accumulation // 2 * size)
         elif not whole_micro_batches and size // 2 * plan.seq_len >= _FEWEST_TOKENS:
-            plan = replace(plan, step_size=size // 2, execution=replace(plan.execution, batch_size=size // 2))
+            plan = replace(
+                plan,
+                global_batch_size=size // 2,
+                execution=replace(plan.execution, micro_batch_size=size // 2),
+            )
         elif plan.model.n_layer > 1 and plan.hardware.kind != "cuda":
             plan = replace(plan, model=replace(plan.model, n_layer=plan.model.n_layer // 2))
         else:

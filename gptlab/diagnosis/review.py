@@ -56,16 +56,18 @@ def check_config(plan: Plan, *, idle_gpu: bool) -> list[Check]:
 
 def _underfed(plan: Plan) -> list[Check]:
     run = plan.execution
-    time = step_time(plan.model, plan.hardware, run, plan.step_size, plan.optimizer.name, plan.layout)
-    tokens = run.batch_size * plan.seq_len
+    time = step_time(plan.model, plan.hardware, run, plan.global_batch_size, plan.optimizer.name, plan.layout)
+    tokens = run.micro_batch_size * plan.seq_len
     if time.host_seconds <= 1.5 * time.device_seconds and tokens >= _FEWEST_TOKENS:
         return []
     reasons = {decision.key: decision.reason for decision in plan.decisions}
     if plan.accumulation == 1:
-        remedy = f"Try train.batch_size={4 * plan.step_size}, or a larger model."
+        remedy = f"Try train.batch_size={4 * plan.global_batch_size}, or a larger model."
     elif "memory" in reasons.get("gpu.batch_size", ""):
         remedy = "Memory allows no more. A smaller model would use the card better."
     else:
         remedy = "Use gpu.batch_size=auto and gpu.accumulation=auto."
-    finding = f"Micro-batches of {run.batch_size} × {plan.seq_len} tokens would leave much of the GPU idle."
+    finding = (
+        f"Micro-batches of {run.micro_batch_size} × {plan.seq_len} tokens would leave much of the GPU idle."
+    )
     return [Check("idle device", finding, remedy)]

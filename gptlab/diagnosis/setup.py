@@ -144,7 +144,9 @@ def _shared_memory(plan: Plan | None) -> Check:
         return Check("shared memory", "not limited on this platform")
     free = shutil.disk_usage(folder).free
     needed = (
-        plan.loader.workers * (plan.loader.prefetch + 1) * 4 * plan.step_size * plan.seq_len if plan else 0
+        plan.loader.workers * (plan.loader.prefetch + 1) * 4 * plan.global_batch_size * plan.seq_len
+        if plan
+        else 0
     )
     if needed > free:
         remedy = "Use data.workers=0, or start the container with --shm-size=1g."

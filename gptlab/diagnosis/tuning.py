@@ -38,7 +38,7 @@ class Trial:
     def to_dict(self) -> dict[str, Any]:
         run = self.plan.execution
         return {
-            "batch_size": run.batch_size,
+            "batch_size": run.micro_batch_size,
             "compile": run.compile,
             "tokens_per_second": self.tokens_per_second,
         }
@@ -74,11 +74,13 @@ def tune(request: Request[TrainConfig], first: Plan, data: PreparedData, path: P
             batch_size=batch_size,
             accumulation="auto",
             compile=mode,
-            recompute=first.execution.recompute,
+            recompute=first.execution.gradient_checkpointing,
             offload=first.execution.offload,
         )
         config = replace(
-            request.config, gpu=settings, train=replace(request.config.train, batch_size=first.step_size)
+            request.config,
+            gpu=settings,
+            train=replace(request.config.train, batch_size=first.global_batch_size),
         )
         try:
             made = plan(
@@ -90,14 +92,14 @@ def tune(request: Request[TrainConfig], first: Plan, data: PreparedData, path: P
         except DoesNotFit:
             return []
         timing = dry_run(config, replace(made, model=first.model), data, whole_micro_batches=True)
-        rate = made.step_size * made.seq_len / timing.step_seconds
+        rate = made.global_batch_size * made.seq_len / timing.step_seconds
         log.info("  micro-batch %d, compile=%s: %s tokens/s", batch_size, show(mode), format_count(rate))
         return [] if timing.ran_out_of_memory else [Trial(made, rate)]
 
     log.info("Tuning on %s", hardware.name)
     plain, *modes = [first.execution.compile] if request.given("gpu.compile") else [False, *_modes(hardware)]
     trials = [trial for size in _sizes(request, first) for trial in attempt(size, plain)]
-    size = _winner(trials).plan.execution.batch_size if trials else first.execution.batch_size
+    size = _winner(trials).plan.execution.micro_batch_size if trials else first.execution.micro_batch_size
     trials += [trial for mode in modes for trial in attempt(size, mode)]
     if not trials:
         raise UserError("Every setting ran out of memory. Close other programs, or try gpu.recompute=true.")
@@ -117,10 +119,12 @@ def _modes(hardware: Hardware) -> list[CompileMode]:
 
 
 def _sizes(request: Request[TrainConfig], first: Plan) -> list[int]:
-    planned = first.execution.batch_size
+    planned = first.execution.micro_batch_size
     if request.given("gpu.batch_size"):
         return [planned]
-    around = {min(first.step_size, max(1, 2 * planned >> halvings)) for halvings in range(_BATCH_SIZES + 1)}
+    around = {
+        min(first.global_batch_size, max(1, 2 * planned >> halvings)) for halvings in range(_BATCH_SIZES + 1)
+    }
     return sorted(around)[-_BATCH_SIZES:]
 
 
@@ -137,7 +141,7 @@ def _write(path: Path, winner: Trial, request: Request[TrainConfig]) -> None:
         "device": hardware.kind,
         "memory_gb": gpu.memory_gb,
         "precision": run.precision_name,
-        "batch_size": run.batch_size,
+        "batch_size": run.micro_batch_size,
         "compile": run.compile,
     }
     if hardware.kind == "cuda":

@@ -72,7 +72,7 @@ class HFModel(CausalLM):
                 layer.forward = torch.compile(layer.forward, mode=mode)
         else:
             kernels.fuse_adapters(network, onednn=run.onednn)
-        self.gradient_checkpointing = run.recompute
+        self.gradient_checkpointing = run.gradient_checkpointing
         self.train()  # transformers loads in eval mode, which turns dropout and gradient checkpointing off
 
     @property

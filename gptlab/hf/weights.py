@@ -51,9 +51,9 @@ def base_shape(
     seq_len: int,
     lengths: Sequence[int] | np.ndarray,
     label_share: float,
-    step_size: int,
+    global_batch_size: int,
 ) -> BaseShape:
-    """`step_size` is the most examples that a step can have."""
+    """`global_batch_size` is the most examples that a step can have."""
     model = outline(base)
     text, layers, method = base.config.get_text_config(), linear_layers(model), config.finetune.method
     parameters = trainable = sum(parameter.numel() for parameter in model.parameters())
@@ -82,7 +82,7 @@ def base_shape(
         trainable_parameters=trainable,
         mean_tokens=float(np.mean(lengths)),
         label_share=label_share,
-        most_step_tokens=int(np.sort(lengths)[-step_size:].sum()),
+        most_step_tokens=int(np.sort(lengths)[-global_batch_size:].sum()),
     )
 
 

@@ -28,7 +28,10 @@ def accelerate(model: GPT, execution: Execution, device: str = "cpu") -> None:
         use_cpu_forms(model, onednn=execution.onednn)
     if execution.fp8:
         use_fp8(model, device)
-    model.gradient_checkpointing, model.loss.chunk_tokens = execution.recompute, execution.loss_chunk_tokens
+    model.gradient_checkpointing, model.loss.chunk_tokens = (
+        execution.gradient_checkpointing,
+        execution.loss_chunk_tokens,
+    )
     if execution.compile:
         # The compiler's own CUDA graphs overwrite gradients that are being accumulated, so no mode
         # uses them. `CudaGraphs` records the whole micro-batch instead.

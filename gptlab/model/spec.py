@@ -28,10 +28,10 @@ class Execution:
     """How a step is computed. None of it changes what is learned, beyond rounding."""
 
     precision: Precision
-    batch_size: int  # sequences in a micro-batch
+    micro_batch_size: int  # sequences in a micro-batch
     compile: CompileMode | Literal[False]
     cuda_graphs: bool = False
-    recompute: bool = False  # gradient checkpointing
+    gradient_checkpointing: bool = False  # gradient checkpointing
     offload: bool = False
     attention: AttentionKernel = "fastest"
     masked: bool = False  # whether attention takes a mask of the documents
@@ -51,10 +51,14 @@ class Execution:
 
     def lighter(self) -> Self | None:
         """What to try after running out of memory, if anything is left."""
-        if self.batch_size > 1:
-            return replace(self, batch_size=self.batch_size // 2, cuda_graphs=False)
-        if self.cuda_graphs or not self.recompute:
-            return replace(self, recompute=self.recompute or not self.cuda_graphs, cuda_graphs=False)
+        if self.micro_batch_size > 1:
+            return replace(self, micro_batch_size=self.micro_batch_size // 2, cuda_graphs=False)
+        if self.cuda_graphs or not self.gradient_checkpointing:
+            return replace(
+                self,
+                gradient_checkpointing=self.gradient_checkpointing or not self.cuda_graphs,
+                cuda_graphs=False,
+            )
         return None
 
 
@@ -131,9 +135,9 @@ class GPTShape:
         weights = self.matrix_parameters + self.vocab_size * self.d_model
         return 6 * weights + 12 * self.n_layer * self.d_model * self.context
 
-    def pass_tokens(self, batch_size: int) -> int:
+    def micro_batch_tokens(self, micro_batch_size: int) -> int:
         """The most in one micro-batch."""
-        return batch_size * self.context
+        return micro_batch_size * self.context
 
     def obstacle(self, feature: Feature) -> str | None:
         """Why the model cannot use it, if it cannot."""
@@ -147,11 +151,16 @@ class GPTShape:
         alike = {name: replace(p, context=self.context, dropout=self.dropout) for name, p in presets.items()}
         return {f"model={name}": p for name, p in reversed(alike.items()) if p.parameters < self.parameters}
 
-    def describe(self, step_size: int, batch_size: int, accumulation: int) -> dict[str, str]:
+    def describe(self, global_batch_size: int, micro_batch_size: int, accumulation: int) -> dict[str, str]:
         """The checklist's rows, for that global batch size, micro-batch and gradient accumulation."""
-        parts = "one micro-batch" if accumulation == 1 else f"{accumulation} micro-batches of {batch_size}"
+        parts = (
+            "one micro-batch" if accumulation == 1 else f"{accumulation} micro-batches of {micro_batch_size}"
+        )
         size = f"{self.n_layer} layers × {self.d_model}, {format_count(self.parameters)} parameters"
-        return {"model": f"{self.arch}, {size}", "step": f"{step_size} × {self.context} tokens in {parts}"}
+        return {
+            "model": f"{self.arch}, {size}",
+            "step": f"{global_batch_size} × {self.context} tokens in {parts}",
+        }
 
     def to_dict(self) -> dict[str, Any]:
         return SHAPE.dump(self)
@@ -166,10 +175,12 @@ class GPTShape:
 
     def working_bytes(self, run: Execution, device: str, update: int) -> tuple[int, int, int]:
         """The activations, the loss, and the peak with both in it. The optimizer's step takes `update`."""
-        size, tokens = run.value_bytes, run.batch_size * self.context
+        size, tokens = run.value_bytes, run.micro_batch_size * self.context
         cast_weights = 2 * self.matrix_parameters // self.n_layer if size == 2 else 0
         layer = tokens * self.layer_bytes_per_token(run, device) + cast_weights
-        kept = self.n_layer * (tokens * _hidden_bytes(run) * self.d_model if run.recompute else layer)
+        kept = self.n_layer * (
+            tokens * _hidden_bytes(run) * self.d_model if run.gradient_checkpointing else layer
+        )
         logits = min(tokens, run.loss_chunk_tokens) * self.padded_vocab_size
         # The logits and the embedding each have two fp32 tensors, or one and two of 16 bits.
         plain_loss = 8 * (logits + self.padded_vocab_size * self.d_model)
@@ -204,10 +215,10 @@ class GPTShape:
 
     def _peak(self, run: Execution, device: str, kept: int, layer: int, loss: int, update: int) -> int:
         if device != "cpu":
-            return max(update, kept + max(loss, int(layer * (1.5 if run.recompute else 0.5))))
+            return max(update, kept + max(loss, int(layer * (1.5 if run.gradient_checkpointing else 0.5))))
         # A process stays resident in the gaps that freed tensors leave in the C library's heap. The factors
         # were fitted on glibc, which gives a tensor from 32 MiB up its own pages, and so no gaps.
-        tokens = self.pass_tokens(run.batch_size)
+        tokens = self.micro_batch_tokens(run.micro_batch_size)
         in_heap = sum(4 * tokens * width < _OWN_PAGES_BYTES for width in (self.d_model, self.d_mlp)) / 2
         scores = 12 * tokens * self.n_head * self.context * (self.dropout > 0)
         if 3 * _OWN_PAGES_BYTES <= scores < layer:
@@ -215,7 +226,9 @@ class GPTShape:
         passing = layer * (0.5 + in_heap * (1.9 if self.arch == "modern" else 1.0))
         logits = 4 * min(tokens, run.loss_chunk_tokens) * self.padded_vocab_size
         at_once = loss + passing if logits >= _OWN_PAGES_BYTES else max(loss, passing)  # they fill no gaps
-        training = kept * (1 + 0.2 * in_heap) + layer * (1 + 0.7 * in_heap) * run.recompute + at_once
+        training = (
+            kept * (1 + 0.2 * in_heap) + layer * (1 + 0.7 * in_heap) * run.gradient_checkpointing + at_once
+        )
         return int(max(training, update) + 0.7 * min(training, update))
 
 
@@ -256,8 +269,8 @@ class BaseShape(GPTShape):
         attention = 12 * self.n_layer * self.d_model * self.mean_tokens
         return int((6 if self.method == "full" else 4) * weights + attention)
 
-    def pass_tokens(self, batch_size: int) -> int:
-        return min(batch_size * self.context, self.most_step_tokens)
+    def micro_batch_tokens(self, micro_batch_size: int) -> int:
+        return min(micro_batch_size * self.context, self.most_step_tokens)
 
     def obstacle(self, feature: Feature) -> str | None:
         if feature == "model_parallel":
@@ -273,12 +286,12 @@ class BaseShape(GPTShape):
         methods: tuple[Method, ...] = ("lora", "qlora")
         return {f"finetune.method={m}": replace(adapted, method=m) for m in methods if m != self.method}
 
-    def describe(self, step_size: int, batch_size: int, accumulation: int) -> dict[str, str]:
+    def describe(self, global_batch_size: int, micro_batch_size: int, accumulation: int) -> dict[str, str]:
         trained = f"{self.method} trains {format_count(self.trainable_parameters)}"
-        tokens = self.pass_tokens(batch_size)
+        tokens = self.micro_batch_tokens(micro_batch_size)
         return {
             "model": f"{self.name}, {format_count(self.parameters)} parameters; {trained}",
-            "step": f"{step_size} examples, in micro-batches of up to {tokens:,} tokens",
+            "step": f"{global_batch_size} examples, in micro-batches of up to {tokens:,} tokens",
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -294,10 +307,10 @@ class BaseShape(GPTShape):
         return int(_NF4_BYTES * quantised) + run.value_bytes * plain
 
     def working_bytes(self, run: Execution, device: str, update: int) -> tuple[int, int, int]:
-        full, tokens = self.method == "full", self.pass_tokens(run.batch_size)
+        full, tokens = self.method == "full", self.micro_batch_tokens(run.micro_batch_size)
         cast_weights = 2 * self.linear_parameters // self.n_layer if full and run.value_bytes == 2 else 0
         layer = tokens * self.layer_bytes_per_token(run, device) + cast_weights
-        kept = self.n_layer * (4 * tokens * self.d_model if run.recompute else layer)
+        kept = self.n_layer * (4 * tokens * self.d_model if run.gradient_checkpointing else layer)
         loss = 8 * self.vocab_size * (min(tokens, run.loss_chunk_tokens) + full * self.d_model)
         peak = self._peak(run, device, kept, layer, loss, update * full)
         return kept, loss, peak + _LIBRARIES_BYTES * (device == "cpu")
@@ -308,7 +321,7 @@ class BaseShape(GPTShape):
         if device == "cpu" and not run.compile:
             kept += 4 * (self.qkv_width + heads_width)
         else:  # keys and values are repeated for each head, and each layer makes its own mask
-            kept += size * (4 * heads_width + self.pass_tokens(run.batch_size))
+            kept += size * (4 * heads_width + self.micro_batch_tokens(run.micro_batch_size))
         kept += size * self.d_mlp * (4 if self.arch == "modern" else 5)
         kept += 4 * self.qk_norm * (self.n_head + self.n_kv_head) * self.head_dim
         if self.method == "full":
@@ -336,8 +349,8 @@ BASE_SHAPE = Serializer(
 )
 EXECUTION = Serializer(
     Execution,
-    "precision batch_size compile cuda_graphs recompute offload attention masked loss_chunk_tokens "
-    "deterministic onednn cpu_forms fp8",
+    "precision batch_size:micro_batch_size compile cuda_graphs recompute:gradient_checkpointing offload "
+    "attention masked loss_chunk_tokens deterministic onednn cpu_forms fp8",
 )
 
 

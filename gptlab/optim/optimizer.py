@@ -60,7 +60,7 @@ class GPTOptimizer(torch.optim.Optimizer):
         """What Lightning steps, saves and loads."""
         return self
 
-    def set_rate(self, share_of_peak: float) -> None:
+    def set_lr_share(self, share_of_peak: float) -> None:
         self._rate.fill_(share_of_peak)
         for group in self.param_groups:  # for monitors; a CUDA graph can only read the tensor
             group["lr"] = share_of_peak * group["peak"]
@@ -195,7 +195,7 @@ def build_optimizer(
     offload: bool = False,
     kind: type[GPTOptimizer] = GPTOptimizer,
 ) -> GPTOptimizer | StockOptimizer:
-    """A step is `zero_grad()`, the backward passes, `set_rate(share_of_peak)` and `inner.step()`."""
+    """A step is `zero_grad()`, the backward passes, `set_lr_share(share_of_peak)` and `inner.step()`."""
     if rule_for(settings.name).stock:
         return StockOptimizer(parameter_groups(parameters, matrices, settings), settings)
     return kind(parameters, matrices, settings, muon_dtype, offload=offload)

@@ -42,7 +42,7 @@ class StockOptimizer:
     def state(self) -> dict[Tensor, dict[str, Any]]:
         return self.inner.state
 
-    def set_rate(self, share_of_peak: float) -> None:
+    def set_lr_share(self, share_of_peak: float) -> None:
         for group in self.inner.param_groups:
             group["lr"] = share_of_peak * group["peak"]
 

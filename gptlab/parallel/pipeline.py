@@ -69,7 +69,7 @@ class Pipeline(DataParallel):
         ends = [[first, first + stages - 1] for first in range(0, self.group.size, stages)]
         self._ends = dist.new_subgroups_by_enumeration(ends)[0]
         self._tied = model.embedding.weight if shape.tied and (self._first or self._last) else None
-        self._stage = Stage(model, self.plan.border_token, self._mixed_precision)
+        self._stage = Stage(model, self.plan.boundary_token, self._mixed_precision)
         self._schedule: Schedule1F1B | None = None
         self._micro_batches = max(stages, self.plan.accumulation)
 
@@ -97,7 +97,7 @@ class Pipeline(DataParallel):
             torch.cat([own[0] for own in micro_batches]), torch.cat([own[1] for own in micro_batches])
         )
         (inputs, targets, *_), device = (
-            whole.rows(0, self._micro_batches * self.plan.execution.batch_size),
+            whole.rows(0, self._micro_batches * self.plan.execution.micro_batch_size),
             self.group.device,
         )
         self._weight, losses = weight, []  # type: ignore[var-annotated]
@@ -125,7 +125,7 @@ class Pipeline(DataParallel):
             return self._loss(hidden, targets, self.plan.label_smoothing) * self._weight
 
         # Given examples, the stage makes no pass of its own to find the shapes, which would draw on dropout.
-        ids = inputs[: self.plan.execution.batch_size]
+        ids = inputs[: self.plan.execution.micro_batch_size]
         hidden = self._empty_hidden(ids).requires_grad_()
         stage = PipelineStage(
             self._stage,

@@ -81,7 +81,7 @@ class Zero(DataParallel):
         config = {
             "zero_optimization": zero,
             "zero_force_ds_cpu_optimizer": False,
-            "train_micro_batch_size_per_gpu": self.plan.execution.batch_size,
+            "train_micro_batch_size_per_gpu": self.plan.execution.micro_batch_size,
             "gradient_clipping": self.plan.optimizer.clip,
         }
         return DeepSpeed(config=config, logging_level=logging.ERROR)
@@ -143,7 +143,7 @@ class ZeroOptimizer:
         self.state = self.inner.state
         self.grad_norm, self.skipped_steps, self.skipped_in_a_row = torch.zeros(3).unbind()
 
-    def set_rate(self, share_of_peak: float) -> None:
+    def set_lr_share(self, share_of_peak: float) -> None:
         for group in self.inner.param_groups:
             group["lr"] = share_of_peak * group["peak"]
 

@@ -29,19 +29,19 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
         ceiling = min(ceiling, gpu.batch_size) if packed else gpu.batch_size
 
     def fits(size: int) -> bool:
-        return problem.fits(replace(run, batch_size=size))
+        return problem.fits(replace(run, micro_batch_size=size))
 
-    ranks, default = layout.data_ranks, problem.default_step_size
+    ranks, default = layout.data_ranks, problem.default_global_batch_size
     if step == "auto":
         if count != "auto":
             most = largest(min(ceiling, layout.share(default)), fits) or 1
             batch = exact or notes.decide("gpu.batch_size", most, "the most that suits")
             step = _step_set_by(f"gpu.accumulation={count}", batch * count * ranks, default, notes)
-            return replace(run, batch_size=batch), step
+            return replace(run, micro_batch_size=batch), step
         if exact and exact > layout.share(default):
             notes.decide("gpu.accumulation", 1, "the step is one micro-batch")
             step = _step_set_by(f"gpu.batch_size={exact}", exact * ranks, default, notes)
-            return replace(run, batch_size=exact), step
+            return replace(run, micro_batch_size=exact), step
         step = notes.decide("train.batch_size", default, "suits this model and this much data")
 
     share = layout.share(step)
@@ -67,7 +67,7 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
                 f"{values} cannot make a global batch of train.batch_size={step}. The nearest that work are "
                 f"gpu.accumulation={_ceil(share, batch)}, or train.batch_size={batch * count * ranks}."
             )
-        return replace(run, batch_size=batch), step
+        return replace(run, micro_batch_size=batch), step
 
     if layout.pipeline > 1:  # the stages stand idle while they fill, so there must be many micro-batches
         ceiling = min(ceiling, _ceil(share, _MICRO_BATCHES_PER_STAGE * layout.pipeline))
@@ -79,7 +79,7 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
             "gpu.batch_size", batch, f"the {whole}" if batch == share else f"about the most that {limit}"
         )
     notes.decide("gpu.accumulation", _ceil(share, batch), "the micro-batches that a step takes")
-    return replace(run, batch_size=batch), step
+    return replace(run, micro_batch_size=batch), step
 
 
 def largest(most: int, fits: Callable[[int], bool]) -> int | None:

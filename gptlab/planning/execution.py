@@ -29,9 +29,9 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     own_layers, unsharded = problem.shape.own_layers, problem.layout.strategy in ("single", "ddp")
     run = Execution(
         precision=problem.precision,
-        batch_size=1,
+        micro_batch_size=1,
         compile=False,
-        recompute=gpu.recompute is True,
+        gradient_checkpointing=gpu.recompute is True,
         offload=gpu.offload is True,
         attention=attention_kernel(problem.hardware, problem.precision, masked=masked),
         masked=masked,
@@ -47,11 +47,11 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     # Graphs that were asked for get their room before the batch does.
     run = replace(run, cuda_graphs=_graphs_wanted(gpu, run) and problem.hardware.kind == "cuda")
     run = settle_savings(problem, run, notes)
-    run, step_size = settle_batching(problem, run, notes)
+    run, global_batch_size = settle_batching(problem, run, notes)
     run = replace(run, cuda_graphs=False)
     if not problem.fits(run):
         raise refusal(problem, run)
-    return replace(run, cuda_graphs=_settle_graphs(problem, run, step_size, notes)), step_size
+    return replace(run, cuda_graphs=_settle_graphs(problem, run, global_batch_size, notes)), global_batch_size
 
 
 def _settle_fp8(problem: Problem, notes: Notes) -> bool:
@@ -79,11 +79,13 @@ def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMo
         return notes.decide("gpu.compile", False, "ZeRO stage 3 swaps the weights in each layer")
     mode: CompileMode = "default" if asked is True or asked == "auto" else asked
     if asked == "auto":
-        run, step_size = settle_batching(problem, run, Notes())
-        run = replace(run, cuda_graphs=_settle_graphs(problem, run, step_size, Notes()))
-        eager = problem.step_time(run, step_size).seconds
-        compiled = problem.step_time(replace(run, compile=mode), step_size).seconds
-        length = settle_length(problem.request.config, problem.shape, problem.data, step_size, Notes())
+        run, global_batch_size = settle_batching(problem, run, Notes())
+        run = replace(run, cuda_graphs=_settle_graphs(problem, run, global_batch_size, Notes()))
+        eager = problem.step_time(run, global_batch_size).seconds
+        compiled = problem.step_time(replace(run, compile=mode), global_batch_size).seconds
+        length = settle_length(
+            problem.request.config, problem.shape, problem.data, global_batch_size, Notes()
+        )
         seconds = min((length.max_steps or float("inf")) * eager, length.max_seconds or float("inf"))
         saving, cost = seconds * (1 - compiled / eager), COMPILE_SECONDS[hardware.kind]
         if hardware.kind != "cuda" and not problem.shape.own_layers:
@@ -107,7 +109,7 @@ def _graphs_wanted(gpu: GpuConfig, run: Execution) -> bool:
     return gpu.cuda_graphs
 
 
-def _settle_graphs(problem: Problem, run: Execution, step_size: int, notes: Notes) -> bool:
+def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, notes: Notes) -> bool:
     asked = problem.gpu.cuda_graphs
     if asked is False:
         return False
@@ -121,7 +123,7 @@ def _settle_graphs(problem: Problem, run: Execution, step_size: int, notes: Note
         obstacle = unsupported
     elif not problem.rule.sync_free:
         obstacle = "this optimizer's step waits for the device"
-    elif run.recompute and problem.shape.dropout:
+    elif run.gradient_checkpointing and problem.shape.dropout:
         obstacle = "a graph cannot replay dropout for gradient checkpointing"
     elif run.offload or problem.rule.eight_bit:
         obstacle = "the optimizer's state is offloaded or quantised"
@@ -130,7 +132,7 @@ def _settle_graphs(problem: Problem, run: Execution, step_size: int, notes: Note
     elif wanted:
         return notes.settle("gpu.cuda_graphs", asked, True, f"part of gpu.compile={run.compile}")
     else:
-        time = problem.step_time(run, step_size)
+        time = problem.step_time(run, global_batch_size)
         useful = time.host_seconds > time.device_seconds / 2
         reason = "launching kernels would hold the GPU up" if useful else "the GPU stays busy without them"
         return notes.decide("gpu.cuda_graphs", useful, reason)

@@ -31,7 +31,7 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
         return notes.decide(key, wanted, "the run does not fit without it" if wanted else "not needed")
 
     if gpu.recompute == "auto":
-        run = replace(run, recompute=needed("gpu.recompute", not _fits_somehow(problem, run)))
+        run = replace(run, gradient_checkpointing=needed("gpu.recompute", not _fits_somehow(problem, run)))
     if gpu.offload == "auto" and not cuda:
         notes.decide("gpu.offload", False, "this device shares the host's memory")
     elif problem.rule.stock:
@@ -62,7 +62,7 @@ def refusal(problem: Problem, run: Execution) -> DoesNotFit:
     if problem.host_fits(run):
         needed_bytes = problem.memory(run).total / (1 - HEADROOM)
         cause = (
-            f"{what} with {run.batch_size} × {shape.context} tokens in a micro-batch needs about "
+            f"{what} with {run.micro_batch_size} × {shape.context} tokens in a micro-batch needs about "
             f"{format_bytes(needed_bytes)}, and {format_bytes(problem.capacity_bytes)} is available on "
             f"{hardware.name}."
         )
@@ -77,17 +77,17 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
     """Each of them has been checked to fit."""
     gpu, shape, cuda = problem.gpu, problem.shape, problem.hardware.kind == "cuda"
     layout, rule = problem.layout, problem.rule
-    plain = replace(run, recompute=gpu.recompute is True, offload=gpu.offload is True)
+    plain = replace(run, gradient_checkpointing=gpu.recompute is True, offload=gpu.offload is True)
     for allowed in (plain, run):
         if size := _largest_fitting(problem, allowed):
             fixed = gpu.accumulation != "auto" and problem.request.config.train.batch_size != "auto"
             return ["gpu.accumulation=auto" if fixed else f"gpu.batch_size={size}"]
-    least, also = replace(run, batch_size=1), " with gpu.batch_size=auto" * (run.batch_size > 1)
-    if problem.fits(replace(least, recompute=True)):
+    least, also = replace(run, micro_batch_size=1), " with gpu.batch_size=auto" * (run.micro_batch_size > 1)
+    if problem.fits(replace(least, gradient_checkpointing=True)):
         return [f"gpu.recompute=true{also}"]
     can_offload = cuda and not (layout.uses_dtensors or rule.stock)
-    if can_offload and problem.fits(replace(least, recompute=True, offload=True)):
-        return [f"gpu.offload=true{' and gpu.recompute=true' * (not run.recompute)}{also}"]
+    if can_offload and problem.fits(replace(least, gradient_checkpointing=True, offload=True)):
+        return [f"gpu.offload=true{' and gpu.recompute=true' * (not run.gradient_checkpointing)}{also}"]
 
     def helps(**changes: Any) -> bool:
         return replace(problem, **changes).fits(least)
@@ -111,4 +111,4 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
 
 
 def _largest_fitting(problem: Problem, run: Execution) -> int | None:
-    return largest(run.batch_size, lambda size: problem.fits(replace(run, batch_size=size)))
+    return largest(run.micro_batch_size, lambda size: problem.fits(replace(run, micro_batch_size=size)))

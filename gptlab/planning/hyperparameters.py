@@ -27,7 +27,7 @@ def default_tokens(shape: ModelSpec, data: DataFacts) -> int:
     return min(TOKENS_PER_PARAMETER * shape.parameters, MAX_EPOCHS * data.train_tokens)
 
 
-def default_step_size(shape: ModelSpec, data: DataFacts, epochs: float | None = None) -> int:
+def default_global_batch_size(shape: ModelSpec, data: DataFacts, epochs: float | None = None) -> int:
     """A longer run makes use of a larger batch: about 1,000 tokens at 300k, and 250,000 at 2B."""
     run_tokens = epochs * data.train_tokens if epochs else default_tokens(shape, data)
     tokens = min(run_tokens ** (2 / 3) / 6, MAX_STEP_TOKENS)
@@ -36,24 +36,24 @@ def default_step_size(shape: ModelSpec, data: DataFacts, epochs: float | None = 
 
 
 def settle_length(
-    config: TrainConfig, shape: ModelSpec, data: DataFacts, step_size: int, notes: Notes
+    config: TrainConfig, shape: ModelSpec, data: DataFacts, global_batch_size: int, notes: Notes
 ) -> Length:
     train, windows = config.train, data.epoch_sequences(shape.context)
-    limits = [train.max_steps * step_size] if train.max_steps else []  # in sequences
+    limits = [train.max_steps * global_batch_size] if train.max_steps else []  # in sequences
     if train.epochs:
         sequences = max(1, round(train.epochs * windows))
-        if config.data.drop_last and sequences > step_size:
-            sequences -= sequences % step_size
+        if config.data.drop_last and sequences > global_batch_size:
+            sequences -= sequences % global_batch_size
         limits.append(sequences)
     if not has_length(train):
         by_model = TOKENS_PER_PARAMETER * shape.parameters // shape.context
         by_data = MAX_EPOCHS * windows
         ideal = f"{TOKENS_PER_PARAMETER} tokens for each parameter"
         reason = ideal if by_model < by_data else f"{MAX_EPOCHS} epochs"
-        steps = notes.decide("train.max_steps", max(1, min(by_model, by_data) // step_size), reason)
-        limits.append(steps * step_size)
+        steps = notes.decide("train.max_steps", max(1, min(by_model, by_data) // global_batch_size), reason)
+        limits.append(steps * global_batch_size)
     return Length(
-        max_steps=-(-min(limits) // step_size) if limits else None,
+        max_steps=-(-min(limits) // global_batch_size) if limits else None,
         max_sequences=min(limits, default=None),
         max_seconds=parse_duration(train.max_time) if train.max_time else None,
     )

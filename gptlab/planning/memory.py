@@ -74,7 +74,7 @@ def on_one_rank(whole: Memory, shape: ModelSpec, run: Execution, layout: Layout,
         extra += 3 * min(4 * ZERO_BUCKET_ELEMENTS, whole.gradients)
     # Under 1F1B the first stage holds a micro-batch for each stage, so activations don't shrink.
     # Under tensor parallelism the residual stream and the norms, about a third, are on every rank.
-    activations = whole.activations * (1 if run.recompute else 1 / 3 + 2 / 3 / layout.tensor)
+    activations = whole.activations * (1 if run.gradient_checkpointing else 1 / 3 + 2 / 3 / layout.tensor)
     return replace(
         whole,
         weights=int(weights * own / layout.weight_shards),

@@ -42,7 +42,7 @@ class Situation(NamedTuple):
 class TaskDefaults(NamedTuple):
     config: TrainConfig  # with the task's own `auto` keys settled; the planner settles the rest
     spec: ModelSpec
-    step_size: int  # the global batch size, unless the config sets it
+    global_batch_size: int  # the global batch size, unless the config sets it
     preload_in_host: bool = False  # whether `data.preload` holds the tokens there, and not on the device
 
 
@@ -67,7 +67,7 @@ def plan(
 ) -> Plan:
     """`hardware` is what one process has to itself. `kept` is how the run went before, and stays if it fits.
 
-    plan(compose(TRAIN, ["model=gpt_small"]), hardware, data.facts, task).execution.batch_size
+    plan(compose(TRAIN, ["model=gpt_small"]), hardware, data.facts, task).execution.micro_batch_size
     """
     notes, parallel = Notes(), request.config.parallel
     layouts = candidates(parallel, count_devices(parallel, 1 if hardware.gpus is None else hardware.gpus))
@@ -78,7 +78,7 @@ def plan(
     capacity = capacity_bytes(hardware, gpu.memory_gb)
     trial = absent and not has_length(request.config.train)
     situation = Situation(request, hardware, layouts[0].ranks, capacity, data, base, trial)
-    config, shape, step_size, preload_in_host = task.defaults(situation, notes)
+    config, shape, global_batch_size, preload_in_host = task.defaults(situation, notes)
     drop_last = notes.settle("data.drop_last", config.data.drop_last, True, "every step has a full batch")
     config = replace(config, data=replace(config.data, drop_last=drop_last))
     if config.optim._target_ and request.given("optim.name"):
@@ -96,7 +96,7 @@ def plan(
         shape=shape,
         optimizer=config.optim.rule_name,
         precision=precision,
-        default_step_size=step_size,
+        default_global_batch_size=global_batch_size,
         capacity_bytes=capacity,
         token_bytes=token_bytes if loader.preload and not apart else 0,
         task_bytes=task.footprint(config, shape),
@@ -111,13 +111,13 @@ def plan(
         and kept.masked == config.data.mask_documents
         and problem.fits(kept)
     ):
-        execution, step_size = kept, config.train.batch_size
+        execution, global_batch_size = kept, config.train.batch_size
     else:
-        execution, step_size = settle_execution(problem, notes)
-    length = settle_length(config, shape, data, step_size, notes)
+        execution, global_batch_size = settle_execution(problem, notes)
+    length = settle_length(config, shape, data, global_batch_size, notes)
 
-    step_seconds = problem.step_time(execution, step_size).seconds
-    step_tokens = round(step_size * shape.sequence_tokens)
+    step_seconds = problem.step_time(execution, global_batch_size).seconds
+    step_tokens = round(global_batch_size * shape.sequence_tokens)
     throughput = step_tokens / step_seconds
     compile_seconds = COMPILE_SECONDS[hardware.kind] if execution.compile else 0
     by_steps = length.max_steps * step_seconds + compile_seconds if length.max_steps else float("inf")
@@ -136,12 +136,12 @@ def plan(
         hardware=hardware,
         model=shape,
         execution=execution,
-        step_size=step_size,
+        global_batch_size=global_batch_size,
         length=length,
         optimizer=optimizer,
         schedule=schedule,
         label_smoothing=config.train.label_smoothing,
-        border_token=data.end_token if execution.masked else None,
+        boundary_token=data.end_token if execution.masked else None,
         seed=config.train.seed,
         loader=loader,
         monitoring=monitoring,

@@ -23,7 +23,7 @@ class Problem:
     shape: ModelSpec
     optimizer: str
     precision: Precision
-    default_step_size: int
+    default_global_batch_size: int
     capacity_bytes: int
     token_bytes: int  # of the corpus, in the device's memory
     task_bytes: int  # the task's footprint
@@ -53,5 +53,5 @@ class Problem:
         shards = self.layout.ranks if self.layout.saves_shards else 1
         return checkpoint_bytes(self.shape, self.optimizer) // shards
 
-    def step_time(self, run: Execution, step_size: int) -> StepTime:
-        return step_time(self.shape, self.hardware, run, step_size, self.optimizer, self.layout)
+    def step_time(self, run: Execution, global_batch_size: int) -> StepTime:
+        return step_time(self.shape, self.hardware, run, global_batch_size, self.optimizer, self.layout)

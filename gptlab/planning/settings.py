@@ -106,7 +106,7 @@ class Length:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cadence:
+class Interval:
     steps: int | None = None
     seconds: float | None = None
     epochs: float | None = None
@@ -115,12 +115,12 @@ class Cadence:
 @dataclass(frozen=True, kw_only=True)
 class Monitoring:
     log_every: int
-    validation: Cadence
+    validation: Interval
     val_part_tokens: int  # in each validation before the last
     val_whole: bool  # whether the last covers the whole split; a trial's does not
     sample_tokens: int
     sample_prompt: str
-    checkpoints: Cadence | None
+    checkpoints: Interval | None
     keep_checkpoints: int
     background_saves: bool = False  # from a copy in host memory
     compress: bool = False
@@ -142,12 +142,12 @@ class Plan:
     hardware: Hardware
     model: ModelSpec
     execution: Execution
-    step_size: int  # the global batch size, in sequences
+    global_batch_size: int  # the global batch size, in sequences
     length: Length
     optimizer: OptimizerSettings
     schedule: Schedule
     label_smoothing: float
-    border_token: int | None  # attention stops at it; None lets attention cross documents
+    boundary_token: int | None  # attention stops at it; None lets attention cross documents
     seed: int
     loader: Loader
     monitoring: Monitoring
@@ -169,7 +169,7 @@ class Plan:
 
     @property
     def accumulation(self) -> int:
-        return -(-self.layout.share(self.step_size) // self.execution.batch_size)
+        return -(-self.layout.share(self.global_batch_size) // self.execution.micro_batch_size)
 
     @property
     def memory_bytes(self) -> int:
@@ -208,8 +208,8 @@ class Plan:
     def execution_keys(self) -> dict[str, Any]:
         """Those that running out of memory can change."""
         run = self.execution
-        sizes = {"gpu.batch_size": run.batch_size, "gpu.accumulation": self.accumulation}
-        return sizes | {"gpu.recompute": run.recompute, "gpu.cuda_graphs": run.cuda_graphs}
+        sizes = {"gpu.batch_size": run.micro_batch_size, "gpu.accumulation": self.accumulation}
+        return sizes | {"gpu.recompute": run.gradient_checkpointing, "gpu.cuda_graphs": run.cuda_graphs}
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `plan.json`, in plain containers."""
@@ -280,11 +280,11 @@ LENGTH = Serializer(Length, "max_steps max_sequences max_seconds")
 MEMORY = Serializer(
     Memory, "weights gradients optimizer activations loss workspace tokens checkpoint runtime"
 )
-_CADENCE = Serializer(Cadence, "steps seconds epochs")
+_INTERVAL = Serializer(Interval, "steps seconds epochs")
 PLAN = _PlanSerializer(
     Plan,
-    "model execution step_size label_smoothing border_token seed trial capacity_bytes tokens_per_second "
-    "warm_up_seconds decisions warnings first_sequence",
+    "model execution step_size:global_batch_size label_smoothing border_token:boundary_token seed trial "
+    "capacity_bytes tokens_per_second warm_up_seconds decisions warnings first_sequence",
     hardware=Serializer(
         Hardware,
         "kind name free_bytes native_bf16 native_fp16 peak_flops peak_measured cores native_fp8 gpus "
@@ -300,8 +300,8 @@ PLAN = _PlanSerializer(
         Monitoring,
         "log_every val_part_tokens val_whole sample_tokens sample_prompt keep_checkpoints background_saves "
         "compress patience profile",
-        validation=_CADENCE,
-        checkpoints=_CADENCE,
+        validation=_INTERVAL,
+        checkpoints=_INTERVAL,
     ),
     memory=MEMORY,
     closing=Serializer(Closing, "validation sample save upload report exit"),

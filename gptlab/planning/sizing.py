@@ -11,7 +11,7 @@ from gptlab.model.spec import Execution, GPTShape
 from gptlab.planning.hyperparameters import (
     MAX_EPOCHS,
     TOKENS_PER_PARAMETER,
-    default_step_size,
+    default_global_batch_size,
     default_tokens,
 )
 from gptlab.planning.settings import (
@@ -135,16 +135,20 @@ def _tokens_in(
     seconds: float, config: TrainConfig, shape: GPTShape, hardware: Hardware, data: DataFacts
 ) -> float:
     train = config.train
-    step_size = max(1, default_step_size(shape, data)) if train.batch_size == "auto" else train.batch_size
-    plain = Execution(precision=best_precision(hardware)[0], batch_size=step_size, compile=False)
+    global_batch_size = (
+        max(1, default_global_batch_size(shape, data)) if train.batch_size == "auto" else train.batch_size
+    )
+    plain = Execution(
+        precision=best_precision(hardware)[0], micro_batch_size=global_batch_size, compile=False
+    )
     most = 0.0
     for compiled in (False, True) if hardware.compiler_problem is None else (False,):
         run = replace(plain, compile="default" if compiled else False, cuda_graphs=hardware.kind == "cuda")
-        time = step_time(shape, hardware, run, step_size, config.optim.rule_name)
-        throughput = step_size * shape.context / time.seconds
+        time = step_time(shape, hardware, run, global_batch_size, config.optim.rule_name)
+        throughput = global_batch_size * shape.context / time.seconds
         left = seconds - compiled * COMPILE_SECONDS[hardware.kind]
         most = max(most, left * throughput - data.val_tokens / VALIDATION_SPEEDUP)
-    by_steps = train.max_steps * step_size * shape.context if train.max_steps else math.inf
+    by_steps = train.max_steps * global_batch_size * shape.context if train.max_steps else math.inf
     return min(most, by_steps, (train.epochs or math.inf) * data.train_tokens)
 
 

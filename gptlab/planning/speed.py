@@ -24,14 +24,14 @@ HIDDEN_SHARE = 0.8  # the most of an exchange that the arithmetic beside it can 
 class StepTime:
     """On a GPU the host queues kernels while the device runs them, so the slower of the two sets the pace."""
 
-    pass_seconds: float
+    micro_batch_seconds: float
     optimizer_seconds: float
     host_seconds: float
     exchange_seconds: float = 0.0
 
     @property
     def device_seconds(self) -> float:
-        return self.pass_seconds + self.optimizer_seconds + self.exchange_seconds
+        return self.micro_batch_seconds + self.optimizer_seconds + self.exchange_seconds
 
     @property
     def seconds(self) -> float:
@@ -66,16 +66,16 @@ def step_time(
     shape: ModelSpec,
     hardware: Hardware,
     run: Execution,
-    step_size: int,
+    global_batch_size: int,
     optimizer: str,
     layout: Layout = ONE_DEVICE,
 ) -> StepTime:
-    on_cpu, share = hardware.kind == "cpu", layout.share(step_size)
+    on_cpu, share = hardware.kind == "cpu", layout.share(global_batch_size)
     rate = arithmetic_tokens_per_second(shape, hardware, compiled=bool(run.compile)) * layout.model_ranks
     slowdown = 1.0
     if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16):
         slowdown = 1.5 if run.onednn else 2
-    passes = slowdown * share * shape.sequence_tokens / rate * (4 / 3 if run.recompute else 1)
+    passes = slowdown * share * shape.sequence_tokens / rate * (4 / 3 if run.gradient_checkpointing else 1)
     update = (
         shape.trained_bytes / 4 * (2e-9 if on_cpu else 5e-11) * (4 if rule_for(optimizer).eight_bit else 1)
     )
@@ -84,7 +84,7 @@ def step_time(
     update /= layout.state_shards * layout.model_ranks
     on_matrices = matrix_seconds(shape, hardware, optimizer)
     update += slowdown * on_matrices / min(layout.ranks, shape.n_layer)
-    count = -(-share // run.batch_size)
+    count = -(-share // run.micro_batch_size)
     exchange = _exchange_seconds(shape, hardware, run, layout, count, passes / count, on_matrices > 0)
     if on_cpu:
         return StepTime(passes + 0.002 * shape.n_layer, update, 0, exchange)
@@ -124,7 +124,7 @@ def _exchange_seconds(
     else:  # one all-reduce, during the last backward pass
         total = 2 * once if layout.pipeline > 1 else beside(2 * once, each * 2 / 3)
 
-    hidden_bytes = size * shape.pass_tokens(run.batch_size) * shape.d_model
+    hidden_bytes = size * shape.micro_batch_tokens(run.micro_batch_size) * shape.d_model
     total += count * shape.n_layer * 4 * 2 * ring(hidden_bytes, layout.tensor, layout.tensor)
     if layout.pipeline > 1:  # the stages fill and drain, and the two ends add up the embedding's gradient
         total += (layout.pipeline - 1) * each

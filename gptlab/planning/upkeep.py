@@ -6,7 +6,7 @@ from gptlab.hardware.facts import Hardware
 from gptlab.model.spec import Execution
 from gptlab.planning.memory import HEADROOM, checkpoint_bytes
 from gptlab.planning.problem import Problem
-from gptlab.planning.settings import VALIDATION_SPEEDUP, Cadence, Closing, Length, Loader, Monitoring, Notes
+from gptlab.planning.settings import VALIDATION_SPEEDUP, Interval, Closing, Length, Loader, Monitoring, Notes
 from gptlab.units import MIB, format_bytes, format_duration, parse_duration
 
 PRELOAD_SHARE = 0.05  # of the capacity
@@ -66,14 +66,14 @@ def settle_monitoring(
     every_steps = notes.settle("train.val_every", train.val_every, every_steps, reason)
     part = min(data.val_tokens, max(2**14, min(8 * step_tokens, 2**19)))
     sample_tokens = 200 if data.tokenizer in ("char", "byte") else 80
-    saves = Cadence(
+    saves = Interval(
         steps=checkpoint.every_steps,
         seconds=_seconds(checkpoint.every_minutes),
         epochs=checkpoint.every_epochs,
     )
     return Monitoring(
         log_every=log_every,
-        validation=Cadence(
+        validation=Interval(
             steps=every_steps or None, seconds=_seconds(minutes), epochs=train.val_every_epochs
         ),
         val_part_tokens=notes.settle("train.val_tokens", train.val_tokens, part, "a few steps' worth"),
@@ -93,8 +93,10 @@ def saves_in_background(
 ) -> bool:
     """Whether there are saves before the last, and room in the host for a copy of the model's state."""
     if monitoring.checkpoints is None or not any(
-        (cadence.steps or steps) < steps or (cadence.seconds or 2 * seconds) < 2 * seconds or cadence.epochs
-        for cadence in (monitoring.checkpoints, monitoring.validation)
+        (interval.steps or steps) < steps
+        or (interval.seconds or 2 * seconds) < 2 * seconds
+        or interval.epochs
+        for interval in (monitoring.checkpoints, monitoring.validation)
     ):
         return False
     size, hardware = problem.checkpoint_bytes(), problem.hardware

@@ -22,14 +22,14 @@ def plan_lines(plan: Plan) -> dict[str, str]:
         name
         for name, on in (
             ("CUDA graphs", execution.cuda_graphs),
-            ("gradient checkpointing", execution.recompute),
+            ("gradient checkpointing", execution.gradient_checkpointing),
             ("offload", execution.offload),
         )
         if on
     ]
     lines = {
         "device": f"{hardware.name} ({hardware.kind}), {execution.precision_name}{why('gpu.precision')}",
-        **model.describe(plan.step_size, execution.batch_size, plan.accumulation),
+        **model.describe(plan.global_batch_size, execution.micro_batch_size, plan.accumulation),
         "optimizer": f"{plan.optimizer.name} at {plan.optimizer.lr:g}, warm-up of "
         f"{plan.schedule.warmup_steps}, {plan.schedule.name} schedule",
         "length": ", or ".join(limits),

@@ -30,7 +30,7 @@ from gptlab.data.tokenizer import Tokenizer, UnknownCharacters, load_tokenizer
 from gptlab.data.tokens import PreparedData, token_dtype
 from gptlab.errors import UserError
 from gptlab.model.spec import SHAPE, ModelSpec
-from gptlab.planning.hyperparameters import MAX_EPOCHS, TOKENS_PER_PARAMETER, default_step_size
+from gptlab.planning.hyperparameters import MAX_EPOCHS, TOKENS_PER_PARAMETER, default_global_batch_size
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
 from gptlab.planning.sizing import PRESETS, data_verdict, preset_shape, settle_shape
@@ -125,10 +125,10 @@ class Pretrain(Task):
         # All the ranks count as one faster device, for sizing a model to the time there is.
         together = replace(hardware, peak_flops=hardware.peak_flops * situation.ranks)
         shape = settle_shape(config, together, situation.capacity_bytes, data, notes)
-        step_size = default_step_size(shape, data, config.train.epochs)
+        global_batch_size = default_global_batch_size(shape, data, config.train.epochs)
         if situation.trial:
-            return _shrink_to_trial(situation, shape, step_size, notes)
-        return TaskDefaults(config, shape, step_size)
+            return _shrink_to_trial(situation, shape, global_batch_size, notes)
+        return TaskDefaults(config, shape, global_batch_size)
 
     def keep(self, run: RunFolder, data: PreparedData) -> None:
         if not run.has_begun:
@@ -152,8 +152,8 @@ class Pretrain(Task):
             seq_len=plan.seq_len,
             seed=plan.seed,
             preload=plan.loader.preload,
-            boundary_token=plan.border_token,
-            step_size=plan.step_size,
+            boundary_token=plan.boundary_token,
+            global_batch_size=plan.global_batch_size,
             sequences=plan.length.max_sequences,
             first=first_sequence,
         )
@@ -164,9 +164,9 @@ class Pretrain(Task):
         return ValidationWindows(
             data.val(),
             seq_len=plan.seq_len,
-            batch_size=plan.execution.batch_size * plan.layout.ranks // plan.layout.tensor,
+            batch_size=plan.execution.micro_batch_size * plan.layout.ranks // plan.layout.tensor,
             part_tokens=plan.monitoring.val_part_tokens,
-            boundary_token=plan.border_token,
+            boundary_token=plan.boundary_token,
         )
 
     def micro_batches(
@@ -237,7 +237,9 @@ class Pretrain(Task):
         return stock_model(shape, weights, tokenizer.eos_id), stock_tokenizer(tokenizer)
 
 
-def _shrink_to_trial(situation: Situation, shape: ModelSpec, step_size: int, notes: Notes) -> TaskDefaults:
+def _shrink_to_trial(
+    situation: Situation, shape: ModelSpec, global_batch_size: int, notes: Notes
+) -> TaskDefaults:
     """Cut the run down to about `_TRIAL_SECONDS`. Given values stay."""
     request, hardware, config = situation.request, situation.hardware, situation.request.config
     train, gpu, optim = config.train, config.gpu, config.optim
@@ -251,8 +253,8 @@ def _shrink_to_trial(situation: Situation, shape: ModelSpec, step_size: int, not
 
     tokens = int(_TRIAL_SECONDS * arithmetic_tokens_per_second(shape, hardware, compiled=False))
     step_tokens = tokens // _TRIAL_MOST_STEPS
-    step_size = min(step_size, _power_of_two(max(2, step_tokens // shape.context)))
-    sequences = step_size
+    global_batch_size = min(global_batch_size, _power_of_two(max(2, step_tokens // shape.context)))
+    sequences = global_batch_size
     if train.batch_size != "auto":
         sequences = train.batch_size
     else:
@@ -272,7 +274,7 @@ def _shrink_to_trial(situation: Situation, shape: ModelSpec, step_size: int, not
         val_tokens=notes.settle("train.val_tokens", train.val_tokens, max(512, tokens // 4), _REASON),
         sample_tokens=notes.settle("train.sample_tokens", train.sample_tokens, 16, _REASON),
     )
-    return TaskDefaults(replace(config, train=train, optim=optim), shape, step_size)
+    return TaskDefaults(replace(config, train=train, optim=optim), shape, global_batch_size)
 
 
 def _power_of_two(at_most: int) -> int:

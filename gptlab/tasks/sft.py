@@ -156,7 +156,7 @@ class SFT(Task):
             pin_memory=notes.settle("data.pin_memory", data.pin_memory, False, "a step's examples are small"),
         )
         config = replace(config, train=train, optim=optim, data=data)
-        return TaskDefaults(config, base, sft_step_size(examples), preload_in_host=True)
+        return TaskDefaults(config, base, sft_global_batch_size(examples), preload_in_host=True)
 
     def base_record(self, data: PreparedExamples) -> BaseRecord:
         base = data.base
@@ -199,7 +199,11 @@ class SFT(Task):
     def steps(self, data: PreparedExamples, plan: Plan, first_sequence: int) -> Steps:
         if plan.loader.preload:
             data.train.preload()
-        span = {"step_size": plan.step_size, "sequences": plan.length.max_sequences, "first": first_sequence}
+        span = {
+            "global_batch_size": plan.global_batch_size,
+            "sequences": plan.length.max_sequences,
+            "first": first_sequence,
+        }
         return ExampleSteps(data.train, seed=plan.seed, fingerprint=data.facts.fingerprint, **span)
 
     def validation(self, data: PreparedExamples, plan: Plan) -> Validation:
@@ -245,7 +249,7 @@ class SFT(Task):
         precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
         spec = _spec(base, config, seq_len, examples.lengths, _label_share(examples))
         hub_model.accelerate(
-            spec, Execution(precision=precision, batch_size=size, compile=False), packing=True
+            spec, Execution(precision=precision, micro_batch_size=size, compile=False), packing=True
         )
         hub_model.eval()
         targets, text_bytes = answer_bytes(examples, chat)
@@ -286,13 +290,13 @@ def find_base(name: str) -> Base:
     return Base.open(name, str(build_once("bases", key, write)[0]))
 
 
-def sft_step_size(examples: int) -> int:
+def sft_global_batch_size(examples: int) -> int:
     return min(examples, 8 if examples < 2000 else 16 if examples < 20_000 else 32)
 
 
 def _sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingConfig:
     train = situation.request.config.train
-    step_size = sft_step_size(examples) if train.batch_size == "auto" else train.batch_size
+    global_batch_size = sft_global_batch_size(examples) if train.batch_size == "auto" else train.batch_size
     if situation.trial:
         notes.warn(
             "With no length given, this is a SHORT TRIAL of the set-up. Use gpu=auto, or give train.epochs."
@@ -301,7 +305,7 @@ def _sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingCo
             train, max_steps=notes.decide("train.max_steps", _SFT_TRIAL_STEPS, "for a short trial")
         )
     elif not has_length(train):
-        enough = max(EPOCHS, math.ceil(FEWEST_STEPS * step_size / examples))
+        enough = max(EPOCHS, math.ceil(FEWEST_STEPS * global_batch_size / examples))
         epochs = 1 if examples >= 50_000 else min(MOST_EPOCHS, enough)
         train = replace(train, epochs=notes.decide("train.epochs", float(epochs), "suits this many examples"))
     if train.val_every == "auto" and train.epochs and not (train.val_every_minutes or train.val_every_epochs):
@@ -332,10 +336,12 @@ def _sft_optimizer(request: Request[TrainConfig], base: BaseShape, notes: Notes)
 def _spec(
     base: Base, config: TrainConfig, seq_len: int, lengths: np.ndarray, label_share: float
 ) -> BaseShape:
-    step_size = config.train.batch_size
-    if step_size == "auto":  # which `gpu` keys may yet raise
-        step_size = sft_step_size(len(lengths)) if config.gpu.accumulation == "auto" else len(lengths)
-    return base_shape(base, config, seq_len, lengths, label_share, step_size)
+    global_batch_size = config.train.batch_size
+    if global_batch_size == "auto":  # which `gpu` keys may yet raise
+        global_batch_size = (
+            sft_global_batch_size(len(lengths)) if config.gpu.accumulation == "auto" else len(lengths)
+        )
+    return base_shape(base, config, seq_len, lengths, label_share, global_batch_size)
 
 
 def _label_share(examples: Examples) -> float:

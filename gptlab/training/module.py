@@ -216,7 +216,7 @@ class LanguageModule(LightningModule):
         self.step_loss = loss * weight
         self.clock.mark("forward_backward")
         self.position.lr_share = self._next_lr_share()
-        self.optimizer.set_rate(self.position.lr_share)
+        self.optimizer.set_lr_share(self.position.lr_share)
         with self.full_precision():
             self.optimizers().step()  # type: ignore[union-attr]  # through Lightning, which owns the loss scale
         self.clock.mark("optimizer")
@@ -226,7 +226,7 @@ class LanguageModule(LightningModule):
         return self.step_loss
 
     def on_train_batch_end(self, *_: object, **__: object) -> None:
-        self.optimizer.set_rate(self._next_lr_share())  # which LearningRateMonitor reads before the step
+        self.optimizer.set_lr_share(self._next_lr_share())  # which LearningRateMonitor reads before the step
         if self.standalone and self.position.at_end:
             self.trainer.should_stop = True
 
@@ -237,7 +237,7 @@ class LanguageModule(LightningModule):
             return self.parallel.accumulate(self._run_micro_batch, self._micro_batches(batch), weight)
 
     def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
-        size, ranks = self.plan.execution.batch_size, self.plan.layout.data_ranks
+        size, ranks = self.plan.execution.micro_batch_size, self.plan.layout.data_ranks
         return self.task.micro_batches(self.model, batch, size, self.parallel.data_rank, ranks)
 
     def _forward_and_backward(self, weight: Tensor, *micro_batch: Any) -> Tensor:
@@ -270,7 +270,7 @@ class LanguageModule(LightningModule):
         self.plan = self.plan.with_execution(execution, "after running out of memory")
         self.record = self.record.following(self.plan, self.record.config)
         self.counters.memory_retries += 1
-        self.model.gradient_checkpointing = execution.recompute
+        self.model.gradient_checkpointing = execution.gradient_checkpointing
         if self.cuda_graphs:
             self.cuda_graphs.abandon()
         if execution.compile:
@@ -281,9 +281,9 @@ class LanguageModule(LightningModule):
             "Out of memory at step %d, so it is repeated with gpu.batch_size=%d and gpu.accumulation=%d%s. "
             "What is learned does not change.",
             self.counters.step + self.training,
-            execution.batch_size,
+            execution.micro_batch_size,
             self.plan.accumulation,
-            ", with gradient checkpointing" * execution.recompute,
+            ", with gradient checkpointing" * execution.gradient_checkpointing,
         )
 
     def full_precision(self) -> AbstractContextManager[object]:

@@ -365,7 +365,7 @@ def _explained(run: Run, index: CheckpointIndex | None) -> Iterator[None]:
 
 def _out_of_memory(plan: Plan) -> GptlabError:
     if plan.layout.strategy != "single":
-        size = plan.execution.batch_size
+        size = plan.execution.micro_batch_size
         lighter = f"gpu.batch_size={size // 2}" if size > 1 else "gpu.recompute=true"
         return GptlabError(f"{plan.hardware.name} ran out of memory. Resume the run with {lighter}.")
     return GptlabError(

@@ -65,7 +65,7 @@ def summarize(
         "bottleneck": bottleneck,
         "advice": advice,
         "profile": state.get("profile"),
-        "batch_size": plan.execution.batch_size,
+        "batch_size": plan.execution.micro_batch_size,
         "accumulation": plan.accumulation,
         "skipped_steps": state.get("skipped_steps", 0),
         "memory_retries": state.get("memory_retries", 0),
@@ -103,7 +103,7 @@ def _advice(phase: Phase, plan: Plan) -> tuple[str, str]:
             remedy = f"Try data.preload=true, data.workers={workers + 2}, or a faster disk as GPTLAB_CACHE"
         return "Data is the bottleneck: waiting for it", remedy
     if phase == "optimizer":
-        larger = f"A larger global batch, such as train.batch_size={4 * plan.step_size}, needs it less often"
+        larger = f"A larger global batch, such as train.batch_size={4 * plan.global_batch_size}, needs it less often"
         return "The optimizer", larger + ("; gpu.offload slows it" if plan.execution.offload else "")
     if phase == "compile":
         return "Compiling", "For a run this short, try gpu.compile=false"

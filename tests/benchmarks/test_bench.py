@@ -30,7 +30,7 @@ def test_the_plain_loop_learns(text_file):
 def test_the_cpu_recipe_keeps_within_its_budget():
     made = make_plan("experiment=shakespeare_cpu", data=corpus(1_003_854, 66))
     assert made.model.parameters <= 850_000
-    assert made.length.max_steps * made.step_size * made.seq_len <= 256_000
+    assert made.length.max_steps * made.global_batch_size * made.seq_len <= 256_000
 
 
 @pytest.mark.parametrize(

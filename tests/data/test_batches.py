@@ -50,7 +50,7 @@ def test_validation_predicts_every_token_but_the_first_once(count, seq_len, batc
 
 def test_a_worker_is_sent_the_path_and_not_the_tokens(text_file):
     data = prepare(DataConfig(path=str(text_file)))
-    steps = TrainingSteps(data, seq_len=8, step_size=4, sequences=10, seed=0, preload=False)
+    steps = TrainingSteps(data, seq_len=8, global_batch_size=4, sequences=10, seed=0, preload=False)
     first = steps[0]
     assert data.train()[:64].tobytes() not in pickle.dumps(steps)
     assert pickle.loads(pickle.dumps(steps))[0].equal(first)
@@ -78,7 +78,7 @@ def test_a_mix_draws_from_its_sources_by_weight_and_weights_need_no_new_tokens(t
     (tmp_path / "a, b.txt").write_text("a" * 5000, encoding="utf-8")
     (tmp_path / "c.txt").write_text("c" * 50000, encoding="utf-8")
     data = prepare(DataConfig(mix=f"{tmp_path}/a, b.txt:3, {tmp_path}/c.txt:1"))
-    steps = TrainingSteps(data, seq_len=8, step_size=8, sequences=800, seed=0, preload=False)
+    steps = TrainingSteps(data, seq_len=8, global_batch_size=8, sequences=800, seed=0, preload=False)
     assert {int((steps[step][:, 0] == 0).sum()) for step in range(len(steps))} == {6}
     assert data.tokenizer().decode(data.val().tolist()) == "a" * 500 + "c" * 5000
     assert prepare(DataConfig(mix=f"{tmp_path}/a, b.txt:1;{tmp_path}/c.txt:1")).cached

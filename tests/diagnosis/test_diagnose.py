@@ -65,7 +65,7 @@ def test_a_step_that_is_too_long_to_time_is_cut_down_and_scaled_up(ask, monkeypa
     monkeypatch.setattr(dry_run, "LONGEST_STEP_SECONDS", 0)
     assert "scaled up" in ask(*TINY, "train.batch_size=512")["speed_basis"]
     small = dry_run._cut_down(make_plan("model=gpt_medium", "gpu.batch_size=4"), whole_micro_batches=False)
-    assert (small.step_size, small.model.n_layer, small.model.d_model) == (1, 1, 1024)
+    assert (small.global_batch_size, small.model.n_layer, small.model.d_model) == (1, 1, 1024)
 
 
 @pytest.mark.parametrize(("gpu", "precision"), [("rtx4060", "bf16"), ("t4", "fp16"), ("rtx2080ti", "fp16")])

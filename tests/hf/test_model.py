@@ -40,7 +40,7 @@ def adapted(family, device="cpu", **changes):
 def accelerated(network, *, packing=True, **settings):
     shape = SimpleNamespace(context=32, vocab_size=340, method="lora")
     run = Execution(
-        **{"precision": "fp32", "batch_size": 1, "compile": False, "loss_chunk_tokens": 7} | settings
+        **{"precision": "fp32", "micro_batch_size": 1, "compile": False, "loss_chunk_tokens": 7} | settings
     )
     (model := HFModel(network)).accelerate(shape, run, packing=packing)
     return model
@@ -63,10 +63,10 @@ def stock(network):
     return total.item(), gradient(network)
 
 
-def check(network, batch_size=4, **settings):
+def check(network, micro_batch_size=4, **settings):
     expected_loss, expected_gradient = stock(network)
     model, total = accelerated(network, **settings), 0.0
-    for micro_batch in SFT().micro_batches(model, BATCH, batch_size):
+    for micro_batch in SFT().micro_batches(model, BATCH, micro_batch_size):
         loss = SFT().loss(model, micro_batch, 0.0)
         loss.backward()
         total += loss.item()
@@ -79,7 +79,9 @@ def check(network, batch_size=4, **settings):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
 @pytest.mark.parametrize(
-    "settings", [{}, {"batch_size": 1}, {"recompute": True}, {"packing": False}, {"onednn": True}], ids=str
+    "settings",
+    [{}, {"micro_batch_size": 1}, {"gradient_checkpointing": True}, {"packing": False}, {"onednn": True}],
+    ids=str,
 )
 def test_packing_changes_neither_the_loss_nor_the_gradient(family, settings, device):
     if settings.get("onednn") and (device != "cpu" or not torch.backends.mkldnn.is_available()):
@@ -103,7 +105,7 @@ def test_a_model_that_cannot_be_packed_is_grouped_by_length_with_a_notice(caplog
 
 @pytest.mark.slow
 def test_compiled_passes_give_the_same_gradient(device):
-    check(adapted("llama", device), batch_size=1, compile="default")
+    check(adapted("llama", device), micro_batch_size=1, compile="default")
 
 
 def test_changing_one_packed_example_leaves_the_next_unchanged():

@@ -48,7 +48,7 @@ def test_adamw_with_clipping_is_torchs_own(device):
     rest = [parameter for parameter in plain.parameters() if parameter not in matrices]
     groups = [{"params": list(matrices), "lr": 0.01}, {"params": rest, "lr": 0.0015, "weight_decay": 0}]
     reference = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.1, eps=1e-10)
-    optimizer.set_rate(0.5)
+    optimizer.set_lr_share(0.5)
     for step, scale in enumerate([1.0, 1e-3, 0.1]):  # the second is under the limit
         give_gradients(model, step, scale)
         give_gradients(plain, step, scale)
@@ -124,6 +124,6 @@ def test_a_restored_optimizer_takes_the_same_next_step(device):
 def test_the_groups_show_the_current_learning_rate_and_loading_keeps_this_runs_peak():
     (_, optimizer), (_, earlier) = set_up(MUON), set_up(replace(MUON, lr=5.0))
     optimizer.load_state_dict(earlier.state_dict())
-    optimizer.set_rate(0.5)
+    optimizer.set_lr_share(0.5)
     shown = [(group["name"], group["lr"], group["weight_decay"]) for group in optimizer.inner.param_groups]
     assert shown == [("matrices", 0.01, 0.1), ("others", 0.0015, 0.0)]

@@ -54,7 +54,7 @@ def test_it_is_the_class_itself_under_the_schedule_and_clipping(device):
     model, optimizer = set_up(SGD, device)
     plain = copy.deepcopy(model)
     reference = torch.optim.SGD(plain.parameters(), lr=0.05, momentum=0.9, nesterov=True)
-    optimizer.set_rate(0.5)
+    optimizer.set_lr_share(0.5)
     for step, scale in enumerate([1.0, 1e-3]):
         give_gradients(plain, step, scale)
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
@@ -94,7 +94,7 @@ def test_a_restored_one_takes_the_same_next_step_with_its_own_settings(words):
     restored.inner.load_state_dict(saved)
     for each, each_optimizer in ((model, optimizer), (other, restored)):
         give_gradients(each, 1)
-        each_optimizer.set_rate(0.5)
+        each_optimizer.set_lr_share(0.5)
         each_optimizer.inner.step()
     assert torch.equal(weights(model), weights(other))
 

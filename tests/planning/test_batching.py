@@ -8,7 +8,7 @@ from tests.support import H100, RTX4060, RTX4090, corpus, make_plan
 def sizes(*words, on=H100):
     """The step, the forward pass, the passes, and whether there was a notice. The default step is 64."""
     made = make_plan("model=gpt_nano", "train.seq_len=128", *words, on=on, data=corpus(3_000_000, 4096))
-    return made.step_size, made.execution.batch_size, made.accumulation, bool(made.warnings)
+    return made.global_batch_size, made.execution.micro_batch_size, made.accumulation, bool(made.warnings)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_how_a_step_is_cut(words, expected):
 
 def test_a_recipes_step_outlasts_a_larger_forward_pass():
     made = make_plan("experiment=shakespeare_cpu", "gpu.batch_size=96")
-    assert (made.step_size, made.execution.batch_size) == (20, 20)
+    assert (made.global_batch_size, made.execution.micro_batch_size) == (20, 20)
     assert "train.batch_size=auto" in made.warnings[0]
 
 
@@ -51,17 +51,17 @@ def test_contradictions_are_refused_with_the_nearest_that_work(words, nearest):
 
 def test_a_tiers_ceiling_is_lowered_to_fit():
     made = make_plan("gpu=24gb", "model=gpt_medium", on=RTX4090)
-    assert 1 < made.execution.batch_size < 32 and not made.execution.recompute
+    assert 1 < made.execution.micro_batch_size < 32 and not made.execution.gradient_checkpointing
     assert made.memory_bytes < 22 * GIB
 
 
 def test_a_given_size_is_kept_by_recompute_or_refused_with_one_that_fits():
     words = ("model=gpt_medium", "gpu.batch_size=32")
-    assert make_plan(*words, on=RTX4090).execution.recompute
+    assert make_plan(*words, on=RTX4090).execution.gradient_checkpointing
     with pytest.raises(UserError, match=r"needs about .* GiB.*Try gpu.batch_size=\d+") as refusal:
         make_plan(*words, "gpu.recompute=false", on=RTX4090)
     remedy = str(refusal.value).split()[-1].rstrip(".")
-    assert not make_plan(*words, remedy, on=RTX4090).execution.recompute
+    assert not make_plan(*words, remedy, on=RTX4090).execution.gradient_checkpointing
 
 
 def test_a_model_too_large_for_the_card_is_refused():

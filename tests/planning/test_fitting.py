@@ -36,7 +36,9 @@ def test_every_preset_fits_a_tier_with_headroom_or_is_refused_with_a_remedy_that
 )
 def test_512_sequences_a_step_fit_without_recompute(tier, model, context):
     made = on_tier(tier, f"model={model}", f"train.seq_len={context}", "train.batch_size=512")
-    assert made.step_size == 512 and made.accumulation > 1 and not made.execution.recompute
+    assert (
+        made.global_batch_size == 512 and made.accumulation > 1 and not made.execution.gradient_checkpointing
+    )
 
 
 def test_as_memory_shrinks_the_batch_goes_first_then_recompute_then_offload():
@@ -47,7 +49,13 @@ def test_as_memory_shrinks_the_batch_goes_first_then_recompute_then_offload():
         except DoesNotFit:
             stages.append("refused")
         else:
-            stages.append("offload" if run.offload else "recompute" if run.recompute else run.batch_size)
+            stages.append(
+                "offload"
+                if run.offload
+                else "recompute"
+                if run.gradient_checkpointing
+                else run.micro_batch_size
+            )
     order = list(dict.fromkeys(stages))
     assert order[-4:] == [1, "recompute", "offload", "refused"] and order[:-3] == sorted(
         order[:-3], reverse=True
@@ -66,7 +74,9 @@ def test_eight_bit_moments_are_suggested_and_never_chosen():
 def test_the_plan_is_for_the_memory_that_is_free_now():
     busy = replace(RTX4060, free_bytes=4 * GIB)
     idle, shared = (make_plan("gpu=rtx4060", "model=gpt_small", on=card) for card in (RTX4060, busy))
-    assert shared.execution.batch_size < idle.execution.batch_size and shared.memory_bytes < 4 * GIB
+    assert (
+        shared.execution.micro_batch_size < idle.execution.micro_batch_size and shared.memory_bytes < 4 * GIB
+    )
 
 
 def test_offload_needs_room_in_the_host_and_saves_nothing_on_a_cpu():

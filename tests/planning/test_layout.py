@@ -29,8 +29,12 @@ def test_auto_shards_only_what_does_not_fit_one_device(model, strategy):
 
 def test_the_step_and_the_recipe_do_not_depend_on_the_devices():
     one, eight = (make_plan("model=gpt_medium", f"parallel.devices={n}", on=EIGHT) for n in (1, 8))
-    assert (one.step_size, one.optimizer, one.length) == (eight.step_size, eight.optimizer, eight.length)
-    assert eight.execution.batch_size * eight.accumulation == one.step_size / 8
+    assert (one.global_batch_size, one.optimizer, one.length) == (
+        eight.global_batch_size,
+        eight.optimizer,
+        eight.length,
+    )
+    assert eight.execution.micro_batch_size * eight.accumulation == one.global_batch_size / 8
     assert 4 < eight.tokens_per_second / one.tokens_per_second < 8.2
     assert eight.mfu(8e5) == pytest.approx(one.mfu(1e5))
 

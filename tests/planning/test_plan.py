@@ -65,13 +65,13 @@ def test_every_auto_is_settled_with_a_reason():
 @pytest.mark.parametrize("optim", ["muon", "adamw"])
 def test_the_card_never_changes_what_is_learned(optim):
     def learning(made):
-        return made.model, made.step_size, made.length, made.optimizer, made.schedule
+        return made.model, made.global_batch_size, made.length, made.optimizer, made.schedule
 
     words = ("model=gpt_small", f"optim={optim}")
     plans = [make_plan(*words, on=hardware) for hardware in (CPU, T4, RTX4060, H100)]
     plans.append(make_plan(*words, "gpu=8gb", "gpu.batch_size=3", "gpu.recompute=true", on=RTX4090))
     assert len({learning(made) for made in plans}) == 1
-    assert len({made.execution.batch_size for made in plans}) > 2
+    assert len({made.execution.micro_batch_size for made in plans}) > 2
 
 
 def test_a_larger_corpus_a_faster_card_and_more_time_each_get_a_larger_model():
@@ -84,7 +84,7 @@ def test_a_larger_corpus_a_faster_card_and_more_time_each_get_a_larger_model():
 
 def test_a_run_with_no_length_stops_at_20_tokens_a_parameter_or_4_epochs():
     def tokens(made):
-        return made.length.max_steps * made.step_size * made.seq_len
+        return made.length.max_steps * made.global_batch_size * made.seq_len
 
     ample, scarce = make_plan("model=gpt_micro"), make_plan("model=gpt_micro", data=PYTHON_LIBRARY)
     assert tokens(ample) == pytest.approx(20 * ample.model.parameters, rel=0.01)
@@ -164,7 +164,7 @@ class TestAnAbsentCard:
 
     def test_keeps_given_values_in_a_trial(self):
         made = make_plan("gpu=rtx4090", "model=gpt_mini", "gpu.batch_size=96", "optim=muon")
-        assert (made.execution.batch_size, made.optimizer.name) == (96, "muon") and made.seconds < 120
+        assert (made.execution.micro_batch_size, made.optimizer.name) == (96, "muon") and made.seconds < 120
 
     def test_is_told_from_the_card_present(self):
         assert make_plan("gpu=rtx4090", on=RTX4060).trial
@@ -187,5 +187,7 @@ def test_fp8_is_planned_where_the_card_has_it_and_else_falls_back_with_a_notice(
 
 
 def test_the_default_step_follows_a_length_in_epochs():
-    short, long = (make_plan("model=gpt_nano", f"train.epochs={epochs}").step_size for epochs in (0.001, 1))
+    short, long = (
+        make_plan("model=gpt_nano", f"train.epochs={epochs}").global_batch_size for epochs in (0.001, 1)
+    )
     assert 64 <= long / short <= 128  # as the tokens to the power of 2/3

@@ -58,7 +58,10 @@ def test_a_tasks_footprint_takes_room_from_the_micro_batch():
 
     request = compose(TRAIN, ["model=gpt_small"])
     plain, heavy = (plan(request, RTX4060, corpus(), task) for task in (Pretrain(), Heavy()))
-    assert heavy.execution.batch_size < plain.execution.batch_size and heavy.memory.workspace >= 3 * GIB
+    assert (
+        heavy.execution.micro_batch_size < plain.execution.micro_batch_size
+        and heavy.memory.workspace >= 3 * GIB
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,7 @@ def test_after_running_out_of_memory_the_config_agrees_with_the_plan_also_when_r
         assert (
             (gpu["batch_size"], gpu["accumulation"])
             == (4, 4)
-            == (made.execution.batch_size, made.accumulation)
+            == (made.execution.micro_batch_size, made.accumulation)
         )
     assert "gpu.batch_size=4: ran out of memory" in lighter.to_dict()["reasons"]
 

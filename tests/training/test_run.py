@@ -136,13 +136,13 @@ class Clock(Callback):
 def test_by_the_clock_a_run_validates_saves_decays_and_stops(fit_with, monkeypatch):
     clock = Clock()
     monkeypatch.setattr("gptlab.training.clock.time", clock)
-    cadences = [
+    intervals = [
         "train.val_every_minutes=1",
         "checkpoint.every_minutes=1.5",
         "checkpoint.keep=9",
         "train.log_every=1",
     ]
-    summary = fit_with(clock, "train.max_steps=null", "train.max_time=205s", "optim.warmup=1", *cadences)
+    summary = fit_with(clock, "train.max_steps=null", "train.max_time=205s", "optim.warmup=1", *intervals)
     rows, saved = (
         read_rows(summary["run"]),
         read_json(f"{summary['run']}/checkpoints/index.json")["checkpoints"],

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
-from gptlab.planning.settings import Cadence
+from gptlab.planning.settings import Interval
 from gptlab.runs.checkpoints import CALLBACK_KEYS, read_entry, write_checkpoint
 from gptlab.runs.index import ENTRY, CheckpointIndex, Entry
 from gptlab.runs.saver import Saver
@@ -52,7 +52,7 @@ class VerifiedIO(TorchCheckpointIO):
 class Checkpoints(AfterStep):
     """It comes last, so that every other callback has seen the step that it saves."""
 
-    def __init__(self, metrics: Metrics, index: CheckpointIndex, saver: Saver, interval: Cadence) -> None:
+    def __init__(self, metrics: Metrics, index: CheckpointIndex, saver: Saver, interval: Interval) -> None:
         super().__init__(metrics.control)
         self.metrics, self.index, self.saver, self._interval = metrics, index, saver, interval
         self._best_loss = index.best.val_loss if index.best else None

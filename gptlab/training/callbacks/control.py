@@ -15,7 +15,7 @@ from lightning.pytorch import Callback, Trainer
 
 from gptlab.data.batches import Validation
 from gptlab.errors import GptlabError
-from gptlab.planning.settings import Cadence, Plan
+from gptlab.planning.settings import Interval, Plan
 from gptlab.processes import catching_stop_signals
 from gptlab.runs.checkpoints import EARLY_STOPPING_KEY
 from gptlab.training.module import LanguageModule
@@ -29,7 +29,7 @@ _SCALE_HALVINGS = 20  # fp16 skips a step for each, on its way down to a loss sc
 class Trigger:
     """Says when an interval has passed. Ask it once after every step."""
 
-    def __init__(self, interval: Cadence, module: LanguageModule) -> None:
+    def __init__(self, interval: Interval, module: LanguageModule) -> None:
         self._interval, self._module = interval, module
         self._fired_at: float | None = None
         self._periods = self._whole_periods()
