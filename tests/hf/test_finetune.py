@@ -3,11 +3,13 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 from lightning.pytorch import Callback
+from torch.utils.data import DataLoader
 
 from gptlab import bench, diagnose, evaluate, finetune, generate, train
 from gptlab.benchmarks import finetune as suite
@@ -16,6 +18,7 @@ from gptlab.config.compose import FINETUNE, compose
 from gptlab.inference.api import load_run
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks.sft import find_base
+from gptlab.training import datamodule
 from gptlab.training.run import fit
 from tests.hf.support import CHATML, END, QUICK, make_model, make_tokenizer, save_base, write_jsonl
 from tests.support import At, launched, read_json, read_rows, sample_text, signal_at
@@ -288,3 +291,27 @@ def test_a_fine_tune_learns_on_a_gpu(run_finetune, ask, method, precision):
     summary = run_finetune(*words, "optim.lr=0.005", "train.sample_tokens=4")
     assert summary["val_loss"] < summary["val_loss_before"] - 0.3
     assert ask(evaluate, f"run={summary['run']}")["loss"] == pytest.approx(summary["val_loss"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ([], (0, False, False, 5)),
+        (["data.workers=2", "data.preload=true", "data.drop_last=true"], (2, True, True, 4)),
+    ],
+)
+def test_the_loaders_keys_are_obeyed_and_change_no_step(run_finetune, monkeypatch, words, expected):
+    made, one_epoch = (
+        [],
+        ["train.max_steps=null", "train.epochs=1", "train.log_every=1", "optim.schedule=constant"],
+    )
+    monkeypatch.setattr(datamodule, "DataLoader", lambda *a, **k: made.append(DataLoader(*a, **k)) or made[0])
+    summary = run_finetune(*one_epoch, "optim.warmup=1", *words)
+    held = not isinstance(made[0].dataset._examples._stored, np.memmap)
+    drop_last = read_json(f"{summary['run']}/run.json")["settled"]["data"]["drop_last"]
+    assert (made[0].num_workers, held, drop_last, summary["steps"]) == expected
+    monkeypatch.undo()
+    plain = read_rows(run_finetune(*one_epoch, "optim.warmup=1")["run"])
+    assert [row["train_loss"] for row in read_rows(summary["run"])] == [
+        r["train_loss"] for r in plain[: expected[3]]
+    ]

@@ -13,6 +13,7 @@ from gptlab.data.packing import packed
 from gptlab.hf.kernels import EACH_EXAMPLE
 from gptlab.hf.model import HFModel
 from gptlab.hf.weights import add_adapters
+from gptlab.model.generation import Sampling, TextModel
 from gptlab.model.spec import Execution
 from gptlab.tasks.sft import SFT
 from tests.hf.support import make_model
@@ -125,3 +126,37 @@ def test_passes_hold_every_token_once_within_their_budget(budget, multiple):
     assert all(pack.ids.numel() <= budget and pack.ids.numel() % multiple == 0 for pack in packs)
     assert sum(len(pack.targets) for pack in packs) == BATCH.loss_tokens
     assert multiple > 1 or sum(pack.ids.numel() for pack in packs) == BATCH.tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("gpt2", {"n_positions": 24}), ("mistral", {"sliding_window": 8}), ("mamba", {})],
+)
+def test_prompts_that_are_decoded_together_get_the_texts_that_they_get_alone(family, changes):
+    prompter = SimpleNamespace(decode=lambda ids: "".join(map(chr, ids)), stop_id=None, vocab_size=340)
+    network, calls = make_model(family, **changes).eval(), []
+    model, prompts = TextModel(HFModel(network), prompter), [[5], [9, 8, 7, 6, 5, 4], list(range(1, 15))]
+    sampling = Sampling(max_tokens=20, temperature=1, seed=0)
+    prompter.stop_id = model.continue_all(prompts[:1], sampling)[0].token_ids[6]  # so that one ends early
+    alone = [
+        model.continue_all([ids], sampling, None, number)[0].token_ids for number, ids in enumerate(prompts)
+    ]
+    network.register_forward_hook(lambda *_: calls.append(1))
+    assert [own.token_ids for own in model.continue_all(prompts, sampling)] == alone
+    assert len(alone[0]) <= 6 < len(alone[2]) and (len(calls) <= 20 or family in ("gpt2", "mamba"))
+
+
+def test_each_tokens_log_probability_adds_up_to_the_loss_with_its_gradient():
+    model, (pack,) = accelerated(adapted("llama")), packed(BATCH.examples, 200)
+    results = []
+    for loss in (model.cross_entropy, lambda *given: -model.token_logprobs(*given).sum()):
+        model.zero_grad()
+        (
+            total := loss(
+                model(pack.ids, pack.positions, lengths=pack.lengths, keep=pack.labelled), pack.targets
+            )
+        ).backward()
+        results.append((total.item(), gradient(model.network)))
+    assert (
+        results[1][0] == pytest.approx(results[0][0]) and relative_error(results[1][1], results[0][1]) < 1e-5
+    )

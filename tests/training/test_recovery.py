@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import yaml
 from lightning.pytorch import Callback
 
 from gptlab import train
@@ -87,3 +88,17 @@ def test_without_bitsandbytes_the_message_has_the_install_command(text_file, tmp
     monkeypatch.setitem(sys.modules, "bitsandbytes.functional", None)
     assert train.main([*TINY, f"data.path={text_file}", "optim=adamw8bit", f"out={tmp_path / 'run'}"]) == 2
     assert 'pip install ".[8bit]"' in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("words", [[], ["gpu.batch_size=8"]], ids=str)
+def test_after_running_out_of_memory_the_runs_three_files_agree(fit_with, tmp_path, words):
+    def sizes():
+        config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))["gpu"]
+        record, plan = read_json(run / "run.json"), read_json(run / "plan.json")
+        assert record["execution"]["batch_size"] == plan["batch_size"]
+        return {(own["batch_size"], own["accumulation"]) for own in (config, plan, record["settled"]["gpu"])}
+
+    run = tmp_path / "run"
+    fit_with(Shortage(2), *words)
+    assert sizes() == {(2, 4)}
+    assert train.main([f"resume={run}", "train.max_steps=8"]) == 0 and sizes() == {(2, 4)}
