@@ -253,7 +253,7 @@ class _CachedHFModel:
         self._network, names = network, _arguments(network)
         self.context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 2**62
         self._key = next((key for key in ("cache", "cache_params") if key in names), "past_key_values")
-        self._pads = "position_ids" in names and self._key == "past_key_values"
+        self._pads = "position_ids" in names and self._key != "cache_params"
         self._batches: dict[int, dict[str, Any]] = {}  # that each row is in
 
     def prefill(self, rows: list[int], prompts: list[list[int]]) -> Tensor:

@@ -350,7 +350,7 @@ class LanguageModule(LightningModule):
         loss, part_loss = self.val_loss.take(), self.val_part_loss.take()
         if not (self.trainer.sanity_checking or getattr(self.trainer.val_dataloaders, "cut_short", False)):
             self.validated, self.counters.val_loss, self.counters.val_part_loss = True, loss, part_loss
-            self.log("val_loss", loss, prog_bar=True, logger=self.standalone and bool(self.loggers))
+            self.log("val_loss", loss, prog_bar=True, logger=None if self.standalone else False)
 
     def on_validation_model_zero_grad(self) -> None:
         """Lightning would free the gradients, whose addresses a CUDA graph holds."""

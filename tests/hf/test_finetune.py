@@ -64,7 +64,7 @@ def test_a_fine_tune_learns_and_stock_tools_load_its_result(run_finetune, bases,
     ours = load_run(RunFolder(Path(summary["run"])))
     assert prompt[0].tolist() == ours.prompter.chat.prompt_ids("Who?", raw=False)
     if method != "qlora":  # whose adapter was made for the base in 4 bits
-        assert torch.allclose(model(input_ids=prompt).logits, ours.model(input_ids=prompt).logits, atol=1e-4)
+        assert torch.allclose(model(input_ids=prompt).logits, ours.logits(prompt), atol=1e-4)
         greedy = ask(generate, f"run={summary['run']}", "prompt=Who?", "temperature=0", "max_tokens=5")[
             "token_ids"
         ]

@@ -38,7 +38,7 @@ def sent(tmp_path, monkeypatch):
 def edit(run, section, **values):
     record = read_json(run / "run.json")
     for config in (record["requested"], record["settled"]):
-        config[section] = config[section] | values
+        config[section] = config.get(section, {}) | values
     (run / "run.json").write_text(json.dumps(record), encoding="utf-8")
 
 
