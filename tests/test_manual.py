@@ -8,7 +8,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import gptlab
 from gptlab.__main__ import main
 from gptlab.config.compose import VERBS, compose
 from tests.hf.support import save_base, write_pairs
@@ -18,12 +20,20 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def commands(page):
-    """Each as its verb and words."""
+    """Each as its verb and words, without any redirection."""
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     found = re.findall(
         r"^(?:python -m gptlab\.|gptlab )(.*)", "".join(blocks).replace("\\\n", ""), re.MULTILINE
     )
-    return [shlex.split(line, comments=True) for line in found]
+    return [shlex.split(line.partition(" > ")[0], comments=True) for line in found]
+
+
+def snippets(name, heading=None):
+    """The Python blocks of a page under docs/, or of one of its sections."""
+    text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+    if heading:
+        text = text.partition(f"# {heading}\n")[2].partition("\n##")[0]
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -46,6 +56,29 @@ def test_every_command_in_the_manual_has_valid_keys():
             compose(verbs[name], words)
             checked += 1
     assert checked > 30
+
+
+def test_the_lightning_pages_snippets_run_in_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "book.txt").write_text(sample_text(), encoding="utf-8")
+    write_pairs(tmp_path / "chat.jsonl")
+    save_base(tmp_path / "HuggingFaceTB/SmolLM2-135M")  # a folder comes before the Hub's model of that name
+    tiny, names = '"model.n_layer=1", "model.d_model=32", "train.seq_len=16"', {}
+    for code in snippets("lightning.md"):
+        exec(code.replace('"model=gpt_nano"', tiny), names)
+
+    steps = {name: own.counters.step for name, own in names.items() if isinstance(own, gptlab.LanguageModule)}
+    assert steps == dict.fromkeys(("module", "tuned", "resumed", "logged", "with_sgd"), 30) | {
+        "first": 12,
+        "loaded": 12,
+    }
+    if names["module"].plan.hardware.kind == "cpu":
+        torch.testing.assert_close(
+            names["resumed"].state_dict(), names["module"].state_dict(), rtol=0, atol=0
+        )
+    assert names["with_sgd"].optimizer.inner.defaults["nesterov"]
+    heading = next(tmp_path.glob("logs/*/*/metrics.csv")).read_text(encoding="utf-8").partition("\n")[0]
+    assert all(key in heading for key in ("train_loss", "val_loss", "/matrices", "/others"))
 
 
 @pytest.mark.slow
