@@ -40,11 +40,20 @@ class Saver:
         wanted = [(tensor.shape, tensor.dtype, tensor.is_cuda) for tensor in tensors]
 
         def allocate() -> None:
-            for shape, dtype, pinned in wanted:
-                self._buffers[shape, dtype, pinned].append(torch.zeros(shape, dtype=dtype, pin_memory=pinned))
+            can_pin = True
+            for shape, dtype, on_gpu in wanted:
+                try:
+                    buffer = torch.zeros(shape, dtype=dtype, pin_memory=on_gpu and can_pin)
+                except RuntimeError as error:  # WSL, for one, limits how much may be pinned
+                    if not (on_gpu and can_pin):
+                        raise
+                    cause = str(error).partition("\n")[0]
+                    log.warning("Cannot pin memory (%s). Saves use ordinary memory, which is slower.", cause)
+                    buffer, can_pin = torch.zeros(shape, dtype=dtype), False
+                self._buffers[shape, dtype, on_gpu].append(buffer)
 
         # Pinning memory in another thread could disturb the recording of a CUDA graph.
-        if any(pinned for *_, pinned in wanted):
+        if any(on_gpu for *_, on_gpu in wanted):
             allocate()
         else:
             self._start(allocate)
@@ -64,13 +73,9 @@ class Saver:
             if not attempt:
                 log.warning("%s %s", problem, "Trying again." if last else "The next save will try again.")
         if last:
-            earlier = self._index.latest
-            remains = (
-                f"The latest checkpoint is of step {earlier.step:,}."
-                if earlier
-                else "The run has no checkpoint."
-            )
-            raise GptlabError(f"{problem} {remains}")
+            if earlier := self._index.latest:
+                raise GptlabError(f"{problem} The latest checkpoint is of step {earlier.step:,}.")
+            raise GptlabError(f"{problem} The run has no checkpoint.")
 
     def wait(self) -> None:
         """For the write that is under way. One that keeps failing is given up."""

@@ -19,6 +19,10 @@ from gptlab.runs.checkpoints import DamagedCheckpoint, read_checkpoint, write_ch
 from gptlab.runs.index import MANIFEST, MANIFEST_VERSION, listed_files
 
 _REST = "rest.ckpt"
+_METADATA_CLASSES = (
+    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+    *("TensorStorageMetadata", "ChunkStorageMetadata", "_StorageInfo"),
+)
 _PIECE = re.compile(r"(.*)\.parts\.(\d+)(\.\w+)")
 
 
@@ -87,12 +91,13 @@ def write_shards(tensors: dict[str, Tensor], rest: dict[str, Any], path: Path, g
 
     def write() -> dict[str, str]:
         try:
-            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(unfinished), process_group=group)
+            # Copying ahead makes a CUDA stream, with which a new thread would open a context on GPU 0.
+            writer = dcp.FileSystemWriter(unfinished, per_thread_copy_ahead=0)
+            dcp.save(tensors, storage_writer=writer, process_group=group)
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
-            raise (
-                cause if isinstance(cause, OSError) else OSError(0, "a rank could not write its shard")
-            ) from None
+            unknown = OSError(0, "a rank could not write its shard")
+            raise (cause if isinstance(cause, OSError) else unknown) from None
         return {file.name: file_sha256(file) for file in unfinished.glob(f"__{rank}_*.distcp")}
 
     def finish(files: dict[str, str]) -> str | None:
@@ -135,20 +140,16 @@ def read_shards(path: Path, sha256: str | None) -> dict[str, Any]:
             dcp.load(tensors, storage_reader=reader, no_dist=True)
         return tensors[key]
 
-    makers: defaultdict[str, dict[str, Callable[[], Tensor]]] = defaultdict(dict)
-    for key in stored:
+    tensors = put_together(Lazy({key: partial(load, key) for key in stored}))
+    weights: dict[str, Callable[[], Tensor]] = {}
+    states: defaultdict[str, dict[str, Callable[[], Tensor]]] = defaultdict(dict)  # by their weights' names
+    for key in tensors:
         kind, _, name = key.partition("/")
-        makers[kind][name] = partial(load, key)
-    kinds = {kind: put_together(Lazy(own)) for kind, own in makers.items()}
-    checkpoint, weights = read_checkpoint(path / _REST, files[_REST]), kinds.pop("weights")
-    names = {kind: set(own) for kind, own in kinds.items()}
-    state = {
-        index: Lazy(
-            {kind: partial(own.__getitem__, name) for kind, own in kinds.items() if name in names[kind]}
-        )
-        for index, name in enumerate(checkpoint["optimizer_states"][0]["order"])
-    }
-    return checkpoint | {"state_dict": weights, "optimizer_states": [{"state": state}]}
+        into, own_key = (weights, name) if kind == "weights" else (states[name], kind)
+        into[own_key] = partial(tensors.__getitem__, key)
+    checkpoint = read_checkpoint(path / _REST, files[_REST])
+    state = dict(enumerate(Lazy(states[name]) for name in checkpoint["optimizer_states"][0]["order"]))
+    return checkpoint | {"state_dict": Lazy(weights), "optimizer_states": [{"state": state}]}
 
 
 class _Reader(dcp.FileSystemReader):
@@ -164,22 +165,12 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    _CLASSES = frozenset(
-        {
-            *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-            *("TensorStorageMetadata", "ChunkStorageMetadata", "_StorageInfo"),
-        }
-    )
-
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib") and name.endswith("Path"):  # where it was written, which is not used
             return PurePath
         own = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
         plain = module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype))
-        if (
-            (own and name in self._CLASSES)
-            or plain
-            or (module, name) == ("torch.serialization", "_get_layout")
-        ):
+        layout = (module, name) == ("torch.serialization", "_get_layout")
+        if (own and name in _METADATA_CLASSES) or plain or layout:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"{module}.{name} has no place in a checkpoint")
