@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,7 +17,6 @@ from gptlab.files import file_sha256, write_text
 from gptlab.places import cache_root
 
 log = logging.getLogger(__name__)
-
 
 REMEMBER_FROM_BYTES = 2**23  # less is hashed in a few milliseconds
 # GPTLAB_CACHE may hold the user's own files too, so nothing is removed unless it is named by a key.
@@ -52,12 +51,16 @@ def build_once(
                 return folder, True
             log.warning("The cached files in %s are damaged, and are made again.", folder)
             shutil.rmtree(folder)
-        with _workplace(folder) as partial:
+        _clear_unfinished(partial := folder.with_suffix(".partial"))
+        try:
+            partial.mkdir()
             write(partial)
             if inputs_changed():
                 log.warning("The data changed while it was read, so it will be read again next time.")
                 folder = folder.with_name(f"{key}-{time.time_ns()}")  # which no key leads to
             partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
     return folder, False
 
 
@@ -74,43 +77,25 @@ def writing_to_cache() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _cache_error(error) from error
+        cause = f"Cannot write to the cache {cache_root()}: {error.strerror}"
+        raise UserError(f"{cause}. Set GPTLAB_CACHE to a folder with room.") from error
 
 
-def _cache_error(error: OSError) -> UserError:
-    return UserError(
-        f"Cannot write to the cache {cache_root()}: {error.strerror}. Set GPTLAB_CACHE to a folder with room."
-    )
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> AbstractContextManager[object]:
     lock = FileLock(folder.with_suffix(".lock"))
     try:
-        lock.acquire(timeout=2)
+        return lock.acquire(timeout=2)
     except Timeout:
         log.info("Waiting for another command that is preparing the same data.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
-@contextmanager
-def _workplace(folder: Path) -> Iterator[Path]:
-    """A folder to fill and then rename to `folder`, which is in the cache and locked. Else it is removed."""
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    for other in folder.parent.glob("*.partial"):  # whose lock is free only if its command was killed
+def _clear_unfinished(own: Path) -> None:
+    shutil.rmtree(own, ignore_errors=True)
+    for other in own.parent.glob("*.partial"):  # whose lock is free only if its command was killed
         if _KEY.fullmatch(other.stem) and other.with_suffix(".lock").exists():
             with suppress(Timeout, OSError), FileLock(other.with_suffix(".lock"), timeout=0):
                 shutil.rmtree(other)
-    partial.mkdir()
-    try:
-        yield partial
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def content_digest(paths: Sequence[Path], *, reread: bool = False) -> str:

@@ -46,9 +46,8 @@ class Chat:
                 stop = stop if turn_end is None else turn_end
             else:
                 # A base model often ships its chat twin's template. An adapter cannot teach it new tokens.
-                origin = (
-                    f"a plain one, since the model was not trained to stop at {tokenizer.decode([turn_end])}"
-                )
+                unknown = tokenizer.decode([turn_end])
+                origin = f"a plain one, since the model was not trained to stop at {unknown}"
         tokenizer.chat_template, tokenizer.eos_token = template, tokenizer.convert_ids_to_tokens(stop)
         chat = cls(tokenizer, origin)
         if chat.start_ids() and not chat.render(_PROBE[:1], prompt=True).startswith(tokenizer.bos_token):
@@ -90,10 +89,8 @@ class Chat:
         answer = whole[len(prompt) :] if whole.startswith(prompt) else messages[-1]["content"]
         del whole  # it may be huge
         # What a template puts after the stop token is never generated.
-        at = answer.rfind(stop)
-        return prompt, (
-            answer[:at] if at >= 0 and len(answer) - at - len(stop) < 32 else answer.rstrip()
-        ) + stop
+        body, found, after = answer.rpartition(stop)
+        return prompt, (body if found and len(after) < 32 else answer.rstrip()) + stop
 
     def encode_all(self, texts: list[str]) -> list[np.ndarray]:
         """The ids that `encode` gives, in a few bytes of memory for each, however long the texts."""

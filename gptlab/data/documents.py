@@ -107,7 +107,7 @@ class Documents:
         self._total_bytes = sum(sizes)
         for path, size in zip(listing.files, sizes, strict=True):
             with path.open("rb") as self._file:
-                yield from open_streams(path, self._file, self._tally, alone=listing.alone)
+                yield from open_streams(path, self._file, self._tally)
             self._done_bytes += size
 
 

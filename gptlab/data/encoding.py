@@ -2,14 +2,15 @@
 
 import hashlib
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import BinaryIO
 
 import numpy as np
 
-from gptlab.config.options import Auto
 from gptlab.data.documents import Documents, Watcher
 from gptlab.data.readers import Tally, batched
 from gptlab.data.sources import Source
@@ -18,67 +19,22 @@ from gptlab.data.tokens import token_dtype
 
 BATCH_CHARACTERS = 2**21
 INDEX_ROW = np.dtype([("tokens", "<u8"), ("hash", "<u8")])
-VAL_FRACTION = 0.1
-MAX_VAL_TOKENS = 2_000_000  # enough to know a loss within about 0.002
 MANY_DOCUMENTS = 10
 
 _BUCKETS = 2**18
 _BLOCK_ROWS, _BLOCK_BYTES = 2**16, 2**20
 
-Batch = list[tuple[bool, str]]
-
 
 @dataclass
 class Written:
+    """One source's part of the token file and of the index."""
+
+    first_row: int
+    rows: int = 0  # of the index: one for each document that gave a token
     documents: int = 0
     characters: int = 0
     text_bytes: int = 0
     tokens: int = 0
-
-
-class _Writer:
-    """Each document is followed by the end-of-text token, and gets a row in the index."""
-
-    def __init__(self, file: BinaryIO, index: BinaryIO, tokenizer: Tokenizer, source: Source) -> None:
-        self._file, self._index, self._tokenizer, self._limit = file, index, tokenizer, source.max_tokens
-        self._dtype = token_dtype(tokenizer.vocab_size)
-        self._end = np.array([tokenizer.eos_id], self._dtype).tobytes()
-        self._seeded = hashlib.blake2b(digest_size=8, key=str(source.settings.split_seed).encode())
-        self._hash, self._started_at = self._seeded.copy(), 0
-        self.written = Written()
-
-    @property
-    def full(self) -> bool:
-        return self._limit is not None and self.written.tokens >= self._limit
-
-    def write(self, batch: Batch, encoded: list[np.ndarray]) -> None:
-        written = self.written
-        for (starts, text), ids in zip(batch, encoded, strict=True):
-            if starts and written.documents:
-                self.end_document(marked=True)
-            if self.full:
-                return
-            written.documents += starts
-            if self._limit and len(ids) > self._limit - written.tokens:
-                ids = ids[: self._limit - written.tokens]
-                text = self._tokenizer.decode(ids.tolist())
-            content = text.encode("utf-8")
-            self._hash.update(content)
-            self._file.write(ids.astype(self._dtype).data)
-            written.characters += len(text)
-            written.text_bytes += len(content)
-            written.tokens += len(ids)
-
-    def end_document(self, *, marked: bool) -> None:
-        if self.written.tokens == self._started_at:
-            return
-        if marked and not self.full:
-            self._file.write(self._end)
-            self.written.tokens += 1
-        self._index.write(
-            (self.written.tokens - self._started_at).to_bytes(8, "little") + self._hash.digest()
-        )
-        self._hash, self._started_at = self._seeded.copy(), self.written.tokens
 
 
 def encode_source(
@@ -91,94 +47,110 @@ def encode_source(
     *,
     always_mark: bool,
 ) -> Written:
-    """Append to `file` and `index`. One text alone has no end to mark, unless `always_mark` is set."""
-    limit, writer = source.max_tokens, _Writer(file, index, tokenizer, source)
+    """Append each document to `file`, with the end-of-text token after it, and give it a row in `index`.
+
+    One text alone has no end to mark, unless `always_mark` is set.
+    """
+    limit, dtype = source.max_tokens or sys.maxsize, token_dtype(tokenizer.vocab_size)
+    seeded = hashlib.blake2b(digest_size=8, key=str(source.settings.split_seed).encode())
+    written, text_hash, started_at = Written(index.tell() // INDEX_ROW.itemsize), seeded.copy(), 0
+
+    def end_document(*, marked: bool) -> None:
+        nonlocal text_hash, started_at
+        if written.tokens == started_at:
+            return
+        if marked and written.tokens < limit:
+            file.write(tokenizer.eos_id.to_bytes(dtype.itemsize, "little"))
+            written.tokens += 1
+        index.write((written.tokens - started_at).to_bytes(8, "little") + text_hash.digest())
+        written.rows += 1
+        text_hash, started_at = seeded.copy(), written.tokens
+
     # A char tokenizer knows only the characters up to the limit.
-    documents = Documents(source, tally, limit if tokenizer.kind == "char" else None)
-    size = min(BATCH_CHARACTERS, limit // 4) if limit else BATCH_CHARACTERS
-    batches = batched(
-        documents, lambda piece: len(piece[1]) + 64, size
-    )  # a tiny one costs more than its text
-    # The tokenizer lets go of the interpreter, so one batch is written and the next read while it works.
-    with ThreadPoolExecutor(2) as pool:
-        pending = None
-        for batch in batches:
-            texts = [text for _, text in batch]
-            earlier, pending = pending, (batch, pool.submit(tokenizer.encode_batch, texts))
-            if earlier:
-                writer.write(earlier[0], earlier[1].result())
-            if writer.full:
+    documents = Documents(source, tally, source.max_tokens if tokenizer.kind == "char" else None)
+    for batch, encoded in _tokenized(documents, tokenizer, min(BATCH_CHARACTERS, limit // 4)):
+        for (starts, text), ids in zip(batch, encoded, strict=True):
+            if starts:
+                end_document(marked=True)
+            if (room := limit - written.tokens) <= 0:
                 break
-            share = max(documents.share_read(), writer.written.tokens / limit if limit else 0)
-            watcher(f"Tokenizing {source.name}", share)
-        if pending:
-            writer.write(pending[0], pending[1].result())
-    writer.end_document(marked=always_mark or writer.written.documents > 1)
-    return writer.written
+            if len(ids) > room:
+                ids, text = ids[:room], tokenizer.decode(ids[:room].tolist())
+            text_hash.update(content := text.encode("utf-8"))
+            file.write(ids.astype(dtype).data)
+            written.documents += starts
+            written.characters += len(text)
+            written.text_bytes += len(content)
+            written.tokens += len(ids)
+        watcher(f"Tokenizing {source.name}", max(documents.share_read(), written.tokens / limit))
+        if written.tokens >= limit:
+            break
+    end_document(marked=always_mark or written.documents > 1)
+    return written
 
 
-@dataclass(frozen=True)
-class Segment:
-    """One source's part of the token file and of the index."""
-
-    tokens: int
-    index_rows: int
-
-
-@dataclass(frozen=True)
-class Split:
-    train_tokens: list[int]  # of each source
-    by_document: bool
+def _tokenized(documents: Documents, tokenizer: Tokenizer, size: int) -> Iterator[tuple[list, list]]:
+    """The tokenizer lets go of the interpreter, so one batch is written and the next read while it works."""
+    # A tiny piece costs more than its text.
+    batches = batched(documents, lambda piece: len(piece[1]) + 64, size)
+    with ThreadPoolExecutor(2) as pool:
+        jobs = ((own, pool.submit(tokenizer.encode_batch, [text for _, text in own])) for own in batches)
+        for job, _next_job in pairwise(chain(jobs, [None])):
+            assert job
+            yield job[0], job[1].result()
 
 
 def hold_out(
-    file: BinaryIO,
-    index: BinaryIO,
-    spare: BinaryIO,
-    segments: Sequence[Segment],
-    fraction: float | Auto,
-    token_bytes: int,
-) -> Split:
-    """Rearrange `file` in place so that the validation tokens come last. `spare` holds them meanwhile.
+    file: BinaryIO, index: BinaryIO, spare: BinaryIO, parts: Sequence[Written], share: float, token_bytes: int
+) -> tuple[list[int], bool]:
+    """Move the validation tokens to the end of `file`, in place. `spare` holds them meanwhile.
 
-    Documents fall into buckets by a seeded hash of their text, and whole buckets are held out. So copies of
-    a document are always on the same side, wherever they stand in the corpus.
+    Returns each source's training tokens, and whether whole documents were held out. Documents fall into
+    buckets by a seeded hash of their text, and whole buckets are held out. So copies of a document are always
+    on the same side, wherever they stand in the corpus.
     """
-    total = sum(segment.tokens for segment in segments)
-    share = min(VAL_FRACTION, MAX_VAL_TOKENS / max(1, total)) if fraction == "auto" else fraction
-    first_rows = np.cumsum([0, *(segment.index_rows for segment in segments)]).tolist()
-    many = [segment.index_rows >= MANY_DOCUMENTS for segment in segments]
-
     sizes = np.zeros(_BUCKETS, dtype=np.int64)
-    for segment, first_row, by_document in zip(segments, first_rows, many, strict=False):
-        for lengths, buckets in _index_blocks(index, first_row, segment.index_rows * by_document):
+    for part in parts:
+        for lengths, buckets in _index_blocks(index, part) if part.rows >= MANY_DOCUMENTS else ():
             np.add.at(sizes, buckets, lengths)
     chosen = _choose_buckets(sizes, share)
 
-    mover, train_tokens = _Mover(file, spare, token_bytes), []
-    for segment, first_row, by_document in zip(segments, first_rows, many, strict=False):
-        before = mover.kept
-        if by_document and chosen is not None:
-            for lengths, buckets in _index_blocks(index, first_row, segment.index_rows):
-                held = chosen[buckets]
-                starts = np.flatnonzero(np.diff(held, prepend=~held[0]))  # of runs on one side
-                for start, tokens in zip(starts, np.add.reduceat(lengths, starts).tolist(), strict=True):
-                    mover.move(tokens, held_out=held[start])
-        else:
-            kept = int(segment.tokens * (1 - share))
-            mover.move(kept, held_out=False)
-            mover.move(segment.tokens - kept, held_out=True)
-        train_tokens.append(mover.kept - before)
-    file.seek(mover.kept * token_bytes)
+    def stretches(part: Written) -> Iterator[tuple[int, bool]]:
+        """The length of each run of tokens on one side, and whether it is held out."""
+        if chosen is None or part.rows < MANY_DOCUMENTS:
+            kept = int(part.tokens * (1 - share))
+            yield from ((kept, False), (part.tokens - kept, True))
+            return
+        for lengths, buckets in _index_blocks(index, part):
+            held = chosen[buckets]
+            starts = np.flatnonzero(np.diff(held, prepend=~held[0]))
+            yield from zip(np.add.reduceat(lengths, starts).tolist(), held[starts], strict=True)
+
+    # One pass through the file: what is kept moves up over the gaps that held-out tokens leave.
+    train_tokens, read_at, write_at = [0] * len(parts), 0, 0
+    for number, part in enumerate(parts):
+        for tokens, held_out in stretches(part):
+            size = tokens * token_bytes
+            for done in range(0, size, _BLOCK_BYTES) if held_out or read_at != write_at else ():
+                file.seek(read_at + done)
+                block = file.read(min(_BLOCK_BYTES, size - done))
+                file.seek(write_at + done)
+                (spare if held_out else file).write(block)
+            read_at += size
+            if not held_out:
+                write_at += size
+                train_tokens[number] += tokens
+    file.seek(write_at)
     spare.seek(0)
     shutil.copyfileobj(spare, file)
-    return Split(train_tokens, chosen is not None)
+    return train_tokens, chosen is not None
 
 
-def _index_blocks(index: BinaryIO, first_row: int, rows: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    index.seek(first_row * INDEX_ROW.itemsize)
-    for done in range(0, rows, _BLOCK_ROWS):
-        block = np.frombuffer(index.read(min(_BLOCK_ROWS, rows - done) * INDEX_ROW.itemsize), INDEX_ROW)
+def _index_blocks(index: BinaryIO, part: Written) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The lengths and the buckets of its documents."""
+    index.seek(part.first_row * INDEX_ROW.itemsize)
+    for done in range(0, part.rows, _BLOCK_ROWS):
+        block = np.frombuffer(index.read(min(_BLOCK_ROWS, part.rows - done) * INDEX_ROW.itemsize), INDEX_ROW)
         yield block["tokens"].astype(np.int64), (block["hash"] % _BUCKETS).astype(np.int64)
 
 
@@ -197,24 +169,3 @@ def _choose_buckets(sizes: np.ndarray, share: float) -> np.ndarray | None:
             return None
         chosen[left[sizes[left].argmin()]] = True
     return chosen if chosen.any() else None
-
-
-class _Mover:
-    """Goes through the file once: what is kept moves up over the gaps that held-out tokens leave."""
-
-    def __init__(self, file: BinaryIO, spare: BinaryIO, token_bytes: int) -> None:
-        self._file, self._spare, self._token_bytes = file, spare, token_bytes
-        self.kept = self._passed = 0
-
-    def move(self, tokens: int, *, held_out: bool) -> None:
-        size, source, target = (count * self._token_bytes for count in (tokens, self._passed, self.kept))
-        for done in range(0, size if held_out or source != target else 0, _BLOCK_BYTES):
-            self._file.seek(source + done)
-            block = self._file.read(min(_BLOCK_BYTES, size - done))
-            if held_out:
-                self._spare.write(block)
-            else:
-                self._file.seek(target + done)
-                self._file.write(block)
-        self._passed += tokens
-        self.kept += 0 if held_out else tokens

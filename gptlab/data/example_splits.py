@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -51,63 +51,65 @@ def prepare_examples(
     corpus = find_corpus(data)
     folder, stored = tokenize_examples(corpus.sources[0], config.finetune, chat, watcher)
     index = read_index(folder)
-    seq_len = _settle_limit(config, base, int(index["length"].max()))
-    index = windowed(index, seq_len)
-    usable = index[index["first_label"] < seq_len]
-    dropped, cut = len(index) - len(usable), int((usable["length"] > seq_len).sum())
-    if len(usable) < (1 if corpus.validation else 2):
-        remedy = (
-            f"train.seq_len={seq_len} leaves {dropped:,} with no answer, so raise it."
-            if dropped
-            else "Give more."
-        )
+    most, seq_len = base.most_positions, config.train.seq_len
+    if seq_len == "auto":
+        seq_len = min(most or USUAL_LIMIT, USUAL_LIMIT, -(-int(index["length"].max()) // 64) * 64)
+    elif most and seq_len > most:
         raise UserError(
-            f"{corpus.name} has {format_number(len(usable), 'usable example')}, too few to train and "
-            f"validate on. {remedy}"
+            f"train.seq_len={seq_len} is more than the positions of base={base.name}. Give {most} or less."
+        )
+    train = Examples(folder, index := windowed(index, seq_len), seq_len)
+    dropped, cut, warnings = train.dropped, train.cut, stored["warnings"]
+    if len(train) < (1 if corpus.validation else 2):
+        remedy = f"train.seq_len={seq_len} leaves {dropped:,} with no answer, so raise it."
+        raise UserError(
+            f"{corpus.name} has {format_number(len(train), 'usable example')}, too few to train and "
+            f"validate on. {remedy if dropped else 'Give more.'}"
         )
 
     if corpus.validation:
         val_folder, val_stored = tokenize_examples(corpus.validation, config.finetune, chat, watcher)
-        train, val = (
-            Examples(folder, usable, seq_len),
-            Examples(val_folder, windowed(read_index(val_folder), seq_len), seq_len),
-        )
+        val = Examples(val_folder, windowed(read_index(val_folder), seq_len), seq_len)
         dropped, cut, split = dropped + val.dropped, cut + val.cut, val_stored["checksum"]
-        stored["warnings"] += val_stored["warnings"]
+        warnings += val_stored["warnings"]
     else:
-        share = (
-            min(VAL_FRACTION, MOST_VAL_EXAMPLES / len(usable))
-            if data.val_fraction == "auto"
-            else data.val_fraction
-        )
-        held = held_out(usable, max(1, round(share * len(usable))), data.split_seed)
-        train, val = Examples(folder, usable[~held], seq_len), Examples(folder, usable[held], seq_len)
+        usual = min(VAL_FRACTION, MOST_VAL_EXAMPLES / len(train))
+        share = usual if data.val_fraction == "auto" else data.val_fraction
+        held = held_out(train.index, max(1, round(share * len(train))), data.split_seed)
+        train, val = (Examples(folder, train.index[side], seq_len) for side in (~held, held))
         split = hashlib.sha256(held.tobytes()).hexdigest()
     if not len(val):
         raise UserError(
             "No example is left to validate on. Give more different ones, or a larger train.seq_len."
         )
 
-    warnings = list(stored["warnings"])
     if cut or dropped:
         warnings.append(
             f"train.seq_len={seq_len} cuts {format_number(cut, 'example')} short, and drops {dropped:,} "
-            "whose "
-            f"answer would be lost whole. The longest has {int(index['length'].max()):,} tokens."
+            f"whose answer would be lost whole. The longest has {int(index['length'].max()):,} tokens."
         )
     for warning in warnings:
         log.warning(warning)
-    provenance = Provenance(
-        formats=stored["formats"],
-        skipped=stored["skipped"],
-        warnings=warnings,
-        validation="data.val_path" if corpus.validation else "whole rows",
-        tokenize_seconds=0.0,
-        cut=cut,
-        dropped=dropped,
+    validation = "data.val_path" if corpus.validation else "whole rows"
+    provenance = Provenance(stored["formats"], stored["skipped"], warnings, validation, 0.0, cut, dropped)
+    val_targets, val_bytes = answer_bytes(val, chat)
+    facts = DataFacts(
+        documents=stored["rows"],
+        characters=stored["characters"],
+        text_bytes=stored["characters"],
+        train_tokens=int(train.lengths.sum()),
+        val_tokens=int(val.lengths.sum()),
+        val_bytes=val_bytes,
+        vocab_size=len(chat.tokenizer),
+        tokenizer="hf",
+        tokenizer_reason=None,
+        end_token=chat.stop_id,
+        start_token=chat.stop_id,
+        fingerprint=hashlib.sha256(f"{stored['checksum']} {split} {seq_len}".encode()).hexdigest()[:16],
+        sources=(SourceFacts("examples", int(train.lengths.sum()), 1.0),),
+        examples=len(train),
+        val_targets=val_targets,
     )
-    fingerprint = hashlib.sha256(f"{stored['checksum']} {split} {seq_len}".encode()).hexdigest()[:16]
-    facts = replace(_facts(train, val, chat, stored), fingerprint=fingerprint)
     return PreparedExamples(folder, facts, provenance, base, chat, train, val, seq_len, stored["cached"])
 
 
@@ -121,23 +123,11 @@ def windowed(index: np.ndarray, seq_len: int) -> np.ndarray:
     windows = np.repeat(index, counts)
     offsets = (np.arange(len(windows)) - np.repeat(np.cumsum(counts) - counts, counts)) * (seq_len - 1)
     windows["start"] += offsets.astype(np.uint64)
-    windows["length"] = np.where(
-        windows["plain"], np.minimum(windows["length"] - offsets, seq_len), windows["length"]
-    )
+    rest = windows["length"] - offsets
+    windows["length"] = np.where(windows["plain"], np.minimum(rest, seq_len), rest)
     if len(np.unique(index["hash"])) < 10:  # too few texts to hold whole ones out
         windows["hash"] += offsets.astype(np.uint64)
     return windows
-
-
-def _settle_limit(config: TrainConfig, base: Any, longest: int) -> int:
-    most, asked = base.most_positions, config.train.seq_len
-    if asked == "auto":
-        return min(most or USUAL_LIMIT, USUAL_LIMIT, -(-longest // 64) * 64)
-    if most and asked > most:
-        raise UserError(
-            f"train.seq_len={asked} is more than the positions of base={base.name}. Give {most} or less."
-        )
-    return asked
 
 
 def answer_bytes(examples: Examples, chat: Chat) -> tuple[int, int]:
@@ -145,25 +135,3 @@ def answer_bytes(examples: Examples, chat: Chat) -> tuple[int, int]:
     answers = [ids[1:][labelled[1:]].tolist() for ids, labelled in examples]
     texts = (chat.tokenizer.decode(answer, skip_special_tokens=True) for answer in answers)
     return sum(map(len, answers)), sum(len(text.encode()) for text in texts)
-
-
-def _facts(train: Examples, val: Examples, chat: Chat, stored: dict[str, Any]) -> DataFacts:
-    val_targets, val_bytes = answer_bytes(val, chat)
-    train_tokens = int(train.lengths.sum())
-    return DataFacts(
-        documents=stored["rows"],
-        characters=stored["characters"],
-        text_bytes=stored["characters"],
-        train_tokens=train_tokens,
-        val_tokens=int(val.lengths.sum()),
-        val_bytes=val_bytes,
-        vocab_size=len(chat.tokenizer),
-        tokenizer="hf",
-        tokenizer_reason=None,
-        end_token=chat.stop_id,
-        start_token=chat.stop_id,
-        fingerprint="",
-        sources=(SourceFacts("examples", train_tokens, 1.0),),
-        examples=len(train),
-        val_targets=val_targets,
-    )

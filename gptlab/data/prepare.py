@@ -3,37 +3,33 @@
 import hashlib
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 
 from gptlab.config.schema import DataConfig
 from gptlab.data import tokens
-from gptlab.data.cache import (
-    build_once,
-    cache_folder,
-    cache_key,
-    content_digest,
-)
+from gptlab.data.cache import build_once, cache_folder, cache_key, content_digest
 from gptlab.data.documents import Watcher, reading_files, unwatched
-from gptlab.data.encoding import INDEX_ROW, Segment, Split, Written, encode_source, hold_out
+from gptlab.data.encoding import encode_source, hold_out
 from gptlab.data.readers import Tally
 from gptlab.data.readers.decoding import codec_named
 from gptlab.data.readers.streams import list_files, suffix_of
 from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
 from gptlab.data.tokenizer import BUILT_IN, Tokenizer, load_pretrained, load_tokenizer
 from gptlab.data.tokens import DataFacts, PreparedData, Provenance, SourceFacts, token_dtype
-from gptlab.data.vocabulary import Vocabulary, fit_vocabulary
+from gptlab.data.vocabulary import fit_vocabulary
 from gptlab.errors import UserError
 from gptlab.files import file_sha256, to_json
 
 log = logging.getLogger(__name__)
 
 MIN_TRAIN_TOKENS = 256
+VAL_FRACTION, MAX_VAL_TOKENS = 0.1, 2_000_000  # enough to know a loss within about 0.002
 
 
 def prepare(
@@ -62,17 +58,10 @@ def prepare(
     if tokenizer and _was_fitted(tokenizer, _cache_key(corpus, data, None, reread=False)):
         pretrained = None  # its tokens are filed under the settings that made it
     key = _cache_key(corpus, data, pretrained, reread=reread)
-
-    def write(folder: Path) -> None:
-        log.info("Tokenizing %s (once; the tokens are cached)", corpus.name)
-        given = tokenizer or pretrained
-        vocabulary = Vocabulary(given) if given else fit_vocabulary(corpus, data, watcher)
-        _write(folder, corpus, data, vocabulary, watcher)
-
     folder, cached = build_once(
         "prepared",
         key,
-        write,
+        lambda folder: _write(folder, corpus, data, tokenizer or pretrained, watcher),
         check=lambda folder: PreparedData.open(folder, reread=reread),
         inputs_changed=lambda: _cache_key(corpus, data, pretrained, reread=False) != key,
     )
@@ -118,60 +107,47 @@ def source_identity(source: Source, *, reread: bool) -> list[object]:
     return [*identity, digest, origin.alone, [suffix_of(path.name) for path in origin.files]]
 
 
-def _write(folder: Path, corpus: Corpus, data: DataConfig, vocabulary: Vocabulary, watcher: Watcher) -> None:
-    started, tokenizer, tally = time.perf_counter(), vocabulary.tokenizer, Tally(data.skip_bad_rows)
+def _write(folder: Path, corpus: Corpus, data: DataConfig, given: Tokenizer | None, watcher: Watcher) -> None:
+    log.info("Tokenizing %s (once; the tokens are cached)", corpus.name)
+    tokenizer, reason = (given, None) if given else fit_vocabulary(corpus, data, watcher)
+    started, tally = time.perf_counter(), Tally(data.skip_bad_rows)
     path, dtype = folder / tokens.TOKENS_FILE, token_dtype(tokenizer.vocab_size)
-    with (
-        path.open("w+b") as file,
-        tempfile.TemporaryFile(dir=folder) as index,
-        tempfile.TemporaryFile(dir=folder) as spare,
-    ):
-        written: list[Written] = []
-        segments: list[Segment] = []
-        for source in corpus.sources:
-            before, mixed = index.tell(), len(corpus.sources) > 1
-            written.append(encode_source(source, tokenizer, file, index, tally, watcher, always_mark=mixed))
-            segments.append(Segment(written[-1].tokens, (index.tell() - before) // INDEX_ROW.itemsize))
+    with path.open("w+b") as file, TemporaryFile(dir=folder) as index, TemporaryFile(dir=folder) as spare:
+        tools = (tokenizer, file, index, tally, watcher)
+        written = [encode_source(own, *tools, always_mark=len(corpus.sources) > 1) for own in corpus.sources]
+        kept, documents = [part.tokens for part in written], sum(part.documents for part in written)
         if corpus.validation:
-            split = Split([segment.tokens for segment in segments], by_document=False)
-            written.append(
-                encode_source(corpus.validation, tokenizer, file, index, tally, watcher, always_mark=False)
-            )
+            written.append(encode_source(corpus.validation, *tools, always_mark=False))
+            validation = "data.val_path"
         else:
-            split = hold_out(file, index, spare, segments, data.val_fraction, dtype.itemsize)
+            usual = min(VAL_FRACTION, MAX_VAL_TOKENS / max(1, sum(kept)))
+            share = usual if data.val_fraction == "auto" else data.val_fraction
+            kept, by_document = hold_out(file, index, spare, written, share, dtype.itemsize)
+            validation = "whole documents" if by_document else "the end of the text"
         file.flush()
         os.fsync(file.fileno())
     seconds = time.perf_counter() - started
-    total, train_tokens = sum(part.tokens for part in written), sum(split.train_tokens)
-    _check_size(corpus, data, split.train_tokens, total - train_tokens, tally)
+    train_tokens, val_tokens = sum(kept), sum(part.tokens for part in written) - sum(kept)
+    _check_size(corpus, data, kept, val_tokens, tally)
 
     tokenizer.save(folder / tokens.TOKENIZER_FILE)
-    documents = sum(part.documents for part in written[: len(corpus.sources)])
-    checksum = tokens.checksum(folder, reread=True)
     facts = DataFacts(
         documents=documents,
         characters=sum(part.characters for part in written),
         text_bytes=sum(part.text_bytes for part in written),
         train_tokens=train_tokens,
-        val_tokens=total - train_tokens,
+        val_tokens=val_tokens,
         val_bytes=sum(len(tokenizer.decode(ids).encode()) for ids in _blocks(path, dtype, train_tokens)),
         vocab_size=tokenizer.vocab_size,
         tokenizer=tokenizer.kind,
-        tokenizer_reason=vocabulary.reason,
+        tokenizer_reason=reason,
         end_token=tokenizer.eos_id,
         start_token=_start_token(tokenizer, next(_blocks(path, dtype, 0)), documents),
-        fingerprint=hashlib.sha256(f"{file_sha256(path)} {split.train_tokens}".encode()).hexdigest()[:16],
-        sources=tuple(SourceFacts("", count, 1.0) for count in split.train_tokens),
+        fingerprint=hashlib.sha256(f"{file_sha256(path)} {kept}".encode()).hexdigest()[:16],
+        sources=tuple(SourceFacts("", count, 1.0) for count in kept),
     )
-    how = "whole documents" if split.by_document else "the end of the text"
-    provenance = Provenance(
-        formats=tally.formats,
-        skipped=tally.skipped,
-        warnings=tally.warnings(),
-        validation="data.val_path" if corpus.validation else how,
-        tokenize_seconds=seconds,
-    )
-    tokens.describe(folder, facts, provenance, checksum)
+    provenance = Provenance(tally.formats, tally.skipped, tally.warnings(), validation, seconds)
+    PreparedData(folder, facts, provenance).save()
 
 
 def _blocks(path: Path, dtype: np.dtype, first: int) -> Iterator[list[int]]:
@@ -207,6 +183,5 @@ def _start_token(tokenizer: Tokenizer, first_ids: list[int], documents: int) -> 
     if documents > 1:
         return tokenizer.eos_id
     # A single text never shows the model an end-of-text token. A line's start is the nearest thing.
-    return next(
-        (token for token in first_ids[:4096] if tokenizer.decode([token]).endswith("\n")), first_ids[0]
-    )
+    line_ends = (token for token in first_ids[:4096] if tokenizer.decode([token]).endswith("\n"))
+    return next(line_ends, first_ids[0])

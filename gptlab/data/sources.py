@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 DEFAULT_TOKENS = 1_000_000_000  # some data sets hold trillions
 _MIX_ENTRY = re.compile(r"\s*(.+?):\s*(-?[\d.]+(?:e-?\d+)?)\s*(?:[,;]|$)", re.DOTALL)
 _MIX_REMEDY = "Write each source with its weight, as in data.mix=books/:3,code/:1."
-TIMEOUT_SECONDS = 30
 # Tests hold deliberately broken text, `encodings` is tables, and installed packages differ by user.
 _SKIPPED_FOLDERS = {
     *("test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data", "site-packages", "dist-packages")
@@ -84,9 +83,8 @@ class Corpus:
 def find_corpus(data: DataConfig) -> Corpus:
     """The sources that `data` names, with their files listed but not yet read."""
     codec_named(data.encoding)
-    validation = None
-    if data.val_path is not None:
-        validation = Source(data.val_path, list_files("data.val_path", data.val_path), data)
+    val_path = data.val_path
+    validation = None if val_path is None else Source(val_path, list_files("data.val_path", val_path), data)
     if data.mix is None:
         return Corpus((_source(data, "data.path"),), validation)
     if data.path is not None:
@@ -138,12 +136,11 @@ def _parse_mix(mix: str) -> list[tuple[str, float]]:
     position = 0
     while position < len(mix.rstrip()) or not weights:
         try:
-            entry = _MIX_ENTRY.match(mix, position)
-            weight = float(entry[2]) if entry else None
+            if not (entry := _MIX_ENTRY.match(mix, position)):
+                raise ValueError(mix)
+            weight = float(entry[2])
         except ValueError:
-            weight = None
-        if entry is None or weight is None:
-            raise UserError(f"Cannot read `{mix[position:]}` in data.mix. {_MIX_REMEDY}")
+            raise UserError(f"Cannot read `{mix[position:]}` in data.mix. {_MIX_REMEDY}") from None
         if not 0 < weight < 1e15:
             raise UserError(f"The weight of {entry[1]} in data.mix is {entry[2]}. Give a number above 0.")
         weights.append((entry[1], weight))
@@ -179,7 +176,7 @@ def download(url: str, sha256: str) -> Path:
         return path
     log.info("Downloading %s", url)
     try:
-        with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+        with urlopen(url, timeout=30) as response:
             content = response.read()
     except (OSError, HTTPException, ValueError) as error:
         raise DownloadError(url, getattr(error, "reason", error)) from error

@@ -40,9 +40,9 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without end-of-text tokens."""
 
-    @abstractmethod
     def contents(self) -> dict[str, Any]:
         """What `load_tokenizer` needs besides the kind."""
+        return {}
 
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
         return [self.encode(text) for text in texts]
@@ -86,9 +86,6 @@ class ByteTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(i for i in ids if i != self.eos_id).decode("utf-8", errors="replace")
-
-    def contents(self) -> dict[str, Any]:
-        return {}
 
 
 class SubwordTokenizer(Tokenizer):
@@ -175,7 +172,7 @@ def _locate(name: str) -> tuple[Path, Path | None]:
         model_file = path / "tokenizer.json" if path.is_dir() else path
         config_file = model_file.with_name("tokenizer_config.json")
         return model_file, config_file if config_file.is_file() else None
-    if name.lower() in BUILT_IN or name.lower().removesuffix("s") in BUILT_IN:
+    if name.lower().removesuffix("s") in BUILT_IN:
         raise ValueError("no such tokenizer")
 
     from huggingface_hub import hf_hub_download

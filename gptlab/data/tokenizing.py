@@ -11,11 +11,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from gptlab.config.schema import FinetuningConfig
-from gptlab.data.cache import (
-    build_once,
-    cache_key,
-    content_digest,
-)
+from gptlab.data.cache import build_once, cache_key, content_digest
 from gptlab.data.chat import Chat
 from gptlab.data.conversations import Example, Message, read_examples
 from gptlab.data.documents import Watcher
@@ -26,7 +22,6 @@ from gptlab.data.sources import Source
 from gptlab.errors import UserError
 from gptlab.files import read_versioned, to_json, write_json
 
-NO_ANSWER = "rows with no answer"
 BATCH_CHARACTERS = 2**18
 
 Turn = tuple[str, str]  # a prompt and its answer
@@ -125,7 +120,7 @@ def _render(example: Example, chat: Chat, tally: Tally) -> list[Turn] | None:
         return None
     text = content if isinstance(content, str) else "".join(turns[-1]) if turns else ""
     if not text or text.isspace():
-        tally.skip(NO_ANSWER, f"{name}, {place}")
+        tally.skip("rows with no answer", f"{name}, {place}")
     elif lacking := chat.lacks(text):
         tally.bad_row(name, place, f"the base's tokenizer has no {lacking}", "Use another base")
     else:

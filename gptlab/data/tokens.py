@@ -79,7 +79,7 @@ class DataFacts:
         return val_loss / math.log(2) * (self.val_targets or self.val_tokens) / max(1, self.val_bytes)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Provenance:
     """How the text was read."""
 
@@ -110,19 +110,6 @@ class TaskData(Protocol):
     def facts(self) -> DataFacts: ...
 
 
-def checksum(folder: Path, *, reread: bool) -> str:
-    return content_digest([folder / TOKENS_FILE, folder / TOKENIZER_FILE], reread=reread)
-
-
-def describe(folder: Path, facts: DataFacts, provenance: Provenance, files_checksum: str) -> None:
-    content = {
-        "facts": FACTS.dump(facts),
-        "provenance": PROVENANCE.dump(provenance),
-        "files_checksum": files_checksum,
-    }
-    write_json(folder / FACTS_FILE, {"format_version": FORMAT_VERSION, **content, "checksum": _hash(content)})
-
-
 @dataclass(frozen=True)
 class PreparedData:
     folder: Path
@@ -133,12 +120,16 @@ class PreparedData:
     @classmethod
     def open(cls, folder: Path, *, reread: bool = False) -> Self:
         stored = read_versioned(folder / FACTS_FILE, FORMAT_VERSION)
-        content = {key: stored.get(key) for key in ("facts", "provenance", "files_checksum")}
-        if stored.get("checksum") != _hash(content) or stored["files_checksum"] != checksum(
-            folder, reread=reread
-        ):
+        content = {key: stored.get(key) for key in ("facts", "provenance")}
+        if not _checksums(folder, content, reread=reread).items() <= stored.items():
             raise ValueError(f"{folder} is not whole")
         return cls(folder, FACTS.load(stored["facts"]), PROVENANCE.load(stored["provenance"]))
+
+    def save(self) -> None:
+        """Describe the folder, whose tokens and tokenizer are written."""
+        content = {"facts": FACTS.dump(self.facts), "provenance": PROVENANCE.dump(self.provenance)}
+        content |= _checksums(self.folder, content, reread=True)
+        write_json(self.folder / FACTS_FILE, {"format_version": FORMAT_VERSION, **content})
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder / TOKENIZER_FILE)
@@ -153,5 +144,6 @@ class PreparedData:
         return np.memmap(self.folder / TOKENS_FILE, dtype=token_dtype(self.facts.vocab_size), mode="r")
 
 
-def _hash(content: dict[str, Any]) -> str:
-    return hashlib.sha256(to_json(content).encode()).hexdigest()
+def _checksums(folder: Path, content: dict[str, Any], *, reread: bool) -> dict[str, Any]:
+    files = {"files_checksum": content_digest([folder / TOKENS_FILE, folder / TOKENIZER_FILE], reread=reread)}
+    return files | {"checksum": hashlib.sha256(to_json(content | files).encode()).hexdigest()}

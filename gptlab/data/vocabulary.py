@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from gptlab.config.schema import DataConfig
 from gptlab.data.documents import Documents, Watcher
@@ -14,19 +13,10 @@ from gptlab.units import format_count
 # Below this, most subwords would be too rare to learn.
 CHAR_LIMIT = 2_000_000
 BPE_SAMPLE_BYTES = 32_000_000
-# The embedding should stay a small part of the model that this much text supports.
-_VOCAB_BELOW = ((30_000_000, 4096), (300_000_000, 16384))
-_LARGEST_VOCAB = 32768
 _CHARACTERS_PER_SUBWORD = 4
 # The trainer's memory and time grow with the distinct words. In text without spaces every run is one.
 _LONG_RUN = re.compile(r"\S{64}")
 _UNSPACED_COST = 8
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    tokenizer: Tokenizer
-    reason: str | None = None  # why `auto` chose it
 
 
 class _Sample:
@@ -55,10 +45,10 @@ def _cost(piece: bytes) -> int:
     return len(piece) + (_UNSPACED_COST - 1) * max(0, len(piece) - 2 * spaced)
 
 
-def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> Vocabulary:
-    """Read the corpus once, settle `data.tokenizer=auto`, and learn the characters or the subwords."""
+def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> tuple[Tokenizer, str | None]:
+    """Read the corpus once, and learn its characters or subwords. With the reason, if `auto` chose which."""
     if data.tokenizer == "byte":
-        return Vocabulary(ByteTokenizer())
+        return ByteTokenizer(), None
     by_character = data.tokenizer == "char"
     alphabet: set[str] = set()
     characters, sample = 0, _Sample()
@@ -75,23 +65,21 @@ def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> Vocabu
             read += len(piece)
         characters += most if streamed and most and read >= BPE_SAMPLE_BYTES else read
 
-    size = f"{format_count(characters)} characters"
+    reason = None
     if data.tokenizer == "auto" and data.vocab_size != "auto":
-        kind, reason = "bpe", "data.vocab_size was given"
-    elif data.tokenizer == "auto" and characters < CHAR_LIMIT:
-        kind, reason = "char", f"{size} are too few to learn subwords from"
+        reason = "data.vocab_size was given"
     elif data.tokenizer == "auto":
-        kind, reason = "bpe", f"{size} are enough to learn subwords from"
-    else:
-        kind, reason = data.tokenizer, None
-
-    if kind == "char":
+        by_character = characters < CHAR_LIMIT
+        verdict = "too few" if by_character else "enough"
+        reason = f"{format_count(characters)} characters are {verdict} to learn subwords from"
+    if by_character:
         for piece in _pieces(corpus.validation, None, watcher) if corpus.validation else ():
             alphabet.update(piece)
-        return Vocabulary(CharTokenizer(alphabet), reason)
+        return CharTokenizer(alphabet), reason
     watcher("Learning a vocabulary", None)
-    by_size = next((vocab for below, vocab in _VOCAB_BELOW if characters < below), _LARGEST_VOCAB)
-    return Vocabulary(train_bpe(sample, by_size if data.vocab_size == "auto" else data.vocab_size), reason)
+    # The embedding should stay a small part of the model that this much text supports.
+    by_size = 4096 if characters < 30e6 else 16384 if characters < 300e6 else 32768
+    return train_bpe(sample, by_size if data.vocab_size == "auto" else data.vocab_size), reason
 
 
 def _pieces(source: Source, most: int | None, watcher: Watcher) -> Iterator[str]:

@@ -22,6 +22,7 @@ EMPTY = "empty files and rows"
 NO_TEXT_FIELD = "files with no text field"
 BAD_ROWS = "broken rows"
 BAD_BYTES = "undecodable characters"
+MEND = "Correct it"  # the usual remedy for a broken row
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Stream:
     name: str  # for messages: a path, and the member if it is in an archive
     head: bytes  # its first bytes, which `file` has yet to give
     file: IO[bytes]
-    alone: bool
+    alone: bool = False
 
 
 class Row(NamedTuple):
@@ -78,13 +79,7 @@ class Tally:
         return [*losses, *self.notices.values()]
 
     def bad_row(
-        self,
-        name: str,
-        place: str,
-        cause: str,
-        remedy: str = "Correct it",
-        kind: str = BAD_ROWS,
-        count: int = 1,
+        self, name: str, place: str, cause: str, remedy: str = MEND, kind: str = BAD_ROWS, count: int = 1
     ) -> None:
         """Returns only if bad rows are skipped."""
         if not self.skip_bad_rows:

@@ -19,7 +19,6 @@ from gptlab.data.tokenizer import END_OF_TEXT
 from gptlab.errors import UserError
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\[\s*"(?:[^"\\]|\\.)*"\s*,\s*"')
 _NOT_TEXT = {
     "an office document or an e-book": (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"),
@@ -77,7 +76,7 @@ def _sniff(head: str, suffix: str, field: TextField) -> str:
         return "json" if spread or (suffix == ".json" and not any(objects)) else "jsonl"
     if _JSON_START.match(start) and (not objects[0] or len(lines) == 1):
         return "json"
-    if suffix in _TABLE_SUFFIXES:
+    if suffix in (".csv", ".tsv", ".tab", ".psv"):
         return "csv"
     # Prose and code can look like a table, so without a table's suffix the header must name the text.
     top = head[:4096].split("\n", 20)[:20]
@@ -111,10 +110,8 @@ def _chunks(text: Decoded, tally: Tally) -> Iterator[str]:
     chunk = text.file.read(CHUNK_CHARACTERS).lstrip("\ufeff")
     while chunk:
         if (at := chunk.find(UNDECODABLE)) >= 0:
-            place = "line " + str(line + chunk.count("\n", 0, at))
-            tally.bad_row(
-                text.name, place, text.undecodable, ENCODING_REMEDY, BAD_BYTES, chunk.count(UNDECODABLE)
-            )
+            place, count = "line " + str(line + chunk.count("\n", 0, at)), chunk.count(UNDECODABLE)
+            tally.bad_row(text.name, place, text.undecodable, ENCODING_REMEDY, BAD_BYTES, count)
             chunk = chunk.replace(UNDECODABLE, "")
         yield chunk
         line += chunk.count("\n")
@@ -135,11 +132,7 @@ def _split(chunks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
     yield number, held
 
 
-def _is_parquet(stream: Stream) -> bool:
-    return stream.head.startswith(b"PAR1" if suffix_of(stream.name) == ".parquet" else b"PAR1\x15")
-
-
-@reader("Parquet", _is_parquet)
+@reader("Parquet", lambda s: s.head.startswith(b"PAR1" if suffix_of(s.name) == ".parquet" else b"PAR1\x15"))
 def read_parquet(stream: Stream, _tally: Tally) -> Iterator[Row]:
     """Rows of the columns that can hold text or a number, a few at a time however large the row groups."""
     import pyarrow

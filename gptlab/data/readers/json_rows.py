@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain
@@ -12,7 +12,7 @@ from typing import Any
 import ijson
 
 from gptlab.data import readers
-from gptlab.data.readers import FENCE, MAX_NESTING, SURROGATE, Row, Tally, numbered
+from gptlab.data.readers import FENCE, MAX_NESTING, MEND, SURROGATE, Row, Tally, numbered
 from gptlab.data.readers.decoding import ENCODING_REMEDY, UNDECODABLE, Decoded
 from gptlab.errors import UserError
 
@@ -22,16 +22,17 @@ WHOLE_CHARACTERS = 2**23
 _DECODER = json.JSONDecoder(strict=False)  # a bare tab inside a string can mean only one thing
 _SPACE = re.compile(rf"[\s\ufeff\x00\x1a]*(?:{FENCE.pattern}\s*)?")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
-_CUT_SHORT = "the file is cut short", "Correct it"
+_CUT_SHORT = "the file is cut short"
 
+# A string with no control character in it, and no half of a surrogate pair.
+_PLAIN, _ESCAPE = r'[^"\\\0-\x1f]*+', r"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]|(?!u[dD][89a-fA-F]).)"
+_STRICT = rf'"{_PLAIN}(?:{_ESCAPE}{_PLAIN})*+"|[ :\[\]{{}}a-zE+.-]+|,(?!\s*[\]}}])|[0-9]{{1,4300}}+(?!\d)'
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
-# A line, or part of a long one, that never ends inside a string.
-_PIECE = re.compile(rf'(?:{_STRING}|,\s*[\]}}]|[^"\n,]{{1,65536}}|,){{0,256}}+\n?', re.DOTALL)
-# What people and Python's `json` write, and a strict parser refuses.
-_LENIENT = re.compile(
-    rf"{_STRING}|NaN|Infinity|\d{{4301}}|,(?=\s*[\]}}])|{FENCE.pattern}|[^\S \n]|[\ufeff\0\x1a]", re.DOTALL
+# Strict JSON up to a line's end, or else one token of what people and Python's `json` write besides.
+_PIECE = re.compile(
+    rf'(?P<strict>(?:{_STRICT}){{1,256}}+\n?|\n)|{_STRING}|NaN|Infinity|\d+|{FENCE.pattern}|[^"]', re.DOTALL
 )
-_LENIENT_STRING = re.compile(r"[\0-\x1f]|\\u[dD]")
+_IGNORED = re.compile(rf"[,\s\ufeff\0\x1a]|{FENCE.pattern}")
 _NUMBERS = {"NaN": "0E+999999", "Infinity": "1E+999999"}
 
 IsRow = Callable[[dict[str, Any]], bool]
@@ -88,26 +89,22 @@ def read_json(text: Decoded, is_row: IsRow, tally: Tally) -> Iterator[Row]:
         tally.notices.setdefault("broken JSON", notice)
 
 
-def _unwrap(row: Row, is_row: IsRow) -> Iterator[Row]:
+def _unwrap(row: Row, is_row: IsRow) -> Iterable[Row]:
     members = row.value
     lists = {key: value for key, value in members.items() if isinstance(value, list) and value}
-    tables = {key: value for key, value in lists.items() if isinstance(value[0], dict)}
-    rows: list[Any]
     if is_row(members):
-        yield row
-        return
-    if tables:  # {"data": [...]}, or {"train": [...], "test": [...]}
-        rows = _rows_in(members, is_row) or max(tables.values(), key=len)
-    elif lists and len({len(column) for column in lists.values()}) == 1:  # {"text": [...], "id": [...]}
-        rows = [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
-    elif members and all(isinstance(value, dict) for value in members.values()):
-        rows = list(members.values())  # rows by their ids
-        if not is_row(rows[0]) and is_row(dict.fromkeys(members, "")):  # pandas' columns by row labels
-            rows = [{key: column.get(label) for key, column in members.items()} for label in rows[0]]
-    else:
-        yield row
-        return
-    yield from numbered(rows)
+        return [row]
+    if tables := [value for value in lists.values() if isinstance(value[0], dict)]:
+        # {"data": [...]}, or {"train": [...], "test": [...]}
+        return numbered(_rows_in(members, is_row) or max(tables, key=len))
+    if len({len(column) for column in lists.values()}) == 1:  # {"text": [...], "id": [...]}
+        return numbered(dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True))
+    if not (members and all(isinstance(value, dict) for value in members.values())):
+        return [row]
+    rows = list(members.values())  # rows by their ids
+    if not is_row(rows[0]) and is_row(dict.fromkeys(members, "")):  # pandas' columns by row labels
+        rows = [{key: column.get(label) for key, column in members.items()} for label in rows[0]]
+    return numbered(rows)
 
 
 def _walk_object(parser: "_Parser", is_row: IsRow) -> Iterator[Row]:
@@ -167,7 +164,7 @@ class _Parser:
         if not event.startswith("start"):
             return value
         if depth > MAX_NESTING:
-            raise _Broken(_TOO_DEEP, "Correct it")
+            raise _Broken(_TOO_DEEP, MEND)
         if event == "start_array":
             return [self.build(kind, item, depth + 1) for kind, item in self.until("end_array")]
         return {key: self.build(*next(self.events), depth + 1) for _, key in self.until("end_map")}
@@ -177,55 +174,52 @@ class _Parser:
         parser = ijson.basic_parse_coro(events, multiple_values=True)
         parser.send(b"0 ")  # or a file with no value in it would count as cut short
         events.clear()
-        for piece in self._pieces():
+        for piece, strict in self._pieces():
             try:
-                parser.send(_LENIENT.sub(self._strict, piece).encode(errors="surrogateescape"))
+                parser.send((piece if strict else self._mended(piece)).encode(errors="surrogateescape"))
             except (ijson.JSONError, ValueError, ArithmeticError) as error:
                 yield from events
                 if UNDECODABLE in piece:
                     raise _Broken(self._text.undecodable, ENCODING_REMEDY) from None
-                raise _Broken(_cause(error), "Correct it") from None
+                raise _Broken(_cause(error), MEND) from None
             yield from events
             events.clear()
             self._line += piece.count("\n")
         try:
             parser.close()
         except ijson.JSONError:
-            raise _Broken(*_CUT_SHORT) from None
+            raise _Broken(_CUT_SHORT, MEND) from None
         yield from events
 
-    def _pieces(self) -> Iterator[str]:
+    def _pieces(self) -> Iterator[tuple[str, bool]]:
         held, at = "", 0
         while True:
-            end = _PIECE.match(held, at).end()  # type: ignore[union-attr]
-            open_string = len(held) - at if end == at else 0
+            found = _PIECE.match(held, at)
+            end, open_string = (found.end(), 0) if found else (at, len(held) - at)
             if self.offset - self.record_start + open_string > readers.MAX_RECORD_CHARACTERS:
                 raise _Broken(readers.too_long(), "Split it, or save it as JSON Lines")
             # Doubling keeps the cost of starting a long string again in proportion to its length.
             if (end == at or end > len(held) - 1024) and (more := self._text.file.read(2**16 + open_string)):
                 held, at = held[at:] + more, 0
-            elif end > at:
+            elif found:
                 self.offset += end - at
-                yield held[at:end]
+                yield found[0], found.lastgroup == "strict"
                 at = end
             elif open_string:
-                raise _Broken(*_CUT_SHORT)
+                raise _Broken(_CUT_SHORT, MEND)
             else:
                 return
 
-    def _strict(self, found: re.Match[str]) -> str:
-        token = found[0]
-        if token.isdigit():  # more than Python converts, which ijson's C code does not check
+    def _mended(self, token: str) -> str:
+        if token.isdigit() and len(token) > 4300:  # more than Python converts, which ijson does not check
             raise ValueError(token)
-        if not token.startswith('"'):
-            return _NUMBERS.get(token, " ")
-        if _LENIENT_STRING.search(token) and UNDECODABLE not in token:
+        if token.startswith('"') and UNDECODABLE not in token:
             with suppress(ValueError):  # which ijson will then report
                 text, halves = SURROGATE.subn("\ufffd", _DECODER.decode(token))
                 if halves:
                     self._tally.half_character(self._text.name, self.place())
                 return json.dumps(text, ensure_ascii=False)
-        return token
+        return " " if _IGNORED.fullmatch(token) else _NUMBERS.get(token, token)
 
 
 def _cause(error: Exception) -> str:

@@ -4,7 +4,6 @@ import bz2
 import glob
 import gzip
 import lzma
-import os
 import re
 import shutil
 import tarfile
@@ -12,7 +11,7 @@ import tempfile
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -26,6 +25,12 @@ from gptlab.files import RUN_MARK, user_path, zstd_module
 from gptlab.places import cache_root
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
+HEAD_BYTES = 2**20
+MAX_WRAPPINGS = 5
+_WRAPPER_SUFFIXES = re.compile(r"(\.(gz|gzip|xz|bz2|zst|zstd))+$")
+_MAGIC = ((rb"\x1f\x8b", gzip), (rb"\xfd7zXZ\x00", lzma), (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2))
+# Office documents, e-books, Java archives and checkpoints are zip files too, but not of text.
+_ZIPPED_DOCUMENT = re.compile(r"\[Content_Types\]\.xml|mimetype|META-INF/MANIFEST\.MF|[^/]+/data\.pkl")
 
 
 class MissingData(UserError):
@@ -36,7 +41,7 @@ class MissingData(UserError):
 class Listing:
     files: tuple[Path, ...]
     hidden: tuple[Path, ...] = ()
-    alone: bool = False  # one file was named, so it must be readable as text
+    alone: bool = False  # whether one file was named, which is part of the key in the cache
 
 
 def is_hidden(name: str) -> bool:
@@ -89,22 +94,17 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def _walk(path: Path, hidden: list[Path], seen: set[Path]) -> Iterator[Path]:
-    if not path.is_dir():
-        if path.is_file():
-            yield path
-        else:  # a pipe, or a link to nothing
-            hidden.append(path)
-        return
-    if (real := path.resolve()) in seen:  # links can form a loop
-        return
-    seen.add(real)
-    with os.scandir(path) as scan:
-        children = sorted(Path(entry.path) for entry in scan)
-    for child in children:
-        if is_hidden(child.name) or (child.is_dir() and _is_ours(child)):
-            hidden.append(child)
-        else:
-            yield from _walk(child, hidden, seen)
+    if path.is_file():
+        yield path
+    elif not path.is_dir():  # a pipe, or a link to nothing
+        hidden.append(path)
+    elif (real := path.resolve()) not in seen:  # links can form a loop
+        seen.add(real)
+        for child in sorted(path.iterdir()):
+            if is_hidden(child.name) or (child.is_dir() and _is_ours(child)):
+                hidden.append(child)
+            else:
+                yield from _walk(child, hidden, seen)
 
 
 def _is_ours(folder: Path) -> bool:
@@ -112,26 +112,17 @@ def _is_ours(folder: Path) -> bool:
     return (folder / RUN_MARK).exists() or folder.resolve() == cache_root().resolve()
 
 
-HEAD_BYTES = 2**20
-MAX_WRAPPINGS = 5
-
-_WRAPPER_SUFFIXES = re.compile(r"(\.(gz|gzip|xz|bz2|zst|zstd))+$")
-_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
-# Office documents, e-books, Java archives and checkpoints are zip files too, but not of text.
-_ZIPPED_DOCUMENT = re.compile(r"\[Content_Types\]\.xml|mimetype|META-INF/MANIFEST\.MF|[^/]+/data\.pkl")
-
-
 def suffix_of(name: str) -> str:
     """In lower case, and from before any compression's suffix."""
     return PurePosixPath(_WRAPPER_SUFFIXES.sub("", name.lower().replace("\\", "/"))).suffix
 
 
-def open_streams(path: Path, file: IO[bytes], tally: Tally, *, alone: bool) -> Iterator[Stream]:
+def open_streams(path: Path, file: IO[bytes], tally: Tally) -> Iterator[Stream]:
     """Each must be read before the next is asked for."""
     with _faults(str(path)):
         head = file.read(HEAD_BYTES)
         file.seek(0)
-    return _unpack(Stream(str(path), head, file, alone), tally, 0)
+    return _unpack(Stream(str(path), head, file), tally, 0)
 
 
 @contextmanager
@@ -149,34 +140,25 @@ def seekable(stream: Stream) -> Iterator[IO[bytes]]:
 def _unpack(stream: Stream, tally: Tally, depth: int) -> Iterator[Stream]:
     if depth > MAX_WRAPPINGS:
         raise UserError(f"{stream.name} is packed more than {MAX_WRAPPINGS} times over. Unpack it first.")
-    if opener := _decompressor(stream.head):
-        inner = iter([_peek(stream.name, opener(stream.file), alone=stream.alone)])
-    elif stream.head.startswith(_ZIP):
-        inner = _zip_members(stream, tally)
+    if decompressed := _decompressed(stream):
+        members = iter([_peek(stream.name, decompressed)])
+    elif stream.head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        members = _zip_members(stream, tally)
     elif stream.head[257:265] in (b"ustar\x0000", b"ustar  \x00"):
-        inner = _tar_members(stream, tally)
+        members = _tar_members(stream, tally)
     else:
-        inner = iter([stream])
-    for member in inner:
+        members = iter([stream])
+    for member in members:
         yield from [stream] if member is stream else _unpack(member, tally, depth + 1)
 
 
-def _decompressor(head: bytes) -> Callable[[IO[bytes]], Any] | None:
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.open
-    if head.startswith(b"\xfd7zXZ\x00"):
-        return lzma.open
-    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", head):
-        return bz2.open
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):  # the second is a skippable frame
-        return _open_zstd
-    return None
-
-
-def _open_zstd(file: IO[bytes]) -> Any:
-    zstd = zstd_module()
-    # Large dumps are often made with --long=31, which the default limit refuses.
-    return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+def _decompressed(stream: Stream) -> Any:
+    """None if it is not compressed."""
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", stream.head):  # the second is a skippable frame
+        zstd = zstd_module()
+        # Large dumps are often made with --long=31, which the default limit refuses.
+        return zstd.ZstdFile(stream.file, options={zstd.DecompressionParameter.window_log_max: 31})
+    return next((kind.open(stream.file) for magic, kind in _MAGIC if re.match(magic, stream.head)), None)
 
 
 def _zip_members(stream: Stream, tally: Tally) -> Iterator[Stream]:
@@ -189,14 +171,14 @@ def _zip_members(stream: Stream, tally: Tally) -> Iterator[Stream]:
                 if member.flag_bits & 1:
                     raise UserError(f"{name} needs a password. Unpack the archive, and give the folder.")
                 with archive.open(member) as inner:
-                    yield _peek(name, inner, alone=False)
+                    yield _peek(name, inner)
 
 
 def _tar_members(stream: Stream, tally: Tally) -> Iterator[Stream]:
     with _faults(stream.name), tarfile.open(fileobj=stream.file, mode="r|") as archive:
         for member in archive:
             if member.isfile() and (name := _visible(stream, member.name, tally)):
-                yield _peek(name, archive.extractfile(member), alone=False)
+                yield _peek(name, archive.extractfile(member))
         while stream.file.read(HEAD_BYTES):  # a compressed file's checksum is at its very end
             pass
 
@@ -209,7 +191,7 @@ def _visible(archive: Stream, member: str, tally: Tally) -> str | None:
     return name
 
 
-def _peek(name: str, file: Any, *, alone: bool) -> Stream:
+def _peek(name: str, file: Any) -> Stream:
     """A stream that cannot seek, with the bytes that were looked at put back."""
 
     def read() -> bytes:
@@ -217,7 +199,7 @@ def _peek(name: str, file: Any, *, alone: bool) -> Stream:
             return file.read(HEAD_BYTES)
 
     head = read()
-    return Stream(name, head, as_file(chain([head], iter(read, b""))), alone)
+    return Stream(name, head, as_file(chain([head], iter(read, b""))))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from gptlab.data import readers
@@ -40,13 +41,21 @@ def find_layout(head: str, is_wanted: Callable[[str], bool]) -> Layout:
 
 def read_table(text: Decoded, layout: Layout, tally: Tally) -> Iterator[Row]:
     csv.field_size_limit(readers.MAX_RECORD_CHARACTERS)
-    lines = _Lines((number, line) for number, line in text.lines(tally) if number >= layout.first_line)
+    lines = ((number, line) for number, line in text.lines(tally) if number >= layout.first_line)
+    taken: list[tuple[int, str]] = []  # the lines of the row that is being read
+    again: deque[tuple[int, str]] = deque()  # those that an open quotation mark swallowed
+
+    def feed() -> Iterator[str]:
+        while numbered := again.popleft() if again else next(lines, None):
+            taken.append(numbered)
+            yield numbered[1]
+
     later_names = (layout.header or [])[1:]
     spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
-    reader = csv.reader(lines, delimiter=layout.separator, strict=True, skipinitialspace=spaced)
-    width = len(layout.names)
+    new_reader = partial(csv.reader, delimiter=layout.separator, strict=True, skipinitialspace=spaced)
+    reader, width = new_reader(feed()), len(layout.names)
     while True:
-        lines.taken.clear()
+        taken.clear()
         cause = None
         try:
             cells = next(reader)
@@ -56,9 +65,10 @@ def read_table(text: Decoded, layout: Layout, tally: Tally) -> Iterator[Row]:
             cause = readers.too_long() if "limit" in str(error) else "its quotation marks do not pair up"
         if not cause and any(cell.strip() for cell in cells[width:]):
             cause = f"it has {len(cells)} cells where the table has {width} columns"
-        number, line = lines.taken[0]
+        number, line = taken[0]
         if cause:
-            lines.put_back()  # the lines that an open quotation mark swallowed
+            again.extendleft(reversed(taken[1:]))
+            reader = new_reader(feed())  # the old one may have met the file's end
             cells = line.rstrip("\n").split(layout.separator)
             # Tab-separated files are often written with no quoting at all.
             if layout.separator != "\t" or len(cells) != width:
@@ -106,22 +116,3 @@ def _are_names(row: list[str]) -> bool:
     return all(len(cell) <= 60 and len(cell.split()) <= 6 for cell in row) and not any(
         len(cell.split()) > 2 and cell.rstrip().endswith((".", "!")) for cell in row
     )
-
-
-class _Lines:
-    """Feeds `csv.reader`, and remembers the lines of the row that is being read."""
-
-    def __init__(self, numbered: Iterator[tuple[int, str]]) -> None:
-        self._numbered = numbered
-        self._again: deque[tuple[int, str]] = deque()
-        self.taken: list[tuple[int, str]] = []
-
-    def __iter__(self) -> Iterator[str]:
-        return self
-
-    def __next__(self) -> str:
-        self.taken.append(self._again.popleft() if self._again else next(self._numbered))
-        return self.taken[-1][1]
-
-    def put_back(self) -> None:
-        self._again.extendleft(reversed(self.taken[1:]))
