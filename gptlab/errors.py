@@ -21,9 +21,8 @@ class GptlabError(Exception):
 
     def plain(self) -> "GptlabError":
         """As one of this module's classes, which can be pickled and sent to another process."""
-        return next(kind for kind in (UserError, PeerFailed, GptlabError) if isinstance(self, kind))(
-            str(self)
-        )
+        kind = next(kind for kind in (UserError, PeerFailed, GptlabError) if isinstance(self, kind))
+        return kind(str(self))
 
 
 class UserError(GptlabError):

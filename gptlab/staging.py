@@ -71,14 +71,12 @@ def write_errors(target: Path) -> Iterator[None]:
     except GptlabError:
         raise
     except Exception as error:
+        no_room = _is_lack_of_room(error)
+        if not (no_room or isinstance(error, OSError)):
+            raise
         cause = getattr(error, "strerror", None) or one_line(error)
-        if _is_lack_of_room(error):
-            raise UserError(
-                f"Cannot write {target}: {cause}. Free some space, or give another place."
-            ) from error
-        if isinstance(error, OSError):
-            raise UserError(f"Cannot write {target}: {cause}. Give another place.") from error
-        raise
+        remedy = "Free some space, or give another place" if no_room else "Give another place"
+        raise UserError(f"Cannot write {target}: {cause}. {remedy}.") from error
 
 
 def _is_lack_of_room(error: BaseException | None) -> bool:

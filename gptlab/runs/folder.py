@@ -21,18 +21,12 @@ LOCK_SECONDS = 1.0  # a process that was just killed may take a moment to go
 _LOCK = ".lock"
 _FIGURES = ("steps", "tokens", "val_loss", "val_bits_per_byte", "tokens_per_second", "mfu", "wall_seconds")
 FIRST_FILES = (_LOCK, "vocabulary.json", "config.yaml", "plan.json")
-_OUR_NAMES = {
-    *(
-        RUN_MARK,
-        *FIRST_FILES,
-        "run.json",
-        "metrics.jsonl",
-        "samples.jsonl",
-        "summary.json",
-        "profile.trace.json",
-    ),
-    *("checkpoints", "tensorboard", "sweep.csv", "multirun.yaml", "bench.json", "report.html"),
-}
+# What a command writes once it is under way.
+_LATER_FILES = ("run.json", "metrics.jsonl", "sweep.csv", "multirun.yaml", "bench.json")
+_OUR_NAMES = (
+    *(RUN_MARK, *FIRST_FILES, *_LATER_FILES),
+    *("samples.jsonl", "summary.json", "profile.trace.json", "checkpoints", "tensorboard", "report.html"),
+)
 
 
 def check_out(out: str | None, also_written: Collection[str] = ()) -> None:
@@ -44,16 +38,17 @@ def check_out(out: str | None, also_written: Collection[str] = ()) -> None:
             raise UserError(f"Cannot make {path}: {nearest} is a file. Give another folder as out.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"Cannot write to {nearest}: permission denied. Give another folder as out.")
-        if out and nearest == path and (taken := _in_the_way(path, [*_OUR_NAMES, *also_written])):
-            raise _taken(path, taken)
+        # By asking for each, since some file systems take `Model` for `model`. A broken link counts too.
+        found = [name for name in (*_OUR_NAMES, *also_written) if os.path.lexists(path / name)]
     except OSError as error:
         raise _unwritable(path, error) from error
-
-
-def _in_the_way(folder: Path, names: Collection[str]) -> str | None:
-    """By asking for each, since some file systems take `Model` for `model`. A broken link counts too."""
-    found = [name for name in names if os.path.lexists(folder / name)]
-    return RUN_MARK if RUN_MARK in found else max(found, default=None)
+    if out and RUN_MARK in found:
+        raise _holds_a_run(path)
+    if out and found:
+        raise UserError(
+            f"out={path} already holds {max(found)}, which this run would write, and nothing is ever "
+            f"overwritten. Give another folder as out, such as {path / 'run'}."
+        )
 
 
 def claim_out(out: str | None) -> Path:
@@ -64,23 +59,19 @@ def claim_out(out: str | None) -> Path:
         path = user_path(out or (stamp if attempt == 1 else f"{stamp}-{attempt}"))
         try:
             path.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                (path / RUN_MARK).touch(exist_ok=False)
+                break
         except OSError as error:
             raise _unwritable(path, error) from error
-        try:
-            (path / RUN_MARK).touch(exist_ok=False)
-            break
-        except FileExistsError as error:
-            if out:
-                raise _taken(path, RUN_MARK) from error
-        except OSError as error:
-            raise _unwritable(path, error) from error
+        if out:
+            raise _holds_a_run(path)
     return path
 
 
 def is_abandoned(path: Path) -> bool:
     """Whether a command claimed the folder and got no further than its first files."""
-    later = ("run.json", "metrics.jsonl", "sweep.csv", "multirun.yaml", "bench.json")
-    return (path / RUN_MARK).exists() and not any((path / name).exists() for name in later)
+    return (path / RUN_MARK).exists() and not any((path / name).exists() for name in _LATER_FILES)
 
 
 def release_out(path: Path, written: Collection[str] = ()) -> None:
@@ -92,9 +83,20 @@ def release_out(path: Path, written: Collection[str] = ()) -> None:
         path.rmdir()
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class RunFolder:
     path: Path
+
+    def __post_init__(self) -> None:
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+        self.metrics = self.path / "metrics.jsonl"
+        self.samples = self.path / "samples.jsonl"
+        self.summary = self.path / "summary.json"
+        self.trace = self.path / "profile.trace.json"
+        self.vocabulary = self.path / "vocabulary.json"
+        self.tokenizer = self.path / "tokenizer"  # a fine-tune's, in transformers' format, with its template
+        self.base = self.path / "base"
 
     @classmethod
     def open(cls, run: str | None, key: str = "run") -> Self:
@@ -135,47 +137,8 @@ class RunFolder:
         try:
             with FileLock(self.path / _LOCK).acquire(timeout=0):
                 return False
-        except Timeout:
-            return True
-        except OSError:  # a folder that cannot be written to
-            return False
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def samples(self) -> Path:
-        return self.path / "samples.jsonl"
-
-    @property
-    def vocabulary(self) -> Path:
-        return self.path / "vocabulary.json"
-
-    @property
-    def tokenizer(self) -> Path:
-        """A fine-tune's, in transformers' format and with its chat template."""
-        return self.path / "tokenizer"
-
-    @property
-    def base(self) -> Path:
-        return self.path / "base"
-
-    @property
-    def trace(self) -> Path:
-        return self.path / "profile.trace.json"
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
+        except OSError as error:  # or else the folder cannot be written to
+            return isinstance(error, Timeout)
 
     def stored_summary(self) -> dict[str, Any]:
         """Empty if there is none, or if it is damaged."""
@@ -192,12 +155,7 @@ class RunFolder:
         write_json(self.summary, {"format_version": FORMAT_VERSION, **summary})
 
 
-def _taken(path: Path, evidence: str) -> UserError:
-    if evidence != RUN_MARK:
-        return UserError(
-            f"out={path} already holds {evidence}, which this run would write, and nothing is ever "
-            f"overwritten. Give another folder as out, such as {path / 'run'}."
-        )
+def _holds_a_run(path: Path) -> UserError:
     return UserError(
         f"out={path} already holds a run, and a run is never overwritten. "
         "Give another folder as out, or add resume=auto to go on with it."

@@ -68,18 +68,18 @@ class CheckpointIndex:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         listed: list[Entry] = []
-        if (folder / INDEX_FILE).exists():
+        if (path := folder / INDEX_FILE).exists():
             try:
-                listed = entries_in(read_versioned(folder / INDEX_FILE, FORMAT_VERSION))
+                listed = entries_in(read_versioned(path, FORMAT_VERSION))
             except NewerFormat:
                 raise
             except (UserError, KeyError, TypeError, ValueError):
-                log.warning(
-                    "%s is damaged, so the checkpoints are found by their names.", folder / INDEX_FILE
-                )
+                log.warning("%s is damaged, so the checkpoints are found by their names.", path)
         # A file under its final name is whole, even if the run was killed before it could be listed.
+        names = (FILE_NAME.fullmatch(file.name) for file in folder.glob("step-*"))
+        on_disk = sorted((int(name[1]), name[0]) for name in names if name)
         newest = listed[-1].step if listed else -1
-        self.entries = listed + [entry for entry in self._on_disk() if entry.step > newest]
+        self.entries = listed + [Entry(step, file) for step, file in on_disk if step > newest]
 
     @property
     def latest(self) -> Entry | None:
@@ -90,9 +90,7 @@ class CheckpointIndex:
         return best_of(self.entries)
 
     def path_for(self, step: int, *, compressed: bool = False, sharded: bool = False) -> Path:
-        if sharded:
-            return self.folder / f"step-{step:08d}{SUFFIX}"
-        return self.folder / f"step-{step:08d}.ckpt{'.zst' * compressed}"
+        return self.folder / f"step-{step:08d}{SUFFIX if sharded else '.ckpt.zst' if compressed else '.ckpt'}"
 
     def add(self, entry: Entry, *, keep: int) -> None:
         """List a file that was just written, then delete all but the best and the newest `keep`."""
@@ -103,12 +101,8 @@ class CheckpointIndex:
 
     def distrust(self, first_step: int) -> None:
         """Mark what was saved from that step on, and never validated, as suspect."""
-        self.relist(
-            [
-                replace(e, suspect=True) if e.step >= first_step and e.val_loss is None else e
-                for e in self.entries
-            ]
-        )
+        doubted = [entry for entry in self.entries if entry.step >= first_step and entry.val_loss is None]
+        self.relist([replace(entry, suspect=True) if entry in doubted else entry for entry in self.entries])
 
     def relist(self, entries: list[Entry]) -> None:
         dropped = {entry.file for entry in self.entries} - {entry.file for entry in entries}
@@ -118,10 +112,6 @@ class CheckpointIndex:
         for name in dropped:
             with suppress(OSError):  # Windows cannot delete a file that is being read
                 remove_path(self.folder / name)
-
-    def _on_disk(self) -> list[Entry]:
-        names = (FILE_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
-        return sorted((Entry(int(name[1]), name[0]) for name in names if name), key=lambda entry: entry.step)
 
 
 def is_sharded(name: str | Path) -> bool:

@@ -27,11 +27,8 @@ class Journal:
                 del self._held[: self._file.write(self._held)]
         except OSError as error:
             if not was_stuck:
-                log.warning(
-                    "Cannot write to %s: %s. Its rows are held until there is room.",
-                    self._path,
-                    error.strerror,
-                )
+                problem = f"Cannot write to {self._path}: {error.strerror}."
+                log.warning("%s Its rows are held until there is room.", problem)
 
     def write_row(self, row: Any) -> None:
         self.write((to_json(row) + "\n").encode("utf-8"))

@@ -30,21 +30,15 @@ _SIZED_TO_THE_DEVICE = ("model.n_layer", "model.d_model")
 # The shapes of the stored values that are shown. `float` is any number, `[x]` a list of x, `{str: x}` names
 # with an x each, and any other dictionary has those keys.
 OVERRIDES = ["key=value"]
-MEASURES = (
-    "val_loss",
-    "train_loss",
-    "steps",
-    "tokens",
-    "tokens_per_second",
-    "peak_memory_bytes",
-    "train_seconds",
-)
+_COSTS = ("tokens_per_second", "peak_memory_bytes", "train_seconds")
+MEASURES = ("val_loss", "train_loss", "steps", "tokens", *_COSTS)
+_NUMBERS = dict.fromkeys((*MEASURES, "val_bits_per_byte", "wall_seconds", "mfu"), float)
 _ANSWERS = [{"prompt": str, "text": str, "stop": str}]
 _OPERATORS = [{"name": str, "calls": int, "seconds": float, "share": float}]
 _SUMMARY = {
     **dict.fromkeys(("status", "error", "advice", "sample", "mfu_against", "result", "result_weights"), str),
-    **dict.fromkeys((*MEASURES, "val_loss_before", "val_bits_per_byte", "wall_seconds", "mfu"), float),
-    **{"devices": int, "best_step": int, "trial": bool, "time_split": {str: float}},
+    **_NUMBERS,
+    **{"val_loss_before": float, "devices": int, "best_step": int, "trial": bool, "time_split": {str: float}},
     **{"answers_before": _ANSWERS, "answers": _ANSWERS},
     "profile": {"steps": int, "trace": str, "operators": _OPERATORS},
 }
@@ -57,20 +51,7 @@ _RECORD = {
     "decisions": [{"key": str, "value": object, "reason": str}],
     "data": {"tokenizer": str, "vocab_size": int},
 }
-_ROW = dict.fromkeys(
-    (
-        *MEASURES,
-        "step",
-        "seconds",
-        "unix_time",
-        "lr",
-        "grad_norm",
-        "val_bits_per_byte",
-        "wall_seconds",
-        "mfu",
-    ),
-    float,
-)
+_ROW = _NUMBERS | dict.fromkeys(("step", "seconds", "unix_time", "lr", "grad_norm"), float)
 _SAMPLE = {"step": int, "text": str}
 
 
@@ -190,16 +171,14 @@ class RunView:
         for override in self.record["overrides"]:
             word, key = unquote(override), key_name(override)
             own_file = key in verb.groups and not (CONF_DIR / f"{word.replace('=', '/', 1)}.yaml").exists()
-            if not (
-                own_file or key in COMMAND_KEYS or key.startswith("hydra") or word == "checkpoint.upload="
-            ):
+            for_this_command = key in COMMAND_KEYS or key.startswith("hydra") or word == "checkpoint.upload="
+            if not (own_file or for_this_command):
                 words.append(word)
         with suppress(UserError):
             known = flatten(asdict(compose(verb, words).config))
             wanted = flatten(self.record["requested"])
-            wanted |= {
-                k: v for k, v in self.settings.items() if k in _SIZED_TO_THE_DEVICE and "model" in verb.groups
-            }
+            if "model" in verb.groups:
+                wanted |= {key: value for key, value in self.settings.items() if key in _SIZED_TO_THE_DEVICE}
             for key, value in wanted.items():
                 if key not in COMMAND_KEYS and (key not in known or value != known[key]):
                     shown = value if isinstance(value, float) else show(value)  # floats, unrounded

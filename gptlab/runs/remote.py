@@ -35,20 +35,13 @@ from gptlab.urls import is_url, join_url, redact, scrub, split_url
 log = logging.getLogger(__name__)
 
 # With the checkpoints, all that resuming needs. TensorBoard's files are made again from the rows.
-SMALL_FILES = (
-    "vocabulary.json",
-    "config.yaml",
-    "plan.json",
-    "metrics.jsonl",
-    "samples.jsonl",
-    "summary.json",
-)
+_RESULTS = ("metrics.jsonl", "samples.jsonl", "summary.json")
+SMALL_FILES = ("vocabulary.json", "config.yaml", "plan.json", *_RESULTS)
 # An upload's first file. It marks the place as taken, and lists the files of `base/` and `tokenizer/`, since
 # not every store lets a folder be listed.
 UPLOAD_FILE, FORMAT_VERSION = "upload.json", 1
 _BASE_FILE = re.compile(r"(base|tokenizer)(/[\w-][\w.+ -]*)+")  # no `..`, no backslash and no drive
 _INDEX = f"checkpoints/{INDEX_FILE}"
-_BLOCK_BYTES = 2**24
 
 HOLDS_SECONDS = 5.0
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 1.0, 120.0
@@ -75,9 +68,8 @@ class Remote:
                 f"{key}={self} has an unknown protocol. Use s3://, gs://, sftp:// or a folder."
             ) from error
         except ImportError as error:
-            remedy = (
-                'In gptlab\'s folder, run: pip install ".[cloud]"' if self._protocol == "s3" else str(error)
-            )
+            ours = 'In gptlab\'s folder, run: pip install ".[cloud]"'
+            remedy = ours if self._protocol == "s3" else error
             raise UserError(f"{key}={self} needs a package that is not installed. {remedy}") from error
 
     def __str__(self) -> str:
@@ -228,7 +220,7 @@ class Remote:
                 store, path = self._locate(name)
                 (staging / name).parent.mkdir(parents=True, exist_ok=True)
                 with store.open(path, "rb") as source, atomic_write(staging / name) as target:
-                    shutil.copyfileobj(source, target, _BLOCK_BYTES)
+                    shutil.copyfileobj(source, target, 2**24)
                 if name in base_files and file_sha256(staging / name) != base_files[name]:
                     raise ValueError(f"its {name} is damaged")
             run.checkpoints.mkdir(exist_ok=True)
@@ -244,20 +236,14 @@ class Remote:
 
     def _lacking(self, run: RunFolder, base_files: dict[str, str]) -> dict[str, str]:
         """Those of the files whose folder the run has yet to get. Refuses a folder with the user's own."""
-        lacking = {
-            name: sha for name, sha in base_files.items() if not (run.path / name.split("/")[0]).exists()
-        }
-        if not run.has_begun:
-            in_the_way = ["samples.jsonl"] if run.samples.exists() else []
-            for name in base_files.keys() - lacking.keys():
-                if not (run.path / name).is_file() or file_sha256(run.path / name) != base_files[name]:
-                    in_the_way.append(name.split("/")[0])
-            if in_the_way:
+        there = [name for name in base_files if (run.path / name.split("/")[0]).exists()]
+        for name in () if run.has_begun else ["samples.jsonl"] * run.samples.exists() + there:
+            if not (run.path / name).is_file() or file_sha256(run.path / name) != base_files.get(name):
                 raise UserError(
-                    f"out={run.path} holds its own {in_the_way[0]}, which the download would replace. "
+                    f"out={run.path} holds its own {name.split('/')[0]}, which the download would replace. "
                     "Give another folder as out."
                 )
-        return lacking
+        return {name: sha256 for name, sha256 in base_files.items() if name not in there}
 
     def _files_of(self, name: str) -> list[str]:
         """Those that are there, of a plain file or of a sharded checkpoint."""
@@ -280,9 +266,8 @@ def _address_and_options(url: str) -> tuple[str, dict[str, Any]]:
     if not is_url(url):
         return f"file://{user_path(url).absolute().as_posix()}", {}
     bare, login, query = split_url(url)
-    options: dict[str, Any] = {
-        key: {"true": True, "false": False}.get(v.lower(), v) for key, v in query.items()
-    }
+    flags = {"true": True, "false": False}
+    options: dict[str, Any] = {key: flags.get(value.lower(), value) for key, value in query.items()}
     if not bare.startswith(("s3://", "s3a://")):
         return url.partition("?")[0], options  # fsspec reads the login itself where a protocol has one
     if login:
@@ -317,22 +302,20 @@ class Uploader:
     def finish(self) -> bool:
         """Wait for the last upload, and say whether the store is up to date."""
         self._ending.set()
-        self._wanted.set()
+        self.nudge()
         missing = [self._local.folder / e.file for e in self._local.entries if e not in (self._there or ())]
         missing += self._base_files().values() if self._there is None else []
         size_bytes = sum(f.stat().st_size for path in missing for f in (path, *path.glob("*")) if f.exists())
         self._thread.join(PATIENCE_SECONDS + size_bytes / PATIENCE_BYTES_PER_SECOND)
-        if self._thread.is_alive() or self._problem:
+        problem = self._problem or ("the store did not answer" if self._thread.is_alive() else None)
+        if problem:
             self.abandon()
-            log.warning(
-                "The copy at %s is not up to date: %s. The run is whole in %s; resuming uploads it.",
-                *(self.remote, self._problem or "the store did not answer", self._run.path),
-            )
-            return False
-        return True
+            remedy = f"The run is whole in {self._run.path}; resuming uploads it."
+            log.warning("The copy at %s is not up to date: %s. %s", self.remote, problem, remedy)
+        return not problem
 
     def _work(self) -> None:
-        failures, last_attempts = 0, 0
+        failing, pause, last_attempts = False, FIRST_RETRY_SECONDS, 0
         while self._wanted.wait() and not self._abandoned:
             self._wanted.clear()
             ending = self._ending.is_set()
@@ -340,25 +323,21 @@ class Uploader:
                 self._bring_up_to_date()
             except Exception as error:  # each store has its own
                 self._problem = self.remote.explain(error)
-                if not failures:
-                    log.warning(
-                        "Cannot upload to %s: %s. Training goes on, and it is tried again.",
-                        self.remote,
-                        self._problem,
-                    )
-                failures, last_attempts = failures + 1, last_attempts + ending
+                if not failing:
+                    problem = f"Cannot upload to {self.remote}: {self._problem}."
+                    log.warning("%s Training goes on, and it is tried again.", problem)
+                failing, last_attempts = True, last_attempts + ending
                 if last_attempts == LAST_ATTEMPTS:
                     return
                 if ending:
                     time.sleep(FIRST_RETRY_SECONDS)
-                self._ending.wait(
-                    min(LONGEST_RETRY_SECONDS, FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 20))
-                )
+                self._ending.wait(pause)
+                pause = min(LONGEST_RETRY_SECONDS, 2 * pause)
                 self._wanted.set()
                 continue
-            if failures:
+            if failing:
                 log.info("Uploading to %s works again.", self.remote)
-            failures, self._problem = 0, None
+            failing, pause, self._problem = False, FIRST_RETRY_SECONDS, None
             if ending:
                 return
 
@@ -368,7 +347,7 @@ class Uploader:
         if self._abandoned:
             return
         entries = self._local.entries
-        if not index.by_preference(entries) or entries == self._there:
+        if not entries or entries == self._there:
             self._put_small_files()
         for entry in index.by_preference(entries):
             if entry in self._there:
@@ -393,11 +372,9 @@ class Uploader:
         files = {name: file_sha256(path) for name, path in self._base_files().items()}
         while True:
             if not self.remote.is_free_for(own, files):
-                taken, self.remote = self.remote, self.remote.below(own)
-                log.warning(
-                    "%s holds another run or other files, which are left alone. This run goes to %s.",
-                    *(taken, self.remote),
-                )
+                taken = f"{self.remote} holds another run or other files, which are left alone."
+                self.remote = self.remote.below(own)
+                log.warning("%s This run goes to %s.", taken, self.remote)
             elif self.remote.is_folder(self._run.path):
                 log.warning("checkpoint.upload is the run's own folder, so nothing is copied.")
                 self.abandon()
@@ -418,10 +395,9 @@ class Uploader:
         """Beside a pretraining run, a `base/` or a `tokenizer/` is the user's own."""
         base = self._run.record().base
         folders = [self._run.tokenizer, *[self._run.base] * base.copied] if base else []
-        named = {
-            path.relative_to(self._run.path).as_posix(): path for top in folders for path in top.rglob("*")
-        }
-        return {name: path for name, path in named.items() if _BASE_FILE.fullmatch(name) and path.is_file()}
+        paths = (path for top in folders for path in top.rglob("*") if path.is_file())
+        named = {path.relative_to(self._run.path).as_posix(): path for path in paths}
+        return {name: path for name, path in named.items() if _BASE_FILE.fullmatch(name)}
 
     def _put_small_files(self) -> None:
         for name in (*SMALL_FILES, "run.json"):

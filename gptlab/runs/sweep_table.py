@@ -88,6 +88,5 @@ def _cell(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     # A spreadsheet would run a file name that begins like a formula.
-    return (
-        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-    )
+    like_a_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if like_a_formula else value
