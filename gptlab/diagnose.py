@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 
 from gptlab.config.command import Result, run_command
-from gptlab.config.compose import DIAGNOSE, Request, as_training
-from gptlab.config.schema import DiagnoseConfig, ParallelConfig
+from gptlab.config.compose import DIAGNOSE, Request
+from gptlab.config.schema import DiagnoseConfig, ParallelConfig, TrainConfig
 from gptlab.errors import UserError
 from gptlab.startup import import_lightning
 from gptlab.tasks import task_for, with_import
@@ -24,7 +25,8 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     from gptlab.reporting.data import data_in_view
     from gptlab.runs.resume import new_start
 
-    start = new_start(with_import(as_training(request)))
+    keys = {field.name: getattr(config, field.name) for field in fields(TrainConfig)}
+    start = new_start(with_import(Request(TrainConfig(**keys), request.overrides)))
     training, assumed = start.request, task.assumed_inputs(config)
     data = None if assumed else data_in_view(start)
     import_lightning()

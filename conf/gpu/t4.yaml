@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 name: t4
-memory_gb: 16
+memory_gb: 15       # what it offers of its nominal 16
 precision: fp16     # this card has no bf16; the loss is scaled
 batch_size: 128     # the most sequences in one forward pass; the plan lowers it to fit
 accumulation: auto  # as many passes as the step needs; a number sets the step's size

@@ -49,9 +49,8 @@ def read_arguments(words: Sequence[str], schema: type, groups: Sequence[str]) ->
         elif name in fields and fields[name].metadata["rule"].verbatim:
             nullable = type(None) in get_args(fields[name].type)
             choices = value.split(",") if multirun else [value]
-            overrides.append(
-                f"{key}=" + ",".join(c if c == "null" and nullable else quote(c) for c in choices)
-            )
+            quoted = (choice if choice == "null" and nullable else quote(choice) for choice in choices)
+            overrides.append(f"{key}={','.join(quoted)}")
         elif name.startswith("optim.") and (key.startswith("+") or stock):
             # A stock optimizer's arguments are kept in a section of their own, unless gptlab has the key.
             own = name in fields or name.startswith("optim.arguments.")

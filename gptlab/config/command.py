@@ -6,8 +6,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import hydra
@@ -78,31 +77,24 @@ def run_hydra(
 
     verb.register()
     entry = hydra.main(str(CONF_DIR), verb.name, version_base="1.3")(guarded)
+    # Hydra reads `sys.argv`, and prints and exits on an error unless asked to raise it.
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     words = [*arguments.flags, *arguments.overrides, *user_search_path(arguments.overrides), *extra]
+    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *words], "1"
     try:
-        with config_errors(), _hydra_process(words):
+        with config_errors():
             entry()
     except _PastHydra as carrier:
         raise carrier.args[0] from None
     except SystemExit as exit:
         if exit.code:  # Hydra exits with 0 after --hydra-help
             raise
+    finally:
+        sys.argv = argv
+        del os.environ["HYDRA_FULL_ERROR"]
+        if full_error is not None:
+            os.environ["HYDRA_FULL_ERROR"] = full_error
 
 
 class _PastHydra(BaseException):
     """Hydra would hold an Exception back until a sweep's other jobs had run, and add its own message."""
-
-
-@contextmanager
-def _hydra_process(words: list[str]) -> Iterator[None]:
-    """Hydra reads `sys.argv`, and prints and exits on an error unless asked to raise it."""
-    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
-    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *words], "1"
-    try:
-        yield
-    finally:
-        sys.argv = argv
-        if full_error is None:
-            del os.environ["HYDRA_FULL_ERROR"]
-        else:
-            os.environ["HYDRA_FULL_ERROR"] = full_error

@@ -3,12 +3,13 @@
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
+from glob import glob
 from itertools import pairwise
-from pathlib import Path
 
 from gptlab.config.compose import CONF_DIR, Verb
 from gptlab.config.options import choices, keys
 from gptlab.errors import UserError
+from gptlab.files import user_path
 from gptlab.places import user_conf_dir
 
 _BASH = """\
@@ -59,15 +60,11 @@ def complete(line: str, verbs: Iterable[Verb]) -> list[str]:
     if not equals:
         offered = [*(f"{name}=" for name in (*verb.groups, *fields)), "--help", "--cfg", "--config-dir", "-m"]
     elif key in verb.groups:
-        own = (Path(word).expanduser() for flag, word in pairwise(before) if flag in ("--config-dir", "-cd"))
-        folders = (CONF_DIR, user_conf_dir(), *own)
-        offered = sorted(
-            {f"{key}={file.stem}" for folder in folders for file in folder.glob(f"{key}/*.yaml")}
-        )
+        own = (user_path(word) for flag, word in pairwise(before) if flag in ("--config-dir", "-cd"))
+        # Unlike Path.glob, this passes over a folder that cannot be read.
+        found = (glob("*.yaml", root_dir=top / key) for top in (CONF_DIR, user_conf_dir(), *own))  # noqa: PTH207
+        offered = sorted({f"{key}={name.removesuffix('.yaml')}" for names in found for name in names})
     else:
         offered = [f"{key}={value}" for value in (choices(fields[key]) if key in fields else ())]
-    return [
-        word
-        for word in filter(str.isprintable, offered)
-        if word.startswith(last) and (last or word[0] != "-")
-    ]
+    shown = (word for word in offered if word.isprintable() and (last or word[0] != "-"))
+    return [word for word in shown if word.startswith(last)]

@@ -18,17 +18,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from gptlab.config import schema
 from gptlab.config.arguments import key_name, quote, read_arguments
 from gptlab.config.options import parse
-from gptlab.config.schema import (
-    BenchConfig,
-    DiagnoseConfig,
-    EvaluateConfig,
-    ExportConfig,
-    GenerateConfig,
-    ReportConfig,
-    TrainConfig,
-)
 from gptlab.errors import UserError, did_you_mean
 from gptlab.places import user_conf_dir
 
@@ -53,15 +45,15 @@ class Verb(Generic[C]):
         ConfigStore.instance().store(name=f"{self.name}_defaults", node=defaults)
 
 
-TRAIN = Verb("train", TrainConfig, ("gpu", "model", "data", "optim", "parallel", "experiment"))
-PREPARE = Verb("prepare", TrainConfig, TRAIN.groups)  # the same keys, so one command line serves both
-FINETUNE = Verb("finetune", TrainConfig, ("gpu", "optim", "parallel"))
-EXPORT = Verb("export", ExportConfig)
-EVALUATE = Verb("evaluate", EvaluateConfig, ("gpu",))
-DIAGNOSE = Verb("diagnose", DiagnoseConfig, TRAIN.groups)
-GENERATE = Verb("generate", GenerateConfig, ("gpu",))
-REPORT = Verb("report", ReportConfig)
-BENCH = Verb("bench", BenchConfig)
+TRAIN = Verb("train", schema.TrainConfig, ("gpu", "model", "data", "optim", "parallel", "experiment"))
+PREPARE = Verb("prepare", schema.TrainConfig, TRAIN.groups)  # the same keys, so one command line serves both
+FINETUNE = Verb("finetune", schema.TrainConfig, ("gpu", "optim", "parallel"))
+EXPORT = Verb("export", schema.ExportConfig)
+EVALUATE = Verb("evaluate", schema.EvaluateConfig, ("gpu",))
+DIAGNOSE = Verb("diagnose", schema.DiagnoseConfig, TRAIN.groups)
+GENERATE = Verb("generate", schema.GenerateConfig, ("gpu",))
+REPORT = Verb("report", schema.ReportConfig)
+BENCH = Verb("bench", schema.BenchConfig)
 VERBS: tuple[Verb, ...] = (TRAIN, FINETUNE, PREPARE, DIAGNOSE, GENERATE, EVALUATE, EXPORT, REPORT, BENCH)
 
 
@@ -88,11 +80,6 @@ def compose(verb: Verb[C], words: Sequence[str] = ()) -> Request[C]:
     finally:
         GlobalHydra.instance().hydra = running
     return to_request(verb, composed, overrides)
-
-
-def as_training(request: Request[DiagnoseConfig]) -> Request[TrainConfig]:
-    values = {field.name: getattr(request.config, field.name) for field in dataclasses.fields(TrainConfig)}
-    return Request(TrainConfig(**values), request.overrides)
 
 
 def user_search_path(overrides: Sequence[str]) -> list[str]:
@@ -125,10 +112,8 @@ def config_errors() -> Iterator[None]:
         group, _, choice = (error.missing_cfg_file or "").rpartition("/")
         if not error.options:
             raise UserError(f"{str(error).splitlines()[0]}. Check the name and --config-dir.") from error
-        hint = did_you_mean(choice, error.options)
-        raise UserError(
-            f"There is no {group}={choice}.{hint} Choices: {', '.join(error.options)}."
-        ) from error
+        hint, choices = did_you_mean(choice, error.options), ", ".join(error.options)
+        raise UserError(f"There is no {group}={choice}.{hint} Choices: {choices}.") from error
     except OverrideParseException as error:
         raise UserError(f"Cannot read `{error.override}`. Give a number, a word, true or false.") from error
     except (HydraException, OmegaConfBaseException, YAMLError) as error:

@@ -10,7 +10,9 @@ import math
 import re
 import types
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import ge, gt, le, lt
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from gptlab.errors import UserError, did_you_mean
@@ -33,14 +35,19 @@ class Rule:
     duration: bool = False
     among: Collection[str] = ()  # the words that it takes, where a program may add to them
 
+    def allows(self, value: float) -> bool:
+        limits = ((ge, self.at_least), (gt, self.above), (le, self.at_most), (lt, self.below))
+        return abs(value) < math.inf and all(holds(value, at) for holds, at in limits if at is not None)
+
 
 def option(default: Any, doc: str, *limits: Any, **rule: Any) -> Any:
     """As in `option(16, "The adapters' rank.", 1, 2**14)`, where both limits are allowed values."""
     return dataclasses.field(default=default, metadata={"rule": Rule(doc, *limits, **rule)})
 
 
-def section(schema: type) -> Any:
-    return dataclasses.field(default_factory=schema)
+def auto(doc: str, *limits: Any, **rule: Any) -> Any:
+    """One that the plan settles, unless it is given."""
+    return option("auto", doc, *limits, **rule)
 
 
 def open_section(doc: str) -> Any:
@@ -154,33 +161,20 @@ def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
     if isinstance(value, Mapping) and dict in kinds:
         return dict(value)
     if rule.duration:
-        try:
+        with suppress(ValueError):
             if 0 < parse_duration(value) <= _LONGEST_DAYS * 86400:
                 return str(value)
-        except ValueError:
-            pass
     elif isinstance(value, bool):
         if bool in kinds:
             return value
     elif isinstance(value, str):
         if (str in kinds and not rule.among) or any(value in (get_args(k) or rule.among) for k in kinds):
             return value
-    elif isinstance(value, int | float) and _in_range(value, rule):
+    elif isinstance(value, int | float) and rule.allows(value):
         if float in kinds:
             return float(value)
         if int in kinds and value == int(value):
             return int(value)
     large = isinstance(value, int | float) and rule.at_most is not None and value > rule.at_most
-    raise UserError(
-        f"{key}={show(value)} is {'too large' if large else 'not valid'}. Give {describe(field)}."
-    )
-
-
-def _in_range(value: float, rule: Rule) -> bool:
-    return (
-        (isinstance(value, int) or math.isfinite(value))
-        and (rule.at_least is None or value >= rule.at_least)
-        and (rule.above is None or value > rule.above)
-        and (rule.at_most is None or value <= rule.at_most)
-        and (rule.below is None or value < rule.below)
-    )
+    fault = "too large" if large else "not valid"
+    raise UserError(f"{key}={show(value)} is {fault}. Give {describe(field)}.")

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
@@ -69,18 +69,15 @@ class _Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._shrug():
-            self._stream.write(text)
+        self._shrug(self._stream.write, text)
         return len(text)
 
     def flush(self) -> None:
-        with self._shrug():
-            self._stream.flush()
+        self._shrug(self._stream.flush)
 
-    @contextmanager
-    def _shrug(self) -> Iterator[None]:
+    def _shrug(self, act: Callable[..., object], *arguments: str) -> None:
         try:
-            yield
+            act(*arguments)
         except OSError as error:
             if error.errno != errno.ENOSPC:  # the reader is gone for good, and Python's last flush would fail
                 with suppress(OSError):

@@ -26,12 +26,8 @@ def render() -> str:
         sections: dict[str, list[str]] = {}
         for key, field in keys(verb.schema):
             section = key.split(".")[0] if "." in key and verb is TRAIN else ""
-            shared = (
-                key in dict(keys(TRAIN.schema))
-                if verb is DIAGNOSE
-                else key.startswith(("gpu.", "data.", "finetune.")) and verb is not BENCH
-            )
-            if verb is TRAIN or not shared:
+            shared = key.startswith(("gpu.", "data.", "finetune.")) and verb not in (TRAIN, BENCH)
+            if not (shared or (verb is DIAGNOSE and key in dict(keys(TRAIN.schema)))):
                 default = "{}" if field.type is dict else show(field.default) or '""'
                 row = f"| `{key}` | `{default}` | {describe(field)} | {field.metadata['rule'].doc} |"
                 sections.setdefault(section, []).append(row)

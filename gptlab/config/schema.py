@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from json import loads
 from typing import Any, Literal
 
-from gptlab.config.options import Auto, open_section, option, section
+from gptlab.config.options import Auto, auto, open_section, option
 
 Precision = Literal["fp32", "bf16", "fp16"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune"]
@@ -28,6 +28,7 @@ OPTIMIZERS: dict[str, Any] = dict.fromkeys(("muon", "adamw", "adamw8bit"))
 MOST_SEQUENCES = 10**6
 _STEPS, _TOKENS, _SEED, _WIDTH = 10**12, 10**15, 2**63 - 1, 2**17
 _INTERVAL = (1e-9, 10**9)  # in minutes or epochs
+_RATE = {"above": 0, "at_most": 1e18}
 
 
 @dataclass(frozen=True)
@@ -41,38 +42,34 @@ class CardConfig:
 @dataclass(frozen=True)
 class GpuConfig:
     name: str = option("auto", "What messages call this file.")
-    device: Auto | Literal["cuda", "mps", "cpu"] = option("auto", "The kind of device to train on.")
-    precision: Auto | Precision | Literal["fp8"] = option(
-        "auto", "The type of the matrix products; weights stay in fp32."
+    device: Auto | Literal["cuda", "mps", "cpu"] = auto("The kind of device to train on.")
+    precision: Auto | Precision | Literal["fp8"] = auto(
+        "The type of the matrix products; weights stay in fp32."
     )
-    batch_size: Auto | int = option(
-        "auto", "Micro-batch size: a ceiling in a file, exact if typed.", 1, 2**16
-    )
-    accumulation: Auto | int = option(
-        "auto", "Gradient accumulation: micro-batches in a step.", 1, MOST_SEQUENCES
-    )
-    compile: Auto | bool | CompileMode = option("auto", "The mode of `torch.compile`; true means default.")
-    cuda_graphs: Auto | bool = option("auto", "Record a step's kernels once and replay them.")
-    recompute: Auto | bool = option("auto", "Gradient checkpointing: less memory for more arithmetic.")
-    offload: Auto | bool = option("auto", "Keep the optimizer's state in host memory between steps.")
+    batch_size: Auto | int = auto("Micro-batch size: a ceiling in a file, exact if typed.", 1, 2**16)
+    accumulation: Auto | int = auto("Gradient accumulation: micro-batches in a step.", 1, MOST_SEQUENCES)
+    compile: Auto | bool | CompileMode = auto("The mode of `torch.compile`; true means default.")
+    cuda_graphs: Auto | bool = auto("Record a step's kernels once and replay them.")
+    recompute: Auto | bool = auto("Gradient checkpointing: less memory for more arithmetic.")
+    offload: Auto | bool = auto("Keep the optimizer's state in host memory between steps.")
     memory_gb: float | None = option(
         None, "A cap on the memory that the plan may use, in GiB.", above=0, at_most=10**6
     )
     fallback: bool = option(True, "False makes a missing GPU an error.")
     deterministic: bool = option(False, "Use repeatable kernels only.")
-    card: CardConfig = section(CardConfig)
+    card: CardConfig = CardConfig()
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     arch: Arch = option("modern", "Qwen3's architecture, or GPT-2's.")
-    n_layer: Auto | int = option("auto", "Transformer blocks.", 1, 10**4)
-    d_model: Auto | int = option("auto", "Width.", 2, _WIDTH)
-    n_head: Auto | int = option("auto", "Attention heads; they must divide the width.", 1, 4096)
-    n_kv_head: Auto | int = option("auto", "Key and value heads; they must divide the heads.", 1, 4096)
-    d_mlp: Auto | int = option("auto", "Width inside the MLP.", 1, 2**20)
-    qk_norm: Auto | bool = option("auto", "Normalise queries and keys (modern only).")
-    d_head: Auto | int = option("auto", "Width of a head; auto shares the model's width out.", 2, _WIDTH)
+    n_layer: Auto | int = auto("Transformer blocks.", 1, 10**4)
+    d_model: Auto | int = auto("Width.", 2, _WIDTH)
+    n_head: Auto | int = auto("Attention heads; they must divide the width.", 1, 4096)
+    n_kv_head: Auto | int = auto("Key and value heads; they must divide the heads.", 1, 4096)
+    d_mlp: Auto | int = auto("Width inside the MLP.", 1, 2**20)
+    qk_norm: Auto | bool = auto("Normalise queries and keys (modern only).")
+    d_head: Auto | int = auto("Width of a head; auto shares the model's width out.", 2, _WIDTH)
     tied: bool = option(True, "Use the embedding as the output layer too.")
     norm_eps: float = option(1e-5, "Added under the norms' root.", 1e-30, 1)
     rope_theta: float = option(
@@ -92,43 +89,43 @@ class DataConfig:
     hub_config: str | None = option(None, "Which of its subsets.", verbatim=True)
     hub_split: str = option("train", "Which of its splits.", verbatim=True)
     hub_revision: str | None = option(None, "Which of its branches or commits.", verbatim=True)
-    format: Auto | Literal["text", "jsonl", "json", "csv"] = option("auto", "How text files are read.")
+    format: Auto | Literal["text", "jsonl", "json", "csv"] = auto("How text files are read.")
     encoding: str = option("auto", "Of files with no byte order mark; auto is UTF-8.", verbatim=True)
     text_field: str = option("auto", "The field with the text; title,body joins two.", verbatim=True)
     separator: str | None = option(None, "What ends a document inside a plain text.", verbatim=True)
     skip_bad_rows: bool = option(False, "Skip and count broken rows, instead of stopping at the first.")
     val_path: str | None = option(None, "A file, folder or glob to validate on.", verbatim=True)
-    val_fraction: Auto | float = option("auto", "The share of the tokens held out.", above=0, below=1)
+    val_fraction: Auto | float = auto("The share of the tokens held out.", above=0, below=1)
     split_seed: int = option(0, "Seeds which documents are held out.", 0, _SEED)
     max_tokens: int | None = option(None, "Read no more than this many tokens.", 1, _TOKENS)
     tokenizer: str = option("auto", "auto, char, byte, bpe, or a Hugging Face name or folder.", verbatim=True)
-    vocab_size: Auto | int = option("auto", "The size of a bpe vocabulary.", 257, 2**22)
+    vocab_size: Auto | int = auto("The size of a bpe vocabulary.", 257, 2**22)
     mask_documents: bool = option(False, "Stop attention at document boundaries.")
     packing: bool = option(True, "In a fine-tune, pack examples end to end; false groups them by length.")
-    preload: Auto | bool = option("auto", "Hold all training tokens on the device; a fine-tune's in RAM.")
-    workers: Auto | int = option("auto", "Loader processes.", 0, 512)
+    preload: Auto | bool = auto("Hold all training tokens on the device; a fine-tune's in RAM.")
+    workers: Auto | int = auto("Loader processes.", 0, 512)
     persistent_workers: bool = option(True, "Keep the loader's processes alive between epochs.")
-    prefetch: Auto | int = option("auto", "Steps that each worker reads ahead.", 1, 10**4)
-    pin_memory: Auto | bool = option("auto", "Page-lock batches, so that copies to a GPU don't block.")
-    drop_last: Auto | bool = option("auto", "In a run counted in epochs, drop a last step that is not full.")
+    prefetch: Auto | int = auto("Steps that each worker reads ahead.", 1, 10**4)
+    pin_memory: Auto | bool = auto("Page-lock batches, so that copies to a GPU don't block.")
+    drop_last: Auto | bool = auto("In a run counted in epochs, drop a last step that is not full.")
 
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    batch_size: Auto | int = option("auto", "Global batch size, in sequences.", 1, MOST_SEQUENCES)
-    seq_len: Auto | int = option("auto", "Tokens in a sequence, and the model's context.", 2, 2**24)
+    batch_size: Auto | int = auto("Global batch size, in sequences.", 1, MOST_SEQUENCES)
+    seq_len: Auto | int = auto("Tokens in a sequence, and the model's context.", 2, 2**24)
     max_steps: int | None = option(None, "Stop after this many steps.", 1, _STEPS)
     epochs: float | None = option(None, "Stop after this many epochs.", *_INTERVAL)
     max_time: str | None = option(None, "Stop after this long, start-up included.", duration=True)
     seed: int = option(0, "Seeds the weights, the data order and dropout.", 0, _SEED)
     clip: float = option(1.0, "The largest gradient norm; 0 turns clipping off.", 0, 10**12)
     label_smoothing: float = option(0.0, "Applies to the training loss only.", at_least=0, below=1)
-    log_every: Auto | int = option("auto", "Steps between logged rows.", 1, _STEPS)
-    val_every: Auto | int = option("auto", "Steps between validations; 0 for the last alone.", 0, _STEPS)
+    log_every: Auto | int = auto("Steps between logged rows.", 1, _STEPS)
+    val_every: Auto | int = auto("Steps between validations; 0 for the last alone.", 0, _STEPS)
     val_every_minutes: float | None = option(None, "Minutes between validations.", *_INTERVAL)
     val_every_epochs: float | None = option(None, "Epochs between validations.", *_INTERVAL)
-    val_tokens: Auto | int = option("auto", "Tokens in each validation before the last.", 1, _TOKENS)
-    sample_tokens: Auto | int = option("auto", "Length of the sample at each validation.", 0, 10**6)
+    val_tokens: Auto | int = auto("Tokens in each validation before the last.", 1, _TOKENS)
+    sample_tokens: Auto | int = auto("Length of the sample at each validation.", 0, 10**6)
     sample_prompt: str = option("", "What those samples continue.", verbatim=True)
     patience: int | None = option(None, "Early stopping: validations with no new best.", 1, 10**9)
     profile: bool = option(False, "Trace a few steady steps, and print the top operators.")
@@ -139,15 +136,13 @@ class OptimConfig:
     name: str = option("muon", "Muon leaves all but the matrices to AdamW.", among=OPTIMIZERS)
     _target_: str | None = option(None, "A class such as torch.optim.SGD, in place of name.", verbatim=True)
     arguments: dict = open_section("That class's other arguments, given as in +optim.nesterov=true.")
-    lr: Auto | float = option("auto", "The peak learning rate of the matrices.", above=0, at_most=1e18)
-    embedding_lr: Auto | float = option(
-        "auto", "The same for embeddings, gains and biases.", above=0, at_most=1e18
-    )
+    lr: Auto | float = auto("The peak learning rate of the matrices.", **_RATE)
+    embedding_lr: Auto | float = auto("The same for embeddings, gains and biases.", **_RATE)
     schedule: ScheduleName = option("linear", "How the learning rate falls after the warm-up.")
-    warmup: Auto | int = option("auto", "Steps of learning rate warm-up.", 0, _STEPS)
+    warmup: Auto | int = auto("Steps of learning rate warm-up.", 0, _STEPS)
     decay_fraction: float = option(0.7, "The share of the run that linear decay takes.", above=0, at_most=1)
-    weight_decay: Auto | float = option("auto", "Of the matrices; decoupled in Muon and AdamW.", 0, 10**6)
-    momentum: Auto | float = option("auto", "Muon's momentum, or a stock class's.", at_least=0, below=1)
+    weight_decay: Auto | float = auto("Of the matrices; decoupled in Muon and AdamW.", 0, 10**6)
+    momentum: Auto | float = auto("Muon's momentum, or a stock class's.", at_least=0, below=1)
     beta1: float = option(0.9, "AdamW's first moment.", at_least=0, below=1)
     beta2: float = option(0.99, "AdamW's second moment.", at_least=0, below=1)
 
@@ -169,15 +164,15 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    name: Auto | StrategyName = option("auto", "How the devices share the batch; auto is ddp if that fits.")
-    devices: Auto | int = option(
-        "auto", "Processes on each machine; auto is one, or every GPU if another key here is set.", 1, 256
+    name: Auto | StrategyName = auto("How the devices share the batch; auto is ddp if that fits.")
+    devices: Auto | int = auto(
+        "Processes on each machine; auto is one, or every GPU if another key here is set.", 1, 256
     )
-    nodes: Auto | int = option("auto", "Machines; auto takes the count from torchrun or SLURM.", 1, 10**5)
+    nodes: Auto | int = auto("Machines; auto takes the count from torchrun or SLURM.", 1, 10**5)
     tensor: int = option(1, "Devices that each layer's matrices are cut across.", 1, 128)
     pipeline: int = option(1, "Stages that the layers are cut into.", 1, 128)
-    zero_stage: Auto | int = option(
-        "auto", "DeepSpeed shards the optimizer and gradients at 2, and the weights too at 3.", 2, 3
+    zero_stage: Auto | int = auto(
+        "DeepSpeed shards the optimizer and gradients at 2, and the weights too at 3.", 2, 3
     )
 
 
@@ -193,9 +188,7 @@ class FinetuningConfig:
 @dataclass(frozen=True)
 class LoraConfig:
     rank: int = option(16, "The adapters' rank.", 1, 2**14)
-    alpha: Auto | float = option(
-        "auto", "Their scale, times the rank; auto is twice the rank.", above=0, at_most=10**6
-    )
+    alpha: Auto | float = auto("Their scale, times the rank; auto is twice the rank.", above=0, at_most=10**6)
     dropout: float = option(0.0, "Dropout on their inputs.", at_least=0, below=1)
     targets: str = option("all", "All linear layers, or names such as q_proj,v_proj.", verbatim=True)
 
@@ -203,15 +196,15 @@ class LoraConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     base: str | None = option(None, "For finetune: a Hugging Face name or folder, or a run.", verbatim=True)
-    finetune: FinetuningConfig = section(FinetuningConfig)
-    lora: LoraConfig = section(LoraConfig)
-    gpu: GpuConfig = section(GpuConfig)
-    model: ModelConfig = section(ModelConfig)
-    data: DataConfig = section(DataConfig)
-    train: TrainingConfig = section(TrainingConfig)
-    optim: OptimConfig = section(OptimConfig)
-    parallel: ParallelConfig = section(ParallelConfig)
-    checkpoint: CheckpointConfig = section(CheckpointConfig)
+    finetune: FinetuningConfig = FinetuningConfig()
+    lora: LoraConfig = LoraConfig()
+    gpu: GpuConfig = GpuConfig()
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    train: TrainingConfig = TrainingConfig()
+    optim: OptimConfig = OptimConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     out: str | None = option(None, "A new folder for the run or sweep; outputs/DATE/TIME.", verbatim=True)
     resume: str | None = option(
         None, "A run's folder or URL to go on with; auto starts or continues out.", verbatim=True
@@ -253,7 +246,7 @@ class GenerateConfig:
     stop: str = option("", "End at this text, or at any in a JSON list.", verbatim=True)
     seed: int | None = option(None, "Makes the text repeatable.", 0, _SEED)
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
-    gpu: GpuConfig = section(GpuConfig)
+    gpu: GpuConfig = GpuConfig()
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
 
     @property
@@ -280,9 +273,9 @@ class EvaluateConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
     weights: Literal["latest", "best"] = option("latest", "Which of its checkpoints to load.")
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
-    data: DataConfig = section(DataConfig)
-    finetune: FinetuningConfig = section(FinetuningConfig)
-    gpu: GpuConfig = section(GpuConfig)
+    data: DataConfig = DataConfig()
+    finetune: FinetuningConfig = FinetuningConfig()
+    gpu: GpuConfig = GpuConfig()
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
 
 
@@ -303,7 +296,7 @@ class BenchDataConfig:
 @dataclass(frozen=True)
 class BenchConfig:
     suite: SuiteName = option("baseline", "What to measure.")
-    data: BenchDataConfig = section(BenchDataConfig)
+    data: BenchDataConfig = BenchDataConfig()
     base: str = option(
         "HuggingFaceTB/SmolLM2-135M", "For suite=finetune; or random-tinyllama.", verbatim=True
     )

@@ -1,16 +1,14 @@
 """Put a diagnosis together: plan for the card that was named, and time it if it is here."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import GpuConfig, TrainConfig
 from gptlab.data.tokens import DataFacts
-from gptlab.diagnosis.checks import Check
+from gptlab.diagnosis.checks import Check, check_config, check_data, check_setup
 from gptlab.diagnosis.dry_run import dry_run
-from gptlab.diagnosis.review import check_config, check_data
-from gptlab.diagnosis.setup import check_setup
 from gptlab.hardware.cards import imagine
 from gptlab.hardware.detect import choose_device, detect
 from gptlab.hardware.facts import Hardware
@@ -27,20 +25,16 @@ from gptlab.tasks import task_for
 log = logging.getLogger(__name__)
 
 # The speed formula was fitted on one card, where it is within 7%. Other cards are given this much room.
-FORMULA_RANGE = (0.6, 1.3)
-_PLAN_KEYS = (
-    *("precision", "batch_size", "accumulation", "compile", "recompute", "offload", "parameters"),
-    *("memory_bytes", "capacity_bytes", "tokens_per_second", "seconds"),
-)
+_SLOWEST, _FASTEST = 0.6, 1.3
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Diagnosis:
-    sections: dict[str, list[Check]]
     hardware: Hardware  # that the plan is for
     present: bool
-    plan: Plan | None
-    refusal: DoesNotFit | ContextTooLong | None
+    sections: dict[str, list[Check]] = field(default_factory=dict)
+    plan: Plan | None = None
+    refusal: DoesNotFit | ContextTooLong | None = None
     speed_basis: str | None = None
     speed_range: tuple[float, float] | None = None  # of an estimate, in tokens a second
 
@@ -63,28 +57,21 @@ class Diagnosis:
         }
 
     def _refused(self) -> dict[str, Any]:
-        values = {
-            "fits": False,
-            **dict.fromkeys(_PLAN_KEYS),
-            "reasons": [str(self.refusal)],
-            "warnings": [str(self.refusal)],
-        }
+        """The main keys of a plan, as far as they are known."""
+        keys = ["precision", "batch_size", "accumulation", "compile", "recompute", "offload", "parameters"]
+        keys += ["memory_bytes", "capacity_bytes", "tokens_per_second", "seconds"]
+        said = [str(self.refusal)]
+        values = {"fits": False, **dict.fromkeys(keys), "reasons": said, "warnings": said}
         if isinstance(self.refusal, DoesNotFit):
-            problem, run, memory = self.refusal.problem, self.refusal.run, self.refusal.memory
-            values |= EXECUTION.dump(run) | {
-                "parameters": problem.shape.parameters,
-                "memory": MEMORY.dump(memory),
-            }
-            values |= {"memory_bytes": memory.total, "capacity_bytes": problem.capacity_bytes}
+            problem, memory = self.refusal.problem, self.refusal.memory
+            values |= EXECUTION.dump(self.refusal.run) | {"parameters": problem.shape.parameters}
+            values |= {"memory": MEMORY.dump(memory), "memory_bytes": memory.total}
+            values["capacity_bytes"] = problem.capacity_bytes
         return values
 
 
 def diagnose(
-    request: Request[TrainConfig],
-    data: Any,
-    assumed: tuple[DataFacts, BaseShape] | None = None,
-    *,
-    measure: bool,
+    request: Request[TrainConfig], data: Any, assumed: tuple[DataFacts, BaseShape] | None, *, measure: bool
 ) -> Diagnosis:
     """A fine-tune is never timed, since that would take its weights, and nor is a run on several devices."""
     config, task = request.config, task_for(request.config)
@@ -93,58 +80,38 @@ def diagnose(
     here = detect(config.gpu)
     card = imagine(config.gpu) if absence(config.gpu, here) else None
     hardware = card.hardware if card else here
-    devices = count_devices(config.parallel, 1 if hardware.gpus is None else hardware.gpus)
-    hardware = hardware.shared_by(devices, threads_divided=False)
+    hardware = hardware.shared_by(count_devices(config.parallel, hardware.gpus), threads_divided=False)
     if card:  # so that the planner takes it for the card that the file names
-        request = replace(
-            request, config=replace(config, gpu=replace(config.gpu, card=replace(config.gpu.card, name=None)))
-        )
-    refusal: DoesNotFit | ContextTooLong | None = None
-    made = basis = span = None
-    problems = []
+        gpu = replace(config.gpu, card=replace(config.gpu.card, name=None))
+        request = replace(request, config=replace(config, gpu=gpu))
+    found, shape, problems = Diagnosis(hardware, present=not card), None, []
     try:
         made = plan(request, hardware, facts, task, base)
     except DoesNotFit as error:
-        refusal, problems = error, [Check("memory", error.cause, error.remedy)]
+        found.refusal, shape = error, error.problem.shape
+        problems = [Check("memory", error.cause, error.remedy)]
     except ContextTooLong as error:
-        refusal, problems = error, [Check.from_message("context", str(error))]
-
-    if made and measure and not card and made.layout.strategy == "single" and task.has_dry_run:
-        log.info("Timing a few steps%s", ", after compiling" if made.execution.compile else "")
-        timing = dry_run(config, made, data)
-        made = made.at_rate(
-            made.global_batch_size * made.seq_len / timing.step_seconds, timing.warm_up_seconds
-        )
-        basis = f"measured on {timing.steps} real steps" + (
-            " of a part, and scaled up" if timing.scaled else ""
-        )
-        if timing.ran_out_of_memory:
-            problems = [
-                Check("memory", "The planned micro-batch ran out of memory.", "Give a lower gpu.memory_gb.")
-            ]
-    elif made:
-        low, high = card.spread if card else (1, 1)
-        span = (
-            made.tokens_per_second * low * FORMULA_RANGE[0],
-            made.tokens_per_second * high * FORMULA_RANGE[1],
-        )
-        basis = "an estimate, since this card is not here" if card else "an estimate"
-    if made:
+        found.refusal, problems = error, [Check.from_message("context", str(error))]
+    else:
+        if measure and not card and made.layout.strategy == "single" and task.has_dry_run:
+            log.info("Timing a few steps%s", ", after compiling" if made.execution.compile else "")
+            timing = dry_run(config, made, data)
+            made = replace(made.at_rate(timing.tokens_per_second), warm_up_seconds=timing.warm_up_seconds)
+            scaled = " of a part, and scaled up" if timing.scaled else ""
+            found.speed_basis = f"measured on {timing.steps} real steps{scaled}"
+            if timing.ran_out_of_memory:
+                finding = "The planned micro-batch ran out of memory."
+                problems = [Check("memory", finding, "Give a lower gpu.memory_gb.")]
+        else:
+            throughput, (low, high) = made.tokens_per_second, card.spread if card else (1, 1)
+            found.speed_range = (throughput * low * _SLOWEST, throughput * high * _FASTEST)
+            found.speed_basis = "an estimate, since this card is not here" if card else "an estimate"
+        found.plan, shape = made, made.model
         idle_gpu = hardware.kind == "cpu" and choose_device(GpuConfig())[0] != "cpu"
         problems += check_config(made, idle_gpu=idle_gpu)
-
-    shape = made.model if made else refusal.problem.shape if isinstance(refusal, DoesNotFit) else None
-    sections = {
-        "Set-up": check_setup(here, made, config.out),
+    found.sections = {
+        "Set-up": check_setup(here, found.plan, config.out),
         "Data": check_data(facts, shape.parameters if shape and not task.starts_trained else None),
         "Config": problems,
     }
-    return Diagnosis(
-        sections=sections,
-        hardware=hardware,
-        present=not card,
-        plan=made,
-        refusal=refusal,
-        speed_basis=basis,
-        speed_range=span,
-    )
+    return found

@@ -2,15 +2,14 @@
 
 import gc
 import time
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, Trainer
 
 from gptlab.config.schema import TrainConfig
 from gptlab.planning.settings import Length, Plan
-from gptlab.planning.speed import StepTime, step_time
 from gptlab.runs.record import RunRecord
 from gptlab.training.callbacks.metrics import UNSTEADY_STEPS
 from gptlab.training.clock import Phase
@@ -23,10 +22,9 @@ LONGEST_STEP_SECONDS = 1.5
 _FEWEST_TOKENS = 1024  # in a micro-batch that was cut down, so that its matrix products stay efficient
 
 
-@dataclass(frozen=True)
-class Timing:
-    step_seconds: float
-    warm_up_seconds: float  # what the first steps took beyond that: compiling, mostly
+class Timing(NamedTuple):
+    tokens_per_second: float
+    warm_up_seconds: float  # what the first steps took beyond the others: compiling, mostly
     steps: int
     scaled: bool  # whether a part of the step was timed, and the rest worked out from it
     ran_out_of_memory: bool
@@ -45,15 +43,16 @@ def dry_run(config: TrainConfig, plan: Plan, data: Any, *, whole_micro_batches: 
     gc.collect()
     torch.cuda.empty_cache()
 
-    whole, part = _estimate(plan), _estimate(small)
+    whole, part = plan.step_time(), small.step_time()
     scales: dict[Phase, float] = {
         "forward_backward": whole.micro_batch_seconds / part.micro_batch_seconds,
         "optimizer": whole.optimizer_seconds / part.optimizer_seconds,
     }
     steps = counters.step - UNSTEADY_STEPS
     each = {phase: (seconds - timer.unsteady[phase]) / steps for phase, seconds in timer.ended.items()}
+    step_seconds = sum(seconds * scales.get(phase, 1) for phase, seconds in each.items())
     return Timing(
-        step_seconds=sum(seconds * scales.get(phase, 1) for phase, seconds in each.items()),
+        tokens_per_second=plan.global_batch_size * plan.seq_len / step_seconds,
         warm_up_seconds=max(0.0, sum(timer.unsteady.values()) - UNSTEADY_STEPS * sum(each.values())),
         steps=steps,
         scaled=whole != part,
@@ -61,23 +60,16 @@ def dry_run(config: TrainConfig, plan: Plan, data: Any, *, whole_micro_batches: 
     )
 
 
-def _estimate(plan: Plan) -> StepTime:
-    return step_time(plan.model, plan.hardware, plan.execution, plan.global_batch_size, plan.optimizer.name)
-
-
 def _cut_down(plan: Plan, *, whole_micro_batches: bool) -> Plan:
     """A long step loses micro-batches first, then sequences of its only one, then layers."""
     plan = replace(plan, length=Length(max_steps=None, max_sequences=None, max_seconds=None))
-    while _estimate(plan).seconds > LONGEST_STEP_SECONDS:
+    while plan.step_time().seconds > LONGEST_STEP_SECONDS:
         size = plan.execution.micro_batch_size
         if plan.accumulation > 1:
             plan = replace(plan, global_batch_size=plan.accumulation // 2 * size)
         elif not whole_micro_batches and size // 2 * plan.seq_len >= _FEWEST_TOKENS:
-            plan = replace(
-                plan,
-                global_batch_size=size // 2,
-                execution=replace(plan.execution, micro_batch_size=size // 2),
-            )
+            halved = replace(plan.execution, micro_batch_size=size // 2)
+            plan = replace(plan, global_batch_size=size // 2, execution=halved)
         elif plan.model.n_layer > 1 and plan.hardware.kind != "cuda":
             plan = replace(plan, model=replace(plan.model, n_layer=plan.model.n_layer // 2))
         else:

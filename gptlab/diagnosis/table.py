@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gptlab.config.arguments import key_name
-from gptlab.config.compose import TRAIN, compose
+from gptlab.config.compose import TRAIN, Request, compose
 from gptlab.config.schema import TrainConfig
 from gptlab.data.tokens import DataFacts
 from gptlab.hardware.cards import imagine
@@ -25,13 +25,11 @@ def what_fits(config: TrainConfig, data: DataFacts, overrides: Sequence[str] = (
     kept = tuple(word for word in overrides if not key_name(word).startswith(("gpu", "model")))
     cells = []
     for model in MODELS:
-        request = compose(TRAIN, [f"model={model}"])
+        preset = compose(TRAIN, [f"model={model}"]).config.model
         for tier, gpu in tiers.items():
             card = imagine(gpu)
             assert card is not None
-            asked = replace(
-                request, config=replace(config, gpu=gpu, model=request.config.model), overrides=kept
-            )
+            asked = Request(replace(config, gpu=gpu, model=preset), kept)
             cell: dict[str, Any] = {"model": model, "gpu": tier}
             try:
                 made = plan(asked, card.hardware, data, Pretrain()).to_dict()

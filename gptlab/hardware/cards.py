@@ -2,8 +2,7 @@
 
 import re
 import statistics
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -35,8 +34,7 @@ def published_peak_flops(device_name: str, chosen: CardConfig) -> float | None:
     return None
 
 
-@dataclass(frozen=True)
-class AbsentCard:
+class AbsentCard(NamedTuple):
     hardware: Hardware
     # The slowest and the fastest card that the file may stand for, as shares of `hardware`'s peak.
     spread: tuple[float, float]

@@ -14,14 +14,9 @@ import pynvml
 import torch
 
 from gptlab.config.schema import GpuConfig
+from gptlab.hardware import facts
 from gptlab.hardware.cards import published_peak_flops
-from gptlab.hardware.facts import (
-    DeviceKind,
-    Hardware,
-    available_host_bytes,
-    peak_resident_bytes,
-    resident_bytes,
-)
+from gptlab.hardware.facts import DeviceKind, Hardware
 
 
 def detect(gpu: GpuConfig) -> Hardware:
@@ -34,12 +29,12 @@ def detect(gpu: GpuConfig) -> Hardware:
         bf16, fp16 = torch.cuda.get_device_capability() >= (8, 0), True
     elif kind == "mps":
         name, bf16, fp16 = "Apple GPU", False, False
-        free_bytes = min(torch.mps.recommended_max_memory(), available_host_bytes())
+        free_bytes = min(torch.mps.recommended_max_memory(), facts.available_host_bytes())
     else:
         capabilities = _cpu_capabilities()
         name = capabilities.get("cpu_name") or platform.processor() or platform.machine()
         bf16, fp16 = _bf16_is_faster(capabilities), False
-        free_bytes = available_host_bytes()
+        free_bytes = facts.available_host_bytes()
     published = published_peak_flops(name, gpu.card) if kind == "cuda" else None
     fastest = torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
     return Hardware(
@@ -53,8 +48,8 @@ def detect(gpu: GpuConfig) -> Hardware:
         peak_measured=published is None,
         cores=torch.get_num_threads(),
         gpus=torch.cuda.device_count() if kind == "cuda" else 0,
-        host_bytes=available_host_bytes(),
-        resident_bytes=resident_bytes(),
+        host_bytes=facts.available_host_bytes(),
+        resident_bytes=facts.resident_bytes(),
         faster_onednn=kind == "cpu" and _onednn_is_faster(capabilities),
         windows=sys.platform == "win32",
         compiler_problem=_compiler_problem(kind),
@@ -135,16 +130,12 @@ def synchronize(device: torch.device) -> None:
 
 def memory_bytes(device: torch.device) -> int:
     """What the process holds now."""
-    if device.type == "cuda":
-        return torch.cuda.memory_reserved(device)
-    return resident_bytes()
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else facts.resident_bytes()
 
 
 def peak_memory_bytes(device: torch.device) -> int:
     """The allocator's peak on a GPU; the process's peak resident memory elsewhere."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return peak_resident_bytes()
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else facts.peak_resident_bytes()
 
 
 class GpuSensors:

@@ -10,6 +10,7 @@ from typing import Literal, Self
 
 import psutil
 
+from gptlab.config.schema import Precision
 from gptlab.units import MIB
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
@@ -37,15 +38,18 @@ class Hardware:
     compiler_problem: str | None = None  # why torch.compile cannot work, and the remedy
     gpu_problem: str | None = None  # why a GPU that is there cannot be used, and the remedy
 
+    @property
+    def best_precision(self) -> Precision:
+        return "bf16" if self.native_bf16 else "fp16" if self.native_fp16 else "fp32"
+
     def shared_by(self, processes: int, *, threads_divided: bool) -> Self:
         """What each of them gets of this machine. `threads_divided` if this was seen from one of them."""
         own = replace(self, host_bytes=self.host_bytes and self.host_bytes // processes)
-        if self.kind != "cpu":
-            return own
-        own = replace(own, free_bytes=self.free_bytes // processes)
-        if threads_divided:
-            return own
-        return replace(own, cores=max(1, self.cores // processes), peak_flops=self.peak_flops / processes)
+        if self.kind == "cpu":
+            own = replace(own, free_bytes=self.free_bytes // processes)
+        if self.kind == "cpu" and not threads_divided:
+            own = replace(own, cores=max(1, self.cores // processes), peak_flops=self.peak_flops / processes)
+        return own
 
 
 def available_host_bytes() -> int:

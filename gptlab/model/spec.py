@@ -28,10 +28,10 @@ class Execution:
     """How a step is computed. None of it changes what is learned, beyond rounding."""
 
     precision: Precision
-    micro_batch_size: int  # sequences in a micro-batch
+    micro_batch_size: int  # in sequences
     compile: CompileMode | Literal[False]
     cuda_graphs: bool = False
-    gradient_checkpointing: bool = False  # gradient checkpointing
+    gradient_checkpointing: bool = False
     offload: bool = False
     attention: AttentionKernel = "fastest"
     masked: bool = False  # whether attention takes a mask of the documents
@@ -49,17 +49,17 @@ class Execution:
     def value_bytes(self) -> int:
         return 4 if self.precision == "fp32" else 2
 
+    @property
+    def hidden_bytes(self) -> int:
+        return 2 if self.precision == "bf16" else 4
+
     def lighter(self) -> Self | None:
         """What to try after running out of memory, if anything is left."""
         if self.micro_batch_size > 1:
             return replace(self, micro_batch_size=self.micro_batch_size // 2, cuda_graphs=False)
-        if self.cuda_graphs or not self.gradient_checkpointing:
-            return replace(
-                self,
-                gradient_checkpointing=self.gradient_checkpointing or not self.cuda_graphs,
-                cuda_graphs=False,
-            )
-        return None
+        if self.cuda_graphs:
+            return replace(self, cuda_graphs=False)
+        return None if self.gradient_checkpointing else replace(self, gradient_checkpointing=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,11 +113,8 @@ class GPTShape:
     @property
     def matrix_parameters(self) -> int:
         """Weights in the blocks' matrices."""
-        return (
-            self.n_layer
-            * self.d_model
-            * (self.qkv_width + self.n_head * self.head_dim + self.up_width + self.d_mlp)
-        )
+        widths = self.qkv_width + self.n_head * self.head_dim + self.up_width + self.d_mlp
+        return self.n_layer * self.d_model * widths
 
     @property
     def parameters(self) -> int:
@@ -153,14 +150,10 @@ class GPTShape:
 
     def describe(self, global_batch_size: int, micro_batch_size: int, accumulation: int) -> dict[str, str]:
         """The checklist's rows, for that global batch size, micro-batch and gradient accumulation."""
-        parts = (
-            "one micro-batch" if accumulation == 1 else f"{accumulation} micro-batches of {micro_batch_size}"
-        )
+        cut = f"{accumulation} micro-batches of {micro_batch_size}" if accumulation > 1 else "one micro-batch"
         size = f"{self.n_layer} layers × {self.d_model}, {format_count(self.parameters)} parameters"
-        return {
-            "model": f"{self.arch}, {size}",
-            "step": f"{global_batch_size} × {self.context} tokens in {parts}",
-        }
+        step = f"{global_batch_size} × {self.context} tokens in {cut}"
+        return {"model": f"{self.arch}, {size}", "step": step}
 
     def to_dict(self) -> dict[str, Any]:
         return SHAPE.dump(self)
@@ -179,7 +172,7 @@ class GPTShape:
         cast_weights = 2 * self.matrix_parameters // self.n_layer if size == 2 else 0
         layer = tokens * self.layer_bytes_per_token(run, device) + cast_weights
         kept = self.n_layer * (
-            tokens * _hidden_bytes(run) * self.d_model if run.gradient_checkpointing else layer
+            tokens * run.hidden_bytes * self.d_model if run.gradient_checkpointing else layer
         )
         logits = min(tokens, run.loss_chunk_tokens) * self.padded_vocab_size
         # The logits and the embedding each have two fp32 tensors, or one and two of 16 bits.
@@ -196,7 +189,7 @@ class GPTShape:
         size = run.value_bytes
         attention_size = 4 if run.attention == "fp32" else size
         width, queries_and_keys = self.d_model, (self.n_head + self.n_kv_head) * self.head_dim
-        kept = 2 * width * (_hidden_bytes(run) + size)  # each norm's input and output
+        kept = 2 * width * (run.hidden_bytes + size)  # each norm's input and output
         kept += attention_size * (self.qkv_width + width) + size * (self.up_width + self.d_mlp)
         kept += size * width * (attention_size > size)  # attention's output, narrowed again
         if self.arch == "modern":
@@ -226,9 +219,8 @@ class GPTShape:
         passing = layer * (0.5 + in_heap * (1.9 if self.arch == "modern" else 1.0))
         logits = 4 * min(tokens, run.loss_chunk_tokens) * self.padded_vocab_size
         at_once = loss + passing if logits >= _OWN_PAGES_BYTES else max(loss, passing)  # they fill no gaps
-        training = (
-            kept * (1 + 0.2 * in_heap) + layer * (1 + 0.7 * in_heap) * run.gradient_checkpointing + at_once
-        )
+        recomputed = layer * (1 + 0.7 * in_heap) * run.gradient_checkpointing
+        training = kept * (1 + 0.2 * in_heap) + recomputed + at_once
         return int(max(training, update) + 0.7 * min(training, update))
 
 
@@ -331,10 +323,6 @@ class BaseShape(GPTShape):
         return kept
 
 
-def _hidden_bytes(run: Execution) -> int:
-    return 2 if run.precision == "bf16" else 4
-
-
 ModelSpec = GPTShape  # any model, as the planner sees it; a subclass overrides what differs
 
 _SHAPE_KEYS = (
@@ -352,7 +340,3 @@ EXECUTION = Serializer(
     "precision batch_size:micro_batch_size compile cuda_graphs recompute:gradient_checkpointing offload "
     "attention masked loss_chunk_tokens deterministic onednn cpu_forms fp8",
 )
-
-
-def load_spec(stored: Mapping[str, Any]) -> ModelSpec:
-    return BASE_SHAPE.load(stored) if "method" in stored else SHAPE.load(stored)

@@ -42,7 +42,8 @@ class GPTOptimizer(torch.optim.Optimizer):
         self.muon_dtype = muon_dtype
         self._store = MomentStore(offload=offload, eight_bit=rule.eight_bit)
         self._heights = dict(matrices)
-        self._one = torch.ones((), device=next(p for g in self.param_groups for p in g["params"]).device)
+        self._parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        self._one = torch.ones((), device=self._parameters[0].device)
         self._rate = self._one.clone()
         self.grad_norm = torch.zeros_like(self._one)  # of the last step, before clipping
         self.skipped_steps = torch.zeros_like(self._one)  # those with a non-finite gradient
@@ -102,9 +103,8 @@ class GPTOptimizer(torch.optim.Optimizer):
 
     def muon(self, used: list[Any], step: Step) -> None:
         def maps(tensors: list[Tensor]) -> list[Tensor]:
-            return [
-                part for p, whole in zip(used, tensors, strict=True) for part in whole.split(self._heights[p])
-            ]
+            pairs = zip(used, tensors, strict=True)
+            return [part for parameter, whole in pairs for part in whole.split(self._heights[parameter])]
 
         weights = maps(used)
         with self.moments(used, "momentum") as momenta:
@@ -149,15 +149,12 @@ class GPTOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """In place, so each tensor keeps its type and stays where it rests. The settings stay this one's."""
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        for index, parameter in enumerate(parameters):
+        for index, parameter in enumerate(self._parameters):
             for name, tensor in self.state[parameter].items():
                 tensor.copy_(state_dict["state"][index][name])
 
     def _gradients(self) -> list[Tensor]:
-        return [
-            self._local(p.grad) for group in self.param_groups for p in group["params"] if p.grad is not None
-        ]
+        return [self._local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
 
     def _gradient_norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm(self._gradients())

@@ -8,11 +8,12 @@ class SignSGD(UpdateRule):
 RULES["sign"] = SignSGD()  # for optim.name=sign
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from gptlab.config.schema import OPTIMIZERS, OptimConfig
+from gptlab.config.schema import OPTIMIZERS, OptimConfig, ScheduleName
 from gptlab.errors import UserError
 from gptlab.extras import require
 
@@ -25,6 +26,7 @@ ITERATIONS = 5  # of Newton-Schulz, in Muon
 STACK_ELEMENTS = 2**24  # bounds Muon's temporary memory, at a size where the products still fill a large GPU
 BUNDLE_ELEMENTS = 2**23  # moments that rest elsewhere are brought out for this many weights at a time
 QUANTISATION_BLOCK = 256
+COSINE_FLOOR = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,25 @@ class OptimizerSettings:
         if changed and arguments.setdefault("betas", [*betas]) != [*betas]:
             raise UserError("optim.betas differs from optim.beta1 and optim.beta2. Give one or the other.")
         return cls(name=config.rule_name, betas=betas, arguments=arguments, **settled)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The learning rate as a share of its peak: a warm-up counted in steps, then a decay over the run."""
+
+    name: ScheduleName
+    warmup_steps: int
+    decay_fraction: float
+
+    def rate(self, steps_done: int, share_done: float, start_rate: float = 0.0) -> float:
+        """The learning rate of the next step. `share_done` may come from steps or from the clock."""
+        warmup = min(1.0, start_rate + (1 - start_rate) * (steps_done + 1) / max(1, self.warmup_steps))
+        share_done = min(1.0, share_done)
+        if self.name == "linear":
+            return min(warmup, (1 - share_done) / self.decay_fraction)
+        if self.name == "cosine":
+            return min(warmup, COSINE_FLOOR + (1 - COSINE_FLOOR) * (1 + math.cos(math.pi * share_done)) / 2)
+        return warmup
 
 
 class Defaults(NamedTuple):

@@ -89,9 +89,7 @@ class StockOptimizer:
 def try_out(config: OptimConfig) -> None:
     """Take a step on a tiny model, so that a wrong class or argument is found before the run starts."""
     decay = 0.0 if config.weight_decay == "auto" else config.weight_decay
-    settings = OptimizerSettings.of(
-        config, lr=0.01, embedding_lr=0.01, weight_decay=decay, momentum=0, clip=0
-    )
+    settings = OptimizerSettings.of(config, lr=0.01, embedding_lr=0, weight_decay=decay, momentum=0, clip=0)
     matrix, gain = nn.Parameter(torch.ones(2, 2)), nn.Parameter(torch.ones(2))
     matrix.grad, gain.grad = torch.ones(2, 2), torch.ones(2)
     try:

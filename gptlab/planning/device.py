@@ -7,8 +7,7 @@ from gptlab.config.schema import GpuConfig, Precision, TrainConfig
 from gptlab.errors import UserError
 from gptlab.hardware.cards import is_card
 from gptlab.hardware.facts import Hardware
-from gptlab.model.spec import AttentionKernel
-from gptlab.planning.settings import Notes, best_precision
+from gptlab.planning.settings import Notes
 
 # What a gpu file says about its own card, and so says nothing about another device.
 _CARD_KEYS = ("precision", "batch_size", "compile", "cuda_graphs", "recompute", "offload", "memory_gb")
@@ -46,7 +45,9 @@ def settle_device(request: Request[TrainConfig], hardware: Hardware, notes: Note
 
 
 def settle_precision(gpu: GpuConfig, hardware: Hardware, notes: Notes, *, exact: bool) -> Precision:
-    best, reason = best_precision(hardware)
+    best = hardware.best_precision
+    reasons = {"bf16": "native here", "fp16": "no native bf16 here; the loss is scaled"}
+    reason = reasons.get(best, "no native 16-bit arithmetic here")
     if gpu.precision == "fp8":  # which goes on top of the best; the execution says whether it can
         return best
     native = {"bf16": hardware.native_bf16, "fp16": hardware.native_fp16}
@@ -56,11 +57,3 @@ def settle_precision(gpu: GpuConfig, hardware: Hardware, notes: Notes, *, exact:
             return notes.decide("gpu.precision", best, reason)
         notes.warn(f"{gpu.precision} is emulated on {hardware.name}, and slower. Try gpu.precision={best}.")
     return notes.settle("gpu.precision", gpu.precision, best, reason)
-
-
-def attention_kernel(hardware: Hardware, precision: Precision, *, masked: bool) -> AttentionKernel:
-    if hardware.kind == "cpu":
-        return "fp32"  # the CPU kernel's backward pass is several times slower in 16 bits
-    # Only the 16-bit kernels of compute capability 8 take grouped heads, and not with a mask.
-    # Elsewhere PyTorch would fall back to a kernel that holds the whole score matrix.
-    return "fastest" if hardware.native_bf16 and precision != "fp32" and not masked else "ungrouped"

@@ -1,18 +1,16 @@
 """Choose how a step is computed: micro-batches, fp8, compiling and CUDA graphs, and then on which layout."""
 
 from dataclasses import replace
+from math import inf
 from typing import Literal
 
-from gptlab.config.schema import CompileMode, GpuConfig, ParallelConfig
+from gptlab.config.schema import CompileMode, GpuConfig
 from gptlab.errors import UserError
 from gptlab.model.spec import Execution
-from gptlab.planning.batching import settle_batching
-from gptlab.planning.device import attention_kernel
-from gptlab.planning.fitting import DoesNotFit, refusal, settle_savings
+from gptlab.planning.fitting import DoesNotFit, settle_batching, settle_savings
 from gptlab.planning.hyperparameters import settle_length
 from gptlab.planning.layout import Layout
-from gptlab.planning.memory import loss_chunk_tokens
-from gptlab.planning.problem import Problem
+from gptlab.planning.memory import Problem, loss_chunk_tokens
 from gptlab.planning.settings import Notes
 from gptlab.planning.speed import COMPILE_SECONDS
 from gptlab.units import format_duration
@@ -27,13 +25,17 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
         notes.warn("data.mask_documents=true has no effect on a single text. data.separator splits one.")
         masked = False
     own_layers, unsharded = problem.shape.own_layers, problem.layout.strategy in ("single", "ddp")
+    # Only the 16-bit attention kernels of compute capability 8 take grouped heads, and not with a mask.
+    # Elsewhere PyTorch would fall back to a kernel that holds the whole score matrix. The CPU kernel's
+    # backward pass is several times slower in 16 bits.
+    grouped = problem.hardware.native_bf16 and problem.precision != "fp32" and not masked
     run = Execution(
         precision=problem.precision,
         micro_batch_size=1,
         compile=False,
         gradient_checkpointing=gpu.recompute is True,
         offload=gpu.offload is True,
-        attention=attention_kernel(problem.hardware, problem.precision, masked=masked),
+        attention="fp32" if problem.hardware.kind == "cpu" else "fastest" if grouped else "ungrouped",
         masked=masked,
         loss_chunk_tokens=loss_chunk_tokens(problem.shape, problem.hardware, problem.capacity_bytes),
         onednn=problem.hardware.faster_onednn and (unsharded or not own_layers),
@@ -45,12 +47,12 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     if run.fp8 and (not run.compile or problem.shape.d_model < _FP8_WIDTH):
         notes.warn(f"fp8 repays its conversions only compiled and from width {_FP8_WIDTH:,} up. Try bf16.")
     # Graphs that were asked for get their room before the batch does.
-    run = replace(run, cuda_graphs=_graphs_wanted(gpu, run) and problem.hardware.kind == "cuda")
+    run = replace(run, cuda_graphs=_graphs_wanted(gpu, run) and problem.cuda)
     run = settle_savings(problem, run, notes)
     run, global_batch_size = settle_batching(problem, run, notes)
     run = replace(run, cuda_graphs=False)
     if not problem.fits(run):
-        raise refusal(problem, run)
+        raise DoesNotFit(problem, run)
     return replace(run, cuda_graphs=_settle_graphs(problem, run, global_batch_size, notes)), global_batch_size
 
 
@@ -79,24 +81,20 @@ def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMo
         return notes.decide("gpu.compile", False, "ZeRO stage 3 swaps the weights in each layer")
     mode: CompileMode = "default" if asked is True or asked == "auto" else asked
     if asked == "auto":
-        run, global_batch_size = settle_batching(problem, run, Notes())
-        run = replace(run, cuda_graphs=_settle_graphs(problem, run, global_batch_size, Notes()))
-        eager = problem.step_time(run, global_batch_size).seconds
-        compiled = problem.step_time(replace(run, compile=mode), global_batch_size).seconds
-        length = settle_length(
-            problem.request.config, problem.shape, problem.data, global_batch_size, Notes()
-        )
-        seconds = min((length.max_steps or float("inf")) * eager, length.max_seconds or float("inf"))
-        saving, cost = seconds * (1 - compiled / eager), COMPILE_SECONDS[hardware.kind]
-        if hardware.kind != "cuda" and not problem.shape.own_layers:
+        if not problem.cuda and not problem.shape.own_layers:
             return notes.decide("gpu.compile", False, "the uncompiled path has faster attention here")
-        if problem.shape.varying_batches:
-            cost *= 3  # it is compiled again, for any size
+        # Micro-batches that vary are compiled again, for any size.
+        cost = COMPILE_SECONDS[hardware.kind] * (3 if problem.shape.varying_batches else 1)
+        run, sequences = settle_batching(problem, run, Notes())
+        run = replace(run, cuda_graphs=_settle_graphs(problem, run, sequences, Notes()))
+        eager = problem.step_time(run, sequences).seconds
+        compiled = problem.step_time(replace(run, compile=mode), sequences).seconds
+        length = settle_length(problem.request.config, problem.shape, problem.data, sequences, Notes())
+        saving = min((length.max_steps or inf) * eager, length.max_seconds or inf) * (1 - compiled / eager)
         if saving < 1.5 * cost:
             return notes.decide("gpu.compile", False, f"too short a run to repay about {cost}s of compiling")
-        notes.decide(
-            "gpu.compile", mode, f"should save about {format_duration(saving)} for {cost}s of compiling"
-        )
+        reason = f"should save about {format_duration(saving)} for {cost}s of compiling"
+        notes.decide("gpu.compile", mode, reason)
     if hardware.compiler_problem:
         notes.warn(f"The model is not compiled, so it trains more slowly: {hardware.compiler_problem}.")
         return notes.decide("gpu.compile", False, "no compiler")
@@ -114,8 +112,7 @@ def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, not
     if asked is False:
         return False
     wanted = _graphs_wanted(problem.gpu, run)
-    with_graphs = replace(run, cuda_graphs=True)
-    if problem.hardware.kind != "cuda":
+    if not problem.cuda:
         obstacle = "they need an NVIDIA GPU"
     elif problem.layout.strategy != "single":
         obstacle = "a graph cannot hold the exchanges between devices"
@@ -127,7 +124,7 @@ def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, not
         obstacle = "a graph cannot replay dropout for gradient checkpointing"
     elif run.offload or problem.rule.eight_bit:
         obstacle = "the optimizer's state is offloaded or quantised"
-    elif not problem.fits(with_graphs):
+    elif not problem.fits(replace(run, cuda_graphs=True)):
         obstacle = "their memory does not fit"
     elif wanted:
         return notes.settle("gpu.cuda_graphs", asked, True, f"part of gpu.compile={run.compile}")
@@ -142,32 +139,27 @@ def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, not
 
 
 def settle_layout(problem: Problem, layouts: list[Layout], notes: Notes) -> Layout:
-    config = problem.request.config
+    """The first of `layouts` that the run allows and fits."""
+    asked, gpus = problem.request.config.parallel, problem.hardware.gpus or 0
     allowed = [layout for layout in layouts if not _obstacle(problem, layout)]
     if not allowed:
         raise UserError(_obstacle(problem, layouts[0]) or "")
-    fitting = (own for own in allowed[:-1] if _fits_unaided(replace(problem, layout=own)))
-    layout = next(fitting, allowed[-1])
-    _explain(config.parallel, problem, layout, layout == layouts[0], notes)
-    if layout.saves_shards and config.checkpoint.compress:
-        notes.warn("checkpoint.compress has no effect on sharded checkpoints.")
-    return layout
-
-
-def _explain(asked: ParallelConfig, problem: Problem, layout: Layout, first: bool, notes: Notes) -> None:
-    gpus = problem.hardware.gpus or 0
+    layout = next((own for own in allowed[:-1] if _fits_unaided(replace(problem, layout=own))), allowed[-1])
     if layout.strategy == "single":
         if asked.name != "auto":
             notes.warn(f"There is one device, so parallel={asked.name} has no effect.")
         elif gpus > 1 and asked.devices == "auto":
             notes.warn(f"The run uses one of {gpus} GPUs. parallel.devices={gpus} would use them all.")
-        return
+        return layout
     notes.settle("parallel.devices", asked.devices, layout.devices, "the GPUs here" if gpus else "the fewest")
-    reason = "the model fits one device" if first else "the model does not fit one device"
+    reason = "the model fits one device" if layout == layouts[0] else "the model does not fit one device"
     if layout.model_ranks == 1:
         notes.settle("parallel.name", asked.name, layout.strategy, reason)
     if layout.zero_stage:
         notes.settle("parallel.zero_stage", asked.zero_stage, layout.zero_stage, reason)
+    if layout.saves_shards and problem.request.config.checkpoint.compress:
+        notes.warn("checkpoint.compress has no effect on sharded checkpoints.")
+    return layout
 
 
 def _fits_unaided(problem: Problem) -> bool:
@@ -192,9 +184,8 @@ def _obstacle(problem: Problem, layout: Layout) -> str | None:
         return f"{key} needs NVIDIA GPUs or a CPU. Drop it, or add gpu=cpu."
     if layout.strategy == "ddp" and layout.pipeline == 1:
         return None
-    if unsupported := (layout.model_ranks > 1 and shape.obstacle("model_parallel")) or shape.obstacle(
-        "sharding"
-    ):
+    divided = layout.model_ranks > 1 and shape.obstacle("model_parallel")
+    if unsupported := divided or shape.obstacle("sharding"):
         return f"{key} {unsupported}."
     if rule.stock:
         return f"{key} divides the optimizer's state, which optim._target_ holds whole. Use parallel=ddp."

@@ -1,31 +1,129 @@
 """Make a run fit: a smaller micro-batch, then gradient checkpointing, then offload. Or say what would."""
 
+from bisect import bisect_left
 from dataclasses import replace
+from math import ceil
 from typing import Any
 
+from gptlab.config.schema import MOST_SEQUENCES
 from gptlab.errors import UserError
 from gptlab.model.spec import Execution
-from gptlab.planning.batching import largest, settle_batching
-from gptlab.planning.memory import HEADROOM
-from gptlab.planning.problem import Problem
-from gptlab.planning.settings import Memory, Notes
+from gptlab.planning.memory import HEADROOM, Problem
+from gptlab.planning.settings import Notes
 from gptlab.planning.sizing import PRESETS, preset_shape
 from gptlab.units import format_bytes, format_count
 
+# Past these a micro-batch takes more memory and gains no speed.
+_USEFUL_TOKENS = {"cuda": 2**16, "mps": 2**14, "cpu": 2**12}
+# The same for packed examples, where a GPU's attention mask also costs more the longer the pack is.
+_USEFUL_PACK_TOKENS = {"cuda": 2**11, "mps": 2**11, "cpu": 2**9}
+_MICRO_BATCHES_PER_STAGE = 4
+_SCANNED = 1024  # larger sizes are found by bisection
+
 
 class DoesNotFit(UserError):
-    def __init__(self, cause: str, remedy: str, problem: Problem, run: Execution) -> None:
-        super().__init__(f"{cause} {remedy}")
-        self.cause, self.remedy, self.problem, self.run = cause, remedy, problem, run
+    def __init__(self, problem: Problem, run: Execution) -> None:
+        self.problem, self.run, self.memory = problem, run, problem.memory(run)
+        shape, hardware = problem.shape, problem.hardware
+        need = f"to offload more than the host's {format_bytes(hardware.host_bytes or 0)} holds"
+        model = f"A model of {format_count(shape.parameters)} parameters"
+        if problem.host_fits(run):
+            model += f" with {run.micro_batch_size} × {shape.context} tokens in a micro-batch"
+            need = f"about {format_bytes(self.memory.total / (1 - HEADROOM))}, and "
+            need += f"{format_bytes(problem.capacity_bytes)} is available on {hardware.name}"
+        self.cause, self.remedy = f"{model} needs {need}.", f"Try {' or '.join(_remedies(problem, run))}."
+        super().__init__(f"{self.cause} {self.remedy}")
 
-    @property
-    def memory(self) -> Memory:
-        return self.problem.memory(self.run)
+
+def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Execution, int]:
+    """`run` with its micro-batch size, which may not fit, and the global batch size."""
+    request, gpu, layout, shape = problem.request, problem.gpu, problem.layout, problem.shape
+    packed, kind = shape.varying_batches, problem.hardware.kind
+    step, count = request.config.train.batch_size, gpu.accumulation
+    exact = gpu.batch_size if gpu.batch_size != "auto" and request.given("gpu.batch_size") else None
+    ceiling = max(1, (_USEFUL_PACK_TOKENS if packed else _USEFUL_TOKENS)[kind] // shape.context)
+    if gpu.batch_size != "auto":
+        ceiling = min(ceiling, gpu.batch_size) if packed else gpu.batch_size
+    ranks, default = layout.data_ranks, problem.default_global_batch_size
+    if step == "auto":
+        if count != "auto":
+            most = _largest_fitting(problem, run, min(ceiling, layout.share(default))) or 1
+            batch = exact or notes.decide("gpu.batch_size", most, "the most that suits")
+            step = _step_set_by(f"gpu.accumulation={count}", batch * count * ranks, default, notes)
+            return replace(run, micro_batch_size=batch), step
+        if exact and exact > layout.share(default):
+            notes.decide("gpu.accumulation", 1, "the step is one micro-batch")
+            step = _step_set_by(f"gpu.batch_size={exact}", exact * ranks, default, notes)
+            return replace(run, micro_batch_size=exact), step
+        step = notes.decide("train.batch_size", default, "suits this model and this much data")
+
+    share = layout.share(step)
+    whole = "global batch" if ranks == 1 else "global batch's share for one device"
+    if step < ranks:
+        notes.warn(f"A batch of {step} leaves some of {ranks} devices idle. Try train.batch_size={ranks}.")
+    if exact and exact > share:
+        if request.given("train.batch_size"):
+            raise UserError(
+                f"gpu.batch_size={exact} is more than the {whole}, train.batch_size={step}. "
+                f"Give gpu.batch_size={share}, or train.batch_size={exact * ranks}."
+            )
+        notes.warn(
+            f"gpu.batch_size={exact} is more than this recipe's {whole}, so a micro-batch takes {share}. "
+            "Add train.batch_size=auto to let it set the global batch size."
+        )
+        exact = notes.decide("gpu.batch_size", share, f"the {whole}")
+    if count != "auto":
+        batch = exact or notes.decide("gpu.batch_size", ceil(share / count), "set by gpu.accumulation")
+        if ceil(share / batch) != count:
+            values = f"gpu.accumulation={count}" + (f" with gpu.batch_size={exact}" if exact else "")
+            raise UserError(
+                f"{values} cannot make a global batch of train.batch_size={step}. The nearest that work are "
+                f"gpu.accumulation={ceil(share / batch)}, or train.batch_size={batch * count * ranks}."
+            )
+        return replace(run, micro_batch_size=batch), step
+
+    if layout.pipeline > 1:  # the stages stand idle while they fill, so there must be many micro-batches
+        ceiling = min(ceiling, ceil(share / (_MICRO_BATCHES_PER_STAGE * layout.pipeline)))
+    batch = exact or _largest_fitting(problem, run, min(ceiling, share)) or 1
+    if not exact:
+        limit = "fits in memory" if batch < min(ceiling, share) else "is useful on this device"
+        batch = _even_out(share, batch)
+        reason = f"the {whole}" if batch == share else f"about the most that {limit}"
+        notes.decide("gpu.batch_size", batch, reason)
+    notes.decide("gpu.accumulation", ceil(share / batch), "the micro-batches that a step takes")
+    return replace(run, micro_batch_size=batch), step
+
+
+def _largest_fitting(problem: Problem, run: Execution, most: int) -> int | None:
+    """Small sizes are tried one by one, since a CPU's memory does not always grow with the size."""
+
+    def fits(size: int) -> bool:
+        return problem.fits(replace(run, micro_batch_size=size))
+
+    if most > _SCANNED and fits(_SCANNED):
+        return bisect_left(range(most + 1), True, _SCANNED, key=lambda size: not fits(size)) - 1
+    return next((size for size in range(min(most, _SCANNED), 0, -1) if fits(size)), None)
+
+
+def _step_set_by(cause: str, step: int, default: int, notes: Notes) -> int:
+    if step > MOST_SEQUENCES:
+        raise UserError(f"{cause} makes a global batch of over {MOST_SEQUENCES:,} sequences. Give less.")
+    notes.warn(
+        f"{cause} sets the global batch size to {step} (the default is {default}), and so affects what is "
+        "learned. Give train.batch_size to hold it fixed."
+    )
+    return notes.decide("train.batch_size", step, f"set by {cause}")
+
+
+def _even_out(step: int, most: int) -> int:
+    """Prefer micro-batches of one size: a second size is compiled a second time."""
+    divisor = next(size for size in range(most, 0, -1) if step % size == 0)
+    return divisor if 2 * divisor > most else ceil(step / ceil(step / most))
 
 
 def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
     """Settle gradient checkpointing and offload. The result may still not fit."""
-    gpu, cuda = problem.gpu, problem.hardware.kind == "cuda"
+    gpu, cuda = problem.gpu, problem.cuda
 
     def needed(key: str, wanted: bool) -> bool:
         return notes.decide(key, wanted, "the run does not fit without it" if wanted else "not needed")
@@ -56,36 +154,18 @@ def _fits_somehow(problem: Problem, run: Execution) -> bool:
     return problem.fits(settle_batching(problem, run, Notes())[0])
 
 
-def refusal(problem: Problem, run: Execution) -> DoesNotFit:
-    shape, hardware = problem.shape, problem.hardware
-    what = f"A model of {format_count(shape.parameters)} parameters"
-    if problem.host_fits(run):
-        needed_bytes = problem.memory(run).total / (1 - HEADROOM)
-        cause = (
-            f"{what} with {run.micro_batch_size} × {shape.context} tokens in a micro-batch needs about "
-            f"{format_bytes(needed_bytes)}, and {format_bytes(problem.capacity_bytes)} is available on "
-            f"{hardware.name}."
-        )
-    else:
-        cause = (
-            f"{what} needs to offload more than the host's {format_bytes(hardware.host_bytes or 0)} holds."
-        )
-    return DoesNotFit(cause, f"Try {' or '.join(_remedies(problem, run))}.", problem, run)
-
-
 def _remedies(problem: Problem, run: Execution) -> list[str]:
     """Each of them has been checked to fit."""
-    gpu, shape, cuda = problem.gpu, problem.shape, problem.hardware.kind == "cuda"
-    layout, rule = problem.layout, problem.rule
+    gpu, shape, layout, rule = problem.gpu, problem.shape, problem.layout, problem.rule
     plain = replace(run, gradient_checkpointing=gpu.recompute is True, offload=gpu.offload is True)
     for allowed in (plain, run):
-        if size := _largest_fitting(problem, allowed):
+        if size := _largest_fitting(problem, allowed, run.micro_batch_size):
             fixed = gpu.accumulation != "auto" and problem.request.config.train.batch_size != "auto"
             return ["gpu.accumulation=auto" if fixed else f"gpu.batch_size={size}"]
     least, also = replace(run, micro_batch_size=1), " with gpu.batch_size=auto" * (run.micro_batch_size > 1)
     if problem.fits(replace(least, gradient_checkpointing=True)):
         return [f"gpu.recompute=true{also}"]
-    can_offload = cuda and not (layout.uses_dtensors or rule.stock)
+    can_offload = problem.cuda and not (layout.uses_dtensors or rule.stock)
     if can_offload and problem.fits(replace(least, gradient_checkpointing=True, offload=True)):
         return [f"gpu.offload=true{' and gpu.recompute=true' * (not run.gradient_checkpointing)}{also}"]
 
@@ -100,15 +180,10 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
         remedies.append("optim=adamw8bit")
     if shape.context > 256 and helps(shape=replace(shape, context=shape.context // 4)):
         remedies.append(f"train.seq_len={shape.context // 4}")
-    for key, variant in shape.leaner(
-        {name: preset_shape(name, shape.vocab_size) for name in PRESETS}
-    ).items():
+    presets = {name: preset_shape(name, shape.vocab_size) for name in PRESETS}
+    for key, variant in shape.leaner(presets).items():
         if helps(shape=variant):  # one that keeps the whole model comes first, and a smaller model last
             remedies.insert(0 if variant.parameters == shape.parameters else len(remedies), key)
             break
     more_memory = "a higher gpu.memory_gb" if gpu.memory_gb else "closing other programs"
     return [remedy + also for remedy in remedies] or [shape.last_resort or more_memory]
-
-
-def _largest_fitting(problem: Problem, run: Execution) -> int | None:
-    return largest(run.micro_batch_size, lambda size: problem.fits(replace(run, micro_batch_size=size)))

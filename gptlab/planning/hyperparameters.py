@@ -6,12 +6,8 @@ from gptlab.config.schema import TrainConfig, TrainingConfig
 from gptlab.data.order import windows_in
 from gptlab.data.tokens import DataFacts
 from gptlab.model.spec import ModelSpec
-from gptlab.optim.rules import OptimizerSettings, rule_for
-from gptlab.optim.schedule import Schedule
-from gptlab.planning.settings import (
-    Length,
-    Notes,
-)
+from gptlab.optim.rules import OptimizerSettings, Schedule, rule_for
+from gptlab.planning.settings import Length, Notes
 from gptlab.units import parse_duration
 
 TOKENS_PER_PARAMETER = 20  # compute-optimal (Hoffmann et al., 2022)

@@ -71,15 +71,15 @@ def wants_several(config: ParallelConfig) -> bool:
     return config.name != "auto" or config.tensor * config.pipeline > 1 or several_nodes
 
 
-def count_devices(config: ParallelConfig, gpus: int) -> int:
+def count_devices(config: ParallelConfig, gpus: int | None) -> int:
     """`gpus` is 0 on a CPU, where the fewest processes that make use of the other keys are taken."""
     if config.devices != "auto":
         return config.devices
     if not wants_several(config):
         return 1
     group = config.tensor * config.pipeline
-    if gpus:
-        return max(group, gpus - gpus % group)
+    if gpus != 0:  # an imagined machine has as few as will do
+        return max(group, (gpus or 1) // group * group)
     return group * (1 if config.name == "auto" else 2)
 
 

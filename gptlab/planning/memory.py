@@ -1,12 +1,16 @@
-"""An estimate of a run's peak memory: the model's own account, the optimizer's, and one rank's share."""
+"""The problem that an execution has to solve, and an estimate of the peak memory that any would take."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from gptlab.config.compose import Request
+from gptlab.config.schema import GpuConfig, Precision, TrainConfig
+from gptlab.data.tokens import DataFacts
 from gptlab.hardware.facts import CUDA_CONTEXT_BYTES, Hardware
 from gptlab.model.spec import Execution, ModelSpec
-from gptlab.optim.rules import BUNDLE_ELEMENTS, rule_for
-from gptlab.planning.layout import Layout
+from gptlab.optim.rules import BUNDLE_ELEMENTS, UpdateRule, rule_for
+from gptlab.planning.layout import ONE_DEVICE, Layout
 from gptlab.planning.settings import Memory
+from gptlab.planning.speed import StepTime, step_time
 from gptlab.units import GIB, MIB
 
 HEADROOM = 0.1  # of the capacity, for fragmentation and for this estimate's error
@@ -27,60 +31,94 @@ def loss_chunk_tokens(shape: ModelSpec, hardware: Hardware, capacity: int) -> in
     return 2 ** (max(256, logits // shape.padded_vocab_size).bit_length() - 1)
 
 
-def state_bytes(shape: ModelSpec, optimizer: str) -> int:
-    return rule_for(optimizer).state_bytes(shape.trained_bytes, shape.matrix_parameters)
-
-
 def checkpoint_bytes(shape: ModelSpec, optimizer: str) -> int:
-    return shape.trained_bytes + state_bytes(shape, optimizer)
+    return shape.trained_bytes + rule_for(optimizer).state_bytes(shape.trained_bytes, shape.matrix_parameters)
 
 
-def estimate(shape: ModelSpec, hardware: Hardware, run: Execution, optimizer: str) -> Memory:
-    """On one device."""
-    rule, cuda = rule_for(optimizer), hardware.kind == "cuda"
-    update = rule.workspace_bytes(shape.matrix_parameters)
-    if run.offload or rule.eight_bit:
-        largest = max(shape.padded_vocab_size, shape.up_width) * shape.d_model  # is never cut into bundles
-        update = max(update, 10 * max(largest, min(BUNDLE_ELEMENTS, shape.matrix_parameters)))
-    activations, loss, peak = shape.working_bytes(run, hardware.kind, update)
-    return Memory(
-        weights=shape.frozen_bytes(run) + shape.trained_bytes,
-        gradients=shape.trained_bytes,
-        optimizer=0 if run.offload and cuda else state_bytes(shape, optimizer),
-        activations=activations,
-        loss=loss,
-        workspace=peak - activations - loss,
-        # cuBLAS's workspaces on a GPU; Python and the libraries on a CPU.
-        runtime=64 * MIB if cuda else hardware.resident_bytes + (155 if run.compile else 45) * MIB,
-    )
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """What is already settled when a run's execution is chosen."""
 
+    request: Request[TrainConfig]
+    gpu: GpuConfig
+    hardware: Hardware
+    data: DataFacts
+    shape: ModelSpec
+    optimizer: str
+    precision: Precision
+    default_global_batch_size: int
+    capacity_bytes: int
+    token_bytes: int  # of the corpus, in the device's memory
+    task_bytes: int  # the task's footprint
+    layout: Layout = ONE_DEVICE
 
-def on_one_rank(whole: Memory, shape: ModelSpec, run: Execution, layout: Layout, *, cuda: bool) -> Memory:
-    """Of the rank that holds the most."""
-    if layout.strategy == "single":
-        return whole
-    # Tensor and pipeline parallelism divide the blocks, and leave the embedding whole.
-    embedding_bytes = 4 * shape.padded_vocab_size * shape.d_model
-    in_blocks = min(1.0, 4 * shape.matrix_parameters / shape.trained_bytes)
-    stage_share = -(-shape.n_layer // layout.pipeline) / shape.n_layer
-    own = 1 - in_blocks + in_blocks * stage_share / layout.tensor
+    @property
+    def rule(self) -> UpdateRule:
+        return rule_for(self.optimizer)
 
-    extra, weights = 0.0, whole.weights
-    if layout.weight_shards > 1:  # the embedding and two blocks are whole at a time, with their gradients
-        extra = 3 * (embedding_bytes + 2 * whole.weights * in_blocks / shape.n_layer / layout.tensor)
-    if layout.strategy == "deepspeed":  # it keeps a master copy of its shard, and buckets in flight
-        weights = max(weights, 4 * shape.parameters)  # and a frozen base in fp32
-        extra += (not (run.offload and cuda)) * whole.gradients / layout.state_shards
-        extra += 3 * min(4 * ZERO_BUCKET_ELEMENTS, whole.gradients)
-    # Under 1F1B the first stage holds a micro-batch for each stage, so activations don't shrink.
-    # Under tensor parallelism the residual stream and the norms, about a third, are on every rank.
-    activations = whole.activations * (1 if run.gradient_checkpointing else 1 / 3 + 2 / 3 / layout.tensor)
-    return replace(
-        whole,
-        weights=int(weights * own / layout.weight_shards),
-        gradients=int(whole.gradients * own / layout.state_shards),
-        optimizer=int(whole.optimizer * own / layout.state_shards),
-        activations=int(activations),
-        workspace=whole.workspace + int(extra),
-        runtime=whole.runtime + _COMMUNICATOR_BYTES[cuda],
-    )
+    @property
+    def cuda(self) -> bool:
+        return self.hardware.kind == "cuda"
+
+    def step_time(self, run: Execution, global_batch_size: int) -> StepTime:
+        return step_time(self.shape, self.hardware, run, global_batch_size, self.optimizer, self.layout)
+
+    def fits(self, run: Execution) -> bool:
+        return self.memory(run).total <= self.capacity_bytes * (1 - HEADROOM) and self.host_fits(run)
+
+    def host_fits(self, run: Execution) -> bool:
+        if not (run.offload and self.cuda) or self.hardware.host_bytes is None:
+            return True
+        state = self.rule.state_bytes(self.shape.trained_bytes, self.shape.matrix_parameters)
+        # Pinned memory is handed out in powers of two, which wastes about a third.
+        return 1.5 * (state / self.layout.state_shards) <= self.hardware.host_bytes
+
+    def memory(self, run: Execution) -> Memory:
+        """Of the rank that holds the most."""
+        shape, rule = self.shape, self.rule
+        state = rule.state_bytes(shape.trained_bytes, shape.matrix_parameters)
+        update = rule.workspace_bytes(shape.matrix_parameters)
+        if run.offload or rule.eight_bit:
+            largest = max(shape.padded_vocab_size, shape.up_width) * shape.d_model  # never cut into bundles
+            update = max(update, 10 * max(largest, min(BUNDLE_ELEMENTS, shape.matrix_parameters)))
+        activations, loss, peak = shape.working_bytes(run, self.hardware.kind, update)
+        libraries = self.hardware.resident_bytes + (155 if run.compile else 45) * MIB
+        whole = Memory(
+            weights=shape.frozen_bytes(run) + shape.trained_bytes,
+            gradients=shape.trained_bytes,
+            optimizer=0 if run.offload and self.cuda else state,
+            activations=activations,
+            loss=loss,
+            workspace=peak - activations - loss + self.task_bytes,
+            tokens=self.token_bytes,
+            runtime=64 * MIB if self.cuda else libraries,  # on a GPU, cuBLAS's workspaces
+        )
+        return whole if self.layout.strategy == "single" else self._on_one_rank(whole, run)
+
+    def _on_one_rank(self, whole: Memory, run: Execution) -> Memory:
+        shape, layout = self.shape, self.layout
+        # Tensor and pipeline parallelism divide the blocks, and leave the embedding whole.
+        embedding_bytes = 4 * shape.padded_vocab_size * shape.d_model
+        in_blocks = min(1.0, 4 * shape.matrix_parameters / shape.trained_bytes)
+        stage_share = -(-shape.n_layer // layout.pipeline) / shape.n_layer
+        own = 1 - in_blocks + in_blocks * stage_share / layout.tensor
+
+        extra, weights = 0.0, whole.weights
+        if layout.weight_shards > 1:  # the embedding and two blocks are whole at a time, with their gradients
+            extra = 3 * (embedding_bytes + 2 * weights * in_blocks / shape.n_layer / layout.tensor)
+        if layout.strategy == "deepspeed":  # it keeps a master copy of its shard, and buckets in flight
+            weights = max(weights, 4 * shape.parameters)  # and a frozen base in fp32
+            extra += (not (run.offload and self.cuda)) * whole.gradients / layout.state_shards
+            extra += 3 * min(4 * ZERO_BUCKET_ELEMENTS, whole.gradients)
+        # Under 1F1B the first stage holds a micro-batch for each stage, so activations don't shrink.
+        # Under tensor parallelism the residual stream and the norms, about a third, are on every rank.
+        own_activations = 1 if run.gradient_checkpointing else 1 / 3 + 2 / 3 / layout.tensor
+        return replace(
+            whole,
+            weights=int(weights * own / layout.weight_shards),
+            gradients=int(whole.gradients * own / layout.state_shards),
+            optimizer=int(whole.optimizer * own / layout.state_shards),
+            activations=int(whole.activations * own_activations),
+            workspace=whole.workspace + int(extra),
+            runtime=whole.runtime + _COMMUNICATOR_BYTES[self.cuda],
+        )

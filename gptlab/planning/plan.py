@@ -1,30 +1,39 @@
 """`plan()`: a pure function from the config, the hardware, the data and the task to a run's settings."""
 
 from dataclasses import replace
+from math import inf
 from typing import NamedTuple, Protocol
 
 from gptlab.config.compose import Request
 from gptlab.config.options import flatten
-from gptlab.config.schema import TrainConfig
+from gptlab.config.schema import DataConfig, TrainConfig
 from gptlab.data.tokens import DataFacts, token_dtype
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
 from gptlab.model.spec import BaseShape, Execution, ModelSpec
+from gptlab.planning import hyperparameters
 from gptlab.planning.device import settle_device, settle_precision
 from gptlab.planning.execution import settle_execution, settle_layout
-from gptlab.planning.hyperparameters import (
-    check_repeats,
-    has_length,
-    settle_length,
-    settle_optimizer,
-    settle_schedule,
-)
 from gptlab.planning.layout import ONE_DEVICE, Layout, candidates, count_devices
-from gptlab.planning.memory import capacity_bytes
-from gptlab.planning.problem import Problem
-from gptlab.planning.settings import Notes, Plan
+from gptlab.planning.memory import HEADROOM, Problem, capacity_bytes, checkpoint_bytes
+from gptlab.planning.settings import (
+    VALIDATION_SPEEDUP,
+    Closing,
+    Interval,
+    Length,
+    Loader,
+    Monitoring,
+    Notes,
+    Plan,
+)
 from gptlab.planning.speed import COMPILE_SECONDS
-from gptlab.planning.upkeep import estimate_closing, saves_in_background, settle_loader, settle_monitoring
+from gptlab.units import MIB, format_bytes, format_duration, parse_duration
+
+PRELOAD_SHARE = 0.05  # of the capacity
+PRELOAD_BYTES = 32 * MIB  # more would slow the start, and the disk keeps up with any GPU
+_SAVE_BYTES_PER_SECOND = 3e8
+_REPORT_SECONDS = 1.5
+_SAMPLE_SECONDS_PER_LAYER = 4e-4  # for each token
 
 
 class Situation(NamedTuple):
@@ -42,7 +51,7 @@ class Situation(NamedTuple):
 class TaskDefaults(NamedTuple):
     config: TrainConfig  # with the task's own `auto` keys settled; the planner settles the rest
     spec: ModelSpec
-    global_batch_size: int  # the global batch size, unless the config sets it
+    global_batch_size: int  # unless the config sets it
     preload_in_host: bool = False  # whether `data.preload` holds the tokens there, and not on the device
 
 
@@ -70,13 +79,13 @@ def plan(
     plan(compose(TRAIN, ["model=gpt_small"]), hardware, data.facts, task).execution.micro_batch_size
     """
     notes, parallel = Notes(), request.config.parallel
-    layouts = candidates(parallel, count_devices(parallel, 1 if hardware.gpus is None else hardware.gpus))
+    layouts = candidates(parallel, count_devices(parallel, hardware.gpus))
     if data.tokenizer_reason:
         notes.decide("data.tokenizer", data.tokenizer, data.tokenizer_reason)
     gpu, absent = settle_device(request, hardware, notes)
     precision = settle_precision(gpu, hardware, notes, exact=request.given("gpu.precision"))
     capacity = capacity_bytes(hardware, gpu.memory_gb)
-    trial = absent and not has_length(request.config.train)
+    trial = absent and not hyperparameters.has_length(request.config.train)
     situation = Situation(request, hardware, layouts[0].ranks, capacity, data, base, trial)
     config, shape, global_batch_size, preload_in_host = task.defaults(situation, notes)
     drop_last = notes.settle("data.drop_last", config.data.drop_last, True, "every step has a full batch")
@@ -87,7 +96,7 @@ def plan(
     token_bytes = data.train_tokens * token_dtype(data.vocab_size).itemsize
     apart = preload_in_host and hardware.kind == "cuda"  # from the memory that the plan is for
     room = (hardware.host_bytes or capacity) if apart else capacity
-    loader = settle_loader(config.data, hardware, room, token_bytes, notes)
+    loader = _settle_loader(config.data, hardware, room, token_bytes, notes)
     problem = Problem(
         request=replace(request, config=config),
         gpu=gpu,
@@ -104,34 +113,27 @@ def plan(
     if kept and kept_layout in layouts and replace(problem, layout=kept_layout).fits(kept):
         layouts = [kept_layout]
     problem = replace(problem, layout=settle_layout(problem, layouts, notes))
-    if (
-        kept
-        and problem.layout == kept_layout
-        and config.train.batch_size != "auto"
-        and kept.masked == config.data.mask_documents
-        and problem.fits(kept)
-    ):
+    unchanged = kept and problem.layout == kept_layout and kept.masked == config.data.mask_documents
+    if kept and unchanged and config.train.batch_size != "auto" and problem.fits(kept):
         execution, global_batch_size = kept, config.train.batch_size
     else:
         execution, global_batch_size = settle_execution(problem, notes)
-    length = settle_length(config, shape, data, global_batch_size, notes)
+    length = hyperparameters.settle_length(config, shape, data, global_batch_size, notes)
 
     step_seconds = problem.step_time(execution, global_batch_size).seconds
     step_tokens = round(global_batch_size * shape.sequence_tokens)
     throughput = step_tokens / step_seconds
     compile_seconds = COMPILE_SECONDS[hardware.kind] if execution.compile else 0
-    by_steps = length.max_steps * step_seconds + compile_seconds if length.max_steps else float("inf")
-    seconds = min(by_steps, length.max_seconds or float("inf"))
+    by_steps = length.max_steps * step_seconds + compile_seconds if length.max_steps else inf
+    seconds = min(by_steps, length.max_seconds or inf)
     steps = (seconds == by_steps and length.max_steps) or max(1, int(seconds / step_seconds))
-    check_repeats(data, steps * step_tokens, notes)
+    hyperparameters.check_repeats(data, steps * step_tokens, notes)
     # These follow the step limit if there is one, so that they are the same on every device.
-    optimizer = settle_optimizer(config, shape, length.max_steps or steps, notes)
-    schedule = settle_schedule(config, length.max_steps or steps, notes)
-    monitoring = settle_monitoring(problem, length, steps, step_tokens, notes, trial=trial)
-    background = saves_in_background(problem, execution, monitoring, steps, seconds, notes)
-    monitoring = replace(monitoring, background_saves=background)
-    copy_bytes = problem.checkpoint_bytes() if background and hardware.kind != "cuda" else 0
-    closing = estimate_closing(problem, monitoring, throughput, notes)
+    optimizer = hyperparameters.settle_optimizer(config, shape, length.max_steps or steps, notes)
+    schedule = hyperparameters.settle_schedule(config, length.max_steps or steps, notes)
+    monitoring = _settle_monitoring(problem, length, steps, step_tokens, notes, trial=trial)
+    copy_bytes = _background_copy_bytes(problem, execution, monitoring, steps, seconds, notes)
+    closing = _estimate_closing(problem, monitoring, throughput, notes)
     made = Plan(
         hardware=hardware,
         model=shape,
@@ -144,10 +146,10 @@ def plan(
         boundary_token=data.end_token if execution.masked else None,
         seed=config.train.seed,
         loader=loader,
-        monitoring=monitoring,
+        monitoring=replace(monitoring, background_saves=copy_bytes > 0),
         trial=trial,
         capacity_bytes=capacity,
-        memory=replace(problem.memory(execution), checkpoint=copy_bytes),
+        memory=replace(problem.memory(execution), checkpoint=0 if problem.cuda else copy_bytes),
         tokens_per_second=throughput,
         warm_up_seconds=compile_seconds,
         closing=closing,
@@ -161,3 +163,111 @@ def plan(
             if asked[key] not in ("auto", value):
                 notes.decide(key, value, "as the run went before")
     return replace(made, decisions=tuple(notes.decisions.values()))
+
+
+def _settle_loader(config: DataConfig, hardware: Hardware, capacity: int, size: int, notes: Notes) -> Loader:
+    """`size` is that of the training tokens, and `capacity` that of the memory that would hold them."""
+    small = size <= min(PRELOAD_SHARE * capacity, PRELOAD_BYTES)
+    reason = "the tokens fit easily" if small else f"{format_bytes(size)} of tokens are read from disk"
+    preload = notes.settle("data.preload", config.preload, small, reason)
+    if config.preload is True and size > capacity / 2:
+        raise UserError(
+            f"data.preload=true would take {format_bytes(size)} of the {format_bytes(capacity)} available. "
+            "Use data.preload=false."
+        )
+    if hardware.windows:
+        workers, reason = 0, "processes are slow to start on Windows"
+    elif preload:
+        workers, reason = 0, "the tokens are preloaded"
+    elif hardware.kind == "cpu":
+        workers, reason = 0, "the model needs every core"
+    else:
+        workers, reason = min(2, hardware.cores - 1), "they hide the disk's delay"
+    cuda = hardware.kind == "cuda"
+    pin_memory = notes.settle("data.pin_memory", config.pin_memory, cuda, "it helps copies to a CUDA device")
+    if pin_memory and not cuda:
+        notes.warn("data.pin_memory=true has no effect without a CUDA device.")
+    return Loader(
+        preload=preload,
+        workers=notes.settle("data.workers", config.workers, workers, reason),
+        persistent_workers=config.persistent_workers,
+        prefetch=notes.settle("data.prefetch", config.prefetch, 4, "enough to ride out a slow read"),
+        pin_memory=pin_memory and cuda,
+    )
+
+
+def _settle_monitoring(
+    problem: Problem, length: Length, steps: int, step_tokens: int, notes: Notes, *, trial: bool
+) -> Monitoring:
+    """`steps` is the number expected, which for a run limited by time is an estimate."""
+    train, checkpoint, data = problem.request.config.train, problem.request.config.checkpoint, problem.data
+    rows = next((every for every in (50, 20, 10, 5, 2) if steps >= 25 * every), 1)
+    log_every = notes.settle("train.log_every", train.log_every, rows, "logging waits for the device")
+
+    every_steps, minutes, reason = 0, train.val_every_minutes, "validation is by time or epochs"
+    if train.val_every == "auto" and not (minutes or train.val_every_epochs):
+        times = min(20, max(4, steps // 200))
+        if steps == length.max_steps:
+            every_steps, reason = max(20, -(-steps // (times * rows)) * rows), "spread over the run"
+        elif length.max_seconds:
+            spacing = round(max(3, length.max_seconds / times) / 60, 2)
+            minutes = notes.decide("train.val_every_minutes", spacing, "spread over the run")
+    every_steps = notes.settle("train.val_every", train.val_every, every_steps, reason)
+    seconds = minutes and 60 * minutes
+    part = min(data.val_tokens, max(2**14, min(8 * step_tokens, 2**19)))
+    sample_tokens = 200 if data.tokenizer in ("char", "byte") else 80
+    save_seconds = checkpoint.every_minutes and 60 * checkpoint.every_minutes
+    saves = Interval(steps=checkpoint.every_steps, seconds=save_seconds, epochs=checkpoint.every_epochs)
+    return Monitoring(
+        log_every=log_every,
+        validation=Interval(steps=every_steps or None, seconds=seconds, epochs=train.val_every_epochs),
+        val_part_tokens=notes.settle("train.val_tokens", train.val_tokens, part, "a few steps' worth"),
+        val_whole=not trial,
+        sample_tokens=notes.settle("train.sample_tokens", train.sample_tokens, sample_tokens, "a few lines"),
+        sample_prompt=train.sample_prompt,
+        checkpoints=saves if checkpoint.enabled else None,
+        keep_checkpoints=checkpoint.keep,
+        compress=checkpoint.compress,
+        patience=train.patience,
+        profile=train.profile,
+    )
+
+
+def _background_copy_bytes(
+    problem: Problem, run: Execution, monitoring: Monitoring, steps: int, seconds: float, notes: Notes
+) -> int:
+    """Of one rank's checkpoint, if there are saves before the last, and room in the host for a copy."""
+    if monitoring.checkpoints is None or not any(
+        (every.steps or inf) < steps or (every.seconds or inf) < 2 * seconds or every.epochs
+        for every in (monitoring.checkpoints, monitoring.validation)
+    ):
+        return 0
+    shards = problem.layout.ranks if problem.layout.saves_shards else 1
+    size = checkpoint_bytes(problem.shape, problem.optimizer) // shards
+    if problem.cuda:
+        room = (problem.hardware.host_bytes or inf) / (4 if run.offload else 2)
+    else:
+        room = problem.capacity_bytes * (1 - HEADROOM) - problem.memory(run).total
+    if size > room:
+        notes.warn(
+            f"Training will wait for each save, for want of room for a copy of {format_bytes(size)}. "
+            "Free some memory if that takes too long."
+        )
+    return size if size <= room else 0
+
+
+def _estimate_closing(problem: Problem, monitoring: Monitoring, throughput: float, notes: Notes) -> Closing:
+    config, shape, data = problem.request.config, problem.shape, problem.data
+    val_tokens = data.val_tokens if monitoring.val_whole else monitoring.val_part_tokens
+    closing = Closing(
+        validation=val_tokens / (VALIDATION_SPEEDUP * throughput),
+        sample=monitoring.sample_tokens * (shape.n_layer + 1) * _SAMPLE_SECONDS_PER_LAYER,
+        save=config.checkpoint.enabled * checkpoint_bytes(shape, problem.optimizer) / _SAVE_BYTES_PER_SECOND,
+        report=config.report * _REPORT_SECONDS,
+    )
+    if config.train.max_time and closing.validation > parse_duration(config.train.max_time) / 3:
+        notes.warn(
+            f"The last validation should take about {format_duration(closing.validation)} of "
+            f"train.max_time={config.train.max_time}. Give more time, or a smaller data.val_fraction."
+        )
+    return closing

@@ -1,22 +1,17 @@
 """A plan: every setting of a run, settled, and why. Nothing after it asks what device it is on."""
 
-import json
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from math import inf
 from typing import Any, Self, TypeVar
 
 from gptlab.config.options import Auto, show
-from gptlab.config.schema import (
-    Precision,
-    TrainConfig,
-)
+from gptlab.config.schema import TrainConfig
 from gptlab.files import Serializer
 from gptlab.hardware.facts import Hardware
-from gptlab.model.spec import EXECUTION, Execution, ModelSpec, load_spec
-from gptlab.optim.rules import OptimizerSettings
-from gptlab.optim.schedule import Schedule
+from gptlab.model.spec import EXECUTION, Execution, ModelSpec
+from gptlab.optim.rules import OptimizerSettings, Schedule
 from gptlab.planning.layout import LAYOUT, ONE_DEVICE, Layout
+from gptlab.planning.speed import StepTime, step_time
 
 FORMAT_VERSION = 1
 VALIDATION_SPEEDUP = 3  # over training, which also has a backward pass
@@ -33,15 +28,6 @@ class Decision:
     def __str__(self) -> str:
         exact = isinstance(self.value, float) and float(show(self.value)) != self.value
         return f"{self.key}={self.value if exact else show(self.value)}: {self.reason}"
-
-    @classmethod
-    def parse(cls, line: str) -> Self:
-        """The reverse of `str`, which is how `plan.json` holds it."""
-        setting, _, reason = line.partition(": ")
-        key, _, value = setting.partition("=")
-        with suppress(ValueError):  # or it is a word
-            value = json.loads(value)
-        return cls(key, value, reason)
 
 
 @dataclass
@@ -142,7 +128,7 @@ class Plan:
     hardware: Hardware
     model: ModelSpec
     execution: Execution
-    global_batch_size: int  # the global batch size, in sequences
+    global_batch_size: int  # in sequences
     length: Length
     optimizer: OptimizerSettings
     schedule: Schedule
@@ -178,20 +164,19 @@ class Plan:
     @property
     def seconds(self) -> float:
         """From the first step to the end."""
-        tokens = (
-            (self.length.max_sequences or float("inf")) - self.first_sequence
-        ) * self.model.sequence_tokens
-        by_steps = self.warm_up_seconds + tokens / self.tokens_per_second + self.closing.seconds
-        return min(by_steps, self.length.max_seconds or float("inf"))
+        sequences = (self.length.max_sequences or inf) - self.first_sequence
+        stepping = sequences * self.model.sequence_tokens / self.tokens_per_second
+        return min(self.warm_up_seconds + stepping + self.closing.seconds, self.length.max_seconds or inf)
 
-    def at_rate(self, tokens_per_second: float, warm_up_seconds: float | None = None) -> Self:
+    def step_time(self) -> StepTime:
+        """By the formula, whatever has been measured since."""
+        size, optimizer = self.global_batch_size, self.optimizer.name
+        return step_time(self.model, self.hardware, self.execution, size, optimizer, self.layout)
+
+    def at_rate(self, tokens_per_second: float) -> Self:
         validation = self.closing.validation * self.tokens_per_second / tokens_per_second
-        return replace(
-            self,
-            tokens_per_second=tokens_per_second,
-            warm_up_seconds=self.warm_up_seconds if warm_up_seconds is None else warm_up_seconds,
-            closing=replace(self.closing, validation=validation),
-        )
+        closing = replace(self.closing, validation=validation)
+        return replace(self, tokens_per_second=tokens_per_second, closing=closing)
 
     def mfu(self, tokens_per_second: float) -> float:
         return tokens_per_second * self.model.flops_per_token / (self.hardware.peak_flops * self.layout.ranks)
@@ -213,11 +198,19 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `plan.json`, in plain containers."""
-        return PLAN.dump(self)
-
-    @staticmethod
-    def from_dict(stored: Mapping[str, Any]) -> "Plan":
-        return PLAN.load(stored)
+        values = _PLAN.dump(self)
+        if not self.optimizer.arguments:
+            del values["optimizer"]["arguments"]
+        return {
+            "format_version": FORMAT_VERSION,
+            "fits": True,  # what does not fit is refused, and has no plan
+            **EXECUTION.dump(self.execution),
+            "precision": self.execution.precision_name,
+            "parameters": self.model.parameters,
+            **values,
+            "model": self.model.to_dict(),
+            "reasons": [str(decision) for decision in self.decisions],
+        }
 
     def resolve(self, config: TrainConfig) -> dict[str, Any]:
         """The config with this plan's decisions written into it."""
@@ -228,63 +221,16 @@ class Plan:
         return values
 
 
-def best_precision(hardware: Hardware) -> tuple[Precision, str]:
-    if hardware.native_bf16:
-        return "bf16", "native here"
-    if hardware.native_fp16:
-        return "fp16", "no native bf16 here; the loss is scaled"
-    return "fp32", "no native 16-bit arithmetic here"
-
-
-class _PlanSerializer(Serializer[Plan]):
-    """`plan.json` has the execution's keys at its top, some totals beside them, and decisions as text."""
-
-    def dump(self, plan: Plan) -> dict[str, Any]:
-        values = super().dump(plan)
-        del values["execution"], values["decisions"]
-        if not plan.optimizer.arguments:
-            del values["optimizer"]["arguments"]
-        return {
-            "format_version": FORMAT_VERSION,
-            "fits": True,  # what does not fit is refused, and has no plan
-            **EXECUTION.dump(plan.execution),
-            "precision": plan.execution.precision_name,
-            "accumulation": plan.accumulation,
-            "seq_len": plan.seq_len,
-            "parameters": plan.model.parameters,
-            "memory_bytes": plan.memory_bytes,
-            "seconds": plan.seconds,
-            **values,
-            "model": plan.model.to_dict(),
-            "reasons": [str(decision) for decision in plan.decisions],
-        }
-
-    def load(self, stored: Mapping[str, Any]) -> Plan:
-        parts = {
-            "model": load_spec(stored["model"]),
-            "execution": EXECUTION.load(stored),
-            "optimizer": {**stored["optimizer"], "betas": tuple(stored["optimizer"]["betas"])},
-            "decisions": tuple(map(Decision.parse, stored["reasons"])),
-            "warnings": tuple(stored["warnings"]),
-        }
-        plan = super().load({**stored, **parts})
-        if plan.execution.fp8:  # which is stored in place of the precision that it goes on top of
-            return replace(
-                plan, execution=replace(plan.execution, precision=best_precision(plan.hardware)[0])
-            )
-        return plan
-
-
 DECISION = Serializer(Decision, "key value reason")
 LENGTH = Serializer(Length, "max_steps max_sequences max_seconds")
 MEMORY = Serializer(
     Memory, "weights gradients optimizer activations loss workspace tokens checkpoint runtime"
 )
 _INTERVAL = Serializer(Interval, "steps seconds epochs")
-PLAN = _PlanSerializer(
+_PLAN = Serializer(
     Plan,
-    "model execution step_size:global_batch_size label_smoothing border_token:boundary_token seed trial "
-    "capacity_bytes tokens_per_second warm_up_seconds decisions warnings first_sequence",
+    "accumulation seq_len memory_bytes seconds step_size:global_batch_size label_smoothing seed trial "
+    "border_token:boundary_token capacity_bytes tokens_per_second warm_up_seconds warnings first_sequence",
     hardware=Serializer(
         Hardware,
         "kind name free_bytes native_bf16 native_fp16 peak_flops peak_measured cores native_fp8 gpus "

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 from gptlab.config.schema import Arch, ModelConfig, TrainConfig
 from gptlab.data.tokens import DataFacts
@@ -14,16 +15,9 @@ from gptlab.planning.hyperparameters import (
     default_global_batch_size,
     default_tokens,
 )
-from gptlab.planning.settings import (
-    VALIDATION_SPEEDUP,
-    Notes,
-    best_precision,
-)
-from gptlab.planning.speed import (
-    COMPILE_SECONDS,
-    arithmetic_tokens_per_second,
-    step_time,
-)
+from gptlab.planning.layout import ONE_DEVICE
+from gptlab.planning.settings import VALIDATION_SPEEDUP, Notes
+from gptlab.planning.speed import COMPILE_SECONDS, arithmetic_tokens_per_second, step_time
 from gptlab.units import format_count, format_duration, parse_duration
 
 # Layers and width, as in conf/model/.
@@ -40,6 +34,7 @@ PRESETS = {
 SIZES = sorted([*PRESETS.values(), (2, 64), (2, 128), (4, 256), (16, 1024)])
 START_SECONDS = 8
 EVENING_SECONDS = 4 * 3600
+_Choice = tuple[tuple[int, int], str]  # layers and width, and the reason
 
 # The loss law of Hoffmann et al. (2022), as refitted by Besiroglu et al. (2024), less its constant.
 _A, _ALPHA, _B, _BETA = 482.0, 0.348, 2085.0, 0.366
@@ -53,8 +48,7 @@ class ContextTooLong(UserError):
 def settle_shape(
     config: TrainConfig, hardware: Hardware, capacity_bytes: int, data: DataFacts, notes: Notes
 ) -> GPTShape:
-    model = config.model
-    presets = PRESETS.values()
+    model, presets = config.model, PRESETS.values()
     if model.d_model != "auto":
         width = model.d_model
         size, reason = min(presets, key=lambda s: abs(s[1] - width)), "as in the preset of the nearest width"
@@ -62,7 +56,7 @@ def settle_shape(
         layers = model.n_layer
         size, reason = min(presets, key=lambda s: abs(s[0] - layers)), "as in the preset of the nearest depth"
     elif config.train.max_time:
-        size, reason = best_size(config, hardware, capacity_bytes, data)
+        size, reason = _best_for_time(config, hardware, capacity_bytes, data)
     else:
         size, reason = _largest_supported(config, hardware, capacity_bytes, data)
     n_layer = notes.settle("model.n_layer", model.n_layer, size[0], reason)
@@ -78,38 +72,27 @@ def settle_shape(
     return shape
 
 
-def _largest_supported(
-    config: TrainConfig, hardware: Hardware, capacity_bytes: int, data: DataFacts
-) -> tuple[tuple[int, int], str]:
-    chosen, limit = "gpt_nano", "there is none larger"
-    for name in list(PRESETS)[1:]:
+def _largest_supported(config: TrainConfig, hardware: Hardware, capacity: int, data: DataFacts) -> _Choice:
+    for smaller, name in pairwise(PRESETS):
         shape = preset_shape(name, data.vocab_size, config.model.arch)
         if shape.parameters > data.train_tokens:
-            limit = f"{name} needs more data"
-        elif not roomy(shape, hardware, capacity_bytes):
-            limit = f"{name} needs more memory"
-        elif default_tokens(shape, data) > EVENING_SECONDS * arithmetic_tokens_per_second(shape, hardware):
-            limit = f"{name} needs more than {format_duration(EVENING_SECONDS)} here"
-        else:
-            chosen = name
-            continue
-        break
-    return PRESETS[chosen], f"{chosen}; {limit}"
+            return PRESETS[smaller], f"{smaller}; {name} needs more data"
+        if not roomy(shape, hardware, capacity):
+            return PRESETS[smaller], f"{smaller}; {name} needs more memory"
+        if default_tokens(shape, data) > EVENING_SECONDS * arithmetic_tokens_per_second(shape, hardware):
+            evening = format_duration(EVENING_SECONDS)
+            return PRESETS[smaller], f"{smaller}; {name} needs more than {evening} here"
+    return PRESETS[name], f"{name}; there is none larger"
 
 
-def best_size(
-    config: TrainConfig, hardware: Hardware, capacity_bytes: int, data: DataFacts
-) -> tuple[tuple[int, int], str]:
-    seconds = parse_duration(config.train.max_time or 0)
+def _best_for_time(config: TrainConfig, hardware: Hardware, capacity: int, data: DataFacts) -> _Choice:
+    seconds, model = parse_duration(config.train.max_time or 0), ModelConfig(arch=config.model.arch)
     scored: list[tuple[float, tuple[int, int], float]] = []
     for n_layer, d_model in SIZES:
         context = usual_context(d_model) if config.train.seq_len == "auto" else config.train.seq_len
-        shape = complete_shape(
-            ModelConfig(arch=config.model.arch), n_layer, d_model, context, data.vocab_size, Notes()
-        )
+        shape = complete_shape(model, n_layer, d_model, context, data.vocab_size, Notes())
         # The law knows nothing of learning a text by heart.
-        too_large = shape.parameters > data.train_tokens or not roomy(shape, hardware, capacity_bytes)
-        if scored and too_large:
+        if scored and (shape.parameters > data.train_tokens or not roomy(shape, hardware, capacity)):
             break
         tokens = _tokens_in(seconds - START_SECONDS, config, shape, hardware, data)
         scored.append((excess_loss(shape, tokens, data.train_tokens), (n_layer, d_model), tokens))
@@ -134,21 +117,15 @@ def roomy(shape: GPTShape, hardware: Hardware, capacity_bytes: int) -> bool:
 def _tokens_in(
     seconds: float, config: TrainConfig, shape: GPTShape, hardware: Hardware, data: DataFacts
 ) -> float:
-    train = config.train
-    global_batch_size = (
-        max(1, default_global_batch_size(shape, data)) if train.batch_size == "auto" else train.batch_size
-    )
-    plain = Execution(
-        precision=best_precision(hardware)[0], micro_batch_size=global_batch_size, compile=False
-    )
-    most = 0.0
-    for compiled in (False, True) if hardware.compiler_problem is None else (False,):
-        run = replace(plain, compile="default" if compiled else False, cuda_graphs=hardware.kind == "cuda")
-        time = step_time(shape, hardware, run, global_batch_size, config.optim.rule_name)
-        throughput = global_batch_size * shape.context / time.seconds
-        left = seconds - compiled * COMPILE_SECONDS[hardware.kind]
-        most = max(most, left * throughput - data.val_tokens / VALIDATION_SPEEDUP)
-    by_steps = train.max_steps * global_batch_size * shape.context if train.max_steps else math.inf
+    train, precision, most = config.train, hardware.best_precision, 0.0
+    size = max(1, default_global_batch_size(shape, data)) if train.batch_size == "auto" else train.batch_size
+    eager = Execution(precision=precision, micro_batch_size=size, compile=False)
+    eager = replace(eager, cuda_graphs=hardware.kind == "cuda")
+    for run in [eager] if hardware.compiler_problem else [eager, replace(eager, compile="default")]:
+        time = step_time(shape, hardware, run, size, config.optim.rule_name, ONE_DEVICE)
+        left = seconds - bool(run.compile) * COMPILE_SECONDS[hardware.kind]
+        most = max(most, left * (size * shape.context / time.seconds) - data.val_tokens / VALIDATION_SPEEDUP)
+    by_steps = train.max_steps * size * shape.context if train.max_steps else math.inf
     return min(most, by_steps, (train.epochs or math.inf) * data.train_tokens)
 
 
@@ -167,10 +144,8 @@ def _settle_context(config: TrainConfig, d_model: int, data: DataFacts, notes: N
 
 
 def preset_shape(name: str, vocab_size: int, arch: Arch = "modern") -> GPTShape:
-    n_layer, d_model = PRESETS[name]
-    return complete_shape(
-        ModelConfig(arch=arch), n_layer, d_model, usual_context(d_model), vocab_size, Notes()
-    )
+    (n_layer, d_model), model = PRESETS[name], ModelConfig(arch=arch)
+    return complete_shape(model, n_layer, d_model, usual_context(d_model), vocab_size, Notes())
 
 
 def data_verdict(parameters: int, train_tokens: int) -> str:
@@ -189,18 +164,13 @@ def complete_shape(
 ) -> GPTShape:
     modern = model.arch == "modern"
     # Rotary positions turn pairs of channels, so a modern head's width must be even.
+    for key, width in (("d_model", d_model), ("d_head", model.d_head)):
+        if modern and width != "auto" and width % 2:
+            raise UserError(f"model.{key}={width} is odd, and rotary positions need pairs. Try {width + 1}.")
     possible = [n for n in _divisors(d_model) if not modern or d_model // n % 2 == 0]
-    if not possible:
-        raise UserError(
-            f"model.d_model={d_model} is odd, and rotary positions need pairs. Try {d_model + 1}."
-        )
     head_dim = 32 if d_model <= 128 else 128 if d_model >= 1024 and d_model % 128 == 0 else 64
     usual_heads = _nearest(possible, d_model / head_dim)
     n_head = notes.settle("model.n_head", model.n_head, usual_heads, "usual at this width")
-    if model.d_head != "auto" and modern and model.d_head % 2:
-        raise UserError(
-            f"model.d_head={model.d_head} is odd, and rotary positions need pairs. Try {model.d_head + 1}."
-        )
     if not modern and model.d_head not in ("auto", d_model / n_head):
         raise UserError("GPT-2's heads share its width out. Drop model.d_head, or use model.arch=modern.")
     if n_head not in possible and model.d_head == "auto":

@@ -1,13 +1,12 @@
 """An estimate of a step's time, for choosing a model size and for cards that are not here to be timed."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gptlab.hardware.facts import Hardware
 from gptlab.model.spec import Execution, ModelSpec
 from gptlab.optim.rules import rule_for
-from gptlab.planning.layout import ONE_DEVICE, Layout
-from gptlab.planning.memory import state_bytes
+from gptlab.planning.layout import Layout
 
 # With an empty cache. One block is compiled, so the depth does not matter.
 COMPILE_SECONDS = {"cuda": 20, "cpu": 40, "mps": 40}
@@ -20,14 +19,13 @@ DATACENTRE_FLOPS = 3e14  # cards from the A100 up come with NVLink
 HIDDEN_SHARE = 0.8  # the most of an exchange that the arithmetic beside it can hide
 
 
-@dataclass(frozen=True)
-class StepTime:
+class StepTime(NamedTuple):
     """On a GPU the host queues kernels while the device runs them, so the slower of the two sets the pace."""
 
     micro_batch_seconds: float
     optimizer_seconds: float
     host_seconds: float
-    exchange_seconds: float = 0.0
+    exchange_seconds: float
 
     @property
     def device_seconds(self) -> float:
@@ -43,16 +41,15 @@ def arithmetic_tokens_per_second(shape: ModelSpec, hardware: Hardware, *, compil
     # Work between the matrix products grows with the width, and the products with its square. So a
     # model reaches half its best share of the peak at some width, which compiling lowers.
     # The constants were fitted on two EPYC cores and on an H100; other devices are extrapolated.
-    if hardware.kind == "cpu" and hardware.native_bf16:
+    if hardware.kind != "cpu":
+        narrowness = (430 if compiled else 900) * (hardware.peak_flops / 1e15) ** 0.35 / shape.d_model
+        share = 0.55 / (1 + narrowness * min(narrowness, 2))
+    elif hardware.native_bf16:
         width = math.sqrt(shape.matrix_parameters / (12 * shape.n_layer))  # less, for a narrow MLP
         narrowness = (110 if compiled else 125) / width
         share = 0.7 / (1 + narrowness * min(narrowness, 2))
-    elif hardware.kind == "cpu":
-        share = 0.7 / (1 + (72 if compiled else 90) / shape.d_model)
     else:
-        half_width = (430 if compiled else 900) * (hardware.peak_flops / 1e15) ** 0.35
-        narrowness = half_width / shape.d_model
-        share = 0.55 / (1 + narrowness * min(narrowness, 2))
+        share = 0.7 / (1 + (72 if compiled else 90) / shape.d_model)
     return share * hardware.peak_flops / shape.flops_per_token
 
 
@@ -63,24 +60,18 @@ def matrix_seconds(shape: ModelSpec, hardware: Hardware, optimizer: str) -> floa
 
 
 def step_time(
-    shape: ModelSpec,
-    hardware: Hardware,
-    run: Execution,
-    global_batch_size: int,
-    optimizer: str,
-    layout: Layout = ONE_DEVICE,
+    shape: ModelSpec, hardware: Hardware, run: Execution, sequences: int, optimizer: str, layout: Layout
 ) -> StepTime:
-    on_cpu, share = hardware.kind == "cpu", layout.share(global_batch_size)
+    """`sequences` is the global batch size."""
+    on_cpu, share, rule = hardware.kind == "cpu", layout.share(sequences), rule_for(optimizer)
     rate = arithmetic_tokens_per_second(shape, hardware, compiled=bool(run.compile)) * layout.model_ranks
     slowdown = 1.0
     if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16):
         slowdown = 1.5 if run.onednn else 2
     passes = slowdown * share * shape.sequence_tokens / rate * (4 / 3 if run.gradient_checkpointing else 1)
-    update = (
-        shape.trained_bytes / 4 * (2e-9 if on_cpu else 5e-11) * (4 if rule_for(optimizer).eight_bit else 1)
-    )
+    update = shape.trained_bytes / 4 * (2e-9 if on_cpu else 5e-11) * (4 if rule.eight_bit else 1)
     if run.offload:
-        update += 2 * state_bytes(shape, optimizer) / _BUS_BYTES_PER_SECOND
+        update += 2 * rule.state_bytes(shape.trained_bytes, shape.matrix_parameters) / _BUS_BYTES_PER_SECOND
     update /= layout.state_shards * layout.model_ranks
     on_matrices = matrix_seconds(shape, hardware, optimizer)
     update += slowdown * on_matrices / min(layout.ranks, shape.n_layer)

@@ -116,6 +116,17 @@ def test_a_mistake_is_reported_without_importing_torch():
     ]
 
 
+def test_help_imports_neither_torch_nor_numpy():
+    command = [sys.executable, "-X", "importtime", "-m", "gptlab.train", "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "hydra" in imported and not imported & {"torch", "numpy"}
+
+
+def test_a_t4_offers_15_gib():
+    assert compose(TRAIN, ["gpu=t4"]).config.gpu.memory_gb == 15
+
+
 def test_the_config_reference_is_current():
     assert (ROOT / "docs/config.md").read_text(encoding="utf-8") == render(), "run `make docs`"
 

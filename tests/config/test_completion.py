@@ -33,6 +33,22 @@ def test_a_users_own_files_are_offered(tmp_path):
     assert complete(f"gptlab train --config-dir '{tmp_path}' model=m", VERBS) == ["model=mine"]
 
 
+def test_a_config_folder_that_cannot_be_read_is_passed_over(tmp_path, monkeypatch, capsys):
+    def refusing(function):  # root may read anywhere
+        def guarded(path=".", *more, **named):
+            if str(path).startswith(str(tmp_path / "locked")):
+                raise PermissionError(13, "Permission denied")
+            return function(path, *more, **named)
+
+        return guarded
+
+    monkeypatch.setenv("GPTLAB_CONFIG", str(tmp_path / "locked"))
+    for name in ("stat", "scandir"):
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    assert main(["completion", "--line", "gptlab train --config-dir ~nobody-here gpu=t"]) == 0
+    assert capsys.readouterr() == ("gpu=t4\n", "")
+
+
 def test_an_unknown_shell_is_a_mistake(capsys):
     assert main(["completion", "csh"]) == 2
     assert "bash, zsh or fish" in capsys.readouterr().err

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from gptlab import diagnose
-from gptlab.diagnosis import dry_run, setup
-from gptlab.diagnosis.review import check_config
+from gptlab.diagnosis import checks, dry_run
+from gptlab.diagnosis.checks import check_config
 from gptlab.reporting.diagnosis import render
 from tests.support import CPU, H100, ROOT, TINY, make_plan, read_json
 
@@ -87,7 +87,7 @@ def test_what_cannot_fit_and_a_context_longer_than_the_data_are_failed_lines(ask
 def test_a_small_disk_a_small_shm_and_a_missing_compiler_each_fail_with_a_remedy(ask, monkeypatch):
     words = [*TINY, "measure=false", "data.workers=1"]
     assert not failed(ask(*words)) & {"disk", "shared memory"}
-    monkeypatch.setattr(setup.shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    monkeypatch.setattr(checks.shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert failed(ask(*words, "model.dropout=0.1")) >= {"disk", "shared memory", "compiler", "attention"}
 

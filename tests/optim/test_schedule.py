@@ -1,6 +1,6 @@
 import pytest
 
-from gptlab.optim.schedule import Schedule
+from gptlab.optim.rules import Schedule
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -5,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from gptlab.config.compose import FINETUNE, TRAIN, compose
+from gptlab.config.options import flatten
 from gptlab.data.tokens import DataFacts
 from gptlab.model.spec import BaseShape
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan
-from gptlab.planning.settings import Plan
 from gptlab.tasks.pretrain import Pretrain
 from gptlab.tasks.sft import SFT
 from gptlab.units import GIB
@@ -65,25 +66,24 @@ def test_a_tasks_footprint_takes_room_from_the_micro_batch():
 
 
 @pytest.mark.parametrize(
-    "words",
+    ("words", "key", "value"),
     [
-        "optim=adamw optim.lr=0.0123456789",
-        "gpu.precision=fp8 parallel=fsdp",
-        "optim._target_=a.B optim.eps=1",
+        ("optim=adamw optim.lr=0.0123456789", "optimizer.lr", 0.0123456789),
+        ("gpu.precision=fp8 parallel=fsdp", "precision", "fp8"),
+        ("optim._target_=a.B optim.eps=1", "optimizer.arguments.eps", 1),
     ],
 )
-def test_a_plan_comes_back_from_plain_containers(words):
+def test_a_plan_is_written_in_plain_containers(words, key, value):
     eight = replace(H100, native_fp8=True, gpus=8)
     made = plan(compose(TRAIN, words.split()), eight, corpus(), Pretrain())
-    assert Plan.from_dict(made.to_dict()) == made
+    assert flatten(json.loads(json.dumps(made.to_dict())))[key] == value
 
 
-@pytest.mark.parametrize("fixture", ["format-1-lora", "format-1-sharded"])
-def test_a_released_plan_is_read_and_written_with_the_same_keys(fixture):
-    stored = read_json(ROOT / "tests/fixtures" / fixture / "run/plan.json")
-    again = Plan.from_dict(stored).to_dict()
-    again["optimizer"]["betas"], again["warnings"] = [*again["optimizer"]["betas"]], [*again["warnings"]]
-    assert again == stored
+def test_a_plan_is_written_with_the_released_keys():
+    pretraining = plan(compose(TRAIN), H100, corpus(), Pretrain())
+    for fixture, made in {"format-1-lora": tuned(), "format-1-sharded": pretraining}.items():
+        stored = read_json(ROOT / "tests/fixtures" / fixture / "run/plan.json")
+        assert flatten(made.to_dict()).keys() == flatten(stored).keys()
 
 
 def test_after_running_out_of_memory_the_config_agrees_with_the_plan_also_when_resumed():
