@@ -31,10 +31,10 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     data = None if assumed else data_in_view(start)
     import_lightning()
     import gptlab.training.run  # noqa: F401  for the memory that a run's imports take
-    from gptlab.diagnosis import diagnosis, table, tuning
+    from gptlab.diagnosis import diagnosis, dry_run, table
     from gptlab.reporting.diagnosis import print_diagnosis, print_fits
 
-    path = tuning.tuned_file(config.name) if config.tune else None
+    path = dry_run.tuned_file(config.name) if config.tune else None
     found = diagnosis.diagnose(training, data, assumed, measure=config.measure and not config.tune)
     if path and not found.present:
         raise UserError(f"gpu={config.gpu.name} is not here, so it cannot be tuned. Use gpu=auto.")
@@ -46,7 +46,7 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     if path and data:
         if found.plan is None:
             raise UserError(f"There is nothing to tune. {found.refusal}")
-        result["tuning"] = tuning.tune(training, found.plan, data, path)
+        result["tuning"] = dry_run.tune(training, found.plan, data, path)
         print(f"The fastest is saved as {path}. Use it with gpu={config.name}.")
     return result
 

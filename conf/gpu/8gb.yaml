@@ -3,6 +3,6 @@ name: 8gb
 device: cuda
 memory_gb: 8
 precision: auto     # bf16 where it is native, else fp16 with loss scaling
-batch_size: 64      # the most sequences in one forward pass; the plan lowers it to fit
-accumulation: auto  # as many passes as the step needs; a number sets the step's size
+batch_size: 64      # the largest micro-batch; the plan lowers it to fit
+accumulation: auto  # gradient accumulation, as needed; a number sets the global batch size
 compile: auto       # or false, default, reduce-overhead, max-autotune

@@ -5,8 +5,8 @@ defaults:
 name: h200
 memory_gb: 141
 precision: bf16     # native on this card
-batch_size: 512     # the most sequences in one forward pass; the plan lowers it to fit
-accumulation: auto  # as many passes as the step needs; a number sets the step's size
+batch_size: 512     # the largest micro-batch; the plan lowers it to fit
+accumulation: auto  # gradient accumulation, as needed; a number sets the global batch size
 compile: auto       # or false, default, reduce-overhead, max-autotune
 card:
   name: H200

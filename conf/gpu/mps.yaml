@@ -2,6 +2,6 @@
 name: mps
 device: mps
 precision: fp32     # or bf16, fp16
-batch_size: 32      # the most sequences in one forward pass; the plan lowers it to fit
-accumulation: auto  # as many passes as the step needs; a number sets the step's size
+batch_size: 32      # the largest micro-batch; the plan lowers it to fit
+accumulation: auto  # gradient accumulation, as needed; a number sets the global batch size
 compile: false      # or default

@@ -5,8 +5,8 @@ defaults:
 name: rtx4090
 memory_gb: 24
 precision: bf16     # native on this card
-batch_size: 192     # the most sequences in one forward pass; the plan lowers it to fit
-accumulation: auto  # as many passes as the step needs; a number sets the step's size
+batch_size: 192     # the largest micro-batch; the plan lowers it to fit
+accumulation: auto  # gradient accumulation, as needed; a number sets the global batch size
 compile: auto       # or false, default, reduce-overhead, max-autotune
 card:
   name: RTX 4090

@@ -5,8 +5,8 @@ defaults:
 name: t4
 memory_gb: 15       # what it offers of its nominal 16
 precision: fp16     # this card has no bf16; the loss is scaled
-batch_size: 128     # the most sequences in one forward pass; the plan lowers it to fit
-accumulation: auto  # as many passes as the step needs; a number sets the step's size
+batch_size: 128     # the largest micro-batch; the plan lowers it to fit
+accumulation: auto  # gradient accumulation, as needed; a number sets the global batch size
 compile: auto       # or false, default, reduce-overhead, max-autotune
 card:
   name: T4

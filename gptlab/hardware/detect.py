@@ -31,9 +31,14 @@ def detect(gpu: GpuConfig) -> Hardware:
         name, bf16, fp16 = "Apple GPU", False, False
         free_bytes = min(torch.mps.recommended_max_memory(), facts.available_host_bytes())
     else:
-        capabilities = _cpu_capabilities()
+        if hasattr(torch.cpu, "get_capabilities"):
+            capabilities: dict[str, Any] = dict(torch.cpu.get_capabilities())
+        else:
+            capabilities = {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
         name = capabilities.get("cpu_name") or platform.processor() or platform.machine()
-        bf16, fp16 = _bf16_is_faster(capabilities), False
+        # Intel's AVX512-BF16 multiplies at 0.6 of its fp32 throughput, so there it takes AMX.
+        avx = capabilities.get("avx512_bf16") and "Intel" not in str(capabilities.get("cpu_name"))
+        bf16, fp16 = bool(capabilities.get("amx_bf16") or avx), False
         free_bytes = facts.available_host_bytes()
     published = published_peak_flops(name, gpu.card) if kind == "cuda" else None
     fastest = torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
@@ -90,22 +95,10 @@ def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(timings)
 
 
-def _bf16_is_faster(capabilities: dict[str, Any]) -> bool:
-    """Intel's AVX512-BF16 multiplies at 0.6 of its fp32 throughput, so there it takes AMX."""
-    intel = "Intel" in str(capabilities.get("cpu_name"))
-    return bool(capabilities.get("amx_bf16") or (capabilities.get("avx512_bf16") and not intel))
-
-
 def _onednn_is_faster(capabilities: dict[str, Any]) -> bool:
     """MKL leaves AVX-512 unused on AMD's processors. A timing, unlike this, could differ between runs."""
     amd = "AMD" in str(capabilities.get("cpu_name")) and bool(capabilities.get("avx512_f"))
     return amd and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def _cpu_capabilities() -> dict[str, Any]:
-    if hasattr(torch.cpu, "get_capabilities"):
-        return dict(torch.cpu.get_capabilities())
-    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
 
 
 def _compiler_problem(kind: DeviceKind) -> str | None:

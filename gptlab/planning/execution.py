@@ -39,7 +39,7 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
         masked=masked,
         loss_chunk_tokens=loss_chunk_tokens(problem.shape, problem.hardware, problem.capacity_bytes),
         onednn=problem.hardware.faster_onednn and (unsharded or not own_layers),
-        fp8=_settle_fp8(problem, notes),
+        fp8=gpu.precision == "fp8" and _settle_fp8(problem, notes),
         deterministic=gpu.deterministic,
     )
     run = replace(run, compile=_settle_compile(problem, run, notes))
@@ -57,18 +57,15 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
 
 
 def _settle_fp8(problem: Problem, notes: Notes) -> bool:
-    if problem.gpu.precision != "fp8":
-        return False
     obstacle = problem.shape.obstacle("fp8")
     if not problem.hardware.native_fp8:
         obstacle = f"{problem.hardware.name} has no fp8 arithmetic"
     elif problem.layout.strategy == "deepspeed" or problem.layout.model_ranks > 1:
         obstacle = "it goes with ddp and fsdp only"
-    elif not obstacle:
-        return True
-    notes.warn(f"The run uses {problem.precision} in place of fp8: {obstacle}.")
-    notes.decide("gpu.precision", problem.precision, "fp8 cannot be used")
-    return False
+    if obstacle:
+        notes.warn(f"The run uses {problem.precision} in place of fp8: {obstacle}.")
+        notes.decide("gpu.precision", problem.precision, "fp8 cannot be used")
+    return not obstacle
 
 
 def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMode | Literal[False]:
@@ -102,9 +99,8 @@ def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMo
 
 
 def _graphs_wanted(gpu: GpuConfig, run: Execution) -> bool:
-    if gpu.cuda_graphs == "auto":
-        return run.compile in ("reduce-overhead", "max-autotune")
-    return gpu.cuda_graphs
+    by_mode = run.compile in ("reduce-overhead", "max-autotune")
+    return by_mode if gpu.cuda_graphs == "auto" else gpu.cuda_graphs
 
 
 def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, notes: Notes) -> bool:

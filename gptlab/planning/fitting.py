@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from dataclasses import replace
 from math import ceil
-from typing import Any
 
 from gptlab.config.schema import MOST_SEQUENCES
 from gptlab.errors import UserError
@@ -125,11 +124,15 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
     """Settle gradient checkpointing and offload. The result may still not fit."""
     gpu, cuda = problem.gpu, problem.cuda
 
-    def needed(key: str, wanted: bool) -> bool:
+    def fits(problem: Problem) -> bool:
+        return problem.fits(settle_batching(problem, run, Notes())[0])
+
+    def needed(key: str) -> bool:
+        wanted = not fits(problem)
         return notes.decide(key, wanted, "the run does not fit without it" if wanted else "not needed")
 
     if gpu.recompute == "auto":
-        run = replace(run, gradient_checkpointing=needed("gpu.recompute", not _fits_somehow(problem, run)))
+        run = replace(run, gradient_checkpointing=needed("gpu.recompute"))
     if gpu.offload == "auto" and not cuda:
         notes.decide("gpu.offload", False, "this device shares the host's memory")
     elif problem.rule.stock:
@@ -138,8 +141,8 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
         notes.settle("gpu.offload", gpu.offload, False, "a stock optimizer holds its own state")
     elif gpu.offload == "auto" and problem.layout.uses_dtensors:
         notes.decide("gpu.offload", False, "the optimizer's state is sharded")
-    elif gpu.offload == "auto" and needed("gpu.offload", not _fits_somehow(problem, run)):
-        if problem.layout.state_shards == 1 and _fits_somehow(replace(problem, optimizer="adamw8bit"), run):
+    elif gpu.offload == "auto" and needed("gpu.offload"):
+        if problem.layout.state_shards == 1 and fits(replace(problem, optimizer="adamw8bit")):
             notes.warn(
                 "The optimizer's state is offloaded, which slows each step. optim=adamw8bit would fit "
                 "without that, but changes what is learned."
@@ -148,10 +151,6 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
     elif run.offload and not cuda:
         notes.warn("gpu.offload=true saves nothing on a device that shares the host's memory.")
     return run
-
-
-def _fits_somehow(problem: Problem, run: Execution) -> bool:
-    return problem.fits(settle_batching(problem, run, Notes())[0])
 
 
 def _remedies(problem: Problem, run: Execution) -> list[str]:
@@ -168,21 +167,18 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
     can_offload = problem.cuda and not (layout.uses_dtensors or rule.stock)
     if can_offload and problem.fits(replace(least, gradient_checkpointing=True, offload=True)):
         return [f"gpu.offload=true{' and gpu.recompute=true' * (not run.gradient_checkpointing)}{also}"]
-
-    def helps(**changes: Any) -> bool:
-        return replace(problem, **changes).fits(least)
-
     remedies, sharded = [], layout.uses_dtensors or layout.strategy == "deepspeed"
-    can_shard = layout.strategy == "ddp" and layout.pipeline == 1 and rule.shardable
-    if can_shard and not shape.obstacle("sharding") and helps(layout=replace(layout, strategy="fsdp")):
+    ddp = layout.strategy == "ddp" and layout.pipeline == 1
+    can_shard = ddp and rule.shardable and not shape.obstacle("sharding")
+    if can_shard and replace(problem, layout=replace(layout, strategy="fsdp")).fits(least):
         remedies.append("parallel=fsdp")
-    if not (sharded or rule.stock) and helps(optimizer="adamw8bit"):
+    if not (sharded or rule.stock) and replace(problem, optimizer="adamw8bit").fits(least):
         remedies.append("optim=adamw8bit")
-    if shape.context > 256 and helps(shape=replace(shape, context=shape.context // 4)):
+    if shape.context > 256 and replace(problem, shape=replace(shape, context=shape.context // 4)).fits(least):
         remedies.append(f"train.seq_len={shape.context // 4}")
     presets = {name: preset_shape(name, shape.vocab_size) for name in PRESETS}
     for key, variant in shape.leaner(presets).items():
-        if helps(shape=variant):  # one that keeps the whole model comes first, and a smaller model last
+        if replace(problem, shape=variant).fits(least):  # a smaller model is the last thing to try
             remedies.insert(0 if variant.parameters == shape.parameters else len(remedies), key)
             break
     more_memory = "a higher gpu.memory_gb" if gpu.memory_gb else "closing other programs"

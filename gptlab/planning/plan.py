@@ -16,16 +16,7 @@ from gptlab.planning.device import settle_device, settle_precision
 from gptlab.planning.execution import settle_execution, settle_layout
 from gptlab.planning.layout import ONE_DEVICE, Layout, candidates, count_devices
 from gptlab.planning.memory import HEADROOM, Problem, capacity_bytes, checkpoint_bytes
-from gptlab.planning.settings import (
-    VALIDATION_SPEEDUP,
-    Closing,
-    Interval,
-    Length,
-    Loader,
-    Monitoring,
-    Notes,
-    Plan,
-)
+from gptlab.planning.settings import VALIDATION_SPEEDUP, Closing, Interval, Loader, Monitoring, Notes, Plan
 from gptlab.planning.speed import COMPILE_SECONDS
 from gptlab.units import MIB, format_bytes, format_duration, parse_duration
 
@@ -131,7 +122,8 @@ def plan(
     # These follow the step limit if there is one, so that they are the same on every device.
     optimizer = hyperparameters.settle_optimizer(config, shape, length.max_steps or steps, notes)
     schedule = hyperparameters.settle_schedule(config, length.max_steps or steps, notes)
-    monitoring = _settle_monitoring(problem, length, steps, step_tokens, notes, trial=trial)
+    time_limit = None if steps == length.max_steps else length.max_seconds
+    monitoring = _settle_monitoring(problem, time_limit, steps, step_tokens, notes, trial=trial)
     copy_bytes = _background_copy_bytes(problem, execution, monitoring, steps, seconds, notes)
     closing = _estimate_closing(problem, monitoring, throughput, notes)
     made = Plan(
@@ -197,21 +189,21 @@ def _settle_loader(config: DataConfig, hardware: Hardware, capacity: int, size: 
 
 
 def _settle_monitoring(
-    problem: Problem, length: Length, steps: int, step_tokens: int, notes: Notes, *, trial: bool
+    problem: Problem, time_limit: float | None, steps: int, step_tokens: int, notes: Notes, *, trial: bool
 ) -> Monitoring:
-    """`steps` is the number expected, which for a run limited by time is an estimate."""
+    """`steps` is the number expected, which is an estimate if a `time_limit` ends the run first."""
     train, checkpoint, data = problem.request.config.train, problem.request.config.checkpoint, problem.data
     rows = next((every for every in (50, 20, 10, 5, 2) if steps >= 25 * every), 1)
     log_every = notes.settle("train.log_every", train.log_every, rows, "logging waits for the device")
 
     every_steps, minutes, reason = 0, train.val_every_minutes, "validation is by time or epochs"
     if train.val_every == "auto" and not (minutes or train.val_every_epochs):
-        times = min(20, max(4, steps // 200))
-        if steps == length.max_steps:
-            every_steps, reason = max(20, -(-steps // (times * rows)) * rows), "spread over the run"
-        elif length.max_seconds:
-            spacing = round(max(3, length.max_seconds / times) / 60, 2)
-            minutes = notes.decide("train.val_every_minutes", spacing, "spread over the run")
+        times, spread = min(20, max(4, steps // 200)), "spread over the run"
+        if time_limit:
+            spacing = round(max(3, time_limit / times) / 60, 2)
+            minutes = notes.decide("train.val_every_minutes", spacing, spread)
+        else:
+            every_steps, reason = max(20, -(-steps // (times * rows)) * rows), spread
     every_steps = notes.settle("train.val_every", train.val_every, every_steps, reason)
     seconds = minutes and 60 * minutes
     part = min(data.val_tokens, max(2**14, min(8 * step_tokens, 2**19)))

@@ -199,8 +199,8 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """The content of `plan.json`, in plain containers."""
         values = _PLAN.dump(self)
-        if not self.optimizer.arguments:
-            del values["optimizer"]["arguments"]
+        if self.optimizer.arguments:
+            values["optimizer"]["arguments"] = self.optimizer.arguments
         return {
             "format_version": FORMAT_VERSION,
             "fits": True,  # what does not fit is refused, and has no plan
@@ -237,9 +237,7 @@ _PLAN = Serializer(
         "host_bytes resident_bytes faster_onednn windows compiler_problem gpu_problem",
     ),
     length=LENGTH,
-    optimizer=Serializer(
-        OptimizerSettings, "name lr embedding_lr weight_decay momentum betas clip arguments"
-    ),
+    optimizer=Serializer(OptimizerSettings, "name lr embedding_lr weight_decay momentum betas clip"),
     schedule=Serializer(Schedule, "name warmup_steps decay_fraction"),
     loader=Serializer(Loader, "preload workers persistent_workers prefetch pin_memory"),
     monitoring=Serializer(

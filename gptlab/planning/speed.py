@@ -84,13 +84,7 @@ def step_time(
 
 
 def _exchange_seconds(
-    shape: ModelSpec,
-    hardware: Hardware,
-    run: Execution,
-    layout: Layout,
-    count: int,
-    each: float,
-    gather: bool,
+    shape: ModelSpec, hardware: Hardware, run: Execution, layout: Layout, count: int, each: float, muon: bool
 ) -> float:
     """What the exchanges between devices add to a step of `count` micro-batches of `each` seconds.
 
@@ -120,7 +114,7 @@ def _exchange_seconds(
     if layout.pipeline > 1:  # the stages fill and drain, and the two ends add up the embedding's gradient
         total += (layout.pipeline - 1) * each
         total += 2 * ring(4 * shape.tied * shape.padded_vocab_size * shape.d_model, 2, layout.pipeline)
-    if gather:  # each rank updates some matrices, and all gather the results
+    if muon:  # each rank updates some matrices, and all gather the results
         sharers = layout.ranks // layout.pipeline
         gathers = 1 + layout.uses_dtensors
         total += gathers * ring(size * shape.matrix_parameters / layout.pipeline, sharers, layout.ranks)

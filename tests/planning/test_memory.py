@@ -9,8 +9,7 @@ import torch
 from gptlab.config.schema import GpuConfig
 from gptlab.hardware.detect import detect
 from gptlab.model.accelerate import DTYPES, accelerate
-from gptlab.model.gpt import GPT
-from gptlab.model.loss import ChunkedLoss
+from gptlab.model.gpt import GPT, document_positions
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.units import MIB
 from tests.support import CPU, corpus, make_plan
@@ -19,7 +18,7 @@ from tests.support import CPU, corpus, make_plan
 def _saved_bytes(plan, sequences):
     device, run = plan.hardware.kind, plan.execution
     model, saved = GPT(plan.model).to(device), {}
-    accelerate(model, ChunkedLoss(50, 64), run)
+    accelerate(model, run, device)
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -28,7 +27,7 @@ def _saved_bytes(plan, sequences):
     ids = torch.zeros(sequences, plan.seq_len, dtype=torch.long, device=device)
     autocast = nullcontext() if run.precision == "fp32" else torch.autocast(device, DTYPES[run.precision])
     with autocast, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        hidden = model(ids, borders=ids > 0 if run.masked else None)
+        hidden = model(ids, document_positions(ids, plan.boundary_token))
     assert hidden.requires_grad
     return sum(saved.values())
 
