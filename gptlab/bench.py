@@ -1,14 +1,15 @@
 """`python -m gptlab.bench`: measure speed and memory beside a baseline."""
 
+import importlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from gptlab.benchmarks.contest import Bench
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import BENCH, Request
 from gptlab.config.schema import BenchConfig, GpuConfig
@@ -19,11 +20,12 @@ from gptlab.reporting.bench import plot_bench, print_bench
 from gptlab.runs.folder import claim_out
 from gptlab.staging import staged, write_errors
 
-Suite = Callable[[Path], Result]  # takes a folder of its own, for its texts and runs
-
 FORMAT_VERSION = 1
 _ON_THE_CPU = ("baseline", "faults", "overhead")
 _TAKE_A_TEXT = ("ablation", "baseline", "data", "finetune", "generate", "recipe")
+# A suite is the function `run_NAME` in `benchmarks/NAME.py`, but for these.
+_MODULES = {"gpu": "baseline", "peers": "baseline"}
+_MODULES |= dict.fromkeys(("batch", "overhead", "scaling"), "throughput")
 
 
 def bench(request: Request[BenchConfig]) -> Result:
@@ -36,21 +38,17 @@ def bench(request: Request[BenchConfig]) -> Result:
     # Torch takes seconds to import, which --help and a mistyped key should not wait for.
     import torch
 
-    hardware, suite = _set_up(config)
+    hardware, text = _set_up(config)
     folder = claim_out(config.out)
     with write_errors(folder):
         work = folder / Path(tempfile.mkdtemp(prefix="runs-", dir=folder)).name
     try:
-        measured = suite(work)
+        measured = _run_suite(Bench(config, hardware, work, *text))
     finally:
         with suppress(OSError):  # the runs that a suite leaves are kept to look into
             work.rmdir()
-    results = {
-        "suite": config.suite,
-        "hardware": asdict(hardware),
-        "torch": str(torch.__version__),
-        **measured,
-    }
+    about = {"suite": config.suite, "hardware": asdict(hardware), "torch": str(torch.__version__)}
+    results = about | measured
     print_bench(results)
     with staged(folder / "bench.json") as file:
         write_json(file, {"format_version": FORMAT_VERSION, **results})
@@ -60,24 +58,12 @@ def bench(request: Request[BenchConfig]) -> Result:
     return results
 
 
-def _set_up(config: BenchConfig) -> tuple[Hardware, Suite]:
-    """A mistake is found here, before a folder is made."""
-    from gptlab.benchmarks import (
-        ablation,
-        baseline,
-        checkpoint,
-        data,
-        faults,
-        finetune,
-        generate,
-        memory,
-        recipe,
-        throughput,
-    )
-    from gptlab.benchmarks.texts import MOST_CHARACTERS, read_code, read_text
+def _set_up(config: BenchConfig) -> tuple[Hardware, tuple[str, str]]:
+    """The device, and the text with its name. A mistake is found here, before a folder is made."""
+    from gptlab.benchmarks.texts import read_lines, read_text
     from gptlab.hardware.detect import detect
 
-    name, path, repeats = config.suite, config.data.path, config.repeats
+    name, path = config.suite, config.data.path
     if path and name not in _TAKE_A_TEXT:
         raise UserError(f"suite={name} makes its own text. Drop data.path.")
     hardware = detect(GpuConfig(device="cpu" if name in _ON_THE_CPU else "auto"))
@@ -86,34 +72,20 @@ def _set_up(config: BenchConfig) -> tuple[Hardware, Suite]:
         raise UserError(f"suite=gpu needs an NVIDIA GPU, and {cause}.")
     if hardware.kind == "mps" and name in ("ablation", "peers", "scaling"):
         hardware = detect(GpuConfig(device="cpu"))  # their baselines know a CPU and CUDA
-    suites: dict[str, Callable[[], Suite]] = {
-        "ablation": lambda: partial(ablation.run_ablation, read_text(path)[1], hardware, repeats),
-        "baseline": lambda: partial(
-            baseline.run_baseline, *read_text(path), repeats, native_bf16=hardware.native_bf16
-        ),
-        "batch": lambda: partial(throughput.run_batch, hardware, repeats),
-        "checkpoint": lambda: checkpoint.run_checkpoint,
-        "data": lambda: partial(data.run_data, data.seed_lines(path), config.data.megabytes, repeats),
-        "faults": lambda: partial(faults.run_faults, config.kills),
-        "finetune": lambda: partial(finetune.run_finetune, config.base, path, hardware, repeats),
-        "generate": lambda: partial(
-            generate.run_generate, "".join(data.seed_lines(path))[:MOST_CHARACTERS], hardware.kind, repeats
-        ),
-        "gpu": lambda: partial(baseline.run_gpu, hardware, repeats),
-        "memory": lambda: partial(memory.run_memory, memory.cases_for(hardware), repeats),
-        "overhead": lambda: partial(throughput.run_overhead, repeats),
-        "peers": lambda: partial(baseline.run_peers, hardware, repeats),
-        "recipe": lambda: partial(
-            recipe.run_recipe, {"prose": read_text(path)[1], "code": read_code()}, hardware
-        ),
-        "scaling": lambda: partial(throughput.run_scaling, hardware, repeats),
-    }
-    return hardware, suites[name]()
+    if name in ("data", "generate"):
+        return hardware, read_lines(path)
+    return hardware, read_text(path) if name in ("ablation", "baseline", "recipe") else ("", "")
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run_command(BENCH, bench, words)
+def _run_suite(given: Bench) -> Result:
+    config, name = given.config, given.config.suite
+    suite = getattr(importlib.import_module(f"gptlab.benchmarks.{_MODULES.get(name, name)}"), f"run_{name}")
+    if name == "finetune":
+        return suite(config.base, config.data.path, given.hardware, config.repeats, given.folder)
+    return suite(given)
 
+
+main = partial(run_command, BENCH, bench)
 
 if __name__ == "__main__":
     sys.exit(main())

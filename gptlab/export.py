@@ -1,7 +1,7 @@
 """`python -m gptlab.export`: write a run's model for other tools."""
 
 import sys
-from collections.abc import Sequence
+from functools import partial
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import EXPORT, Request
@@ -18,16 +18,14 @@ def export(request: Request[ExportConfig]) -> Result:
 
     result = write(run, request.config)
     if "before" in result:
-        print_change(result["before"], result["after"])
+        print_change(result)
     print(f"Wrote {result['to']} ({format_size(result['size_bytes'])})")
     if "logit_difference" in result:
         print(f"Reloaded with transformers, its logits differ by at most {result['logit_difference']:.1e}.")
     return result
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run_command(EXPORT, export, words)
-
+main = partial(run_command, EXPORT, export)
 
 if __name__ == "__main__":
     sys.exit(main())

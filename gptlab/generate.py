@@ -1,7 +1,6 @@
 """`python -m gptlab.generate`: sample text from a run, or chat with it."""
 
 import sys
-from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -18,8 +17,8 @@ def generate(request: Request[GenerateConfig]) -> Result:
     if config.prompts is not None and (config.prompt or config.chat):
         raise UserError("prompts cannot be given with prompt or chat. Drop one.")
     # Torch takes seconds to import, which --help and a wrong path should not wait for.
-    from gptlab.inference.api import BATCH_SIZE, complete_all, sampling_of
-    from gptlab.reporting.talking import chat, open_model, read_prompts, show_text
+    from gptlab.inference.api import complete_all, sampling_of
+    from gptlab.reporting.talking import batch_size_given, chat, open_model, read_prompts, show_text
 
     prompts, sampling = None if config.prompts is None else read_prompts(config.prompts), sampling_of(config)
     model, change = open_model(run, request)
@@ -32,20 +31,15 @@ def generate(request: Request[GenerateConfig]) -> Result:
         (completion,) = model.continue_all([ids], sampling, show)
         print()
         return asdict(completion) | change
-    asked = config.gpu.batch_size
-    size = asked if request.given("gpu.batch_size") and asked != "auto" else BATCH_SIZE
-    completions = complete_all(model, prompts, sampling, raw=config.raw, batch_size=size)
+    completions = complete_all(model, prompts, sampling, raw=config.raw, batch_size=batch_size_given(request))
+    rows = []
     for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
         show(f"--- {number}\n{prompt}" + ("" if echo else "\n") + completion.text + "\n")
-    return {
-        "completions": [{"prompt": p, **asdict(c)} for p, c in zip(prompts, completions, strict=True)],
-        **change,
-    }
+        rows.append({"prompt": prompt, **asdict(completion)})
+    return {"completions": rows, **change}
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run_command(GENERATE, generate, words)
-
+main = partial(run_command, GENERATE, generate)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,7 +1,7 @@
 """`python -m gptlab.prepare`: tokenize ahead of time, and describe the data."""
 
 import sys
-from collections.abc import Sequence
+from functools import partial
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import PREPARE, Request
@@ -18,18 +18,11 @@ def prepare(request: Request[TrainConfig]) -> Result:
 
     data = data_in_view(new_start(with_import(request)), reread=True)
     print_data(report := task_for(request.config).describe(data), cached=data.cached)
-    found = {
-        **FACTS.dump(data.facts),
-        **PROVENANCE.dump(data.provenance),
-        **report.values,
-        "cached": data.cached,
-    }
-    return found | {"peak_memory_bytes": peak_resident_bytes()}
+    found = FACTS.dump(data.facts) | PROVENANCE.dump(data.provenance) | report.values
+    return found | {"cached": data.cached, "peak_memory_bytes": peak_resident_bytes()}
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run_command(PREPARE, prepare, words)
-
+main = partial(run_command, PREPARE, prepare)
 
 if __name__ == "__main__":
     sys.exit(main())

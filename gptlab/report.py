@@ -1,7 +1,7 @@
 """`python -m gptlab.report`: one page for a run, for several laid over each other, or for a sweep."""
 
 import sys
-from collections.abc import Sequence
+from functools import partial
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import REPORT, Request
@@ -19,9 +19,7 @@ def report(request: Request[ReportConfig]) -> Result:
     return result
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return run_command(REPORT, report, words)
-
+main = partial(run_command, REPORT, report)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,23 +1,12 @@
 """`suite=ablation`: from a naive loop to gptlab, one optimisation at a time."""
 
-import json
 import logging
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from gptlab.benchmarks.contest import (
-    SPEED_ONLY,
-    Command,
-    Rows,
-    against_first,
-    ask,
-    gptlab_train,
-    probe,
-    run_contest,
-    verdict,
-)
-from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, character_words, save_text
+from gptlab.benchmarks import ablation_loop, probes
+from gptlab.benchmarks.contest import Bench, Rows, against_first, ask, gptlab_train, probe, verdict
+from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, SPEED_ONLY, character_words, save_text, size_words
 from gptlab.hardware.facts import Hardware
 from gptlab.units import GIB
 
@@ -31,7 +20,7 @@ SMALL = {"layers": 4, "width": 128, "heads": 4, "context": 64, "batch_size": 12,
 MEDIUM = {"layers": 6, "width": 384, "heads": 6, "context": 256, "batch_size": 8, "vocab_size": VOCAB_SIZE}
 LARGE = {"layers": 12, "width": 768, "heads": 12, "context": 1024, "batch_size": 4}
 LARGE["vocab_size"] = GPT2_VOCAB_SIZE
-LARGER_BATCH = 4
+LARGER = 4  # times the first batch size
 SPEED_STEPS, LEARNING_STEPS = 80, 160  # of the first batch size
 COMPILE_MODES = ("reduce-overhead", "max-autotune", "default")  # the rows after them keep the last
 _LEARNING_ROWS = ("+ larger batch", "+ modern architecture", "+ Muon")
@@ -39,18 +28,17 @@ _NAIVE_LARGE_BYTES = 14 * GIB
 _IDLE = 0.03  # a smaller change in speed is taken as none
 
 
-def run_ablation(text: str, hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
-    cuda, roomy = hardware.kind == "cuda", hardware.free_bytes > _NAIVE_LARGE_BYTES
-    data = {"path": str(save_text(folder, text)), "tokenizer": "bpe", "vocab_size": VOCAB_SIZE}
+def run_ablation(bench: Bench) -> dict[str, Any]:
+    cuda, roomy = bench.hardware.kind == "cuda", bench.hardware.free_bytes > _NAIVE_LARGE_BYTES
+    data = {"path": str(save_text(bench.folder, bench.text)), "tokenizer": "bpe", "vocab_size": VOCAB_SIZE}
     base = {"data": data, "device": "cuda" if cuda else "cpu"}
     small = base | (MEDIUM if cuda else SMALL)
-    speed = _speed(base | LARGE if cuda and roomy else small, hardware, repeats, folder)
     tables = {
-        "Speed and memory": speed,
-        "Time to the naive loop's loss": _learning(small, hardware, repeats, folder),
+        "Speed and memory": _speed(bench, base | LARGE if cuda and roomy else small),
+        "Time to the naive loop's loss": _learning(bench, small),
     }
     if roomy:
-        tables["gpt_small at 4 × 1,024 tokens"] = _memory(base | LARGE, repeats, folder)
+        tables["gpt_small at 4 × 1,024 tokens"] = _memory(bench, base | LARGE)
     return {"tables": tables, **judge(tables, cuda=cuda)}
 
 
@@ -70,10 +58,7 @@ def ladder(start: Settings, hardware: Hardware) -> dict[str, Settings]:
     changes |= {
         "+ TF32": {"tf32": True},
         "+ fused optimizer": {"fused_optimizer": True},
-        "+ larger batch": {
-            "batch_size": LARGER_BATCH * start["batch_size"],
-            "steps": start["steps"] // LARGER_BATCH,
-        },
+        "+ larger batch": {"batch_size": LARGER * start["batch_size"], "steps": start["steps"] // LARGER},
         "+ chunked loss": {"chunked_loss": True},
     }
     if hardware.compiler_problem is None:
@@ -85,28 +70,20 @@ def ladder(start: Settings, hardware: Hardware) -> dict[str, Settings]:
     return rows
 
 
-def _loop(settings: Settings) -> Command:
-    return ["gptlab.benchmarks.ablation_loop", json.dumps(settings)]
-
-
-def _words(settings: Settings, folder: Path) -> list[str]:
+def _words(bench: Bench, settings: Settings) -> list[str]:
     """gptlab's keys for the same shape, vocabulary and batch."""
     data = [f"data.{key}={value}" for key, value in settings["data"].items()]
     if settings["vocab_size"] != VOCAB_SIZE:
-        data = character_words(folder, settings["vocab_size"])
-    keys = {"model.n_layer": "layers", "model.d_model": "width", "model.n_head": "heads"}
-    keys |= {"train.seq_len": "context", "train.batch_size": "batch_size", "train.max_steps": "steps"}
-    sizes = [f"{key}={settings[name]}" for key, name in keys.items()]
-    return [*data, *sizes, *SPEED_ONLY, *["gpu=cpu"] * (settings["device"] == "cpu")]
+        data = character_words(bench.folder, settings["vocab_size"])
+    return [*data, *size_words(**settings), *SPEED_ONLY, *["gpu=cpu"] * (settings["device"] == "cpu")]
 
 
-def _speed(start: Settings, hardware: Hardware, repeats: int, folder: Path) -> Rows:
-    rungs = ladder(start | {"steps": SPEED_STEPS}, hardware)
-    contestants = {name: _loop(settings) for name, settings in rungs.items()}
-    compiled = ["gpu.compile=default"] * (hardware.kind == "cuda")  # as any run of some length would be
-    contestants["gptlab"] = gptlab_train(*_words(rungs["+ Muon"], folder), *compiled)
-    measured = run_contest(contestants, repeats, folder / "speed")
-    rows = against_first(measured, "tokens_per_second", "peak_memory_bytes")
+def _speed(bench: Bench, start: Settings) -> Rows:
+    rungs = ladder(start | {"steps": SPEED_STEPS}, bench.hardware)
+    contestants = {name: probe(ablation_loop.run, **settings) for name, settings in rungs.items()}
+    compiled = ["gpu.compile=default"] * (start["device"] == "cuda")  # as any run of some length would be
+    contestants["gptlab"] = gptlab_train(*_words(bench, rungs["+ Muon"]), *compiled)
+    rows = against_first(bench.contest(contestants, "speed"), "tokens_per_second", "peak_memory_bytes")
     before = rows["naive loop"]
     for name, row in rows.items():
         row["speed_change"] = row["tokens_per_second"] / before["tokens_per_second"] - 1
@@ -115,34 +92,31 @@ def _speed(start: Settings, hardware: Hardware, repeats: int, folder: Path) -> R
     return rows
 
 
-def _learning(start: Settings, hardware: Hardware, repeats: int, folder: Path) -> Rows:
+def _learning(bench: Bench, start: Settings) -> Rows:
     """Uncompiled, since compiling would take longer than these runs."""
-    rungs = ladder(start | {"steps": LEARNING_STEPS, "validate": True}, hardware)
-    contestants = {
-        "naive loop": _loop(rungs["naive loop"]),
-        "all up to the fused optimizer": _loop(rungs["+ fused optimizer"]),
-    }
-    target = ask(contestants["naive loop"])["val_loss"]
+    rungs = ladder(start | {"steps": LEARNING_STEPS, "validate": True}, bench.hardware)
+    forms = {"naive loop": rungs["naive loop"], "all up to the fused optimizer": rungs["+ fused optimizer"]}
+    target = ask(probe(ablation_loop.run, **rungs["naive loop"]))["val_loss"]
     for name in _LEARNING_ROWS:
         own = rungs[name] | {"compile": None, "steps": LEARNING_STEPS}
-        contestants[name] = _loop(own | {"steps": ask(_loop(own | {"target": target}))["steps"]})
-    words = _words(rungs["naive loop"], folder)
-    steps = ask(probe("shortest", words=words, target=target, most_steps=LEARNING_STEPS))["steps"]
+        forms[name] = own | {"steps": ask(probe(ablation_loop.shortest, target=target, **own))["steps"]}
+    contestants = {name: probe(ablation_loop.run, **settings) for name, settings in forms.items()}
+    words = _words(bench, rungs["naive loop"])
+    steps = ask(probe(probes.shortest, words=words, target=target, most_steps=LEARNING_STEPS))["steps"]
     contestants["gptlab, at the first batch"] = gptlab_train(*words, f"train.max_steps={steps}")
-    rows = run_contest(contestants, repeats, folder / "learning")
-    return against_first(rows, "train_seconds", "val_loss", "tokens")
+    return against_first(bench.contest(contestants, "learning"), "train_seconds", "val_loss", "tokens")
 
 
-def _memory(start: Settings, repeats: int, folder: Path) -> Rows:
+def _memory(bench: Bench, start: Settings) -> Rows:
     start = start | {"steps": 2}  # the second has the optimizer's state
     lean = ["gpu.batch_size=1", "gpu.recompute=true", *["gpu.offload=true"] * (start["device"] == "cuda")]
-    words = [*_words(start, folder), *lean]
-    contestants = {"naive loop": _loop(start), "gptlab, leanest with Muon": gptlab_train(*words)}
+    naive, words = probe(ablation_loop.run, **start), [*_words(bench, start), *lean]
+    contestants = {"naive loop": naive, "gptlab, leanest with Muon": gptlab_train(*words)}
     if find_spec("bitsandbytes"):  # the planner's last remedy
         contestants["gptlab, leanest with 8-bit AdamW"] = gptlab_train(*words, "optim=adamw8bit")
     else:
         log.warning("bitsandbytes is not installed, so the row for 8-bit AdamW is left out.")
-    return against_first(run_contest(contestants, repeats, folder / "memory"), "peak_memory_bytes")
+    return against_first(bench.contest(contestants, "memory"), "peak_memory_bytes")
 
 
 def judge(tables: dict[str, Rows], *, cuda: bool) -> dict[str, Any]:

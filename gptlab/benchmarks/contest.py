@@ -1,4 +1,7 @@
-"""Run contestants in turn, each time in a fresh process, and take medians."""
+"""Run contestants in turn, each time in a fresh process, and take medians.
+
+Run as a module, it is the process of a `probe`.
+"""
 
 import json
 import logging
@@ -9,10 +12,15 @@ import sys
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from gptlab.errors import GptlabError, Interrupted
+from gptlab.config.schema import BenchConfig
+from gptlab.errors import GptlabError
+from gptlab.hardware.facts import Hardware
 
 log = logging.getLogger(__name__)
 
@@ -26,21 +34,31 @@ MEASURES = (
     *("start_seconds", "open_seconds", "memory_bytes", "capacity_bytes", "memory_retries"),
     *("sequences", "steps", "state_bytes", "overhead"),
 )
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _RESOLUTION, _CANDIDATES = 1.04, 63  # six runs decide among these lengths, which span a factor of 11
-# Keys that leave out all that a run does beside its steps.
-SPEED_ONLY = ("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "report=false")
 
 
-def plain_loop(**settings: object) -> Command:
-    return ["gptlab.benchmarks.plain_loop", json.dumps(settings)]
+@dataclass(frozen=True)
+class Bench:
+    """What every suite is given."""
+
+    config: BenchConfig
+    hardware: Hardware
+    folder: Path  # its own, for texts and runs
+    text_name: str = ""
+    text: str = ""
+
+    def contest(self, contestants: Mapping[str, Command], part: str = "", **options: Any) -> Rows:
+        return run_contest(contestants, self.config.repeats, self.folder / part, **options)
 
 
 def gptlab_train(*words: str) -> Command:
     return ["gptlab.train", *words, "json=true"]
 
 
-def probe(name: str, **arguments: object) -> Command:
-    return ["gptlab.benchmarks.run_probes", name, json.dumps(arguments)]
+def probe(function: Callable[..., dict[str, Any]], **arguments: object) -> Command:
+    """Call it in a process of its own. The arguments and the result travel as JSON."""
+    return [__name__, f"{function.__module__}:{function.__name__}", json.dumps(arguments)]
 
 
 def run_contest(
@@ -49,12 +67,11 @@ def run_contest(
     folder: Path,
     *,
     may_be_refused: bool = False,
-    threads: int | None = None,
+    environment: Mapping[str, str] | None = None,
     begun: Mapping[str, dict[str, Any]] | None = None,
 ) -> Rows:
     """Each contestant's medians, with its single runs under `runs`. `begun` has first runs that exist."""
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contestants}
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)} if threads else None
     for repeat in range(repeats):
         for number, (name, command) in enumerate(contestants.items()):
             result = (begun or {}).get(name) if repeat == 0 else None
@@ -68,28 +85,22 @@ def run_contest(
             except GptlabError as error:
                 if not (may_be_refused and "is available on" in str(error)):
                     raise
-    return {
-        name: {**{key: statistics.median(run[key] for run in own) for key in own[0]}, "runs": own}
-        for name, own in runs.items()
-        if own
-    }
+    return {name: medians(own) for name, own in runs.items() if own}
+
+
+def medians(runs: list[dict[str, float]]) -> dict[str, Any]:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]} | {"runs": runs}
 
 
 def run_folder(folder: Path, contestant: int, repeat: int = 0) -> Path:
     return folder / f"{contestant}-{repeat}"
 
 
-def whole(summary: dict[str, Any]) -> dict[str, Any]:
-    """A signal ends a run in good order, but what was measured of it is then only a part."""
-    if summary["status"] == "interrupted":
-        raise Interrupted("the benchmark was interrupted, and has no result.", summary["signal"])
-    return summary
-
-
 def ask(command: Command, environment: Mapping[str, str] | None = None) -> dict[str, Any]:
     """What a module prints as JSON, and how long its process took."""
     words, started = [sys.executable, "-m", *command], time.perf_counter()
-    done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace", env=environment)
+    variables = {**os.environ, **(environment or {})}
+    done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace", env=variables)
     if done.returncode:
         raise GptlabError(f"{command[0]} failed with exit status {done.returncode}:\n{done.stderr[-2000:]}")
     return {**json.loads(done.stdout), "command_seconds": time.perf_counter() - started}
@@ -119,3 +130,9 @@ def shortest_run(loss_after: Callable[[int], float], target: float, most_steps: 
     lengths = sorted({max(4, round(most_steps / _RESOLUTION**power)) for power in range(_CANDIDATES)})
     first = bisect_left(lengths, True, key=lambda steps: loss_after(steps) <= target)
     return lengths[min(first, len(lengths) - 1)]
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        answer = resolve_name(sys.argv[1])(**json.loads(sys.argv[2]))
+    print(json.dumps(answer))

@@ -1,11 +1,10 @@
 """`suite=memory`: what `diagnose` predicts against what `train` then measures."""
 
 import json
-from pathlib import Path
 from typing import Any
 
-from gptlab.benchmarks.contest import PLAN_CHOICES, SPEED_ONLY, gptlab_train, run_contest, run_folder, verdict
-from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, character_words
+from gptlab.benchmarks.contest import PLAN_CHOICES, Bench, Rows, gptlab_train, run_folder, verdict
+from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, SPEED_ONLY, character_words, size_words
 from gptlab.diagnosis.table import TIERS
 from gptlab.hardware.facts import Hardware
 from gptlab.units import GIB
@@ -74,25 +73,20 @@ def cases_for(hardware: Hardware) -> list[Case]:
     ]
 
 
-def run_memory(cases: list[Case], repeats: int, folder: Path) -> dict[str, Any]:
+def run_memory(bench: Bench) -> dict[str, Any]:
     contestants: dict[str, Any] = {}
-    for model, vocab_size, sequences, context, steps, keys in cases:
-        sizes = [f"train.batch_size={sequences}", f"train.seq_len={context}", f"train.max_steps={steps}"]
-        data = character_words(folder, vocab_size, round(min(0.2, sequences * context / 3e5 + 0.001), 4))
+    for model, vocab_size, sequences, context, steps, keys in cases_for(bench.hardware):
+        sizes = size_words(batch_size=sequences, context=context, steps=steps)
+        data = character_words(bench.folder, vocab_size, round(min(0.2, sequences * context / 3e5 + 1e-3), 4))
         words = [f"model={model}", *data, *sizes, *SPEED_ONLY, "gpu.compile=false", *keys.split()]
         name = f"{model}, vocabulary {vocab_size}, {sequences} × {context} {keys}".strip()
         contestants[f"{name} (predicted)"] = ["gptlab.diagnose", *words, "json=true"]
         contestants[name] = gptlab_train(*words)
-    results = run_contest(contestants, repeats, folder)
-    rows = {
-        name: compare(results[f"{name} (predicted)"], results[name], _own_plan(folder, number))
-        for number, name in list(enumerate(results))[1::2]
-    }
+    results, rows = bench.contest(contestants), {}
+    for number, name in list(enumerate(results))[1::2]:
+        own_plan = json.loads((run_folder(bench.folder, number) / "plan.json").read_bytes())
+        rows[name] = compare(results[f"{name} (predicted)"], results[name], own_plan)
     return {"contestants": rows, **judge(rows)}
-
-
-def _own_plan(folder: Path, number: int) -> dict[str, Any]:
-    return json.loads((run_folder(folder, number) / "plan.json").read_text(encoding="utf-8"))
 
 
 def compare(predicted: dict[str, Any], measured: dict[str, Any], own_plan: dict[str, Any]) -> dict[str, Any]:
@@ -105,21 +99,16 @@ def compare(predicted: dict[str, Any], measured: dict[str, Any], own_plan: dict[
         predicted = predicted | {"memory_bytes": own_plan["memory_bytes"]}
     return {
         "same_plan": same,
-        "peak_memory_bytes": measured["peak_memory_bytes"],
-        "memory_bytes": predicted["memory_bytes"],
-        "capacity_bytes": predicted["capacity_bytes"],
+        **{key: measured[key] for key in ("peak_memory_bytes", "tokens_per_second", "memory_retries")},
+        **{key: predicted[key] for key in ("memory_bytes", "capacity_bytes")},
         "memory_error": predicted["memory_bytes"] / measured["peak_memory_bytes"] - 1,
-        "tokens_per_second": measured["tokens_per_second"],
         "speed_error": predicted["tokens_per_second"] / measured["tokens_per_second"] - 1,
-        "memory_retries": measured["memory_retries"],
     }
 
 
-def judge(rows: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def judge(rows: Rows) -> dict[str, Any]:
     memory, speed = (max(abs(row[key]) for row in rows.values()) for key in ("memory_error", "speed_error"))
-    over = sum(
-        row["peak_memory_bytes"] > row["capacity_bytes"] or row["memory_retries"] > 0 for row in rows.values()
-    )
+    over = sum(r["peak_memory_bytes"] > r["capacity_bytes"] or r["memory_retries"] > 0 for r in rows.values())
     checks = {
         f"The worst error in memory is {memory:.1%} (target: {MEMORY_TARGET:.0%})": memory <= MEMORY_TARGET,
         f"The worst error in speed is {speed:.1%} (target: {SPEED_TARGET:.0%})": speed <= SPEED_TARGET,

@@ -1,15 +1,9 @@
-"""Other libraries' training loops, on the plain loop's shape and text.
-
-Run as a module, it takes the library's name and the plain loop's `Settings` as JSON, and prints JSON.
-"""
+"""Other libraries' training loops, on the plain loop's shape and text."""
 
 import importlib
-import json
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -93,16 +87,11 @@ def with_litgpt(settings: Settings, folder: str) -> Windows:
             return DataLoader(windows.windows[:size], size)  # type: ignore[arg-type]
 
     sizes = {"n_layer": settings.layers, "n_head": settings.heads, "n_embd": settings.width}
+    sizes |= {"block_size": settings.context, "vocab_size": windows.vocab_size}
     pretrain.save_checkpoint = lambda *_: None  # it would parse this process's command line
     pretrain.setup(
         "peer",
-        pretrain.Config(
-            block_size=settings.context,
-            vocab_size=windows.vocab_size,
-            padding_multiple=64,
-            parallel_residual=False,
-            **sizes,
-        ),
+        pretrain.Config(padding_multiple=64, parallel_residual=False, **sizes),
         out_dir=Path(folder),
         precision="bf16-mixed" if settings.precision == "bf16" else "32-true",
         data=Data(),
@@ -123,8 +112,7 @@ def with_litgpt(settings: Settings, folder: str) -> Windows:
     return windows
 
 
-if __name__ == "__main__":
-    loop = {"transformers": with_transformers, "litgpt": with_litgpt}[sys.argv[1]]
-    with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
-        result = loop(Settings(**json.loads(sys.argv[2])), scratch).measured()
-    print(json.dumps(result))
+def run(library: str, **keys: Any) -> dict[str, float]:
+    loop = {"transformers": with_transformers, "litgpt": with_litgpt}[library]
+    with tempfile.TemporaryDirectory() as folder:
+        return loop(Settings(**keys), folder).measured()

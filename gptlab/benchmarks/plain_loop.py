@@ -1,15 +1,14 @@
 """The baseline: a GPT-2-style model in an ordinary PyTorch loop, sharing no code with gptlab's.
 
-Its defaults are the settings of nanoGPT's CPU recipe. Run as a module, it takes `Settings` as JSON
-and prints its measurements as JSON.
+Its defaults are the settings of nanoGPT's CPU recipe. `suite=ablation` takes its model and its timing.
 """
 
-import json
 import math
-import sys
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,10 +22,10 @@ UNSTEADY_STEPS = 3
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    text_path: str
+    text_path: str = ""
     device: str = "cpu"
     precision: str = "fp32"
-    compile: bool = False
+    compile: str | None = None  # the compiler's mode
     layers: int = 4
     heads: int = 4
     width: int = 128
@@ -38,24 +37,38 @@ class Settings:
     lr: float = 1e-3
     final_lr: float = 1e-4
     warmup_steps: int = 100
-    seed: int = 0
+    # A first tutorial's GPT has the opposite of each.
+    bias: bool = False
+    scaled_init: bool = True  # smaller, in the maps that add to the residual stream
+    sdpa: bool = True
+    fused_qkv: bool = True
+
+    def mixed_precision(self) -> tuple[torch.autocast, torch.amp.GradScaler]:
+        half = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        autocast = torch.autocast(self.device, half, enabled=self.precision != "fp32")
+        return autocast, torch.amp.GradScaler(self.device, enabled=self.precision == "fp16")
 
 
 class Layer(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.heads = heads
-        self.norm_1, self.norm_2 = nn.LayerNorm(width, bias=False), nn.LayerNorm(width, bias=False)
-        self.qkv, self.attention_out = nn.Linear(width, 3 * width, False), nn.Linear(width, width, False)
-        self.mlp_in, self.mlp_out = nn.Linear(width, 4 * width, False), nn.Linear(4 * width, width, False)
+        self.heads, self.sdpa, width, bias = settings.heads, settings.sdpa, settings.width, settings.bias
+        self.norm_1, self.norm_2 = nn.LayerNorm(width, bias=bias), nn.LayerNorm(width, bias=bias)
+        heights = [3 * width] if settings.fused_qkv else [width] * 3
+        self.qkv = nn.ModuleList(nn.Linear(width, height, bias) for height in heights)
+        self.attention_out = nn.Linear(width, width, bias)
+        self.mlp_in, self.mlp_out = nn.Linear(width, 4 * width, bias), nn.Linear(4 * width, width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            t.unflatten(2, (self.heads, -1)).transpose(1, 2) for t in self.qkv(self.norm_1(x)).chunk(3, 2)
-        )
-        x = x + self.attention_out(
-            F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        )
+        normed = self.norm_1(x)
+        parts = [part for project in self.qkv for part in project(normed).split(x.size(2), dim=2)]
+        q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        if self.sdpa:
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            future = torch.ones(x.size(1), x.size(1), dtype=torch.bool, device=x.device).triu(1)
+            y = (q @ k.mT / math.sqrt(q.size(3))).masked_fill(future, -math.inf).softmax(dim=3) @ v
+        x = x + self.attention_out(y.transpose(1, 2).flatten(2))
         return x + self.mlp_out(F.gelu(self.mlp_in(self.norm_2(x))))
 
 
@@ -64,17 +77,25 @@ class PlainGPT(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(vocab_size, settings.width)
         self.positions = nn.Embedding(settings.context, settings.width)
-        self.layers = nn.Sequential(*(Layer(settings.width, settings.heads) for _ in range(settings.layers)))
-        self.norm = nn.LayerNorm(settings.width, bias=False)
+        self.layers = nn.Sequential(*(Layer(settings) for _ in range(settings.layers)))
+        self.norm = nn.LayerNorm(settings.width, bias=settings.bias)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
-                depth = math.sqrt(2 * settings.layers) if name.endswith("_out.weight") else 1
-                nn.init.normal_(weight, std=0.02 / depth)
+                scaled = settings.scaled_init and name.endswith("_out.weight")
+                nn.init.normal_(weight, std=0.02 / (math.sqrt(2 * settings.layers) if scaled else 1))
+            elif name.endswith("bias"):
+                nn.init.zeros_(weight)
 
-    def forward(self, windows: Tensor) -> Tensor:
+    @property
+    def output_weight(self) -> Tensor:
+        return self.tokens.weight
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.norm(self.layers(self.tokens(ids) + self.positions.weight[: ids.size(1)]))
+
+    def loss(self, windows: Tensor) -> Tensor:
         """The mean loss of predicting each window's tokens after the first."""
-        x = self.tokens(windows[:, :-1]) + self.positions.weight[: windows.size(1) - 1]
-        logits = F.linear(self.norm(self.layers(x)), self.tokens.weight)
+        logits = F.linear(self(windows[:, :-1]), self.output_weight)
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
@@ -92,52 +113,57 @@ def read_characters(path: str) -> tuple[int, Tensor]:
     return len(alphabet), torch.from_numpy(ids)
 
 
-def run(settings: Settings) -> dict[str, float]:
-    torch.manual_seed(settings.seed)
+def time_steps(take_step: Callable[[Any], None], steps: Iterable[Any], own: Settings) -> dict[str, float]:
+    """The throughput leaves the first steps out, in which the compiler and the allocator settle."""
+    device, unsteady = torch.device(own.device), min(UNSTEADY_STEPS, own.steps - 1)
+    started = steady_from = time.perf_counter()
+    for number, step in enumerate(steps):
+        if number == unsteady:
+            synchronize(device)
+            steady_from = time.perf_counter()
+        take_step(step)
+    synchronize(device)
+    ended, step_tokens = time.perf_counter(), own.batch_size * own.accumulation * own.context
+    return {
+        "tokens": own.steps * step_tokens,
+        "train_seconds": ended - started,
+        "tokens_per_second": (own.steps - unsteady) * step_tokens / (ended - steady_from),
+        "peak_memory_bytes": peak_memory_bytes(device),
+    }
+
+
+def run(**keys: Any) -> dict[str, float]:
+    settings = Settings(**keys)
+    torch.manual_seed(0)
     device, cuda = torch.device(settings.device), settings.device == "cuda"
-    if cuda:
-        torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision("high" if cuda else "highest")
     vocab_size, ids = read_characters(settings.text_path)
     train, val = ids.to(device).tensor_split([int(0.9 * len(ids))])
     windows = train.unfold(0, settings.context + 1, 1)
 
     model = PlainGPT(settings, vocab_size + -vocab_size % settings.vocab_multiple).to(device)
-    forward = torch.compile(model) if settings.compile else model
+    loss_of = torch.compile(model.loss, mode=settings.compile) if settings.compile else model.loss
     groups = [
         {"params": [p for p in model.parameters() if p.ndim == 2], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=cuda or None)
-    half = torch.float16 if settings.precision == "fp16" else torch.bfloat16
-    autocast = torch.autocast(device.type, half, enabled=settings.precision != "fp32")
-    scaler = torch.amp.GradScaler(device.type, enabled=settings.precision == "fp16")
+    autocast, scaler = settings.mixed_precision()
 
-    started = steady_from = time.perf_counter()
-    for step in range(settings.steps):
-        if step == UNSTEADY_STEPS:
-            synchronize(device)
-            steady_from = time.perf_counter()
+    def take_step(step: int) -> None:
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step, settings)
         for _ in range(settings.accumulation):
             with autocast:
-                loss = forward(windows[torch.randint(len(windows), (settings.batch_size,), device=device)])
+                loss = loss_of(windows[torch.randint(len(windows), (settings.batch_size,), device=device)])
             scaler.scale(loss / settings.accumulation).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-    synchronize(device)
-    ended = time.perf_counter()
 
-    step_tokens = settings.batch_size * settings.accumulation * settings.context
-    measured = {
-        "tokens": settings.steps * step_tokens,
-        "train_seconds": ended - started,
-        "tokens_per_second": (settings.steps - UNSTEADY_STEPS) * step_tokens / (ended - steady_from),
-        "peak_memory_bytes": peak_memory_bytes(device),
-    }
+    measured = time_steps(take_step, range(settings.steps), settings)
     with torch.no_grad(), autocast:
         return {**measured, "val_loss": _validate(model, val, settings)}
 
@@ -148,9 +174,5 @@ def _validate(model: PlainGPT, val: Tensor, settings: Settings) -> float:
     batches = [val[whole * settings.context :][None]]
     if whole:
         batches += val.unfold(0, settings.context + 1, settings.context).split(settings.batch_size)
-    total = sum(float(model(batch)) * batch[:, 1:].numel() for batch in batches if batch.size(1) > 1)
+    total = sum(float(model.loss(batch)) * batch[:, 1:].numel() for batch in batches if batch.size(1) > 1)
     return total / (len(val) - 1)
-
-
-if __name__ == "__main__":
-    print(json.dumps(run(Settings(**json.loads(sys.argv[1])))))

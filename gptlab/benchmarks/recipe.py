@@ -1,15 +1,13 @@
 """`suite=recipe`: each default of the recipe against a sweep around it, at three sizes, on prose and code."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
-from gptlab.benchmarks.contest import ask, probe, verdict
-from gptlab.benchmarks.texts import save_text
+from gptlab.benchmarks import probes, texts
+from gptlab.benchmarks.contest import ONE_THREAD, Bench, ask, probe, verdict
 from gptlab.config.compose import TRAIN, compose
 from gptlab.data.prepare import prepare
-from gptlab.hardware.facts import Hardware
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Plan
 from gptlab.tasks.pretrain import Pretrain
@@ -23,32 +21,27 @@ _MOST_PROCESSES = 8
 Sweeps = dict[str, list[list[str]]]
 
 
-def run_recipe(texts: dict[str, str], hardware: Hardware, folder: Path) -> dict[str, Any]:
+def run_recipe(bench: Bench) -> dict[str, Any]:
+    hardware, tables, checks = bench.hardware, {}, {}
     sizes, context, tokens = GPU_CASE if hardware.kind == "cuda" else CPU_CASE
     cases: dict[str, Sweeps] = {}
-    for kind, text in texts.items():
-        data = [f"data.path={save_text(folder, text, kind)}", "data.tokenizer=char", "data.val_fraction=0.05"]
+    for kind, text in (("prose", bench.text), ("code", texts.read_code())):
+        path = texts.save_text(bench.folder, text, kind)
+        data = [f"data.path={path}", "data.tokenizer=char", "data.val_fraction=0.05"]
         facts = prepare(compose(TRAIN, data).config.data).facts
         for layers, width in sizes:
-            words = [*data, f"model.n_layer={layers}", f"model.d_model={width}", f"train.seq_len={context}"]
+            words = [*data, *texts.size_words(layers=layers, width=width, context=context)]
             words += [f"train.epochs={tokens / facts.train_tokens:.3f}", "gpu.compile=false"]
-            muon, adamw = (
-                plan(compose(TRAIN, [*words, *own]), hardware, facts, Pretrain())
-                for own in ([], ["optim=adamw"])
-            )
+            requests = (compose(TRAIN, own) for own in (words, [*words, "optim=adamw"]))
+            muon, adamw = (plan(request, hardware, facts, Pretrain()) for request in requests)
             cases[f"{kind}, {layers} × {width}"] = sweeps(words, muon, adamw)
     runs = {tuple(words): None for case in cases.values() for sweep in case.values() for words in sweep}
     losses = _losses(list(runs), 1 if hardware.kind == "cuda" else min(hardware.cores, _MOST_PROCESSES))
-    tables = {
-        rule: {name: _row(case[rule], losses) for name, case in cases.items()}
-        for rule in next(iter(cases.values()))
-    }
-    checks = {}
-    for rule, rows in tables.items():
-        worst = max(row["above_best"] for row in rows.values())
-        checks[f"{rule}: the default is at most {worst:.1%} above the best (target: {TARGET:.0%})"] = (
-            worst <= TARGET
-        )
+    for rule in next(iter(cases.values())):
+        tables[rule] = {name: _row(case[rule], losses) for name, case in cases.items()}
+        worst = max(row["above_best"] for row in tables[rule].values())
+        line = f"{rule}: the default is at most {worst:.1%} above the best (target: {TARGET:.0%})"
+        checks[line] = worst <= TARGET
     return {"tokens": tokens, "tables": tables, **verdict(checks)}
 
 
@@ -71,14 +64,9 @@ def sweeps(words: list[str], muon: Plan, adamw: Plan) -> Sweeps:
 def _losses(runs: list[tuple[str, ...]], processes: int) -> dict[tuple[str, ...], float]:
     """Nothing is timed, so the runs share a few processes, side by side."""
     shares = [runs[number::processes] for number in range(processes)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     with ThreadPoolExecutor(processes) as pool:
-        answers = pool.map(lambda own: ask(probe("losses", runs=own), environment)["losses"], shares)
-        return {
-            run: loss
-            for own, found in zip(shares, answers, strict=True)
-            for run, loss in zip(own, found, strict=True)
-        }
+        answers = pool.map(lambda own: ask(probe(probes.losses, runs=own), ONE_THREAD)["losses"], shares)
+        return dict(zip(chain(*shares), chain(*answers), strict=True))
 
 
 def _row(sweep: list[list[str]], losses: dict[tuple[str, ...], float]) -> dict[str, Any]:

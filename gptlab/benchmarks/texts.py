@@ -1,4 +1,4 @@
-"""The texts that the suites train on."""
+"""The texts that the suites train on, and the keys that they share."""
 
 import logging
 from pathlib import Path
@@ -17,18 +17,30 @@ log = logging.getLogger(__name__)
 
 MOST_CHARACTERS, FEWEST_CHARACTERS = 1_200_000, 10_000
 GPT2_VOCAB_SIZE = 50257
+# Keys that leave out all that a run does beside its steps.
+SPEED_ONLY = ("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "report=false")
+_SIZE_KEYS = {"layers": "model.n_layer", "width": "model.d_model", "heads": "model.n_head"}
+_SIZE_KEYS |= {"context": "train.seq_len", "batch_size": "train.batch_size", "steps": "train.max_steps"}
 
 
 def read_text(path: str | None) -> tuple[str, str]:
     """The name of the text, and as much of it as the small recipes are meant for."""
+    config = DataConfig(path=path) if path else compose(TRAIN, ["data=shakespeare"]).config.data
     try:
-        corpus = find_corpus(
-            DataConfig(path=path) if path else compose(TRAIN, ["data=shakespeare"]).config.data
-        )
+        corpus = find_corpus(config)
     except DownloadError as error:
         log.warning("%s Python's standard library stands in for it.", error)
         corpus = find_corpus(DataConfig())
     return corpus.name, _beginning(corpus)
+
+
+def read_lines(path: str | None) -> tuple[str, str]:
+    """As `read_text`, with lines enough to draw a corpus from."""
+    (source,) = find_corpus(DataConfig(path=path)).sources
+    text = "".join(piece for _, piece in Documents(source, Tally(), 20_000_000))
+    if len(text.splitlines()) < 1000:
+        raise UserError(f"{source.name} has under 1,000 lines, too few to make a corpus from. Give more.")
+    return source.name, text
 
 
 def read_code() -> str:
@@ -70,3 +82,8 @@ def character_words(folder: Path, vocab_size: int = 66, val_fraction: float = 0.
     """The keys for a stand-in text, with little of it to validate on."""
     path = save_text(folder, stand_in_text(300_000, vocab_size), f"text-{vocab_size}")
     return [f"data.path={path}", "data.tokenizer=char", f"data.val_fraction={val_fraction}"]
+
+
+def size_words(**settings: object) -> list[str]:
+    """gptlab's keys for the sizes among a plain loop's settings."""
+    return [f"{key}={settings[name]}" for name, key in _SIZE_KEYS.items() if name in settings]

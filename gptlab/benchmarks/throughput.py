@@ -1,24 +1,14 @@
 """The suites that hold gptlab against itself: `batch`, `scaling` and `overhead`."""
 
-import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
-from gptlab.benchmarks.contest import (
-    SPEED_ONLY,
-    Rows,
-    against_first,
-    gptlab_train,
-    probe,
-    run_contest,
-    verdict,
-)
-from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, character_words
+from gptlab.benchmarks import contest, probes
+from gptlab.benchmarks.contest import Bench, Rows, against_first, gptlab_train, medians, probe, verdict
+from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, SPEED_ONLY, character_words
 from gptlab.errors import GptlabError, UserError
-from gptlab.hardware.facts import Hardware
 
 # A model, a vocabulary, the sizes of a batch, and the sequences that each run trains on.
 CPU_BATCHES = ("gpt_nano", 66, (2, 8, 32, 64), 576)
@@ -34,10 +24,11 @@ OVERHEAD_STEPS = 200
 _ANSWER_REPEATS = 5
 
 
-def run_batch(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
+def run_batch(bench: Bench) -> dict[str, Any]:
     """`suite=batch`: speed and memory against the batch size, gradient accumulation and precision."""
+    hardware = bench.hardware
     model, vocab_size, sizes, sequences = GPU_BATCHES if hardware.kind == "cuda" else CPU_BATCHES
-    shared = [*character_words(folder, vocab_size), *SPEED_ONLY, f"model={model}", "gpu.compile=false"]
+    shared = [*character_words(bench.folder, vocab_size), *SPEED_ONLY, f"model={model}", "gpu.compile=false"]
     largest, middle = sizes[-1], sizes[len(sizes) // 2 - 1]
 
     def words(step: int, micro_batch: int, *more: str) -> tuple[str, ...]:
@@ -46,17 +37,15 @@ def run_batch(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
 
     precisions = ["fp32", *["bf16"] * hardware.native_bf16, *["fp16"] * hardware.native_fp16]
     precisions += ["fp8"] * hardware.native_fp8
+    cuts = {f"{largest // size} × {size}": words(largest, size) for size in sizes[::-1]}
+    types = {name: words(middle, middle, f"gpu.precision={name}") for name in precisions}
     tables = {
         "Sequences in a step of one pass": {str(size): words(size, size) for size in sizes},
-        f"A step of {largest}, cut into passes": {
-            f"{largest // size} × {size}": words(largest, size) for size in sizes[::-1]
-        },
-        f"Precision, in steps of {middle}": {
-            name: words(middle, middle, f"gpu.precision={name}") for name in precisions
-        },
+        f"A step of {largest}, cut into passes": cuts,
+        f"Precision, in steps of {middle}": types,
     }
     cases = {" ".join(own): gptlab_train(*shared, *own) for rows in tables.values() for own in rows.values()}
-    measured = run_contest(cases, repeats, folder, may_be_refused=True)
+    measured = bench.contest(cases, may_be_refused=True)
     results, lines = {}, []
     for title, rows in tables.items():
         if found := {name: measured[key] for name, own in rows.items() if (key := " ".join(own)) in measured}:
@@ -67,11 +56,11 @@ def run_batch(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
     return {"model": model, "tables": results, "verdict": "\n".join(lines)}
 
 
-def run_scaling(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any]:
+def run_scaling(bench: Bench) -> dict[str, Any]:
     """`suite=scaling`: two devices against one, at the same batch for each."""
-    gpus = (hardware.gpus or 0) > 1
+    gpus = (bench.hardware.gpus or 0) > 1
     model, each, steps = GPU_SCALING if gpus else CPU_SCALING
-    shared = [*character_words(folder), *SPEED_ONLY, f"model={model}", f"train.max_steps={steps}"]
+    shared = [*character_words(bench.folder), *SPEED_ONLY, f"model={model}", f"train.max_steps={steps}"]
     shared += [] if gpus else ["gpu=cpu"]
     two = ("parallel.devices=2", f"train.batch_size={2 * each}")
     contestants = {
@@ -79,13 +68,10 @@ def run_scaling(hardware: Hardware, repeats: int, folder: Path) -> dict[str, Any
         "two, ddp": gptlab_train(*shared, *two, "parallel=ddp"),
         "two, fsdp": gptlab_train(*shared, *two, "parallel=fsdp"),
     }
-    measured = run_contest(contestants, repeats, folder, threads=None if gpus else 1)
+    measured = bench.contest(contestants, environment=None if gpus else contest.ONE_THREAD)
     rows = against_first(measured, "tokens_per_second", "state_bytes", "peak_memory_bytes")
-    return {
-        "contestants": rows,
-        "each_process": "one GPU" if gpus else "one CPU thread",
-        **judge_scaling(rows),
-    }
+    each_process = "one GPU" if gpus else "one CPU thread"
+    return {"contestants": rows, "each_process": each_process, **judge_scaling(rows)}
 
 
 def judge_scaling(rows: Rows) -> dict[str, Any]:
@@ -96,11 +82,10 @@ def judge_scaling(rows: Rows) -> dict[str, Any]:
     return verdict({faster: speed >= SPEED_TARGET, smaller: state <= STATE_TARGET})
 
 
-def run_overhead(repeats: int, folder: Path) -> dict[str, Any]:
+def run_overhead(bench: Bench) -> dict[str, Any]:
     """`suite=overhead`: what the framework costs, in a step and before one."""
-    words = [*character_words(folder), "gpu=cpu", "model=gpt_nano", f"train.max_steps={OVERHEAD_STEPS}"]
-    steps = run_contest({"gpt_nano": probe("overhead", words=words)}, repeats, folder)
-    steps = {name: {key: row[key] for key in ("overhead", "runs")} for name, row in steps.items()}
+    words = [*character_words(bench.folder), "gpu=cpu", "model=gpt_nano", f"train.max_steps={OVERHEAD_STEPS}"]
+    steps = against_first(bench.contest({"gpt_nano": probe(probes.overhead, words=words)}), "overhead")
     answers = {
         "--help": _time_answer("--help", 0),
         "a mistyped key": _time_answer("train.max_step=1", UserError.exit_status),
@@ -116,11 +101,11 @@ def run_overhead(repeats: int, folder: Path) -> dict[str, Any]:
 
 
 def _time_answer(word: str, status: int) -> dict[str, Any]:
-    times = []
+    runs = []
     for _ in range(_ANSWER_REPEATS):
         started = time.perf_counter()
         done = subprocess.run([sys.executable, "-m", "gptlab.train", word], capture_output=True)
-        times.append(time.perf_counter() - started)
+        runs.append({"command_seconds": time.perf_counter() - started})
         if done.returncode != status:
             raise GptlabError(f"train {word} ended with exit status {done.returncode}, not {status}.")
-    return {"command_seconds": statistics.median(times), "runs": [{"command_seconds": own} for own in times]}
+    return medians(runs)

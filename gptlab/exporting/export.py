@@ -1,6 +1,6 @@
 """Write a run for other tools, whole or not at all, and check it before it gets its name."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from gptlab.files import user_path, write_text
 from gptlab.hf.base import library, pretrained
 from gptlab.hf.model import HFModel
 from gptlab.hf.results import write_adapter
-from gptlab.inference import compression
+from gptlab.inference.compression import measure, prune, quantize, run_samples, validation_samples
 from gptlab.model.generation import TextModel
 from gptlab.runs.checkpoints import load_checkpoint
 from gptlab.runs.folder import RunFolder
@@ -29,6 +29,7 @@ from gptlab.units import format_count
 
 TOLERANCE = 1e-4  # on logits, as a share of the largest
 _CHECKED_TOKENS = 16
+_A_BUG = "so nothing was written. Please report this."
 
 
 def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
@@ -46,87 +47,55 @@ def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
         else:
             report = _write_model(run, config, partial, target.resolve().name.removesuffix(".gguf"))
     files = sorted(target.iterdir()) if target.is_dir() else [target]
-    size_bytes = sum(path.stat().st_size for path in files)
-    return {
-        "to": str(target),
-        "format": config.format,
-        "files": [p.name for p in files],
-        "size_bytes": size_bytes,
-        **report,
-    }
+    written = {"files": [path.name for path in files], "size_bytes": sum(p.stat().st_size for p in files)}
+    return {"to": str(target), "format": config.format, **written, **report}
 
 
+@torch.no_grad()
 def _write_model(run: RunFolder, config: ExportConfig, partial: Path, name: str) -> dict[str, Any]:
-    checkpoint, settled = (
-        load_checkpoint(CheckpointIndex(run.checkpoints), config.weights)[1],
-        run.record().config,
-    )
-    network, tokenizer = task_for(settled).as_stock(run, checkpoint)
+    task = task_for(settled := run.record().config)
+    _, checkpoint = load_checkpoint(CheckpointIndex(run.checkpoints), config.weights)
+    network, tokenizer = task.as_stock(run, checkpoint)
     if config.format == "gguf":
         check_family(network.config)
     size = (1, min(_CHECKED_TOKENS, int(settled.train.seq_len)))
     ids, report = torch.randint(len(tokenizer), size, generator=torch.Generator().manual_seed(0)), {}
-    expected = _logits(task_for(settled).load(run, checkpoint, "cpu", exact=True), ids)
+    expected = task.load(run, checkpoint, "cpu", exact=True).logits(ids)
     stock = TextModel(HFModel(network), ChatPrompter(Chat(tokenizer, ""), plain=True))
     int8 = config.format == "hf" and config.quantize == "int8"
     if config.prune or int8:
-        _compare(_logits(stock, ids), expected)
-        train, val = (
-            compression.run_samples(run) if config.prune else ([], compression.validation_samples(run))
-        )
-        report["before"] = asdict(compression.measure(stock, val))
+        _compare(stock.logits(ids), expected)
+        train, val = run_samples(run) if config.prune else ([], validation_samples(run))
+        report["before"] = measure(stock, val)
         if config.prune:
-            compression.prune(network, config.prune, train)
+            prune(network, config.prune, train)
         if int8:
-            compression.quantize(stock.model)
-            network.config.quantization_config = library("transformers").TorchAoConfig(
-                compression.int8_config()
-            )
-        report["after"], expected = asdict(compression.measure(stock, val)), _logits(stock, ids)
+            recipe = library("transformers").TorchAoConfig(quantize(stock.model))
+            # transformers' quantizer knows how torchao's tensors go into safetensors.
+            network.hf_quantizer = library("transformers.quantizers").AutoHfQuantizer.from_config(recipe)
+            network.config.quantization_config = recipe
+        report["after"], expected = measure(stock, val), stock.logits(ids)
     if config.format == "gguf":
-        _compare(_logits(stock, ids), expected)
+        _compare(stock.logits(ids), expected)
         write_gguf(partial, name, network, tokenizer, q8=config.quantize in ("int8", "q8_0"))
         return report
 
     network.generation_config.pad_token_id = network.generation_config.eos_token_id = tokenizer.eos_token_id
-    changes = [f"{config.prune:.0%} of the MLP channels pruned"] * bool(config.prune) + [
-        "int8 weights"
-    ] * int8
-    _save(network, partial, int8=int8)
+    network.save_pretrained(partial)
     tokenizer.save_pretrained(partial)
-    write_text(partial / "README.md", model_card(run, name, network, changes))
-    reloaded = HFModel(
-        pretrained("AutoModelForCausalLM", partial, dtype=torch.float32, device_map={"": "cpu"})
-    )
+    write_text(partial / "README.md", model_card(run, name, network, config))
+    reloaded = pretrained("AutoModelForCausalLM", partial, dtype=torch.float32, device_map={"": "cpu"})
     text = tokenizer.decode(ids[0])
     if pretrained("AutoTokenizer", partial)(text)["input_ids"] != tokenizer(text)["input_ids"]:
-        raise GptlabError(
-            "The exported tokenizer gives other ids than the run's, so nothing was written. Please report "
-            "this."
-        )
-    return report | {"logit_difference": _compare(_logits(replace(stock, model=reloaded), ids), expected)}
-
-
-def _save(network: Any, folder: Path, *, int8: bool) -> None:
-    if int8:  # transformers' quantizer knows how torchao's tensors go into safetensors
-        network.hf_quantizer = library("transformers.quantizers").AutoHfQuantizer.from_config(
-            network.config.quantization_config
-        )
-    network.save_pretrained(folder)
-
-
-@torch.no_grad()
-def _logits(model: TextModel, ids: torch.Tensor) -> torch.Tensor:
-    return model.logits(ids)
+        raise GptlabError(f"The exported tokenizer gives other ids than the run's, {_A_BUG}")
+    difference = _compare(replace(stock, model=HFModel(reloaded)).logits(ids), expected)
+    return report | {"logit_difference": difference}
 
 
 def _compare(actual: torch.Tensor, expected: torch.Tensor) -> float:
     difference = float((actual - expected).abs().max())
     if not difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
-        raise GptlabError(
-            f"The export's logits differ from the run's by {difference:.2g}, so nothing was written. "
-            "Please report this."
-        )
+        raise GptlabError(f"The export's logits differ from the run's by {difference:.2g}, {_A_BUG}")
     return difference
 
 
@@ -139,7 +108,7 @@ def _target(config: ExportConfig) -> Path:
     return path
 
 
-def model_card(run: RunFolder, name: str, model: Any, changes: list[str]) -> str:
+def model_card(run: RunFolder, name: str, model: Any, config: ExportConfig) -> str:
     """It names no local path, since an export is often shared."""
     record, damage = run.record(), Damage()
     summary = damage.summary(run)
@@ -149,6 +118,8 @@ def model_card(run: RunFolder, name: str, model: Any, changes: list[str]) -> str
     origin, hub_base = task_for(record.config).origin(record)
     if hub_base:
         front["base_model"] = hub_base
+    changes = [f"{config.prune:.0%} of the MLP channels pruned"] * bool(config.prune)
+    changes += ["int8 weights"] * (config.quantize == "int8")
     facts = {
         "architecture": model.config.model_type,
         "parameters": format_count(sum(parameter.numel() for parameter in model.parameters())),
@@ -159,9 +130,9 @@ def model_card(run: RunFolder, name: str, model: Any, changes: list[str]) -> str
     }
     table = "".join(f"| {label} | {value} |\n" for label, value in facts.items() if value)
     return (
-        f"---\n{yaml.safe_dump(front)}---\n\n# {name}\n\nA language model {origin} with gptlab {__version__}.\n\n| | "
-        f"|\n|---|---|\n{table}\n"
+        f"---\n{yaml.safe_dump(front)}---\n\n# {name}\n\n"
+        f"A language model {origin} with gptlab {__version__}.\n\n| | |\n|---|---|\n{table}\n"
         "```python\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
-        f"model = AutoModelForCausalLM.from_pretrained({name!r})\ntokenizer = "
-        f"AutoTokenizer.from_pretrained({name!r})\n```\n"
+        f"model = AutoModelForCausalLM.from_pretrained({name!r})\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n```\n"
     )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +60,8 @@ def write_gguf(path: Path, name: str, model: Any, tokenizer: Any, *, q8: bool) -
     _write_vocabulary(writer, tokenizer, config.vocab_size)
 
     if config.rope_parameters["rope_type"] == "llama3":  # as what each plain frequency is divided by
-        plain = config.rope_parameters["rope_theta"] ** -(
-            torch.arange(0, config.head_dim, 2) / config.head_dim
-        )
+        exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
+        plain = config.rope_parameters["rope_theta"] ** -exponents
         divisors = (plain / model.base_model.rotary_emb.inv_freq).float().numpy()
         writer.add_tensor("rope_freqs.weight", divisors.view(_Checked))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
@@ -74,15 +74,11 @@ def write_gguf(path: Path, name: str, model: Any, tokenizer: Any, *, q8: bool) -
             kind = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(stored, gguf.quantize(values, kind).view(_Checked), raw_dtype=kind)
         else:
-            writer.add_tensor(
-                stored, (values.astype(np.float16) if values.ndim == 2 else values).view(_Checked)
-            )
-    try:
+            writer.add_tensor(stored, values.astype("f2" if values.ndim == 2 else "f4").view(_Checked))
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    finally:
-        writer.close()
 
 
 def _pairs_side_by_side(tensor: Tensor, head_dim: int) -> Tensor:
@@ -98,9 +94,7 @@ def _write_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
     tokens = [by_id.get(number, f"[PAD{number}]") for number in range(size)]
     kinds = [added.get(number, _NORMAL) if number in by_id else _UNUSED for number in range(size)]
     if spec["model"].get("byte_fallback"):  # SentencePiece, whose earlier tokens merge first
-        kinds = [
-            _BYTE if re.fullmatch(r"<0x[0-9A-F]{2}>", t) else k for t, k in zip(tokens, kinds, strict=True)
-        ]
+        kinds = [_BYTE if re.fullmatch("<0x[0-9A-F]{2}>", t) else kinds[n] for n, t in enumerate(tokens)]
         if tokenizer.unk_token_id is not None:
             kinds[tokenizer.unk_token_id] = _UNKNOWN
         writer.add_tokenizer_model("llama")
@@ -110,12 +104,10 @@ def _write_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
         merges = [m if isinstance(m, str) else " ".join(m) for m in spec["model"].get("merges", ())]
         by_character = tokenizer.init_kwargs.get("gptlab_characters")
         if by_character:  # as bytes, with the merges that put each character together
-            symbols = byte_symbols()
-            tokens = [
-                t if n in added else "".join(symbols[b] for b in t.encode()) for n, t in enumerate(tokens)
-            ]
-            plain = [token for number, token in enumerate(tokens) if number not in added]
-            merges = sorted({f"{token[:at]} {token[at]}" for token in plain for at in range(1, len(token))})
+            signs = byte_symbols()
+            plain = {n: "".join(signs[b] for b in t.encode()) for n, t in enumerate(tokens) if n not in added}
+            tokens = [plain.get(number, token) for number, token in enumerate(tokens)]
+            merges = sorted({f"{own[:at]} {own[at]}" for own in plain.values() for at in range(1, len(own))})
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("gpt-2" if by_character else _splitter(spec))
         writer.add_token_merges(merges or [_NO_MERGE])

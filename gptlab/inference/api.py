@@ -1,9 +1,9 @@
-"""A trained run, without Lightning: load it, generate from it and evaluate it. `gptlab.load` gives a `Model`."""
+"""A trained run, without Lightning: load it, generate from it and evaluate it."""
 
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from gptlab.config.options import parse
 from gptlab.config.schema import DataConfig, EvaluateConfig, GenerateConfig, GpuConfig
 from gptlab.hardware.detect import choose_device
-from gptlab.model.generation import Completion, OnText, Sampling, TextModel
+from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.runs.checkpoints import Which, load_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
@@ -56,29 +56,17 @@ def sampling_of(config: GenerateConfig) -> Sampling:
 
 
 def complete_all(
-    model: TextModel,
-    prompts: Sequence[str],
-    sampling: Sampling,
-    *,
-    raw: bool,
-    batch_size: int = BATCH_SIZE,
-    on_text: OnText | None = None,
+    model: TextModel, prompts: Sequence[str], sampling: Sampling, *, raw: bool, batch_size: int | None = None
 ) -> list[Completion]:
-    ids = [model.prompter.prompt_ids(prompt, raw=raw) for prompt in prompts]
-    batches = (
-        model.continue_all(ids[first : first + batch_size], sampling, on_text, first)
-        for first in range(0, len(ids), batch_size)
-    )
+    ids, size = [model.prompter.prompt_ids(prompt, raw=raw) for prompt in prompts], batch_size or BATCH_SIZE
+    batches = (model.continue_all(ids[at : at + size], sampling, None, at) for at in range(0, len(ids), size))
     return [completion for batch in batches for completion in batch]
 
 
 class Model:
-    def __init__(
-        self,
-        run: str | os.PathLike[str],
-        weights: str = "latest",
-        device: str | None = None,
-    ) -> None:
+    """What `gptlab.load` returns."""
+
+    def __init__(self, run: str | os.PathLike[str], weights: str, device: str | None) -> None:
         self.run = RunFolder.open(os.fspath(run))
         which = parse(GenerateConfig, {"weights": weights}).weights
         self._model = load_run(self.run, which, device or choose_device(GpuConfig())[0])
@@ -88,7 +76,7 @@ class Model:
     ) -> Any:
         """The continuation, or a list of them for a list of prompts. `keys` are those of the command."""
         config, stops = parse(GenerateConfig, keys), (stop,) if isinstance(stop, str) else tuple(stop)
-        sampling = Sampling(**{**vars(sampling_of(config)), "stop": tuple(filter(None, stops))})
+        sampling = replace(sampling_of(config), stop=tuple(filter(None, stops)))
         prompts = [prompt] if isinstance(prompt, str) else prompt
         texts = [own.text for own in complete_all(self._model, prompts, sampling, raw=config.raw)]
         return texts[0] if isinstance(prompt, str) else texts

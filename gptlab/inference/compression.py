@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,14 +18,6 @@ from gptlab.tasks import task_for
 log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 8192
-_TIMED_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Measures:
-    size_bytes: int
-    tokens_per_second: float
-    loss: float | None  # on a part of the validation split, if the run's data is at hand
 
 
 def run_samples(run: RunFolder) -> tuple[list[Tokens], list[Tokens]]:
@@ -42,22 +33,25 @@ def validation_samples(run: RunFolder) -> list[Tokens]:
         return []
 
 
+def quantize_and_measure(model: TextModel, samples: Sequence[Tokens]) -> dict[str, Any]:
+    before = measure(model, samples)
+    quantize(model.model)
+    return {"before": before, "after": measure(model, samples)}
+
+
 @torch.no_grad()
-def measure(model: TextModel, samples: Sequence[Tokens]) -> Measures:
+def measure(model: TextModel, samples: Sequence[Tokens]) -> dict[str, Any]:
+    """The loss is on a part of the validation split, or None if the run's data is not at hand."""
     total, targets = 0.0, 0
     for ids, labelled in samples:
         row = torch.from_numpy(ids).to(device := model.model.output_weight.device)
         places = torch.from_numpy(labelled[1:]).nonzero()[:, 0].to(device)
         total -= float(model.model.token_logprobs(model.model(row[None], keep=places), row[places + 1]).sum())
         targets += len(places)
-    prompts, greedy = (
-        [model.prompter.prompt_ids("", raw=True)],
-        Sampling(max_tokens=_TIMED_TOKENS, temperature=0),
-    )
-    rate = max(model.continue_all(prompts, greedy, endless=True)[0].tokens_per_second for _ in range(2))
-    return Measures(
-        sum(map(_stored_bytes, model.model.parameters())), rate, total / targets if targets else None
-    )
+    prompts, greedy = [model.prompter.prompt_ids("", raw=True)], Sampling(max_tokens=32, temperature=0)
+    speed = max(model.continue_all(prompts, greedy, endless=True)[0].tokens_per_second for _ in range(2))
+    size = sum(map(_stored_bytes, model.model.parameters()))
+    return {"size_bytes": size, "tokens_per_second": speed, "loss": total / targets if targets else None}
 
 
 def _stored_bytes(tensor: Any) -> int:
@@ -66,13 +60,9 @@ def _stored_bytes(tensor: Any) -> int:
     return tensor.nbytes
 
 
-def int8_config() -> Any:
-    return require("torchao.quantization", "quantize=int8", extra="export").Int8WeightOnlyConfig(version=2)
-
-
-def quantize(model: CausalLM) -> None:
-    """In place. Embeddings and the output layer stay as they are."""
-    config = int8_config()
+def quantize(model: CausalLM) -> Any:
+    """In place, and it returns torchao's config. Embeddings and the output layer stay as they are."""
+    torchao = require("torchao.quantization", "quantize=int8", extra="export")
     linear = (layer for layer in model.modules() if type(layer) is nn.Linear)
     layers = [layer for layer in linear if layer.weight is not model.output_weight]
     if not layers:
@@ -80,9 +70,8 @@ def quantize(model: CausalLM) -> None:
             "quantize=int8 takes plain linear layers, and this model has none: transformers' GPT-2 and 4-bit "
             "models have their own kinds. Drop quantize."
         )
-    require("torchao.quantization", "quantize=int8", extra="export").quantize_(
-        model, config, lambda layer, _: layer in layers
-    )
+    torchao.quantize_(model, config := torchao.Int8WeightOnlyConfig(version=2), lambda own, _: own in layers)
+    return config
 
 
 @torch.no_grad()
@@ -106,13 +95,10 @@ def prune(network: Any, share: float, samples: Sequence[Tokens]) -> None:
     width = len(energy[outs[0]])
     tile = 32 if width >= 1024 else 8  # kernels and GGUF's blocks want round sizes
     kept = min(width - 1, max(1, tile * round(width * (1 - share) / tile)))
-    channel_axis = (
-        0 if gated else 1
-    )  # of the layers that write the channels; GPT-2 stores matrices transposed
+    channel_axis = 0 if gated else 1  # of the layers that write the channels; GPT-2 transposes its matrices
     for mlp, out in zip(mlps, outs, strict=True):
-        best = (
-            (energy[out] * out.weight.float().square().sum(dim=channel_axis)).topk(kept).indices.sort().values
-        )
+        importance = energy[out] * out.weight.float().square().sum(dim=channel_axis)
+        best = importance.topk(kept).indices.sort().values
         out.weight = nn.Parameter(out.weight.index_select(1 - channel_axis, best))
         for layer in (mlp.gate_proj, mlp.up_proj) if gated else (mlp.c_fc,):
             layer.weight, layer.nf = nn.Parameter(layer.weight.index_select(channel_axis, best)), kept

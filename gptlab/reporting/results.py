@@ -113,9 +113,9 @@ def sweep_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]
     return [*swept, "val loss", "tokens", "tokens/s", "memory", ""], lines
 
 
-def print_change(before: dict[str, Any], after: dict[str, Any]) -> None:
+def print_change(change: dict[str, Any]) -> None:
     rows = []
-    for title, own in (("before", before), ("after", after)):
+    for title, own in (("before", change["before"]), ("after", change["after"])):
         loss = own["loss"] and f"{own['loss']:.4f}"
         rows.append([title, format_size(own["size_bytes"]), f"{own['tokens_per_second']:,.0f}", loss])
     print_table(["", "size", "tokens/s", "loss on a sample"], rows)

@@ -6,20 +6,19 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from gptlab.config.compose import Request
 from gptlab.config.output import verbatim
-from gptlab.config.schema import EvaluateConfig, GenerateConfig
 from gptlab.data.conversations import Message
 from gptlab.data.readers import Stream, Tally
 from gptlab.data.readers.decoding import UNDECODABLE, Decoded
 from gptlab.errors import UserError, printable
 from gptlab.files import user_path
 from gptlab.hardware.detect import detect
-from gptlab.inference import compression
 from gptlab.inference.api import load_run
+from gptlab.inference.compression import quantize_and_measure, validation_samples
 from gptlab.model.generation import Sampling, TextModel
 from gptlab.planning.device import absence
 from gptlab.reporting.results import print_change
@@ -28,9 +27,7 @@ from gptlab.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def open_model(
-    run: RunFolder, request: Request[GenerateConfig] | Request[EvaluateConfig]
-) -> tuple[TextModel, dict[str, Any]]:
+def open_model(run: RunFolder, request: Request[Any]) -> tuple[TextModel, dict[str, Any]]:
     """The model, and its measures before and after if it is quantized."""
     config = request.config
     hardware = detect(config.gpu)
@@ -41,13 +38,16 @@ def open_model(
     model = load_run(run, config.weights, hardware.kind)
     if not config.quantize:
         return model, {}
-    samples = compression.validation_samples(run)
-    before = asdict(compression.measure(model, samples))
-    compression.quantize(model.model)
-    after = asdict(compression.measure(model, samples))
+    change = quantize_and_measure(model, validation_samples(run))
     with redirect_stdout(sys.stderr):  # stdout is the text's
-        print_change(before, after)
-    return model, {"before": before, "after": after}
+        print_change(change)
+    return model, change
+
+
+def batch_size_given(request: Request[Any]) -> int | None:
+    """A `gpu` file's size is meant for training, so only the command line's counts."""
+    size = request.config.gpu.batch_size
+    return size if request.given("gpu.batch_size") and size != "auto" else None
 
 
 def show_text(text: str, *, is_result: bool) -> None:
@@ -63,13 +63,10 @@ def read_prompts(source: str) -> list[str]:
     try:
         content = sys.stdin.buffer.read() if source == "-" else user_path(source).read_bytes()
     except OSError as error:
-        raise UserError(
-            f"Cannot read prompts={source}: {error.strerror}. Give a file, or - for stdin."
-        ) from error
-    prompts = []
-    for number, line in Decoded(Stream(source, content, io.BytesIO(content), True), "auto", Tally()).lines(
-        Tally()
-    ):
+        remedy = "Give a file, or - for stdin."
+        raise UserError(f"Cannot read prompts={source}: {error.strerror}. {remedy}") from error
+    prompts, stream = [], Stream(source, content, io.BytesIO(content), True)
+    for number, line in Decoded(stream, "auto", Tally()).lines(Tally()):
         if UNDECODABLE in line:
             raise UserError(f"prompts={source}, line {number}: it is not UTF-8 text. Save it as that.")
         prompt = line.removesuffix("\n")

@@ -4,7 +4,7 @@ import pytest
 
 from gptlab import bench
 from gptlab.benchmarks import baseline, checkpoint, data, memory, texts
-from gptlab.benchmarks.contest import plain_loop, shortest_run
+from gptlab.benchmarks.contest import probe, shortest_run
 from gptlab.benchmarks.plain_loop import PlainGPT, Settings, learning_rate, run
 from gptlab.benchmarks.texts import stand_in_text
 from gptlab.data.documents import normalise
@@ -23,8 +23,8 @@ def test_the_plain_loop_has_nanogpts_size_and_schedule():
 
 
 def test_the_plain_loop_learns(text_file):
-    settings = Settings(text_path=str(text_file), layers=1, width=32, steps=60, warmup_steps=5, lr=0.01)
-    assert run(settings)["val_loss"] < 2
+    measured = run(text_path=str(text_file), layers=1, width=32, steps=60, warmup_steps=5, lr=0.01)
+    assert measured["val_loss"] < 2
 
 
 def test_the_cpu_recipe_keeps_within_its_budget():
@@ -68,7 +68,10 @@ def test_the_gpu_suites_text_has_gpt2s_vocabulary():
 def test_the_baseline_suite_runs_both_contestants_and_saves_the_result(
     text_file, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(baseline, "plain_loop", lambda **settings: plain_loop(steps=10, **settings))
+    def brief(function, **keys):
+        return probe(function, **keys, **({"steps": 10} if function is run else {}))
+
+    monkeypatch.setattr(baseline, "probe", brief)
     monkeypatch.setattr(baseline, "_LONGEST", 0.1)
     assert bench.main([f"data.path={text_file}", f"out={tmp_path}"]) == 0
     results = read_json(tmp_path / "bench.json")["contestants"]
@@ -112,7 +115,7 @@ def test_a_command_can_compose_another_config(monkeypatch, tmp_path):
 
     monkeypatch.setattr("gptlab.data.sources.download", offline)
     monkeypatch.setattr(
-        baseline, "run_baseline", lambda name, *_, **__: {"contestants": {"a": {"count": 1}}, "verdict": name}
+        baseline, "run_baseline", lambda own: {"contestants": {"a": {"count": 1}}, "verdict": own.text_name}
     )
     assert bench.main([f"out={tmp_path}"]) == 0
     assert "Python" in read_json(tmp_path / "bench.json")["verdict"]

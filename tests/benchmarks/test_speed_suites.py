@@ -47,10 +47,10 @@ def test_the_ablations_memory_target_is_judged_on_the_leanest_plan(peaks, met):
 
 def test_the_ablations_switches_that_only_change_speed_leave_the_loss_unchanged(text_file):
     data = {"path": str(text_file), "tokenizer": "bpe", "vocab_size": 300}
-    plain = ablation_loop.Settings(data=data, steps=20, validate=True, source="tokens", **SIZES)
-    quick = replace(plain, source="preloaded", sdpa=True, fused_optimizer=True, chunked_loss=True)
+    plain = {"data": data, "steps": 20, "validate": True, "source": "tokens", **SIZES}
+    quick = plain | {"source": "preloaded", "sdpa": True, "fused_optimizer": True, "chunked_loss": True}
     first, second, muon = (
-        ablation_loop.run(own)["val_loss"] for own in (plain, quick, replace(quick, modern=True, muon=True))
+        ablation_loop.run(**own)["val_loss"] for own in (plain, quick, quick | {"modern": True, "muon": True})
     )
     assert second == pytest.approx(first, abs=1e-4) and muon < first < 5.5
 

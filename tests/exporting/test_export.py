@@ -9,7 +9,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from gptlab import bench, evaluate, generate, train
 from gptlab.benchmarks import generate as suite
@@ -81,7 +81,7 @@ def test_a_lora_run_is_merged_or_kept_apart_and_both_give_its_logits(
 def test_an_export_that_fails_its_check_or_its_write_leaves_nothing(
     trained_run, run_export, tmp_path, monkeypatch
 ):
-    save = exporting._save
+    save = PreTrainedModel.save_pretrained
 
     def spoiled(network, *arguments, **keywords):
         network.model.norm.weight.data += 1
@@ -90,7 +90,7 @@ def test_an_export_that_fails_its_check_or_its_write_leaves_nothing(
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(exporting, "_save", spoiled)
+    monkeypatch.setattr(PreTrainedModel, "save_pretrained", spoiled)
     assert "logits differ" in run_export(trained_run, status=1)
     monkeypatch.setattr(exporting, "write_text", full)
     assert "No space left" in run_export(trained_run, status=2) and not list(tmp_path.iterdir())
