@@ -32,12 +32,8 @@ T = TypeVar("T")
 
 # Schedulers warn of a time limit with these: submitit sends SIGUSR2, and `sbatch --signal` often SIGUSR1.
 _WARNINGS = () if sys.platform == "win32" else (signal.SIGUSR1, signal.SIGUSR2)
-STOP_SIGNALS = (
-    signal.SIGINT,
-    signal.SIGTERM,
-    *(() if sys.platform == "win32" else (signal.SIGHUP,)),
-    *_WARNINGS,
-)
+_HANG_UP = () if sys.platform == "win32" else (signal.SIGHUP,)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANG_UP, *_WARNINGS)
 
 # The time that the children get to write down what happened.
 SECONDS_AFTER_FAILURE, SECONDS_AFTER_SECOND_CTRL_C = 15, 2
@@ -64,8 +60,7 @@ def catching_stop_signals(on_signal: Callable[[list[int]], None]) -> Iterator[li
     previous = {}
     if threading.current_thread() is threading.main_thread():  # no other may set a handler
         for number in STOP_SIGNALS:
-            under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-            if not under_nohup:
+            if not (number in _HANG_UP and signal.getsignal(number) == signal.SIG_IGN):  # as under nohup
                 previous[number] = signal.signal(number, handler)
     try:
         yield received
@@ -86,7 +81,7 @@ def supervise(
 ) -> tuple[T | GptlabError, list[int]]:
     """Run each job in its own process. Return the first one's result or what went wrong, and any signals.
 
-    The jobs are pickled, and messages use their names. The ranks of a `process_group` share the cores.
+    The jobs are pickled, and messages use their names.
 
         result, signals = supervise({"The job": partial(train, request)}, to_stderr=False)
     """
@@ -100,7 +95,8 @@ def supervise(
                 child.terminate()
 
     sys.stdout.flush()
-    environment = _environment(ranks=len(jobs) if process_group else 0)
+    # With -P, a child can import exactly what this process can.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with (
         tempfile.TemporaryDirectory(prefix="gptlab-") as folder,
         catching_stop_signals(ask_to_stop) as received,
@@ -124,18 +120,6 @@ def supervise(
     if not isinstance(results[0], GptlabError | _NoResult):
         return results[0], received
     return _failure(list(zip(jobs, results, statuses, strict=True)), received), received
-
-
-def _environment(ranks: int) -> dict[str, str]:
-    defaults = {}
-    if ranks:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        cores = min(cores, psutil.cpu_count(logical=False) or cores)
-        defaults["OMP_NUM_THREADS"] = str(max(1, cores // ranks))
-        if sys.platform == "linux":  # or gloo would listen on the address that the host's name resolves to
-            defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    # With -P, a child can import exactly what this process can.
-    return {**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
 
 
 def _wait(children: list[subprocess.Popen[bytes]], received: list[int]) -> list[int | None]:

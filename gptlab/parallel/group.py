@@ -1,12 +1,13 @@
-"""The process group of one run: the little that its ranks' hosts tell each other, and noticing one that fails."""
+"""The process group of one run: what its ranks' hosts tell each other, and noticing one that fails."""
 
 import logging
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,8 @@ from gptlab.config.schema import GpuConfig
 from gptlab.errors import GptlabError, PeerFailed, UserError, one_line
 from gptlab.parallel.launcher import Member
 from gptlab.urls import redact
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -90,20 +93,24 @@ class Ranks(ProcessGroup):
 def joined(member: Member, gpu: GpuConfig) -> Iterator[Ranks]:
     """Only rank 0 prints inside it."""
     device, store = _own_device(member, gpu), _meet(member)
-    cuda = device.type == "cuda"
+    if member.rank:
+        logging.getLogger("gptlab").setLevel(logging.ERROR)
     dist.init_process_group(
-        "nccl" if cuda else "gloo",
+        backend := backend_for(device),
         store=dist.PrefixStore("group", store),
         rank=member.rank,
         world_size=member.size,
         timeout=PATIENCE,
-        device_id=device if cuda else None,
+        device_id=device if backend == "nccl" else None,
     )
     # Its own connection, since one that is waiting for a key serves nobody else.
     own = store.clone()  # type: ignore[attr-defined]
     watch = Watch(dist.PrefixStore("watch", own), member.rank, member.size)
     try:
-        with _silent(member.rank > 0):
+        with ExitStack() as stack:
+            if member.rank:
+                nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
+                os.dup2(stack.enter_context(redirect_stdout(nowhere)).fileno(), 1)
             yield Ranks(member, device, watch)
     except Exception as error:
         if (explained := watch.explain(error)) is error:
@@ -114,11 +121,21 @@ def joined(member: Member, gpu: GpuConfig) -> Iterator[Ranks]:
     dist.destroy_process_group()
 
 
+def backend_for(device: torch.device) -> str:
+    if device.type == "cuda" and dist.is_nccl_available():
+        return "nccl"
+    if device.type == "cuda":
+        log.warning(
+            "This PyTorch has no NCCL, so the GPUs use gloo, which is slower. Linux and WSL have NCCL."
+        )
+    return "gloo"
+
+
 def _own_device(member: Member, gpu: GpuConfig) -> torch.device:
     gpus = 0 if gpu.device == "cpu" else torch.cuda.device_count()
+    if "OMP_NUM_THREADS" not in os.environ and (member.launcher == "gptlab" or not gpus):
+        torch.set_num_threads(max(1, torch.get_num_threads() // member.local_size))
     if not gpus:
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // member.local_size))
         return torch.device("cpu")
     bound = gpus == 1 and member.launcher == "SLURM"  # it can show each task its own card alone
     if gpus < member.local_size and not bound:
@@ -133,6 +150,8 @@ def _own_device(member: Member, gpu: GpuConfig) -> torch.device:
 
 def _meet(member: Member) -> dist.Store:
     if member.store_file:
+        if sys.platform == "linux":  # or gloo would listen on the address that the host's name resolves to
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         return dist.FileStore(member.store_file)
     if member.launcher == "SLURM":
         from lightning.fabric.plugins.environments import SLURMEnvironment
@@ -143,17 +162,6 @@ def _meet(member: Member) -> dist.Store:
     store = next(dist.rendezvous("env://", member.rank, member.size, timeout=_MEETING))[0]
     # torchrun keeps its store when it restarts the ranks, with the last attempt's fault in it.
     return dist.PrefixStore(f"gptlab/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-
-
-@contextmanager
-def _silent(silent: bool) -> Iterator[None]:
-    if not silent:
-        yield
-        return
-    logging.getLogger("gptlab").setLevel(logging.ERROR)
-    with Path(os.devnull).open("w", encoding="utf-8") as nowhere, redirect_stdout(nowhere):
-        os.dup2(nowhere.fileno(), 1)
-        yield
 
 
 class Watch:

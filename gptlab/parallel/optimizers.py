@@ -2,27 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from gptlab.model.causal_lm import CausalLM
 from gptlab.optim.muon import aspect_gain, muon_step, stacks_by
 from gptlab.optim.optimizer import GPTOptimizer
-from gptlab.optim.rules import OptimizerSettings, Step
+from gptlab.optim.rules import Step
+from gptlab.planning.settings import Plan
+from gptlab.runs.shards import piece_of
+
+Heights = dict[str, list[int]]
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where one of a rank's parameters lies in the whole model."""
-
-    name: str  # this rank's name for it
-    index: int  # among the parameters of the optimizer of one device
-    rows: slice
+def trained_heights(model: CausalLM) -> Heights:
+    """The trained parameters by name, as a checkpoint numbers them, with the heights of a matrix's maps."""
+    names, matrices = {p: name for name, p in model.named_parameters() if p.requires_grad}, model.matrices()
+    return {names[p]: matrices.get(p, []) for p in (*matrices, *names)}
 
 
 class SharingOptimizer(GPTOptimizer):
@@ -47,30 +47,26 @@ class ShardedOptimizer(SharingOptimizer):
     """For a rank with a part of the model: shards as DTensors, or some whole parameters, or both.
 
     It works on the local tensors alone, since fused kernels and `clip_grad_norm_` refuse a mixture.
-    `copies` is how many ranks hold each plain parameter. `order` names the whole model's parameters.
+    `whole` is of the model before it was cut.
     """
 
-    def __init__(
-        self,
-        origins: Mapping[nn.Parameter, Origin],
-        matrices: Mapping[nn.Parameter, list[int]],
-        settings: OptimizerSettings,
-        muon_dtype: torch.dtype,
-        *,
-        order: list[str],
-        copies: Mapping[nn.Parameter, int] | None = None,
-        offload: bool = False,
-    ) -> None:
-        super().__init__(origins, matrices, settings, muon_dtype, offload=offload)
-        self._origins, self._order = origins, order
-        self._copies = {p: (copies or {}).get(p) or dist.get_world_size() // _shards(p) for p in origins}
+    def __init__(self, model: CausalLM, whole: Heights, plan: Plan, muon_dtype: torch.dtype) -> None:
+        self._names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+        self._whole, matrices = whole, {}
+        for parameter, name in self._names.items():
+            origin, piece = piece_of(name)
+            if whole[origin]:
+                matrices[parameter] = whole[origin] if piece is None else [len(parameter)]
+        super().__init__(self._names, matrices, plan.optimizer, muon_dtype, offload=plan.execution.offload)
+        # How many ranks hold each.
+        self.copies = {p: plan.layout.ranks // plan.layout.pipeline // _shards(p) for p in self._names}
 
     def _local(self, tensor: Any) -> Tensor:
         return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
     def _gradient_norm(self) -> Tensor:
         by_copies = defaultdict(list)
-        for parameter, copies in self._copies.items():
+        for parameter, copies in self.copies.items():
             if parameter.grad is not None:
                 by_copies[copies].append(self._local(parameter.grad))
         squares = [torch.nn.utils.get_total_norm(own) ** 2 / copies for copies, own in by_copies.items()]
@@ -104,24 +100,21 @@ class ShardedOptimizer(SharingOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """By name, in the form that `runs.shards` stores."""
         state = {
-            origin.name: {
-                key: _as_shard(value, p) if value.ndim else value for key, value in self.state[p].items()
-            }
-            for p, origin in self._origins.items()
+            name: {key: _as_shard(value, p) if value.ndim else value for key, value in self.state[p].items()}
+            for p, name in self._names.items()
         }
-        return {"state": state, "order": self._order}
+        return {"state": state, "order": list(self._whole)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """From that of one device."""
-        for parameter, origin in self._origins.items():
+        stored = {name: state_dict["state"][index] for index, name in enumerate(self._whole)}
+        for parameter, name in self._names.items():
+            origin, piece = piece_of(name)
             for key, tensor in self.state[parameter].items():
-                whole = state_dict["state"][origin.index][key]
-                tensor.copy_(_own_part(whole[origin.rows], parameter) if whole.ndim else whole)
-
-
-def trained_order(parameters: Iterable[nn.Parameter], matrices: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-    """As `GPTOptimizer` numbers them in a checkpoint."""
-    return list(dict.fromkeys([*matrices, *(p for p in parameters if p.requires_grad)]))
+                whole = stored[origin][key]
+                if whole.ndim and piece is not None:  # a bias is cut as its layer's weight is
+                    whole = whole.split(self._whole[origin.rpartition(".")[0] + ".weight"])[piece]
+                tensor.copy_(_own_part(whole, parameter) if whole.ndim else whole)
 
 
 def _shards(parameter: Tensor) -> int:

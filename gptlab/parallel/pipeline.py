@@ -13,14 +13,9 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from gptlab.data.batches import Windows
 from gptlab.model.causal_lm import CausalLM
 from gptlab.model.gpt import GPT, document_positions
-from gptlab.parallel.ddp import DDP, DataParallel
-from gptlab.parallel.optimizers import Origin, ShardedOptimizer, trained_order
+from gptlab.parallel.ddp import DDP
+from gptlab.parallel.optimizers import ShardedOptimizer, trained_heights
 from gptlab.tasks.task import MicroBatch
-
-
-class Unwrapped(DDP):
-    def configure_ddp(self) -> None:
-        """The ranks hold different weights, so there is nothing for DDP to wrap."""
 
 
 class Elsewhere(nn.Module):
@@ -44,18 +39,15 @@ class Stage(nn.Module):
             return self.model(ids, document_positions(ids, self.boundary), hidden=hidden)
 
 
-class Pipeline(DataParallel):
-    def _make_strategy(self) -> Any:
-        return Unwrapped()
+class Pipeline(DDP):
+    def configure_ddp(self) -> None:
+        """The ranks hold different weights, so there is nothing for DDP to wrap."""
 
     def cut(self, model: Any) -> None:
         stages, stage, shape = self.layout.pipeline, self.model_rank, model.spec
         self._first, self._last = stage == 0, stage == stages - 1
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        self._order = [names[parameter] for parameter in trained_order(names, model.matrices())]
-        for number in range(
-            shape.n_layer
-        ):  # any layers left over go first, since the last stage has the loss
+        self._whole = trained_heights(model)
+        for number in range(shape.n_layer):  # those left over go first, since the last stage has the loss
             if number * stages // shape.n_layer != stage:
                 model.blocks[number] = Elsewhere()
         absent = ["positions"] * (not self._first) + ["head"] * (not self._last)
@@ -74,18 +66,9 @@ class Pipeline(DataParallel):
         self._micro_batches = max(stages, self.plan.accumulation)
 
     def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
-        origins = {
-            p: Origin(name, self._order.index(name), slice(None)) for name, p in model.named_parameters()
-        }
-        optimizer = ShardedOptimizer(
-            origins,
-            model.matrices(),
-            self.plan.optimizer,
-            dtype,
-            order=self._order,
-            copies={p: self.layout.data_ranks * (2 if p is self._tied else 1) for p in origins},
-            offload=self.plan.execution.offload,
-        )
+        optimizer = ShardedOptimizer(model, self._whole, self.plan, dtype)
+        if self._tied is not None:
+            optimizer.copies[self._tied] *= 2
         optimizer.group = self._replicas
         return optimizer
 
@@ -93,16 +76,11 @@ class Pipeline(DataParallel):
         self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
     ) -> Tensor:
         # The schedule cuts the rows up itself, and always into as many micro-batches.
-        whole = Windows(
-            torch.cat([own[0] for own in micro_batches]), torch.cat([own[1] for own in micro_batches])
-        )
-        (inputs, targets, *_), device = (
-            whole.rows(0, self._micro_batches * self.plan.execution.micro_batch_size),
-            self.group.device,
-        )
+        whole = Windows(*(torch.cat([own[part] for own in micro_batches]) for part in (0, 1)))
+        inputs, targets, *_ = whole.rows(0, self._micro_batches * self.plan.execution.micro_batch_size)
         self._weight, losses = weight, []  # type: ignore[var-annotated]
         self._schedule = self._schedule or self._make_schedule(inputs)
-        with torch.autocast(device.type, enabled=False):  # the backward passes happen inside it too
+        with self.lightning_module.full_precision():  # the backward passes happen inside it too
             self._schedule.step(
                 *[inputs] * self._first,
                 ids=inputs,
@@ -113,12 +91,12 @@ class Pipeline(DataParallel):
         if self._tied is not None:  # the first stage has its gradient as input, the last as output layer
             dist.all_reduce(self._tied.grad, group=self._ends)
         if self.layout.data_ranks > 1:
-            for work in [
-                dist.all_reduce(p.grad, group=self._replicas, async_op=True) for p in self._stage.parameters()
-            ]:
+            parameters = self._stage.parameters()
+            for work in [dist.all_reduce(p.grad, group=self._replicas, async_op=True) for p in parameters]:
                 work.wait()
-        total = torch.stack(losses).sum().detach() / weight if self._last else torch.zeros((), device=device)
-        return self._total(total)
+        return self._total(
+            torch.stack(losses).sum().detach() / weight if self._last else weight.new_zeros(())
+        )
 
     def _make_schedule(self, inputs: Tensor) -> Schedule1F1B:
         def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -157,7 +135,7 @@ class Pipeline(DataParallel):
             return self._stage.model.cross_entropy(hidden, targets, smoothing)
 
     def _mixed_precision(self) -> AbstractContextManager[object]:
-        return self.strategy.precision_plugin.forward_context()
+        return self.precision_plugin.forward_context()
 
     def _empty_hidden(self, ids: Tensor) -> Tensor:
         dtype = torch.bfloat16 if self.plan.execution.precision == "bf16" else torch.float32

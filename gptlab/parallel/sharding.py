@@ -1,8 +1,7 @@
 """FSDP2 and tensor parallelism, alone or together, through Lightning's `ModelParallelStrategy`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import accumulate
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,32 +16,22 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from gptlab.model.causal_lm import CausalLM
 from gptlab.model.gpt import GPT, MLP, Attention
-from gptlab.parallel.ddp import DataParallel, WholeSteps
-from gptlab.parallel.optimizers import Origin, ShardedOptimizer, trained_order
-from gptlab.runs.shards import piece_of, put_together
+from gptlab.parallel.ddp import DataParallel
+from gptlab.parallel.group import Ranks
+from gptlab.parallel.optimizers import ShardedOptimizer, trained_heights
+from gptlab.planning.settings import Plan
+from gptlab.runs.shards import put_together
 from gptlab.tasks.task import MicroBatch
 
 
-class ModelParallel(WholeSteps, ModelParallelStrategy):
-    pass
-
-
-class Sharded(DataParallel):
-    def _make_strategy(self) -> Any:
-        return ModelParallel(
-            data_parallel_size=self.layout.data_ranks, tensor_parallel_size=self.layout.tensor
-        )
-
-    def cut(self, model: CausalLM) -> None:
-        """Sharding replaces the parameters, so their roles are noted by name."""
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        matrices = model.matrices()
-        self._heights = {names[matrix]: heights for matrix, heights in matrices.items()}
-        self._order = [names[parameter] for parameter in trained_order(names, matrices)]
+class Sharded(DataParallel, ModelParallelStrategy):
+    def __init__(self, plan: Plan, group: Ranks) -> None:
+        sizes = {"data_parallel_size": plan.layout.data_ranks, "tensor_parallel_size": plan.layout.tensor}
+        super().__init__(plan, group, **sizes)
 
     def shard(self, module: LightningModule) -> None:
         model: Any = module.model
-        mesh = self.strategy.device_mesh
+        mesh, self._whole = self.device_mesh, trained_heights(model)  # before its parameters are replaced
         if self.layout.tensor > 1:
             cut_tensors(model, mesh["tensor_parallel"])
         if self.layout.data_ranks == 1:
@@ -59,31 +48,15 @@ class Sharded(DataParallel):
         fully_shard(module, mesh=mesh["data_parallel"], reshard_after_forward=True)
 
     def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
-        origins, matrices = {}, {}
-        for name, parameter in model.named_parameters():
-            if not parameter.requires_grad:
-                continue
-            whole, piece = piece_of(name)
-            rows, heights = slice(None), self._heights.get(whole)
-            if piece is not None:
-                starts = [0, *accumulate(self._heights[whole.rpartition(".")[0] + ".weight"])]
-                rows, heights = slice(starts[piece], starts[piece + 1]), heights and [len(parameter)]
-            origins[parameter] = Origin(name, self._order.index(whole), rows)
-            if heights:
-                matrices[parameter] = heights
-        return ShardedOptimizer(origins, matrices, self.plan.optimizer, dtype, order=self._order)
+        return ShardedOptimizer(model, self._whole, self.plan, dtype)
 
     def accumulate(
         self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
     ) -> Tensor:
         loss = super().accumulate(run, micro_batches, weight)
         if self.layout.tensor > 1:
-            reduce_whole_gradients(self.strategy.model, self.strategy.device_mesh["tensor_parallel"])
+            reduce_whole_gradients(self.model, self.device_mesh["tensor_parallel"])
         return loss
-
-    def _synchronising(self, *, last: bool) -> AbstractContextManager[object]:
-        """Each micro-batch scatters its gradients. Holding them back would keep them whole on every rank."""
-        return nullcontext()
 
     @contextmanager
     def whole(self, model: CausalLM) -> Iterator[Any]:
@@ -93,12 +66,12 @@ class Sharded(DataParallel):
                 weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
                 if self.group.is_rank_zero:
                     weights[name] = weight.cpu()
-            yield self._assembled(dict(put_together(weights)))
+            yield self._assembled(put_together(weights))
             return
         # All ranks generate the same text in step, and each block is gathered as it is reached.
-        self.strategy.model.unshard()
+        self.model.unshard()
         yield model
-        self.strategy.model.reshard()
+        self.model.reshard()
 
 
 class Unfused(nn.Module):
@@ -119,7 +92,7 @@ class Unfused(nn.Module):
 
 
 def cut_tensors(model: GPT, mesh: DeviceMesh) -> None:
-    """Each rank computes some of a block's heads and MLP channels. The embedding, norms and loss stay whole."""
+    """Each rank computes some of a block's heads and MLP channels. Embedding, norms and loss stay whole."""
     for layer in list(model.modules()):
         if isinstance(layer, Attention | MLP):
             name = "qkv" if isinstance(layer, Attention) else "up"

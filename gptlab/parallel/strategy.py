@@ -1,12 +1,13 @@
 """How a step's work is done on the devices. This file has one device; the other strategies build on it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
 from gptlab.model.causal_lm import CausalLM
@@ -16,12 +17,36 @@ from gptlab.planning.settings import Plan
 from gptlab.tasks.task import MicroBatch
 
 
+class InPlace(Strategy):
+    """Leaves the model and the optimizer's state where they are.
+
+    Lightning would move that state to the device, which undoes `gpu.offload`, and at the end copy both to
+    the host, which may not have the room.
+    """
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        """Not until Lightning's `setup` has moved those that it finds."""
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        if trainer.training and not self.optimizers:  # DeepSpeed makes them with its engine
+            super().setup_optimizers(trainer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self.optimizers[0].load_state_dict(checkpoint["optimizer_states"][0])
+
+    def teardown(self) -> None:
+        for part in filter(None, (self.precision_plugin, self.accelerator, self.checkpoint_io)):
+            part.teardown()
+
+
 class ParallelStrategy:
     """The module calls these in the order in which they stand."""
 
     optimizer_class: type[GPTOptimizer] = GPTOptimizer
 
-    def __init__(self, plan: Plan, group: ProcessGroup) -> None:
+    def __init__(self, plan: Plan, group: ProcessGroup, **options: Any) -> None:
+        super().__init__(**options)  # on several devices it is one of Lightning's strategies too
         self.plan, self.layout, self.group = plan, plan.layout, group
         self.data_rank, self.model_rank = divmod(group.rank, plan.layout.model_ranks)
 
@@ -62,8 +87,7 @@ def strategy_for(plan: Plan, group: ProcessGroup) -> ParallelStrategy:
     """Each is imported only when it is used, since some take seconds."""
     if (layout := plan.layout).strategy == "single":
         return ParallelStrategy(plan, group)
-    name = "zero:Zero" if layout.strategy == "deepspeed" else "ddp:DataParallel"
-    name = (
-        "pipeline:Pipeline" if layout.pipeline > 1 else "sharding:Sharded" if layout.uses_dtensors else name
+    name = "sharding:Sharded" if layout.uses_dtensors else "zero:Zero" if layout.zero_stage else "ddp:DDP"
+    return resolve_name(f"gptlab.parallel.{'pipeline:Pipeline' if layout.pipeline > 1 else name}")(
+        plan, group
     )
-    return resolve_name(f"gptlab.parallel.{name}")(plan, group)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DeepSpeedStrategy
@@ -14,9 +15,9 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from gptlab.extras import require
 from gptlab.hf.kernels import unfuse_adapters
 from gptlab.model.causal_lm import CausalLM
-from gptlab.optim.optimizer import ADAM_EPS
-from gptlab.parallel.ddp import DataParallel, WholeSteps
-from gptlab.parallel.optimizers import trained_order
+from gptlab.optim.optimizer import ADAM_EPS, parameter_groups
+from gptlab.parallel.ddp import DataParallel
+from gptlab.parallel.group import Ranks
 from gptlab.planning.memory import ZERO_BUCKET_ELEMENTS
 from gptlab.planning.settings import Plan
 
@@ -35,30 +36,6 @@ def deepspeed_on(device: str) -> Any:
     return deepspeed
 
 
-class DeepSpeed(WholeSteps, DeepSpeedStrategy):
-    """Lightning's refuses a CPU, and sets the process group up itself."""
-
-    @property
-    def root_device(self) -> torch.device:
-        device = super().root_device
-        return torch.device(device.type, device.index or 0)  # DeepSpeed wants a number, of a CPU too
-
-    def setup_environment(self) -> None:
-        assert self.accelerator is not None
-        self.accelerator.setup_device(self.root_device)
-        self.set_world_ranks()
-        os.environ.update(
-            RANK=str(self.global_rank),
-            WORLD_SIZE=str(self.world_size),
-            LOCAL_RANK=str(self.root_device.index),
-        )
-        deepspeed_on(self.root_device.type).init_distributed(self._get_process_group_backend())
-
-    @contextmanager
-    def model_sharded_context(self) -> Iterator[None]:
-        yield  # the model is built already
-
-
 class Unconverted(DeepSpeedPrecision):
     def convert_input(self, data: Any) -> Any:
         return data  # tokens
@@ -68,23 +45,36 @@ class Unconverted(DeepSpeedPrecision):
         model.optimizer.step()
 
 
-class Zero(DataParallel):
+class Zero(DataParallel, DeepSpeedStrategy):
     """The weights stay in fp32 and autocast narrows the products, as under the other strategies."""
 
-    def _make_strategy(self) -> Any:
-        self._library = deepspeed_on(self.group.device.type)
-        zero: dict[str, Any] = {"stage": self.layout.zero_stage, "reduce_bucket_size": ZERO_BUCKET_ELEMENTS}
-        if self.layout.zero_stage == 3:
+    def __init__(self, plan: Plan, group: Ranks) -> None:
+        device = torch.device(group.device.type, group.device.index or 0)  # it wants a number, of a CPU too
+        self.library = deepspeed_on(device.type)
+        zero: dict[str, Any] = {"stage": plan.layout.zero_stage, "reduce_bucket_size": ZERO_BUCKET_ELEMENTS}
+        if plan.layout.zero_stage == 3:
             zero |= {"stage3_prefetch_bucket_size": ZERO_BUCKET_ELEMENTS, "stage3_max_reuse_distance": 0}
-        if self.plan.execution.offload:
-            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": self.group.device.type == "cuda"}
+        if plan.execution.offload:
+            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
         config = {
             "zero_optimization": zero,
             "zero_force_ds_cpu_optimizer": False,
-            "train_micro_batch_size_per_gpu": self.plan.execution.micro_batch_size,
-            "gradient_clipping": self.plan.optimizer.clip,
+            "train_micro_batch_size_per_gpu": plan.execution.micro_batch_size,
+            "gradient_clipping": plan.optimizer.clip,
         }
-        return DeepSpeed(config=config, logging_level=logging.ERROR)
+        super().__init__(plan, group, config=config, logging_level=logging.ERROR)
+        self.parallel_devices = [device]
+
+    def setup_environment(self) -> None:
+        """Lightning's refuses a CPU, and sets the process group up itself."""
+        assert self.accelerator is not None
+        self.accelerator.setup_device(self.root_device)
+        rank, size, index = self.group.rank, self.group.size, self.root_device.index
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(index))
+        self.library.init_distributed(dist.get_backend())
+
+    def model_sharded_context(self) -> Any:
+        return nullcontext()  # the model is built already
 
     def trainer_options(self) -> dict[str, Any]:
         return super().trainer_options() | {"precision": Unconverted("32-true")}
@@ -93,24 +83,22 @@ class Zero(DataParallel):
         model: Any = module.model
         if self.layout.zero_stage == 3:  # which gathers a layer's weights only while that layer runs
             unfuse_adapters(model)
-            self._library.zero.register_external_parameter(module, model.output_weight)
+            self.library.zero.register_external_parameter(module, model.output_weight)
 
     def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
-        return ZeroOptimizer(
-            model, self.plan, self.strategy, self._library.utils, rank_zero=self.group.is_rank_zero
-        )
+        return ZeroOptimizer(model, self)
 
     def _synchronising(self, *, last: bool) -> AbstractContextManager[object]:
-        self.strategy.model.set_gradient_accumulation_boundary(last)
+        self.model.set_gradient_accumulation_boundary(last)
         return nullcontext()
 
-    def _weights(self) -> dict[str, Any]:
+    def lightning_module_state_dict(self) -> dict[str, Any]:
         """Gathered, so that the checkpoint is that of one device."""
-        module, weights = self.strategy.lightning_module, {}
+        module, weights = self.lightning_module, {}
         prefix = f"model.{module.model.weights_prefix}"
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
-                whole = self._library.utils.safe_get_full_fp32_param(parameter)
+                whole = self.library.utils.safe_get_full_fp32_param(parameter)
                 if self.group.is_rank_zero:
                     weights["model." + name.removeprefix(prefix)] = whole.cpu()
         return weights
@@ -120,7 +108,7 @@ class Zero(DataParallel):
         if self.layout.zero_stage == 2:
             yield model if self.group.is_rank_zero else None
         elif model.saves_every_weight:
-            yield self._assembled(self._weights())
+            yield self._assembled(self.lightning_module_state_dict())
         else:  # all ranks generate the same text in step, and each layer is gathered as it is reached
             yield model
 
@@ -128,18 +116,11 @@ class Zero(DataParallel):
 class ZeroOptimizer:
     """What the callbacks ask of a `GPTOptimizer`, answered from DeepSpeed's engine."""
 
-    def __init__(self, model: CausalLM, plan: Plan, strategy: Any, utils: Any, *, rank_zero: bool) -> None:
-        settings, matrices = plan.optimizer, model.matrices()
-        self._strategy, self._utils, self._rank_zero = strategy, utils, rank_zero
-        self._parameters = trained_order(model.parameters(), matrices)
-        rest = self._parameters[len(matrices) :]
-        groups = [
-            {"params": [*matrices], "peak": settings.lr, "weight_decay": settings.weight_decay},
-            {"params": rest, "peak": settings.embedding_lr, "weight_decay": 0.0},
-        ]
-        self.inner = torch.optim.AdamW(
-            [group for group in groups if group["params"]], betas=settings.betas, eps=ADAM_EPS, fused=True
-        )
+    def __init__(self, model: CausalLM, strategy: Zero) -> None:
+        self._strategy, self._utils, settings = strategy, strategy.library.utils, strategy.plan.optimizer
+        groups = [g for g in parameter_groups(model.parameters(), model.matrices(), settings) if g["params"]]
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        self.inner = torch.optim.AdamW(groups, betas=settings.betas, eps=ADAM_EPS, fused=True)
         self.state = self.inner.state
         self.grad_norm, self.skipped_steps, self.skipped_in_a_row = torch.zeros(3).unbind()
 
@@ -165,7 +146,7 @@ class ZeroOptimizer:
         step, state = next(iter(self.state.values()))["step"].cpu(), {}
         for index, parameter in enumerate(self._parameters):
             moments = {key: self._utils.safe_get_full_optimizer_state(parameter, key) for key in _MOMENTS}
-            if self._rank_zero:
+            if self._strategy.group.is_rank_zero:
                 state[index] = {"step": step.clone(), **{key: value.cpu() for key, value in moments.items()}}
         return {"state": state}
 
@@ -180,9 +161,7 @@ class ZeroOptimizer:
     def held_bytes(self) -> int:
         """Of the parameters, the master copy and the moments in this process."""
         weights = sum(getattr(parameter, "ds_tensor", parameter).nbytes for parameter in self._parameters)
-        return weights + sum(
-            t.nbytes for shard, state in self.state.items() for t in (shard, *state.values())
-        )
+        return weights + sum(t.nbytes for shard, own in self.state.items() for t in (shard, *own.values()))
 
     def _make_moments(self) -> None:
         """AdamW would make them during its first step, after DeepSpeed has looked for them."""

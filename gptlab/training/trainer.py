@@ -16,14 +16,20 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from gptlab.errors import UserError, one_line
 from gptlab.hardware.facts import keep_freed_memory
+from gptlab.parallel.strategy import InPlace
 from gptlab.planning.settings import Plan
 from gptlab.training.callbacks.checkpoints import VerifiedIO
 
 T = TypeVar("T", Callback, Logger)
+
+
+class OneDevice(InPlace, SingleDeviceStrategy):
+    pass
 
 
 def make_trainer(
@@ -41,14 +47,10 @@ def make_trainer(
     precision = Precision()
     if execution.precision != "fp32":  # as a plugin, since the flag would turn fp16 into bf16 on a CPU
         precision = MixedPrecision("bf16-mixed" if execution.precision == "bf16" else "16-mixed", device)
-    # Naming the environment stops Lightning from looking for SLURM and MPI.
-    plugins = [
-        options.pop("precision", precision),
-        io or VerifiedIO(),
-        options.pop("environment", LightningEnvironment()),
-    ]
-
-    options.setdefault("devices", 1)
+    plugins = [options.pop("precision", precision), io or VerifiedIO()]
+    if "strategy" not in options:
+        options["strategy"] = OneDevice("cpu" if device == "cpu" else f"{device}:0")
+        plugins.append(LightningEnvironment())  # named, so that Lightning does not look for SLURM and MPI
 
     def has(kind: type) -> bool:
         """Lightning's own are off, unless the user has configured one."""
@@ -56,6 +58,7 @@ def make_trainer(
 
     return Trainer(
         accelerator=device,
+        devices=1,
         plugins=plugins,
         use_distributed_sampler=False,
         callbacks=list(callbacks),
