@@ -35,18 +35,8 @@ if TYPE_CHECKING:
     from gptlab.training.datamodule import LanguageDataModule
     from gptlab.training.module import LanguageModule
 
-__all__ = [
-    "build",
-    "diagnose",
-    "export",
-    "finetune",
-    "load",
-    "metrics",
-    "prepare",
-    "report",
-    "sweep",
-    "train",
-]
+__all__ = ["build", "load", "metrics", "sweep"]
+__all__ += ["diagnose", "export", "finetune", "prepare", "report", "train"]  # the verbs
 
 Keys = str | Mapping[str, Any]
 

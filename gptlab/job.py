@@ -78,9 +78,8 @@ def _on_rank(
     with joined(member, gpu) as group:
         if group.is_rank_zero:
             with begin() as start, start.locks:
-                return _lead(
-                    replace(start, request=as_launched(start.request, member, typed.parallel)), started, group
-                )
+                request = as_launched(start.request, member, typed.parallel)
+                return _lead(replace(start, request=request), started, group)
         found: Any = group.broadcast(None)
         summary = fit(run := follow(found, data_in_view(found), group))
     call_scheduler_handlers(list(run.signals))

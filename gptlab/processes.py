@@ -108,9 +108,8 @@ def supervise(
                 command = [sys.executable, "-P", "-m", __name__, str(file), str(os.getpid())]
                 command += ["rank"] if process_group else []
                 output = 2 if to_stderr else None
-                children.append(
-                    subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, env=environment)
-                )
+                child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, env=environment)
+                children.append(child)
             if received:  # while they were being started
                 ask_to_stop(received)
             statuses = _wait(children, received)
@@ -159,9 +158,8 @@ def _failure(ends: list[tuple[str, Any, int | None]], received: list[int]) -> Gp
     if cause := next((error for error in errors if not isinstance(error, PeerFailed | Interrupted)), None):
         return cause
     if received:  # an interrupted job's own message says how to resume it
-        return Interrupted(
-            next((str(e) for e in errors if isinstance(e, Interrupted)), "interrupted."), received[0]
-        )
+        told = (str(error) for error in errors if isinstance(error, Interrupted))
+        return Interrupted(next(told, "interrupted."), received[0])
     for name, result, status in ends:
         if isinstance(result, Interrupted):
             return result

@@ -43,18 +43,14 @@ class CardConfig:
 class GpuConfig:
     name: str = option("auto", "What messages call this file.")
     device: Auto | Literal["cuda", "mps", "cpu"] = auto("The kind of device to train on.")
-    precision: Auto | Precision | Literal["fp8"] = auto(
-        "The type of the matrix products; weights stay in fp32."
-    )
+    precision: Auto | Precision | Literal["fp8"] = auto("Of the matrix products; weights stay in fp32.")
     batch_size: Auto | int = auto("Micro-batch size: a ceiling in a file, exact if typed.", 1, 2**16)
     accumulation: Auto | int = auto("Gradient accumulation: micro-batches in a step.", 1, MOST_SEQUENCES)
     compile: Auto | bool | CompileMode = auto("The mode of `torch.compile`; true means default.")
     cuda_graphs: Auto | bool = auto("Record a step's kernels once and replay them.")
     recompute: Auto | bool = auto("Gradient checkpointing: less memory for more arithmetic.")
     offload: Auto | bool = auto("Keep the optimizer's state in host memory between steps.")
-    memory_gb: float | None = option(
-        None, "A cap on the memory that the plan may use, in GiB.", above=0, at_most=10**6
-    )
+    memory_gb: float | None = option(None, "A cap on the plan's memory, in GiB.", above=0, at_most=10**6)
     fallback: bool = option(True, "False makes a missing GPU an error.")
     deterministic: bool = option(False, "Use repeatable kernels only.")
     card: CardConfig = CardConfig()
@@ -72,9 +68,7 @@ class ModelConfig:
     d_head: Auto | int = auto("Width of a head; auto shares the model's width out.", 2, _WIDTH)
     tied: bool = option(True, "Use the embedding as the output layer too.")
     norm_eps: float = option(1e-5, "Added under the norms' root.", 1e-30, 1)
-    rope_theta: float = option(
-        10_000.0, "The base of the rotary positions' wavelengths.", above=1, at_most=10**12
-    )
+    rope_theta: float = option(10_000.0, "The base of the rotary wavelengths.", above=1, at_most=10**12)
     dropout: float = option(0.0, "Dropout on embeddings, attention and residuals.", at_least=0, below=1)
 
 
@@ -166,13 +160,13 @@ class CheckpointConfig:
 class ParallelConfig:
     name: Auto | StrategyName = auto("How the devices share the batch; auto is ddp if that fits.")
     devices: Auto | int = auto(
-        "Processes on each machine; auto is one, or every GPU if another key here is set.", 1, 256
+        "On each machine; auto is one, or every GPU if another key here is set.", 1, 256
     )
     nodes: Auto | int = auto("Machines; auto takes the count from torchrun or SLURM.", 1, 10**5)
     tensor: int = option(1, "Devices that each layer's matrices are cut across.", 1, 128)
     pipeline: int = option(1, "Stages that the layers are cut into.", 1, 128)
     zero_stage: Auto | int = auto(
-        "DeepSpeed shards the optimizer and gradients at 2, and the weights too at 3.", 2, 3
+        "DeepSpeed shards optimizer and gradients at 2, and weights too at 3.", 2, 3
     )
 
 
@@ -206,16 +200,10 @@ class TrainConfig:
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     out: str | None = option(None, "A new folder for the run or sweep; outputs/DATE/TIME.", verbatim=True)
-    resume: str | None = option(
-        None, "A run's folder or URL to go on with; auto starts or continues out.", verbatim=True
-    )
+    resume: str | None = option(None, "A run's folder or URL; auto starts or continues out.", verbatim=True)
     trust: bool = option(False, "On resuming, import code from the run's folder and obey its upload target.")
-    init: str | None = option(
-        None, "A run or a Hugging Face model to take weights, shape and tokenizer from.", verbatim=True
-    )
-    callbacks: dict = open_section(
-        "Your own Lightning callbacks, as in +callbacks.NAME._target_=module.Class."
-    )
+    init: str | None = option(None, "A run or a Hugging Face model to go on pretraining.", verbatim=True)
+    callbacks: dict = open_section("Your Lightning callbacks, as in +callbacks.NAME._target_=module.Class.")
     loggers: dict = open_section("Your own Lightning loggers, in the same way.")
     report: bool = option(True, "End with report.html and its plots.")
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
@@ -297,9 +285,7 @@ class BenchDataConfig:
 class BenchConfig:
     suite: SuiteName = option("baseline", "What to measure.")
     data: BenchDataConfig = BenchDataConfig()
-    base: str = option(
-        "HuggingFaceTB/SmolLM2-135M", "For suite=finetune; or random-tinyllama.", verbatim=True
-    )
+    base: str = option("HuggingFaceTB/SmolLM2-135M", "For finetune; or random-tinyllama.", verbatim=True)
     kills: int = option(100, "How often suite=faults kills a run.", 1, 10**5)
     repeats: int = option(1, "Runs of each contestant; the median is reported.", 1, 1000)
     out: str | None = option(None, "A new folder for the results; outputs/DATE/TIME.", verbatim=True)

@@ -151,17 +151,15 @@ class TrainingSteps(Steps):
     def _gather(self, starts: Tensor) -> Tensor:
         if self._preloaded is None:
             # Torch cannot index unsigned types on every device, so the bits travel as signed ones.
-            tokens = self._tokens
-            self._preloaded = torch.from_numpy(np.array(tokens).view(f"<i{tokens.itemsize}")).to(
-                starts.device
-            )
+            signed = np.array(self._tokens).view(f"<i{self._tokens.itemsize}")
+            self._preloaded = torch.from_numpy(signed).to(starts.device)
         positions = starts[:, None] + torch.arange(self._width, device=starts.device)
         unsigned = 2 ** (8 * self._preloaded.itemsize) - 1
         return self._preloaded[positions % len(self._preloaded)].long() & unsigned
 
 
 class Validation(ABC):
-    """The held-out batches. A fixed part of `part_tokens` is always covered, and the rest while `whole` is set.
+    """The held-out batches: always a fixed part of `part_tokens`, and the rest while `whole` is set.
 
     Setting `cancelled` ends a whole validation early, and then `cut_short` says that it did.
     """
@@ -202,12 +200,10 @@ class ValidationWindows(Validation):
         part_tokens: int,
         boundary_token: int | None = None,
     ) -> None:
-        self._tokens, self._seq_len, self._batch_size, self._boundary = (
-            tokens,
-            seq_len,
-            batch_size,
-            boundary_token,
-        )
+        self._tokens = tokens
+        self._seq_len = seq_len
+        self._batch_size = batch_size
+        self._boundary = boundary_token
         full = windows_in(len(tokens), seq_len)
         count = min(full, max(1, part_tokens // seq_len))
         self._part = np.arange(count) * full // max(1, count)

@@ -76,9 +76,8 @@ class Examples:
         return (self[number] for number in range(len(self)))
 
     def largest_id(self) -> int:
-        return max(
-            int((self._stored[at : at + 2**22] % LABELLED).max()) for at in range(0, len(self._stored), 2**22)
-        )
+        blocks = (self._stored[at : at + 2**22] for at in range(0, len(self._stored), 2**22))
+        return max(int((block % LABELLED).max()) for block in blocks)
 
     def batch(self, numbers: Iterable[int]) -> ExampleBatch:
         return ExampleBatch([self[number] for number in numbers])

@@ -16,7 +16,7 @@ from gptlab.data import tokens
 from gptlab.data.cache import build_once, cache_folder, cache_key, content_digest
 from gptlab.data.documents import Watcher, reading_files, unwatched
 from gptlab.data.encoding import encode_source, hold_out
-from gptlab.data.readers import Tally
+from gptlab.data.readers import Tally, added_readers
 from gptlab.data.readers.decoding import codec_named
 from gptlab.data.readers.streams import list_files, suffix_of
 from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
@@ -96,7 +96,7 @@ def source_identity(source: Source, *, reread: bool) -> list[object]:
     # Tokens filed under the bare name of an encoding may be of UTF-8 that was misread as that encoding.
     encoding = how.encoding if codec_named(how.encoding) == "utf-8" else f"utf-8 or {how.encoding}"
     identity: list[object] = [how.format, encoding, how.text_field, how.separator, how.skip_bad_rows]
-    identity.append(source.max_tokens)
+    identity += [source.max_tokens, *added_readers()]
     if isinstance(origin, HubSet):
         identity.append(asdict(origin))
         if not Path(origin.name).is_dir():

@@ -14,9 +14,8 @@ from gptlab.files import user_path
 
 
 def library(name: str) -> Any:
-    module = require(
-        name, "This command", extra="finetune" if name in ("peft", "bitsandbytes") else "finetune,export"
-    )
+    extra = "finetune" if name in ("peft", "bitsandbytes") else "finetune,export"
+    module = require(name, "This command", extra=extra)
     if name == "transformers":
         module.logging.set_verbosity_error()
         module.logging.disable_progress_bar()
@@ -57,6 +56,7 @@ class Base:
     name: str  # as it was given
     place: str  # on the Hub, or a folder
     config: Any
+    revision: str | None = None
 
     @classmethod
     def open(
@@ -65,28 +65,23 @@ class Base:
         path = user_path(place or name)
         if not path.exists() and (path.is_absolute() or len(path.parts) > 2 or name.startswith(".")):
             raise UserError(f"{key}={place or name} does not exist. Give a folder or a Hugging Face name.")
-        place, transformers = (
-            str(path.absolute()) if path.exists() else place or name,
-            library("transformers"),
-        )
+        place = str(path.absolute()) if path.exists() else place or name
+        transformers = library("transformers")
         with loading(f"{key}={name}"):
             config = pretrained("AutoConfig", place, revision=revision)
-        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(
-            config, "is_encoder_decoder", False
+            if not (revision or path.exists()):  # the commit, so that a later change on the Hub does no harm
+                hub = transformers.utils.hub
+                revision = hub.extract_commit_hash(hub.cached_file(place, "config.json"), None)
+        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        encodes = getattr(config, "is_encoder_decoder", 0) or (
+            masked and not getattr(config, "is_decoder", 0)
         )
-        if not causal or (
-            type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-            and not getattr(config, "is_decoder", False)
-        ):
+        if encodes or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UserError(
                 f"{key}={name} is a {config.model_type} model, which does not predict the next token. Give a "
                 "causal model, such as HuggingFaceTB/SmolLM2-135M."
             )
-        return cls(name, place, config)
-
-    @property
-    def revision(self) -> str | None:
-        return getattr(self.config, "_commit_hash", None)
+        return cls(name, place, config, revision)
 
     @property
     def most_positions(self) -> int | None:
@@ -94,9 +89,7 @@ class Base:
 
     def digest(self) -> str | None:
         """Of a folder's weights. On the Hub the revision says the same."""
-        files = sorted(
-            path for pattern in ("*.safetensors", "*.bin") for path in Path(self.place).glob(pattern)
-        )
+        files = sorted([*Path(self.place).glob("*.safetensors"), *Path(self.place).glob("*.bin")])
         return content_digest(files) if files else None
 
     def tokenizer(self) -> Any:
@@ -111,7 +104,5 @@ class Base:
         configs = [self.config.get_text_config()]
         with suppress(OSError):  # many models have none
             configs.append(pretrained("GenerationConfig", self.place, revision=self.revision))
-        listed = (getattr(config, "eos_token_id", None) for config in configs)
-        return [
-            token for ids in listed if ids is not None for token in (ids if isinstance(ids, list) else [ids])
-        ]
+        listed = (ids for own in configs if (ids := getattr(own, "eos_token_id", None)) is not None)
+        return [token for ids in listed for token in (ids if isinstance(ids, list) else [ids])]

@@ -49,9 +49,7 @@ def native_shape(base: Base) -> GPTShape:
     return GPTShape(
         arch="gpt2" if classic else "modern",
         vocab_size=config.vocab_size,
-        context=config.max_position_embeddings
-        if classic
-        else min(_USUAL_CONTEXT, config.max_position_embeddings),
+        context=min(config.max_position_embeddings, 2**62 if classic else _USUAL_CONTEXT),
         n_layer=config.num_hidden_layers,
         d_model=width,
         n_head=heads,
@@ -89,10 +87,8 @@ def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
     tokenizer.save(run.vocabulary)
     config: dict[str, Any] = asdict(TrainConfig())
     config["model"] |= {key: value for key, value in SHAPE.dump(shape).items() if key in config["model"]}
-    config["train"]["seq_len"], config["data"]["tokenizer"] = (
-        shape.context,
-        "char" if tokenizer.kind == "char" else base.name,
-    )
+    config["train"]["seq_len"] = shape.context
+    config["data"]["tokenizer"] = "char" if tokenizer.kind == "char" else base.name
     facts = DataFacts.assumed(0, 0, shape.vocab_size)
     RunRecord(id=run.path.stem, requested=config, settled=config, data=facts).save(run.path, None)
 
@@ -100,6 +96,5 @@ def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
 def _native_tokenizer(stock: Any) -> Tokenizer:
     if stock.init_kwargs.get("gptlab_characters"):
         return CharTokenizer(token for token in stock.get_vocab() if token != stock.eos_token)
-    return SubwordTokenizer(
-        "hf", tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str()), stock.eos_token
-    )
+    model = tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str())
+    return SubwordTokenizer("hf", model, stock.eos_token)

@@ -207,11 +207,9 @@ class HFModel(CausalLM):
 
     @torch.no_grad()
     def _head_is_plain(self) -> bool:
-        config, head, pack = (
-            self.network.config.get_text_config(),
-            self.network.get_output_embeddings(),
-            self._probe(0, alone=True),
-        )
+        config = self.network.config.get_text_config()
+        head = self.network.get_output_embeddings()
+        pack = self._probe(0, alone=True)
         if (
             type(head) is not nn.Linear
             or head.bias is not None

@@ -13,6 +13,7 @@ from gptlab.data.tokenizer import END_OF_TEXT, CharTokenizer, SubwordTokenizer, 
 from gptlab.hf.base import library
 from gptlab.model.spec import GPTShape
 
+_GPT2_OUTER_NAMES = {"positions.weight": "wpe.weight", "norm.weight": "ln_f.weight", "norm.bias": "ln_f.bias"}
 _GPT2_NAMES = {
     "attention_norm": "ln_1",
     "attention.qkv": "attn.c_attn",
@@ -34,12 +35,9 @@ _MODERN_NAMES = {
 
 
 def stock_model(shape: GPTShape, weights: Mapping[str, Tensor], end_token: int) -> Any:
-    model = library("transformers").AutoModelForCausalLM.from_config(
-        _config(shape, end_token), trust_remote_code=False
-    )
-    model.base_model.load_state_dict(
-        _gpt2_weights(shape, weights) if shape.arch == "gpt2" else _modern_weights(shape, weights)
-    )
+    config, renamed = _config(shape, end_token), _gpt2_weights if shape.arch == "gpt2" else _modern_weights
+    model = library("transformers").AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    model.base_model.load_state_dict(renamed(shape, weights))
     if not shape.tied:
         model.lm_head.load_state_dict({"weight": weights["head.weight"][: shape.vocab_size]})
     return model.eval()
@@ -47,7 +45,7 @@ def stock_model(shape: GPTShape, weights: Mapping[str, Tensor], end_token: int) 
 
 def native_weights(shape: GPTShape, model: Any) -> dict[str, Tensor]:
     """The way back: a stock model's weights under the native GPT's names."""
-    stock, classic = model.base_model.state_dict(), shape.arch == "gpt2"
+    stock, classic, blocks = model.base_model.state_dict(), shape.arch == "gpt2", range(shape.n_layer)
 
     def padded(rows: Tensor) -> Tensor:
         return F.pad(rows[: shape.vocab_size].detach(), (0, 0, 0, shape.padded_vocab_size - shape.vocab_size))
@@ -56,32 +54,21 @@ def native_weights(shape: GPTShape, model: Any) -> dict[str, Tensor]:
     if not shape.tied:
         weights["head.weight"] = padded(model.lm_head.weight)
     if classic:
-        weights |= {
-            "positions.weight": stock["wpe.weight"],
-            "norm.weight": stock["ln_f.weight"],
-            "norm.bias": stock["ln_f.bias"],
-        }
-        for block, (ours, theirs), kind in product(
-            range(shape.n_layer), _GPT2_NAMES.items(), ("weight", "bias")
-        ):
+        weights |= {ours: stock[theirs] for ours, theirs in _GPT2_OUTER_NAMES.items()}
+        for block, (ours, theirs), kind in product(blocks, _GPT2_NAMES.items(), ("weight", "bias")):
             weights[f"blocks.{block}.{ours}.{kind}"] = stock[f"h.{block}.{theirs}.{kind}"].t().contiguous()
         return weights
     for block, (ours, parts) in product(range(shape.n_layer), _MODERN_NAMES.items()):
         if shape.qk_norm or ours not in ("attention.q_norm", "attention.k_norm"):
-            weights[f"blocks.{block}.{ours}.weight"] = torch.cat(
-                [stock[f"layers.{block}.{p}.weight"] for p in parts]
-            )
+            fused = [stock[f"layers.{block}.{part}.weight"] for part in parts]
+            weights[f"blocks.{block}.{ours}.weight"] = torch.cat(fused)
     return weights | {"norm.weight": stock["norm.weight"]}
 
 
 def _config(shape: GPTShape, end_token: int) -> Any:
     transformers = library("transformers")
-    shared = {
-        "vocab_size": shape.vocab_size,
-        "tie_word_embeddings": shape.tied,
-        "bos_token_id": end_token,
-        "eos_token_id": end_token,
-    }
+    shared = {"vocab_size": shape.vocab_size, "tie_word_embeddings": shape.tied}
+    shared |= {"bos_token_id": end_token, "eos_token_id": end_token}
     if shape.arch == "gpt2":
         return transformers.GPT2Config(
             **shared,
@@ -114,54 +101,34 @@ def _in_blocks(weights: Mapping[str, Tensor]) -> list[tuple[str, str, str, Tenso
 
 
 def _gpt2_weights(shape: GPTShape, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        "wte.weight": weights["embedding.weight"][: shape.vocab_size],
-        "wpe.weight": weights["positions.weight"],
-        **{f"ln_f.{kind}": weights[f"norm.{kind}"] for kind in ("weight", "bias")},
-        **{
-            f"h.{block}.{_GPT2_NAMES[layer]}.{kind}": tensor.t()
-            for block, layer, kind, tensor in _in_blocks(weights)
-        },
-    }
+    stock = {theirs: weights[ours] for ours, theirs in _GPT2_OUTER_NAMES.items()}
+    for block, layer, kind, tensor in _in_blocks(weights):
+        stock[f"h.{block}.{_GPT2_NAMES[layer]}.{kind}"] = tensor.t()
+    return stock | {"wte.weight": weights["embedding.weight"][: shape.vocab_size]}
 
 
 def _modern_weights(shape: GPTShape, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    heights = {
-        "attention.qkv": [
-            heads * shape.head_dim for heads in (shape.n_head, shape.n_kv_head, shape.n_kv_head)
-        ],
-        "mlp.up": [shape.d_mlp] * 2,
-    }
-    stock = {
-        "embed_tokens.weight": weights["embedding.weight"][: shape.vocab_size],
-        "norm.weight": weights["norm.weight"],
-    }
+    qkv = [heads * shape.head_dim for heads in (shape.n_head, shape.n_kv_head, shape.n_kv_head)]
+    heights = {"attention.qkv": qkv, "mlp.up": [shape.d_mlp] * 2}
+    stock = {"embed_tokens.weight": weights["embedding.weight"][: shape.vocab_size]}
     for block, layer, kind, tensor in _in_blocks(weights):
         parts = torch.split(tensor, heights.get(layer, [len(tensor)]))
-        stock |= {
-            f"layers.{block}.{name}.{kind}": part
-            for name, part in zip(_MODERN_NAMES[layer], parts, strict=True)
-        }
-    return stock
+        for name, part in zip(_MODERN_NAMES[layer], parts, strict=True):
+            stock[f"layers.{block}.{name}.{kind}"] = part
+    return stock | {"norm.weight": weights["norm.weight"]}
 
 
 def stock_tokenizer(tokenizer: Tokenizer) -> Any:
     options: dict[str, Any] = {"eos_token": END_OF_TEXT}
     if isinstance(tokenizer, SubwordTokenizer):
-        model, options["eos_token"] = (
-            tokenizers.Tokenizer.from_str(tokenizer.model.to_str()),
-            tokenizer.eos_token,
-        )
+        model = tokenizers.Tokenizer.from_str(tokenizer.model.to_str())
+        options["eos_token"] = tokenizer.eos_token
         model.post_processor = None  # the model never saw a start token
     else:
         by_character = isinstance(tokenizer, CharTokenizer)
-        symbols = [
-            *(tokenizer.characters if isinstance(tokenizer, CharTokenizer) else byte_symbols()),
-            END_OF_TEXT,
-        ]
-        model = tokenizers.Tokenizer(
-            tokenizers.models.BPE({symbol: n for n, symbol in enumerate(symbols)}, [])
-        )
+        symbols = tokenizer.characters if isinstance(tokenizer, CharTokenizer) else byte_symbols()
+        vocabulary = {symbol: number for number, symbol in enumerate([*symbols, END_OF_TEXT])}
+        model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
         model.decoder = tokenizers.decoders.Fuse() if by_character else tokenizers.decoders.ByteLevel()
         if by_character:
             options["gptlab_characters"] = True

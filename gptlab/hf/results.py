@@ -66,9 +66,8 @@ def base_of(run: RunFolder) -> tuple[Base, Chat]:
     if not run.tokenizer.exists():  # an upload of format 1 has none
         return base, Chat.choose(base.tokenizer(), base.end_tokens())
     with loading(f"the tokenizer in {run.tokenizer}"):
-        return base, Chat(
-            pretrained("AutoTokenizer", run.tokenizer), record.base.template if record.base else ""
-        )
+        tokenizer = pretrained("AutoTokenizer", run.tokenizer)
+    return base, Chat(tokenizer, record.base.template if record.base else "")
 
 
 def load_tuned(
@@ -81,9 +80,8 @@ def load_tuned(
     record, (base, chat) = run.record(), base_of(run)
     method = record.config.finetune.method
     dtype = DTYPES[record.execution.precision if record.execution and device == "cuda" else "fp32"]
-    network = load_weights(
-        base, "lora" if merged is not None and method == "qlora" else method, dtype, device
-    )
+    widened = merged is not None and method == "qlora"
+    network = load_weights(base, "lora" if widened else method, dtype, device)
     wrapper = add_adapters(network, record.config.lora) if method != "full" else None
     HFModel(network).load_weights(state_dict)
     if wrapper is not None and (merged or (merged is None and method == "lora" and dtype == torch.float32)):
@@ -101,9 +99,7 @@ def write_result(run: RunFolder, which: Which) -> Path:
     names = (run.path / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
     folder = next(own for own in names if not os.path.lexists(own) or _is_result_of(record, own))
     if folder.name != name:
-        log.warning(
-            "%s is not this run's, so it is left alone, and the result goes to %s.", run.path / name, folder
-        )
+        log.warning("%s is not this run's, so it is left alone. The result is %s.", run.path / name, folder)
     with staged(folder, folder=True, ours=lambda _: True) as partial:
         write_adapter(run, which, partial)
     return folder
@@ -111,11 +107,8 @@ def write_result(run: RunFolder, which: Which) -> Path:
 
 def _is_result_of(record: RunRecord, folder: Path) -> bool:
     """Its weights carry the run's id."""
-    for name in _WEIGHT_FILES:
-        with (
-            suppress(Exception),
-            library("safetensors").safe_open(folder / name, "pt") as file,
-        ):  # its own errors
+    for name in _WEIGHT_FILES:  # safetensors has errors of its own
+        with suppress(Exception), library("safetensors").safe_open(folder / name, "pt") as file:
             stamp = (file.metadata() or {}).get("gptlab_run")
             return stamp == record.id or (stamp is None and record.unstamped_result)
     return folder.is_dir() and not any(own.name[0] != "." for own in folder.iterdir())

@@ -23,19 +23,15 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
     """All but the output layer. GPT-2's are of a class of their own."""
     kinds = (nn.Linear, library("transformers").pytorch_utils.Conv1D)
     head = model.get_output_embeddings()  # type: ignore[operator]
-    return {
-        name: layer for name, layer in model.named_modules() if isinstance(layer, kinds) and layer is not head
-    }
+    return {name: own for name, own in model.named_modules() if isinstance(own, kinds) and own is not head}
 
 
 def target_names(model: nn.Module, targets: str) -> list[str]:
     """The last parts of the names of the layers that get adapters."""
     known = sorted({name.rpartition(".")[2] for name in linear_layers(model)})
-    wanted = (
-        known
-        if targets in ("all", "all-linear")
-        else [name.strip(" '\"") for name in targets.strip("[]").replace(";", ",").split(",")]
-    )
+    if targets in ("all", "all-linear"):
+        return known
+    wanted = [name.strip(" '\"") for name in targets.strip("[]").replace(";", ",").split(",")]
     for name in wanted:
         if name not in known:
             raise UserError(

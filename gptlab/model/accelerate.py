@@ -1,4 +1,4 @@
-"""Apply the plan's speed settings to a model from outside: kernels, fp8, gradient checkpointing, then compile."""
+"""Apply the plan to a model from outside: kernels, fp8, gradient checkpointing, then compiling."""
 
 import logging
 from collections.abc import Callable
@@ -28,10 +28,8 @@ def accelerate(model: GPT, execution: Execution, device: str = "cpu") -> None:
         use_cpu_forms(model, onednn=execution.onednn)
     if execution.fp8:
         use_fp8(model, device)
-    model.gradient_checkpointing, model.loss.chunk_tokens = (
-        execution.gradient_checkpointing,
-        execution.loss_chunk_tokens,
-    )
+    model.gradient_checkpointing = execution.gradient_checkpointing
+    model.loss.chunk_tokens = execution.loss_chunk_tokens
     if execution.compile:
         # The compiler's own CUDA graphs overwrite gradients that are being accumulated, so no mode
         # uses them. `CudaGraphs` records the whole micro-batch instead.
@@ -50,15 +48,13 @@ def fp8_library() -> Any:
 
 
 def use_fp8(model: GPT, device: str) -> None:
-    """The blocks' products in 8-bit floats, through torchao. Off CUDA it is emulated, which tests the arithmetic."""
+    """The blocks' products in 8-bit floats, through torchao. Off CUDA it is emulated, for tests."""
     library = fp8_library()
     config = library.Float8LinearConfig(emulate=device != "cuda")
     try:
         with torch.random.fork_rng(devices=[]), torch.autocast(device, torch.bfloat16):
-            trial = library.convert_to_float8_training(nn.Linear(FP8_TILE, FP8_TILE), config=config).to(
-                device
-            )
-            trial(torch.ones(FP8_TILE, FP8_TILE, device=device)).sum().backward()
+            trial = library.convert_to_float8_training(nn.Linear(FP8_TILE, FP8_TILE), config=config)
+            trial.to(device)(torch.ones(FP8_TILE, FP8_TILE, device=device)).sum().backward()
     except RuntimeError as error:
         log.warning("fp8 does not work on this device, so the run goes on in bf16: %s", one_line(error))
         return

@@ -129,9 +129,8 @@ def _next_scores(
         # recent text, with room to grow.
         for row in fresh:
             cached[row] = min(len(texts[row]), max(1, context * 3 // 4) if cached[row] else context)
-        scores += zip(
-            fresh, decoder.prefill(fresh, [texts[row][-cached[row] :] for row in fresh]), strict=True
-        )
+        recent = [texts[row][-cached[row] :] for row in fresh]
+        scores += zip(fresh, decoder.prefill(fresh, recent), strict=True)
     return scores
 
 
@@ -187,9 +186,7 @@ class TextStream:
         self._take(new)
         if self.stopped_by is not None:
             return self._show(len(self.text))
-        started = (
-            size for stop in self._stops for size in range(1, len(stop)) if self.text.endswith(stop[:size])
-        )
+        started = (n for stop in self._stops for n in range(1, len(stop)) if self.text.endswith(stop[:n]))
         return self._show(len(self.text) - max(started, default=0))
 
     def finish(self) -> str:

@@ -57,10 +57,9 @@ class CachedGPT:
         which = slice(rows[0], rows[0] + 1) if alone else torch.tensor(rows, device=self._device)
         mask = None if alone else (torch.arange(end, device=self._device) <= places)[:, None, None]
         read = slice(None) if len(rows) == len(self._lengths) else which
-        heads, turned = shape.n_head, shape.n_head + shape.n_kv_head
-        for (keys, values), (first_norm, second_norm, gains, qkv, out, up, down) in zip(
-            self._kv_cache, self._blocks, strict=True
-        ):
+        heads, turned, grouped = shape.n_head, shape.n_head + shape.n_kv_head, shape.n_head != shape.n_kv_head
+        layers = zip(self._kv_cache, self._blocks, strict=True)
+        for (keys, values), (first_norm, second_norm, gains, qkv, out, up, down) in layers:
             fused = F.linear(_normed(x, first_norm), *qkv).unflatten(-1, (-1, shape.head_dim))
             qk, v = fused[:, :, :turned], fused[:, :, turned:]
             if gains is not None:
@@ -73,9 +72,7 @@ class CachedGPT:
             else:
                 keys[which, :, places[:, 0]], values[which, :, places[:, 0]] = qk[:, 0, heads:], v[:, 0]
             q, k, v = qk[:, :, :heads].transpose(1, 2), keys[read, :, :end], values[read, :, :end]
-            y = F.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=time > 1, enable_gqa=heads != shape.n_kv_head
-            )
+            y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=time > 1, enable_gqa=grouped)
             x = F.linear(y.transpose(1, 2).flatten(2), *out).add_(x)
             inner = F.linear(_normed(x, second_norm), *up)
             if shape.arch == "modern":

@@ -76,9 +76,8 @@ class _Chunks(torch.autograd.Function):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden, dtype=dtype) if with_gradient else None
-        weight_grad = (
-            torch.zeros_like(weight, dtype=torch.float32) if with_gradient and weight.requires_grad else None
-        )
+        trained = with_gradient and weight.requires_grad
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trained else None
         with torch.autocast(device, enabled=False):
             hidden, weight = hidden.to(dtype), weight.to(dtype)
             for start in range(0, len(hidden), loss.chunk_tokens):
@@ -99,14 +98,7 @@ class _Chunks(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.saved_tensors
         # As a vector the scale promotes the product to fp32, where 1/tokens cannot underflow.
-        return (
-            hidden_grad * scale.view(1),
-            None if weight_grad is None else weight_grad * scale,
-            None,
-            None,
-            None,
-            None,
-        )
+        return hidden_grad * scale.view(1), None if weight_grad is None else weight_grad * scale, *[None] * 4
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -37,6 +37,8 @@ class DataParallel(ParallelStrategy, InPlace):
     group: Ranks
     model: Any  # the wrapper
     lightning_module: Any
+    parallel_devices: Any
+    cluster_environment: Any
     optimizer_class = SharingOptimizer
     restore_checkpoint_after_setup, lightning_restore_optimizer = False, True
 

@@ -55,11 +55,8 @@ def as_launched(request: Request[TrainConfig], member: Member, typed: ParallelCo
     if member.launcher == "gptlab":
         return request
     counts = {"devices": member.local_size, "nodes": member.size // member.local_size}
-    flags = (
-        ("--nproc-per-node", "--nnodes")
-        if member.launcher == "torchrun"
-        else ("--ntasks-per-node", "--nodes")
-    )
+    torchrun = member.launcher == "torchrun"
+    flags = ("--nproc-per-node", "--nnodes") if torchrun else ("--ntasks-per-node", "--nodes")
     for (key, count), flag in zip(counts.items(), flags, strict=True):
         if (asked := getattr(typed, key)) not in ("auto", count):
             raise UserError(
@@ -90,9 +87,8 @@ def processes_to_start(config: TrainConfig) -> int:
 def run_ranks(job: Callable[[Member], dict[str, Any]], size: int, *, to_stderr: bool) -> dict[str, Any]:
     """Run `job` in a process for each device of this machine, and return rank zero's summary."""
     with tempfile.TemporaryDirectory(prefix="gptlab-") as folder:
-        member = partial(
-            Member, size=size, local_size=size, launcher="gptlab", store_file=str(Path(folder, "store"))
-        )
+        store = str(Path(folder, "store"))
+        member = partial(Member, size=size, local_size=size, launcher="gptlab", store_file=store)
         jobs = {f"Rank {rank}": partial(job, member(rank=rank, local_rank=rank)) for rank in range(size)}
         summary, signals = supervise(jobs, to_stderr=to_stderr, process_group=True)
     call_scheduler_handlers(signals)

@@ -76,8 +76,9 @@ class Pipeline(DDP):
         self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
     ) -> Tensor:
         # The schedule cuts the rows up itself, and always into as many micro-batches.
-        whole = Windows(*(torch.cat([own[part] for own in micro_batches]) for part in (0, 1)))
-        inputs, targets, *_ = whole.rows(0, self._micro_batches * self.plan.execution.micro_batch_size)
+        inputs, targets = (torch.cat([own[part] for own in micro_batches]) for part in (0, 1))
+        rows = self._micro_batches * self.plan.execution.micro_batch_size
+        inputs, targets, *_ = Windows(inputs, targets).rows(0, rows)
         self._weight, losses = weight, []  # type: ignore[var-annotated]
         self._schedule = self._schedule or self._make_schedule(inputs)
         with self.lightning_module.full_precision():  # the backward passes happen inside it too
@@ -94,9 +95,8 @@ class Pipeline(DDP):
             parameters = self._stage.parameters()
             for work in [dist.all_reduce(p.grad, group=self._replicas, async_op=True) for p in parameters]:
                 work.wait()
-        return self._total(
-            torch.stack(losses).sum().detach() / weight if self._last else weight.new_zeros(())
-        )
+        own = torch.stack(losses).sum().detach() / weight if self._last else weight.new_zeros(())
+        return self._total(own)
 
     def _make_schedule(self, inputs: Tensor) -> Schedule1F1B:
         def loss(hidden: Tensor, targets: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ class InPlace(Strategy):
         self.optimizers[0].load_state_dict(checkpoint["optimizer_states"][0])
 
     def teardown(self) -> None:
-        for part in filter(None, (self.precision_plugin, self.accelerator, self.checkpoint_io)):
+        parts: Any = (self.precision_plugin, self.accelerator, self.checkpoint_io)
+        for part in parts:
             part.teardown()
 
 
@@ -88,6 +89,5 @@ def strategy_for(plan: Plan, group: ProcessGroup) -> ParallelStrategy:
     if (layout := plan.layout).strategy == "single":
         return ParallelStrategy(plan, group)
     name = "sharding:Sharded" if layout.uses_dtensors else "zero:Zero" if layout.zero_stage else "ddp:DDP"
-    return resolve_name(f"gptlab.parallel.{'pipeline:Pipeline' if layout.pipeline > 1 else name}")(
-        plan, group
-    )
+    name = "pipeline:Pipeline" if layout.pipeline > 1 else name
+    return resolve_name(f"gptlab.parallel.{name}")(plan, group)

@@ -54,9 +54,8 @@ def print_diagnosis(found: Diagnosis) -> None:
             print(f"  [{' ok ' if check.ok else 'FAIL'}] {check.name:<15}{check.finding}")
             if check.remedy:
                 print(f"{'':<24}{check.remedy}")
-    where = f"Plan for {found.hardware.name}" + (
-        "" if found.present else " (not here, so all of it is an estimate)"
-    )
+    where = f"Plan for {found.hardware.name}"
+    where += "" if found.present else " (not here, so all of it is an estimate)"
     if isinstance(found.refusal, DoesNotFit):
         print(f"{where}: it does not fit, even at its smallest")
         _print_memory(found.refusal.memory, found.refusal.problem.capacity_bytes)

@@ -1,4 +1,4 @@
-"""A run as it goes: its plan as a checklist, then a bar on a terminal, or plain lines when output is piped."""
+"""A run as it goes: its plan as a checklist, then a bar on a terminal, or plain lines in a pipe."""
 
 import logging
 import time
@@ -30,9 +30,7 @@ def print_checklist(run: Run) -> None:
         f"{format_count(plan.tokens_per_second)} tokens/s, {format_duration(plan.seconds)}",
         "folder": f"{run.folder.path} (plan.json has every reason)",
     }
-    print(
-        "Plan for a SHORT TRIAL" if plan.trial else f"Plan, resuming after step {step:,}" if step else "Plan"
-    )
+    print("Plan for a SHORT TRIAL" if plan.trial else "Plan" + f", resuming after step {step:,}" * bool(step))
     for label, line in lines.items():
         print(f"  - {label:<10}{line}", flush=True)
     for warning in plan.warnings:

@@ -59,11 +59,9 @@ def _save(page: Page, damage: str, path: Path) -> list[Path]:
         png = plot.read_bytes()  # the first release did not sign its plots, but its page has a copy of each
         return SIGNATURE in png or b'base64,%b"' % base64.b64encode(png) in earlier_page
 
-    folder, saved, refusals = (
-        path.with_name("plots" if path.name == "report.html" else f"{path.stem}-plots"),
-        [],
-        [],
-    )
+    folder = path.with_name("plots" if path.name == "report.html" else f"{path.stem}-plots")
+    saved = []
+    refusals = []
     for name, png in (plot for section in page.sections for plot in section.plots.items()):
         try:
             with staged(file := folder / f"{name}.png", ours=ours) as partial:

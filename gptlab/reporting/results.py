@@ -76,17 +76,14 @@ def print_answers(summary: dict[str, Any]) -> None:
     for before, after in zip(summary["answers_before"], summary["answers"], strict=False):
         print("\nPrompt\n" + quoted(after["prompt"][-400:]))
         for title, own in (("Before", before), ("After", after)):
-            print(
-                f"{title} "
-                f"({'stopped by itself' if own['stop'] == 'eos' else 'cut off'})\n{quoted(own['text'])}"
-            )
+            end = "stopped by itself" if own["stop"] == "eos" else "cut off"
+            print(f"{title} ({end})\n{quoted(own['text'])}")
 
 
 def describe_interruption(summary: dict[str, Any], verb: str) -> str:
     step, saved_step = summary["steps"], summary["saved_step"]
-    saved = (
-        "saved" if saved_step == step else f"saved up to step {saved_step:,}" if saved_step else "not saved"
-    )
+    partly = f"saved up to step {saved_step:,}" if saved_step else "not saved"
+    saved = "saved" if saved_step == step else partly
     resume = command(verb, resume=summary["run"])
     return f"the run was interrupted after step {step:,}, and is {saved}. To go on:\n  {resume}"
 
@@ -106,10 +103,10 @@ def sweep_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]
         keys = ("val_loss", "tokens", "tokens_per_second", "peak_memory_bytes")
         measured = [row[key] and FIGURES[key][1](row[key]) for key in keys]
         marks = ", ".join(mark for key, mark in (("best", "best loss"), ("fastest", "fastest")) if row[key])
-        note = (
-            marks if row["status"] == "finished" else ": ".join(filter(None, (row["status"], row["error"])))
+        failure = ": ".join(filter(None, (row["status"], row["error"])))
+        lines.append(
+            [*(row[key] for key in swept), *measured, marks if row["status"] == "finished" else failure]
         )
-        lines.append([*(row[key] for key in swept), *measured, note])
     return [*swept, "val loss", "tokens", "tokens/s", "memory", ""], lines
 
 

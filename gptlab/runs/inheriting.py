@@ -20,15 +20,8 @@ _SHAPE_KEYS = tuple(key for key, _ in keys(ModelConfig, "model.") if key != "mod
 _TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
 # The saved weights, the saved moments or the order of the batches would not suit another value.
 _FIXED_KEYS = (
-    *(
-        *_SHAPE_KEYS,
-        *_TOKENIZER_KEYS,
-        "train.seq_len",
-        "train.batch_size",
-        "train.seed",
-        "optim.name",
-        "optim._target_",
-    ),
+    *(*_SHAPE_KEYS, *_TOKENIZER_KEYS, "train.seq_len", "train.batch_size", "train.seed"),
+    *("optim.name", "optim._target_"),
     *("base", "finetune.task", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
 )
 COMMAND_KEYS = ("out", "resume", "trust", "json", "report", "train.profile")  # of one command, not of the run
@@ -39,53 +32,34 @@ def resumed_requests(
 ) -> tuple[Request[TrainConfig], Request[TrainConfig]]:
     """What is now asked for, and the same with every choice of the run's first plan held fixed."""
     stored = flatten(asdict(TrainConfig())) | flatten(record.requested)
-    settled, new = (
-        stored | flatten(record.settled) | _tokenizer_of(record),
-        flatten(asdict(request.config)),
-    )
-    changes = {
-        key: new[key] for key in _keys_given(request, record.overrides) if redact(new[key]) != stored.get(key)
-    }
+    settled = stored | flatten(record.settled) | _tokenizer_of(record)
+    new = flatten(asdict(request.config))
+    given = _keys_given(request, record.overrides)
+    changes = {key: new[key] for key in given if redact(new[key]) != stored.get(key)}
     changes |= _new_layout(request, new)
     if any(new[key] not in (None, settled[key]) for key in changes.keys() & LENGTH_KEYS):
         # Or a limit that is used up would end the extension at once.
         changes |= {key: new[key] if request.given(key) else None for key in LENGTH_KEYS}
         settled |= dict.fromkeys(LENGTH_KEYS)
     differing = {key: value for key, value in changes.items() if value not in ("auto", settled.get(key))}
-    _refuse(
-        differing.keys() & _FIXED_KEYS,
-        settled,
-        new,
-        f"{name} cannot be resumed with",
-        "Drop that, or start a new run",
+    fixed = differing.keys() & _FIXED_KEYS
+    _refuse(fixed, settled, new, f"{name} cannot be resumed with", "Drop that, or start a new run")
+    of_training = (
+        key for key in differing.keys() - COMMAND_KEYS if not key.startswith(("gpu.", "parallel."))
     )
-    if told := [
-        f"{key}={show(v)}"
-        for key, v in differing.items()
-        if not key.startswith(("gpu.", "parallel.")) and key not in COMMAND_KEYS
-    ]:
+    if told := [f"{key}={show(differing[key])}" for key in of_training]:
         log.info("Changed from here on: %s", redact(" ".join(sorted(told))))
 
     asked = stored | {key: value for key, value in changes.items() if key not in _FIXED_KEYS}
     asked |= {key: new[key] for key in COMMAND_KEYS}
     if request.given("checkpoint.upload"):  # with its credentials, which were not stored
         asked["checkpoint.upload"] = new["checkpoint.upload"]
-    held = {
-        k: v
-        for k, v in settled.items()
-        if k.startswith(("model.", "train.", "optim.")) and k not in {*differing, *COMMAND_KEYS}
-    }
-    replaced = {key_name(word) for word in request.overrides}
-    earlier = [
-        word
-        for word in record.overrides
-        if key_name(word) not in {*replaced, *COMMAND_KEYS}
-        and not (word.startswith("gpu.") and "gpu" in replaced)
-    ]
-    overrides = (*earlier, *request.overrides)
-    first, second = (
-        Request(parse(TrainConfig, unflatten(values)), overrides) for values in (asked, asked | held)
-    )
+    unchanged = settled.keys() - {*differing, *COMMAND_KEYS}
+    held = {key: settled[key] for key in unchanged if key.startswith(("model.", "train.", "optim."))}
+    replaced = {*map(key_name, request.overrides), *COMMAND_KEYS}
+    earlier = (word for word in record.overrides if not (word.startswith("gpu.") and "gpu" in replaced))
+    overrides = (*(word for word in earlier if key_name(word) not in replaced), *request.overrides)
+    first, second = (Request(parse(TrainConfig, unflatten(own)), overrides) for own in (asked, asked | held))
     return first, second
 
 
@@ -100,10 +74,8 @@ def _new_layout(request: Request[TrainConfig], new: dict[str, Any]) -> dict[str,
 def initialised_request(request: Request[TrainConfig], record: RunRecord, name: str) -> Request[TrainConfig]:
     """The request with the shape of the run whose weights it starts from."""
     defaults = flatten(asdict(TrainConfig()))
-    source, new = (
-        defaults | flatten(record.settled) | _tokenizer_of(record),
-        flatten(asdict(request.config)),
-    )
+    source = defaults | flatten(record.settled) | _tokenizer_of(record)
+    new = flatten(asdict(request.config))
     asked = {key: new[key] for key in _keys_given(request, ()) & {*_SHAPE_KEYS, *_TOKENIZER_KEYS}}
     original = defaults | flatten(record.requested)
     clashes = {key for key, value in asked.items() if value not in ("auto", source[key], original[key])}
@@ -126,11 +98,8 @@ def _keys_given(request: Request[TrainConfig], overrides: Sequence[str]) -> set[
     named, earlier = {key_name(w) for w in request.overrides}, {key_name(w) for w in overrides}
     new, plain = flatten(asdict(request.config)), flatten(asdict(compose(TRAIN).config))
     whole = named & {"gpu", "model", "optim"}
-    by_file = {
-        key
-        for key in new
-        if ("experiment" in named and new[key] != plain.get(key)) or key.partition(".")[0] in whole
-    }
+    by_file = {key for key in new if key.partition(".")[0] in whole}
+    by_file |= {key for key in new if "experiment" in named and new[key] != plain.get(key)}
     by_file -= {key for key in ("model.tied", "model.norm_eps", "model.rope_theta") if new[key] == plain[key]}
     if "data" in named:
         by_file |= {"data.name", "data.url", "data.sha256", "data.hub", "data.hub_config"}

@@ -13,7 +13,7 @@ import yaml
 
 from gptlab import __version__
 from gptlab.config.options import parse
-from gptlab.config.schema import TrainConfig
+from gptlab.config.schema import DataConfig, TrainConfig
 from gptlab.data.tokens import FACTS, DataFacts
 from gptlab.errors import UserError, one_line
 from gptlab.files import Serializer, read_versioned, write_json, write_text
@@ -65,6 +65,12 @@ class RunRecord:
         """The settled one."""
         return parse(TrainConfig, self.settled)
 
+    def unchanged_places(self, data: DataConfig) -> dict[str, Any]:
+        """The absolute form of each of those paths that is as the run was first given it."""
+        return {
+            k: place for k, place in self.data_places.items() if getattr(data, k) == self.requested["data"][k]
+        }
+
     def following(self, plan: Plan, config: TrainConfig) -> RunRecord:
         """With all that the plan settles of that config."""
         return replace(
@@ -93,9 +99,8 @@ class RunRecord:
     @classmethod
     def from_dict(cls, stored: dict[str, Any], path: Path) -> RunRecord:
         try:
-            record = _RECORD.load(
-                _from_format_1(stored, path.parent) if stored["format_version"] == 1 else stored
-            )
+            stored = _from_format_1(stored, path.parent) if stored["format_version"] == 1 else stored
+            record = _RECORD.load(stored)
             for config in (record.requested, record.settled):
                 parse(TrainConfig, config)
             if bool(record.requested.get("base")) != bool(record.base):
@@ -103,9 +108,9 @@ class RunRecord:
             if not (isinstance(record.id, str) and all(isinstance(word, str) for word in record.overrides)):
                 raise TypeError
         except (KeyError, TypeError, AttributeError, ValueError, UserError) as error:
-            cause = (
-                one_line(error) if isinstance(error, UserError) else "a part is missing or of the wrong kind"
-            )
+            cause = one_line(error) if isinstance(error, UserError) else "a part is missing or malformed"
+            if cause.startswith("optim.name="):
+                raise UserError(f"{path}: {cause} A rule of your own must be in RULES first.") from error
             raise UserError(f"{path} is damaged ({cause}). Restore it, or use another run.") from error
         return record
 

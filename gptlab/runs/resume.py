@@ -63,7 +63,7 @@ class Start:
 
     @contextmanager
     def claimed(self, also_written: Collection[str]) -> Iterator[RunFolder]:
-        """The run's folder, locked. If a new run's first files cannot be written, the folder is free again."""
+        """The run's folder, locked. If a new run's first files cannot be written, it is free again."""
         if self.run:
             yield self.run
             return
@@ -93,9 +93,8 @@ def find_start(request: Request[TrainConfig], also_written: Collection[str] = ()
         record = run.record()
         if config.resume and is_url(config.resume) and not request.given("checkpoint.upload"):
             checkpoint = replace(config.checkpoint, upload=config.resume)
-            request = Request(
-                replace(config, checkpoint=checkpoint), (*request.overrides, "checkpoint.upload=")
-            )
+            overrides = (*request.overrides, "checkpoint.upload=")
+            request = Request(replace(config, checkpoint=checkpoint), overrides)
         if config.init and config.resume != "auto":
             raise UserError("resume goes on with a run's own weights, so init cannot be given too. Drop one.")
         _check_checkpoints(run)
@@ -115,10 +114,8 @@ def _check_checkpoints(run: RunFolder) -> None:
         return
     summary = run.stored_summary()
     validated = any("val_loss" in row for row in read_rows(run.metrics)[:-1])  # and so was saved
-    lost = summary.get("saved_step") or (
-        validated and not run.checkpoints.exists() and run.record().config.checkpoint.enabled
-    )
-    if lost or summary.get("status") == "finished":
+    deleted = validated and not run.checkpoints.exists() and run.record().config.checkpoint.enabled
+    if deleted or summary.get("saved_step") or summary.get("status") == "finished":
         raise UserError(
             f"{run.path} has {'finished' if summary.get('status') == 'finished' else 'trained'}, but has no "
             "checkpoint to go on from, and starting again would wipe its results. Restore its checkpoints "
@@ -166,13 +163,10 @@ def _fetch(
     except UserError:
         raise
     except Exception as error:  # each store has its own
+        cause = f"{remote}: {remote.explain(error)}"
         if required:
-            raise UserError(
-                f"Cannot read {remote}: {remote.explain(error)}. Check the URL, credentials and network."
-            ) from None
-        log.warning(
-            "Cannot look for an earlier run at %s: %s. A new one starts.", remote, remote.explain(error)
-        )
+            raise UserError(f"Cannot read {cause}. Check the URL, credentials and network.") from None
+        log.warning("Cannot look for an earlier run at %s. A new one starts.", cause)
         return here
     if record is None:
         if required:
@@ -189,9 +183,7 @@ def _fetch(
     except UserError:
         raise
     except Exception as error:
-        raise UserError(
-            f"Cannot download {remote}: {remote.explain(error)}. Run the command again."
-        ) from None
+        raise UserError(f"Cannot download {remote}: {remote.explain(error)}. Try again.") from None
     return here
 
 
@@ -203,8 +195,7 @@ def same_data(start: Start, prepare: Callable[[DataConfig], D], restart_key: str
     """A resumed run's data: first where the files were, whatever the working folder is now; then as typed."""
     assert start.run and start.record
     config, record = start.request.config.data, start.record
-    untouched = (key for key in record.data_places if getattr(config, key) == record.requested["data"][key])
-    anchored = replace(config, **{key: record.data_places[key] for key in untouched})  # type: ignore[arg-type]
+    anchored = replace(config, **record.unchanged_places(config))
     missing, changes = [], ""
     for attempt in dict.fromkeys([anchored, config]):
         try:
@@ -224,22 +215,16 @@ def same_data(start: Start, prepare: Callable[[DataConfig], D], restart_key: str
 
 def _differences(before: DataFacts, now: DataFacts) -> str:
     if before.fingerprint == now.fingerprint:
-        weights = [[round(source.weight, 9) for source in facts.sources] for facts in (before, now)]
-        return (
-            ""
-            if weights[0] == weights[1]
-            else f"the weights of data.mix were {weights[0]} and are {weights[1]}"
-        )
+        old, new = ([round(source.weight, 9) for source in facts.sources] for facts in (before, now))
+        return "" if old == new else f"the weights of data.mix were {old} and are {new}"
     changed = [
         f"{getattr(now, key):,} {words} where there were {getattr(before, key):,}"
         for key, words in _COMPARED.items()
         if getattr(now, key) != getattr(before, key)
     ]
-    return (
-        "it has " + ", ".join(changed)
-        if changed
-        else "it is as long as it was, but its text or its split differs"
-    )
+    if changed:
+        return "it has " + ", ".join(changed)
+    return "it is as long as it was, but its text or its split differs"
 
 
 def plan_again(
@@ -255,25 +240,21 @@ def plan_again(
     same = config.gpu == parse(GpuConfig, record.requested.get("gpu", {})) and hardware.name == record.device
     made = plan(request, hardware, record.data, task, base, record.execution if same else None, record.layout)
     if hardware.name != record.device:
-        log.info(
-            "The run was on %s and is now on %s. It sees the same batches.", record.device, hardware.name
-        )
+        log.info("The run was on %s and is now on %s, with the same batches.", record.device, hardware.name)
 
     resolved, decided = flatten(made.resolve(config)), {decision.key for decision in made.decisions}
     if made.layout != record.layout:
         decided |= {key for key in resolved if key.startswith("parallel.")}
     # Running out of memory overrules even a given micro-batch size, for as long as that execution is kept.
-    kept = {
-        d.key for d in record.decisions if d.key.startswith("gpu.") and made.execution is record.execution
-    }
-    standing = [
-        d
-        for d in record.decisions
-        if d.key not in decided and (d.key in kept or resolved.get(d.key) in ("auto", d.value))
-    ]
-    made = replace(
-        made, decisions=(*standing, *made.decisions), first_sequence=progress["sequences"] if progress else 0
+    kept, undecided = (
+        made.execution is record.execution,
+        (d for d in record.decisions if d.key not in decided),
     )
+    standing = [
+        d for d in undecided if (kept and d.key[:4] == "gpu.") or resolved.get(d.key) in ("auto", d.value)
+    ]
+    first = progress["sequences"] if progress else 0
+    made = replace(made, decisions=(*standing, *made.decisions), first_sequence=first)
     if record.trial and config.train.max_steps == record.config.train.max_steps:
         made = replace(made, trial=True, monitoring=replace(made.monitoring, val_whole=False))
     if progress and is_extended(made, progress):

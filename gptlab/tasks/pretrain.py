@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -91,18 +91,14 @@ class Pretrain(Task):
     def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> PreparedData:
         config, record, source = start.request.config.data, start.record, start.source
         earlier = start.run if record else source
-        read = partial(
-            prepare,
-            watcher=watcher,
-            reread=reread,
-            tokenizer=load_tokenizer(earlier.vocabulary) if earlier else None,
-        )
+        tokenizer = load_tokenizer(earlier.vocabulary) if earlier else None
+        read = partial(prepare, watcher=watcher, reread=reread, tokenizer=tokenizer)
         try:
             return same_data(start, read, "init") if record else read(config)
         except UnknownCharacters as error:
             raise UserError(
-                f"The data has {error.listed}, which the char tokenizer of init={source and source.path} lacks. "
-                "Take that out of the data, or start from a run with data.tokenizer=byte or bpe."
+                f"The data has {error.listed}, which the char tokenizer of init={source and source.path} "
+                "lacks. Take that out of the data, or start from a run with data.tokenizer=byte or bpe."
             ) from error
         except MissingData as error:
             if not record:
@@ -113,9 +109,7 @@ class Pretrain(Task):
                 if same_keys and data.facts.fingerprint == record.data.fingerprint:
                     log.warning("The run's text is no longer where it was, so its cached tokens are used.")
                     return replace(data, facts=record.data)
-            raise UserError(
-                f"{error} If the run's text has moved, give its new place as data.path."
-            ) from error
+            raise UserError(f"{error} If the text has moved, give its new place as data.path.") from error
 
     def describe(self, data: PreparedData) -> DataReport:
         return _describe(data)
@@ -134,9 +128,7 @@ class Pretrain(Task):
         if not run.has_begun:
             data.tokenizer().save(run.vocabulary)
 
-    def model(
-        self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None
-    ) -> CausalLM:
+    def model(self, record: RunRecord, plan: Plan, run: RunFolder | None, data: Any = None) -> CausalLM:
         from gptlab.model.accelerate import accelerate
         from gptlab.model.gpt import GPT
 
@@ -208,11 +200,8 @@ class Pretrain(Task):
         from gptlab.data.batches import ValidationWindows
 
         tokenizer, execution = load_tokenizer(run.vocabulary), run.record().execution
-        with (
-            _encoded(other.data, tokenizer)
-            if other
-            else nullcontext(self.data(Start.as_stored(run)).val()) as tokens
-        ):
+        own = None if other else self.data(Start.as_stored(run)).val()
+        with _encoded(other.data, tokenizer) if other else nullcontext(cast(np.ndarray, own)) as tokens:
             blocks = (tokens[first : first + 2**18].tolist() for first in range(0, len(tokens), 2**18))
             text_bytes = sum(len(tokenizer.decode(block).encode()) for block in blocks)
             boundary = tokenizer.eos_id if execution and execution.masked else None
@@ -284,51 +273,38 @@ def _power_of_two(at_most: int) -> int:
 @contextmanager
 def _encoded(config: DataConfig, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     """All of a text, with no split, in a file that lasts as long as the block."""
-    with (
-        tempfile.TemporaryFile(dir=cache_folder("unpacked")) as file,
-        tempfile.TemporaryFile(dir=cache_folder("unpacked")) as index,
-    ):
+    folder = cache_folder("unpacked")
+    with tempfile.TemporaryFile(dir=folder) as file, tempfile.TemporaryFile(dir=folder) as index:
         (source, *_), tally = find_corpus(config).sources, Tally(config.skip_bad_rows)
         written = encode_source(source, tokenizer, file, index, tally, unwatched, always_mark=False)
         for warning in tally.warnings():
             log.warning(warning)
         if written.tokens < 2:
-            raise UserError(
-                f"{source.name} has fewer than 2 tokens, so nothing to predict. Give a longer text."
-            )
+            raise UserError(f"{source.name} has fewer than 2 tokens, so none to predict. Give a longer text.")
         file.flush()
         yield np.memmap(file, token_dtype(tokenizer.vocab_size), "r")
 
 
 def _describe(data: PreparedData) -> DataReport:
     facts, provenance = data.facts, data.provenance
-    formats = "; ".join(
-        kind + f" ({count:,} files)" * (count > 1) for kind, count in provenance.formats.items()
-    )
+    formats = "; ".join(kind + f" ({n:,} files)" * (n > 1) for kind, n in provenance.formats.items())
     skipped = ", ".join(f"{kind}: {count:,}" for kind, count in provenance.skipped.items())
     reason = f" ({facts.tokenizer_reason})" if facts.tokenizer_reason else ""
     tokenizer = f"{facts.tokenizer}, {facts.vocab_size:,} tokens{reason}"
     mix = (f"{s.name} {s.weight:.0%} ({format_count(s.train_tokens)} tokens)" for s in facts.sources)
-    sizes: list[dict[str, Any]] = []
-    rows: list[list[str]] = []
+    sizes, rows, held_out = list[dict[str, Any]](), list[list[str]](), format_count(facts.val_tokens)
     for name in PRESETS:
         count = preset_shape(name, facts.vocab_size).parameters
         ratio, verdict = facts.train_tokens / count, data_verdict(count, facts.train_tokens)
         if not any(size["verdict"] == "too little" for size in sizes):
-            rows.append(
-                [
-                    name,
-                    format_count(count),
-                    f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2g}",
-                    _VERDICTS[verdict],
-                ]
-            )
+            shown = f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2g}"
+            rows.append([name, format_count(count), shown, _VERDICTS[verdict]])
         sizes.append({"model": name, "parameters": count, "tokens_per_parameter": ratio, "verdict": verdict})
     return DataReport(
         checklist={
             "read": f"{format_number(facts.documents, 'document')} from {formats}"
             + f"; skipped {skipped}" * bool(skipped),
-            "data": f"{format_count(facts.train_tokens)} tokens, and {format_count(facts.val_tokens)} held out",
+            "data": f"{format_count(facts.train_tokens)} tokens, and {held_out} held out",
             "tokenizer": tokenizer,
         },
         lines={
@@ -343,7 +319,7 @@ def _describe(data: PreparedData) -> DataReport:
         },
         values={"bytes_per_token": facts.bytes_per_token, "models": sizes, "folder": str(data.folder)},
         table=(
-            f"Models that this data supports (about {TOKENS_PER_PARAMETER} tokens for each parameter is ideal)",
+            f"Models that this data supports (about {TOKENS_PER_PARAMETER} tokens a parameter is ideal)",
             ["model", "parameters", "tokens for each", ""],
             rows,
         ),

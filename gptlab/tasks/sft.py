@@ -1,4 +1,4 @@
-"""Supervised fine-tuning (SFT): a pretrained model learns the answers of examples, by LoRA, QLoRA or in full."""
+"""Supervised fine-tuning (SFT): a pretrained model learns examples' answers, by LoRA, QLoRA or in full."""
 
 import logging
 import math
@@ -62,7 +62,7 @@ from gptlab.units import format_count
 log = logging.getLogger(__name__)
 
 EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 6, 50
-_SFT_TRIAL_STEPS = 3
+_TRIAL_STEPS = 3
 _ASSUMED_EXAMPLES, _ASSUMED_LIMIT = 500, 1024
 _QUESTIONS, _PROBED_EXAMPLES, _SHOWN_CHARACTERS = 2, 4, 400
 
@@ -111,19 +111,19 @@ class SFT(Task):
                 start, lambda own: prepare_examples(replace(config, data=own), base, chat, watcher), "base"
             )
         except MissingData as error:
-            raise UserError(
-                f"{error} If the run's examples have moved, give their place as data.path."
-            ) from error
+            raise UserError(f"{error} If the examples have moved, give their place as data.path.") from error
 
     def describe(self, data: PreparedExamples) -> DataReport:
         provenance, stop = data.provenance, data.chat.tokenizer.eos_token
         skipped = "".join(f", {kind}: {count:,}" for kind, count in provenance.skipped.items())
+        template = "none, for plain text" if data.plain else data.chat.origin
+        dropped = f"dropped: {provenance.dropped:,}"
         lines = {
             "format": "; ".join(provenance.formats),
             "examples": f"{len(data.train):,} with {format_count(data.facts.train_tokens)} tokens, "
             f"and {len(data.val):,} held out",
-            "limit": f"{data.seq_len:,} tokens; cut: {provenance.cut:,}, dropped: {provenance.dropped:,}{skipped}",
-            "template": f"{'none, for plain text' if data.plain else data.chat.origin}; answers end with {stop}",
+            "limit": f"{data.seq_len:,} tokens; cut: {provenance.cut:,}, {dropped}{skipped}",
+            "template": f"{template}; answers end with {stop}",
         }
         return DataReport(lines, lines, {}, example=_marked_example(data))
 
@@ -144,7 +144,7 @@ class SFT(Task):
         config, base, examples = situation.request.config, situation.base, situation.data.examples
         assert base and examples
         notes.settle(
-            "train.seq_len", config.train.seq_len, base.context, "the longest example, within a limit"
+            "train.seq_len", config.train.seq_len, base.context, "the longest example, up to a limit"
         )
         optim = _sft_optimizer(situation.request, base, notes)
         train, data = _sft_length(situation, examples, notes), config.data
@@ -199,12 +199,9 @@ class SFT(Task):
     def steps(self, data: PreparedExamples, plan: Plan, first_sequence: int) -> Steps:
         if plan.loader.preload:
             data.train.preload()
-        span = {
-            "global_batch_size": plan.global_batch_size,
-            "sequences": plan.length.max_sequences,
-            "first": first_sequence,
-        }
-        return ExampleSteps(data.train, seed=plan.seed, fingerprint=data.facts.fingerprint, **span)
+        span: Any = {"global_batch_size": plan.global_batch_size, "sequences": plan.length.max_sequences}
+        order: Any = {"seed": plan.seed, "fingerprint": data.facts.fingerprint}
+        return ExampleSteps(data.train, **order, **span, first=first_sequence)
 
     def validation(self, data: PreparedExamples, plan: Plan) -> Validation:
         return ValidationExamples(data.val)
@@ -256,10 +253,8 @@ class SFT(Task):
         yield examples.in_order(64), text_bytes / targets
 
     def samples(self, run: RunFolder, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
-        data = self.data(Start.as_stored(run))
-        train, val = (
-            [own[n] for n in spread(len(own), tokens / own.lengths.mean())] for own in (data.train, data.val)
-        )
+        splits = (data := self.data(Start.as_stored(run))).train, data.val
+        train, val = ([own[n] for n in spread(len(own), tokens / own.lengths.mean())] for own in splits)
         return train, val
 
     def as_stock(self, run: RunFolder, checkpoint: dict[str, Any]) -> tuple[Any, Any]:
@@ -301,18 +296,15 @@ def _sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingCo
         notes.warn(
             "With no length given, this is a SHORT TRIAL of the set-up. Use gpu=auto, or give train.epochs."
         )
-        train = replace(
-            train, max_steps=notes.decide("train.max_steps", _SFT_TRIAL_STEPS, "for a short trial")
-        )
+        train = replace(train, max_steps=notes.decide("train.max_steps", _TRIAL_STEPS, "for a short trial"))
     elif not has_length(train):
         enough = max(EPOCHS, math.ceil(FEWEST_STEPS * global_batch_size / examples))
         epochs = 1 if examples >= 50_000 else min(MOST_EPOCHS, enough)
         train = replace(train, epochs=notes.decide("train.epochs", float(epochs), "suits this many examples"))
     if train.val_every == "auto" and train.epochs and not (train.val_every_minutes or train.val_every_epochs):
         every = 1.0 if train.epochs > 1 and examples < 2000 else 0.25
-        train = replace(
-            train, val_every_epochs=notes.decide("train.val_every_epochs", every, "to find the best")
-        )
+        notes.decide("train.val_every_epochs", every, "to find the best")
+        train = replace(train, val_every_epochs=every)
     sample_tokens = notes.settle("train.sample_tokens", train.sample_tokens, 64, "a short answer")
     return replace(train, sample_tokens=sample_tokens)
 
@@ -351,11 +343,10 @@ def _label_share(examples: Examples) -> float:
 
 @torch.no_grad()
 def _check_against(network: Any, data: PreparedExamples, *, fp16: bool) -> None:
-    if (known := len(network.get_input_embeddings().weight)) <= max(
-        data.chat.stop_id, data.train.largest_id()
-    ):
+    known = len(network.get_input_embeddings().weight)
+    if known <= max(data.chat.stop_id, data.train.largest_id()):
         raise UserError(
-            f"The tokenizer of base={data.base.name} gives ids beyond its {known:,} embeddings. Use another base."
+            f"The tokenizer of base={data.base.name} gives ids beyond its {known:,} embeddings. Use another."
         )
     for ids, _ in islice(data.train, _PROBED_EXAMPLES * fp16):
         with torch.autocast(network.device.type, torch.float16):
@@ -365,21 +356,15 @@ def _check_against(network: Any, data: PreparedExamples, *, fp16: bool) -> None:
 
 
 def _read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Examples:
-    fields, seq_len = (
-        config.finetune if other.finetune == FinetuningConfig() else other.finetune,
-        int(config.train.seq_len),
-    )
+    fields = config.finetune if other.finetune == FinetuningConfig() else other.finetune
+    seq_len = int(config.train.seq_len)
     folder, stored = tokenize_examples(find_corpus(other.data).sources[0], fields, chat, unwatched)
     examples = Examples(folder, windowed(read_index(folder), seq_len), seq_len)
     for warning in stored["warnings"]:
         log.warning(warning)
     if examples.cut or examples.dropped:
-        log.warning(
-            "The run's limit of %d tokens cuts %d examples and drops %d.",
-            seq_len,
-            examples.cut,
-            examples.dropped,
-        )
+        losses = f"cuts {examples.cut} examples and drops {examples.dropped}"
+        log.warning("The run's limit of %d tokens %s.", seq_len, losses)
     if not len(examples):
         raise UserError(
             f"No answer in {other.data.path} starts within the run's {seq_len} tokens. Give shorter examples."
@@ -391,10 +376,8 @@ def _marked_example(data: PreparedExamples) -> str:
     """One of middling length, with «these marks» round what carries loss."""
     ids, labelled = data.train[int(data.train.lengths.argsort(kind="stable")[len(data.train) // 4])]
     parts = []
-    for carries_loss, pairs in groupby(
-        zip(ids.tolist(), labelled.tolist(), strict=True), key=lambda pair: pair[1]
-    ):
-        text = data.chat.tokenizer.decode([token for token, _ in pairs])
+    for carries_loss, places in groupby(range(len(ids)), key=labelled.__getitem__):
+        text = data.chat.tokenizer.decode(ids[list(places)].tolist())
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} … {text[-_SHOWN_CHARACTERS // 2 :]}"
         parts.append(f"«{text}»" if carries_loss else text)

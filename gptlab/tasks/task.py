@@ -51,7 +51,7 @@ class DataReport:
 class Task(ABC):
     """Its methods stand in the order in which a run calls them. `data` is whatever `data()` returned.
 
-    Most new tasks subclass `SFT` or `Pretrain`, and change the loss:
+    A task that `finetune.task` selects starts from a `base`. Most subclass `SFT`, and change the loss:
 
         class Focal(SFT):
             def loss(self, model, micro_batch, smoothing): ...
@@ -101,9 +101,7 @@ class Task(ABC):
         """Store the tokenizer, and whatever else the run needs to be used without its data."""
 
     @abstractmethod
-    def model(
-        self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None
-    ) -> CausalLM:
+    def model(self, record: RunRecord, plan: Plan, run: RunFolder | None, data: Any = None) -> CausalLM:
         """With its first weights, and the plan's speed settings."""
 
     def stored_spec(self, shape: dict[str, Any]) -> BaseShape | None:

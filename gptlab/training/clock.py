@@ -60,10 +60,8 @@ class Clock:
         if self._cuda and self._pending:
             self._pending[-1][1].synchronize()
         for phase, moment in self._pending:
-            self._seconds[phase] += (
-                self._last.elapsed_time(moment) / 1000 if self._cuda else moment - self._last
-            )
-            self._last = moment
+            last, self._last = self._last, moment
+            self._seconds[phase] += last.elapsed_time(moment) / 1000 if self._cuda else moment - last
         self._pending.clear()
         return defaultdict(float, self._seconds)
 
@@ -74,9 +72,8 @@ class Clock:
         """The plan's estimate, corrected by all that has been measured since."""
         closing = self._plan.closing
         if self.tokens_per_second and self._plan.monitoring.val_whole:
-            closing = replace(
-                closing, validation=self._data.val_tokens / VALIDATION_SPEEDUP / self.tokens_per_second
-            )
+            seconds = self._data.val_tokens / VALIDATION_SPEEDUP / self.tokens_per_second
+            closing = replace(closing, validation=seconds)
         return replace(closing, **self.timed)
 
     def spare_seconds(self) -> float:

@@ -20,7 +20,7 @@ from gptlab.training.clock import Clock
 
 
 class LanguageDataModule(LightningDataModule):
-    """One batch is one step's global batch, and the whole run is one Lightning epoch, so workers never restart.
+    """A batch is a step's global batch, and the whole run is one Lightning epoch, so workers never restart.
 
     The batch of step N is a function of the seed, the data and N, so its state is only a position.
     """
@@ -32,17 +32,12 @@ class LanguageDataModule(LightningDataModule):
         self.steps_taken = self.sequences_taken = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps_taken,
-            "sequences": self.sequences_taken,
-            "fingerprint": self.data.facts.fingerprint,
-        }
+        fingerprint = self.data.facts.fingerprint
+        return {"steps": self.steps_taken, "sequences": self.sequences_taken, "fingerprint": fingerprint}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("fingerprint") not in (None, self.data.facts.fingerprint):
-            raise UserError(
-                "That checkpoint was trained on other data, so it cannot be resumed. Build with its data."
-            )
+            raise UserError("That checkpoint was trained on other data. To resume it, build with its data.")
         self.steps_taken, self.sequences_taken = state_dict["steps"], state_dict["sequences"]
 
     def train_dataloader(self) -> "_StepLoader":
@@ -86,17 +81,13 @@ class _StepLoader:
         return self._counted(iter(loader))  # which starts the workers now, as part of the start-up
 
     def _counted(self, items: Iterator[Any]) -> Iterator[Batch]:
-        owner = self._owner
-        device = (
-            owner.trainer.strategy.root_device if owner.trainer else torch.device(owner.plan.hardware.kind)
-        )
+        owner, trainer = self._owner, self._owner.trainer
+        device = trainer.strategy.root_device if trainer else torch.device(owner.plan.hardware.kind)
         owner.clock.mark("other")
         for item in items:
             batch = self._steps.on_device(item, device)
-            owner.steps_taken, owner.sequences_taken = (
-                owner.steps_taken + 1,
-                owner.sequences_taken + batch.sequences,
-            )
+            owner.steps_taken += 1
+            owner.sequences_taken += batch.sequences
             owner.clock.mark("data")
             yield batch
             owner.clock.mark("other")

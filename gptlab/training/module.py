@@ -150,16 +150,15 @@ class LanguageModule(LightningModule):
         trainer, kind = self.trainer, self.plan.hardware.kind
         if trainer.world_size != self.group.size or trainer.strategy.root_device.type != kind:
             raise UserError(
-                f"This module is planned for one {kind} device. Give Trainer(accelerator={kind!r}, devices=1), or "
-                "build it with another gpu. For several devices, use gptlab.api.train with parallel.devices."
+                f"This module is planned for one {kind} device. Give Trainer(accelerator={kind!r}, "
+                "devices=1), or build it with another gpu. For several devices, use gptlab.api.train."
             )
         if self.plan.execution.precision == "fp16" and trainer.precision != "16-mixed":
             raise UserError('This module is planned in fp16, which needs Trainer(precision="16-mixed").')
+        if self.plan.execution.deterministic and not torch.are_deterministic_algorithms_enabled():
+            raise UserError("gpu.deterministic=true needs Trainer(deterministic=True).")
         if stage == "fit" and trainer.max_steps > (steps := self.plan.length.max_steps or math.inf):
-            log.warning(
-                "The schedule ends at step %d, and so will training. Build with a larger train.max_steps.",
-                steps,
-            )
+            log.warning("The schedule ends at step %d, and so will training. Raise train.max_steps.", steps)
 
     def configure_model(self) -> None:
         self.parallel.shard(self)
@@ -200,9 +199,8 @@ class LanguageModule(LightningModule):
         """The summed loss of one micro-batch."""
         # DeepSpeed and a stock Trainer leave the plan's precision to the module.
         narrow = self.plan.execution.precision == "bf16" and not torch.is_autocast_enabled(self.device.type)
-        with (
-            torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if narrow else nullcontext()
-        ):
+        cast = torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if narrow else None
+        with cast or nullcontext():
             return self.task.loss(self.model, micro_batch, smoothing)
 
     def training_step(self, batch: Batch) -> Tensor:
@@ -306,17 +304,14 @@ class LanguageModule(LightningModule):
     def share_done(self) -> float:
         """Of the schedule, by the steps or by the clock."""
         steps, first = self.plan.length.max_steps, self.position.start_step
-        return max(
-            self.position.clock_share, (self.counters.step - first) / (steps - first) if steps else 0.0
-        )
+        by_steps = (self.counters.step - first) / (steps - first) if steps else 0.0
+        return max(self.position.clock_share, by_steps)
 
     def _next_lr_share(self) -> float:
         schedule, first = self.plan.schedule, self.position.start_step
         if first:  # a short run's warm-up is too abrupt for weights that have settled
-            room = (self.plan.length.max_steps or 2**62) - first
-            schedule = replace(
-                schedule, warmup_steps=max(schedule.warmup_steps, min(_REWARM_STEPS, room // 5))
-            )
+            rewarm = min(_REWARM_STEPS, ((self.plan.length.max_steps or 2**62) - first) // 5)
+            schedule = replace(schedule, warmup_steps=max(schedule.warmup_steps, rewarm))
         return schedule.rate(self.counters.step - first, self.share_done(), self.position.start_lr_share)
 
     def _follow_clock(self, step_tokens: int) -> None:
@@ -324,10 +319,8 @@ class LanguageModule(LightningModule):
         now, spare, position = self.clock.wall_seconds(), self.clock.spare_seconds(), self.position
         passed = 0.0 if self._step_ended is None else now - self._step_ended
         # The shorter of the last two, since one may have held a validation or a save.
-        next_step = max(
-            min(passed, self._step_before_seconds), step_tokens / (self.clock.tokens_per_second or math.inf)
-        )
-        if spare <= next_step:
+        recent = min(passed, self._step_before_seconds)
+        if spare <= max(recent, step_tokens / (self.clock.tokens_per_second or math.inf)):
             position.clock_share = 1.0
         else:  # start-up and compiling use up time, but none of the schedule
             position.clock_share += (1 - position.clock_share) * passed / (passed + spare)
@@ -358,7 +351,7 @@ class LanguageModule(LightningModule):
     # Checkpoints
 
     def progress(self) -> dict[str, Any]:
-        """How far training has come, in plain containers, so that a checkpoint loads with weights_only=True."""
+        """How far training has come, in plain containers, which load with weights_only=True."""
         return {
             **_COUNTERS.dump(self.counters),
             **_POSITION.dump(self.position),
@@ -373,9 +366,8 @@ class LanguageModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         cuda_state = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
-        random_states = self.group.gather(
-            {"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state}
-        )
+        own = {"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state}
+        random_states = self.group.gather(own)
         checkpoint["gptlab"] = {
             "format_version": FORMAT_VERSION,
             "record": to_json(self.record.to_dict()),
@@ -396,18 +388,15 @@ class LanguageModule(LightningModule):
         self.validated = progress["finished"]
         if is_extended(self.plan, progress):
             check_room(self.plan, progress)
-            self.position = SchedulePosition(
-                start_step=self.counters.step, start_lr_share=self.position.lr_share
-            )
+            step, share = self.counters.step, self.position.lr_share
+            self.position = SchedulePosition(start_step=step, start_lr_share=share)
         if DATA_KEY in checkpoint:
             validating = self.position.at_end and not (self.validated or self.standalone)
             _set_loop_counters(checkpoint["loops"]["fit_loop"], self.counters.step, validating=validating)
         for key in CALLBACK_KEYS if self.standalone else ():  # a run's own, which a stock Trainer lacks
             checkpoint.get("callbacks", {}).pop(key, None)
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
         self.model.load_weights(state_dict)
         return _IncompatibleKeys([], [])
 
@@ -418,12 +407,8 @@ class LanguageModule(LightningModule):
         checkpoint, run = read_entry(path), RunFolder(path.absolute().parent.parent)
         stored = checkpoint["gptlab"].get("record")  # format 1 leaves it to the run's folder
         record = RunRecord.from_dict(json.loads(stored), path) if stored else run.record()
-        gpu = parse(
-            GpuConfig,
-            {"device": torch.device(map_location).type}
-            if isinstance(map_location, str | torch.device)
-            else {},
-        )
+        named = isinstance(map_location, str | torch.device)
+        gpu = parse(GpuConfig, {"device": torch.device(map_location).type} if named else {})
         config, task = replace(record.config, parallel=ParallelConfig()), task_for(record.config)
         asked = parse(TrainConfig, record.requested).gpu
         config = replace(config, gpu=asked if gpu.device in ("auto", record.config.gpu.device) else gpu)

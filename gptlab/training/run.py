@@ -101,12 +101,10 @@ def build(
         wider: Precision = "bf16" if hardware.native_bf16 else "fp32"
     log.warning("This model's activations overflow fp16, so the run uses %s.", wider)
     config = replace(config, gpu=replace(config.gpu, precision=wider))
-    module, datamodule = build(
-        replace(start, request=replace(request, config=config)), data, checkpoint, started, group
-    )
-    module.plan = replace(
-        module.plan, decisions=(*module.plan.decisions, Decision("gpu.precision", wider, "fp16 overflows"))
-    )
+    start = replace(start, request=replace(request, config=config))
+    module, datamodule = build(start, data, checkpoint, started, group)
+    decision = Decision("gpu.precision", wider, "fp16 overflows")
+    module.plan = replace(module.plan, decisions=(*module.plan.decisions, decision))
     return module, datamodule
 
 
@@ -126,35 +124,19 @@ def assemble(
         checkpoint = load_checkpoint(CheckpointIndex(RunFolder.open(record.init, "init").checkpoints))[1]
     if checkpoint:  # now, since a parallel strategy cuts the model up before Lightning would load it
         model.load_weights(checkpoint["state_dict"])
-    return LanguageModule(task, model, made, record, clock, group), LanguageDataModule(
-        task, data, made, clock
-    )
+    module = LanguageModule(task, model, made, record, clock, group)
+    return module, LanguageDataModule(task, data, made, clock)
 
 
 def _new_record(start: Start, task: Task, data: Any) -> RunRecord:
     config, earlier, places = start.request.config, start.record, absolute_places(start.request.config.data)
     if earlier:  # a path that was not given again is not relative to this command's working folder
-        same = (
-            key for key in earlier.data_places if getattr(config.data, key) == earlier.requested["data"][key]
-        )
-        places |= {key: earlier.data_places[key] for key in same}
+        places |= earlier.unchanged_places(config.data)
     init = config.init and str(user_path(config.init).absolute())
-    record = earlier or RunRecord(
-        id=uuid.uuid4().hex[:12],
-        requested={},
-        settled={},
-        data=data.facts,
-        init=init,
-        base=task.base_record(data),
-    )
-    requested = redact(asdict(start.asked.config))
-    return replace(
-        record,
-        requested=requested,
-        overrides=start.asked.overrides,
-        data_places=places,
-        data_cache=data.folder.name,
-    )
+    base, name = task.base_record(data) if not earlier else None, uuid.uuid4().hex[:12]
+    record = earlier or RunRecord(id=name, requested={}, settled={}, data=data.facts, init=init, base=base)
+    record = replace(record, requested=redact(asdict(start.asked.config)), overrides=start.asked.overrides)
+    return replace(record, data_places=places, data_cache=data.folder.name)
 
 
 def _check_prompt(prompter: Prompter, prompt: str) -> None:
@@ -202,19 +184,16 @@ def follow(start: Start, data: Any, group: ProcessGroup) -> Run:
         time.sleep(0.5)
     checkpoint = read_entry(folder.checkpoints / entry.file, entry.sha256) if entry else {}
     parts = assemble(record, made, data, folder, checkpoint, None, group)
-    return Run(
-        folder, *parts, config, make_plugins("callbacks", config.callbacks, Callback), (), entry, checkpoint
-    )
+    callbacks = make_plugins("callbacks", config.callbacks, Callback)
+    return Run(folder, *parts, config, callbacks, (), entry, checkpoint)
 
 
 def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
     """Train to the end, and write the summary whatever that end is. Only rank zero writes, and returns it."""
     folder, module, target = run.folder, run.module, run.config.checkpoint.upload
-    complete, index, planned = (
-        is_complete(module.plan, run.progress),
-        CheckpointIndex(folder.checkpoints),
-        module.plan,
-    )
+    complete = is_complete(module.plan, run.progress)
+    index = CheckpointIndex(folder.checkpoints)
+    planned = module.plan
     state = _stored_state(run)
     if not module.group.is_rank_zero:
         with _explained(run, None):
@@ -231,9 +210,8 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
             if state["finished"]:
                 check_result(module.plan, state)
                 outcome = {"status": "finished"}
-                if index.entries and not (
-                    earlier and (folder.path / Path(earlier.get("result", "")).name).exists()
-                ):
+                written = earlier and (folder.path / Path(earlier.get("result", "")).name).exists()
+                if index.entries and not written:
                     outcome |= _write_result(run, index)
             else:
                 outcome = {"status": "interrupted", "signal": state["signal"]}
@@ -244,9 +222,8 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
         outcome["error"] = str(error)
         raise
     finally:
-        summary = earlier or outcome | summarize(
-            folder, module.plan, module.record.data, module.clock, state, index
-        )
+        facts = module.record.data
+        summary = earlier or outcome | summarize(folder, module.plan, facts, module.clock, state, index)
         try:
             if module.plan is not planned:  # it ran out of memory, and a resume should start with what worked
                 module.record.save(folder.path, module.plan)
@@ -295,11 +272,9 @@ def _train(
     # Rows are synced first, so that no checkpoint is ever ahead of them.
     saver = saver_for(settled, module.group, index, before=rows.sync if rows else lambda: None, after=saved)
     control = Control(module, run.data.validation)
-    metrics, samples, interval = (
-        Metrics(control),
-        Samples(control, run.data.data),
-        settled.monitoring.checkpoints,
-    )
+    metrics = Metrics(control)
+    samples = Samples(control, run.data.data)
+    interval = settled.monitoring.checkpoints
     profile = Profile(metrics, folder.trace)
     callbacks = [
         *(control, EarlyStopping(control), samples, metrics),
@@ -312,11 +287,8 @@ def _train(
     try:
         with quiet_lightning():
             trainer = make_trainer(settled, callbacks, loggers, io, **module.parallel.trainer_options())
-            trainer.fit(
-                module,
-                datamodule=run.data,
-                ckpt_path=folder.checkpoints / run.entry.file if run.entry else None,
-            )
+            path = folder.checkpoints / run.entry.file if run.entry else None
+            trainer.fit(module, datamodule=run.data, ckpt_path=path)
     except BaseException as error:
         # After one rank's failure, the others may never finish their shards.
         if isinstance(error, KeyboardInterrupt | SystemExit) or settled.layout.saves_shards:
@@ -325,9 +297,8 @@ def _train(
     finally:
         saver.wait()
         if module.clock.running:
-            state |= (
-                module.progress() | metrics.state_dict() | samples.state_dict() | {"profile": profile.result}
-            )
+            state |= module.progress() | metrics.state_dict() | samples.state_dict()
+            state["profile"] = profile.result
         run.signals = control.received
         state["signal"] = int(control.stop_signal or next(iter(control.received), signal.SIGINT))
 
@@ -351,9 +322,8 @@ def _explained(run: Run, index: CheckpointIndex | None) -> Iterator[None]:
             with suppress(OSError):
                 index.distrust(error.first_bad_step)
         if index and index.latest and not index.latest.suspect:
-            raise GptlabError(
-                f"{error} With resume={run.folder.path}, it goes on from step {index.latest.step:,}."
-            ) from error
+            remedy = f"With resume={run.folder.path}, it goes on from step {index.latest.step:,}."
+            raise GptlabError(f"{error} {remedy}") from error
         raise
     except Exception as error:
         if is_out_of_memory(explained := run.module.group.explain(error)):

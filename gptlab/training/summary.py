@@ -31,13 +31,14 @@ def summarize(
     state: Mapping[str, Any],
     saved: CheckpointIndex,
 ) -> dict[str, Any]:
-    """`state` is what the module and the callbacks would save, in one mapping. It is empty before any step."""
+    """`state` is what the module and the callbacks would save, in one mapping; empty before any step."""
     step, tokens, sequences = (state.get(key, 0) for key in ("step", "tokens", "sequences"))
     rate, val_loss, before = clock.tokens_per_second, state.get("val_loss"), state.get("before")
     wall_seconds, timed = clock.wall_seconds(), clock.read()
     split = {phase: timed[phase] for phase in get_args(Phase)}
     split["other"] += max(0.0, wall_seconds - sum(split.values()))  # what follows the last step
     bottleneck, advice = find_bottleneck(split, plan)
+    peak = peak_memory_bytes(torch.device(plan.hardware.kind))
     comparison = before and {
         "val_loss_before": before["val_loss"],
         "answers_before": before["answers"],
@@ -69,9 +70,7 @@ def summarize(
         "accumulation": plan.accumulation,
         "skipped_steps": state.get("skipped_steps", 0),
         "memory_retries": state.get("memory_retries", 0),
-        "peak_memory_bytes": max(
-            state.get("peak_memory_bytes", 0), peak_memory_bytes(torch.device(plan.hardware.kind))
-        ),
+        "peak_memory_bytes": max(state.get("peak_memory_bytes", 0), peak),
         "state_bytes": state.get("state_bytes"),
         "devices": plan.layout.ranks,
         "saved_step": saved.latest and saved.latest.step,
@@ -103,7 +102,7 @@ def _advice(phase: Phase, plan: Plan) -> tuple[str, str]:
             remedy = f"Try data.preload=true, data.workers={workers + 2}, or a faster disk as GPTLAB_CACHE"
         return "Data is the bottleneck: waiting for it", remedy
     if phase == "optimizer":
-        larger = f"A larger global batch, such as train.batch_size={4 * plan.global_batch_size}, needs it less often"
+        larger = f"A larger batch, such as train.batch_size={4 * plan.global_batch_size}, needs it less often"
         return "The optimizer", larger + ("; gpu.offload slows it" if plan.execution.offload else "")
     if phase == "compile":
         return "Compiling", "For a run this short, try gpu.compile=false"

@@ -89,9 +89,7 @@ def quiet_lightning() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", ".*LeafSpec.*")
-            warnings.filterwarnings(
-                "ignore", "Be aware that when using `ckpt_path`"
-            )  # a callback was dropped
+            warnings.filterwarnings("ignore", "Be aware that when using `ckpt")  # a callback was dropped
             warnings.filterwarnings("ignore", "GPU available but not used")
             warnings.filterwarnings("ignore", ".*sync_dist=True.*")  # the loss is the same on every rank
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other
@@ -113,23 +111,19 @@ def make_plugins(section: str, entries: Mapping[str, Any], kind: type[T]) -> lis
             raise UserError(f"{key} names no class. Add {key}._target_=module.Class.")
         found = _find_class(key, target)
         if not issubclass(found, kind):
-            raise UserError(
-                f"{key}: {target} is not a lightning.pytorch {kind.__name__}. Name a subclass of that."
-            )
+            raise UserError(f"{key}: {target} is not a lightning.pytorch {kind.__name__}. Name a subclass.")
         try:
             made.append(found(**arguments))
         except Exception as error:
-            raise UserError(
-                f"{key}: {target} cannot be made: {one_line(error)}. Correct its keys."
-            ) from error
+            cause = one_line(error)
+            raise UserError(f"{key}: {target} cannot be made: {cause}. Correct its keys.") from error
     return made
 
 
 def _find_class(key: str, target: str) -> type:
     # `python -m` has the working folder on its path, and the `gptlab` command does not.
-    if (here := str(Path.cwd())) not in sys.path and PathFinder.find_spec(
-        target.partition(".")[0] or "?", [here]
-    ):
+    here, package = str(Path.cwd()), target.partition(".")[0] or "?"
+    if here not in sys.path and PathFinder.find_spec(package, [here]):
         sys.path.append(here)
     logging.disable(logging.ERROR)  # Hydra logs what it raises
     try:

@@ -84,7 +84,7 @@ def test_it_learns_what_the_command_does_and_tells_lightning(tasks, task, tmp_pa
 
 def test_a_checkpoint_of_the_first_release_resumes_and_loads(tmp_path, monkeypatch):
     monkeypatch.chdir(fixture := shutil.copytree(ROOT / "tests/fixtures/format-1-lora", tmp_path / "copy"))
-    words = [word.replace("'", "") for word in read_json("run/run.json")["overrides"] if "out=" not in word]
+    words = [word.replace("'", "") for word in read_json("run/run.json")["overrides"] if word[:4] != "out="]
     trainer = fit(gptlab.build(*words), path := "run/checkpoints/step-00000005.ckpt", max_steps=12)
     expected = read_json(fixture / "unbroken.json")["val_loss"]
     assert trainer.callback_metrics["val_loss"] == pytest.approx(expected, rel=1e-3)
@@ -111,6 +111,12 @@ def test_the_plans_precision_holds_under_any_trainer(tasks):
     assert watch.types == {torch.bfloat16}
     with pytest.raises(UserError, match="16-mixed"):
         fit(gptlab.build(*tasks["pretrain"], "gpu.precision=fp16"))
+
+
+def test_determinism_is_asked_of_the_trainer(tasks):
+    torch.use_deterministic_algorithms(False)
+    with pytest.raises(UserError, match="deterministic=True"):
+        fit(gptlab.build(*tasks["pretrain"], "gpu.deterministic=true"))
 
 
 def test_other_data_and_the_keys_of_a_run_are_refused(tasks):

@@ -127,6 +127,11 @@ def reader(name: str, recognises: Callable[[Stream], bool]) -> Callable[[Read], 
     return register
 
 
+def added_readers() -> list[str]:
+    """Those from outside the package, which change what a file gives."""
+    return [name for name, (_, read) in READERS.items() if not read.__module__.startswith(__name__)]
+
+
 def as_file(blocks: Iterator[bytes]) -> io.BufferedReader:
     """A file that takes each block only when it is read that far."""
     return io.BufferedReader(_Blocks(blocks), 2**16)

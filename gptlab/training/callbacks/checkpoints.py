@@ -24,7 +24,7 @@ _RUINED = 3  # a loss this many times that of guessing
 
 
 class VerifiedIO(TorchCheckpointIO):
-    """Lightning's own save goes through the temp folder and can hide a permission error, and its load checks nothing."""
+    """Lightning's own saves through the temp folder, can hide a permission error, and verifies nothing."""
 
     def __init__(self, verified: dict[str, Any] | None = None) -> None:
         """`verified` is the checkpoint to resume from, if planning has had to read it already."""

@@ -97,19 +97,11 @@ class Control(Callback):
         # Any rank's signal counts, and rank zero's clock.
         module, position = self.module, self.module.position
         timed = (module.clock.wall_seconds(), position.clock_share, position.at_end)
-        agreed = module.group.max(
-            self._own_signal(), *(timed if module.group.is_rank_zero else [-math.inf] * 3)
-        )
-        self.stop_signal, self.now, position.clock_share, position.at_end = (
-            int(agreed[0]) or None,
-            agreed[1],
-            agreed[2],
-            bool(agreed[3]),
-        )
+        own = timed if module.group.is_rank_zero else [-math.inf] * 3
+        number, self.now, position.clock_share, at_end = module.group.max(self._own_signal(), *own)
+        self.stop_signal, position.at_end = int(number) or None, bool(at_end)
         # One just before a time limit would be repeated at once, and might overrun it.
-        due = self._trigger.due(self.now) and module.group.broadcast(
-            module.clock.spare_seconds() > 2 * self._expected_seconds()
-        )
+        due = self._trigger.due(self.now) and module.group.broadcast(self._has_time_to_validate())
         self._schedule_validation(trainer, due=due or position.at_end)
         if self.stop_signal and not self.validating:
             trainer.limit_val_batches = 0  # Lightning validates whenever it is told to stop
@@ -121,13 +113,9 @@ class Control(Callback):
         self.validating, trainer.val_check_batch = due, 1 if due else sys.maxsize
         self.validation.whole = self.module.position.at_end and self.module.plan.monitoring.val_whole
 
-    def _expected_seconds(self) -> float:
-        """Of a validation before the last, with its sample."""
-        closing = self.module.clock.closing()
-        return (
-            closing.sample
-            + closing.validation * self.validation.part_tokens / self.module.record.data.val_tokens
-        )
+    def _has_time_to_validate(self) -> bool:
+        clock, share = self.module.clock, self.validation.part_tokens / self.module.record.data.val_tokens
+        return clock.spare_seconds() > 2 * (clock.closing().sample + share * clock.closing().validation)
 
     def _own_signal(self) -> int:
         return self.received[0] if self.received else 0
@@ -149,11 +137,8 @@ class Control(Callback):
             trainer.should_stop = True
         module.clock.mark("validation")
         self._part_seconds = [*self._part_seconds[-2:], time.perf_counter() - self._began]
-        parts = (
-            module.record.data.val_tokens / self.validation.part_tokens
-            if module.plan.monitoring.val_whole
-            else 1
-        )
+        whole = module.plan.monitoring.val_whole
+        parts = module.record.data.val_tokens / self.validation.part_tokens if whole else 1
         module.clock.timed["validation"] = parts * statistics.median_low(self._part_seconds)
 
 
@@ -191,11 +176,9 @@ class EarlyStopping(AfterStep):
         self.stale_validations = 0 if extended else state_dict.get("stale_validations", 0)
 
     def after_step(self) -> None:
-        module, patience, loss = (
-            self.module,
-            self.module.plan.monitoring.patience,
-            self.module.counters.val_part_loss,
-        )
+        module = self.module
+        patience = self.module.plan.monitoring.patience
+        loss = self.module.counters.val_part_loss
         if not module.validated or loss is None:
             return
         if self.best_loss is None or loss < self.best_loss:
@@ -235,11 +218,8 @@ def check_gradients(module: LanguageModule) -> None:
     """Stop a run whose gradients stay non-finite. This waits for the device."""
     streak, step = int(module.optimizer.skipped_in_a_row), module.counters.step
     if streak >= MOST_SKIPPED_IN_A_ROW + _SCALE_HALVINGS * (module.plan.execution.precision == "fp16"):
-        raise Diverged(
-            f"the gradient was not finite in the {streak} steps up to step {step:,}",
-            module.plan,
-            step - streak,
-        )
+        finding = f"the gradient was not finite in the {streak} steps up to step {step:,}"
+        raise Diverged(finding, module.plan, step - streak)
 
 
 def check_result(plan: Plan, state: Mapping[str, Any]) -> None:
@@ -249,14 +229,13 @@ def check_result(plan: Plan, state: Mapping[str, Any]) -> None:
         raise Diverged(f"its validation loss is {val_loss}", plan, step - skipped)
     if skipped == step and plan.execution.precision != "fp16":
         raise Diverged("no step had a finite gradient", plan, 0)
+    remedy = advice(plan)
     if val_loss > math.log(plan.model.vocab_size) + 0.5:
         log.warning(
-            "The validation loss is worse than guessing. %s If the text is small, train less.", advice(plan)
+            "The validation loss is worse than guessing. %s If the text is small, train less.", remedy
         )
     # fp16 finds its loss scale by overflowing now and then.
     if skipped > (10 + step / 1000 if plan.execution.precision == "fp16" else 0):
-        log.warning(
-            "%d of %d steps had a non-finite gradient and were skipped. %s", skipped, step, advice(plan)
-        )
+        log.warning("%d of %d steps had a non-finite gradient and were skipped. %s", skipped, step, remedy)
     if plan.length.max_seconds and step == 1 and plan.length.max_steps != 1:
         log.warning("Start-up left time for one step only. Give a longer train.max_time.")

@@ -45,15 +45,9 @@ class Metrics(AfterStep):
         self._unsteady: dict[Phase, float] = defaultdict(float)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "row": self.row,
-            "train_loss": self.train_loss,
-            "train_seconds": self.train_seconds,
-            "peak_memory_bytes": max(
-                self.peak_bytes, peak_memory_bytes(torch.device(self.module.plan.hardware.kind))
-            ),
-            "state_bytes": self.state_bytes,
-        }
+        peak = max(self.peak_bytes, peak_memory_bytes(torch.device(self.module.plan.hardware.kind)))
+        memory = {"peak_memory_bytes": peak, "state_bytes": self.state_bytes}
+        return {"row": self.row, "train_loss": self.train_loss, "train_seconds": self.train_seconds, **memory}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.row, self.train_loss = state_dict["row"], state_dict["train_loss"]
@@ -75,10 +69,8 @@ class Metrics(AfterStep):
         if logged or unsteady or control.stop_signal:
             self._read_time()
         if unsteady and not (module.position.at_end or control.stop_signal):
-            self._steady_from, self._unsteady = (
-                (module.counters.tokens, self.train_seconds),
-                module.clock.read(),
-            )
+            self._steady_from = (module.counters.tokens, self.train_seconds)
+            self._unsteady = module.clock.read()
         elif logged or control.stop_signal:
             module.clock.tokens_per_second = self._throughput_since(self._steady_from)
         self.row = self._new_row() if logged else None
@@ -91,10 +83,8 @@ class Metrics(AfterStep):
         if self.row is None:
             return
         if module.validated and val_loss is not None:
-            self.row |= {
-                "val_loss": val_loss,
-                "val_bits_per_byte": module.record.data.bits_per_byte(val_loss),
-            }
+            self.row["val_loss"] = val_loss
+            self.row["val_bits_per_byte"] = module.record.data.bits_per_byte(val_loss)
         # For the user's callbacks to monitor. `self.log` would cost a step several times as much.
         module.trainer.callback_metrics["train_loss"] = torch.tensor(self.row["train_loss"])
         for logger in module.loggers:
@@ -102,10 +92,8 @@ class Metrics(AfterStep):
         check_gradients(module)  # here, since the host has waited for the device anyway
 
     def on_train_end(self, *_: object) -> None:
-        most = self.module.group.max(
-            self.state_dict()["peak_memory_bytes"], self.module.optimizer.held_bytes()
-        )
-        self.peak_bytes, self.state_bytes = map(int, most)
+        own = self.state_dict()["peak_memory_bytes"], self.module.optimizer.held_bytes()
+        self.peak_bytes, self.state_bytes = map(int, self.module.group.max(*own))
         self._tell_compiling_apart()
 
     def _tell_compiling_apart(self) -> None:
@@ -148,7 +136,7 @@ class Metrics(AfterStep):
         self._row_from = (counters.tokens, self.train_seconds)
         if time.monotonic() - self._read_at > _SENSOR_SECONDS:
             self._readings, self._read_at = self._sensors.read(), time.monotonic()
-        self.train_loss = module.train_loss.take()
+        self.train_loss, samples = module.train_loss.take(), rate / plan.model.sequence_tokens
         return {
             "step": counters.step,
             "tokens": counters.tokens,
@@ -158,10 +146,8 @@ class Metrics(AfterStep):
             "lr": module.position.lr_share * plan.optimizer.lr,
             "grad_norm": float(module.optimizer.grad_norm),
             "tokens_per_second": rate,
-            "samples_per_second": rate / plan.model.sequence_tokens,
-            "epoch_seconds": module.record.data.epoch_sequences(plan.seq_len)
-            * plan.model.sequence_tokens
-            / rate,
+            "samples_per_second": samples,
+            "epoch_seconds": module.record.data.epoch_sequences(plan.seq_len) / samples,
             "mfu": plan.mfu(rate),
             "memory_bytes": memory_bytes(module.device),
             "peak_memory_bytes": peak_memory_bytes(module.device),
@@ -181,10 +167,8 @@ class Profile(Callback):
         self._profiler: profile | None = None
 
     def on_train_start(self, *_: object) -> None:
-        step = self.module.counters.step
-        self._first = step + max(
-            0, min(UNSTEADY_STEPS, (self.module.plan.length.max_steps or 2**62) - step - 1)
-        )
+        step, last = self.module.counters.step, self.module.plan.length.max_steps or 2**62
+        self._first = step + max(0, min(UNSTEADY_STEPS, last - step - 1))
 
     def on_train_batch_start(self, *_: object) -> None:
         if self.module.counters.step == self._first:
@@ -213,14 +197,11 @@ class Profile(Callback):
     def _top(self, profiler: profile) -> list[dict[str, Any]]:
         kind = DeviceType.CUDA if self._cuda else DeviceType.CPU
         events = [event for event in profiler.key_averages() if event.device_type == kind]
-        own = [(e.self_device_time_total if self._cuda else e.self_cpu_time_total, e) for e in events]
-        total = sum(microseconds for microseconds, _ in own) or 1
+        own = [((e.self_device_time_total if self._cuda else e.self_cpu_time_total) / 1e6, e) for e in events]
+        total, top = (
+            sum(taken for taken, _ in own) or 1,
+            sorted(own, key=lambda pair: -pair[0])[:TOP_OPERATORS],
+        )
         return [
-            {
-                "name": event.key,
-                "calls": event.count,
-                "seconds": microseconds / 1e6,
-                "share": microseconds / total,
-            }
-            for microseconds, event in sorted(own, key=lambda pair: -pair[0])[:TOP_OPERATORS]
+            {"name": e.key, "calls": e.count, "seconds": taken, "share": taken / total} for taken, e in top
         ]

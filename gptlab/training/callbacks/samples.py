@@ -27,9 +27,7 @@ class Samples(AfterStep):
         return {"last_sample": self.last_sample, "before": self.before, "answers": self.answers}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.last_sample, self.before, self.answers = map(
-            state_dict.get, ("last_sample", "before", "answers")
-        )
+        self.last_sample, self.before, self.answers = map(state_dict.get, self.state_dict())
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
         module, clock = self.module, self.module.clock
@@ -40,10 +38,8 @@ class Samples(AfterStep):
         with torch.no_grad(), trainer.precision_plugin.forward_context():
             total = sum(float(module.score(batch.to(module.device, non_blocking=False))) for batch in batches)
         clock.timed["validation"] = time.perf_counter() - began
-        self.before = {
-            "val_loss": total / sum(int(batch.loss_tokens) for batch in batches),
-            "answers": self._ask(),
-        }
+        loss = total / sum(int(batch.loss_tokens) for batch in batches)
+        self.before = {"val_loss": loss, "answers": self._ask()}
         clock.add("validation", time.perf_counter() - began)
         module.train()
 
@@ -51,10 +47,8 @@ class Samples(AfterStep):
         module, plan, text = self.module, self.module.plan, None
         if module.task.starts_trained:
             if module.finished and (answers := self._ask()):
-                self.answers, text = (
-                    answers,
-                    "\n\n".join(f"{own['prompt']}\n{own['text']}" for own in answers),
-                )
+                self.answers = answers
+                text = "\n\n".join(f"{own['prompt']}\n{own['text']}" for own in answers)
         elif module.validated and math.isfinite(module.counters.val_loss or 0):
             prompt = plan.monitoring.sample_prompt
             # The same seed each time, so that samples differ only as the model does.
@@ -79,9 +73,7 @@ class Samples(AfterStep):
             return []
         sampling = Sampling(max_tokens=length, **settings)
         with module.uncompiled(), module.full_precision(), module.parallel.whole(module.model) as model:
-            completions = (
-                [] if model is None else TextModel(model, self.prompter).continue_all(prompts, sampling)
-            )
+            completions = TextModel(model, self.prompter).continue_all(prompts, sampling) if model else []
         module.clock.mark("validation")
         # A sample that met the end of a document was quick, and the next may not be.
         module.clock.timed["sample"] = max(module.clock.timed.get("sample", 0), time.perf_counter() - began)
