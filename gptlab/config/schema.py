@@ -48,9 +48,12 @@ class GpuConfig:
     accumulation: Auto | int = auto("Gradient accumulation: micro-batches in a step.", 1, MOST_SEQUENCES)
     compile: Auto | bool | CompileMode = auto("The mode of `torch.compile`; true means default.")
     cuda_graphs: Auto | bool = auto("Record a step's kernels once and replay them.")
-    recompute: Auto | bool = auto("Gradient checkpointing: less memory for more arithmetic.")
+    recompute: Auto | bool | float = auto("Gradient checkpointing, of all layers or a share of them.", 0, 1)
     offload: Auto | bool = auto("Keep the optimizer's state in host memory between steps.")
-    memory_gb: float | None = option(None, "A cap on the plan's memory, in GiB.", above=0, at_most=10**6)
+    offload_activations: Auto | bool = auto("In a fine-tune, keep checkpointed layers' inputs there too.")
+    memory_gb: float | None = option(
+        None, "A cap on the plan's memory, in GiB.", above=0, at_most=10**6
+    )
     fallback: bool = option(True, "False makes a missing GPU an error.")
     deterministic: bool = option(False, "Use repeatable kernels only.")
     card: CardConfig = CardConfig()
@@ -96,6 +99,7 @@ class DataConfig:
     vocab_size: Auto | int = auto("The size of a bpe vocabulary.", 257, 2**22)
     mask_documents: bool = option(False, "Stop attention at document boundaries.")
     packing: bool = option(True, "In a fine-tune, pack examples end to end; false groups them by length.")
+    share_prefix: Auto | bool = auto("In a fine-tune, compute what examples begin with in common once.")
     preload: Auto | bool = auto("Hold all training tokens on the device; a fine-tune's in RAM.")
     workers: Auto | int = auto("Loader processes.", 0, 512)
     persistent_workers: bool = option(True, "Keep the loader's processes alive between epochs.")
@@ -234,6 +238,7 @@ class GenerateConfig:
     stop: str = option("", "End at this text, or at any in a JSON list.", verbatim=True)
     seed: int | None = option(None, "Makes the text repeatable.", 0, _SEED)
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
+    merge: bool = option(False, "Merge a fine-tune's adapters even in 16 bits: faster, and less exact.")
     gpu: GpuConfig = GpuConfig()
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
 
@@ -285,7 +290,9 @@ class BenchDataConfig:
 class BenchConfig:
     suite: SuiteName = option("baseline", "What to measure.")
     data: BenchDataConfig = BenchDataConfig()
-    base: str = option("HuggingFaceTB/SmolLM2-135M", "For finetune; or random-tinyllama.", verbatim=True)
+    base: str = option(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "For suite=finetune; or random-tinyllama.", verbatim=True
+    )
     kills: int = option(100, "How often suite=faults kills a run.", 1, 10**5)
     repeats: int = option(1, "Runs of each contestant; the median is reported.", 1, 1000)
     out: str | None = option(None, "A new folder for the results; outputs/DATE/TIME.", verbatim=True)

@@ -60,7 +60,7 @@ def _write_model(run: RunFolder, config: ExportConfig, partial: Path, name: str)
         check_family(network.config)
     size = (1, min(_CHECKED_TOKENS, int(settled.train.seq_len)))
     ids, report = torch.randint(len(tokenizer), size, generator=torch.Generator().manual_seed(0)), {}
-    expected = task.load(run, checkpoint, "cpu", exact=True).logits(ids)
+    expected = task.load(run, checkpoint, "cpu", merged=False).logits(ids)
     stock = TextModel(HFModel(network), ChatPrompter(Chat(tokenizer, ""), plain=True))
     int8 = config.format == "hf" and config.quantize == "int8"
     if config.prune or int8:

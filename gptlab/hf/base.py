@@ -39,6 +39,13 @@ def loading(what: str) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # the libraries, the Hub's client and the network each have their own
+        from gptlab.hardware.detect import is_out_of_memory
+
+        if is_out_of_memory(error):
+            raise UserError(
+                f"The device ran out of memory while loading {what}. Close other programs that use it, or "
+                "try finetune.method=qlora or a smaller model."
+            ) from error
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"Cannot load {what}: it needs code of its own, which gptlab never runs. Use one that "

@@ -1,94 +1,64 @@
-"""Faster forms of two things that fine-tuning spends its time on. Each computes what the stock form does."""
+"""A faster form of a frozen matrix with its LoRA adapter. It computes what peft's does."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from gptlab.model.cpu import times_transposed
-
-EACH_EXAMPLE = "gptlab_each_example"  # the name under which transformers knows `attend_to_each_example`
-
-
-def attend_to_each_example(
-    _layer: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _mask: None = None,
-    *,
-    example_lengths: tuple[int, ...],
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """A mask over a whole pack would score every pair of its tokens. This scores those in one example."""
-    grouped = query.size(1) != key.size(1)
-    with torch.autocast(query.device.type, enabled=False):  # a CPU's backward pass is slow in 16 bits
-        parts = zip(
-            *(tensor.float().split(example_lengths, dim=2) for tensor in (query, key, value)), strict=True
-        )
-        outputs = [
-            F.scaled_dot_product_attention(
-                q, k, v, None, dropout, True, scale=scaling, enable_gqa=grouped
-            ).transpose(1, 2)
-            for q, k, v in parts
-        ]
-    return torch.cat(outputs, dim=1).to(value.dtype), None  # (1, time, heads, head_dim)
 
 
 class _AdaptedLinear(torch.autograd.Function):
     """The adapter's product is added in place. peft makes three more tensors of the output's size."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        a: Tensor,
-        b: Tensor,
-        scale: float,
-        onednn: bool,
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, base: Any, scale: float, onednn: bool) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
+            weight = _dense_weight(base)
             flat, a, b = x.reshape(-1, x.size(-1)).to(weight.dtype), a.to(weight.dtype), b.to(weight.dtype)
             narrow = flat @ a.T
             y = times_transposed(flat, weight, onednn).addmm_(narrow, b.T, alpha=scale)
-            if bias is not None:
-                y += bias
-        ctx.save_for_backward(flat, weight, a, b, narrow)
-        ctx.scale, ctx.onednn = scale, onednn
+            if base.bias is not None:
+                y += base.bias
+        ctx.save_for_backward(flat, a, b, narrow)
+        ctx.base, ctx.scale, ctx.onednn = base, scale, onednn
         return y.view(*x.shape[:-1], -1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        flat, weight, a, b, narrow = ctx.saved_tensors
+        flat, a, b, narrow = ctx.saved_tensors
         rows = gradient.reshape(-1, gradient.size(-1))
         narrow_gradient, x_gradient = (rows @ b).mul_(ctx.scale), None
         if ctx.needs_input_grad[0]:
-            x_gradient = times_transposed(rows, weight.T, ctx.onednn).addmm_(narrow_gradient, a)
-            x_gradient = x_gradient.view(*gradient.shape[:-1], -1)
-        return x_gradient, None, None, narrow_gradient.T @ flat, (rows.T @ narrow).mul_(ctx.scale), None, None
+            x_gradient = times_transposed(rows, _dense_weight(ctx.base).T, ctx.onednn)
+            x_gradient = x_gradient.addmm_(narrow_gradient, a).view(*gradient.shape[:-1], -1)
+        return x_gradient, narrow_gradient.T @ flat, (rows.T @ narrow).mul_(ctx.scale), None, None, None
+
+
+def _dense_weight(base: Any) -> Tensor:
+    """A 4-bit matrix is widened for each product, and never kept."""
+    if type(base) is nn.Linear:
+        return base.weight
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(base.weight.data, base.weight.quant_state).to(base.compute_dtype)
+
+
+def _fused_forward(layer: Any, onednn: bool, x: Tensor) -> Tensor:
+    if type(layer.base_layer) is not nn.Linear and x.size(-2) == 1:  # decoding has a 4-bit kernel of its own
+        return type(layer).forward(layer, x)
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    return _AdaptedLinear.apply(x, a, b, layer.base_layer, layer.scaling["default"], onednn)
 
 
 def fuse_adapters(model: nn.Module, *, onednn: bool) -> None:
-    """Of the layers that are a plain frozen matrix with an adapter and no dropout."""
-
-    def fuse(layer: Any) -> None:
-        base, a, b = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
-        scale = layer.scaling["default"]
-        layer.forward = lambda x: _AdaptedLinear.apply(
-            x, base.weight, base.bias, a.weight, b.weight, scale, onednn
-        )
-
+    """Of the layers that are a frozen matrix, plain or of 4 bits, with an adapter and no dropout."""
     layers: Any = model.modules()
     for layer in layers:
-        if type(getattr(layer, "base_layer", None)) is nn.Linear and isinstance(
-            layer.lora_dropout["default"], nn.Identity
-        ):
-            fuse(layer)
+        known = type(getattr(layer, "base_layer", None)).__name__ in ("Linear", "Linear4bit")
+        if known and isinstance(layer.lora_dropout["default"], nn.Identity):
+            layer.forward = partial(_fused_forward, layer, onednn)
 
 
 def unfuse_adapters(model: nn.Module) -> None:

@@ -1,30 +1,30 @@
 """A transformers model as a `CausalLM`: packed examples, logits at labels only, and batched decoding."""
 
-import importlib.util
 import inspect
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from gptlab.data.examples import Tokens
-from gptlab.data.packing import Pack, packed, padded
-from gptlab.hardware.detect import is_out_of_memory
-from gptlab.hf import kernels
-from gptlab.hf.base import library
+from gptlab.data.packing import Branches, Pack, packed, padded
+from gptlab.hf.kernels import fuse_adapters
+from gptlab.hf.probing import Probe, Route
 from gptlab.model.causal_lm import CausalLM, Decoder
-from gptlab.model.loss import ChunkedLoss
-from gptlab.model.spec import BaseShape, Execution
+from gptlab.model.loss import ChunkedLoss, score_chunk
+from gptlab.model.spec import GATHERED_KEYS, BaseShape, Execution, checkpointed_layers
 
 log = logging.getLogger(__name__)
 
 COMPILED_MULTIPLE = 64  # micro-batches are filled up to this, so that few shapes are met
-_PROBE_LENGTHS = (7, 5)
 
 
 class HFModel(CausalLM):
@@ -33,47 +33,52 @@ class HFModel(CausalLM):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network, self.loss = network, ChunkedLoss(len(network.get_output_embeddings().weight))
-        self._stock_attention = network.config._attn_implementation
-        self.attention: str | None = None  # the implementation that packs are run with; None pads instead
-        # Many models scale or cap their logits. Until a probe has shown that this one does not, it runs its
-        # own output layer, and what it returns as hidden states are the logits already.
-        self._plain_head = False
+        self.route = self._stock = Route(network.config._attn_implementation)
+        self.gradient_checkpointing = self.offload_activations = False
 
     def accelerate(
-        self, spec: BaseShape, run: Execution, *, packing: bool, device: str | None = None
+        self, spec: BaseShape, run: Execution, *, packing: bool, share: bool = False, device: str | None = None
     ) -> None:
-        """What is not certain of every architecture is tried on a few tokens first, and dropped if wrong.
-
-        `device` is the kind that it will train on, if it is not there yet.
-        """
-        network, self.spec, self._destination = self.network.eval(), spec, device or self.network.device.type
-        self.loss.chunk_tokens = run.loss_chunk_tokens
+        """`device` is the kind that it will train on, if it is not there yet."""
+        network, self.spec, self.loss.chunk_tokens = self.network, spec, run.loss_chunk_tokens
         self._multiple = COMPILED_MULTIPLE if run.compile else 1
-        self._tolerance = 1e-3 if run.precision == "fp32" and spec.method != "qlora" else 0.08
-        self.attention = None
-        self._use(self._stock_attention)
-        self._plain_head = self._head_is_plain()
-        if not self._plain_head:
-            log.info("This model adjusts its logits, so they are taken by its own code, not in chunks.")
-        for attention in self._candidates(run) if packing else ():
-            self.attention = attention
-            if self._packs_safely():
-                break
-            self.attention = None
-        if packing and self.attention is None:
-            log.warning(
-                "Packed examples would see each other in this model, so they are grouped by length instead."
-            )
-        self._use(self.attention or self._stock_attention)
+        probe = Probe(network, self._stock.attention, spec, run, device or network.device.type)
+        self.route = probe.best_route(packing=packing, share=share)
+        self._use(self.route)
+        if not self.route.shares:
+            self.spec = replace(spec, saved_share=0.0)
+        fuse_adapters(network, onednn=run.onednn and not run.compile)
+        compiled: Any = lambda function: function  # noqa: E731
         if run.compile:
             torch.compiler.reset()
             mode = "max-autotune-no-cudagraphs" if run.compile == "max-autotune" else "default"
-            for layer in self.blocks:
-                layer.forward = torch.compile(layer.forward, mode=mode)
-        else:
-            kernels.fuse_adapters(network, onednn=run.onednn)
-        self.gradient_checkpointing = run.gradient_checkpointing
-        self.train()  # transformers loads in eval mode, which turns dropout and gradient checkpointing off
+            compiled = torch.compile(mode=mode)
+        self.loss.score_chunk = compiled(score_chunk)
+        self._layers = len(self.blocks)
+        for number, layer in enumerate(self.blocks):
+            layer.forward = partial(self._run_layer, number, compiled(layer.forward))
+        self.gradient_checkpointing, self.offload_activations = run.gradient_checkpointing, run.offload_activations
+        if run.offload_activations:
+            self._offload_embedding()
+        if run.gradient_checkpointing and not self.blocks:
+            log.warning("This model names no layers to checkpoint, so it may need more memory than planned.")
+        self.train()  # transformers loads in eval mode, which turns dropout off
+
+    def _run_layer(self, number: int, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+        """Gradient checkpointing goes round the compiled layer. Inside, it would keep it from compiling."""
+        count = checkpointed_layers(self.gradient_checkpointing, self._layers)
+        if not torch.is_grad_enabled() or number >= count:
+            return forward(*inputs, **named)
+        with save_on_cpu(pin_memory=self.output_weight.is_cuda) if self.offload_activations else nullcontext():
+            return checkpoint(partial(forward, **named), *inputs, use_reentrant=False)
+
+    def _offload_embedding(self) -> None:
+        """A frozen table that the output layer does not share stays on the host, which looks its rows up."""
+        table = self.network.get_input_embeddings()
+        if table.weight is not self.output_weight and not table.weight.requires_grad:
+            table.cpu()._apply = lambda *_, **__: table  # or Lightning would move it back
+            table.register_forward_pre_hook(lambda _, inputs: (inputs[0].cpu(),))
+            table.register_forward_hook(lambda _, __, rows: rows.to(self.output_weight.device))
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -84,19 +89,6 @@ class HFModel(CausalLM):
     @property
     def output_weight(self) -> Tensor:
         return self.network.get_output_embeddings().weight
-
-    @property
-    def gradient_checkpointing(self) -> bool:
-        return self.network.is_gradient_checkpointing
-
-    @gradient_checkpointing.setter
-    def gradient_checkpointing(self, wanted: bool) -> None:
-        if wanted and self.network.supports_gradient_checkpointing:
-            # Later releases of transformers 5 rename the method, and warn of the old name.
-            renamed = getattr(self.network, "activation_checkpointing_enable", None)
-            (renamed or self.network.gradient_checkpointing_enable)({"use_reentrant": False})
-        elif wanted:
-            log.warning("This model lacks gradient checkpointing, so it may need more memory than planned.")
 
     def trained_weights(self) -> dict[str, Any]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
@@ -118,123 +110,50 @@ class HFModel(CausalLM):
             parameter.copy_(state_dict[f"model.{name}"])
 
     def packs(self, examples: Sequence[Tokens], micro_batch_size: int) -> Iterator[Pack]:
-        budget = micro_batch_size * self.spec.context
-        return packed(examples, budget, self._multiple) if self.attention else padded(examples, budget)
+        budget, route = self.spec.micro_batch_tokens(micro_batch_size), self.route
+        if not route.packs:
+            return padded(examples, budget)
+        most_keys = GATHERED_KEYS * budget if route.gathers else 2**62
+        return packed(examples, budget, self._multiple, share=route.shares, most_keys=most_keys)
 
     def forward(
         self,
         ids: Tensor,
         positions: Tensor | None = None,
         *,
-        lengths: tuple[int, ...] | None = None,
+        branches: Branches | None = None,
         keep: Tensor | None = None,
     ) -> Tensor:
-        inputs = self._inputs(ids, positions, lengths)
-        if self._plain_head:
+        inputs = self.route.inputs(ids, positions, branches)
+        if self.route.plain_head:
             states = self.network.base_model(**inputs)[0]
         elif keep is not None and len(ids) == 1 and "logits_to_keep" in _arguments(self.network):
             return self.network(**inputs, logits_to_keep=keep).logits[0]
         else:
             states = self.network(**inputs).logits
-        return states if keep is None else states.flatten(0, 1)[keep]
+        return states if keep is None else states.flatten(0, 1).index_select(0, keep)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return super().logits(hidden) if self._plain_head else hidden
+        return super().logits(hidden) if self.route.plain_head else hidden
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        if self._plain_head:
+        if self.route.plain_head:
             return super().cross_entropy(hidden, targets, smoothing)
         logits = hidden.flatten(0, -2).float()
         return F.cross_entropy(logits, targets.flatten(), reduction="sum", label_smoothing=smoothing)
 
     @contextmanager
     def decoding(self, rows: int, most_tokens: int) -> Iterator[Decoder]:
-        self._use(self._stock_attention)
+        self._use(self._stock)
         try:
             # Not inference mode: some layers keep tensors from their first call, which training cannot use.
             with torch.no_grad():
-                yield _CachedHFModel(self.network)
+                yield _CachedHFModel(self.network, self.output_weight.device)
         finally:
-            self._use(self.attention or self._stock_attention)
+            self._use(self.route)
 
-    def _inputs(
-        self, ids: Tensor, positions: Tensor | None, lengths: tuple[int, ...] | None
-    ) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
-        if self.attention:  # transformers finds the examples where the positions start again
-            inputs["position_ids"] = positions
-        if self.attention == kernels.EACH_EXAMPLE:
-            inputs["example_lengths"] = lengths or (ids.size(1),)
-        return inputs
-
-    def _hidden(self, pack: Pack) -> Tensor:
-        return self.network.base_model(**self._inputs(pack.ids, pack.positions, pack.lengths))[0]
-
-    def _use(self, attention: str) -> None:
-        self.network.config._attn_implementation = attention
-
-    def _candidates(self, run: Execution) -> Iterator[str]:
-        config, device = self.network.config.get_text_config(), self.network.device
-        spans = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
-        plain = all(not span or span >= self.spec.context for span in spans) and not getattr(
-            config, "attn_logit_softcapping", None
-        )
-        if self._destination == "cpu" and plain and not run.compile and self._stock_attention == "sdpa":
-            library("transformers").AttentionInterface.register(
-                kernels.EACH_EXAMPLE, kernels.attend_to_each_example
-            )
-            yield kernels.EACH_EXAMPLE
-        recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        if recent and run.precision != "fp32" and importlib.util.find_spec("flash_attn"):
-            yield "flash_attention_2"
-        yield self._stock_attention
-
-    def _probe(self, seed: int, *, alone: bool = False) -> Pack:
-        """Two examples, of which `seed` changes only the first."""
-        first, second = (
-            np.random.default_rng(n).integers(self.spec.vocab_size, size=size)
-            for n, size in zip((seed, 0), _PROBE_LENGTHS, strict=True)
-        )
-        examples = [
-            Tokens(ids, np.ones(len(ids), dtype=bool)) for ids in ([second] if alone else [first, second])
-        ]
-        return next(packed(examples, sum(_PROBE_LENGTHS))).to(self.network.device)
-
-    def _agree(self, ours: Tensor, theirs: Tensor) -> bool:
-        return ours.shape == theirs.shape and bool(
-            (ours.float() - theirs.float()).norm() <= self._tolerance * theirs.float().norm()
-        )
-
-    @torch.no_grad()
-    def _head_is_plain(self) -> bool:
-        config = self.network.config.get_text_config()
-        head = self.network.get_output_embeddings()
-        pack = self._probe(0, alone=True)
-        if (
-            type(head) is not nn.Linear
-            or head.bias is not None
-            or getattr(config, "final_logit_softcapping", None)
-        ):
-            return False
-        hidden = self._hidden(pack)
-        return hidden.size(-1) == head.in_features and self._agree(
-            head(hidden), self.network(input_ids=pack.ids, use_cache=False).logits
-        )
-
-    @torch.no_grad()
-    def _packs_safely(self) -> bool:
-        self._use(self._stock_attention)
-        alone = self.network.base_model(input_ids=self._probe(0, alone=True).ids, use_cache=False)[0]
-        self._use(self.attention or self._stock_attention)
-        try:
-            one, other = (self._hidden(self._probe(seed))[:, _PROBE_LENGTHS[0] :] for seed in (1, 2))
-        except Exception as error:  # a model may lack the argument, or the kernel
-            if is_out_of_memory(error):
-                raise
-            return False
-        return self._agree(one, alone) and bool(
-            (one - other).float().norm() <= 0.02 * self._tolerance * one.float().norm()
-        )
+    def _use(self, route: Route) -> None:
+        self.network.config._attn_implementation = route.attention
 
 
 def _arguments(network: Any) -> Mapping[str, Any]:
@@ -247,8 +166,8 @@ class _CachedHFModel:
     A model that takes no positions may not honour padding, so each of its prompts has a cache of its own.
     """
 
-    def __init__(self, network: Any) -> None:
-        self._network, names = network, _arguments(network)
+    def __init__(self, network: Any, device: torch.device) -> None:
+        self._network, self._device, names = network, device, _arguments(network)
         self.context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 2**62
         self._key = next((key for key in ("cache", "cache_params") if key in names), "past_key_values")
         self._pads = "position_ids" in names and self._key != "cache_params"
@@ -278,7 +197,7 @@ class _CachedHFModel:
             real = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in texts])
             mask = batch["mask"] = torch.cat([batch["mask"], real], dim=1)
             inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1)[:, -width:] - 1).clamp(min=0)}
-        inputs = {name: tensor.to(self._network.device) for name, tensor in inputs.items()}
+        inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
         output = self._network(**inputs, **{self._key: batch["kv_cache"]}, use_cache=True, logits_to_keep=1)
         batch["kv_cache"] = getattr(output, self._key)
         return output.logits[:, -1]

@@ -1,9 +1,7 @@
 """A base model's layers: count them from its config, load their weights, and give them adapters."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -41,15 +39,7 @@ def target_names(model: nn.Module, targets: str) -> list[str]:
     return wanted
 
 
-def base_shape(
-    base: Base,
-    config: TrainConfig,
-    seq_len: int,
-    lengths: Sequence[int] | np.ndarray,
-    label_share: float,
-    global_batch_size: int,
-) -> BaseShape:
-    """`global_batch_size` is the most examples that a step can have."""
+def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape:
     model = outline(base)
     text, layers, method = base.config.get_text_config(), linear_layers(model), config.finetune.method
     parameters = trainable = sum(parameter.numel() for parameter in model.parameters())
@@ -64,7 +54,6 @@ def base_shape(
         method=method,
         arch="modern" if any("gate" in name for name in layers) else "gpt2",
         vocab_size=vocab_size,
-        context=seq_len,
         n_layer=text.num_hidden_layers,
         d_model=width,
         n_head=heads,
@@ -76,10 +65,18 @@ def base_shape(
         all_parameters=parameters,
         linear_parameters=sum(layer.weight.numel() for layer in layers.values()),
         trainable_parameters=trainable,
-        mean_tokens=float(np.mean(lengths)),
-        label_share=label_share,
-        most_step_tokens=int(np.sort(lengths)[-global_batch_size:].sum()),
+        tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+        **of_examples,
     )
+
+
+def may_share(base: Base, config: TrainConfig) -> bool:
+    """Whether shared prefixes can be exact, as far as the configs show. The model itself is probed later."""
+    text = base.config.get_text_config()
+    rates = [rate for key, rate in text.to_dict().items() if key.endswith(("_pdrop", "attention_dropout"))]
+    attends = all(kind in ("full_attention", "sliding_attention") for kind in getattr(text, "layer_types", None) or ())
+    drops = any(rates) or (config.lora.dropout and config.finetune.method != "full")
+    return attends and hasattr(text, "num_attention_heads") and not drops
 
 
 def load_weights(base: Base, method: Method, dtype: torch.dtype, device: str) -> Any:

@@ -36,7 +36,7 @@ class CausalLM(nn.Module, ABC):
     spec: GPTShape
     loss: ChunkedLoss
     blocks: Any
-    gradient_checkpointing: bool  # keep only each block's input, and run the block again for its gradients
+    gradient_checkpointing: float  # the share of the blocks that keep only their input, and are run again
     weights_prefix = ""  # of its parameters' names, which `state_dict` leaves out
     saves_every_weight = True  # so that the model can be put together again from its `state_dict` alone
     takes_narrow_gains = True  # a CPU's kernel refuses bf16 gains in a norm whose hidden states are fp32
@@ -47,13 +47,13 @@ class CausalLM(nn.Module, ABC):
         ids: Tensor,
         positions: Tensor | None = None,
         *,
-        lengths: tuple[int, ...] | None = None,
+        branches: Any = None,
         keep: Tensor | None = None,
     ) -> Tensor:
         """Hidden states (batch, time, width), or (kept, width) at the flattened places in `keep`.
 
         Where `positions` (batch, time) start again from 0 a document begins, and it is computed as if it
-        stood alone. `lengths` says the same on the host, for kernels that take each document by itself.
+        stood alone. The `branches` of a pack say the same, and also which beginnings are shared.
         """
 
     @property

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from gptlab.model.causal_lm import CausalLM, Decoder
 from gptlab.model.kv_cache import CachedGPT, rotate
 from gptlab.model.loss import ChunkedLoss
-from gptlab.model.spec import GPTShape
+from gptlab.model.spec import GPTShape, checkpointed_layers
 
 INIT_STD = 0.02
 
@@ -132,7 +132,7 @@ class GPT(CausalLM):
         ids: Tensor,
         positions: Tensor | None = None,
         *,
-        lengths: tuple[int, ...] | None = None,
+        branches: object = None,
         keep: Tensor | None = None,
         hidden: Tensor | None = None,
     ) -> Tensor:
@@ -147,8 +147,9 @@ class GPT(CausalLM):
             places = positions  # rotary positions are relative, so only learned ones need this
         x = self._embed(ids, places) if hidden is None else hidden
         rotary = None if self.rotary is None else self.rotary[:, :end].to(x.dtype)
-        for block in self.blocks:
-            if self.gradient_checkpointing and torch.is_grad_enabled():
+        checkpointed = checkpointed_layers(self.gradient_checkpointing, len(self.blocks))
+        for number, block in enumerate(self.blocks):
+            if number < checkpointed and torch.is_grad_enabled():
                 random = self.spec.dropout > 0
                 x = checkpoint(block, x, rotary, mask, use_reentrant=False, preserve_rng_state=random)
             else:

@@ -103,7 +103,8 @@ class _Chunks(torch.autograd.Function):
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Add `a @ b` to an fp32 total. In fp16, a sum over thousands of unscaled gradients could overflow."""
-    if a.is_cuda and a.dtype != torch.float32:
+    emulated = a.is_cuda and a.dtype == torch.bfloat16 and torch.cuda.get_device_capability(a.device) < (8, 0)
+    if a.is_cuda and a.dtype != torch.float32 and not emulated:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     elif a.dtype == torch.bfloat16:
         total += a @ b

@@ -4,6 +4,7 @@ Tracing the real model would take seconds and cannot stand in for an absent card
 formulas. Tests hold them against the tensors that the real model keeps.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
@@ -13,11 +14,12 @@ from gptlab.files import Serializer
 from gptlab.units import MIB, format_count
 
 AttentionKernel = Literal["fastest", "ungrouped", "fp32"]
-Feature = Literal["fp8", "cuda_graphs", "model_parallel", "sharding"]
+Feature = Literal["fp8", "cuda_graphs", "model_parallel", "sharding", "offload_activations"]
 
 # Tensor cores work in tiles, and an odd size such as GPT-2's 50,257 takes a much slower kernel.
 VOCAB_MULTIPLE = 64
 FP8_TILE = 16  # its kernels take only multiples of this, in every dimension
+GATHERED_KEYS = 8  # the most keys that attention may gather for each token of a micro-batch
 _NF4_BYTES = 0.52  # four bits, and the blocks' scales
 _OWN_PAGES_BYTES = 32 * MIB
 _LIBRARIES_BYTES = 100 * MIB  # peft and bitsandbytes, which are imported after the plan is made
@@ -31,8 +33,9 @@ class Execution:
     micro_batch_size: int  # in sequences
     compile: CompileMode | Literal[False]
     cuda_graphs: bool = False
-    gradient_checkpointing: bool = False
-    offload: bool = False
+    gradient_checkpointing: float = False  # the share of the layers; True is all
+    offload: bool = False  # of the optimizer's state
+    offload_activations: bool = False  # of the checkpointed layers' inputs, and of a frozen embedding
     attention: AttentionKernel = "fastest"
     masked: bool = False  # whether attention takes a mask of the documents
     loss_chunk_tokens: int = 1024
@@ -95,6 +98,11 @@ class GPTShape:
         return self.context
 
     @property
+    def saved_tokens(self) -> float:
+        """Those of them that are not computed, since another sequence of the step begins with them."""
+        return 0
+
+    @property
     def bias(self) -> bool:
         return self.arch == "gpt2"
 
@@ -141,7 +149,7 @@ class GPTShape:
         sizes = (self.d_model, self.head_dim, self.d_mlp, self.context)
         if feature == "fp8" and any(size % FP8_TILE for size in sizes):
             return f"the model's widths and context must be multiples of {FP8_TILE}"
-        return None
+        return "it is for fine-tuning" if feature == "offload_activations" else None
 
     def leaner(self, presets: Mapping[str, "GPTShape"]) -> dict[str, "GPTShape"]:
         """Variants that need less memory, the mildest first, by the setting that selects each."""
@@ -171,9 +179,7 @@ class GPTShape:
         size, tokens = run.value_bytes, run.micro_batch_size * self.context
         cast_weights = 2 * self.matrix_parameters // self.n_layer if size == 2 else 0
         layer = tokens * self.layer_bytes_per_token(run, device) + cast_weights
-        kept = self.n_layer * (
-            tokens * run.hidden_bytes * self.d_model if run.gradient_checkpointing else layer
-        )
+        kept = self._kept(run, layer, tokens * run.hidden_bytes * self.d_model)
         logits = min(tokens, run.loss_chunk_tokens) * self.padded_vocab_size
         # The logits and the embedding each have two fp32 tensors, or one and two of 16 bits.
         plain_loss = 8 * (logits + self.padded_vocab_size * self.d_model)
@@ -204,11 +210,20 @@ class GPTShape:
             kept += 2 * width * (size if device == "cpu" else 1)
             if device != "cuda":  # only CUDA's kernels drop attention weights without storing them
                 kept += 12 * self.n_head * self.context - 4 * width * (attention_size > size)
+        elif device == "mps":  # which trains with the math kernel
+            kept += 4 * self.n_head * self.context
         return kept
 
+    def _kept(self, run: Execution, layer: int, inputs: int) -> int:
+        """Of all layers, given what one keeps without gradient checkpointing and with it."""
+        checkpointed = checkpointed_layers(run.gradient_checkpointing, self.n_layer)
+        return checkpointed * inputs + (self.n_layer - checkpointed) * layer
+
     def _peak(self, run: Execution, device: str, kept: int, layer: int, loss: int, update: int) -> int:
+        # A layer that is run again takes the room of a later one that was kept, if there is one.
+        again = checkpointed_layers(run.gradient_checkpointing, self.n_layer) == self.n_layer
         if device != "cpu":
-            return max(update, kept + max(loss, int(layer * (1.5 if run.gradient_checkpointing else 0.5))))
+            return max(update, kept + max(loss, int(layer * (0.5 + again))))
         # A process stays resident in the gaps that freed tensors leave in the C library's heap. The factors
         # were fitted on glibc, which gives a tensor from 32 MiB up its own pages, and so no gaps.
         tokens = self.micro_batch_tokens(run.micro_batch_size)
@@ -219,7 +234,7 @@ class GPTShape:
         passing = layer * (0.5 + in_heap * (1.9 if self.arch == "modern" else 1.0))
         logits = 4 * min(tokens, run.loss_chunk_tokens) * self.padded_vocab_size
         at_once = loss + passing if logits >= _OWN_PAGES_BYTES else max(loss, passing)  # they fill no gaps
-        recomputed = layer * (1 + 0.7 * in_heap) * run.gradient_checkpointing
+        recomputed = layer * (1 + 0.7 * in_heap) * again
         training = kept * (1 + 0.2 * in_heap) + recomputed + at_once
         return int(max(training, update) + 0.7 * min(training, update))
 
@@ -241,6 +256,7 @@ class BaseShape(GPTShape):
     mean_tokens: float
     label_share: float
     most_step_tokens: int  # in a step of the longest examples
+    saved_share: float = 0.0  # of a step's tokens, by computing shared prefixes once
 
     @property
     def parameters(self) -> int:
@@ -255,10 +271,15 @@ class BaseShape(GPTShape):
         return self.mean_tokens
 
     @property
+    def saved_tokens(self) -> float:
+        return self.saved_share * self.mean_tokens
+
+    @property
     def flops_per_token(self) -> int:
         """A frozen matrix needs no gradient of its own, and logits are taken only where there is a label."""
-        weights = self.linear_parameters + self.label_share * self.vocab_size * self.d_model
-        attention = 12 * self.n_layer * self.d_model * self.mean_tokens
+        computed = 1 - self.saved_share
+        weights = computed * self.linear_parameters + self.label_share * self.vocab_size * self.d_model
+        attention = computed * 12 * self.n_layer * self.d_model * self.mean_tokens
         return int((6 if self.method == "full" else 4) * weights + attention)
 
     def micro_batch_tokens(self, micro_batch_size: int) -> int:
@@ -267,9 +288,9 @@ class BaseShape(GPTShape):
     def obstacle(self, feature: Feature) -> str | None:
         if feature == "model_parallel":
             return "is for pretraining. Fine-tune with parallel=ddp, fsdp or deepspeed"
-        if feature != "sharding":
+        if feature in ("fp8", "cuda_graphs"):
             return "the micro-batches of a fine-tune vary in size"
-        if self.method == "qlora":
+        if feature == "sharding" and self.method == "qlora":
             return "cannot shard 4-bit weights. Use finetune.method=lora, or parallel=ddp"
         return None
 
@@ -281,9 +302,10 @@ class BaseShape(GPTShape):
     def describe(self, global_batch_size: int, micro_batch_size: int, accumulation: int) -> dict[str, str]:
         trained = f"{self.method} trains {format_count(self.trainable_parameters)}"
         tokens = self.micro_batch_tokens(micro_batch_size)
+        saving = f"; shared prefixes save about {self.saved_share:.0%}" * (self.saved_share >= 0.005)
         return {
             "model": f"{self.name}, {format_count(self.parameters)} parameters; {trained}",
-            "step": f"{global_batch_size} examples, in micro-batches of up to {tokens:,} tokens",
+            "step": f"{global_batch_size} examples, in micro-batches of up to {tokens:,} tokens{saving}",
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -296,31 +318,43 @@ class BaseShape(GPTShape):
     def frozen_bytes(self, run: Execution) -> int:
         quantised = self.linear_parameters if self.method == "qlora" else 0
         plain = 0 if self.method == "full" else self.all_parameters - quantised
+        if plain and run.offload_activations and not self.tied:
+            plain -= self.vocab_size * self.d_model
         return int(_NF4_BYTES * quantised) + run.value_bytes * plain
 
     def working_bytes(self, run: Execution, device: str, update: int) -> tuple[int, int, int]:
         full, tokens = self.method == "full", self.micro_batch_tokens(run.micro_batch_size)
         cast_weights = 2 * self.linear_parameters // self.n_layer if full and run.value_bytes == 2 else 0
         layer = tokens * self.layer_bytes_per_token(run, device) + cast_weights
-        kept = self.n_layer * (4 * tokens * self.d_model if run.gradient_checkpointing else layer)
+        inputs = tokens * self.d_model * (4 if full else run.value_bytes) * (not run.offload_activations)
+        kept = self._kept(run, layer, inputs)
         loss = 8 * self.vocab_size * (min(tokens, run.loss_chunk_tokens) + full * self.d_model)
         peak = self._peak(run, device, kept, layer, loss, update * full)
+        # One matrix at a time is widened from 4 bits, and one layer's keys and values are gathered.
+        peak += run.value_bytes * self.d_model * self.d_mlp * (self.method == "qlora")
+        if self.saved_share and device == "cuda":
+            peak += 4 * run.value_bytes * GATHERED_KEYS * tokens * self.n_kv_head * self.head_dim
         return kept, loss, peak + _LIBRARIES_BYTES * (device == "cpu")
 
     def layer_bytes_per_token(self, run: Execution, device: str) -> int:
         size, width, heads_width = run.value_bytes, self.d_model, self.n_head * self.head_dim
         kept = 2 * width * (4 + size) + size * heads_width  # the norms' inputs in fp32, and the layers'
-        if device == "cpu" and not run.compile:
-            kept += 4 * (self.qkv_width + heads_width)
-        else:  # keys and values are repeated for each head, and each layer makes its own mask
-            kept += size * (4 * heads_width + self.micro_batch_tokens(run.micro_batch_size))
+        if run.attention == "ungrouped":  # keys and values are repeated for each head
+            kept += size * 4 * heads_width + 4 * self.n_head * self.context * (device == "mps")
+        else:
+            kept += (4 if device == "cpu" else size) * (self.qkv_width + heads_width)
         kept += size * self.d_mlp * (4 if self.arch == "modern" else 5)
         kept += 4 * self.qk_norm * (self.n_head + self.n_kv_head) * self.head_dim
         if self.method == "full":
             return kept + 2 * size * width
-        if self.dropout or self.method == "qlora" or run.compile:  # peft copies each adapter's input
-            kept += (size + (4 if self.dropout else 0)) * (5 * width + heads_width + self.d_mlp)
+        if self.dropout:  # peft copies each adapter's input
+            kept += (size + 4) * (5 * width + heads_width + self.d_mlp)
         return kept
+
+
+def checkpointed_layers(share: float, layers: int) -> int:
+    """How many of the first layers gradient checkpointing covers."""
+    return math.ceil(share * layers - 1e-6)
 
 
 ModelSpec = GPTShape  # any model, as the planner sees it; a subclass overrides what differs
@@ -333,10 +367,10 @@ SHAPE = Serializer(GPTShape, _SHAPE_KEYS)
 BASE_SHAPE = Serializer(
     BaseShape,
     f"{_SHAPE_KEYS} name method all_parameters linear_parameters trainable_parameters mean_tokens "
-    "label_share most_step_tokens",
+    "label_share most_step_tokens saved_share",
 )
 EXECUTION = Serializer(
     Execution,
     "precision batch_size:micro_batch_size compile cuda_graphs recompute:gradient_checkpointing offload "
-    "attention masked loss_chunk_tokens deterministic onednn cpu_forms fp8",
+    "offload_activations attention masked loss_chunk_tokens deterministic onednn cpu_forms fp8",
 )

@@ -25,15 +25,16 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
         notes.warn("data.mask_documents=true has no effect on a single text. data.separator splits one.")
         masked = False
     own_layers, unsharded = problem.shape.own_layers, problem.layout.strategy in ("single", "ddp")
-    # Only the 16-bit attention kernels of compute capability 8 take grouped heads, and not with a mask.
-    # Elsewhere PyTorch would fall back to a kernel that holds the whole score matrix. The CPU kernel's
-    # backward pass is several times slower in 16 bits.
-    grouped = problem.hardware.native_bf16 and problem.precision != "fp32" and not masked
+    # Only flash attention takes grouped heads: in 16 bits, from compute capability 8, with no mask, and not
+    # on Windows. Elsewhere PyTorch would fall back to a kernel that holds the whole score matrix. The CPU
+    # kernel's backward pass is several times slower in 16 bits.
+    flash = problem.hardware.native_bf16 and not problem.hardware.windows
+    grouped = flash and problem.precision != "fp32" and not masked
     run = Execution(
         precision=problem.precision,
         micro_batch_size=1,
         compile=False,
-        gradient_checkpointing=gpu.recompute is True,
+        gradient_checkpointing=gpu.recompute != "auto" and gpu.recompute,
         offload=gpu.offload is True,
         attention="fp32" if problem.hardware.kind == "cpu" else "fastest" if grouped else "ungrouped",
         masked=masked,
@@ -161,7 +162,7 @@ def settle_layout(problem: Problem, layouts: list[Layout], notes: Notes) -> Layo
 def _fits_unaided(problem: Problem) -> bool:
     """Without gradient checkpointing or offload that was not asked for, since sharding costs less."""
     gpu = problem.gpu
-    unaided = replace(gpu, recompute=gpu.recompute is True, offload=gpu.offload is True)
+    unaided = replace(gpu, recompute=gpu.recompute != "auto" and gpu.recompute, offload=gpu.offload is True)
     try:
         settle_execution(replace(problem, gpu=unaided), Notes())
     except DoesNotFit:

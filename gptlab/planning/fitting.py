@@ -2,11 +2,12 @@
 
 from bisect import bisect_left
 from dataclasses import replace
-from math import ceil
+from math import ceil, floor
+from typing import Any
 
 from gptlab.config.schema import MOST_SEQUENCES
 from gptlab.errors import UserError
-from gptlab.model.spec import Execution
+from gptlab.model.spec import Execution, checkpointed_layers
 from gptlab.planning.memory import HEADROOM, Problem
 from gptlab.planning.settings import Notes
 from gptlab.planning.sizing import PRESETS, preset_shape
@@ -14,8 +15,8 @@ from gptlab.units import format_bytes, format_count
 
 # Past these a micro-batch takes more memory and gains no speed.
 _USEFUL_TOKENS = {"cuda": 2**16, "mps": 2**14, "cpu": 2**12}
-# The same for packed examples, where a GPU's attention mask also costs more the longer the pack is.
-_USEFUL_PACK_TOKENS = {"cuda": 2**11, "mps": 2**11, "cpu": 2**9}
+_USEFUL_PACK_TOKENS = {"cuda": 2**13, "mps": 2**11, "cpu": 2**9}  # the same for packed examples
+_PREFIXES = 10  # each micro-batch computes a shared prefix again, so it should be that many times as long
 _MICRO_BATCHES_PER_STAGE = 4
 _SCANNED = 1024  # larger sizes are found by bisection
 
@@ -41,6 +42,7 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
     step, count = request.config.train.batch_size, gpu.accumulation
     exact = gpu.batch_size if gpu.batch_size != "auto" and request.given("gpu.batch_size") else None
     ceiling = max(1, (_USEFUL_PACK_TOKENS if packed else _USEFUL_TOKENS)[kind] // shape.context)
+    ceiling = max(ceiling, ceil(_PREFIXES * shape.saved_tokens / shape.context))
     if gpu.batch_size != "auto":
         ceiling = min(ceiling, gpu.batch_size) if packed else gpu.batch_size
     ranks, default = layout.data_ranks, problem.default_global_batch_size
@@ -124,8 +126,8 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
     """Settle gradient checkpointing and offload. The result may still not fit."""
     gpu, cuda = problem.gpu, problem.cuda
 
-    def fits(problem: Problem) -> bool:
-        return problem.fits(settle_batching(problem, run, Notes())[0])
+    def fits(problem: Problem, **changes: Any) -> bool:
+        return problem.fits(settle_batching(problem, replace(run, **changes), Notes())[0])
 
     def needed(key: str) -> bool:
         wanted = not fits(problem)
@@ -133,6 +135,23 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
 
     if gpu.recompute == "auto":
         run = replace(run, gradient_checkpointing=needed("gpu.recompute"))
+    obstacle = problem.shape.obstacle("offload_activations") or (
+        "it needs one NVIDIA GPU" * (not cuda or problem.layout.strategy != "single")
+        or "it needs gradient checkpointing" * (gpu.recompute != "auto" and not gpu.recompute)
+    )
+    if obstacle:
+        if gpu.offload_activations is True:
+            notes.warn(f"gpu.offload_activations=true has no effect: {obstacle}.")
+        notes.settle("gpu.offload_activations", gpu.offload_activations, False, obstacle)
+    elif gpu.offload_activations is True:
+        run = replace(run, gradient_checkpointing=run.gradient_checkpointing or True, offload_activations=True)
+    elif gpu.offload_activations == "auto":
+        # It slows a step less than offloading the optimizer does, so it comes first if it is enough.
+        enough = fits(problem, offload_activations=True)
+        if enough or gpu.offload is False or not fits(problem, offload=True):
+            run = replace(run, offload_activations=needed("gpu.offload_activations"))
+        else:
+            notes.decide("gpu.offload_activations", False, "it would not be enough")
     if gpu.offload == "auto" and not cuda:
         notes.decide("gpu.offload", False, "this device shares the host's memory")
     elif problem.rule.stock:
@@ -150,13 +169,21 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
         run = replace(run, offload=True)
     elif run.offload and not cuda:
         notes.warn("gpu.offload=true saves nothing on a device that shares the host's memory.")
+    if gpu.recompute == "auto" and run.gradient_checkpointing:
+        layers = problem.shape.n_layer
+        shares: list[float] = [floor(1e4 * count / layers) / 1e4 for count in range(1, layers)]
+        least = bisect_left(shares, True, key=lambda share: fits(problem, gradient_checkpointing=share))
+        share = True if run.offload_activations else [*shares, True][least]
+        reason = f"memory demands it of {checkpointed_layers(share, layers)} of {layers} layers"
+        run = replace(run, gradient_checkpointing=notes.decide("gpu.recompute", share, reason))
     return run
 
 
 def _remedies(problem: Problem, run: Execution) -> list[str]:
     """Each of them has been checked to fit."""
     gpu, shape, layout, rule = problem.gpu, problem.shape, problem.layout, problem.rule
-    plain = replace(run, gradient_checkpointing=gpu.recompute is True, offload=gpu.offload is True)
+    asked = gpu.recompute != "auto" and gpu.recompute
+    plain = replace(run, gradient_checkpointing=asked, offload=gpu.offload is True, offload_activations=False)
     for allowed in (plain, run):
         if size := _largest_fitting(problem, allowed, run.micro_batch_size):
             fixed = gpu.accumulation != "auto" and problem.request.config.train.batch_size != "auto"

@@ -112,7 +112,7 @@ class Problem:
             extra += 3 * min(4 * ZERO_BUCKET_ELEMENTS, whole.gradients)
         # Under 1F1B the first stage holds a micro-batch for each stage, so activations don't shrink.
         # Under tensor parallelism the residual stream and the norms, about a third, are on every rank.
-        own_activations = 1 if run.gradient_checkpointing else 1 / 3 + 2 / 3 / layout.tensor
+        own_activations = 1 if run.gradient_checkpointing == 1 else 1 / 3 + 2 / 3 / layout.tensor
         return replace(
             whole,
             weights=int(weights * own / layout.weight_shards),

@@ -68,7 +68,7 @@ def step_time(
     slowdown = 1.0
     if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16):
         slowdown = 1.5 if run.onednn else 2
-    passes = slowdown * share * shape.sequence_tokens / rate * (4 / 3 if run.gradient_checkpointing else 1)
+    passes = slowdown * share * shape.sequence_tokens / rate * (1 + run.gradient_checkpointing / 3)
     update = shape.trained_bytes / 4 * (2e-9 if on_cpu else 5e-11) * (4 if rule.eight_bit else 1)
     if run.offload:
         update += 2 * rule.state_bytes(shape.trained_bytes, shape.matrix_parameters) / _BUS_BYTES_PER_SECOND

@@ -1,6 +1,7 @@
 """The plan, as the short checklist that a run starts with."""
 
 from gptlab.config.options import show
+from gptlab.model.spec import checkpointed_layers
 from gptlab.planning.settings import Plan
 from gptlab.units import format_count, format_duration
 
@@ -18,11 +19,13 @@ def plan_lines(plan: Plan) -> dict[str, str]:
         limits.append(f"{length.max_steps:,} steps, {format_count(tokens)} tokens{why('train.max_steps')}")
     if length.max_seconds:
         limits.append(f"{format_duration(length.max_seconds)} by the clock")
+    layers = checkpointed_layers(execution.gradient_checkpointing, model.n_layer)
     extras = [
         name
         for name, on in (
             ("CUDA graphs", execution.cuda_graphs),
-            ("gradient checkpointing", execution.gradient_checkpointing),
+            (f"gradient checkpointing of {layers} of {model.n_layer} layers", layers),
+            ("their inputs offloaded", execution.offload_activations),
             ("offload", execution.offload),
         )
         if on

@@ -86,7 +86,7 @@ def fits_rows(cells: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
     def shown(cell: dict[str, Any]) -> str:
         if not cell["fits"]:
             return "no"
-        marks = " R" * cell["recompute"] + " O" * cell["offload"]
+        marks = " R" * bool(cell["recompute"]) + " O" * cell["offload"]
         return f"{cell['batch_size']}{marks}, {format_bytes(cell['memory_bytes'])}"
 
     rows = []

@@ -1,5 +1,6 @@
 """What a run, a sweep, and quantization or pruning end with."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -52,9 +53,12 @@ def print_summary(stored: dict[str, Any]) -> None:
     )
     split = time_split(summary)
     shares = [f"{phase} {seconds / (sum(split.values()) or 1):.0%}" for phase, seconds in split.items()]
+    saved = 1 - summary.get("computed_tokens", math.inf) / (summary.get("tokens") or 1)
     lines = {
         "validation": f"loss {shown('val_loss')}{before}, {shown('val_bits_per_byte')} bits per byte",
         "speed": f"{shown('tokens_per_second')} tokens/s, MFU {shown('mfu')} of {shown('mfu_against', str)}",
+        "shared": saved >= 0.005
+        and f"{format_count(summary['computed_tokens'])} tokens were computed; shared prefixes saved {saved:.0%}",
         "memory": f"{shown('peak_memory_bytes')} at the peak",
         "time": shares and f"{', '.join(shares[:4])},\n{'':<14}{', '.join(shares[4:])}",
         "advice": summary.get("advice"),

@@ -35,7 +35,7 @@ def open_model(run: RunFolder, request: Request[Any]) -> tuple[TextModel, dict[s
         log.warning("%s Running on %s (%s).", cause, hardware.name, hardware.kind)
     if request.given("gpu.precision") and config.gpu.precision not in ("auto", "fp32"):
         log.warning("gpu.precision applies to training only.")
-    model = load_run(run, config.weights, hardware.kind)
+    model = load_run(run, config.weights, hardware.kind, merge=getattr(config, "merge", False))
     if not config.quantize:
         return model, {}
     change = quantize_and_measure(model, validation_samples(run))

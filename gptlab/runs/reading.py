@@ -39,7 +39,7 @@ _SUMMARY = {
     **dict.fromkeys(("status", "error", "advice", "sample", "mfu_against", "result", "result_weights"), str),
     **_NUMBERS,
     **{"val_loss_before": float, "devices": int, "best_step": int, "trial": bool, "time_split": {str: float}},
-    **{"answers_before": _ANSWERS, "answers": _ANSWERS},
+    **{"computed_tokens": int, "answers_before": _ANSWERS, "answers": _ANSWERS},
     "profile": {"steps": int, "trace": str, "operators": _OPERATORS},
 }
 _PLAN = {

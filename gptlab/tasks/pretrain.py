@@ -180,7 +180,7 @@ class Pretrain(Task):
         return PlainPrompter(data.tokenizer(), data.facts.start_token)
 
     def load(
-        self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False
+        self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, merged: bool | None = None
     ) -> TextModel:
         import torch
 

@@ -30,7 +30,7 @@ from gptlab.data.conversations import Message
 from gptlab.data.documents import Watcher, normalise, unwatched
 from gptlab.data.example_splits import PreparedExamples, answer_bytes, prepare_examples, read_index, windowed
 from gptlab.data.examples import ExampleBatch, Examples, Tokens
-from gptlab.data.packing import dealt, empty_pack
+from gptlab.data.packing import dealt, empty_pack, tree_tokens
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.sources import find_corpus
 from gptlab.data.tokenizing import tokenize_examples
@@ -40,7 +40,7 @@ from gptlab.files import user_path
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
 from gptlab.hf.results import base_of, is_a_run, keep_base, load_tuned, result_name, stored_base, write_result
-from gptlab.hf.weights import add_adapters, base_shape, load_weights
+from gptlab.hf.weights import add_adapters, base_shape, load_weights, may_share
 from gptlab.model.accelerate import DTYPES
 from gptlab.model.causal_lm import CausalLM
 from gptlab.model.generation import TextModel
@@ -128,7 +128,7 @@ class SFT(Task):
         return DataReport(lines, lines, {}, example=_marked_example(data))
 
     def base_spec(self, config: TrainConfig, data: PreparedExamples) -> BaseShape:
-        return _spec(data.base, config, data.seq_len, data.train.lengths, _label_share(data.train))
+        return _spec(data.base, config, data.seq_len, data.train)
 
     def assumed_inputs(self, config: TrainConfig) -> tuple[DataFacts, BaseShape] | None:
         if config.data.path or config.data.hub:
@@ -137,7 +137,8 @@ class SFT(Task):
         limit = min(_ASSUMED_LIMIT, base.most_positions or _ASSUMED_LIMIT) if asked == "auto" else asked
         log.info("With no examples to read, the plan is for %d of up to %d tokens.", _ASSUMED_EXAMPLES, limit)
         lengths = np.where(np.arange(_ASSUMED_EXAMPLES) % 10, max(2, limit // 4), limit)
-        spec, tokens = _spec(base, config, limit, lengths, 0.5), int(lengths.sum())
+        unlike = [Tokens(np.broadcast_to(n, size), np.arange(size) % 2 > 0) for n, size in enumerate(lengths)]
+        spec, tokens = _spec(base, config, limit, unlike), int(lengths.sum())
         return DataFacts.assumed(tokens, tokens // 10, spec.vocab_size, _ASSUMED_EXAMPLES), spec
 
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
@@ -148,8 +149,11 @@ class SFT(Task):
         )
         optim = _sft_optimizer(situation.request, base, notes)
         train, data = _sft_length(situation, examples, notes), config.data
+        if data.share_prefix is True and not data.packing:
+            notes.warn("data.share_prefix=true has no effect with data.packing=false.")
         data = replace(
             data,
+            share_prefix=notes.settle("data.share_prefix", data.share_prefix, True, "wherever it is exact"),
             drop_last=notes.settle("data.drop_last", data.drop_last, False, "every example counts"),
             preload=notes.settle("data.preload", data.preload, False, "a step reads only a few examples"),
             workers=notes.settle("data.workers", data.workers, 0, "a step reads only a few examples"),
@@ -189,6 +193,7 @@ class SFT(Task):
             cast(BaseShape, plan.model),
             plan.execution,
             packing=config.data.packing,
+            share=_shares(config),
             device=plan.hardware.kind,
         )
         return model
@@ -209,13 +214,15 @@ class SFT(Task):
     def micro_batches(
         self, model: HFModel, batch: ExampleBatch, size: int, rank: int = 0, ranks: int = 1
     ) -> list[MicroBatch]:
-        shares = [list(model.packs(own, size)) for own in dealt(batch.examples, ranks)]
+        hands = dealt(batch.examples, ranks, share=model.route.shares)
+        shares = [list(model.packs(own, size)) for own in hands]
+        self.saved_tokens = sum(pack.saved_tokens for own in shares for pack in own)
         packs = shares[rank] + [empty_pack() for _ in range(max(map(len, shares)) - len(shares[rank]))]
-        return [(pack.to(model.network.device),) for pack in packs]
+        return [(pack.to(model.output_weight.device),) for pack in packs]
 
     def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
         (pack,) = micro_batch
-        hidden = model(pack.ids, pack.positions, lengths=pack.lengths, keep=pack.labelled)
+        hidden = model(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
         return model.cross_entropy(hidden, pack.targets, smoothing)
 
     def prompter(self, data: PreparedExamples) -> ChatPrompter:
@@ -230,9 +237,9 @@ class SFT(Task):
         return write_result(run, which)
 
     def load(
-        self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False
+        self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, merged: bool | None = None
     ) -> TextModel:
-        network, chat = load_tuned(run, checkpoint["state_dict"], device, merged=False if exact else None)
+        network, chat = load_tuned(run, checkpoint["state_dict"], device, merged=merged)
         stored = run.record().base
         return TextModel(HFModel(network).eval(), ChatPrompter(chat, bool(stored and stored.plain)))
 
@@ -244,10 +251,9 @@ class SFT(Task):
         seq_len, hub_model = int(config.train.seq_len), cast(HFModel, model.model)
         examples = _read_other(other, config, chat) if other else self.data(Start.as_stored(run)).val
         precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
-        spec = _spec(base, config, seq_len, examples.lengths, _label_share(examples))
-        hub_model.accelerate(
-            spec, Execution(precision=precision, micro_batch_size=size, compile=False), packing=True
-        )
+        spec = _spec(base, config, seq_len, examples)
+        execution = Execution(precision=precision, micro_batch_size=size, compile=False)
+        hub_model.accelerate(spec, execution, packing=True, share=spec.saved_share > 0)
         hub_model.eval()
         targets, text_bytes = answer_bytes(examples, chat)
         yield examples.in_order(64), text_bytes / targets
@@ -325,20 +331,34 @@ def _sft_optimizer(request: Request[TrainConfig], base: BaseShape, notes: Notes)
     return replace(optim, lr=lr, weight_decay=decay)
 
 
-def _spec(
-    base: Base, config: TrainConfig, seq_len: int, lengths: np.ndarray, label_share: float
-) -> BaseShape:
-    global_batch_size = config.train.batch_size
-    if global_batch_size == "auto":  # which `gpu` keys may yet raise
-        global_batch_size = (
-            sft_global_batch_size(len(lengths)) if config.gpu.accumulation == "auto" else len(lengths)
-        )
-    return base_shape(base, config, seq_len, lengths, label_share, global_batch_size)
+def _spec(base: Base, config: TrainConfig, seq_len: int, examples: Sequence[Tokens] | Examples) -> BaseShape:
+    """What sharing saves is measured on some steps of random examples, as the run's own will be."""
+    size = most = config.train.batch_size
+    if size == "auto" or most == "auto":  # which `gpu` keys may yet raise
+        size = sft_global_batch_size(len(examples))
+        most = size if config.gpu.accumulation == "auto" else len(examples)
+    lengths = examples.lengths if isinstance(examples, Examples) else [len(own.ids) for own in examples]
+    drawn = np.random.default_rng(0).permutation(len(examples))[: min(4096, max(size, 256))]
+    sample = [examples[number] for number in drawn]
+    tokens = computed = sum(len(own.ids) for own in sample)
+    if _shares(config) and may_share(base, config):
+        computed = sum(tree_tokens(sample[at : at + size]) for at in range(0, len(sample), size))
+    longest, saved_share = np.sort(lengths)[-most:], 1 - computed / tokens
+    # A step that shares less than the sample suggests takes one more micro-batch, and no more memory.
+    step_tokens = int(longest.sum() - saved_share * np.mean(lengths) * (len(longest) - 1))
+    return base_shape(
+        base,
+        config,
+        context=seq_len,
+        mean_tokens=float(np.mean(lengths)),
+        label_share=sum(int(own.labelled.sum()) for own in sample) / tokens,
+        most_step_tokens=max(step_tokens, int(longest[-1])),
+        saved_share=saved_share,
+    )
 
 
-def _label_share(examples: Examples) -> float:
-    sample = list(islice(examples, 200))
-    return sum(int(own.labelled.sum()) for own in sample) / sum(len(own.ids) for own in sample)
+def _shares(config: TrainConfig) -> bool:
+    return config.data.packing and config.data.share_prefix is not False
 
 
 @torch.no_grad()

@@ -62,6 +62,8 @@ class Task(ABC):
     starts_trained = False
     # Whether `diagnose` can time it, tune it and tabulate its sizes, all of which need no stored weights.
     has_dry_run = False
+    # The tokens that `micro_batches` last spared the model, on all ranks, by sharing prefixes.
+    saved_tokens = 0
 
     # Planning
 
@@ -139,9 +141,9 @@ class Task(ABC):
 
     @abstractmethod
     def load(
-        self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, exact: bool = False
+        self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, merged: bool | None = None
     ) -> TextModel:
-        """With `exact` it computes as in training, not in the form that generates fastest."""
+        """Unless `merged` says, any adapters are merged where that costs no accuracy."""
 
     @abstractmethod
     def held_out(

@@ -78,6 +78,7 @@ class Counters:
     step: int = 0
     sequences: int = 0
     tokens: int = 0
+    saved_tokens: int = 0  # those of them that were shared, and so not computed
     memory_retries: int = 0
     val_loss: float | None = None  # of the latest validation
     val_part_loss: float | None = None  # on its fixed part
@@ -93,7 +94,7 @@ class SchedulePosition:
     at_end: bool = False
 
 
-_COUNTERS = Serializer(Counters, "step sequences tokens memory_retries val_loss val_part_loss")
+_COUNTERS = Serializer(Counters, "step sequences tokens saved_tokens memory_retries val_loss val_part_loss")
 _POSITION = Serializer(
     SchedulePosition, "rate:lr_share clock_share start_step start_rate:start_lr_share last:at_end"
 )
@@ -281,7 +282,7 @@ class LanguageModule(LightningModule):
             self.counters.step + self.training,
             execution.micro_batch_size,
             self.plan.accumulation,
-            ", with gradient checkpointing" * execution.gradient_checkpointing,
+            ", with gradient checkpointing" * bool(execution.gradient_checkpointing),
         )
 
     def full_precision(self) -> AbstractContextManager[object]:
@@ -297,6 +298,7 @@ class LanguageModule(LightningModule):
         self.counters.step += 1
         self.counters.sequences += batch.sequences
         self.counters.tokens += batch.tokens
+        self.counters.saved_tokens += self.task.saved_tokens
         if self.plan.length.max_seconds:
             self._follow_clock(batch.tokens)
         self.position.at_end, self.validated = self.share_done() >= 1, False

@@ -120,6 +120,9 @@ def assemble(
     task, clock = task_for(record.config), Clock(made, data.facts, started)
     torch.manual_seed(made.seed)
     model = task.model(record, made, folder, data)
+    if model.spec != made.model:  # it cannot do all that its config promised
+        slower = made.model.flops_per_token / model.spec.flops_per_token
+        made = replace(made, model=model.spec).at_rate(made.tokens_per_second * slower)
     if not checkpoint and record.init:
         checkpoint = load_checkpoint(CheckpointIndex(RunFolder.open(record.init, "init").checkpoints))[1]
     if checkpoint:  # now, since a parallel strategy cuts the model up before Lightning would load it

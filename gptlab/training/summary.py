@@ -50,6 +50,7 @@ def summarize(
         "trial": plan.trial,
         "steps": step,
         "tokens": tokens,
+        "computed_tokens": tokens - state.get("saved_tokens", 0),
         "sequences": sequences,
         "epochs": sequences / data.epoch_sequences(plan.seq_len),
         "parameters": plan.model.parameters,

@@ -1,0 +1,143 @@
+"""Find the fastest way to run a transformers model that is still exact, by trying each on a few tokens."""
+
+import importlib.util
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gptlab.data.examples import Tokens
+from gptlab.data.packing import Branches, Pack, packed
+from gptlab.hardware.detect import is_out_of_memory
+from gptlab.hf import attention
+from gptlab.model.accelerate import DTYPES
+from gptlab.model.spec import BaseShape, Execution
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Route:
+    attention: str  # its name in transformers
+    kernel: attention.Kernel | None = None  # if it is one of gptlab's
+    packs: bool = False  # examples go into one row, and are otherwise padded
+    shares: bool = False  # common beginnings are computed once
+    # Many models scale or cap their logits. Unless this one is known not to, it runs its own output layer,
+    # and what it returns as hidden states are the logits already.
+    plain_head: bool = False
+
+    @property
+    def gathers(self) -> bool:
+        return self.kernel is attention.variable_length
+
+    def inputs(self, ids: Tensor, positions: Tensor | None, branches: Branches | None) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
+        if self.packs:  # transformers' own kernels find the examples where the positions start again
+            inputs["position_ids"] = positions
+        return inputs | {"branches": branches} if self.packs and self.kernel else inputs
+
+
+class Probe:
+    """Three examples begin alike. The last must come out as it does alone, whatever the first goes on with."""
+
+    def __init__(self, network: Any, stock: str, spec: BaseShape, run: Execution, destination: str) -> None:
+        self._network, self._stock, self._spec, self._destination = network, Route(stock), spec, destination
+        self._config, self._dtype = network.config.get_text_config(), DTYPES[run.precision]
+        self._tolerance = 1e-3 if run.precision == "fp32" and spec.method != "qlora" else 0.08
+
+    @torch.no_grad()
+    def best_route(self, *, packing: bool, share: bool) -> Route:
+        device = self._network.eval().device
+        cuda, narrow = device.type == "cuda", self._dtype != torch.float32
+        with torch.random.fork_rng([device] * cuda), torch.autocast("cuda", self._dtype, cuda and narrow):
+            self._alone = self._hidden(self._stock, self._pack(None))
+            if not (plain_head := self._head_is_plain()):
+                log.info("This model adjusts its logits, so they are taken by its own code, not in chunks.")
+            route = next(filter(self._is_exact, self._candidates(packing)), self._stock)
+            shares = share and route.packs and bool(route.kernel) and not self._drops_values(route)
+            shares = shares and self._is_exact(replace(route, shares=True))
+        if packing and not route.packs:
+            log.warning("Packed examples would see each other in this model, so they are grouped by length.")
+        if share and packing and not shares:
+            log.warning(
+                "Shared prefixes are off, since they would not be exact in this model: it has dropout, "
+                "recurrent or convolutional layers, or attention of its own."
+            )
+        return replace(route, shares=shares, plain_head=plain_head)
+
+    def _candidates(self, packing: bool) -> Iterator[Route]:
+        device, own = self._network.device, self._kernels_apply()
+        flash = attention.has_flash_attention(device, self._dtype, self._spec.head_dim)
+        fastest = [attention.by_block] if self._destination == "cpu" else [attention.variable_length] * flash
+        for kernel in [*fastest, attention.by_branch] * (own and packing):
+            yield Route(attention.register(kernel), kernel, packs=True)
+        if packing and flash and importlib.util.find_spec("flash_attn"):
+            yield Route("flash_attention_2", packs=True)
+        if packing:
+            yield replace(self._stock, packs=True)
+        if own:
+            yield Route(attention.register(attention.by_branch), attention.by_branch)
+
+    def _kernels_apply(self) -> bool:
+        """A few tokens cannot show whether a long window is honoured, so the layers must hand theirs over."""
+        chunk, window = (getattr(self._config, key, None) for key in ("attention_chunk_size", "sliding_window"))
+        given: set[int | None] = set()
+
+        def noting(*arguments: Any) -> Tensor:
+            given.add(arguments[-1])
+            return attention.by_branch(*arguments)
+
+        slides = "sliding_attention" in (getattr(self._config, "layer_types", None) or ["sliding_attention"])
+        if chunk and chunk < self._spec.context:
+            return False
+        if not (slides and window and window < self._spec.context):
+            return True
+        return self._is_exact(Route(attention.register(noting), noting)) and window in given
+
+    def _drops_values(self, route: Route) -> bool:
+        """Then each example needs a prefix of its own. The outputs may not show it: new adapters add zero."""
+        device = self._network.train().device
+        state = torch.get_rng_state if device.type == "cpu" else torch.get_device_module(device).get_rng_state
+        before = state()
+        self._hidden(route, self._pack(1))
+        self._network.eval()
+        return not before.equal(state())
+
+    def _pack(self, seed: int | None, *, share: bool = False) -> Pack:
+        """`seed` changes only how the first example goes on. With none, there is only the last."""
+        prefix, stem, tail = np.split(np.random.default_rng(0).integers(self._spec.vocab_size, size=9), [4, 6])
+        own = np.random.default_rng(seed).integers(self._spec.vocab_size, size=9)
+        texts = [[*prefix, 0, *own], [*prefix, 1, *stem, 0, *tail], [*prefix, 1, *stem, 1, *tail]]
+        examples = [Tokens(np.array(ids), np.full(len(ids), ids is texts[-1])) for ids in texts]
+        return next(packed(examples[-1:] if seed is None else examples, 64, share=share)).to(self._network.device)
+
+    def _hidden(self, route: Route, pack: Pack) -> Tensor:
+        self._network.config._attn_implementation = route.attention
+        states = self._network.base_model(**route.inputs(pack.ids, pack.positions, pack.branches))[0]
+        return states[0, pack.labelled].float()
+
+    def _is_exact(self, route: Route) -> bool:
+        seeds = (1, 2) if route.packs else (None,)
+        try:
+            results = [self._hidden(route, self._pack(seed, share=route.shares)) for seed in seeds]
+        except Exception as error:  # a model may lack the argument, or the kernel
+            if is_out_of_memory(error):
+                raise
+            return False
+        return self._agree(results[0], self._alone) and self._agree(results[0], results[-1], 0.02)
+
+    def _agree(self, ours: Tensor, theirs: Tensor, strictness: float = 1.0) -> bool:
+        most = strictness * self._tolerance * theirs.float().norm()
+        return ours.shape == theirs.shape and bool((ours.float() - theirs.float()).norm() <= most)
+
+    def _head_is_plain(self) -> bool:
+        head, pack = self._network.get_output_embeddings(), self._pack(None)
+        if type(head) is not nn.Linear or head.bias is not None or self._alone.size(-1) != head.in_features:
+            return False
+        logits = self._network(input_ids=pack.ids, use_cache=False).logits[0, pack.labelled]
+        capped = getattr(self._config, "final_logit_softcapping", None)  # which small logits do not show
+        return not capped and self._agree(head(self._alone.to(head.weight.dtype)), logits)
