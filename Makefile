@@ -34,12 +34,27 @@ OWN_PYTHON := $(if $(wildcard .venv),,$(shell $(PYTHON) -c "import $(NEEDED)" 2>
 endif
 GPU_PYTHON := $(or $(OWN_PYTHON),$(BIN)/python)
 
+# The most valuable first. Each is meant to take under 8 minutes. Choose with: make gpu-check PARTS="finetune resume"
+PARTS ?= finetune resume finetune-tiers tiers finetune-speed pretrain pretrain-speed memory
+FIGURES ?= outputs/gpu-check/$(shell $(GPU_PYTHON) -c "import time; print(time.strftime('%Y-%m-%d_%H-%M-%S'))")
+CUDA_TESTS = $(GPU_PYTHON) -m pytest -m cuda -v -s
+part-finetune = $(CUDA_TESTS) tests/hf -k "not tiers"
+part-resume = $(CUDA_TESTS) tests/training -k "resume or out_of_memory"
+part-finetune-tiers = $(CUDA_TESTS) tests/hf -k tiers
+part-tiers = $(CUDA_TESTS) tests/training -k tiers
+part-finetune-speed = $(GPU_PYTHON) -m gptlab.bench suite=finetune base=random-tinyllama out=$$figures/finetune $(ARGS)
+part-pretrain = $(CUDA_TESTS) --ignore tests/hf -k "not (resume or out_of_memory or tiers)"
+part-pretrain-speed = $(GPU_PYTHON) -m gptlab.bench suite=gpu out=$$figures/pretrain $(ARGS)
+part-memory = $(GPU_PYTHON) -m gptlab.bench suite=memory out=$$figures/memory $(ARGS)
+
+# A part that fails does not stop the next. Each writes its log as it goes, so a machine that is lost loses little.
+gpu-check: SHELL := bash
 gpu-check: $(if $(OWN_PYTHON),,.venv/.installed-test)
+	$(foreach part,$(PARTS),$(if $(part-$(part)),,$(error There is no part $(part). The Makefile's PARTS lists them)))
 	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs an NVIDIA GPU, and torch finds none. On a CPU, use make test and make bench.')"
-	$(GPU_PYTHON) -m pytest -m cuda
-	$(GPU_PYTHON) -m gptlab.bench suite=gpu $(ARGS)
-	$(GPU_PYTHON) -m gptlab.bench suite=memory $(ARGS)
-	if $(GPU_PYTHON) -c "import peft" 2>/dev/null; then $(GPU_PYTHON) -m gptlab.bench suite=finetune base=random-tinyllama $(ARGS); else echo "peft is not installed, so fine-tuning is NOT checked."; fi
+	@set -o pipefail; export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1; figures=$(FIGURES); mkdir -p $$figures; failed=; \
+	$(foreach part,$(PARTS),$(part-$(part)) 2>&1 | tee $$figures/$(part).log || failed="$$failed $(part)";) \
+	echo "The figures are in $$figures. Failed:$${failed:- none}"; [ -z "$$failed" ]
 
 tensorboard: .venv/.installed
 	$(BIN)/tensorboard --logdir outputs $(ARGS)

@@ -78,11 +78,9 @@ def _set_up(config: BenchConfig) -> tuple[Hardware, tuple[str, str]]:
 
 
 def _run_suite(given: Bench) -> Result:
-    config, name = given.config, given.config.suite
-    suite = getattr(importlib.import_module(f"gptlab.benchmarks.{_MODULES.get(name, name)}"), f"run_{name}")
-    if name == "finetune":
-        return suite(config.base, config.data.path, given.hardware, config.repeats, given.folder)
-    return suite(given)
+    name = given.config.suite
+    module = importlib.import_module(f"gptlab.benchmarks.{_MODULES.get(name, name)}")
+    return getattr(module, f"run_{name}")(given)
 
 
 main = partial(run_command, BENCH, bench)

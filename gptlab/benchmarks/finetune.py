@@ -1,58 +1,134 @@
-"""`suite=finetune`: LoRA in gptlab beside transformers' Trainer with peft.
-
-Run as a module, the baseline takes `padded` or `packed` and the keys of `finetune`, and prints JSON.
-"""
+"""`suite=finetune`: LoRA in gptlab beside TRL's SFTTrainer, and beside transformers' Trainer with peft."""
 
 import importlib
+import importlib.util
 import inspect
 import json
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from gptlab.benchmarks.contest import Rows, run_contest, verdict
+from gptlab.benchmarks.contest import Bench, Command, Rows, ask, probe, verdict
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.data.batches import ExampleSteps
 from gptlab.data.examples import Tokens
 from gptlab.data.tokenizer import ByteTokenizer
 from gptlab.files import remove_folder, write_text
 from gptlab.hardware.detect import peak_memory_bytes, synchronize
-from gptlab.hardware.facts import Hardware
 from gptlab.hf.base import library, pretrained
 from gptlab.hf.native import stock_tokenizer
+from gptlab.model.accelerate import DTYPES
 from gptlab.runs.resume import new_start
-from gptlab.tasks.sft import SFT
+from gptlab.tasks.sft import SFT, find_base
 from gptlab.units import GIB, format_bytes
 
-SPEED_TARGET, CAPPED_TARGET, CAP_SHARE, LOSS_TOLERANCE = 2.5, 1.5, 0.4, 0.02
+PLAIN, PROMPTED = "Plain tasks", "Under a system prompt"
+TARGETS = {"cpu": {PLAIN: 2.1, PROMPTED: 6.0}, "gpu": {PLAIN: 2.0, PROMPTED: 6.0}}  # against TRL
+CAPPED_TARGET, CAP_SHARE, LOSS_TOLERANCE = 1.5, 0.4, 0.02  # the cap and its target are against Trainer
+GLOBAL_BATCH_SIZE, TRAINER_MICRO_BATCH = 8, 4
 RANDOM_BASE = "random-tinyllama"
 TINYLLAMA = {
     **{"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22},
     **{"num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 2048},
 }
 _DOCUMENTED = ("argparse", "calendar", "inspect", "logging", "pathlib", "statistics", "textwrap", "threading")
-_STAND_IN_EXAMPLES = 175
+_PLAIN_EXAMPLES, _PROMPTED_EXAMPLES = 175, 80
+_SYSTEM_TOKENS, _EXAMPLE_TOKENS, _TEMPLATE_TOKENS = (
+    256,
+    64,
+    10,
+)  # the last is about what ChatML adds to a turn
+_GPU_EPOCHS = 8  # one would be over in a second
 
-MICRO_BATCH, ACCUMULATION = 4, 2
+
+def run_finetune(bench: Bench) -> dict[str, Any]:
+    base, hardware, folder = bench.config.base, bench.hardware, bench.folder
+    if base == RANDOM_BASE:
+        write_random_base(Path(base := str(folder / RANDOM_BASE)))
+    plain = bench.config.data.path or _written(folder / "plain.jsonl", _questions()[:_PLAIN_EXAMPLES])
+    prompted = _written(folder / "prompted.jsonl", _under_a_prompt(find_base(base).tokenizer()))
+    settings = [
+        *(f"base={base}", f"gpu.precision={hardware.best_precision}", "lora.rank=16", "train.seq_len=512"),
+        *(f"train.batch_size={GLOBAL_BATCH_SIZE}", "optim.lr=0.0002", "optim.warmup=0"),
+        *(f"train.epochs={_GPU_EPOCHS if hardware.kind == 'cuda' else 1}", "optim.decay_fraction=1"),
+        *("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "json=true"),
+    ]
+    # A rented machine may have no TRL, and no network to get it from.
+    peer, tables, notes = "TRL" if importlib.util.find_spec("trl") else "Trainer, packed", {}, []
+    for title, path in ((PLAIN, plain), (PROMPTED, prompted)):
+        words = [*settings, f"data.path={path}"]
+        size = ask(probe(fastest_micro_batch, name=peer, words=words))["size"]
+        notes.append(f"{title}: {peer} is fastest in micro-batches of {size}.")
+        contestants: dict[str, Command] = {peer: probe(run_peer, name=peer, words=words, size=size)}
+        contestants["gptlab"] = ["gptlab.finetune", *words]
+        for name in [own for own in ("Trainer, packed", "Trainer") if own != peer and title == PLAIN]:
+            contestants[name] = probe(run_peer, name=name, words=words, size=TRAINER_MICRO_BATCH)
+        tables[title] = bench.contest(contestants, Path(path).stem if title == PROMPTED else "")
+    cap_bytes = CAP_SHARE * tables[PLAIN]["Trainer"]["peak_memory_bytes"]
+    capped = ["gptlab.finetune", *settings, f"data.path={plain}", f"gpu.memory_gb={cap_bytes / GIB:.4f}"]
+    tables[PLAIN] |= bench.contest({"gptlab, capped": capped}, "capped", may_be_refused=True)
+    remove_folder(folder / RANDOM_BASE)
+    for rows in tables.values():
+        for row in rows.values():
+            row["examples_per_second"] = row["sequences"] / row["train_seconds"]
+            row["speed_ratio"] = row["examples_per_second"] / rows[peer]["examples_per_second"]
+    over_trainer = {
+        n: r["speed_ratio"] / tables[PLAIN]["Trainer"]["speed_ratio"] for n, r in tables[PLAIN].items()
+    }
+    checks = judge(tables, peer, TARGETS["cpu" if hardware.kind == "cpu" else "gpu"], cap_bytes)
+    about = {"base": base, "precision": hardware.best_precision, "speed_ratios": over_trainer}
+    return {**about, "contestants": tables[PLAIN], "tables": tables, **verdict(checks, notes)}
 
 
-def write_stand_in(path: Path) -> None:
-    """Questions on Python's library, which its docstrings answer at very different lengths."""
-    members = (
-        (f"{name}.{key}", value)
+def judge(tables: dict[str, Rows], peer: str, targets: dict[str, float], cap_bytes: float) -> dict[str, bool]:
+    checks = {}
+    for title, target in targets.items():
+        ours, theirs = tables[title]["gptlab"], tables[title][peer]
+        ratio, gap = ours["speed_ratio"], ours["val_loss"] / theirs["val_loss"] - 1
+        checks[f"{title}: gptlab is {ratio:.2f}× as fast as {peer} (target: {target}×)"] = ratio >= target
+        line = f"{title}: its validation loss differs by {gap:+.2%} (target: within {LOSS_TOLERANCE:.0%})"
+        checks[line] = abs(gap) <= LOSS_TOLERANCE
+    under, capped = f"Under a cap of {format_bytes(cap_bytes)}", tables[PLAIN].get("gptlab, capped")
+    if not capped:
+        return checks | {f"{under} no plan fits": False}
+    ratio, peak = capped["speed_ratio"] / tables[PLAIN]["Trainer"]["speed_ratio"], capped["peak_memory_bytes"]
+    line = f"{under} it peaks at {format_bytes(peak)} and is {ratio:.2f}× as fast as Trainer"
+    return checks | {f"{line} (target: {CAPPED_TARGET}×)": peak <= cap_bytes and ratio >= CAPPED_TARGET}
+
+
+def _questions() -> list[dict[str, Any]]:
+    """On Python's library, which its docstrings answer at very different lengths."""
+    return [
+        {"question": f"What does {name}.{key} do?", "answer": inspect.getdoc(value)}
         for name in _DOCUMENTED
         for key, value in sorted(vars(importlib.import_module(name)).items())
         if callable(value) and value.__doc__
-    )
-    rows = [{"question": f"What does {name} do?", "answer": inspect.getdoc(value)} for name, value in members]
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows[:_STAND_IN_EXAMPLES]))
+    ]
+
+
+def _under_a_prompt(tokenizer: Any) -> list[dict[str, Any]]:
+    """The same questions, with the system prompt and the answers cut to their numbers of tokens."""
+
+    def cut(text: str, tokens: int) -> str:
+        return tokenizer.decode(tokenizer.encode(" ".join(text.split()), add_special_tokens=False)[:tokens])
+
+    system, rows = cut(importlib.import_module("statistics").__doc__ or "", _SYSTEM_TOKENS), []
+    for question, answer in map(dict.values, _questions()):
+        room = _EXAMPLE_TOKENS - _TEMPLATE_TOKENS - len(tokenizer.encode(question, add_special_tokens=False))
+        if len(tokenizer.encode(answer)) >= room > 0:
+            turns = {"system": system, "user": question, "assistant": cut(answer, room)}
+            rows.append({"messages": [{"role": role, "content": text} for role, text in turns.items()]})
+    return rows[:_PROMPTED_EXAMPLES]
+
+
+def _written(path: Path, rows: list[dict[str, Any]]) -> str:
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
 
 
 def write_random_base(folder: Path) -> None:
@@ -62,123 +138,81 @@ def write_random_base(folder: Path) -> None:
     stock_tokenizer(tokenizer).save_pretrained(folder)
 
 
-def run_finetune(
-    base: str, path: str | None, hardware: Hardware, repeats: int, folder: Path
-) -> dict[str, Any]:
-    if path is None:
-        write_stand_in(Path(path := str(folder / "examples.jsonl")))
-    if base == RANDOM_BASE:
-        write_random_base(Path(base := str(folder / RANDOM_BASE)))
-    precision = "bf16" if hardware.native_bf16 else "fp16" if hardware.native_fp16 else "fp32"
-    words = [
-        *(f"base={base}", f"data.path={path}", f"gpu.precision={precision}", "lora.rank=16"),
-        *("train.seq_len=512", "train.batch_size=8", "train.epochs=1"),
-        *("optim.lr=0.0002", "optim.warmup=0", "optim.decay_fraction=1"),
-        *("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "json=true"),
-    ]
-    contestants = {
-        "Trainer": [__name__, "padded", *words],
-        "Trainer, packed": [__name__, "packed", *words],
-        "gptlab": ["gptlab.finetune", *words],
-    }
-    results = run_contest(contestants, repeats, folder)
-    cap_bytes = CAP_SHARE * results["Trainer"]["peak_memory_bytes"]
-    capped = {"gptlab, capped": ["gptlab.finetune", *words, f"gpu.memory_gb={cap_bytes / GIB:.4f}"]}
-    results |= run_contest(capped, repeats, folder / "capped", may_be_refused=True)
-    remove_folder(folder / RANDOM_BASE)
-    for result in results.values():
-        result["examples_per_second"] = result["sequences"] / result["train_seconds"]
-    return {"base": base, "precision": precision, "contestants": results, **judge(results, cap_bytes)}
+def fastest_micro_batch(name: str, words: Sequence[str]) -> dict[str, int]:
+    """A longer pack has larger products, but a denser mask. The first trial only warms up."""
+    steps = 10 if torch.cuda.is_available() else 1
+    seconds = {size: run_peer(name, words, size, steps)["train_seconds"] for size in (1, 8, 4, 2, 1)}
+    return {"size": min(seconds, key=seconds.__getitem__)}
 
 
-def judge(results: Rows, cap_bytes: float) -> dict[str, Any]:
-    trainer, capped = results["Trainer"], results.get("gptlab, capped")
-    ratios = {
-        name: own["examples_per_second"] / trainer["examples_per_second"] for name, own in results.items()
-    }
-    ratio, gap = ratios["gptlab"], results["gptlab"]["val_loss"] / trainer["val_loss"] - 1
-    over_packed, near = ratio / ratios["Trainer, packed"], abs(gap) <= LOSS_TOLERANCE
-    checks = {
-        f"gptlab is {ratio:.2f}× as fast as Trainer (target: {SPEED_TARGET}×)": ratio >= SPEED_TARGET,
-        f"Its validation loss differs by {gap:+.2%} (target: within {LOSS_TOLERANCE:.0%})": near,
-        f"It is {over_packed:.2f}× as fast as Trainer with packing (target: faster)": over_packed > 1,
-    }
-    under = f"Under a cap of {format_bytes(cap_bytes)}"
-    if capped:
-        ratio, peak = ratios["gptlab, capped"], capped["peak_memory_bytes"]
-        line = f"{under} it peaks at {format_bytes(peak)} and is {ratio:.2f}× as fast"
-        checks[f"{line} (target: {CAPPED_TARGET}×)"] = peak <= cap_bytes and ratio >= CAPPED_TARGET
-    else:
-        checks[f"{under} no plan fits"] = False
-    return {"speed_ratios": ratios, **verdict(checks)}
-
-
-def run_trainer(packing: bool, words: Sequence[str]) -> dict[str, float]:
-    """The baseline, on the very examples that gptlab uses."""
-    transformers, peft = library("transformers"), library("peft")
+def run_peer(name: str, words: Sequence[str], size: int, trial_steps: int | None = None) -> dict[str, float]:
+    """On the very tokens that gptlab trains on, in the same order, in micro-batches of `size` examples."""
     request = compose(FINETUNE, words)
     config: Any = request.config
-    data = SFT().data(new_start(request))
+    data, dtype = SFT().data(new_start(request)), DTYPES[config.gpu.precision]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[config.gpu.precision]
     torch.manual_seed(config.train.seed)
-    model = pretrained(
-        "AutoModelForCausalLM", data.base.place, revision=data.base.revision, dtype=dtype, use_cache=False
-    )
-    rank = config.lora.rank
+    options = {"revision": data.base.revision, "dtype": dtype, "use_cache": False}
+    model = pretrained("AutoModelForCausalLM", data.base.place, **options)
+    rank, peft = config.lora.rank, library("peft")
     lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     model = peft.get_peft_model(model, lora)
-
-    def row(example: Tokens) -> dict[str, list[int]]:
-        labels = np.where(example.labelled, example.ids, -100)
-        return {"input_ids": example.ids.tolist(), "labels": labels.tolist()}
-
-    size = MICRO_BATCH * ACCUMULATION
-    count = round(config.train.epochs * len(data.train))
-    steps = ExampleSteps(
-        data.train,
-        seed=config.train.seed,
-        fingerprint=data.facts.fingerprint,
-        global_batch_size=size,
-        sequences=count,
-    )
-    rows = [row(example) for step in range(len(steps)) for example in steps[step].examples]
-    tokenizer = data.chat.tokenizer
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
-    padding = transformers.DataCollatorForSeq2Seq(tokenizer)
-    collate = transformers.DataCollatorWithFlattening() if packing else padding
+    count = GLOBAL_BATCH_SIZE * (trial_steps or 0) or round(config.train.epochs * len(data.train))
+    order: Any = {"seed": config.train.seed, "fingerprint": data.facts.fingerprint}
+    steps = ExampleSteps(data.train, **order, global_batch_size=count, sequences=count)
+    rows = [_row(example) for example in steps[0].examples]
     with tempfile.TemporaryDirectory() as folder:
-        settings = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=MICRO_BATCH,
-            gradient_accumulation_steps=ACCUMULATION,
-            num_train_epochs=1,
-            train_sampling_strategy="sequential",
-            learning_rate=config.optim.lr,
-            warmup_steps=config.optim.warmup,
-            adam_beta2=config.optim.beta2,
-            bf16=dtype == torch.bfloat16,
-            fp16=dtype == torch.float16,
-            use_cpu=device.type == "cpu",
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-        )
-        trainer = transformers.Trainer(model, settings, data_collator=collate, train_dataset=rows)
+        settings = {
+            **{"per_device_train_batch_size": size, "gradient_accumulation_steps": GLOBAL_BATCH_SIZE // size},
+            **{
+                "num_train_epochs": 1,
+                "train_sampling_strategy": "sequential",
+                "gradient_checkpointing": False,
+            },
+            **{"learning_rate": config.optim.lr, "warmup_steps": 0, "adam_beta2": config.optim.beta2},
+            **{
+                "bf16": dtype == torch.bfloat16,
+                "fp16": dtype == torch.float16,
+                "use_cpu": device.type == "cpu",
+            },
+            **{"output_dir": folder, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
+        }
+        trainer = _trainer(name, model, data.chat.tokenizer, rows, settings)
         started = time.perf_counter()
         trainer.train()
         synchronize(device)
         seconds = time.perf_counter() - started
     peak, total = peak_memory_bytes(device), 0.0
     with torch.no_grad():
-        for example in data.val:
-            inputs = {key: torch.tensor([values], device=device) for key, values in row(example).items()}
-            total += float(model.eval()(**inputs).loss) * int(example.labelled[1:].sum())
+        for example in () if trial_steps else data.val:
+            logits = model.eval()(input_ids=torch.tensor(example.ids[None], device=device)).logits[0, :-1]
+            labels = torch.tensor(_row(example)["labels"][1:], device=device)
+            total += float(torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum"))
     val_loss = total / (data.facts.val_targets or 1)
     return {"val_loss": val_loss, "train_seconds": seconds, "sequences": len(rows), "peak_memory_bytes": peak}
 
 
-if __name__ == "__main__":
-    with redirect_stdout(sys.stderr):
-        result = run_trainer(sys.argv[1] == "packed", sys.argv[2:])
-    print(json.dumps(result))
+def _row(example: Tokens) -> dict[str, list[int]]:
+    return {
+        "input_ids": example.ids.tolist(),
+        "labels": np.where(example.labelled, example.ids, -100).tolist(),
+    }
+
+
+def _trainer(name: str, model: Any, tokenizer: Any, rows: list[Any], settings: dict[str, Any]) -> Any:
+    transformers = library("transformers")
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
+    if name == "TRL":
+        trl, dataset = (
+            importlib.import_module("trl"),
+            importlib.import_module("datasets").Dataset.from_list(rows),
+        )
+        as_they_are = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
+        arguments = trl.SFTConfig(**settings, **as_they_are, padding_free=True)
+        return trl.SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
+    padding, flattening = (
+        transformers.DataCollatorForSeq2Seq(tokenizer),
+        transformers.DataCollatorWithFlattening(),
+    )
+    arguments = transformers.TrainingArguments(**settings)
+    return transformers.Trainer(model, arguments, padding if name == "Trainer" else flattening, rows)

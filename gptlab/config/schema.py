@@ -51,9 +51,7 @@ class GpuConfig:
     recompute: Auto | bool | float = auto("Gradient checkpointing, of all layers or a share of them.", 0, 1)
     offload: Auto | bool = auto("Keep the optimizer's state in host memory between steps.")
     offload_activations: Auto | bool = auto("In a fine-tune, keep checkpointed layers' inputs there too.")
-    memory_gb: float | None = option(
-        None, "A cap on the plan's memory, in GiB.", above=0, at_most=10**6
-    )
+    memory_gb: float | None = option(None, "A cap on the plan's memory, in GiB.", above=0, at_most=10**6)
     fallback: bool = option(True, "False makes a missing GPU an error.")
     deterministic: bool = option(False, "Use repeatable kernels only.")
     card: CardConfig = CardConfig()

@@ -52,7 +52,9 @@ class Pack:
     ids: Tensor  # (rows, time)
     positions: Tensor  # the same; of each token in its example
     branches: Branches
-    labelled: Tensor  # places in the flattened rows; a shared one is listed for each example that learns from it
+    labelled: (
+        Tensor  # places in the flattened rows; a shared one is listed for each example that learns from it
+    )
     targets: Tensor  # the token that follows each of them
     saved_tokens: int  # by sharing
 

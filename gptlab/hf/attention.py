@@ -25,7 +25,9 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Any, float, float | None, int | None]
 _GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _UNKNOWN = ("softcap", "s_aux", "position_bias")  # changes to the scores that some models ask for
 # Before torch 2.12 it takes grouped heads without being told.
-_GROUPED: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+_GROUPED: Any = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+)
 
 
 def register(kernel: Kernel) -> str:
@@ -62,7 +64,13 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype, head_dim: int)
 
 
 def variable_length(
-    q: Tensor, k: Tensor, v: Tensor, branches: Branches, dropout: float, scale: float | None, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    branches: Branches,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
 ) -> Tensor:
     """One call of flash attention: the queries once, and keys and values gathered for each branch."""
     if dropout:
@@ -113,7 +121,9 @@ def by_branch(
     with torch.autocast(device, enabled=False):
         outputs = [
             _called(attend, own[0], k, v, path, keeps=False) if before else attend(*own, None)
-            for before, path, *own in zip(shared, paths, *(t.split(lengths, 2) for t in (q, k, v)), strict=True)
+            for before, path, *own in zip(
+                shared, paths, *(t.split(lengths, 2) for t in (q, k, v)), strict=True
+            )
         ]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).to(dtype)
 
@@ -127,7 +137,13 @@ def _called(attend: Callable[..., Tensor], *tensors: Tensor, keeps: bool) -> Ten
 
 @torch.compiler.disable
 def by_block(
-    q: Tensor, k: Tensor, v: Tensor, branches: Branches, dropout: float, scale: float | None, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    branches: Branches,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
 ) -> Tensor:
     """For a CPU. Nothing is gathered: all the queries that see a prefix meet its keys in one call."""
     if dropout or (window and window < branches.longest):
@@ -171,7 +187,9 @@ class _Blocks(torch.autograd.Function):
 
         totals = [_end_to_end(own) for own in zip(*(gradients(own, own) for own in ctx.own), strict=True)]
         for queries, keys in ctx.blocks:
-            for total, part, places in zip(totals, gradients(queries, keys), (queries, keys, keys), strict=True):
+            for total, part, places in zip(
+                totals, gradients(queries, keys), (queries, keys, keys), strict=True
+            ):
                 total[:, :, places] += part
         return *totals, None, None
 

@@ -37,7 +37,13 @@ class HFModel(CausalLM):
         self.gradient_checkpointing = self.offload_activations = False
 
     def accelerate(
-        self, spec: BaseShape, run: Execution, *, packing: bool, share: bool = False, device: str | None = None
+        self,
+        spec: BaseShape,
+        run: Execution,
+        *,
+        packing: bool,
+        share: bool = False,
+        device: str | None = None,
     ) -> None:
         """`device` is the kind that it will train on, if it is not there yet."""
         network, self.spec, self.loss.chunk_tokens = self.network, spec, run.loss_chunk_tokens
@@ -57,7 +63,10 @@ class HFModel(CausalLM):
         self._layers = len(self.blocks)
         for number, layer in enumerate(self.blocks):
             layer.forward = partial(self._run_layer, number, compiled(layer.forward))
-        self.gradient_checkpointing, self.offload_activations = run.gradient_checkpointing, run.offload_activations
+        self.gradient_checkpointing, self.offload_activations = (
+            run.gradient_checkpointing,
+            run.offload_activations,
+        )
         if run.offload_activations:
             self._offload_embedding()
         if run.gradient_checkpointing and not self.blocks:
@@ -69,7 +78,9 @@ class HFModel(CausalLM):
         count = checkpointed_layers(self.gradient_checkpointing, self._layers)
         if not torch.is_grad_enabled() or number >= count:
             return forward(*inputs, **named)
-        with save_on_cpu(pin_memory=self.output_weight.is_cuda) if self.offload_activations else nullcontext():
+        with (
+            save_on_cpu(pin_memory=self.output_weight.is_cuda) if self.offload_activations else nullcontext()
+        ):
             return checkpoint(partial(forward, **named), *inputs, use_reentrant=False)
 
     def _offload_embedding(self) -> None:

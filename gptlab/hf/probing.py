@@ -42,7 +42,7 @@ class Route:
 
 
 class Probe:
-    """Three examples begin alike. The last must come out as it does alone, whatever the first goes on with."""
+    """Three examples begin alike. The last must come out as it does alone, however the first goes on."""
 
     def __init__(self, network: Any, stock: str, spec: BaseShape, run: Execution, destination: str) -> None:
         self._network, self._stock, self._spec, self._destination = network, Route(stock), spec, destination
@@ -84,7 +84,9 @@ class Probe:
 
     def _kernels_apply(self) -> bool:
         """A few tokens cannot show whether a long window is honoured, so the layers must hand theirs over."""
-        chunk, window = (getattr(self._config, key, None) for key in ("attention_chunk_size", "sliding_window"))
+        chunk, window = (
+            getattr(self._config, key, None) for key in ("attention_chunk_size", "sliding_window")
+        )
         given: set[int | None] = set()
 
         def noting(*arguments: Any) -> Tensor:
@@ -109,11 +111,15 @@ class Probe:
 
     def _pack(self, seed: int | None, *, share: bool = False) -> Pack:
         """`seed` changes only how the first example goes on. With none, there is only the last."""
-        prefix, stem, tail = np.split(np.random.default_rng(0).integers(self._spec.vocab_size, size=9), [4, 6])
+        prefix, stem, tail = np.split(
+            np.random.default_rng(0).integers(self._spec.vocab_size, size=9), [4, 6]
+        )
         own = np.random.default_rng(seed).integers(self._spec.vocab_size, size=9)
         texts = [[*prefix, 0, *own], [*prefix, 1, *stem, 0, *tail], [*prefix, 1, *stem, 1, *tail]]
         examples = [Tokens(np.array(ids), np.full(len(ids), ids is texts[-1])) for ids in texts]
-        return next(packed(examples[-1:] if seed is None else examples, 64, share=share)).to(self._network.device)
+        return next(packed(examples[-1:] if seed is None else examples, 64, share=share)).to(
+            self._network.device
+        )
 
     def _hidden(self, route: Route, pack: Pack) -> Tensor:
         self._network.config._attn_implementation = route.attention

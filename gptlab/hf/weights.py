@@ -74,7 +74,9 @@ def may_share(base: Base, config: TrainConfig) -> bool:
     """Whether shared prefixes can be exact, as far as the configs show. The model itself is probed later."""
     text = base.config.get_text_config()
     rates = [rate for key, rate in text.to_dict().items() if key.endswith(("_pdrop", "attention_dropout"))]
-    attends = all(kind in ("full_attention", "sliding_attention") for kind in getattr(text, "layer_types", None) or ())
+    attends = all(
+        kind in ("full_attention", "sliding_attention") for kind in getattr(text, "layer_types", None) or ()
+    )
     drops = any(rates) or (config.lora.dropout and config.finetune.method != "full")
     return attends and hasattr(text, "num_attention_heads") and not drops
 

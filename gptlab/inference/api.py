@@ -29,9 +29,13 @@ class Score:
     tokens: int
 
 
-def load_run(run: RunFolder, which: Which = "latest", device: str = "cpu", *, merge: bool = False) -> TextModel:
+def load_run(
+    run: RunFolder, which: Which = "latest", device: str = "cpu", *, merge: bool = False
+) -> TextModel:
     task = task_for(run.record().config)
-    return task.load(run, load_checkpoint(CheckpointIndex(run.checkpoints), which)[1], device, merged=merge or None)
+    return task.load(
+        run, load_checkpoint(CheckpointIndex(run.checkpoints), which)[1], device, merged=merge or None
+    )
 
 
 @torch.no_grad()

@@ -144,7 +144,9 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
             notes.warn(f"gpu.offload_activations=true has no effect: {obstacle}.")
         notes.settle("gpu.offload_activations", gpu.offload_activations, False, obstacle)
     elif gpu.offload_activations is True:
-        run = replace(run, gradient_checkpointing=run.gradient_checkpointing or True, offload_activations=True)
+        run = replace(
+            run, gradient_checkpointing=run.gradient_checkpointing or True, offload_activations=True
+        )
     elif gpu.offload_activations == "auto":
         # It slows a step less than offloading the optimizer does, so it comes first if it is enough.
         enough = fits(problem, offload_activations=True)

@@ -58,7 +58,7 @@ def print_summary(stored: dict[str, Any]) -> None:
         "validation": f"loss {shown('val_loss')}{before}, {shown('val_bits_per_byte')} bits per byte",
         "speed": f"{shown('tokens_per_second')} tokens/s, MFU {shown('mfu')} of {shown('mfu_against', str)}",
         "shared": saved >= 0.005
-        and f"{format_count(summary['computed_tokens'])} tokens were computed; shared prefixes saved {saved:.0%}",
+        and f"{format_count(summary['computed_tokens'])} tokens computed; shared prefixes saved {saved:.0%}",
         "memory": f"{shown('peak_memory_bytes')} at the peak",
         "time": shares and f"{', '.join(shares[:4])},\n{'':<14}{', '.join(shares[4:])}",
         "advice": summary.get("advice"),

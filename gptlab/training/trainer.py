@@ -47,7 +47,9 @@ def make_trainer(
         keep_freed_memory()
     if device == "cuda" and (plan.hardware.windows or "microsoft" in platform.release().lower()):
         # The drivers of Windows and WSL spill to the host in silence, and the run would crawl, not recover.
-        torch.cuda.set_per_process_memory_fraction(min(1, plan.hardware.free_bytes / torch.cuda.mem_get_info()[1]))
+        torch.cuda.set_per_process_memory_fraction(
+            min(1, plan.hardware.free_bytes / torch.cuda.mem_get_info()[1])
+        )
     precision = Precision()
     if execution.precision != "fp32":  # as a plugin, since the flag would turn fp16 into bf16 on a CPU
         precision = MixedPrecision("bf16-mixed" if execution.precision == "bf16" else "16-mixed", device)

@@ -1,14 +1,20 @@
 """Tiny random models with real tokenizers, made with no network."""
 
+import copy
 import json
 from itertools import pairwise
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
 
 from gptlab.config.compose import FINETUNE, compose
+from gptlab.config.schema import LoraConfig
 from gptlab.data.tokenizer import train_bpe
+from gptlab.hf.model import HFModel
+from gptlab.hf.weights import add_adapters
+from gptlab.model.spec import BaseShape, Execution
 from gptlab.runs.resume import new_start
 from gptlab.tasks.sft import SFT
 from tests.support import sample_text
@@ -26,6 +32,8 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+LLAMA_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 SUBJECTS = ["The cat", "A dog", "My neighbour", "Zoë", "The old sailor"]
 
 
@@ -63,6 +71,59 @@ def make_model(family, vocab_size=340, end_token=0, **changes):
     return transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **sizes | changes)
     )
+
+
+def adapted(family, device="cpu", **changes):
+    network = make_model(family, **changes).to(device)
+    if family != "mamba":
+        add_adapters(network, LoraConfig(rank=4))
+        for weight in HFModel(network).trained_weights().values():
+            torch.nn.init.normal_(weight, std=0.1)
+    return network
+
+
+SHAPE = BaseShape(
+    **{
+        "name": "tiny",
+        "method": "lora",
+        "arch": "modern",
+        "vocab_size": 340,
+        "context": 32,
+        "qk_norm": False,
+    },
+    **{"n_layer": 2, "d_model": 64, "n_head": 4, "n_kv_head": 2, "d_mlp": 128, "all_parameters": 117_568},
+    **{"linear_parameters": 73_728, "trainable_parameters": 8192, "most_step_tokens": 10**6},
+    **{"mean_tokens": 20, "label_share": 0.5, "saved_share": 0.5},
+)
+
+
+def accelerated(network, *, packing=True, share=False, device=None, spec=SHAPE, **settings):
+    usual = {"precision": "fp32", "micro_batch_size": 1, "compile": False, "loss_chunk_tokens": 7}
+    model = HFModel(network)
+    model.accelerate(spec, Execution(**usual | settings), packing=packing, share=share, device=device)
+    return model
+
+
+def gradient_of(network):
+    return torch.cat([weight.grad.flatten() for weight in HFModel(network).trained_weights().values()])
+
+
+def stock_loss_and_gradient(network, batch):
+    """By transformers and peft alone, one example at a time."""
+    network, total = copy.deepcopy(network), 0
+    for ids, labelled in batch.examples:
+        if count := labelled[1:].sum():
+            inputs, labels = torch.tensor(np.stack([ids, np.where(labelled, ids, -100)])).to(network.device)
+            total = total + network(input_ids=inputs[None], labels=labels[None]).loss * count
+    total.backward()
+    return total.item(), gradient_of(network)
+
+
+def loss_and_gradient(model, batch, micro_batch_size=4):
+    model.zero_grad()
+    losses = [SFT().loss(model, own, 0.0) for own in SFT().micro_batches(model, batch, micro_batch_size)]
+    sum(losses).backward()
+    return sum(losses).item(), gradient_of(model.network)
 
 
 def save_base(folder, family="llama", tokenizer=None, end=END, **changes):

@@ -274,13 +274,12 @@ def test_a_sweep_over_ranks_runs_each_job(bases, pairs, tmp_path, ask):
 @pytest.mark.slow
 def test_the_suite_reaches_trainers_loss_on_the_same_examples(tmp_path, ask):
     base = save_base(tmp_path / "base", max_position_embeddings=512)
-    results = ask(bench, "suite=finetune", f"base={base}", f"out={tmp_path / 'out'}")["contestants"]
-    assert (
-        results["gptlab"]["sequences"]
-        == results["Trainer"]["sequences"]
-        == results["Trainer, packed"]["sequences"]
-    )
-    assert results["gptlab"]["val_loss"] == pytest.approx(results["Trainer"]["val_loss"], rel=0.02)
+    results = ask(bench, "suite=finetune", f"base={base}", f"out={tmp_path / 'out'}")
+    assert results["contestants"].keys() >= {"TRL", "gptlab", "Trainer", "Trainer, packed"}
+    for rows in results["tables"].values():
+        for row in rows.values():
+            assert row["sequences"] == rows["gptlab"]["sequences"]
+            assert row["val_loss"] == pytest.approx(rows["gptlab"]["val_loss"], rel=0.02)
 
 
 @pytest.mark.cuda

@@ -1,22 +1,24 @@
 """Packing and the fast paths against transformers' own loss on one example at a time."""
 
-import copy
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from gptlab.config.schema import LoraConfig
 from gptlab.data.examples import ExampleBatch, Tokens
 from gptlab.data.packing import packed
-from gptlab.hf.kernels import EACH_EXAMPLE
+from gptlab.hf.attention import by_block
 from gptlab.hf.model import HFModel
-from gptlab.hf.weights import add_adapters
 from gptlab.model.generation import Sampling, TextModel
-from gptlab.model.spec import Execution
-from gptlab.tasks.sft import SFT
-from tests.hf.support import make_model
+from tests.hf.support import (
+    accelerated,
+    adapted,
+    gradient_of,
+    loss_and_gradient,
+    make_model,
+    stock_loss_and_gradient,
+)
 from tests.support import relative_error
 
 RNG = np.random.default_rng(0)
@@ -29,70 +31,41 @@ BATCH = ExampleBatch(
 )
 
 
-def adapted(family, device="cpu", **changes):
-    network = make_model(family, **changes).to(device)
-    if family != "mamba":
-        add_adapters(network, LoraConfig(rank=4))
-        for weight in HFModel(network).trained_weights().values():
-            torch.nn.init.normal_(weight, std=0.1)
-    return network
-
-
-def accelerated(network, *, packing=True, **settings):
-    shape = SimpleNamespace(context=32, vocab_size=340, method="lora")
-    run = Execution(
-        **{"precision": "fp32", "micro_batch_size": 1, "compile": False, "loss_chunk_tokens": 7} | settings
-    )
-    (model := HFModel(network)).accelerate(shape, run, packing=packing)
-    return model
-
-
-def gradient(network):
-    return torch.cat([weight.grad.flatten() for weight in HFModel(network).trained_weights().values()])
-
-
-def stock(network):
-    network, total = copy.deepcopy(network), 0
-    for ids, labelled in BATCH.examples:
-        if labelled.any():
-            inputs, labels = (
-                torch.tensor(part[None], device=network.device)
-                for part in (ids, np.where(labelled, ids, -100))
-            )
-            total = total + network(input_ids=inputs, labels=labels).loss * labelled.sum()
-    total.backward()
-    return total.item(), gradient(network)
-
-
 def check(network, micro_batch_size=4, **settings):
-    expected_loss, expected_gradient = stock(network)
-    model, total = accelerated(network, **settings), 0.0
-    for micro_batch in SFT().micro_batches(model, BATCH, micro_batch_size):
-        loss = SFT().loss(model, micro_batch, 0.0)
-        loss.backward()
-        total += loss.item()
-    assert total == pytest.approx(expected_loss, rel=1e-4)
-    assert relative_error(gradient(network), expected_gradient) < (
-        1e-4 if network.device.type == "cpu" else 1e-2
-    )
+    expected_loss, expected_gradient = stock_loss_and_gradient(network, BATCH)
+    loss, gradient = loss_and_gradient(model := accelerated(network, **settings), BATCH, micro_batch_size)
+    assert loss == pytest.approx(expected_loss, rel=1e-4)
+    assert relative_error(gradient, expected_gradient) < (1e-4 if network.device.type == "cpu" else 1e-2)
     return model
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"micro_batch_size": 1}, {"gradient_checkpointing": True}, {"packing": False}, {"onednn": True}],
+    [
+        {},
+        {"micro_batch_size": 1},
+        {"gradient_checkpointing": 0.5},
+        {"gradient_checkpointing": True, "offload_activations": True},
+        {"packing": False},
+        {"onednn": True},
+    ],
     ids=str,
 )
 def test_packing_changes_neither_the_loss_nor_the_gradient(family, settings, device):
     if settings.get("onednn") and (device != "cpu" or not torch.backends.mkldnn.is_available()):
         pytest.skip("oneDNN is for CPUs")
     model = check(adapted(family, device), **settings)
-    assert model.attention == (None if settings.get("packing") is False else EACH_EXAMPLE) or device != "cpu"
+    assert model.route.kernel and model.route.packs == settings.get("packing", True)
 
 
-def test_a_sliding_window_is_kept_by_packing_with_a_mask():
-    assert check(adapted("mistral", sliding_window=8)).attention == "sdpa"
+def test_a_sliding_window_is_kept_by_packing():
+    assert check(adapted("mistral", sliding_window=8)).route.kernel is by_block
+
+
+def test_a_model_that_changes_its_attention_scores_is_packed_with_a_mask():
+    route = check(adapted("gemma2", attn_logit_softcapping=2.0)).route
+    assert route.packs and not route.kernel
 
 
 def test_a_model_that_adjusts_its_logits_keeps_that(caplog):
@@ -101,7 +74,7 @@ def test_a_model_that_adjusts_its_logits_keeps_that(caplog):
 
 
 def test_a_model_that_cannot_be_packed_is_grouped_by_length_with_a_notice(caplog):
-    assert check(adapted("mamba")).attention is None and "grouped by length" in caplog.text
+    assert not check(adapted("mamba")).route.packs and "grouped by length" in caplog.text
 
 
 @pytest.mark.slow
@@ -113,7 +86,7 @@ def test_changing_one_packed_example_leaves_the_next_unchanged():
     model, (first, second) = accelerated(adapted("llama")), BATCH.examples[1:3]
     other = Tokens(first.ids[::-1].copy(), first.labelled)
     one, two = (
-        model(p.ids, p.positions, lengths=p.lengths)[0]
+        model(p.ids, p.positions, branches=p.branches)[0]
         for own in (first, other)
         for p in packed([own, second], 64)
     )
@@ -153,10 +126,10 @@ def test_each_tokens_log_probability_adds_up_to_the_loss_with_its_gradient():
         model.zero_grad()
         (
             total := loss(
-                model(pack.ids, pack.positions, lengths=pack.lengths, keep=pack.labelled), pack.targets
+                model(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled), pack.targets
             )
         ).backward()
-        results.append((total.item(), gradient(model.network)))
+        results.append((total.item(), gradient_of(model.network)))
     assert (
         results[1][0] == pytest.approx(results[0][0]) and relative_error(results[1][1], results[0][1]) < 1e-5
     )

@@ -1,0 +1,198 @@
+"""Fine-tuning's GPU branches, on a CPU: the kernels asked for, the graphs compiled, and what backward keeps."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn import functional as F
+
+from gptlab import api, generate
+from gptlab.config.schema import LoraConfig
+from gptlab.data.examples import ExampleBatch, Tokens
+from gptlab.errors import UserError
+from gptlab.hf import attention
+from gptlab.hf.base import Base, loading
+from gptlab.hf.model import HFModel
+from gptlab.hf.weights import add_adapters, load_weights
+from gptlab.model.spec import Execution
+from gptlab.tasks import sft
+from gptlab.units import GIB
+from tests.hf.support import LLAMA_8B, SHAPE, accelerated, adapted, loss_and_gradient, stock_loss_and_gradient
+from tests.support import relative_error
+
+
+def batch(*lengths, prefix=12):
+    rng = np.random.default_rng(0)
+    texts = [np.concatenate([np.arange(prefix), [n], rng.integers(340, size=n - 1)]) for n in lengths]
+    return ExampleBatch([Tokens(ids.astype(np.int64), np.arange(len(ids)) > prefix) for ids in texts])
+
+
+def kept_bytes(model, examples):
+    """What the forward pass leaves for the backward pass, apart from the weights."""
+    kept, weights = {}, {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    (pack,) = model.packs(examples.examples, 100)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(pack.ids, pack.positions, branches=pack.branches)
+    return sum(storage.nbytes() for place, storage in kept.items() if place not in weights)
+
+
+def test_with_flash_attention_a_layer_makes_one_call_with_each_query_once(as_a_gpu):
+    calls, model = as_a_gpu(flash=True), accelerated(adapted("llama"), share=True, device="cuda")
+    calls.clear()
+    with torch.no_grad():
+        sft.SFT().loss(model, *sft.SFT().micro_batches(model, batch(5, 7, 9), 4), 0.0)
+    assert calls == [{"queries": 12 + 21, "keys": 3 * 12 + 21, "key_heads": 2}] * 2
+
+
+def test_the_real_variable_length_kernel_takes_those_arguments():
+    (pack,) = accelerated(adapted("llama"), share=True).packs(batch(5, 7, 9).examples, 4)
+    make = partial(torch.zeros, device="meta", dtype=torch.bfloat16, requires_grad=True)
+    q, k, v = make(1, 4, 33, 16), make(1, 2, 33, 16), make(1, 2, 33, 16)
+    output = attention.variable_length(q, k, v, pack.to(torch.device("meta")).branches, 0.0, 0.25, 8)
+    output.sum().backward()
+    assert output.shape == (1, 33, 4, 16) and k.grad.shape == k.shape
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_without_it_attention_has_no_dense_mask_and_no_grouped_heads(as_a_gpu, monkeypatch, packing):
+    """Either would send a T4, or any card on Windows, to the math kernel."""
+    as_a_gpu(flash=False)
+    model, calls = accelerated(adapted("llama"), packing=packing, share=packing, device="cuda"), []
+    stock = F.scaled_dot_product_attention
+
+    def noting(q, k, v, mask, *others, **named):
+        calls.append(
+            (q.size(1) == k.size(1), type(mask) is torch.Tensor, torch.backends.cuda.cudnn_sdp_enabled())
+        )
+        return stock(q, k, v, mask, *others, **named)
+
+    monkeypatch.setattr(attention, "F", type("Noting", (), {"scaled_dot_product_attention": noting}))
+    loss_and_gradient(model, batch(5, 7, 9))
+    assert set(calls) == {(True, False, False)}
+
+
+@pytest.mark.parametrize("checkpointing", [False, 0.5, True])
+def test_the_layers_and_the_loss_compile_into_few_graphs(monkeypatch, checkpointing):
+    counter, stock = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda **_: stock(backend=counter))
+    network = adapted("llama", num_hidden_layers=4)
+    expected = stock_loss_and_gradient(network, batch(5, 7, 9))
+    settings = {"compile": "default", "gradient_checkpointing": checkpointing, "loss_chunk_tokens": 512}
+    model = accelerated(network, share=True, **settings)
+    loss, gradient = loss_and_gradient(model, batch(5, 7, 9))
+    assert loss == pytest.approx(expected[0], rel=1e-5) and relative_error(gradient, expected[1]) < 1e-5
+    code = "".join(graph.code for graph in counter.graphs)
+    assert "logsumexp" in code and "autograd_function_apply" in code and "silu" in code
+    loss_and_gradient(model, batch(15, 17, 19, 20), 8)
+    graphs = counter.frame_count
+    loss_and_gradient(model, batch(*range(10, 20)), 8)
+    assert counter.frame_count == graphs <= 24
+
+
+def test_with_flash_attention_a_whole_layer_is_one_graph(as_a_gpu, monkeypatch):
+    as_a_gpu(flash=True)
+    model, counter = (
+        accelerated(adapted("llama"), share=True, device="cuda"),
+        CompileCounterWithBackend("aot_eager"),
+    )
+    monkeypatch.undo()  # the real kernel traces on the meta device
+    layer = model.to("meta", torch.bfloat16).blocks[1]
+    layer.forward = partial(
+        model._run_layer,
+        1,
+        torch.compile(type(layer).forward.__get__(layer), backend=counter, fullgraph=True),
+    )
+    model.gradient_checkpointing, sizes = (
+        True,
+        [(5, 7, 9), (6, 8, 10, 12), (4, 9, 13, 14, 20), (3, 4, 5, 6, 7, 8)],
+    )
+    torch.compiler.reset()
+    for lengths in sizes:
+        (pack,) = (own.to(torch.device("meta")) for own in model.packs(batch(*lengths).examples, 8))
+        model(pack.ids, pack.positions, branches=pack.branches).sum().backward()
+    assert counter.frame_count == 2  # for the first sizes, and then for any
+
+
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_backward_keeps_no_copy_of_a_prefix_and_no_square_of_the_tokens(as_a_gpu, where):
+    as_a_gpu(flash=False)
+    model = accelerated(adapted("llama"), share=True, device=where)
+    shared, alone = kept_bytes(model, batch(*[8] * 8, prefix=192)), kept_bytes(model, batch(200, prefix=0))
+    assert shared < 1.05 * alone * (192 + 64) / 200
+    assert kept_bytes(model, batch(100, prefix=0)) == pytest.approx(alone / 2, rel=0.05)
+
+
+@pytest.mark.parametrize(("family", "kernel"), [("llama", "fp32"), ("qwen3", "fp32"), ("llama", "ungrouped")])
+def test_a_layers_formula_covers_what_the_real_layer_keeps(as_a_gpu, family, kernel):
+    as_a_gpu(flash=False)
+    where, kept = "cpu" if kernel == "fp32" else "cuda", []
+    for layers in (2, 3):
+        model = accelerated(adapted(family, num_hidden_layers=layers), device=where)
+        kept.append(kept_bytes(model, batch(20, 30, 14, prefix=0)) / 64)
+    run = Execution(precision="fp32", micro_batch_size=1, compile=False, attention=kernel)
+    formula = replace(SHAPE, qk_norm=family == "qwen3").layer_bytes_per_token(run, where)
+    assert kept[1] - kept[0] == pytest.approx(formula, rel=0.1)
+
+
+def test_gradient_checkpointing_covers_only_its_share_of_the_layers():
+    def kept(share):
+        model = accelerated(adapted("llama", num_hidden_layers=4), gradient_checkpointing=share)
+        return kept_bytes(model, batch(20, 30, prefix=0))
+
+    none, quarter, half, whole = map(kept, (False, 0.25, 0.5, True))
+    assert half - whole == pytest.approx(2 * (quarter - half), rel=0.05) and whole < none / 8
+
+
+def test_adapters_on_4_bit_layers_are_fused_and_keep_no_widened_weight(bases):
+    def loaded():
+        add_adapters(
+            network := load_weights(Base.open(str(bases["llama"])), "qlora", torch.float32, "cpu"),
+            LoraConfig(rank=4),
+        )
+        torch.manual_seed(0)
+        for weight in HFModel(network).trained_weights().values():
+            torch.nn.init.normal_(weight, std=0.1)
+        return network
+
+    expected, model = stock_loss_and_gradient(loaded(), batch(5, 7)), accelerated(loaded(), share=True)
+    loss, gradient = loss_and_gradient(model, batch(5, 7))
+    assert loss == pytest.approx(expected[0], rel=1e-5) and relative_error(gradient, expected[1]) < 1e-4
+    assert kept_bytes(model, batch(5, 7)) == kept_bytes(
+        accelerated(adapted("llama"), share=True), batch(5, 7)
+    )
+
+
+def test_an_8b_model_fits_8_gb_with_qlora_and_larger_cards_checkpoint_less(tmp_path):
+    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
+    words = [f"base={tmp_path}", "finetune.method=qlora", "train.seq_len=2048", "measure=false"]
+    plans = {tier: api.diagnose(*words, f"gpu={tier}") for tier in ("8gb", "16gb", "h100")}
+    small, middle, large = (own["plan"] for own in plans.values())
+    assert small["recompute"] is True and small["offload_activations"] and small["memory_bytes"] < 6.7 * GIB
+    assert 0 < middle["recompute"] < 1 and not middle["offload_activations"] and large["recompute"] is False
+    fewer = f"gpu.recompute={middle['recompute'] - 1 / 32}"
+    with pytest.raises(UserError, match="gpu.recompute=true"):
+        api.diagnose(*words, "gpu=16gb", "gpu.offload=false", "gpu.offload_activations=false", fewer)
+
+
+def test_running_out_of_memory_while_loading_is_not_blamed_on_the_network():
+    with pytest.raises(UserError, match="ran out of memory while loading it. .*qlora"), loading("it"):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_generating_merges_adapters_into_a_4_bit_base_only_when_asked(run_finetune, monkeypatch, merge):
+    run, loaded, stock = run_finetune("finetune.method=qlora")["run"], [], sft.load_tuned
+    monkeypatch.setattr(
+        sft, "load_tuned", lambda *given, **named: loaded.append(stock(*given, **named)) or loaded[0]
+    )
+    assert generate.main([f"run={run}", "prompt=Hello", "max_tokens=3", f"merge={merge}"]) == 0
+    assert any("lora" in name for name, _ in loaded[0][0].named_parameters()) != merge

@@ -1,0 +1,154 @@
+"""Shared prefixes change no loss and no gradient, on any attention path, and are off where they would."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gptlab import api
+from gptlab.config.schema import LoraConfig
+from gptlab.data.examples import ExampleBatch, Tokens
+from gptlab.data.packing import dealt, packed, tree_tokens
+from gptlab.hf import attention
+from gptlab.hf.weights import add_adapters
+from tests.hf.support import (
+    CHATML,
+    QUICK,
+    TURN_END,
+    accelerated,
+    adapted,
+    loss_and_gradient,
+    make_model,
+    make_tokenizer,
+    save_base,
+    stock_loss_and_gradient,
+    write_jsonl,
+)
+from tests.support import read_json, read_rows, relative_error, sample_text
+
+
+@st.composite
+def trees(draw):
+    """Each example goes on from any point of an earlier one: some are copies, and some end inside another."""
+    rng, examples = np.random.default_rng(draw(st.integers(0, 999))), [Tokens(np.arange(0), np.arange(0))]
+    for _ in range(draw(st.integers(2, 8))):
+        stem = draw(st.sampled_from(examples)).ids[: draw(st.integers(0, 22))]
+        ids = np.concatenate([stem, rng.integers(340, size=draw(st.integers(max(0, 2 - len(stem)), 10)))])
+        examples.append(Tokens(ids, rng.random(len(ids)) < 0.5))
+    examples[1].labelled[-1] = True
+    return ExampleBatch(examples[1:])
+
+
+def example(*ids):
+    return Tokens(np.array(ids), np.ones(len(ids), dtype=bool))
+
+
+@pytest.mark.parametrize("kernel", ["by_block", "by_branch", "variable_length"])
+@pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("mistral", {"sliding_window": 6})])
+def test_random_trees_give_the_loss_and_gradient_of_each_example_alone(as_a_gpu, kernel, family, changes):
+    if kernel != "by_block":
+        as_a_gpu(flash=kernel == "variable_length")
+    stock, where = adapted(family, **changes), "cpu" if kernel == "by_block" else "cuda"
+    models = [accelerated(adapted(family, **changes), share=share, device=where) for share in (True, False)]
+    assert models[0].route.shares and models[0].route.kernel is getattr(attention, kernel)
+
+    @settings(max_examples=15)
+    @given(trees(), st.sampled_from([1, 2, 8]))
+    def check(batch, micro_batch_size):
+        expected = stock_loss_and_gradient(stock, batch)
+        for model in models:
+            loss, gradient = loss_and_gradient(model, batch, micro_batch_size)
+            assert (
+                loss == pytest.approx(expected[0], rel=1e-5) and relative_error(gradient, expected[1]) < 1e-5
+            )
+
+    check()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_random_trees_give_the_same_on_a_real_gpu(precision):
+    stock = adapted("qwen3", "cuda")
+    model = accelerated(adapted("qwen3", "cuda"), share=True, precision=precision)
+    assert model.route.shares
+
+    @given(trees())
+    def check(batch):
+        expected, dtype = stock_loss_and_gradient(stock, batch), {"bf16": torch.bfloat16}.get(precision)
+        with torch.autocast("cuda", dtype, precision != "fp32"):
+            loss, gradient = loss_and_gradient(model, batch, 8)
+        assert loss == pytest.approx(expected[0], rel=0.03) and relative_error(gradient, expected[1]) < 0.1
+
+    check()
+
+
+@given(trees(), st.sampled_from([32, 50, 400]), st.sampled_from([1, 16]), st.integers(1, 3))
+def test_every_label_is_in_one_micro_batch_of_one_rank_within_the_budget(batch, budget, multiple, ranks):
+    hands = dealt(batch.examples, ranks, share=True)
+    packs = [pack for hand in hands for pack in packed(hand, budget, multiple, share=True)]
+    assert sum(len(pack.targets) for pack in packs) == batch.loss_tokens
+    assert all(pack.ids.numel() < budget + multiple and pack.ids.numel() % multiple == 0 for pack in packs)
+    if multiple == 1:
+        assert sum(pack.ids.numel() + pack.saved_tokens for pack in packs) == batch.tokens
+    if (budget, multiple, ranks) == (400, 1, 1):
+        prefixes = {tuple(ids[: n + 1]) for ids, _ in batch.examples for n in range(len(ids))}
+        assert packs[0].ids.numel() == len(prefixes) == tree_tokens(batch.examples)
+
+
+def test_examples_that_share_most_go_into_one_micro_batch():
+    mixed = [example(7, *[document] * 10, question) for question in range(4) for document in (1, 2)]
+    packs = list(packed(mixed, 16, share=True))
+    assert sorted(pack.ids[0].tolist() for pack in packs) == [[7, *[own] * 10, 0, 1, 2, 3] for own in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "dropout"),
+    [
+        ("llama", {}, 0.1),
+        ("llama", {"attention_dropout": 0.001}, 0),
+        ("mamba", {}, None),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 0),
+        ("gemma2", {"attn_logit_softcapping": 50.0}, 0),
+    ],
+)
+def test_sharing_is_off_with_a_notice_where_it_would_not_be_exact(caplog, family, changes, dropout):
+    network = make_model(family, **changes)
+    if dropout is not None:
+        add_adapters(network, LoraConfig(rank=4, dropout=dropout))
+    model = accelerated(network, share=True)
+    assert not model.route.shares and model.spec.saved_share == 0 and "Shared prefixes are off" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def prompted(tmp_path_factory):
+    folder, system = tmp_path_factory.mktemp("prompted"), sample_text(8, seed=99)
+    base = save_base(folder / "base", tokenizer=make_tokenizer(CHATML), end=TURN_END)
+    turns = ({"system": system, "user": f"{n}?", "assistant": sample_text(1, seed=n)} for n in range(40))
+    rows = ({"messages": [{"role": role, "content": text} for role, text in own.items()]} for own in turns)
+    return [*QUICK, f"base={base}", f"data.path={write_jsonl(folder / 'chats.jsonl', rows)}", "optim.lr=0.01"]
+
+
+@pytest.mark.parametrize("method", ["lora", "qlora", "full"])
+def test_a_run_learns_the_same_from_fewer_tokens_and_says_how_many(prompted, tmp_path, capsys, method):
+    words = [*prompted, f"finetune.method={method}"]
+    plain = api.finetune(*words, "data.share_prefix=false", out=tmp_path / "plain")
+    assert "shared prefixes" not in capsys.readouterr().out and plain["computed_tokens"] == plain["tokens"]
+    shared = api.finetune(*words, out=tmp_path / "shared")
+    saved, said = 1 - shared["computed_tokens"] / shared["tokens"], capsys.readouterr().out
+    planned = read_json(tmp_path / "shared/plan.json")["model"]["saved_share"]
+    assert saved > 0.5 and planned == pytest.approx(saved, abs=0.03) and shared["tokens"] == plain["tokens"]
+    assert f"prefixes save about {planned:.0%}" in said and f"prefixes saved {saved:.0%}" in said
+    for key in ("val_loss_before", "val_loss"):
+        assert shared[key] == pytest.approx(plain[key], rel=1e-4)
+    ours, theirs = ([row["train_loss"] for row in read_rows(own["run"])] for own in (shared, plain))
+    assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_the_plan_promises_no_saving_that_the_probe_has_ruled_out(prompted, tmp_path):
+    base = save_base(
+        tmp_path / "capped", "gemma2", make_tokenizer(CHATML), TURN_END, attn_logit_softcapping=9.0
+    )
+    summary = api.finetune(*prompted, f"base={base}", out=tmp_path / "run")
+    assert read_json(tmp_path / "run/plan.json")["model"]["saved_share"] == 0
+    assert summary["computed_tokens"] == summary["tokens"]
