@@ -118,12 +118,11 @@ def by_branch(
         q, k, v = q.float(), k.float(), v.float()
     lengths, shared = (branches.lengths, branches.shared) if branches else ((q.size(2),), (0,))
     paths = branches.paths.split([*map(sum, zip(lengths, shared, strict=True))]) if branches else (None,)
+    parts = zip(shared, paths, q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
     with torch.autocast(device, enabled=False):
         outputs = [
-            _called(attend, own[0], k, v, path, keeps=False) if before else attend(*own, None)
-            for before, path, *own in zip(
-                shared, paths, *(t.split(lengths, 2) for t in (q, k, v)), strict=True
-            )
+            _called(attend, own_q, k, v, path, keeps=False) if before else attend(own_q, own_k, own_v, None)
+            for before, path, own_q, own_k, own_v in parts
         ]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).to(dtype)
 

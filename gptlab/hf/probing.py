@@ -14,6 +14,7 @@ from gptlab.data.examples import Tokens
 from gptlab.data.packing import Branches, Pack, packed
 from gptlab.hardware.detect import is_out_of_memory
 from gptlab.hf import attention
+from gptlab.hf.attention import Kernel
 from gptlab.model.accelerate import DTYPES
 from gptlab.model.spec import BaseShape, Execution
 
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Route:
     attention: str  # its name in transformers
-    kernel: attention.Kernel | None = None  # if it is one of gptlab's
+    kernel: Kernel | None = None  # if it is one of gptlab's
     packs: bool = False  # examples go into one row, and are otherwise padded
     shares: bool = False  # common beginnings are computed once
     # Many models scale or cap their logits. Unless this one is known not to, it runs its own output layer,

@@ -62,7 +62,7 @@ class Execution:
             return replace(self, micro_batch_size=self.micro_batch_size // 2, cuda_graphs=False)
         if self.cuda_graphs:
             return replace(self, cuda_graphs=False)
-        return None if self.gradient_checkpointing else replace(self, gradient_checkpointing=True)
+        return None if self.gradient_checkpointing >= 1 else replace(self, gradient_checkpointing=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,8 @@ CAPPED = """
 import sys, torch
 from gptlab import finetune
 from gptlab.hardware.facts import CUDA_CONTEXT_BYTES
-torch.cuda.set_per_process_memory_fraction((int(sys.argv[1]) * 2**30 - CUDA_CONTEXT_BYTES) / torch.cuda.mem_get_info()[1])
+cap = int(sys.argv[1]) * 2**30 - CUDA_CONTEXT_BYTES
+torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
 sys.exit(finetune.main(sys.argv[2:]))
 """
 

@@ -1,4 +1,4 @@
-"""Fine-tuning's GPU branches, on a CPU: the kernels asked for, the graphs compiled, and what backward keeps."""
+"""Fine-tuning's GPU branches, on a CPU: kernels asked for, graphs compiled, and what backward keeps."""
 
 from dataclasses import replace
 from functools import partial
@@ -179,12 +179,12 @@ def test_an_8b_model_fits_8_gb_with_qlora_and_larger_cards_checkpoint_less(tmp_p
     assert small["recompute"] is True and small["offload_activations"] and small["memory_bytes"] < 6.7 * GIB
     assert 0 < middle["recompute"] < 1 and not middle["offload_activations"] and large["recompute"] is False
     fewer = f"gpu.recompute={middle['recompute'] - 1 / 32}"
-    with pytest.raises(UserError, match="gpu.recompute=true"):
+    with pytest.raises(UserError, match=r"gpu\.recompute=true"):
         api.diagnose(*words, "gpu=16gb", "gpu.offload=false", "gpu.offload_activations=false", fewer)
 
 
 def test_running_out_of_memory_while_loading_is_not_blamed_on_the_network():
-    with pytest.raises(UserError, match="ran out of memory while loading it. .*qlora"), loading("it"):
+    with pytest.raises(UserError, match=r"ran out of memory while loading it\. .*qlora"), loading("it"):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
 
