@@ -12,14 +12,12 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import FINETUNE, TRAIN, Request, Verb
 from gptlab.config.schema import ParallelConfig, TrainConfig
 from gptlab.errors import Interrupted, UserError
-from gptlab.reporting.reports import try_report
-from gptlab.reporting.results import describe_interruption, print_summary, print_sweep
-from gptlab.runs.sweep import check_outcome, run_sweep
 
 
 def train(request: Request[TrainConfig], started: float | None = None, *, tuning: bool = False) -> Result:
     """One run. `tuning` says that the command was `finetune`; queued sweep jobs name both."""
     from gptlab.job import run_job  # with numpy, which --help should not wait for
+    from gptlab.reporting.results import describe_interruption, print_summary
 
     verb = FINETUNE if tuning else TRAIN
     summary = run_job(request, verb, started or time.monotonic())
@@ -33,6 +31,9 @@ def train(request: Request[TrainConfig], started: float | None = None, *, tuning
 
 def sweep(arguments: Arguments, verb: Verb[TrainConfig]) -> Result:
     from gptlab.parallel.launcher import external_member
+    from gptlab.reporting.reports import try_report
+    from gptlab.reporting.results import print_sweep
+    from gptlab.runs.sweep import check_outcome, run_sweep
 
     if member := external_member(ParallelConfig()):
         raise UserError(

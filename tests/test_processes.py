@@ -2,23 +2,31 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 
 import pytest
 
+from gptlab.config.compose import TRAIN, compose
+from gptlab.job import run_job
 from gptlab.processes import STOP_SIGNALS, catching_stop_signals, supervise
-from tests.support import ROOT, signal_at
+from gptlab.reporting import live
+from tests.support import ROOT, TINY, signal_at
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="has few signals")
 
 
 @posix
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2"])
-def test_a_schedulers_warning_saves_and_then_reaches_the_programs_own_handler(fit_with, tmp_path, name):
+def test_a_schedulers_warning_saves_and_then_reaches_the_programs_own_handler(
+    text_file, tmp_path, monkeypatch, name
+):
     number, saved = getattr(signal, name), []
     earlier = signal.signal(number, lambda *_: saved.extend(tmp_path.glob("run/checkpoints/*.ckpt")))
     try:
-        summary = fit_with(signal_at(3, number))
+        monkeypatch.setattr(live, "LiveProgress", lambda _: signal_at(3, number))
+        words = [*TINY, f"data.path={text_file}", f"out={tmp_path / 'run'}"]
+        summary = run_job(compose(TRAIN, words), TRAIN, time.monotonic())
     finally:
         signal.signal(number, earlier)
     assert (summary["status"], summary["signal"], summary["saved_step"]) == ("interrupted", number, 3)

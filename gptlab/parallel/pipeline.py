@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -55,15 +56,17 @@ class Pipeline(DDP):
             setattr(model, name, None)
         if not self._last:
             model.norm = Elsewhere()
-
-        mesh = init_device_mesh(self.group.device.type, (self.layout.data_ranks, stages))
-        self._replicas, self._stages = mesh.get_group(0), mesh.get_group(1)
-        ends = [[first, first + stages - 1] for first in range(0, self.group.size, stages)]
-        self._ends = dist.new_subgroups_by_enumeration(ends)[0]
         self._tied = model.embedding.weight if shape.tied and (self._first or self._last) else None
         self._stage = Stage(model, self.plan.boundary_token, self._mixed_precision)
         self._schedule: Schedule1F1B | None = None
         self._micro_batches = max(stages, self.plan.accumulation)
+
+    def shard(self, module: LightningModule) -> None:
+        stages = self.layout.pipeline
+        mesh = init_device_mesh(self.group.device.type, (self.layout.data_ranks, stages))
+        self._replicas, self._stages = mesh.get_group(0), mesh.get_group(1)
+        ends = [[first, first + stages - 1] for first in range(0, self.group.size, stages)]
+        self._ends = dist.new_subgroups_by_enumeration(ends)[0]
 
     def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
         optimizer = ShardedOptimizer(model, self._whole, self.plan, dtype)

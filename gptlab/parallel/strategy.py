@@ -56,7 +56,7 @@ class ParallelStrategy:
         return {}
 
     def cut(self, model: CausalLM) -> None:
-        """Leave the model in the form that this rank computes."""
+        """Leave the model in the form that this rank computes. The ranks do it in turn, so none may wait."""
 
     def shard(self, module: LightningModule) -> None:
         """Just before it moves to the device."""

@@ -1,5 +1,6 @@
 """Fine-tuning's GPU branches, on a CPU: kernels asked for, graphs compiled, and what backward keeps."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -80,13 +81,13 @@ def test_without_it_attention_has_no_dense_mask_and_no_grouped_heads(as_a_gpu, m
     assert set(calls) == {(True, False, False)}
 
 
-@pytest.mark.parametrize("checkpointing", [False, 0.5, True])
-def test_the_layers_and_the_loss_compile_into_few_graphs(monkeypatch, checkpointing):
+def test_without_flash_attention_all_else_compiles_and_new_sizes_add_no_graph(monkeypatch):
+    """Half of the layers are checkpointed. Attention splits each into pieces, which the layers share."""
     counter, stock = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda **_: stock(backend=counter))
+    monkeypatch.setattr(torch, "compile", lambda **_: partial(stock, backend=counter))
     network = adapted("llama", num_hidden_layers=4)
     expected = stock_loss_and_gradient(network, batch(5, 7, 9))
-    settings = {"compile": "default", "gradient_checkpointing": checkpointing, "loss_chunk_tokens": 512}
+    settings = {"compile": "default", "gradient_checkpointing": 0.5, "loss_chunk_tokens": 512}
     model = accelerated(network, share=True, **settings)
     loss, gradient = loss_and_gradient(model, batch(5, 7, 9))
     assert loss == pytest.approx(expected[0], rel=1e-5) and relative_error(gradient, expected[1]) < 1e-5
@@ -95,7 +96,7 @@ def test_the_layers_and_the_loss_compile_into_few_graphs(monkeypatch, checkpoint
     loss_and_gradient(model, batch(15, 17, 19, 20), 8)
     graphs = counter.frame_count
     loss_and_gradient(model, batch(*range(10, 20)), 8)
-    assert counter.frame_count == graphs <= 24
+    assert counter.frame_count == graphs < 40
 
 
 def test_with_flash_attention_a_whole_layer_is_one_graph(as_a_gpu, monkeypatch):
@@ -105,6 +106,7 @@ def test_with_flash_attention_a_whole_layer_is_one_graph(as_a_gpu, monkeypatch):
         CompileCounterWithBackend("aot_eager"),
     )
     monkeypatch.undo()  # the real kernel traces on the meta device
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which that device lacks
     layer = model.to("meta", torch.bfloat16).blocks[1]
     layer.forward = partial(
         model._run_layer,

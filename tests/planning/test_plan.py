@@ -54,6 +54,7 @@ def test_every_auto_is_settled_with_a_reason():
         "gpu.name",
         "data.encoding",
         "data.format",
+        "data.share_prefix",
         "data.text_field",
         "finetune.task",
         "lora.alpha",

@@ -77,6 +77,8 @@ for name in ("empty.memory_format", "empty_strided", "arange", "arange.start", "
     LIBRARY.impl(
         name, lambda *given, make=make, **named: Toy(make(*given, **named | {"device": "cpu"})), "PrivateUse1"
     )
+LIBRARY.impl("_copy_from", lambda source, target, *_: (target.host.copy_(source), target)[1], "PrivateUse1")
+torch.inference_mode = torch.no_grad  # a tensor subclass cannot make views in inference mode
 torch.__future__.set_overwrite_module_params_on_conversion(True)
 
 
