@@ -38,11 +38,8 @@ TINYLLAMA = {
 }
 _DOCUMENTED = ("argparse", "calendar", "inspect", "logging", "pathlib", "statistics", "textwrap", "threading")
 _PLAIN_EXAMPLES, _PROMPTED_EXAMPLES = 175, 80
-_SYSTEM_TOKENS, _EXAMPLE_TOKENS, _TEMPLATE_TOKENS = (
-    256,
-    64,
-    10,
-)  # the last is about what ChatML adds to a turn
+_SYSTEM_TOKENS, _EXAMPLE_TOKENS = 256, 64
+_TEMPLATE_TOKENS = 10  # about what ChatML adds to a turn
 _GPU_EPOCHS = 8  # one would be over in a second
 
 
@@ -153,6 +150,7 @@ def run_peer(name: str, words: Sequence[str], size: int, trial_steps: int | None
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(config.train.seed)
     options = {"revision": data.base.revision, "dtype": dtype, "use_cache": False}
+    options["use_kernels"] = None  # transformers' own choice
     model = pretrained("AutoModelForCausalLM", data.base.place, **options)
     rank, peft = config.lora.rank, library("peft")
     lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -163,19 +161,15 @@ def run_peer(name: str, words: Sequence[str], size: int, trial_steps: int | None
     rows = [_row(example) for example in steps[0].examples]
     with tempfile.TemporaryDirectory() as folder:
         settings = {
-            **{"per_device_train_batch_size": size, "gradient_accumulation_steps": GLOBAL_BATCH_SIZE // size},
-            **{
-                "num_train_epochs": 1,
-                "train_sampling_strategy": "sequential",
-                "gradient_checkpointing": False,
-            },
+            "per_device_train_batch_size": size,
+            "gradient_accumulation_steps": GLOBAL_BATCH_SIZE // size,
+            "num_train_epochs": 1,
+            "train_sampling_strategy": "sequential",
+            "gradient_checkpointing": False,
             **{"learning_rate": config.optim.lr, "warmup_steps": 0, "adam_beta2": config.optim.beta2},
-            **{
-                "bf16": dtype == torch.bfloat16,
-                "fp16": dtype == torch.float16,
-                "use_cpu": device.type == "cpu",
-            },
+            **{"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16},
             **{"output_dir": folder, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
+            "use_cpu": device.type == "cpu",
         }
         trainer = _trainer(name, model, data.chat.tokenizer, rows, settings)
         started = time.perf_counter()
@@ -203,16 +197,12 @@ def _trainer(name: str, model: Any, tokenizer: Any, rows: list[Any], settings: d
     transformers = library("transformers")
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
     if name == "TRL":
-        trl, dataset = (
-            importlib.import_module("trl"),
-            importlib.import_module("datasets").Dataset.from_list(rows),
-        )
+        trl = importlib.import_module("trl")
+        dataset = importlib.import_module("datasets").Dataset.from_list(rows)
         as_they_are = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
         arguments = trl.SFTConfig(**settings, **as_they_are, padding_free=True)
         return trl.SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
-    padding, flattening = (
-        transformers.DataCollatorForSeq2Seq(tokenizer),
-        transformers.DataCollatorWithFlattening(),
-    )
-    arguments = transformers.TrainingArguments(**settings)
-    return transformers.Trainer(model, arguments, padding if name == "Trainer" else flattening, rows)
+    collator = transformers.DataCollatorWithFlattening()
+    if name == "Trainer":
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    return transformers.Trainer(model, transformers.TrainingArguments(**settings), collator, rows)

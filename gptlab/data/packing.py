@@ -12,13 +12,30 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise, takewhile
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gptlab.data.examples import Tokens
+
+
+class _Inputs(NamedTuple):
+    ids: np.ndarray
+    scored: np.ndarray  # the positions whose next token carries loss
+    targets: np.ndarray
+
+    @classmethod
+    def of(cls, example: Tokens, *, trimmed: bool = False) -> "_Inputs":
+        """No loss depends on the tokens from the last target on, so `trimmed` leaves them out."""
+        # By position, not by id, so an end token keeps its label even if it is also the pad token.
+        scored = np.flatnonzero(example.labelled[1:])
+        end = scored[-1] + 1 if trimmed and len(scored) else None
+        return cls(example.ids[:end], scored, example.ids[scored + 1])
+
+
+Example = TypeVar("Example", Tokens, _Inputs)
 
 
 @dataclass(frozen=True)
@@ -52,9 +69,7 @@ class Pack:
     ids: Tensor  # (rows, time)
     positions: Tensor  # the same; of each token in its example
     branches: Branches
-    labelled: (
-        Tensor  # places in the flattened rows; a shared one is listed for each example that learns from it
-    )
+    labelled: Tensor  # places in the flattened rows; a shared one, once for each example that learns from it
     targets: Tensor  # the token that follows each of them
     saved_tokens: int  # by sharing
 
@@ -69,7 +84,7 @@ def _moved(holder: Any, device: torch.device) -> Any:
     return replace(holder, **{name: own.to(device, non_blocking=cuda) for name, own in pinned.items()})
 
 
-def in_tree_order(examples: Sequence[Tokens]) -> tuple[list[Tokens], list[int]]:
+def in_tree_order(examples: Sequence[Example]) -> tuple[list[Example], list[int]]:
     """Sorted, and how many tokens each has in common with the one before."""
     ordered = sorted(examples, key=lambda example: example.ids.astype(">u4").tobytes())
     return ordered, [0] * bool(ordered) + [common_length(a.ids, b.ids) for a, b in pairwise(ordered)]
@@ -89,7 +104,8 @@ def packed(
     examples: Sequence[Tokens], budget: int, multiple: int = 1, *, share: bool = False, most_keys: int = 2**62
 ) -> Iterator[Pack]:
     """`multiple` rounds a pack up, for few shapes. `most_keys` limits its tokens as if none were shared."""
-    ordered, common = in_tree_order(examples) if share else (list(examples), [0] * len(examples))
+    inputs = [_Inputs.of(example, trimmed=share) for example in examples]
+    ordered, common = in_tree_order(inputs) if share else (inputs, [0] * len(inputs))
     # Each group is its examples' numbers, its tokens and its keys.
     groups = {n: ([n], len(example.ids), len(example.ids)) for n, example in enumerate(ordered)}
 
@@ -128,7 +144,7 @@ def padded(examples: Sequence[Tokens], budget: int) -> Iterator[Pack]:
         count = min(max(1, budget // width), sum(2 * len(example.ids) > width for example in waiting))
         own, waiting = waiting[:count], waiting[count:]
         rows = [Tokens(*(np.pad(part, (0, width - len(part))) for part in example)) for example in own]
-        yield _pack(rows, [0] * count, rows=count)
+        yield _pack([_Inputs.of(row) for row in rows], [0] * count, rows=count)
 
 
 def dealt(examples: Sequence[Tokens], ranks: int, *, share: bool = False) -> list[list[Tokens]]:
@@ -151,19 +167,17 @@ def empty_pack() -> Pack:
     return _pack([_blank(2)], [0])
 
 
-def _blank(length: int) -> Tokens:
-    return Tokens(np.zeros(length, dtype=np.int64), np.zeros(length, dtype=bool))
+def _blank(length: int) -> _Inputs:
+    return _Inputs(np.zeros(length, dtype=np.int64), np.arange(0), np.arange(0))
 
 
-def _pack(examples: Sequence[Tokens], shared: Sequence[int], rows: int = 1) -> Pack:
-    path, end, branches, labelled, targets = np.arange(0), 0, [], [], []
-    for (ids, learned), before in zip(examples, shared, strict=True):
+def _pack(examples: Sequence[_Inputs], shared: Sequence[int], rows: int = 1) -> Pack:
+    path, end, branches, labelled = np.arange(0), 0, [], []
+    for (ids, scored, _), before in zip(examples, shared, strict=True):
         path = np.concatenate([path[:before], np.arange(end, end := end + len(ids) - before)])
         if before < len(ids):  # a copy of the example before adds only its labels
             branches.append((ids[before:], np.arange(before, len(ids)), path, before))
-        # By position, not by id, so an end token keeps its label even if it is also the pad token.
-        labelled.append(path[:-1][learned[1:]])
-        targets.append(ids[1:][learned[1:]])
+        labelled.append(path[scored])
     saved = sum(shared)
     tokens, positions, paths, shared = zip(*branches, strict=True)
     sizes = [[len(own) for own in parts] for parts in (tokens, paths)]
@@ -173,7 +187,7 @@ def _pack(examples: Sequence[Tokens], shared: Sequence[int], rows: int = 1) -> P
         positions=_joined(positions).view(rows, -1),
         branches=Branches(tuple(sizes[0]), shared, _joined(paths), bounds, max(sizes[1]), any(shared)),
         labelled=_joined(labelled),
-        targets=_joined(targets),
+        targets=_joined([example.targets for example in examples]),
         saved_tokens=saved,
     )
 

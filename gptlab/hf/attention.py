@@ -24,6 +24,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Any, float, float | None, int | None]
 # Not the math kernel, which keeps all the scores, and not cuDNN's, which plans anew for each length.
 _GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _UNKNOWN = ("softcap", "s_aux", "position_bias")  # changes to the scores that some models ask for
+_SMALLEST_HALVED = 128
 # Before torch 2.12 it takes grouped heads without being told.
 _GROUPED: Any = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
@@ -161,8 +162,10 @@ class _Blocks(torch.autograd.Function):
                 q[:, :, queries], k[:, :, keys], v[:, :, keys], is_causal=queries == keys, scale=scale
             )
 
-        ctx.own = [slice(*pair) for pair in pairwise([0, *accumulate(branches.lengths)])]
-        ctx.blocks, ctx.scale = branches.blocks, scale
+        spans = pairwise([0, *accumulate(branches.lengths)])
+        tiles = [tile for start, end in spans for tile in _causal_tiles(start, end)]
+        ctx.own = [queries for queries, keys in tiles if queries == keys]
+        ctx.blocks, ctx.scale = [tile for tile in tiles if tile[0] != tile[1]] + branches.blocks, scale
         parts = zip(*(attend(own, own) for own in ctx.own), strict=True)
         output, log_sum = (_end_to_end(own) for own in parts)
         for queries, keys in ctx.blocks:
@@ -191,6 +194,18 @@ class _Blocks(torch.autograd.Function):
             ):
                 total[:, :, places] += part
         return *totals, None, None
+
+
+def _causal_tiles(start: int, end: int) -> list[tuple[slice, slice]]:
+    """Queries and keys. The kernel scores 512 keys at a time and masks after, so halving saves work."""
+    if end - start < _SMALLEST_HALVED:
+        return [(slice(start, end), slice(start, end))]
+    middle = (start + end) // 2
+    return [
+        *_causal_tiles(start, middle),
+        (slice(middle, end), slice(start, middle)),
+        *_causal_tiles(middle, end),
+    ]
 
 
 def _end_to_end(parts: tuple[Tensor, ...]) -> Tensor:

@@ -26,7 +26,10 @@ def pretrained(kind: str, place: str | Path, **options: Any) -> Any:
     """Every `from_pretrained`, as in `pretrained("AutoTokenizer", folder)`.
 
     Files can name code of their own, and transformers would ask on stdin whether to run it. It is never run.
+    Nor are the Hub's kernels, which it would fetch and swap in at each change between training and eval mode.
     """
+    if kind.startswith("AutoModel"):
+        options.setdefault("use_kernels", False)
     return getattr(library("transformers"), kind).from_pretrained(place, trust_remote_code=False, **options)
 
 

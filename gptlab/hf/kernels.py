@@ -1,4 +1,4 @@
-"""A faster form of a frozen matrix with its LoRA adapter. It computes what peft's does."""
+"""Faster forms of a frozen matrix with its LoRA adapter, and of RMSNorm. Their results are the same."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.model.cpu import times_transposed
+from gptlab.model.cpu import RmsNorm, times_transposed
 
 
 class _AdaptedLinear(torch.autograd.Function):
@@ -65,3 +65,20 @@ def unfuse_adapters(model: nn.Module) -> None:
     for layer in model.modules():
         if hasattr(layer, "base_layer"):
             vars(layer).pop("forward", None)
+
+
+@torch.no_grad()
+def fuse_norms(model: nn.Module) -> None:
+    """For fp32 on a CPU. Families differ in what they call RMSNorm, so each layer is compared first."""
+    layers: Any = model.modules()
+    for layer in layers:
+        if type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon"):
+            x = torch.linspace(-1, 2, 2 * layer.weight.numel()).view(1, 2, *layer.weight.shape)
+            if layer.weight.ndim == 1 and torch.allclose(_fused_norm(layer, x), layer(x), atol=1e-6):
+                layer.forward = partial(_fused_norm, layer)
+
+
+def _fused_norm(layer: Any, x: Tensor, *others: Any, **named: Any) -> Tensor:
+    if others or named:  # a gate, in some recurrent layers
+        return type(layer).forward(layer, x, *others, **named)
+    return RmsNorm.apply(x, None, layer.weight, layer.variance_epsilon)

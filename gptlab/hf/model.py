@@ -16,9 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 from gptlab.data.examples import Tokens
 from gptlab.data.packing import Branches, Pack, packed, padded
-from gptlab.hf.kernels import fuse_adapters
+from gptlab.hf.kernels import fuse_adapters, fuse_norms
 from gptlab.hf.probing import Probe, Route
 from gptlab.model.causal_lm import CausalLM, Decoder
+from gptlab.model.cpu import times_transposed
 from gptlab.model.loss import ChunkedLoss, score_chunk
 from gptlab.model.spec import GATHERED_KEYS, BaseShape, Execution, checkpointed_layers
 
@@ -54,6 +55,9 @@ class HFModel(CausalLM):
         if not self.route.shares:
             self.spec = replace(spec, saved_share=0.0)
         fuse_adapters(network, onednn=run.onednn and not run.compile)
+        if (device or network.device.type) == "cpu" and run.precision == "fp32" and not run.compile:
+            self.loss.cpu_product = partial(times_transposed, onednn=run.onednn)
+            fuse_norms(network)
         compiled: Any = lambda function: function  # noqa: E731
         if run.compile:
             torch.compiler.reset()
@@ -63,10 +67,8 @@ class HFModel(CausalLM):
         self._layers = len(self.blocks)
         for number, layer in enumerate(self.blocks):
             layer.forward = partial(self._run_layer, number, compiled(layer.forward))
-        self.gradient_checkpointing, self.offload_activations = (
-            run.gradient_checkpointing,
-            run.offload_activations,
-        )
+        self.gradient_checkpointing = run.gradient_checkpointing
+        self.offload_activations = run.offload_activations
         if run.offload_activations:
             self._offload_embedding()
         if run.gradient_checkpointing and not self.blocks:

@@ -22,7 +22,7 @@ def use_cpu_forms(model: GPT, *, onednn: bool) -> None:
         if isinstance(module, MLP):
             module.gelu = _gelu
         elif isinstance(module, Norm):
-            module.rms_norm = _RmsNorm.apply
+            module.rms_norm = RmsNorm.apply
         elif onednn and type(module) is nn.Linear:
             module.forward = functools.partial(_linear, module)  # type: ignore[method-assign]
 
@@ -87,7 +87,7 @@ class _Gelu(torch.autograd.Function):
         return ctx.saved_tensors[0].mul_(gradient)
 
 
-class _RmsNorm(torch.autograd.Function):
+class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, _shape: object, gain: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)

@@ -5,12 +5,16 @@ vocabulary. Here each chunk's gradients are taken while its logits exist, so not
 backward pass and nothing is computed twice.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+Product = Callable[[Tensor, Tensor], Tensor]
+
 IGNORE = -100  # a target that carries no loss
+_SLICE_ROWS = 1024
 
 
 def score_chunk(
@@ -55,10 +59,15 @@ class ChunkedLoss:
         self.vocab_size = vocab_size
         self.chunk_tokens = chunk_tokens
         self.score_chunk = score_chunk  # replaced by its compiled form where that pays
+        # x @ weight.T. It is given for fp32 on a CPU, where every target carries loss.
+        self.cpu_product: Product | None = None
 
     def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-        return _Chunks.apply(hidden.flatten(0, -2), weight, targets.flatten(), self, smoothing, with_gradient)
+        hidden, targets = hidden.flatten(0, -2), targets.flatten()
+        if self.cpu_product and not (smoothing or weight.requires_grad or torch.is_autocast_enabled("cpu")):
+            return _VocabularySlices.apply(hidden, weight, targets, self.cpu_product, with_gradient)
+        return _Chunks.apply(hidden, weight, targets, self, smoothing, with_gradient)
 
 
 class _Chunks(torch.autograd.Function):
@@ -99,6 +108,35 @@ class _Chunks(torch.autograd.Function):
         hidden_grad, weight_grad = ctx.saved_tensors
         # As a vector the scale promotes the product to fp32, where 1/tokens cannot underflow.
         return hidden_grad * scale.view(1), None if weight_grad is None else weight_grad * scale, *[None] * 4
+
+
+class _VocabularySlices(torch.autograd.Function):
+    """For a frozen output layer, which is read once, in slices whose logits stay in a CPU's cache.
+
+    The gradient is the softmax-weighted mean of its rows, less the target's row. As in flash attention, the
+    means over disjoint slices merge exactly.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, product: Product, with_gradient: bool
+    ) -> Tensor:
+        mean, log_total = torch.zeros_like(hidden), hidden.new_full((len(hidden), 1), -torch.inf)
+        for rows in weight.split(_SLICE_ROWS):
+            logits = product(hidden, rows)
+            largest = logits.amax(dim=1, keepdim=True)
+            total = logits.sub_(largest).exp_().sum(dim=1, keepdim=True)
+            log_part = largest + total.log()
+            if with_gradient:
+                mean.lerp_(product(logits, rows.T).div_(total), (log_part - log_total).sigmoid_())
+            log_total = torch.logaddexp(log_total, log_part)
+        right = weight[targets]
+        ctx.save_for_backward(mean.sub_(right))
+        return (log_total.squeeze(1) - (hidden * right).sum(dim=1)).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * scale, None, None, None, None
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -15,7 +15,7 @@ from gptlab.units import format_bytes, format_count
 
 # Past these a micro-batch takes more memory and gains no speed.
 _USEFUL_TOKENS = {"cuda": 2**16, "mps": 2**14, "cpu": 2**12}
-_USEFUL_PACK_TOKENS = {"cuda": 2**13, "mps": 2**11, "cpu": 2**9}  # the same for packed examples
+_USEFUL_PACK_TOKENS = {"cuda": 2**13, "mps": 2**11, "cpu": 2**10}  # the same for packed examples
 _PREFIXES = 10  # each micro-batch computes a shared prefix again, so it should be that many times as long
 _MICRO_BATCHES_PER_STAGE = 4
 _SCANNED = 1024  # larger sizes are found by bisection

@@ -177,7 +177,7 @@ def test_an_8b_model_fits_8_gb_with_qlora_and_larger_cards_checkpoint_less(tmp_p
     transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
     words = [f"base={tmp_path}", "finetune.method=qlora", "train.seq_len=2048", "measure=false"]
     plans = {tier: api.diagnose(*words, f"gpu={tier}") for tier in ("8gb", "16gb", "h100")}
-    small, middle, large = (own["plan"] for own in plans.values())
+    small, middle, large = plans.values()
     assert small["recompute"] is True and small["offload_activations"] and small["memory_bytes"] < 6.7 * GIB
     assert 0 < middle["recompute"] < 1 and not middle["offload_activations"] and large["recompute"] is False
     fewer = f"gpu.recompute={middle['recompute'] - 1 / 32}"
@@ -198,3 +198,12 @@ def test_generating_merges_adapters_into_a_4_bit_base_only_when_asked(run_finetu
     )
     assert generate.main([f"run={run}", "prompt=Hello", "max_tokens=3", f"merge={merge}"]) == 0
     assert any("lora" in name for name, _ in loaded[0][0].named_parameters()) != merge
+
+
+def test_no_kernel_from_the_hub_replaces_a_layer_when_the_mode_changes(bases):
+    network = load_weights(Base.open(str(bases["llama"])), "lora", torch.float32, "cpu")
+    add_adapters(network, LoraConfig(rank=4))
+    model = accelerated(network).eval().train()
+    (pack,) = model.packs(batch(5).examples, 1)
+    hidden = model(pack.ids, pack.positions, branches=pack.branches)
+    assert not network.use_kernels and type(hidden.grad_fn).__name__ == "RmsNormBackward"

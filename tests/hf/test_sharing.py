@@ -46,7 +46,11 @@ def example(*ids):
 
 @pytest.mark.parametrize("kernel", ["by_block", "by_branch", "variable_length"])
 @pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("mistral", {"sliding_window": 6})])
-def test_random_trees_give_the_loss_and_gradient_of_each_example_alone(as_a_gpu, kernel, family, changes):
+def test_random_trees_give_the_loss_and_gradient_of_each_example_alone(
+    as_a_gpu, monkeypatch, kernel, family, changes
+):
+    monkeypatch.setattr(attention, "_SMALLEST_HALVED", 5)  # so that these few tokens take many tiles
+    monkeypatch.setattr("gptlab.model.loss._SLICE_ROWS", 100)
     if kernel != "by_block":
         as_a_gpu(flash=kernel == "variable_length")
     stock, where = adapted(family, **changes), "cpu" if kernel == "by_block" else "cuda"
@@ -59,9 +63,8 @@ def test_random_trees_give_the_loss_and_gradient_of_each_example_alone(as_a_gpu,
         expected = stock_loss_and_gradient(stock, batch)
         for model in models:
             loss, gradient = loss_and_gradient(model, batch, micro_batch_size)
-            assert (
-                loss == pytest.approx(expected[0], rel=1e-5) and relative_error(gradient, expected[1]) < 1e-5
-            )
+            assert loss == pytest.approx(expected[0], rel=1e-5)
+            assert relative_error(gradient, expected[1]) < 1e-5
 
     check()
 
@@ -89,15 +92,17 @@ def test_every_label_is_in_one_micro_batch_of_one_rank_within_the_budget(batch, 
     packs = [pack for hand in hands for pack in packed(hand, budget, multiple, share=True)]
     assert sum(len(pack.targets) for pack in packs) == batch.loss_tokens
     assert all(pack.ids.numel() < budget + multiple and pack.ids.numel() % multiple == 0 for pack in packs)
+    # An example's inputs end before its last target.
+    inputs = [ids[: max(np.flatnonzero(labelled), default=0) or None] for ids, labelled in batch.examples]
     if multiple == 1:
-        assert sum(pack.ids.numel() + pack.saved_tokens for pack in packs) == batch.tokens
+        assert sum(pack.ids.numel() + pack.saved_tokens for pack in packs) == sum(map(len, inputs))
     if (budget, multiple, ranks) == (400, 1, 1):
-        prefixes = {tuple(ids[: n + 1]) for ids, _ in batch.examples for n in range(len(ids))}
-        assert packs[0].ids.numel() == len(prefixes) == tree_tokens(batch.examples)
+        prefixes = {tuple(ids[: n + 1]) for ids in inputs for n in range(len(ids))}
+        assert packs[0].ids.numel() == len(prefixes) == tree_tokens([example(*ids) for ids in inputs])
 
 
 def test_examples_that_share_most_go_into_one_micro_batch():
-    mixed = [example(7, *[document] * 10, question) for question in range(4) for document in (1, 2)]
+    mixed = [example(7, *[document] * 10, question, 9) for question in range(4) for document in (1, 2)]
     packs = list(packed(mixed, 16, share=True))
     assert sorted(pack.ids[0].tolist() for pack in packs) == [[7, *[own] * 10, 0, 1, 2, 3] for own in (1, 2)]
 
