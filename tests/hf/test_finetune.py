@@ -249,6 +249,7 @@ def test_by_default_a_base_model_learns_a_form_from_a_hundred_examples_and_stops
         f"out={tmp_path / 'run'}",
         "train.sample_tokens=8",
     )
+    assert len(json.loads((tmp_path / "run/run.json").read_bytes())["base"]["revision"]) == 40  # a commit
     answer = ask(generate, f"run={tmp_path / 'run'}", "prompt=Say 123.", "temperature=0")
     assert (
         answer["stop"] == "eos"
