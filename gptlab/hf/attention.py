@@ -128,7 +128,7 @@ def by_branch(
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).to(dtype)
 
 
-def _called(attend: Callable[..., Tensor], *tensors: Tensor, keeps: bool) -> Tensor:
+def _called(attend: Callable[..., Tensor], *tensors: Tensor | None, keeps: bool) -> Tensor:
     """Gathered keys are a copy of the prefix for each branch, so the backward pass gathers them again."""
     if keeps or not torch.is_grad_enabled():
         return attend(*tensors)

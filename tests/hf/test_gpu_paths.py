@@ -51,7 +51,8 @@ def test_with_flash_attention_a_layer_makes_one_call_with_each_query_once(as_a_g
     calls.clear()
     with torch.no_grad():
         sft.SFT().loss(model, *sft.SFT().micro_batches(model, batch(5, 7, 9), 4), 0.0)
-    assert calls == [{"queries": 12 + 21, "keys": 3 * 12 + 21, "key_heads": 2}] * 2
+    own = 4 + 6 + 8  # an example's last token is only a target
+    assert calls == [{"queries": 12 + own, "keys": 3 * 12 + own, "key_heads": 2}] * 2
 
 
 def test_the_real_variable_length_kernel_takes_those_arguments():
@@ -181,8 +182,8 @@ def test_an_8b_model_fits_8_gb_with_qlora_and_larger_cards_checkpoint_less(tmp_p
     assert small["recompute"] is True and small["offload_activations"] and small["memory_bytes"] < 6.7 * GIB
     assert 0 < middle["recompute"] < 1 and not middle["offload_activations"] and large["recompute"] is False
     fewer = f"gpu.recompute={middle['recompute'] - 1 / 32}"
-    with pytest.raises(UserError, match=r"gpu\.recompute=true"):
-        api.diagnose(*words, "gpu=16gb", "gpu.offload=false", "gpu.offload_activations=false", fewer)
+    short = api.diagnose(*words, "gpu=16gb", "gpu.offload=false", "gpu.offload_activations=false", fewer)
+    assert middle["fits"] and not short["fits"] and "Try gpu.recompute=true" in short["reasons"][0]
 
 
 def test_running_out_of_memory_while_loading_is_not_blamed_on_the_network():
