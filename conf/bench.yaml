@@ -25,7 +25,7 @@ hydra:
         memory       the predictions of diagnose against real runs
         faults       kill a run 100 times, and compare it with an unbroken one
         checkpoint   how long a save holds training up
-        finetune     LoRA beside transformers' Trainer; takes base and data.path
+        finetune     LoRA beside TRL and transformers' Trainer; takes base and data.path
         generate     decoding beside transformers, and what int8 costs
 
       repeats=3 gives medians with their spread, out a new folder, and json=true prints JSON.

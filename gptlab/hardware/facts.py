@@ -60,13 +60,15 @@ def available_host_bytes() -> int:
     return available
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(*, all_of_it: bool = False) -> None:
     """glibc hands a step's freed tensors back to the system, and the next step faults each page in again."""
     if sys.platform == "linux":
         with suppress(AttributeError, OSError):  # another C library
-            mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-            mallopt(mmap_threshold, 2**25)  # the most that it takes, and where it would have risen by itself
-            mallopt(trim_threshold, 2**29)
+            libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+            libc.mallopt(mmap_threshold, 2**25)  # the most that it takes, and where it would rise by itself
+            libc.mallopt(trim_threshold, -1 if all_of_it else 2**29)
+            if not all_of_it:
+                libc.malloc_trim(0)
 
 
 def resident_bytes() -> int:

@@ -30,7 +30,15 @@ T = TypeVar("T", Callback, Logger)
 
 
 class OneDevice(InPlace, SingleDeviceStrategy):
-    pass
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        if self.root_device.type == "cpu":
+            keep_freed_memory(all_of_it=True)
+
+    def teardown(self) -> None:
+        super().teardown()
+        if self.root_device.type == "cpu":
+            keep_freed_memory()  # what the steps held goes back to the system
 
 
 def make_trainer(
