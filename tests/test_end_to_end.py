@@ -87,7 +87,9 @@ def _started(*words):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a worker who sent a signal")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGUSR2"])
-def test_a_signal_to_every_process_saves_even_if_nobody_reads_the_output(tmp_path, text_file, name):
+def test_a_signal_to_every_process_saves_even_if_nobody_reads_the_output(request, tmp_path, text_file, name):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the run would rightly ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     words = [*TINY, f"data.path={text_file}", f"out={tmp_path}", "train.max_steps=5000", "train.val_every=1"]
     with _started(*words, "data.workers=2") as process:
         process.stdout.close()
