@@ -15,6 +15,7 @@ hydra:
         gptlab bench suite=ablation       from a naive loop to gptlab, one optimisation at a time
 
       Other suites:
+        budget       bits per byte from the defaults, by text size and time limit
         batch        speed and memory against batch size, accumulation and precision
         peers        a plain loop, transformers' Trainer and litgpt
         overhead     Lightning's share of a step, and the time to --help

@@ -14,6 +14,6 @@ hydra:
         gptlab evaluate run=outputs/a                       on its validation split
         gptlab evaluate run=outputs/a data.path=other.txt   on all of other data
 
-        weights     its latest or its best checkpoint
+        weights     auto for its result, or latest or best
         gpu=cpu     where to run
         json=true   print the scores as JSON

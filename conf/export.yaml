@@ -15,5 +15,5 @@ hydra:
         gptlab export run=outputs/a to=my-adapter format=adapter           a LoRA run, not merged
         gptlab export run=outputs/a to=smaller prune=0.25 quantize=int8
 
-        weights     its latest or its best checkpoint
+        weights     auto for its result, or latest or best
         json=true   print what was written as JSON

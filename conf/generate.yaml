@@ -14,7 +14,7 @@ hydra:
         gptlab generate run=outputs/a prompt="Once upon a time"
         gptlab generate run=outputs/a max_tokens=500 temperature=0.7 top_k=50 top_p=0.9 seed=1
 
-        run  weights    the run's folder; its latest or its best checkpoint
+        run  weights    the run's folder; auto for its result, or latest or best
         prompt          the text to continue; empty starts a document
         raw=true        do not wrap it in a fine-tuned run's template
         max_tokens      the most tokens to add (200)

@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 IMPORTED_AT = time.monotonic()
 
 
-def load(run: str | os.PathLike[str], *, weights: str = "latest", device: str | None = None) -> Any:
+def load(run: str | os.PathLike[str], *, weights: str = "auto", device: str | None = None) -> Any:
     """A trained run, with `.generate()` and `.evaluate()`. Torch is imported only now."""
     return importlib.import_module("gptlab.inference.api").Model(run, weights, device)
 

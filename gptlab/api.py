@@ -70,6 +70,8 @@ def build(*keys: Keys, **named: Any) -> tuple["LanguageModule", "LanguageDataMod
             raise UserError(
                 f"build makes no run, so it takes no {key}. Give that to your Trainer, or use api.train."
             )
+    if request.config.train.average not in ("auto", 0):
+        raise UserError("build averages no weights. Drop train.average, or use api.train.")
     if processes_to_start(request.config):
         raise UserError("build is for one device. Drop the parallel keys, or use api.train.")
     start = new_start(with_import(request))

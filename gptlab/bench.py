@@ -22,7 +22,7 @@ from gptlab.staging import staged, write_errors
 
 FORMAT_VERSION = 1
 _ON_THE_CPU = ("baseline", "faults", "overhead")
-_TAKE_A_TEXT = ("ablation", "baseline", "data", "finetune", "generate", "recipe")
+_TAKE_A_TEXT = ("ablation", "baseline", "budget", "data", "finetune", "generate", "recipe")
 # A suite is the function `run_NAME` in `benchmarks/NAME.py`, but for these.
 _MODULES = {"gpu": "baseline", "peers": "baseline"}
 _MODULES |= dict.fromkeys(("batch", "overhead", "scaling"), "throughput")
@@ -66,6 +66,8 @@ def _set_up(config: BenchConfig) -> tuple[Hardware, tuple[str, str]]:
     name, path = config.suite, config.data.path
     if path and name not in _TAKE_A_TEXT:
         raise UserError(f"suite={name} makes its own text. Drop data.path.")
+    if (config.data.large_path or config.release) and name != "budget":
+        raise UserError("data.large_path and release are for suite=budget. Drop them.")
     hardware = detect(GpuConfig(device="cpu" if name in _ON_THE_CPU else "auto"))
     if name == "gpu" and hardware.kind != "cuda":
         cause = hardware.gpu_problem or "none is present; use suite=baseline on a CPU"
@@ -74,7 +76,7 @@ def _set_up(config: BenchConfig) -> tuple[Hardware, tuple[str, str]]:
         hardware = detect(GpuConfig(device="cpu"))  # their baselines know a CPU and CUDA
     if name in ("data", "generate"):
         return hardware, read_lines(path)
-    return hardware, read_text(path) if name in ("ablation", "baseline", "recipe") else ("", "")
+    return hardware, read_text(path) if name in ("ablation", "baseline", "budget", "recipe") else ("", "")
 
 
 def _run_suite(given: Bench) -> Result:

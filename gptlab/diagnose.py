@@ -32,6 +32,7 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     import_lightning()
     import gptlab.training.run  # noqa: F401  for the memory that a run's imports take
     from gptlab.diagnosis import diagnosis, dry_run, table
+    from gptlab.reporting.advice import small_text_advice
     from gptlab.reporting.diagnosis import print_diagnosis, print_fits
 
     path = dry_run.tuned_file(config.name) if config.tune else None
@@ -39,7 +40,9 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     if path and not found.present:
         raise UserError(f"gpu={config.gpu.name} is not here, so it cannot be tuned. Use gpu=auto.")
     print_diagnosis(found)
-    result = found.to_dict()
+    result: Result = found.to_dict() | {"suggestion": data and small_text_advice(config, data.facts)}
+    if result["suggestion"]:
+        print(f"\n{result['suggestion']}")
     if config.table and data:
         result["table"] = table.what_fits(config, data.facts, request.overrides)
         print_fits(result["table"])

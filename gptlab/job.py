@@ -10,6 +10,7 @@ from gptlab.config.compose import Request, Verb
 from gptlab.config.schema import GpuConfig, TrainConfig
 from gptlab.parallel.launcher import Member, as_launched, external_member, processes_to_start, run_ranks
 from gptlab.processes import call_scheduler_handlers
+from gptlab.reporting.advice import small_text_advice
 from gptlab.reporting.data import data_in_view
 from gptlab.reporting.reports import try_report
 from gptlab.runs.resume import Start, find_start
@@ -61,7 +62,7 @@ def _lead(start: Start, started: float, group: "ProcessGroup | None" = None) -> 
     finally:  # the page of a run that failed is the one most wanted
         page = try_report(run.folder.path) if start.request.config.report else None
     call_scheduler_handlers(list(run.signals))
-    return summary | {"report": page}
+    return summary | {"report": page, "suggestion": small_text_advice(start.request.config, data.facts)}
 
 
 def _on_rank(

@@ -5,6 +5,8 @@ import importlib
 import importlib.util
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +16,33 @@ _USED = {"Metric": "metric", "MetricCollection": "collections", "__version__": "
 
 def import_lightning() -> None:
     """Whatever plans a run calls this first, since a CPU's plan counts the memory that the imports take."""
-    name = getattr(sys.modules["__main__"].__spec__, "name", None) or Path(sys.argv[0]).stem
-    if "torchmetrics" in sys.modules or name.partition(".")[0] != "gptlab":
+    if "torchmetrics" in sys.modules or not _is_own_process():
         return
-    gc.disable()  # the imports make a million objects that never die, and each collection walks them all
-    try:
+    with uncollected():
         try:
             _import_torchmetrics_lazily()
         except ImportError:  # a release that is laid out otherwise is imported in the usual way
             for module in [own for own in sys.modules if own.partition(".")[0] == "torchmetrics"]:
                 del sys.modules[module]
         importlib.import_module("lightning.pytorch")
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Large imports make a million objects that never die, and each collection would walk them all."""
+    if own := _is_own_process():
+        gc.disable()
+    try:
+        yield
     finally:
-        gc.freeze()
-        gc.enable()
+        if own:
+            gc.freeze()
+            gc.enable()
+
+
+def _is_own_process() -> bool:
+    name = getattr(sys.modules["__main__"].__spec__, "name", None) or Path(sys.argv[0]).stem
+    return name.partition(".")[0] == "gptlab"
 
 
 def _import_torchmetrics_lazily() -> None:

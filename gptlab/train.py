@@ -12,12 +12,14 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import FINETUNE, TRAIN, Request, Verb
 from gptlab.config.schema import ParallelConfig, TrainConfig
 from gptlab.errors import Interrupted, UserError
+from gptlab.startup import uncollected
 
 
 def train(request: Request[TrainConfig], started: float | None = None, *, tuning: bool = False) -> Result:
     """One run. `tuning` says that the command was `finetune`; queued sweep jobs name both."""
-    from gptlab.job import run_job  # with numpy, which --help should not wait for
-    from gptlab.reporting.results import describe_interruption, print_summary
+    with uncollected():  # with torch, which --help should not wait for
+        from gptlab.job import run_job
+        from gptlab.reporting.results import describe_interruption, print_summary
 
     verb = FINETUNE if tuning else TRAIN
     summary = run_job(request, verb, started or time.monotonic())

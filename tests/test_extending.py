@@ -55,7 +55,7 @@ def test_a_new_task_trains_with_its_own_loss_and_its_run_can_be_used(base, tmp_p
 
 
 def test_a_new_optimizer_takes_its_own_steps_and_resumes_with_its_state(text_file, fit_with):
-    words = [*TINY, f"data.path={text_file}", "optim.name=signum", "optim.weight_decay=0"]
+    words = [*TINY, f"data.path={text_file}", "optim.name=signum", "optim.weight_decay=0", "model.tied=true"]
     with pytest.raises(UserError, match="signum"):
         api.train(*words)
     follow("Adding an optimizer")

@@ -21,7 +21,7 @@ train:
   val_every: 100
 optim:
   lr: 0.035
-  embedding_lr: 0.02
+  embedding_lr: 0.008
   momentum: 0.8
   warmup: 2
   decay_fraction: 0.8

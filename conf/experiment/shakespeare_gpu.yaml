@@ -6,6 +6,7 @@ defaults:
 
 model:
   dropout: 0.2
+  tied: true
 data:
   tokenizer: char
   val_fraction: 0.1
@@ -13,5 +14,9 @@ train:
   batch_size: 64
   seq_len: 256
   max_steps: 600
+  average: 0
 optim:
+  lr: 0.015
+  weight_decay: 0.1
+  quick_muon: false
   embedding_lr: 0.004

@@ -6,7 +6,14 @@ from typing import Any
 
 from gptlab.benchmarks import ablation_loop, probes
 from gptlab.benchmarks.contest import Bench, Rows, against_first, ask, gptlab_train, probe, verdict
-from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, SPEED_ONLY, character_words, save_text, size_words
+from gptlab.benchmarks.texts import (
+    GPT2_VOCAB_SIZE,
+    PLAIN_MODEL,
+    SPEED_ONLY,
+    character_words,
+    save_text,
+    size_words,
+)
 from gptlab.hardware.facts import Hardware
 from gptlab.units import GIB
 
@@ -110,7 +117,7 @@ def _learning(bench: Bench, start: Settings) -> Rows:
 def _memory(bench: Bench, start: Settings) -> Rows:
     start = start | {"steps": 2}  # the second has the optimizer's state
     lean = ["gpu.batch_size=1", "gpu.recompute=true", *["gpu.offload=true"] * (start["device"] == "cuda")]
-    naive, words = probe(ablation_loop.run, **start), [*_words(bench, start), *lean]
+    naive, words = probe(ablation_loop.run, **start), [*_words(bench, start), *PLAIN_MODEL, *lean]
     contestants = {"naive loop": naive, "gptlab, leanest with Muon": gptlab_train(*words)}
     if find_spec("bitsandbytes"):  # the planner's last remedy
         contestants["gptlab, leanest with 8-bit AdamW"] = gptlab_train(*words, "optim=adamw8bit")

@@ -69,6 +69,7 @@ def run_gpu(bench: Bench) -> dict[str, Any]:
     batch = 2 ** round(np.log2(np.clip(256 * hardware.peak_flops / 1e15, 8, 256)))
     micro_batch = min(batch, 2 ** int(np.log2(np.clip(hardware.free_bytes / GIB / 1.1, 1, 64))))
     words = [f"data.path={path}", "data.tokenizer=char", "gpu.compile=default", "gpu.fallback=false"]
+    words += texts.PLAIN_MODEL
     words += ["train.log_every=10", *texts.SPEED_ONLY, *texts.size_words(batch_size=batch, **GPU_LENGTH)]
     loop = {
         **{"layers": 12, "heads": 12, "width": 768, "vocab_multiple": 64, **GPU_LENGTH},

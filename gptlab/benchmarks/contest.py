@@ -69,6 +69,7 @@ def run_contest(
     may_be_refused: bool = False,
     environment: Mapping[str, str] | None = None,
     begun: Mapping[str, dict[str, Any]] | None = None,
+    measures: Sequence[str] = MEASURES,
 ) -> Rows:
     """Each contestant's medians, with its single runs under `runs`. `begun` has first runs that exist."""
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contestants}
@@ -81,7 +82,7 @@ def run_contest(
                     log.info("Running %s (%d of %d)", name, repeat + 1, repeats)
                     out = [f"out={run_folder(folder, number, repeat)}"] * trains
                     result = ask([*command, *out], environment)
-                runs[name].append({key: result[key] for key in MEASURES if result.get(key) is not None})
+                runs[name].append({key: result[key] for key in measures if result.get(key) is not None})
             except GptlabError as error:
                 if not (may_be_refused and "is available on" in str(error)):
                     raise

@@ -1,4 +1,4 @@
-"""`suite=recipe`: each default of the recipe against a sweep around it, at three sizes, on prose and code."""
+"""`suite=recipe`: each default against a sweep around it, at several sizes, on prose and on code."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -14,7 +14,7 @@ from gptlab.tasks.pretrain import Pretrain
 
 TARGET = 0.02
 # Layers and width, the context, and the tokens of each run.
-CPU_CASE = ([(2, 64), (2, 128), (2, 256)], 64, 300_000)
+CPU_CASE = ([(2, 96), (4, 192)], 128, 100_000)
 GPU_CASE = ([(4, 128), (6, 384), (8, 512)], 256, 3_000_000)
 _MOST_PROCESSES = 8
 
@@ -25,9 +25,9 @@ def run_recipe(bench: Bench) -> dict[str, Any]:
     hardware, tables, checks = bench.hardware, {}, {}
     sizes, context, tokens = GPU_CASE if hardware.kind == "cuda" else CPU_CASE
     cases: dict[str, Sweeps] = {}
-    for kind, text in (("prose", bench.text), ("code", texts.read_code())):
+    for kind, text in (("prose", bench.text), ("code", texts.read_beginning())):
         path = texts.save_text(bench.folder, text, kind)
-        data = [f"data.path={path}", "data.tokenizer=char", "data.val_fraction=0.05"]
+        data = [f"data.path={path}", "data.val_fraction=0.05"]
         facts = prepare(compose(TRAIN, data).config.data).facts
         for layers, width in sizes:
             words = [*data, *texts.size_words(layers=layers, width=width, context=context)]

@@ -19,6 +19,8 @@ MOST_CHARACTERS, FEWEST_CHARACTERS = 1_200_000, 10_000
 GPT2_VOCAB_SIZE = 50257
 # Keys that leave out all that a run does beside its steps.
 SPEED_ONLY = ("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "report=false")
+# And those that keep the model the same, however often a stand-in text is repeated.
+PLAIN_MODEL = ("model.dropout=0", "model.tied=true", "train.average=0")
 _SIZE_KEYS = {"layers": "model.n_layer", "width": "model.d_model", "heads": "model.n_head"}
 _SIZE_KEYS |= {"context": "train.seq_len", "batch_size": "train.batch_size", "steps": "train.max_steps"}
 
@@ -43,22 +45,23 @@ def read_lines(path: str | None) -> tuple[str, str]:
     return source.name, text
 
 
-def read_code() -> str:
-    return _beginning(find_corpus(DataConfig()))
+def read_beginning(path: str | None = None, most: int = MOST_CHARACTERS) -> str:
+    """Of Python's library, unless a path is given."""
+    return _beginning(find_corpus(DataConfig(path=path)), most)
 
 
-def _beginning(corpus: Corpus) -> str:
+def _beginning(corpus: Corpus, most: int = MOST_CHARACTERS) -> str:
     text = ""
     for _, piece in Documents(corpus.sources[0], Tally()):
         text += piece
-        if len(text) > MOST_CHARACTERS:
-            log.info("Using the first %s characters of %s.", f"{MOST_CHARACTERS:,}", corpus.name)
+        if len(text) > most:
+            log.info("Using the first %s characters of %s.", f"{most:,}", corpus.name)
             break
     if len(text) < FEWEST_CHARACTERS:
         raise UserError(
             f"{corpus.name} has {len(text):,} characters, too few to compare on. Give about a million."
         )
-    return text[:MOST_CHARACTERS]
+    return text[:most]
 
 
 def save_text(folder: Path, text: str, name: str = "text") -> Path:
@@ -81,7 +84,7 @@ def stand_in_text(characters: int = 2_000_000, vocab_size: int = GPT2_VOCAB_SIZE
 def character_words(folder: Path, vocab_size: int = 66, val_fraction: float = 0.005) -> list[str]:
     """The keys for a stand-in text, with little of it to validate on."""
     path = save_text(folder, stand_in_text(300_000, vocab_size), f"text-{vocab_size}")
-    return [f"data.path={path}", "data.tokenizer=char", f"data.val_fraction={val_fraction}"]
+    return [f"data.path={path}", "data.tokenizer=char", f"data.val_fraction={val_fraction}", *PLAIN_MODEL]
 
 
 def size_words(**settings: object) -> list[str]:

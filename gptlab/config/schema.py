@@ -17,8 +17,9 @@ Arch = Literal["modern", "gpt2"]
 StrategyName = Literal["ddp", "fsdp", "deepspeed"]
 SuiteName = Literal[
     "baseline", "ablation", "batch", "peers", "overhead", "recipe", "scaling", "gpu",
-    "data", "memory", "faults", "checkpoint", "finetune", "generate",
+    "data", "memory", "faults", "checkpoint", "finetune", "generate", "budget",
 ]  # fmt: skip
+Which = Literal["auto", "latest", "best"]
 ScheduleName = Literal["linear", "cosine", "constant"]
 
 # The update rule for each optim.name. `optim.rules` fills them in, and a program may add its own there.
@@ -67,10 +68,14 @@ class ModelConfig:
     d_mlp: Auto | int = auto("Width inside the MLP.", 1, 2**20)
     qk_norm: Auto | bool = auto("Normalise queries and keys (modern only).")
     d_head: Auto | int = auto("Width of a head; auto shares the model's width out.", 2, _WIDTH)
-    tied: bool = option(True, "Use the embedding as the output layer too.")
+    tied: Auto | bool = auto("Use the embedding as the output layer too.")
+    bigram_start: Auto | bool = auto("Start the untied embeddings from the counts of neighbouring tokens.")
     norm_eps: float = option(1e-5, "Added under the norms' root.", 1e-30, 1)
     rope_theta: float = option(10_000.0, "The base of the rotary wavelengths.", above=1, at_most=10**12)
-    dropout: float = option(0.0, "Dropout on embeddings, attention and residuals.", at_least=0, below=1)
+    dropout: Auto | float = auto("Dropout on embeddings and residuals.", at_least=0, below=1)
+    attention_dropout: Auto | float = auto("Dropout on attention weights.", at_least=0, below=1)
+    token_noise: Auto | float = auto("The share of input tokens replaced at random.", at_least=0, below=1)
+    quick_dropout: bool = option(True, "On a CPU, draw dropout's masks from fewer random numbers.")
 
 
 @dataclass(frozen=True)
@@ -113,14 +118,17 @@ class TrainingConfig:
     max_steps: int | None = option(None, "Stop after this many steps.", 1, _STEPS)
     epochs: float | None = option(None, "Stop after this many epochs.", *_INTERVAL)
     max_time: str | None = option(None, "Stop after this long, start-up included.", duration=True)
+    end_early: bool = option(True, "With a time limit alone, end when more epochs would not help.")
     seed: int = option(0, "Seeds the weights, the data order and dropout.", 0, _SEED)
     clip: float = option(1.0, "The largest gradient norm; 0 turns clipping off.", 0, 10**12)
     label_smoothing: float = option(0.0, "Applies to the training loss only.", at_least=0, below=1)
+    average: Auto | float = auto("Average the weights over about this share of the run; 0 for none.", 0, 1)
     log_every: Auto | int = auto("Steps between logged rows.", 1, _STEPS)
     val_every: Auto | int = auto("Steps between validations; 0 for the last alone.", 0, _STEPS)
     val_every_minutes: float | None = option(None, "Minutes between validations.", *_INTERVAL)
     val_every_epochs: float | None = option(None, "Epochs between validations.", *_INTERVAL)
     val_tokens: Auto | int = auto("Tokens in each validation before the last.", 1, _TOKENS)
+    last_val_tokens: Auto | int = auto("Tokens in the last validation; 0 for the whole split.", 0, _TOKENS)
     sample_tokens: Auto | int = auto("Length of the sample at each validation.", 0, 10**6)
     sample_prompt: str = option("", "What those samples continue.", verbatim=True)
     patience: int | None = option(None, "Early stopping: validations with no new best.", 1, 10**9)
@@ -139,6 +147,7 @@ class OptimConfig:
     decay_fraction: float = option(0.7, "The share of the run that linear decay takes.", above=0, at_most=1)
     weight_decay: Auto | float = auto("Of the matrices; decoupled in Muon and AdamW.", 0, 10**6)
     momentum: Auto | float = auto("Muon's momentum, or a stock class's.", at_least=0, below=1)
+    quick_muon: Auto | bool = auto("Orthogonalise in three Newton-Schulz iterations, in place of five.")
     beta1: float = option(0.9, "AdamW's first moment.", at_least=0, below=1)
     beta2: float = option(0.99, "AdamW's second moment.", at_least=0, below=1)
 
@@ -205,6 +214,7 @@ class TrainConfig:
     resume: str | None = option(None, "A run's folder or URL; auto starts or continues out.", verbatim=True)
     trust: bool = option(False, "On resuming, import code from the run's folder and obey its upload target.")
     init: str | None = option(None, "A run or a Hugging Face model to go on pretraining.", verbatim=True)
+    weights: Which = auto("Which weights of the run in base or init; auto is its result.")
     callbacks: dict = open_section("Your Lightning callbacks, as in +callbacks.NAME._target_=module.Class.")
     loggers: dict = open_section("Your own Lightning loggers, in the same way.")
     report: bool = option(True, "End with report.html and its plots.")
@@ -222,7 +232,7 @@ class DiagnoseConfig(TrainConfig):
 @dataclass(frozen=True)
 class GenerateConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
-    weights: Literal["latest", "best"] = option("latest", "Which of its checkpoints to load.")
+    weights: Which = auto("Which of its weights to load; auto is the run's result.")
     prompt: str = option("", "The text to continue; empty starts a document.", verbatim=True)
     prompts: str | None = option(None, "A file with a prompt on each line; - for stdin.", verbatim=True)
     chat: bool = option(False, "Keep a conversation, with a turn on each line of stdin.")
@@ -253,7 +263,7 @@ class ExportConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
     to: str | None = option(None, "A new folder, or for gguf a new file.", verbatim=True)
     format: Literal["hf", "gguf", "adapter"] = option("hf", "For transformers, llama.cpp or peft.")
-    weights: Literal["latest", "best"] = option("latest", "Which of its checkpoints to write.")
+    weights: Which = auto("Which of its weights to write; auto is the run's result.")
     quantize: Literal["int8", "q8_0", "f16"] | None = option(None, "In gguf, int8 is q8_0, and null is f16.")
     prune: float = option(0.0, "The share of each MLP's channels to remove.", at_least=0, below=1)
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
@@ -262,7 +272,7 @@ class ExportConfig:
 @dataclass(frozen=True)
 class EvaluateConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
-    weights: Literal["latest", "best"] = option("latest", "Which of its checkpoints to load.")
+    weights: Which = auto("Which of its weights to load; auto is the run's result.")
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
     data: DataConfig = DataConfig()
     finetune: FinetuningConfig = FinetuningConfig()
@@ -281,6 +291,7 @@ class ReportConfig:
 @dataclass(frozen=True)
 class BenchDataConfig:
     path: str | None = option(None, "A text in place of the suite's own.", verbatim=True)
+    large_path: str | None = option(None, "4 MB of prose or more, for suite=budget.", verbatim=True)
     megabytes: int = option(500, "The larger corpus of suite=data; the smaller is a tenth.", 10, 10**6)
 
 
@@ -291,6 +302,7 @@ class BenchConfig:
     base: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct", "For suite=finetune; or random-tinyllama.", verbatim=True
     )
+    release: str | None = option(None, "For suite=budget outside a clone: 82e78a5's source.", verbatim=True)
     kills: int = option(100, "How often suite=faults kills a run.", 1, 10**5)
     repeats: int = option(1, "Runs of each contestant; the median is reported.", 1, 1000)
     out: str | None = option(None, "A new folder for the results; outputs/DATE/TIME.", verbatim=True)

@@ -166,6 +166,7 @@ class Validation(ABC):
 
     whole, cancelled, cut_short = True, False, False
     part_tokens: int
+    tokens: int  # with the rest
     has_rest = False
 
     @abstractmethod
@@ -182,6 +183,7 @@ class Validation(ABC):
 class ValidationExamples(Validation):
     def __init__(self, examples: Examples, batch_size: int = 16) -> None:
         self._examples, self._batch_size, self.part_tokens = examples, batch_size, int(examples.lengths.sum())
+        self.tokens = self.part_tokens
 
     def __iter__(self) -> Iterator[ExampleBatch]:
         yield next(batches := self._examples.in_order(self._batch_size))
@@ -189,7 +191,10 @@ class ValidationExamples(Validation):
 
 
 class ValidationWindows(Validation):
-    """Windows that don't overlap and predict every token but the first once. The part is evenly spread."""
+    """Windows that don't overlap and predict every token but the first once. The part is evenly spread.
+
+    So is the rest, if `most_tokens` leaves some of it out.
+    """
 
     def __init__(
         self,
@@ -199,6 +204,7 @@ class ValidationWindows(Validation):
         batch_size: int,
         part_tokens: int,
         boundary_token: int | None = None,
+        most_tokens: int = 0,
     ) -> None:
         self._tokens = tokens
         self._seq_len = seq_len
@@ -208,8 +214,11 @@ class ValidationWindows(Validation):
         count = min(full, max(1, part_tokens // seq_len))
         self._part = np.arange(count) * full // max(1, count)
         self._rest = np.setdiff1d(np.arange(full), self._part)
-        self._tail, self.has_rest = tokens[full * seq_len :], len(self._rest) > 0
+        self._tail, self.has_rest, self.tokens = tokens[full * seq_len :], len(self._rest) > 0, len(tokens)
         self.part_tokens = count * seq_len if self.has_rest else len(tokens)
+        if most_tokens and (more := max(0, most_tokens // seq_len - count)) < len(self._rest):
+            self._rest, self._tail = self._rest[np.arange(more) * len(self._rest) // max(1, more)], tokens[:0]
+            self.tokens = (count + more) * seq_len
 
     def __iter__(self) -> Iterator[Windows]:
         yield from self._batches(self._part, in_part=True)

@@ -21,6 +21,7 @@ from gptlab.units import format_number
 log = logging.getLogger(__name__)
 
 USUAL_LIMIT = 2048
+_WINDOWS, _SHORTEST_WINDOW = 32, 128
 VAL_FRACTION, MOST_VAL_EXAMPLES = 0.1, 500
 
 
@@ -53,7 +54,8 @@ def prepare_examples(
     index = read_index(folder)
     most, seq_len = base.most_positions, config.train.seq_len
     if seq_len == "auto":
-        seq_len = min(most or USUAL_LIMIT, USUAL_LIMIT, -(-int(index["length"].max()) // 64) * 64)
+        limit = _plain_limit(int(index["length"].sum())) if index["plain"].all() else USUAL_LIMIT
+        seq_len = min(most or limit, limit, -(-int(index["length"].max()) // 64) * 64)
     elif most and seq_len > most:
         raise UserError(
             f"train.seq_len={seq_len} is more than the positions of base={base.name}. Give {most} or less."
@@ -111,6 +113,11 @@ def prepare_examples(
         val_targets=val_targets,
     )
     return PreparedExamples(folder, facts, provenance, base, chat, train, val, seq_len, stored["cached"])
+
+
+def _plain_limit(tokens: int) -> int:
+    """Raw text can be cut anywhere, so a short one gets shorter windows, and with them enough steps."""
+    return min(USUAL_LIMIT, max(_SHORTEST_WINDOW, (1 << (tokens // _WINDOWS).bit_length()) // 2))
 
 
 def read_index(folder: Path) -> np.ndarray:

@@ -22,9 +22,9 @@ from gptlab.data.readers.streams import list_files, suffix_of
 from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
 from gptlab.data.tokenizer import BUILT_IN, Tokenizer, load_pretrained, load_tokenizer
 from gptlab.data.tokens import DataFacts, PreparedData, Provenance, SourceFacts, token_dtype
-from gptlab.data.vocabulary import fit_vocabulary
+from gptlab.data.vocabulary import CHAR_LIMIT, fit_vocabulary
 from gptlab.errors import UserError
-from gptlab.files import file_sha256, to_json
+from gptlab.files import file_sha256, read_versioned, to_json
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,19 @@ def _cache_key(corpus: Corpus, data: DataConfig, pretrained: Tokenizer | None, *
     split = corpus.validation and source_identity(corpus.validation, reread=reread)
     tokenizer = pretrained.contents() if pretrained else data.tokenizer
     settings = [sources, split or [data.val_fraction, data.split_seed], tokenizer, data.vocab_size]
-    return cache_key(to_json([tokens.FORMAT_VERSION, *settings]))
+    key = cache_key(to_json([tokens.FORMAT_VERSION, *settings]))
+    return cache_key(f"{key} subwords") if tokenizer == "auto" and _is_outdated(key) else key
+
+
+def _is_outdated(key: str) -> bool:
+    """The first release's `auto` read up to 2 million characters one by one. Those tokens are left alone."""
+    try:
+        facts = read_versioned(cache_folder("prepared") / key / tokens.FACTS_FILE, tokens.FORMAT_VERSION)[
+            "facts"
+        ]
+        return facts["tokenizer"] == "char" and facts["train_tokens"] >= CHAR_LIMIT
+    except (UserError, KeyError, TypeError):
+        return False
 
 
 def source_identity(source: Source, *, reread: bool) -> list[object]:

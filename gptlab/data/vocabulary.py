@@ -11,8 +11,10 @@ from gptlab.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, train
 from gptlab.units import format_count
 
 # Below this, most subwords would be too rare to learn.
-CHAR_LIMIT = 2_000_000
+CHAR_LIMIT = 250_000
+_SIZES = ((600e3, 2048), (30e6, 4096), (300e6, 16384))  # of a vocabulary, by the characters
 BPE_SAMPLE_BYTES = 32_000_000
+_SAMPLE_BYTES_PER_SUBWORD = 1000  # more takes longer, and finds the same subwords
 _CHARACTERS_PER_SUBWORD = 4
 # The trainer's memory and time grow with the distinct words. In text without spaces every run is one.
 _LONG_RUN = re.compile(r"\S{64}")
@@ -30,10 +32,13 @@ class _Sample:
         if self._seen % self._stride == 0:
             self._kept.append(piece.encode("utf-8"))
             self._cost += _cost(self._kept[-1])
-            if self._cost > BPE_SAMPLE_BYTES:
-                self._kept, self._stride = self._kept[::2], 2 * self._stride
-                self._cost = sum(map(_cost, self._kept))
+            self.thin(BPE_SAMPLE_BYTES)
         self._seen += 1
+
+    def thin(self, most_bytes: int) -> None:
+        while self._cost > most_bytes and len(self._kept) > 1:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+            self._cost = sum(map(_cost, self._kept))
 
     def __iter__(self) -> Iterator[str]:
         for kept in self._kept:
@@ -78,7 +83,9 @@ def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> tuple[
         return CharTokenizer(alphabet), reason
     watcher("Learning a vocabulary", None)
     # The embedding should stay a small part of the model that this much text supports.
-    by_size = 4096 if characters < 30e6 else 16384 if characters < 300e6 else 32768
+    by_size = next((size for most, size in _SIZES if characters < most), 32768)
+    if data.vocab_size == "auto":
+        sample.thin(_SAMPLE_BYTES_PER_SUBWORD * by_size)
     return train_bpe(sample, by_size if data.vocab_size == "auto" else data.vocab_size), reason
 
 

@@ -20,10 +20,11 @@ from gptlab.data.tokens import DataFacts
 from gptlab.files import user_path
 from gptlab.hardware.facts import Hardware
 from gptlab.model.accelerate import DTYPES, KERNELS
+from gptlab.model.spec import GPTShape
 from gptlab.planning.hyperparameters import TOKENS_PER_PARAMETER
 from gptlab.planning.memory import checkpoint_bytes
 from gptlab.planning.settings import Plan
-from gptlab.planning.sizing import data_verdict
+from gptlab.planning.sizing import TOO_LITTLE_REMEDY, too_large_for
 from gptlab.units import format_bytes, format_count, format_duration, format_number
 
 LEAST_VERSIONS = {"torch": "2.11", "lightning": "2.6", "hydra-core": "1.3.2"}
@@ -116,7 +117,14 @@ def _attention(hardware: Hardware, plan: Plan | None) -> Check:
     attend, dtype = KERNELS["fastest"], torch.float16 if hardware.kind == "cuda" else torch.float32
     if plan:
         model, masked = plan.model, plan.execution.masked
-        heads, kv_heads, width, dropout = model.n_head, model.n_kv_head, model.head_dim, model.dropout
+        heads, kv_heads, width, dropout = (
+            model.n_head,
+            model.n_kv_head,
+            model.head_dim,
+            model.dropped_attention,
+        )
+        if dropout and model.quick_dropout and hardware.kind == "cpu":
+            return Check("attention", "plain products, with one dropout mask for a micro-batch")
         attend, dtype = KERNELS[plan.execution.attention], DTYPES[plan.execution.precision]
     zeros = partial(torch.zeros, dtype=dtype, device=hardware.kind, requires_grad=True)
     q, k = zeros(1, heads, 128, width), zeros(1, kv_heads, 128, width)
@@ -128,7 +136,7 @@ def _attention(hardware: Hardware, plan: Plan | None) -> Check:
     if name := next((shown for word, shown in names.items() if word in kernels), None):
         return Check("attention", f"SDPA with the {name} kernel")
     if dropout and hardware.kind != "cuda":
-        remedy = "Only CUDA has a fused kernel with dropout. Use model.dropout=0, or a shorter train.seq_len."
+        remedy = "Only CUDA has a fused kernel with dropout. Use model.attention_dropout=0."
     else:
         remedy = "Choose model.n_head so that a head's width is a multiple of 8, up to 128."
     return Check("attention", "SDPA with the plain kernel, which holds every score in memory.", remedy)
@@ -179,19 +187,20 @@ def _disk(plan: Plan | None, out: str | None) -> Check:
     return Check("disk", f"{finding}.", remedy) if count * size > free else Check("disk", finding)
 
 
-def check_data(data: DataFacts, parameters: int | None) -> list[Check]:
+def check_data(data: DataFacts, shape: GPTShape | None) -> list[Check]:
+    """`shape` is that of a model that is trained from scratch."""
     size = (
         f"{format_count(data.train_tokens)} tokens in {format_number(data.documents, 'document')}, "
         f"and {format_count(data.val_tokens)} held out; {data.tokenizer}, {data.vocab_size:,} tokens"
     )
-    if parameters is None:
+    if shape is None:
         return [Check("size", size)]
-    ratio, remedy = data.train_tokens / parameters, None
+    ratio, remedy = data.train_tokens / shape.parameters, None
     digits = 0 if ratio >= 10 else 2 if ratio >= 0.1 else 4
     supply = f"{ratio:,.{digits}f} tokens for each parameter, where about {TOKENS_PER_PARAMETER} is ideal"
-    if data_verdict(parameters, data.train_tokens) == "too little":
+    if too_large_for(shape, data):
         supply += ". The model would learn the text by heart."
-        remedy = "Add text, choose a smaller model, or set model.dropout=0.2."
+        remedy = TOO_LITTLE_REMEDY
     return [Check("size", size), Check("supply", supply, remedy)]
 
 
@@ -218,9 +227,9 @@ def _underfed(plan: Plan) -> list[Check]:
         return []
     reasons = {decision.key: decision.reason for decision in plan.decisions}
     if plan.accumulation == 1:
-        remedy = f"Try train.batch_size={4 * plan.global_batch_size}, or a larger model."
+        remedy = f"Try train.batch_size={4 * plan.global_batch_size}."
     elif "memory" in reasons.get("gpu.batch_size", ""):
-        remedy = "Memory allows no more. A smaller model would use the card better."
+        remedy = "Memory allows no more. gpu.recompute=true or a shorter train.seq_len would make room."
     else:
         remedy = "Use gpu.batch_size=auto and gpu.accumulation=auto."
     finding = f"Micro-batches of {size} × {plan.seq_len} tokens would leave much of the GPU idle."

@@ -111,7 +111,7 @@ def diagnose(
         problems += check_config(made, idle_gpu=idle_gpu)
     found.sections = {
         "Set-up": check_setup(here, found.plan, config.out),
-        "Data": check_data(facts, shape.parameters if shape and not task.starts_trained else None),
+        "Data": check_data(facts, None if base or config.init else shape),
         "Config": problems,
     }
     return found

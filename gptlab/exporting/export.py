@@ -18,9 +18,8 @@ from gptlab.hf.model import HFModel
 from gptlab.hf.results import write_adapter
 from gptlab.inference.compression import measure, prune, quantize, run_samples, validation_samples
 from gptlab.model.generation import TextModel
-from gptlab.runs.checkpoints import load_checkpoint
+from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.reading import Damage
 from gptlab.staging import staged
 from gptlab.tasks import task_for
@@ -54,7 +53,7 @@ def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
 @torch.no_grad()
 def _write_model(run: RunFolder, config: ExportConfig, partial: Path, name: str) -> dict[str, Any]:
     task = task_for(settled := run.record().config)
-    _, checkpoint = load_checkpoint(CheckpointIndex(run.checkpoints), config.weights)
+    _, checkpoint = load_for_use(run, config.weights)
     network, tokenizer = task.as_stock(run, checkpoint)
     if config.format == "gguf":
         check_family(network.config)
@@ -114,6 +113,7 @@ def model_card(run: RunFolder, name: str, model: Any, config: ExportConfig) -> s
     summary = damage.summary(run)
     damage.warn()
     ended = summary if summary.get("status") == "finished" else {}
+    described = config.weights in ("auto", ended.get("result_weights", "latest"))
     front = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["gptlab"]}
     origin, hub_base = task_for(record.config).origin(record)
     if hub_base:
@@ -125,7 +125,7 @@ def model_card(run: RunFolder, name: str, model: Any, config: ExportConfig) -> s
         "parameters": format_count(sum(parameter.numel() for parameter in model.parameters())),
         "context in training": f"{record.config.train.seq_len:,} tokens",
         "tokens trained on": "tokens" in ended and format_count(ended["tokens"]),
-        "validation loss at the run's end": "val_loss" in ended and f"{ended['val_loss']:.4f}",
+        "validation loss": described and "val_loss" in ended and f"{ended['val_loss']:.4f}",
         "changed after training": ", ".join(changes),
     }
     table = "".join(f"| {label} | {value} |\n" for label, value in facts.items() if value)

@@ -86,7 +86,8 @@ def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
     index.add(Entry(0, path.name, sha256=write_checkpoint(checkpoint, path)), keep=1)
     tokenizer.save(run.vocabulary)
     config: dict[str, Any] = asdict(TrainConfig())
-    config["model"] |= {key: value for key, value in SHAPE.dump(shape).items() if key in config["model"]}
+    sizes = {key: value for key, value in SHAPE.dump(shape).items() if value is not None}
+    config["model"] |= {key: value for key, value in sizes.items() if key in config["model"]}
     config["train"]["seq_len"] = shape.context
     config["data"]["tokenizer"] = "char" if tokenizer.kind == "char" else base.name
     facts = DataFacts.assumed(0, 0, shape.vocab_size)

@@ -72,7 +72,8 @@ def _config(shape: GPTShape, end_token: int) -> Any:
     if shape.arch == "gpt2":
         return transformers.GPT2Config(
             **shared,
-            **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), shape.dropout),
+            **dict.fromkeys(("resid_pdrop", "embd_pdrop"), shape.dropout),
+            attn_pdrop=shape.dropped_attention,
             n_positions=shape.context,
             n_embd=shape.d_model,
             n_layer=shape.n_layer,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.config.schema import TrainConfig
+from gptlab.config.schema import TrainConfig, Which
 from gptlab.data.chat import Chat
 from gptlab.errors import UserError
 from gptlab.files import user_path
@@ -20,9 +20,8 @@ from gptlab.hf.base import Base, library, loading, pretrained
 from gptlab.hf.model import HFModel
 from gptlab.hf.weights import adapter_config, add_adapters, load_weights, outline
 from gptlab.model.accelerate import DTYPES
-from gptlab.runs.checkpoints import Which, load_checkpoint
+from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.record import RunRecord
 from gptlab.staging import staged
 
@@ -117,7 +116,7 @@ def _is_result_of(record: RunRecord, folder: Path) -> bool:
 def write_adapter(run: RunFolder, which: Which, folder: Path) -> None:
     """The trained weights, which after full fine-tuning are the whole model."""
     record, (base, chat) = run.record(), base_of(run)
-    state_dict = load_checkpoint(CheckpointIndex(run.checkpoints), which)[1]["state_dict"]
+    state_dict = load_for_use(run, which)[1]["state_dict"]
     weights = {name.removeprefix("model."): tensor.contiguous() for name, tensor in state_dict.items()}
     chat.tokenizer.save_pretrained(folder)
     stops = {"eos_token_id": chat.stop_id, "pad_token_id": chat.stop_id}

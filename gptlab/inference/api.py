@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from gptlab.config.options import parse
-from gptlab.config.schema import DataConfig, EvaluateConfig, GenerateConfig, GpuConfig
+from gptlab.config.schema import DataConfig, EvaluateConfig, GenerateConfig, GpuConfig, Which
 from gptlab.hardware.detect import choose_device
 from gptlab.model.generation import Completion, Sampling, TextModel
-from gptlab.runs.checkpoints import Which, load_checkpoint
+from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.index import CheckpointIndex
 from gptlab.tasks import task_for
 
 MICRO_BATCH_TOKENS = 4096
@@ -29,13 +28,9 @@ class Score:
     tokens: int
 
 
-def load_run(
-    run: RunFolder, which: Which = "latest", device: str = "cpu", *, merge: bool = False
-) -> TextModel:
+def load_run(run: RunFolder, which: Which = "auto", device: str = "cpu", *, merge: bool = False) -> TextModel:
     task = task_for(run.record().config)
-    return task.load(
-        run, load_checkpoint(CheckpointIndex(run.checkpoints), which)[1], device, merged=merge or None
-    )
+    return task.load(run, load_for_use(run, which)[1], device, merged=merge or None)
 
 
 @torch.no_grad()

@@ -71,6 +71,10 @@ class CausalLM(nn.Module, ABC):
     @abstractmethod
     def decoding(self, rows: int, most_tokens: int) -> AbstractContextManager[Decoder]: ...
 
+    def logit_gains(self) -> list[str]:
+        """The names of any trained weights that, scaled together, scale the logits."""
+        return []
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Scores of the real vocabulary, without its padding."""
         return F.linear(hidden, self.output_weight[: self.loss.vocab_size])

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from gptlab.model.causal_lm import CausalLM, Decoder
+from gptlab.model.dropout import Dropout, dropped_attention, with_noise
 from gptlab.model.kv_cache import CachedGPT, rotate
 from gptlab.model.loss import ChunkedLoss
 from gptlab.model.spec import GPTShape, checkpointed_layers
@@ -49,7 +50,7 @@ class Attention(nn.Module):
     def __init__(self, shape: GPTShape) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
-        self.dropout = shape.dropout
+        self.dropout, self.quick_dropout = shape.dropped_attention, shape.quick_dropout
         self.widths = [heads * shape.head_dim for heads in (shape.n_head, shape.n_kv_head, shape.n_kv_head)]
         self.qkv = nn.Linear(shape.d_model, sum(self.widths), bias=shape.bias)
         self.q_norm = Norm(shape, shape.head_dim) if shape.qk_norm else nn.Identity()
@@ -64,7 +65,9 @@ class Attention(nn.Module):
         if rotary is not None:
             q, k = rotate(q, rotary).to(v.dtype), rotate(k, rotary).to(v.dtype)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
-        y = self.attend(q, k, v, self.dropout if self.training else 0.0, mask)
+        dropout = self.dropout if self.training else 0.0
+        attend = dropped_attention if dropout and self.quick_dropout and x.is_cpu else self.attend
+        y = attend(q, k, v, dropout, mask)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -91,7 +94,7 @@ class Block(nn.Module):
         self.attention = Attention(shape)
         self.mlp_norm = Norm(shape, shape.d_model)
         self.mlp = MLP(shape)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = Dropout(shape)
 
     def forward(self, x: Tensor, rotary: Tensor | None, mask: Tensor | None = None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), rotary, mask))
@@ -109,7 +112,7 @@ class GPT(CausalLM):
         self.head = None if shape.tied else nn.Linear(shape.d_model, shape.padded_vocab_size, bias=False)
         self.positions = None if modern else nn.Embedding(shape.context, shape.d_model)
         self.register_buffer("rotary", _rotary_table(shape) if modern else None, persistent=False)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = Dropout(shape)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.n_layer))
         self.norm = Norm(shape, shape.d_model)
         self._initialise()
@@ -150,14 +153,14 @@ class GPT(CausalLM):
         checkpointed = checkpointed_layers(self.gradient_checkpointing, len(self.blocks))
         for number, block in enumerate(self.blocks):
             if number < checkpointed and torch.is_grad_enabled():
-                random = self.spec.dropout > 0
+                random = self.spec.random_blocks
                 x = checkpoint(block, x, rotary, mask, use_reentrant=False, preserve_rng_state=random)
             else:
                 x = block(x, rotary, mask)
         return self.norm(x) if keep is None else self.norm(x).flatten(0, 1)[keep]
 
     def _embed(self, ids: Tensor, places: Tensor) -> Tensor:
-        x = self.embedding(ids)
+        x = self.embedding(with_noise(ids, self.spec.token_noise * self.training))
         if self.positions is not None:
             x = x + self.positions(places)
         return self.dropout(x.to(_residual_dtype(x)))
@@ -165,6 +168,9 @@ class GPT(CausalLM):
     @property
     def output_weight(self) -> Tensor:
         return (self.head or self.embedding).weight
+
+    def logit_gains(self) -> list[str]:
+        return [name for name, _ in self.norm.named_parameters("norm")]
 
     def load_weights(self, state_dict: Mapping[str, Tensor]) -> None:
         weights = {name.removeprefix("model."): tensor for name, tensor in state_dict.items()}

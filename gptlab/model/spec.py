@@ -83,6 +83,9 @@ class GPTShape:
     d_mlp: int
     qk_norm: bool
     dropout: float = 0.0
+    attention_dropout: float | None = None  # if it differs
+    token_noise: float = 0.0
+    quick_dropout: bool = False
     d_head: int | None = None  # if the heads do not just share the width out
     tied: bool = True
     norm_eps: float = 1e-5
@@ -91,6 +94,14 @@ class GPTShape:
     @property
     def head_dim(self) -> int:
         return self.d_head or self.d_model // self.n_head
+
+    @property
+    def dropped_attention(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
+
+    @property
+    def random_blocks(self) -> bool:
+        return self.dropout > 0 or self.dropped_attention > 0
 
     @property
     def sequence_tokens(self) -> float:
@@ -153,7 +164,10 @@ class GPTShape:
 
     def leaner(self, presets: Mapping[str, "GPTShape"]) -> dict[str, "GPTShape"]:
         """Variants that need less memory, the mildest first, by the setting that selects each."""
-        alike = {name: replace(p, context=self.context, dropout=self.dropout) for name, p in presets.items()}
+        own: Any = {
+            key: getattr(self, key) for key in ("context", "dropout", "attention_dropout", "quick_dropout")
+        }
+        alike = {name: replace(preset, **own) for name, preset in presets.items()}
         return {f"model={name}": p for name, p in reversed(alike.items()) if p.parameters < self.parameters}
 
     def describe(self, global_batch_size: int, micro_batch_size: int, accumulation: int) -> dict[str, str]:
@@ -200,7 +214,7 @@ class GPTShape:
         kept += size * width * (attention_size > size)  # attention's output, narrowed again
         if self.arch == "modern":
             # The unrotated ones share a tensor with the values, and stay unless attention copies those.
-            copied = attention_size > size or (run.cpu_forms and self.dropout > 0)
+            copied = attention_size > size or (run.cpu_forms and self.dropped_attention > 0)
             kept += size * queries_and_keys * (not copied)
             kept += size * self.d_mlp * (not run.compile)
             kept += size * queries_and_keys * self.qk_norm * (not run.compile)
@@ -208,11 +222,16 @@ class GPTShape:
             kept += attention_size * self.context
         if self.dropout:
             kept += 2 * width * (size if device == "cpu" else 1)
-            if device != "cuda":  # only CUDA's kernels drop attention weights without storing them
-                kept += 12 * self.n_head * self.context - 4 * width * (attention_size > size)
+        if self.dropped_attention and device != "cuda":  # only CUDA's kernels do that without storing them
+            kept += self._score_bytes(device) - 4 * width * (attention_size > size)
+            kept += 8 * (self.n_head - self.n_kv_head) * self.head_dim  # keys and values, for each head
         elif device == "mps":  # which trains with the math kernel
             kept += 4 * self.n_head * self.context
         return kept
+
+    def _score_bytes(self, device: str) -> int:
+        """For each token: attention's weights before and after dropout, and a mask unless that is shared."""
+        return (8 if self.quick_dropout and device == "cpu" else 12) * self.n_head * self.context
 
     def _kept(self, run: Execution, layer: int, inputs: int) -> int:
         """Of all layers, given what one keeps without gradient checkpointing and with it."""
@@ -228,7 +247,7 @@ class GPTShape:
         # were fitted on glibc, which gives a tensor from 32 MiB up its own pages, and so no gaps.
         tokens = self.micro_batch_tokens(run.micro_batch_size)
         in_heap = sum(4 * tokens * width < _OWN_PAGES_BYTES for width in (self.d_model, self.d_mlp)) / 2
-        scores = 12 * tokens * self.n_head * self.context * (self.dropout > 0)
+        scores = tokens * self._score_bytes(device) * (self.dropped_attention > 0)
         if 3 * _OWN_PAGES_BYTES <= scores < layer:
             in_heap *= 1 - scores / layer
         passing = layer * (0.5 + in_heap * (1.9 if self.arch == "modern" else 1.0))
@@ -257,6 +276,7 @@ class BaseShape(GPTShape):
     label_share: float
     most_step_tokens: int  # in a step of the longest examples
     saved_share: float = 0.0  # of a step's tokens, by computing shared prefixes once
+    plain: bool = False  # whether they are all raw text
 
     @property
     def parameters(self) -> int:
@@ -361,7 +381,7 @@ ModelSpec = GPTShape  # any model, as the planner sees it; a subclass overrides 
 
 _SHAPE_KEYS = (
     "arch vocab_size context n_layer d_model n_head n_kv_head d_mlp qk_norm dropout d_head tied norm_eps "
-    "rope_theta"
+    "rope_theta attention_dropout token_noise quick_dropout"
 )
 SHAPE = Serializer(GPTShape, _SHAPE_KEYS)
 BASE_SHAPE = Serializer(

@@ -14,15 +14,20 @@ from gptlab.optim.rules import ITERATIONS, STACK_ELEMENTS, Step
 
 # The published quintic iteration: five steps bring singular values to between about 0.7 and 1.2.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+# Three steps, each the quintic nearest to 1 on what the step before leaves (as in Amsel et al., 2025).
+# They bring singular values from 0.01 up to between 0.7 and 1.3, with 1% to spare for rounding in each.
+QUICK_COEFFICIENTS = ((7.9424, -22.2873, 15.8239), (3.6168, -2.6555, 0.5127), (2.6681, -1.9508, 0.4363))
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalise(matrices: Tensor, dtype: torch.dtype, quick: bool = False) -> Tensor:
     """Newton-Schulz iteration on (count, rows, columns), with the products in `dtype`."""
-    a, b, c = COEFFICIENTS
     tall = matrices.size(1) > matrices.size(2)
     x = (matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)
-    for _ in range(ITERATIONS):
+    for number, (a, b, c) in enumerate(QUICK_COEFFICIENTS if quick else [COEFFICIENTS] * ITERATIONS):
         gram = x.mT @ x if tall else x @ x.mT  # on the shorter side
+        if quick and number == 0:  # its norm bounds the largest singular value more tightly than x's does
+            bound = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True).clamp(min=1e-4)
+            gram, x = gram / bound, x * bound.rsqrt()
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x

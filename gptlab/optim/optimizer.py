@@ -120,7 +120,7 @@ class GPTOptimizer(torch.optim.Optimizer):
             )
 
     def _orthogonalise(self, matrices: Tensor) -> Tensor:
-        return self.newton_schulz(matrices, self.muon_dtype)
+        return self.newton_schulz(matrices, self.muon_dtype, self.settings.quick_muon)
 
     def adamw(self, used: list[Any], step: Step) -> None:
         lr, decay, grad_scale, finite = step

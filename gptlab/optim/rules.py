@@ -38,6 +38,7 @@ class OptimizerSettings:
     momentum: float
     betas: tuple[float, float]
     clip: float
+    quick_muon: bool = False
     arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for a stock class
 
     @classmethod
@@ -78,6 +79,7 @@ class Defaults(NamedTuple):
     reason: str
     embedding_lr: float | None = None  # None follows `lr`
     adam_scale: bool = False  # whether the learning rates that are usual for AdamW suit it
+    short_run_gain: float = 1.0  # how much higher the learning rates may be in a run of few steps
 
 
 class Step(NamedTuple):
@@ -150,7 +152,7 @@ class Muon(UpdateRule):
         optimizer.muon(parameters, step)
 
     def defaults(self, d_model: int) -> Defaults:
-        return Defaults(0.015, "Muon's learning rate carries across widths", 0.008)
+        return Defaults(0.015, "Muon's learning rate carries across widths", 0.008, short_run_gain=2.3)
 
     def state_bytes(self, trained_bytes: int, matrix_parameters: int) -> int:
         return 2 * trained_bytes - 4 * matrix_parameters

@@ -117,7 +117,7 @@ def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, not
         obstacle = unsupported
     elif not problem.rule.sync_free:
         obstacle = "this optimizer's step waits for the device"
-    elif run.gradient_checkpointing and problem.shape.dropout:
+    elif run.gradient_checkpointing and problem.shape.random_blocks:
         obstacle = "a graph cannot replay dropout for gradient checkpointing"
     elif run.offload or problem.rule.eight_bit:
         obstacle = "the optimizer's state is offloaded or quantised"

@@ -13,21 +13,33 @@ from gptlab.units import parse_duration
 TOKENS_PER_PARAMETER = 20  # compute-optimal (Hoffmann et al., 2022)
 MAX_EPOCHS = 4  # repeated text is nearly as good as new up to here (Muennighoff et al., 2023)
 MAX_STEP_TOKENS = 2**19
+ENDS_EARLY = "more would not help"
+_LEAST_STEP_TOKENS, _FEWEST_STEPS = 1024, 50
+LARGE_TEXT_TOKENS = 10**7
+_QUICK_MUON_TOKENS = 64  # in a step, for each channel of the width; with more, Muon is under 7% of the FLOPs
 
 
 def has_length(train: TrainingConfig) -> bool:
     return bool(train.max_steps or train.epochs or train.max_time)
 
 
+def may_end_early(train: TrainingConfig) -> bool:
+    return bool(train.end_early and train.max_time and not (train.max_steps or train.epochs))
+
+
+def pretrained_epochs(data: DataFacts) -> float:
+    """For `init`. Trained weights need no number of tokens for each parameter."""
+    return 1.0 if data.train_tokens > LARGE_TEXT_TOKENS else 3.0
+
+
 def default_tokens(shape: ModelSpec, data: DataFacts) -> int:
     return min(TOKENS_PER_PARAMETER * shape.parameters, MAX_EPOCHS * data.train_tokens)
 
 
-def default_global_batch_size(shape: ModelSpec, data: DataFacts, epochs: float | None = None) -> int:
-    """A longer run makes use of a larger batch: about 1,000 tokens at 300k, and 250,000 at 2B."""
-    run_tokens = epochs * data.train_tokens if epochs else default_tokens(shape, data)
-    tokens = min(run_tokens ** (2 / 3) / 6, MAX_STEP_TOKENS)
-    sequences = 2 ** round(math.log2(max(4, tokens / shape.context)))
+def default_global_batch_size(shape: ModelSpec, data: DataFacts, run_tokens: float) -> int:
+    """A longer run makes use of a larger batch: about 1,000 tokens up to 2M, and 250,000 at 2.5B."""
+    tokens = min(max(_LEAST_STEP_TOKENS, run_tokens**0.75 / 45), run_tokens / _FEWEST_STEPS, MAX_STEP_TOKENS)
+    sequences = 2 ** round(math.log2(max(1, tokens / shape.context)))
     return min(sequences, windows_in(data.train_tokens, shape.context))
 
 
@@ -66,27 +78,44 @@ def check_repeats(data: DataFacts, run_tokens: int, notes: Notes) -> None:
             )
 
 
-def settle_optimizer(config: TrainConfig, shape: ModelSpec, steps: int, notes: Notes) -> OptimizerSettings:
+def settle_optimizer(
+    config: TrainConfig,
+    shape: ModelSpec,
+    steps: int,
+    notes: Notes,
+    step_tokens: float = math.inf,
+    strength: float = 0,
+) -> OptimizerSettings:
+    """`strength` is that of the regularisation, from 0 to about 1."""
     optim, rule = config.optim, rule_for(config.optim.rule_name)
     usual = rule.defaults(shape.d_model)
     # A learning rate that suits random weights would undo much of what trained ones hold.
     scale, why = (0.1, "; a tenth of it, for trained weights") if config.init else (1, "")
+    gain = min(usual.short_run_gain, (2000 / steps) ** (0.3 * max(0, 1 - strength)))
+    if gain > 1 and not config.init:
+        scale, why = gain, "; higher in a short run"
     lr = notes.settle("optim.lr", optim.lr, rounded(usual.lr * scale), usual.reason + why)
     embedding_lr, reason = lr, "the same as optim.lr"
     if usual.embedding_lr:
         embedding_lr, reason = rounded(usual.embedding_lr * scale), f"usual beside {optim.name}{why}"
+        if config.model.bigram_start is True:
+            embedding_lr, reason = usual.embedding_lr / 2, "lower, for embeddings that start from bigrams"
     embedding_lr = notes.settle("optim.embedding_lr", optim.embedding_lr, embedding_lr, reason)
     if rule.stock:
         decay = notes.settle("optim.weight_decay", optim.weight_decay, 0.0, "not every class decouples it")
         momentum = 0.0 if optim.momentum == "auto" else optim.momentum  # auto leaves it to the class
     else:
         # Decay forgets old updates over 1 / (lr × decay) steps, which should stay a fair share of the run.
-        decay, momentum = rounded(1 / max(10, 0.3 * steps * lr)), 0.9 if steps < 1000 else 0.95
-        decay = notes.settle("optim.weight_decay", optim.weight_decay, decay, "less in long runs")
+        decay, reason = rounded(1 / max(10, 0.3 * steps * lr)), "less in long runs"
+        if (for_repeats := rounded(min(1.0, 5 * strength / (steps * lr)))) > decay:
+            decay, reason = for_repeats, "more, since the text is repeated"
+        decay = notes.settle("optim.weight_decay", optim.weight_decay, decay, reason)
+        momentum = 0.8 if steps < 400 else 0.9 if steps < 2000 else 0.95
         momentum = notes.settle("optim.momentum", optim.momentum, momentum, "longer runs average more steps")
-    return OptimizerSettings.of(
-        optim, lr=lr, embedding_lr=embedding_lr, weight_decay=decay, momentum=momentum, clip=config.train.clip
-    )
+    quick = step_tokens < _QUICK_MUON_TOKENS * shape.d_model
+    quick = notes.settle("optim.quick_muon", optim.quick_muon, quick, "where Muon would be much of a step")
+    rates = {"lr": lr, "embedding_lr": embedding_lr, "weight_decay": decay, "momentum": momentum}
+    return OptimizerSettings.of(optim, **rates, clip=config.train.clip, quick_muon=quick)
 
 
 def settle_schedule(config: TrainConfig, steps: int, notes: Notes) -> Schedule:

@@ -49,6 +49,11 @@ class Layout:
     def saves_shards(self) -> bool:
         return self.uses_dtensors or self.pipeline > 1
 
+    @property
+    def holds_whole_model(self) -> bool:
+        """Whether each rank has all the weights, as plain tensors."""
+        return self.strategy in ("single", "ddp") and self.model_ranks == 1
+
     def share(self, sequences: int) -> int:
         """The most that one rank takes of them."""
         return -(-sequences // self.data_ranks)

@@ -1,7 +1,7 @@
 """`plan()`: a pure function from the config, the hardware, the data and the task to a run's settings."""
 
 from dataclasses import replace
-from math import inf
+from math import inf, log2
 from typing import NamedTuple, Protocol
 
 from gptlab.config.compose import Request
@@ -24,6 +24,7 @@ PRELOAD_SHARE = 0.05  # of the capacity
 PRELOAD_BYTES = 32 * MIB  # more would slow the start, and the disk keeps up with any GPU
 _SAVE_BYTES_PER_SECOND = 3e8
 _REPORT_SECONDS = 1.5
+_VALIDATION_SHARE, _FEWEST_VAL_TOKENS = 0.02, 2**16  # of a time limit, for the last validation
 _SAMPLE_SECONDS_PER_LAYER = 4e-4  # for each token
 
 
@@ -44,6 +45,7 @@ class TaskDefaults(NamedTuple):
     spec: ModelSpec
     global_batch_size: int  # unless the config sets it
     preload_in_host: bool = False  # whether `data.preload` holds the tokens there, and not on the device
+    regularisation: float = 0.0  # from 0 to about 1, by how often the text is repeated
 
 
 class Recipe(Protocol):
@@ -78,7 +80,7 @@ def plan(
     capacity = capacity_bytes(hardware, gpu.memory_gb)
     trial = absent and not hyperparameters.has_length(request.config.train)
     situation = Situation(request, hardware, layouts[0].ranks, capacity, data, base, trial)
-    config, shape, global_batch_size, preload_in_host = task.defaults(situation, notes)
+    config, shape, global_batch_size, preload_in_host, strength = task.defaults(situation, notes)
     drop_last = notes.settle("data.drop_last", config.data.drop_last, True, "every step has a full batch")
     config = replace(config, data=replace(config.data, drop_last=drop_last))
     if config.optim._target_ and request.given("optim.name"):
@@ -88,6 +90,7 @@ def plan(
     apart = preload_in_host and hardware.kind == "cuda"  # from the memory that the plan is for
     room = (hardware.host_bytes or capacity) if apart else capacity
     loader = _settle_loader(config.data, hardware, room, token_bytes, notes)
+    average = notes.settle("train.average", config.train.average, 0.0, "little to gain in this kind of run")
     problem = Problem(
         request=replace(request, config=config),
         gpu=gpu,
@@ -99,11 +102,16 @@ def plan(
         default_global_batch_size=global_batch_size,
         capacity_bytes=capacity,
         token_bytes=token_bytes if loader.preload and not apart else 0,
-        task_bytes=task.footprint(config, shape),
+        task_bytes=task.footprint(config, shape) + shape.trained_bytes * bool(average),
     )
     if kept and kept_layout in layouts and replace(problem, layout=kept_layout).fits(kept):
         layouts = [kept_layout]
     problem = replace(problem, layout=settle_layout(problem, layouts, notes))
+    if average and not problem.layout.holds_whole_model:
+        if request.given("train.average"):
+            raise UserError("train.average needs each device to hold the whole model. Drop it, or use ddp.")
+        average = notes.decide("train.average", 0.0, "no device holds the whole model")
+        problem = replace(problem, task_bytes=task.footprint(config, shape))
     unchanged = kept and problem.layout == kept_layout and kept.masked == config.data.mask_documents
     if kept and unchanged and config.train.batch_size != "auto" and problem.fits(kept):
         execution, global_batch_size = kept, config.train.batch_size
@@ -120,10 +128,13 @@ def plan(
     steps = (seconds == by_steps and length.max_steps) or max(1, int(seconds / step_seconds))
     hyperparameters.check_repeats(data, steps * step_tokens, notes)
     # These follow the step limit if there is one, so that they are the same on every device.
-    optimizer = hyperparameters.settle_optimizer(config, shape, length.max_steps or steps, notes)
-    schedule = hyperparameters.settle_schedule(config, length.max_steps or steps, notes)
+    # The epochs that a time limit is cut to are only a ceiling.
+    planned = steps if hyperparameters.may_end_early(request.config.train) else length.max_steps or steps
+    optimizer = hyperparameters.settle_optimizer(config, shape, planned, notes, step_tokens, strength)
+    schedule = hyperparameters.settle_schedule(config, planned, notes)
     time_limit = None if steps == length.max_steps else length.max_seconds
     monitoring = _settle_monitoring(problem, time_limit, steps, step_tokens, notes, trial=trial)
+    monitoring = _settle_last_validation(problem, monitoring, throughput, notes)
     copy_bytes = _background_copy_bytes(problem, execution, monitoring, steps, seconds, notes)
     closing = _estimate_closing(problem, monitoring, throughput, notes)
     made = Plan(
@@ -148,6 +159,7 @@ def plan(
         decisions=tuple(notes.decisions.values()),
         warnings=tuple(notes.warnings),
         layout=problem.layout,
+        average=average,
     )
     if execution is kept:  # which running out of memory may have taken below what was given
         asked = flatten(made.resolve(config))
@@ -199,10 +211,12 @@ def _settle_monitoring(
     every_steps, minutes, reason = 0, train.val_every_minutes, "validation is by time or epochs"
     if train.val_every == "auto" and not (minutes or train.val_every_epochs):
         times, spread = min(20, max(4, steps // 200)), "spread over the run"
-        if time_limit:
-            spacing = round(max(3, time_limit / times) / 60, 2)
+        # Its epochs may take longer than estimated, and the clock needs a validation timed before the last.
+        ceiling = train.max_time and "train.epochs" in notes.decisions and parse_duration(train.max_time)
+        if limit := time_limit or ceiling:
+            spacing = round(max(3, limit / times) / 60, 2)
             minutes = notes.decide("train.val_every_minutes", spacing, spread)
-        else:
+        if not time_limit:
             every_steps, reason = max(20, -(-steps // (times * rows)) * rows), spread
     every_steps = notes.settle("train.val_every", train.val_every, every_steps, reason)
     seconds = minutes and 60 * minutes
@@ -223,6 +237,21 @@ def _settle_monitoring(
         patience=train.patience,
         profile=train.profile,
     )
+
+
+def _settle_last_validation(
+    problem: Problem, usual: Monitoring, throughput: float, notes: Notes
+) -> Monitoring:
+    train, data, tokens, reason = problem.request.config.train, problem.data, 0, "the whole split"
+    if train.max_time and not data.examples:
+        affordable = _VALIDATION_SHARE * parse_duration(train.max_time) * VALIDATION_SPEEDUP * throughput
+        if 2 * (enough := max(_FEWEST_VAL_TOKENS, affordable)) < data.val_tokens:
+            tokens, reason = 2 ** int(log2(enough)), "the whole split would take too much of the time"
+    tokens = notes.settle("train.last_val_tokens", train.last_val_tokens, tokens, reason)
+    if tokens and data.examples:
+        raise UserError("A fine-tune validates on all its held-out examples. Drop train.last_val_tokens.")
+    tokens = tokens and max(tokens, usual.val_part_tokens)
+    return replace(usual, last_val_tokens=tokens if tokens < data.val_tokens else 0)
 
 
 def _background_copy_bytes(
@@ -250,7 +279,8 @@ def _background_copy_bytes(
 
 def _estimate_closing(problem: Problem, monitoring: Monitoring, throughput: float, notes: Notes) -> Closing:
     config, shape, data = problem.request.config, problem.shape, problem.data
-    val_tokens = data.val_tokens if monitoring.val_whole else monitoring.val_part_tokens
+    val_tokens = monitoring.last_val_tokens or data.val_tokens
+    val_tokens = val_tokens if monitoring.val_whole else monitoring.val_part_tokens
     closing = Closing(
         validation=val_tokens / (VALIDATION_SPEEDUP * throughput),
         sample=monitoring.sample_tokens * (shape.n_layer + 1) * _SAMPLE_SECONDS_PER_LAYER,

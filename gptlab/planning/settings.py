@@ -112,6 +112,7 @@ class Monitoring:
     compress: bool = False
     patience: int | None = None
     profile: bool = False
+    last_val_tokens: int = 0  # if the time limit leaves no room for the whole split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +149,7 @@ class Plan:
     warnings: tuple[str, ...]
     first_sequence: int = 0  # where a resumed run goes on
     layout: Layout = ONE_DEVICE
+    average: float = 0.0  # the share of the run that the weights are averaged over
 
     @property
     def seq_len(self) -> int:
@@ -156,6 +158,11 @@ class Plan:
     @property
     def accumulation(self) -> int:
         return -(-self.layout.share(self.global_batch_size) // self.execution.micro_batch_size)
+
+    @property
+    def may_end_early(self) -> bool:
+        """Whether the plan has put a limit in epochs beside the user's time limit."""
+        return bool(self.length.max_seconds) and any(own.key == "train.epochs" for own in self.decisions)
 
     @property
     def memory_bytes(self) -> int:
@@ -230,20 +237,23 @@ _INTERVAL = Serializer(Interval, "steps seconds epochs")
 _PLAN = Serializer(
     Plan,
     "accumulation seq_len memory_bytes seconds step_size:global_batch_size label_smoothing seed trial "
-    "border_token:boundary_token capacity_bytes tokens_per_second warm_up_seconds warnings first_sequence",
+    "border_token:boundary_token capacity_bytes tokens_per_second warm_up_seconds warnings first_sequence "
+    "average",
     hardware=Serializer(
         Hardware,
         "kind name free_bytes native_bf16 native_fp16 peak_flops peak_measured cores native_fp8 gpus "
         "host_bytes resident_bytes faster_onednn windows compiler_problem gpu_problem",
     ),
     length=LENGTH,
-    optimizer=Serializer(OptimizerSettings, "name lr embedding_lr weight_decay momentum betas clip"),
+    optimizer=Serializer(
+        OptimizerSettings, "name lr embedding_lr weight_decay momentum betas clip quick_muon"
+    ),
     schedule=Serializer(Schedule, "name warmup_steps decay_fraction"),
     loader=Serializer(Loader, "preload workers persistent_workers prefetch pin_memory"),
     monitoring=Serializer(
         Monitoring,
         "log_every val_part_tokens val_whole sample_tokens sample_prompt keep_checkpoints background_saves "
-        "compress patience profile",
+        "compress patience profile last_val_tokens",
         validation=_INTERVAL,
         checkpoints=_INTERVAL,
     ),

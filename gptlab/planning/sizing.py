@@ -9,14 +9,17 @@ from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
 from gptlab.model.spec import Execution, GPTShape
+from gptlab.planning.budget import excess_loss, most_matrix_parameters, useful_epochs
 from gptlab.planning.hyperparameters import (
     MAX_EPOCHS,
     TOKENS_PER_PARAMETER,
     default_global_batch_size,
     default_tokens,
+    has_length,
+    may_end_early,
 )
 from gptlab.planning.layout import ONE_DEVICE
-from gptlab.planning.settings import VALIDATION_SPEEDUP, Notes
+from gptlab.planning.settings import Notes
 from gptlab.planning.speed import COMPILE_SECONDS, arithmetic_tokens_per_second, step_time
 from gptlab.units import format_count, format_duration, parse_duration
 
@@ -31,14 +34,12 @@ PRESETS = {
     "gpt_xl": (48, 1600),
 }
 # For a time limit: the presets, and sizes between them so that no step up is far over threefold.
-SIZES = sorted([*PRESETS.values(), (2, 64), (2, 128), (4, 256), (16, 1024)])
-START_SECONDS = 8
+SIZES = sorted([*PRESETS.values(), (2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (4, 256), (16, 1024)])
+OVERHEAD_SECONDS = 10  # of a command: its start-up, validations and report
+TOO_LITTLE_REMEDY = "Add text, or adapt a pretrained model with finetune."
+_WIDEST_NARROW = 192
 EVENING_SECONDS = 4 * 3600
 _Choice = tuple[tuple[int, int], str]  # layers and width, and the reason
-
-# The loss law of Hoffmann et al. (2022), as refitted by Besiroglu et al. (2024), less its constant.
-_A, _ALPHA, _B, _BETA = 482.0, 0.348, 2085.0, 0.366
-_REPEAT_EPOCHS = 15.4  # over which repeated text loses its worth (Muennighoff et al., 2023)
 
 
 class ContextTooLong(UserError):
@@ -57,19 +58,29 @@ def settle_shape(
         size, reason = min(presets, key=lambda s: abs(s[0] - layers)), "as in the preset of the nearest depth"
     elif config.train.max_time:
         size, reason = _best_for_time(config, hardware, capacity_bytes, data)
+        if narrow := _narrow_mlp(model, size[1]):
+            model = replace(
+                model, d_mlp=notes.settle("model.d_mlp", model.d_mlp, narrow, "narrow, for speed")
+            )
     else:
         size, reason = _largest_supported(config, hardware, capacity_bytes, data)
     n_layer = notes.settle("model.n_layer", model.n_layer, size[0], reason)
     d_model = notes.settle("model.d_model", model.d_model, size[1], reason)
     context = _settle_context(config, d_model, data, notes)
     shape = complete_shape(model, n_layer, d_model, context, data.vocab_size, notes)
-    if data_verdict(shape.parameters, data.train_tokens) == "too little":
+    if not config.init and too_large_for(shape, data):
         notes.warn(
             f"The data is far too small for this model: {format_count(data.train_tokens)} tokens for "
             f"{format_count(shape.parameters)} parameters, where about 20 for each is ideal. The model will "
-            "learn the text by heart. Add text, choose a smaller model, or set model.dropout=0.2."
+            f"learn the text by heart. {TOO_LITTLE_REMEDY}"
         )
     return shape
+
+
+def too_large_for(shape: GPTShape, data: DataFacts) -> bool:
+    """Even with dropout, which lets a model be somewhat larger than its text."""
+    starved = data_verdict(shape.parameters, data.train_tokens) == "too little"
+    return starved and shape.matrix_parameters > 1.5 * most_matrix_parameters(data)
 
 
 def _largest_supported(config: TrainConfig, hardware: Hardware, capacity: int, data: DataFacts) -> _Choice:
@@ -86,26 +97,25 @@ def _largest_supported(config: TrainConfig, hardware: Hardware, capacity: int, d
 
 
 def _best_for_time(config: TrainConfig, hardware: Hardware, capacity: int, data: DataFacts) -> _Choice:
-    seconds, model = parse_duration(config.train.max_time or 0), ModelConfig(arch=config.model.arch)
     scored: list[tuple[float, tuple[int, int], float]] = []
     for n_layer, d_model in SIZES:
         context = usual_context(d_model) if config.train.seq_len == "auto" else config.train.seq_len
+        model = ModelConfig(arch=config.model.arch, d_mlp=_narrow_mlp(config.model, d_model) or "auto")
         shape = complete_shape(model, n_layer, d_model, context, data.vocab_size, Notes())
         # The law knows nothing of learning a text by heart.
-        if scored and (shape.parameters > data.train_tokens or not roomy(shape, hardware, capacity)):
+        too_large = shape.matrix_parameters > most_matrix_parameters(data)
+        if scored and (too_large or not roomy(shape, hardware, capacity)):
             break
-        tokens = _tokens_in(seconds - START_SECONDS, config, shape, hardware, data)
+        tokens = expected_tokens(config, shape, hardware, data)
         scored.append((excess_loss(shape, tokens, data.train_tokens), (n_layer, d_model), tokens))
     _, size, tokens = min(scored)
-    reason = f"the size that should learn most in {format_duration(seconds)}"
-    return size, f"{reason}, from {format_count(tokens)} tokens"
+    limit = format_duration(parse_duration(config.train.max_time or 0))
+    return size, f"the size that should learn most in {limit}, from {format_count(tokens)} tokens"
 
 
-def excess_loss(shape: GPTShape, tokens: float, unique_tokens: int) -> float:
-    """Good for ranking sizes only: the constants come from other models on other text."""
-    repeats = max(0.0, tokens / unique_tokens - 1)
-    worth = min(tokens, unique_tokens) * (1 + _REPEAT_EPOCHS * (1 - math.exp(-repeats / _REPEAT_EPOCHS)))
-    return _A / shape.parameters**_ALPHA + _B / max(1.0, worth) ** _BETA
+def _narrow_mlp(model: ModelConfig, d_model: int) -> int | None:
+    """In a small model that is sized for a time, a wide MLP does not repay the steps that it costs."""
+    return 3 * d_model // 2 if model.arch == "modern" and d_model <= _WIDEST_NARROW else None
 
 
 def roomy(shape: GPTShape, hardware: Hardware, capacity_bytes: int) -> bool:
@@ -114,19 +124,44 @@ def roomy(shape: GPTShape, hardware: Hardware, capacity_bytes: int) -> bool:
     return 8 * shape.trained_bytes <= capacity_bytes - own_bytes
 
 
-def _tokens_in(
-    seconds: float, config: TrainConfig, shape: GPTShape, hardware: Hardware, data: DataFacts
-) -> float:
-    train, precision, most = config.train, hardware.best_precision, 0.0
-    size = max(1, default_global_batch_size(shape, data)) if train.batch_size == "auto" else train.batch_size
-    eager = Execution(precision=precision, micro_batch_size=size, compile=False)
-    eager = replace(eager, cuda_graphs=hardware.kind == "cuda")
+def expected_tokens(config: TrainConfig, shape: GPTShape, hardware: Hardware, data: DataFacts) -> float:
+    """In the whole run. Only a time limit makes that depend on the hardware."""
+    train = config.train
+    epochs = useful_epochs(shape, data) if may_end_early(train) else train.epochs
+    tokens = epochs * data.train_tokens if epochs else math.inf
+    if train.max_steps:
+        tokens = min(tokens, train.max_steps * _batch_size(config, shape, data, tokens) * shape.context)
+    if train.max_time:
+        # The batch size follows the tokens, and the speed follows the batch size.
+        seconds, in_time = max(1.0, parse_duration(train.max_time) - OVERHEAD_SECONDS), float(2**20)
+        for _ in range(2):
+            size = _batch_size(config, shape, data, min(tokens, in_time))
+            in_time = _tokens_in(seconds, size, config, shape, hardware)
+        tokens = min(tokens, in_time)
+    return tokens if has_length(train) else default_tokens(shape, data)
+
+
+def usual_batch_size(config: TrainConfig, shape: GPTShape, data: DataFacts, tokens: float) -> int:
+    """A limit in steps is no guide, since it counts batches."""
+    train = config.train
+    if train.max_steps:
+        tokens = train.epochs * data.train_tokens if train.epochs else default_tokens(shape, data)
+    return max(1, default_global_batch_size(shape, data, tokens))
+
+
+def _batch_size(config: TrainConfig, shape: GPTShape, data: DataFacts, tokens: float) -> int:
+    size = config.train.batch_size
+    return usual_batch_size(config, shape, data, tokens) if size == "auto" else size
+
+
+def _tokens_in(seconds: float, size: int, config: TrainConfig, shape: GPTShape, hardware: Hardware) -> float:
+    eager = Execution(precision=hardware.best_precision, micro_batch_size=size, compile=False)
+    eager, most = replace(eager, cuda_graphs=hardware.kind == "cuda"), 1.0
     for run in [eager] if hardware.compiler_problem else [eager, replace(eager, compile="default")]:
         time = step_time(shape, hardware, run, size, config.optim.rule_name, ONE_DEVICE)
         left = seconds - bool(run.compile) * COMPILE_SECONDS[hardware.kind]
-        most = max(most, left * (size * shape.context / time.seconds) - data.val_tokens / VALIDATION_SPEEDUP)
-    by_steps = train.max_steps * size * shape.context if train.max_steps else math.inf
-    return min(most, by_steps, (train.epochs or math.inf) * data.train_tokens)
+        most = max(most, left * size * shape.context / time.seconds)
+    return most
 
 
 def _settle_context(config: TrainConfig, d_model: int, data: DataFacts, notes: Notes) -> int:
@@ -202,9 +237,10 @@ def complete_shape(
         n_kv_head=n_kv_head,
         d_mlp=notes.settle("model.d_mlp", model.d_mlp, d_mlp, "usual at this width"),
         qk_norm=notes.settle("model.qk_norm", model.qk_norm, modern, "usual in this architecture"),
-        dropout=model.dropout,
+        dropout=0.0 if model.dropout == "auto" else model.dropout,  # `settle_for_wear` has the last word
+        quick_dropout=model.quick_dropout,
         d_head=notes.settle("model.d_head", model.d_head, d_model // n_head, "the width over the heads"),
-        tied=model.tied,
+        tied=model.tied is not False,
         norm_eps=model.norm_eps,
         rope_theta=model.rope_theta,
     )

@@ -9,6 +9,9 @@ from gptlab.units import format_bytes
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "val_loss": ("val loss", "{:.3f}".format),
+    "val_bits_per_byte": ("bits per byte", "{:.3f}".format),
+    "parameters": ("parameters", "{:,.0f}".format),
+    "epochs": ("epochs", "{:.1f}".format),
     "tokens": ("tokens", "{:,.0f}".format),
     "train_seconds": ("training", "{:.1f}s".format),
     "command_seconds": ("command", "{:.2f}s".format),
@@ -37,6 +40,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 # The first three of these that a table has are plotted.
 _PLOTTED = (
+    "val_bits_per_byte",
     *("above_best", "overhead", "memory_error", "speed_error", "train_seconds", "command_seconds"),
     *("tokens_per_second", "examples_per_second", "text_bytes_per_second", "start_seconds"),
     *("blocked_seconds", "state_bytes", "peak_memory_bytes", "size_bytes", "loss", "count"),

@@ -14,7 +14,10 @@ def plan_lines(plan: Plan) -> dict[str, str]:
         return f" ({reasons[key]})" if key in reasons else ""
 
     limits = []
-    if length.max_steps and length.max_sequences:
+    if plan.may_end_early:
+        epochs = next(decision.value for decision in plan.decisions if decision.key == "train.epochs")
+        limits.append(f"{epochs:g} epochs{why('train.epochs')}")
+    elif length.max_steps and length.max_sequences:
         tokens = length.max_sequences * model.sequence_tokens
         limits.append(f"{length.max_steps:,} steps, {format_count(tokens)} tokens{why('train.max_steps')}")
     if length.max_seconds:
@@ -39,6 +42,8 @@ def plan_lines(plan: Plan) -> dict[str, str]:
         "compile": ", with ".join([show(execution.compile) + why("gpu.compile"), *extras]),
     }
     lines["model"] += why("model.d_model")
+    if model.own_layers and (noise := model.dropout or model.dropped_attention or model.token_noise):
+        lines["dropout"] = f"{noise:g}{why('model.dropout')}" + ", and averaged weights" * bool(plan.average)
     if plan.layout.strategy != "single":
         lines["parallel"] = (
             f"{plan.layout}{why('parallel.name')}; micro-batches and memory are those of one device"

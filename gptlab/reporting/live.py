@@ -71,7 +71,8 @@ class LiveProgress(AfterStep):
     def _status(self, *, with_validation: bool = False) -> str:
         module, counters, length = self.module, self.module.counters, self.module.plan.length
         throughput, left = module.clock.tokens_per_second, []
-        parts = [f"step {counters.step:,}" + (f"/{length.max_steps:,}" if length.max_steps else "")]
+        by_steps = length.max_steps and not module.plan.may_end_early
+        parts = [f"step {counters.step:,}" + (f"/{length.max_steps:,}" if by_steps else "")]
         if self.metrics.train_loss is not None:
             parts.append(f"loss {self.metrics.train_loss:.3f}")
         if with_validation:

@@ -10,6 +10,7 @@ from typing import Any
 
 from gptlab.config.options import show
 from gptlab.errors import printable
+from gptlab.reporting.advice import result_notes
 from gptlab.reporting.plots import Bars, Line, bar_charts, line_chart
 from gptlab.reporting.results import FIGURES, sweep_lines, time_split
 from gptlab.runs.folder import RunFolder
@@ -64,8 +65,11 @@ def run_page(views: Sequence[RunView]) -> Page:
     reasons = [[own["key"], show(own["value"]), own["reason"]] for own in first.record.get("decisions", ())]
     warnings = [f"Warning: {warning}" for warning in first.plan.get("warnings", ())]
     plan = "The plan" if alone else f"The plan of {next(iter(named))}"
+    results = [of(name, note) for name, view in named.items() for note in result_notes(view.summary)]
     sections = [
-        Section("Learning", [] if first.rows else ["No step has been logged yet."], _learning_plots(named)),
+        Section(
+            "Learning", results if first.rows else ["No step has been logged yet."], _learning_plots(named)
+        ),
         Section("Speed and memory", advice, _cost_plots(named)),
         Section("Samples", blocks=samples),
         Section(plan, warnings, headings=["setting", "value", "why"], rows=reasons),

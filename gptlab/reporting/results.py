@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlab.errors import printable
+from gptlab.reporting.advice import result_notes
 from gptlab.reporting.terminal import command, print_table, quoted
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
@@ -54,8 +55,11 @@ def print_summary(stored: dict[str, Any]) -> None:
     split = time_split(summary)
     shares = [f"{phase} {seconds / (sum(split.values()) or 1):.0%}" for phase, seconds in split.items()]
     saved = 1 - summary.get("computed_tokens", math.inf) / (summary.get("tokens") or 1)
+    scored = ", of the averaged weights" * summary.get("averaged", False)
+    if "val_tokens" in summary:
+        scored += f", on {format_count(summary['val_tokens'])} of the held-out tokens"
     lines = {
-        "validation": f"loss {shown('val_loss')}{before}, {shown('val_bits_per_byte')} bits per byte",
+        "validation": f"loss {shown('val_loss')}{before}, {shown('val_bits_per_byte')} bits per byte{scored}",
         "speed": f"{shown('tokens_per_second')} tokens/s, MFU {shown('mfu')} of {shown('mfu_against', str)}",
         "shared": saved >= 0.005
         and f"{format_count(summary['computed_tokens'])} tokens computed; shared prefixes saved {saved:.0%}",
@@ -68,8 +72,13 @@ def print_summary(stored: dict[str, Any]) -> None:
         "next": summary.get("best_step") and command("generate", run=summary["run"]),
     }
     print("\n".join(printable(f"  {label:<12}{line}") for label, line in lines.items() if line))
-    if (best_step := summary.get("best_step")) and best_step != summary.get("steps"):
-        print(f"{'':<14}Validation was best at step {best_step:,}; add weights=best for that model.")
+    notes = result_notes(summary)
+    if "result_weights" not in summary and summary.get("best_step") not in (None, summary.get("steps")):
+        notes.append(
+            f"Validation was best at step {summary['best_step']:,}; add weights=best for that model."
+        )
+    for paragraph in filter(None, ("\n".join(notes), summary.get("suggestion"))):
+        print("\n" + printable(paragraph))
 
 
 def time_split(summary: dict[str, Any]) -> dict[str, float]:

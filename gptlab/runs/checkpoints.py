@@ -9,12 +9,14 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import torch
 
+from gptlab.config.schema import Which
 from gptlab.errors import UserError
 from gptlab.files import atomic_write, check_version, file_sha256, remove_folder, zstd_module
+from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex, Entry, by_preference, checksummed_file, is_sharded
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,6 @@ METRICS_KEY, EARLY_STOPPING_KEY, SAMPLES_KEY = CALLBACK_KEYS = (
     "gptlab.early_stopping",
     "gptlab.samples",
 )
-Which = Literal["latest", "best"]
 COMPRESSED_SUFFIX = ".zst"
 _BLOCK_BYTES = 2**24
 
@@ -118,13 +119,29 @@ def migrate(checkpoint: Any, path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def load_checkpoint(index: CheckpointIndex, which: Which = "latest") -> tuple[Entry, dict[str, Any]]:
+def load_for_use(run: RunFolder, which: Which = "auto") -> tuple[Entry, dict[str, Any]]:
+    """A checkpoint to use, and not to resume: its `state_dict` holds the weights that `which` names.
+
+    `auto` is what the summary describes, so the latest until the run has finished. `best` is what
+    scored best, which may be an average. `latest` never is.
+    """
+    if which == "auto":
+        which = "best" if run.stored_summary().get("result_weights") == "best" else "latest"
+    entry, checkpoint = load_checkpoint(CheckpointIndex(run.checkpoints), best=which == "best")
+    own = checkpoint["gptlab"]
+    own["averaged"] = which == "best" and own.get("averaged", False)
+    if own["averaged"]:
+        checkpoint["state_dict"] = own["average"] | own["calibrated"]
+    return entry, checkpoint
+
+
+def load_checkpoint(index: CheckpointIndex, *, best: bool = False) -> tuple[Entry, dict[str, Any]]:
     candidates = by_preference(index.entries)
     if not candidates:
         raise UserError(
             f"{index.folder.parent} has no checkpoint. Wait for its first validation, or use another run."
         )
-    if which == "best":
+    if best:
         candidates = sorted((e for e in candidates if e.val_loss is not None), key=lambda e: e.val_loss or 0)
         if not candidates:
             raise UserError(

@@ -16,7 +16,9 @@ from gptlab.urls import redact
 log = logging.getLogger(__name__)
 
 LENGTH_KEYS = ("train.max_steps", "train.epochs", "train.max_time")
-_SHAPE_KEYS = tuple(key for key, _ in keys(ModelConfig, "model.") if key != "model.dropout")
+_FOLLOWING_DROPOUT = ("model.attention_dropout", "model.token_noise")
+_OF_TRAINING = ("model.dropout", *_FOLLOWING_DROPOUT, "model.quick_dropout", "model.bigram_start")
+_SHAPE_KEYS = tuple(key for key, _ in keys(ModelConfig, "model.") if key not in _OF_TRAINING)
 _TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
 # The saved weights, the saved moments or the order of the batches would not suit another value.
 _FIXED_KEYS = (
@@ -36,12 +38,16 @@ def resumed_requests(
     new = flatten(asdict(request.config))
     given = _keys_given(request, record.overrides)
     changes = {key: new[key] for key in given if redact(new[key]) != stored.get(key)}
+    changes.pop("weights", None)  # it chose the first weights
     changes |= _new_layout(request, new)
     if any(new[key] not in (None, settled[key]) for key in changes.keys() & LENGTH_KEYS):
         # Or a limit that is used up would end the extension at once.
         changes |= {key: new[key] if request.given(key) else None for key in LENGTH_KEYS}
-        settled |= dict.fromkeys(LENGTH_KEYS)
+        changes.setdefault("train.end_early", False)
+        settled |= dict.fromkeys(LENGTH_KEYS) | {"train.end_early": changes["train.end_early"]}
     differing = {key: value for key, value in changes.items() if value not in ("auto", settled.get(key))}
+    if "model.dropout" in differing:
+        settled |= {key: stored[key] for key in _FOLLOWING_DROPOUT}
     fixed = differing.keys() & _FIXED_KEYS
     _refuse(fixed, settled, new, f"{name} cannot be resumed with", "Drop that, or start a new run")
     of_training = (
@@ -100,7 +106,8 @@ def _keys_given(request: Request[TrainConfig], overrides: Sequence[str]) -> set[
     whole = named & {"gpu", "model", "optim"}
     by_file = {key for key in new if key.partition(".")[0] in whole}
     by_file |= {key for key in new if "experiment" in named and new[key] != plain.get(key)}
-    by_file -= {key for key in ("model.tied", "model.norm_eps", "model.rope_theta") if new[key] == plain[key]}
+    unnamed = ("model.tied", "model.norm_eps", "model.rope_theta", "model.quick_dropout")
+    by_file -= {key for key in unnamed if new[key] == plain[key]}
     if "data" in named:
         by_file |= {"data.name", "data.url", "data.sha256", "data.hub", "data.hub_config"}
         by_file |= {key for key in new if key.startswith("data.") and new[key] != plain[key]}

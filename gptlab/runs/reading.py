@@ -20,7 +20,7 @@ from gptlab.runs.folder import FORMAT_VERSION, RunFolder
 from gptlab.runs.inheriting import COMMAND_KEYS
 from gptlab.runs.journal import read_rows
 from gptlab.runs.record import FORMAT_VERSION as RECORD_VERSION
-from gptlab.runs.record import RECORD_FILE
+from gptlab.runs.record import RECORD_FILE, as_released
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,8 @@ _SUMMARY = {
     **_NUMBERS,
     **{"val_loss_before": float, "devices": int, "best_step": int, "trial": bool, "time_split": {str: float}},
     **{"computed_tokens": int, "answers_before": _ANSWERS, "answers": _ANSWERS},
+    **dict.fromkeys(("overfit", "averaged", "ended_early"), bool),
+    **{"result_step": int, "val_tokens": int, "latest_val_loss": float, "epochs": float, "suggestion": str},
     "profile": {"steps": int, "trace": str, "operators": _OPERATORS},
 }
 _PLAN = {
@@ -176,9 +178,10 @@ class RunView:
                 words.append(word)
         with suppress(UserError):
             known = flatten(asdict(compose(verb, words).config))
-            wanted = flatten(self.record["requested"])
+            wanted = flatten(as_released(self.record["requested"]))
             if "model" in verb.groups:
-                wanted |= {key: value for key, value in self.settings.items() if key in _SIZED_TO_THE_DEVICE}
+                sized = (*_SIZED_TO_THE_DEVICE, *["model.d_mlp"] * bool(wanted.get("train.max_time")))
+                wanted |= {key: value for key, value in self.settings.items() if key in sized}
             for key, value in wanted.items():
                 if key not in COMMAND_KEYS and (key not in known or value != known[key]):
                     shown = value if isinstance(value, float) else show(value)  # floats, unrounded

@@ -24,6 +24,12 @@ from gptlab.urls import redact
 
 FORMAT_VERSION = 2
 RECORD_FILE = "run.json"
+# For the keys that a stored run may lack: the values that do what its release did.
+_AS_RELEASED = {
+    "model": {"tied": True, "bigram_start": False, "quick_dropout": False},
+    "train": {"end_early": False, "average": 0.0, "last_val_tokens": 0},
+    "optim": {"quick_muon": False},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +107,9 @@ class RunRecord:
         try:
             stored = _from_format_1(stored, path.parent) if stored["format_version"] == 1 else stored
             record = _RECORD.load(stored)
+            record = replace(
+                record, requested=as_released(record.requested), settled=as_released(record.settled)
+            )
             for config in (record.requested, record.settled):
                 parse(TrainConfig, config)
             if bool(record.requested.get("base")) != bool(record.base):
@@ -113,6 +122,11 @@ class RunRecord:
                 raise UserError(f"{path}: {cause} A rule of your own must be in RULES first.") from error
             raise UserError(f"{path} is damaged ({cause}). Restore it, or use another run.") from error
         return record
+
+
+def as_released(config: dict[str, Any]) -> dict[str, Any]:
+    """A stored config, with the keys that it lacks."""
+    return config | {section: own | config.get(section, {}) for section, own in _AS_RELEASED.items()}
 
 
 def _from_format_1(stored: dict[str, Any], folder: Path) -> dict[str, Any]:

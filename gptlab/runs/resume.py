@@ -97,6 +97,8 @@ def find_start(request: Request[TrainConfig], also_written: Collection[str] = ()
             request = Request(replace(config, checkpoint=checkpoint), overrides)
         if config.init and config.resume != "auto":
             raise UserError("resume goes on with a run's own weights, so init cannot be given too. Drop one.")
+        if config.weights == "best" and config.resume != "auto":
+            raise UserError(f"resume goes on from the latest weights. Drop weights, or use init={run.path}.")
         _check_checkpoints(run)
         asked, planned = resumed_requests(request, record, str(run.path))
         check_imports(planned.config, request, run)
@@ -125,6 +127,8 @@ def _check_checkpoints(run: RunFolder) -> None:
 
 def new_start(request: Request[TrainConfig]) -> Start:
     if not (init := request.config.init):
+        if (which := request.config.weights) != "auto" and not request.config.base:
+            raise UserError(f"weights={which} picks among the weights of init=RUN. Give that, or drop it.")
         return Start(request, request)
     source = RunFolder.open(init, "init")
     if request.config.base or source.record().base:

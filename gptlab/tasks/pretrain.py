@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from gptlab.config.options import parse
-from gptlab.config.schema import DataConfig, EvaluateConfig
+from gptlab.config.schema import DataConfig, EvaluateConfig, TrainConfig
 from gptlab.data.cache import cache_folder
 from gptlab.data.conversations import Message
 from gptlab.data.documents import Watcher, normalise, unwatched
 from gptlab.data.encoding import encode_source
 from gptlab.data.examples import Tokens
+from gptlab.data.order import MixedOrder, windows_in
 from gptlab.data.prepare import prepare
 from gptlab.data.readers import Tally
 from gptlab.data.readers.streams import MissingData
@@ -29,11 +30,27 @@ from gptlab.data.sources import find_corpus
 from gptlab.data.tokenizer import Tokenizer, UnknownCharacters, load_tokenizer
 from gptlab.data.tokens import PreparedData, token_dtype
 from gptlab.errors import UserError
-from gptlab.model.spec import SHAPE, ModelSpec
-from gptlab.planning.hyperparameters import MAX_EPOCHS, TOKENS_PER_PARAMETER, default_global_batch_size
+from gptlab.model.spec import SHAPE
+from gptlab.planning.budget import regularisation, settle_for_wear, useful_epochs, wear
+from gptlab.planning.hyperparameters import (
+    ENDS_EARLY,
+    LARGE_TEXT_TOKENS,
+    MAX_EPOCHS,
+    TOKENS_PER_PARAMETER,
+    has_length,
+    may_end_early,
+    pretrained_epochs,
+)
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
-from gptlab.planning.sizing import PRESETS, data_verdict, preset_shape, settle_shape
+from gptlab.planning.sizing import (
+    PRESETS,
+    data_verdict,
+    expected_tokens,
+    preset_shape,
+    settle_shape,
+    usual_batch_size,
+)
 from gptlab.planning.speed import arithmetic_tokens_per_second, matrix_seconds
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import RunRecord
@@ -52,6 +69,7 @@ log = logging.getLogger(__name__)
 
 _TRIAL_SECONDS, _TRIAL_MOST_STEPS, _TRIAL_FEWEST_STEPS = 30, 20, 3
 _SHORTEST_CONTEXT = 16
+_BIGRAM_WINDOWS, _BIGRAM_WINDOW = 2**15, 128  # 4M tokens are counted at most
 _REASON = "for a short trial"
 _VERDICTS = {
     "enough": f"enough, within {MAX_EPOCHS} epochs",
@@ -119,10 +137,26 @@ class Pretrain(Task):
         # All the ranks count as one faster device, for sizing a model to the time there is.
         together = replace(hardware, peak_flops=hardware.peak_flops * situation.ranks)
         shape = settle_shape(config, together, situation.capacity_bytes, data, notes)
-        global_batch_size = default_global_batch_size(shape, data, config.train.epochs)
+        epochs, reason = None, ENDS_EARLY
+        if config.init and not (has_length(config.train) or situation.trial):
+            epochs, reason = pretrained_epochs(data), "suits trained weights and this much text"
+        elif may_end_early(config.train):
+            epochs = MAX_EPOCHS if config.init else useful_epochs(shape, data)
+        if epochs:
+            train = replace(config.train, epochs=notes.decide("train.epochs", float(epochs), reason))
+            spaced = train.val_every != "auto" or train.val_every_minutes or train.val_every_epochs
+            if config.init and data.train_tokens < LARGE_TEXT_TOKENS and not spaced:
+                every = notes.decide("train.val_every_epochs", 0.5, "trained weights can overfit early")
+                train = replace(train, val_every_epochs=every)
+            config = replace(config, train=train)
+        tokens = expected_tokens(config, shape, together, data)
+        # Trained weights are held back by their low learning rate, and were not trained with dropout.
+        worn = 0.0 if config.init or situation.trial else wear(shape, data, tokens)
+        config, shape = settle_for_wear(config, shape, data, worn, notes)
+        made = TaskDefaults(config, shape, usual_batch_size(config, shape, data, tokens))
         if situation.trial:
-            return _shrink_to_trial(situation, shape, global_batch_size, notes)
-        return TaskDefaults(config, shape, global_batch_size)
+            return _shrink_to_trial(situation, made, notes)
+        return made._replace(regularisation=regularisation(worn))
 
     def keep(self, run: RunFolder, data: PreparedData) -> None:
         if not run.has_begun:
@@ -135,6 +169,16 @@ class Pretrain(Task):
         model = GPT(plan.model)  # on the CPU, so that a seed gives the same weights on every device
         accelerate(model, plan.execution, plan.hardware.kind)
         return model
+
+    def initialise(self, model: Any, config: TrainConfig, plan: Plan, data: PreparedData) -> None:
+        from gptlab.model.bigrams import start_from_bigrams
+
+        if config.model.bigram_start is True:
+            sources = [(source.train_tokens, source.weight) for source in data.facts.sources]
+            count = min(_BIGRAM_WINDOWS, windows_in(data.facts.train_tokens, _BIGRAM_WINDOW))
+            starts = MixedOrder(sources, _BIGRAM_WINDOW, plan.seed, "").starts(0, count)
+            places = np.sort(starts)[:, None] + np.arange(_BIGRAM_WINDOW + 1)
+            start_from_bigrams(model, np.asarray(data.train()).take(places, mode="wrap"))
 
     def steps(self, data: PreparedData, plan: Plan, first_sequence: int) -> Steps:
         from gptlab.data.batches import TrainingSteps
@@ -159,6 +203,7 @@ class Pretrain(Task):
             batch_size=plan.execution.micro_batch_size * plan.layout.ranks // plan.layout.tensor,
             part_tokens=plan.monitoring.val_part_tokens,
             boundary_token=plan.boundary_token,
+            most_tokens=plan.monitoring.last_val_tokens,
         )
 
     def micro_batches(
@@ -226,11 +271,9 @@ class Pretrain(Task):
         return stock_model(shape, weights, tokenizer.eos_id), stock_tokenizer(tokenizer)
 
 
-def _shrink_to_trial(
-    situation: Situation, shape: ModelSpec, global_batch_size: int, notes: Notes
-) -> TaskDefaults:
+def _shrink_to_trial(situation: Situation, usual: TaskDefaults, notes: Notes) -> TaskDefaults:
     """Cut the run down to about `_TRIAL_SECONDS`. Given values stay."""
-    request, hardware, config = situation.request, situation.hardware, situation.request.config
+    request, hardware, (config, shape, global_batch_size, *_) = situation.request, situation.hardware, usual
     train, gpu, optim = config.train, config.gpu, config.optim
     notes.warn(
         "With no length given, this is a SHORT TRIAL of the set-up, not a trained model. For a real run, "

@@ -22,6 +22,7 @@ from gptlab.config.schema import (
     Precision,
     TrainConfig,
     TrainingConfig,
+    Which,
 )
 from gptlab.data.batches import ExampleSteps, Steps, Validation, ValidationExamples
 from gptlab.data.cache import build_once, cache_key
@@ -46,12 +47,11 @@ from gptlab.model.causal_lm import CausalLM
 from gptlab.model.generation import TextModel
 from gptlab.model.spec import BASE_SHAPE, BaseShape, Execution
 from gptlab.optim.rules import rule_for
-from gptlab.planning.hyperparameters import has_length, rounded
+from gptlab.planning.hyperparameters import ENDS_EARLY, has_length, may_end_early, rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
-from gptlab.runs.checkpoints import Which, load_checkpoint
+from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start, same_data
 from gptlab.staging import write_errors
@@ -62,7 +62,7 @@ from gptlab.units import format_count
 log = logging.getLogger(__name__)
 
 EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 6, 50
-_TRIAL_STEPS = 3
+_TRIAL_STEPS, _PLAIN_EPOCH_STEPS = 3, 16
 _ASSUMED_EXAMPLES, _ASSUMED_LIMIT = 500, 1024
 _QUESTIONS, _PROBED_EXAMPLES, _SHOWN_CHARACTERS = 2, 4, 400
 
@@ -102,7 +102,7 @@ class SFT(Task):
     def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> PreparedExamples:
         config = start.request.config
         if not (start.run and start.record):
-            base = find_base(config.base or "")
+            base = find_base(config.base or "", config.weights)
             return prepare_examples(config, base, Chat.choose(base.tokenizer(), base.end_tokens()), watcher)
         base, chat = base_of(start.run)
         config = replace(config, train=replace(config.train, seq_len=start.record.config.train.seq_len))
@@ -133,7 +133,7 @@ class SFT(Task):
     def assumed_inputs(self, config: TrainConfig) -> tuple[DataFacts, BaseShape] | None:
         if config.data.path or config.data.hub:
             return None
-        base, asked = find_base(config.base or ""), config.train.seq_len
+        base, asked = find_base(config.base or "", config.weights), config.train.seq_len
         limit = min(_ASSUMED_LIMIT, base.most_positions or _ASSUMED_LIMIT) if asked == "auto" else asked
         log.info("With no examples to read, the plan is for %d of up to %d tokens.", _ASSUMED_EXAMPLES, limit)
         lengths = np.where(np.arange(_ASSUMED_EXAMPLES) % 10, max(2, limit // 4), limit)
@@ -160,7 +160,7 @@ class SFT(Task):
             pin_memory=notes.settle("data.pin_memory", data.pin_memory, False, "a step's examples are small"),
         )
         config = replace(config, train=train, optim=optim, data=data)
-        return TaskDefaults(config, base, sft_global_batch_size(examples), preload_in_host=True)
+        return TaskDefaults(config, base, sft_global_batch_size(examples, base.plain), preload_in_host=True)
 
     def base_record(self, data: PreparedExamples) -> BaseRecord:
         base = data.base
@@ -275,29 +275,38 @@ class SFT(Task):
         return f"fine-tuned ({record.config.finetune.method})", from_hub
 
 
-def find_base(name: str) -> Base:
+def find_base(name: str, which: Which = "auto") -> Base:
     """A gptlab run is first written out as a transformers model, in the cache."""
     if not is_a_run(name):
+        if which != "auto":
+            raise UserError(
+                f"weights={which} picks among a run's weights, and base={name} is no run. Drop it."
+            )
         return Base.open(name)
     record = (run := RunFolder(user_path(name))).record()
-    entry, checkpoint = load_checkpoint(CheckpointIndex(run.checkpoints))
+    entry, checkpoint = load_for_use(run, which)
 
     def write(folder: Path) -> None:
         with write_errors(folder):
             for part in task_for(record.config).as_stock(run, checkpoint):
                 part.save_pretrained(folder)
 
-    key = cache_key(f"{record.id} {entry.step} {entry.sha256}")
+    key = cache_key(
+        f"{record.id} {entry.step} {entry.sha256}" + " averaged" * checkpoint["gptlab"]["averaged"]
+    )
     return Base.open(name, str(build_once("bases", key, write)[0]))
 
 
-def sft_global_batch_size(examples: int) -> int:
-    return min(examples, 8 if examples < 2000 else 16 if examples < 20_000 else 32)
+def sft_global_batch_size(examples: int, plain: bool = False) -> int:
+    """Every token of raw text carries loss, so a step can do with few examples."""
+    most = max(1, examples // _PLAIN_EPOCH_STEPS) if plain else examples
+    return min(most, 8 if examples < 2000 else 16 if examples < 20_000 else 32)
 
 
 def _sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingConfig:
-    train = situation.request.config.train
-    global_batch_size = sft_global_batch_size(examples) if train.batch_size == "auto" else train.batch_size
+    train, plain = situation.request.config.train, bool(situation.base and situation.base.plain)
+    usual_size = sft_global_batch_size(examples, plain)
+    global_batch_size = usual_size if train.batch_size == "auto" else train.batch_size
     if situation.trial:
         notes.warn(
             "With no length given, this is a SHORT TRIAL of the set-up. Use gpu=auto, or give train.epochs."
@@ -307,6 +316,8 @@ def _sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingCo
         enough = max(EPOCHS, math.ceil(FEWEST_STEPS * global_batch_size / examples))
         epochs = 1 if examples >= 50_000 else min(MOST_EPOCHS, enough)
         train = replace(train, epochs=notes.decide("train.epochs", float(epochs), "suits this many examples"))
+    elif may_end_early(train):
+        train = replace(train, epochs=notes.decide("train.epochs", float(MOST_EPOCHS), ENDS_EARLY))
     if train.val_every == "auto" and train.epochs and not (train.val_every_minutes or train.val_every_epochs):
         every = 1.0 if train.epochs > 1 and examples < 2000 else 0.25
         notes.decide("train.val_every_epochs", every, "to find the best")
@@ -334,8 +345,9 @@ def _sft_optimizer(request: Request[TrainConfig], base: BaseShape, notes: Notes)
 def _spec(base: Base, config: TrainConfig, seq_len: int, examples: Sequence[Tokens] | Examples) -> BaseShape:
     """What sharing saves is measured on some steps of random examples, as the run's own will be."""
     size = most = config.train.batch_size
+    plain = isinstance(examples, Examples) and bool(examples.index["plain"].all())
     if size == "auto" or most == "auto":  # which `gpu` keys may yet raise
-        size = sft_global_batch_size(len(examples))
+        size = sft_global_batch_size(len(examples), plain)
         most = size if config.gpu.accumulation == "auto" else len(examples)
     lengths = examples.lengths if isinstance(examples, Examples) else [len(own.ids) for own in examples]
     drawn = np.random.default_rng(0).permutation(len(examples))[: min(4096, max(size, 256))]
@@ -354,6 +366,7 @@ def _spec(base: Base, config: TrainConfig, seq_len: int, examples: Sequence[Toke
         label_share=sum(int(own.labelled.sum()) for own in sample) / tokens,
         most_step_tokens=max(step_tokens, int(longest[-1])),
         saved_share=saved_share,
+        plain=plain,
     )
 
 

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gptlab.config.schema import EvaluateConfig, TrainConfig
+from gptlab.config.schema import EvaluateConfig, TrainConfig, Which
 from gptlab.data.documents import Watcher, unwatched
 from gptlab.data.examples import Tokens
 from gptlab.data.tokens import DataFacts
 from gptlab.model.spec import BaseShape, ModelSpec
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
-from gptlab.runs.checkpoints import Which
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start
@@ -105,6 +104,9 @@ class Task(ABC):
     @abstractmethod
     def model(self, record: RunRecord, plan: Plan, run: RunFolder | None, data: Any = None) -> CausalLM:
         """With its first weights, and the plan's speed settings."""
+
+    def initialise(self, model: Any, config: TrainConfig, plan: Plan, data: Any) -> None:  # noqa: B027
+        """Improve those first weights from the data. It is not called if a checkpoint replaces them."""
 
     def stored_spec(self, shape: dict[str, Any]) -> BaseShape | None:
         """As `base_spec`, from a checkpoint's `shape`."""

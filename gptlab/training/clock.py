@@ -33,6 +33,7 @@ class Clock:
         self._started, self._earlier_seconds = started or time.monotonic(), 0.0
         self.tokens_per_second: float | None = None  # the steady throughput
         self.timed: dict[str, float] = {}  # fields of `Closing` that have been measured
+        self.more_validations: dict[str, float] = {}  # at the end, each as a share of the last one
         self._seconds: defaultdict[Phase, float] = defaultdict(float)
         self._pending: list[tuple[Phase, Any]] = []
         self._last: Any = None
@@ -72,9 +73,10 @@ class Clock:
         """The plan's estimate, corrected by all that has been measured since."""
         closing = self._plan.closing
         if self.tokens_per_second and self._plan.monitoring.val_whole:
-            seconds = self._data.val_tokens / VALIDATION_SPEEDUP / self.tokens_per_second
-            closing = replace(closing, validation=seconds)
-        return replace(closing, **self.timed)
+            tokens = self._plan.monitoring.last_val_tokens or self._data.val_tokens
+            closing = replace(closing, validation=tokens / VALIDATION_SPEEDUP / self.tokens_per_second)
+        closing = replace(closing, **self.timed)
+        return replace(closing, validation=(1 + sum(self.more_validations.values())) * closing.validation)
 
     def spare_seconds(self) -> float:
         """Until the last step must have ended."""

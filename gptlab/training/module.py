@@ -4,7 +4,7 @@ import gc
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -341,6 +341,21 @@ class LanguageModule(LightningModule):
         with self.uncompiled():
             return self._with_fallbacks(lambda: self.parallel.score(self, self._micro_batches(batch)))
 
+    @torch.no_grad()
+    def mean_loss(self, batches: Iterable[Batch], *, alone: bool = False) -> float:
+        """Outside Lightning's loop, in eval mode. `alone` is for rank zero, once the others have ended."""
+        mean, size = TokenMean().to(self.device), self.plan.execution.micro_batch_size
+        for batch in (own.to(self.device, non_blocking=False) for own in batches):
+            if alone:
+                with self.uncompiled():
+                    micro_batches = self.task.micro_batches(self.model, batch, size)
+                    loss = torch.stack([self.forward(*own) for own in micro_batches]).sum()
+            else:
+                with self.trainer.precision_plugin.forward_context():
+                    loss = self.score(batch)
+            mean.update(loss, batch.loss_tokens)
+        return mean.take()
+
     def on_validation_epoch_end(self) -> None:
         loss, part_loss = self.val_loss.take(), self.val_part_loss.take()
         if not (self.trainer.sanity_checking or getattr(self.trainer.val_dataloaders, "cut_short", False)):
@@ -371,6 +386,7 @@ class LanguageModule(LightningModule):
         own = {"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state}
         random_states = self.group.gather(own)
         checkpoint["gptlab"] = {
+            **checkpoint.get("gptlab", {}),  # from the callbacks
             "format_version": FORMAT_VERSION,
             "record": to_json(self.record.to_dict()),
             "shape": self.plan.model.to_dict(),

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from gptlab.config.arguments import key_name
-from gptlab.config.schema import Precision, TrainConfig
+from gptlab.config.schema import Precision, TrainConfig, Which
 from gptlab.data.sources import absolute_places
 from gptlab.errors import GptlabError, UserError
 from gptlab.files import user_path
@@ -28,7 +28,7 @@ from gptlab.parallel.group import ALONE, ProcessGroup
 from gptlab.parallel.saving import saver_for
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Decision, Plan
-from gptlab.runs.checkpoints import CALLBACK_KEYS, Which, load_checkpoint, read_entry
+from gptlab.runs.checkpoints import CALLBACK_KEYS, load_checkpoint, load_for_use, read_entry
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.record import RunRecord
@@ -37,6 +37,7 @@ from gptlab.runs.resume import Start, is_complete, plan_again, rewind
 from gptlab.staging import write_errors
 from gptlab.tasks import task_for
 from gptlab.tasks.task import NeedsWiderType, Task
+from gptlab.training.callbacks.averaging import Averaging
 from gptlab.training.callbacks.checkpoints import Checkpoints, VerifiedIO
 from gptlab.training.callbacks.control import Control, Diverged, EarlyStopping, EndProperly, check_result
 from gptlab.training.callbacks.metrics import Metrics, Profile
@@ -45,6 +46,7 @@ from gptlab.training.clock import Clock
 from gptlab.training.datamodule import LanguageDataModule
 from gptlab.training.loggers import Dashboard, MetricsFile
 from gptlab.training.module import LanguageModule
+from gptlab.training.result import pick_result
 from gptlab.training.summary import summarize
 from gptlab.training.trainer import make_plugins, make_trainer, quiet_lightning
 from gptlab.urls import redact
@@ -124,9 +126,11 @@ def assemble(
         slower = made.model.flops_per_token / model.spec.flops_per_token
         made = replace(made, model=model.spec).at_rate(made.tokens_per_second * slower)
     if not checkpoint and record.init:
-        checkpoint = load_checkpoint(CheckpointIndex(RunFolder.open(record.init, "init").checkpoints))[1]
+        checkpoint = load_for_use(RunFolder.open(record.init, "init"), record.config.weights)[1]
     if checkpoint:  # now, since a parallel strategy cuts the model up before Lightning would load it
         model.load_weights(checkpoint["state_dict"])
+    else:
+        task.initialise(model, record.config, made, data)
     module = LanguageModule(task, model, made, record, clock, group)
     return module, LanguageDataModule(task, data, made, clock)
 
@@ -212,10 +216,13 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
                 _train(run, watchers, index, uploader, state)
             if state["finished"]:
                 check_result(module.plan, state)
-                outcome = {"status": "finished"}
+                outcome = dict(earlier or pick_result(folder, index, module, run.data.data, state))
+                outcome["status"] = "finished"
                 written = earlier and (folder.path / Path(earlier.get("result", "")).name).exists()
                 if index.entries and not written:
-                    outcome |= _write_result(run, index)
+                    outcome |= _write_result(
+                        run, "best" if outcome.get("result_weights") == "best" else "latest"
+                    )
             else:
                 outcome = {"status": "interrupted", "signal": state["signal"]}
     except (KeyboardInterrupt, SystemExit) as error:  # before the first step, or a second Ctrl-C
@@ -226,7 +233,7 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
         raise
     finally:
         facts = module.record.data
-        summary = earlier or outcome | summarize(folder, module.plan, facts, module.clock, state, index)
+        summary = earlier or summarize(folder, module.plan, facts, module.clock, state, index) | outcome
         try:
             if module.plan is not planned:  # it ran out of memory, and a resume should start with what worked
                 module.record.save(folder.path, module.plan)
@@ -275,12 +282,14 @@ def _train(
     # Rows are synced first, so that no checkpoint is ever ahead of them.
     saver = saver_for(settled, module.group, index, before=rows.sync if rows else lambda: None, after=saved)
     control = Control(module, run.data.validation)
-    metrics = Metrics(control)
+    metrics, stopping = Metrics(control), EarlyStopping(control)
     samples = Samples(control, run.data.data)
     interval = settled.monitoring.checkpoints
     profile = Profile(metrics, folder.trace)
     callbacks = [
-        *(control, EarlyStopping(control), samples, metrics),
+        *(control, stopping, samples),
+        *([Averaging(control)] if settled.average else []),
+        metrics,
         *([profile] if settled.monitoring.profile and rows else []),
         *(watcher(metrics) for watcher in watchers),
         *([*run.callbacks, EndProperly(control)] if run.callbacks else []),
@@ -300,19 +309,18 @@ def _train(
     finally:
         saver.wait()
         if module.clock.running:
-            state |= module.progress() | metrics.state_dict() | samples.state_dict()
+            state |= module.progress() | metrics.state_dict() | samples.state_dict() | stopping.state_dict()
             state["profile"] = profile.result
         run.signals = control.received
         state["signal"] = int(control.stop_signal or next(iter(control.received), signal.SIGINT))
 
 
-def _write_result(run: Run, index: CheckpointIndex) -> dict[str, Any]:
-    which: Which = "best" if run.module.plan.monitoring.patience and index.best else "latest"
+def _write_result(run: Run, which: Which) -> dict[str, Any]:
     try:
         result = run.module.task.write_result(run.folder, which)
     except UserError as error:
         raise GptlabError(f"{error} The run is saved, and resuming it writes its result.") from error
-    return {"result": str(result), "result_weights": which} if result else {}
+    return {"result": str(result)} if result else {}
 
 
 @contextmanager

@@ -46,6 +46,7 @@ def summarize(
     }
     return {
         **(comparison or {}),
+        **({"val_tokens": sampled} if (sampled := plan.monitoring.last_val_tokens) else {}),
         "run": str(run.path),
         "trial": plan.trial,
         "steps": step,
@@ -57,6 +58,8 @@ def summarize(
         "train_loss": state.get("train_loss"),
         "val_loss": val_loss,
         "val_bits_per_byte": val_loss and data.bits_per_byte(val_loss),
+        "overfit": False,
+        "ended_early": plan.may_end_early and step == plan.length.max_steps,
         "tokens_per_second": rate,
         "samples_per_second": rate and rate * sequences / tokens,
         "mfu": rate and plan.mfu(rate),

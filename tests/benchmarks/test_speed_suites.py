@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from gptlab import bench
-from gptlab.benchmarks import ablation, ablation_loop, baseline, recipe, throughput
+from gptlab.benchmarks import ablation, ablation_loop, baseline, budget, recipe, throughput
 from gptlab.benchmarks.contest import against_first
 from gptlab.hardware.detect import detect
-from tests.support import CPU, H100, read_json
+from tests.support import CPU, H100, ROOT, read_json
 
 SIZES = {"layers": 1, "width": 32, "heads": 2, "context": 16, "batch_size": 4, "vocab_size": 300}
 
@@ -105,10 +106,35 @@ def test_the_overhead_and_scaling_suites_fill_their_tables(tmp_path, monkeypatch
     assert rows["two, fsdp"]["state_bytes"] < 0.55 * rows["two, ddp"]["state_bytes"]
 
 
+def test_a_rise_counts_against_any_shorter_run():
+    assert budget.worst_rise({30: 2.0, 90: 2.008, 300: 2.016}) == pytest.approx(0.008)
+    assert budget.worst_rise({30: 2.0, 90: 1.9, 300: 1.8}) == pytest.approx(-0.05)
+
+
+def test_the_budget_suite_gives_each_run_its_limit_and_judges_them(tmp_path, text_file, monkeypatch):
+    def ask(command, environment):
+        """Today's runs need 0.55 of the release's time, and gain nothing past 90 s."""
+        given = dict(word.split("=", 1) for word in command[1:])
+        seconds, old = float(given.get("train.max_time", "20s")[:-1]), "PYTHONPATH" in environment
+        assert len(Path(given["data.path"]).read_text("utf-8")) in (900, 1800, 2700)
+        bits = 2 + 10 / (min(seconds, 90) if not old else seconds * 0.55)
+        return {"val_bits_per_byte": bits, "command_seconds": seconds, "parameters": 1, "epochs": 1}
+
+    monkeypatch.setattr("gptlab.benchmarks.contest.ask", ask)
+    for name, size in (("SMALL", 1000), ("MEDIUM", 2000), ("LARGE", 3000)):
+        monkeypatch.setattr(budget, name, size)
+    monkeypatch.setattr("gptlab.benchmarks.texts.FEWEST_CHARACTERS", 10)
+    tables = tables_of(tmp_path, "suite=budget", f"data.path={text_file}", f"release={ROOT}")
+    assert list(tables[0]) == ["30 s", "90 s", "300 s", "82e78a5, default length"]
+    assert list(tables[-1]) == ["82e78a5, 150 s", "60 s", "93.7 s"]
+    results = read_json(tmp_path / "bench.json")
+    assert results["target_met"] and "4 MB of prose is left out" in results["verdict"]
+
+
 @pytest.mark.slow
 def test_the_recipe_suite_sweeps_around_each_default(tmp_path, text_file, monkeypatch):
     monkeypatch.setattr(recipe, "CPU_CASE", ([(1, 16)], 16, 2000))
-    monkeypatch.setattr("gptlab.benchmarks.texts.read_code", lambda: "x = [n for n in range(9)]\n" * 900)
+    monkeypatch.setattr("gptlab.benchmarks.texts.read_beginning", lambda: "x = [n for n in range(9)]\n" * 900)
     tables = tables_of(tmp_path, "suite=recipe", f"data.path={text_file}")
     for row in (row for rows in tables for row in rows.values()):
         losses = row["losses"].values()

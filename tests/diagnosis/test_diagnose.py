@@ -89,7 +89,8 @@ def test_a_small_disk_a_small_shm_and_a_missing_compiler_each_fail_with_a_remedy
     assert not failed(ask(*words)) & {"disk", "shared memory"}
     monkeypatch.setattr(checks.shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert failed(ask(*words, "model.dropout=0.1")) >= {"disk", "shared memory", "compiler", "attention"}
+    slow = ("model.dropout=0.1", "model.quick_dropout=false")
+    assert failed(ask(*words, *slow)) >= {"disk", "shared memory", "compiler", "attention"}
 
 
 def test_an_idle_device_is_pointed_out():

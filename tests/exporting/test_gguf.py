@@ -40,7 +40,7 @@ def test_the_matrices_have_the_type_that_was_asked_for(trained_run, run_export, 
     result = run_export(trained_run, "format=gguf", f"quantize={quantize}")
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(result["to"]).tensors}
     assert result["to"].endswith("export.gguf") and types["blk.0.attn_q.weight"] == kind
-    assert types["blk.0.attn_q_norm.weight"] == "F32" and "output.weight" not in types
+    assert types["blk.0.attn_q_norm.weight"] == "F32" and types["output.weight"] == kind
 
 
 def test_another_architecture_is_refused(run_train, run_export, tmp_path):

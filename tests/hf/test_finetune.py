@@ -11,6 +11,7 @@ import transformers
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
+import gptlab
 from gptlab import bench, diagnose, evaluate, finetune, generate, train
 from gptlab.benchmarks import finetune as suite
 from gptlab.benchmarks.faults import outcome
@@ -126,7 +127,32 @@ def test_early_stopping_ends_the_run_and_hands_back_the_best(tune_with, ask):
     summary = tune_with(Spoil(), "train.max_steps=50", "train.val_every=1", "train.patience=2")
     assert (summary["status"], summary["result_weights"]) == ("finished", "best")
     assert summary["steps"] == summary["best_step"] + 2 < 50
-    assert ask(evaluate, f"run={summary['run']}", "weights=best")["loss"] < summary["val_loss"]
+    result, latest = (
+        ask(evaluate, f"run={summary['run']}", *own)["loss"] for own in ([], ["weights=latest"])
+    )
+    assert result == pytest.approx(summary["val_loss"]) and latest == pytest.approx(
+        summary["latest_val_loss"]
+    )
+    assert result < latest
+
+
+def test_a_fine_tune_that_got_worse_is_shown_and_continued_from_its_best(tune_with, run_finetune, ask):
+    class Spoil(Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            for weight in module.model.state_dict().values() if module.counters.step == 3 else ():
+                weight.add_(0.3)
+
+    first = tune_with(Spoil(), "train.val_every=1", "train.sample_tokens=4", "train.sample_prompt=Who?")
+    said = ask(generate, f"run={first['run']}", "prompt=Who?", "temperature=0", "max_tokens=4")
+    assert first["result_step"] < 4 and first["answers"][0]["text"] == said["text"]
+    for words, key in (([], "val_loss"), (["weights=latest"], "latest_val_loss")):
+        second = run_finetune(f"base={first['run']}", *words)
+        assert second["val_loss_before"] == pytest.approx(first[key], rel=1e-4)
+
+
+def test_a_short_raw_text_gets_enough_steps_to_adapt(bases, text_file):
+    made = gptlab.build(f"base={bases['llama']}", f"data.path={text_file}", "gpu=cpu")[0].plan
+    assert made.length.max_steps >= 48
 
 
 def test_activations_that_overflow_fp16_fall_back_to_a_wider_type(run_finetune, bases, tmp_path, capsys):

@@ -22,7 +22,8 @@ def toy(monkeypatch):
 
 def test_a_new_rule_trains_with_no_other_change(tmp_path, text_file):
     out = tmp_path / "run"
-    assert train.main([*TINY, f"data.path={text_file}", "optim.name=toy", f"out={out}"]) == 0
+    words = [*TINY, f"data.path={text_file}", "optim.name=toy", "model.bigram_start=false"]
+    assert train.main([*words, f"out={out}"]) == 0
     losses, plan = [row["train_loss"] for row in read_rows(out)], read_json(out / "plan.json")
     assert losses[-1] < losses[0] - 0.1
     assert (plan["optimizer"]["name"], plan["memory"]["optimizer"]) == ("toy", 0)

@@ -7,7 +7,7 @@ from tests.support import H100, RTX4060, RTX4090, corpus, make_plan
 
 def sizes(*words, on=H100):
     """The step, the forward pass, the passes, and whether there was a notice. The default step is 64."""
-    made = make_plan("model=gpt_nano", "train.seq_len=128", *words, on=on, data=corpus(3_000_000, 4096))
+    made = make_plan("model=gpt_nano", "train.seq_len=128", *words, on=on, data=corpus(7_000_000, 4096))
     return made.global_batch_size, made.execution.micro_batch_size, made.accumulation, bool(made.warnings)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gptlab.benchmarks.texts import PLAIN_MODEL
 from gptlab.config.schema import GpuConfig
 from gptlab.hardware.detect import detect
 from gptlab.model.accelerate import DTYPES, accelerate
@@ -41,6 +42,8 @@ def _saved_bytes(plan, sequences):
         "model.qk_norm=false",
         "model.n_kv_head=1",
         "model.dropout=0.1",
+        "model.dropout=0.1 model.n_kv_head=1",
+        "model.dropout=0.1 model.quick_dropout=false",
         "model.arch=gpt2 model.dropout=0.1",
         "data.mask_documents=true",
     ],
@@ -48,7 +51,7 @@ def _saved_bytes(plan, sequences):
 def test_a_blocks_formula_is_what_the_real_block_keeps(device, precision, words):
     def plan(layers):
         sizes = [f"model.n_layer={layers}", "model.d_model=128", "model.n_head=2", "train.seq_len=64"]
-        fixed = [f"gpu.precision={precision}", "gpu.compile=false", "gpu.recompute=false"]
+        fixed = [f"gpu.precision={precision}", "gpu.compile=false", "gpu.recompute=false", "model.dropout=0"]
         return make_plan(
             *sizes,
             *fixed,
@@ -84,6 +87,7 @@ def test_a_cpus_estimate_is_near_the_peaks_that_the_memory_suite_measured(
 ):
     words = [f"{key}.batch_size={sequences}" for key in ("train", "gpu")]
     words += ["model=gpt_nano", f"train.seq_len={context}", f"gpu.recompute={recompute}", "gpu.compile=false"]
+    words += PLAIN_MODEL
     machine = replace(CPU, resident_bytes=365 * MIB)
     plan = make_plan(*words, "checkpoint.enabled=false", on=machine, data=corpus(300_000, vocab_size))
     assert plan.memory_bytes / MIB == pytest.approx(peak_mib, rel=0.06)

@@ -90,7 +90,8 @@ def test_a_run_with_no_length_stops_at_20_tokens_a_parameter_or_4_epochs():
     ample, scarce = make_plan("model=gpt_micro"), make_plan("model=gpt_micro", data=PYTHON_LIBRARY)
     assert tokens(ample) == pytest.approx(20 * ample.model.parameters, rel=0.01)
     assert tokens(scarce) == pytest.approx(4 * 3_000_000, rel=0.01)
-    assert warned(scarce, "far too small") and not warned(ample, "far too small")
+    starved = make_plan("model=gpt_small", data=PYTHON_LIBRARY)
+    assert warned(starved, "far too small") and not warned(ample, "far too small")
 
 
 def test_the_first_limit_ends_the_run_and_drop_last_trims_an_epoch():
@@ -101,7 +102,8 @@ def test_the_first_limit_ends_the_run_and_drop_last_trims_an_epoch():
     kept = length("train.epochs=1", "data.drop_last=false")
     assert (kept.max_steps, kept.max_sequences) == (13, 100)
     assert length("train.epochs=1", "train.max_steps=5").max_steps == 5
-    assert (length("train.max_time=2m").max_steps, length("train.max_time=2m").max_seconds) == (None, 120)
+    by_clock = length("train.max_time=2m", "train.end_early=false")
+    assert (by_clock.max_steps, by_clock.max_seconds) == (None, 120)
 
 
 def test_compile_auto_compiles_only_a_run_that_repays_it():
@@ -191,4 +193,4 @@ def test_the_default_step_follows_a_length_in_epochs():
     short, long = (
         make_plan("model=gpt_nano", f"train.epochs={epochs}").global_batch_size for epochs in (0.001, 1)
     )
-    assert 64 <= long / short <= 128  # as the tokens to the power of 2/3
+    assert 64 <= long / short <= 256  # as the tokens to the power of 3/4

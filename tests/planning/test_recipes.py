@@ -81,12 +81,11 @@ def test_a_plan_is_written_in_plain_containers(words, key, value):
 
 def test_a_plan_is_written_with_the_released_keys():
     pretraining = plan(compose(TRAIN), H100, corpus(), Pretrain())
+    added = {"offload_activations", "average", "optimizer.quick_muon", "monitoring.last_val_tokens"}
+    added |= {f"model.{key}" for key in ("saved_share", "attention_dropout", "token_noise", "quick_dropout")}
     for fixture, made in {"format-1-lora": tuned(), "format-1-sharded": pretraining}.items():
         stored = read_json(ROOT / "tests/fixtures" / fixture / "run/plan.json")
-        assert (
-            flatten(made.to_dict()).keys() - {"model.saved_share", "offload_activations"}
-            == flatten(stored).keys()
-        )
+        assert flatten(made.to_dict()).keys() - added == flatten(stored).keys()
 
 
 def test_after_running_out_of_memory_the_config_agrees_with_the_plan_also_when_resumed():

@@ -58,7 +58,8 @@ def test_field_names_file_names_keys_and_verbs_stay_text(tmp_path, capsys):
 
 
 def test_generated_text_is_exact_in_a_file_and_in_json_but_not_on_a_terminal(run_train, capsys, monkeypatch):
-    words = [f"run={run_train('data.tokenizer=byte')['run']}", "prompt=a\x1b[2J", "max_tokens=200", "seed=1"]
+    run = run_train("data.tokenizer=byte", "model.bigram_start=false")["run"]  # which still draws any byte
+    words = [f"run={run}", "prompt=a\x1b[2J", "max_tokens=200", "seed=1"]
     capsys.readouterr()
     assert generate.main([*words, "json=true"]) == 0
     out, err = capsys.readouterr()

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from gptlab import finetune, train
 from gptlab.benchmarks.faults import outcome
 from gptlab.errors import GptlabError
+from gptlab.files import write_json
 from gptlab.inference.api import load_run
 from gptlab.runs.folder import RunFolder
 from tests.support import ROOT, TINY, At, crash_at, read_json, read_rows, sample_text, saved_steps, signal_at
@@ -166,7 +167,8 @@ def test_an_extended_run_warms_up_from_where_it_is_and_decays_to_its_new_end(
     before = read_json(shutil.copytree(trained_run, run) / "summary.json")
     after = resume(twin, "train.max_steps=120", "train.log_every=1")
     rates = {row["step"]: row["lr"] for row in read_rows(twin)}
-    assert rates[60] < rates[61] < rates[62] < 0.5 * rates[75] and rates[75] == 0.015
+    peak = read_json(trained_run / "plan.json")["optimizer"]["lr"]
+    assert rates[60] < rates[61] < rates[62] < 0.5 * rates[75] and rates[75] == peak
     assert rates[120] < 0.05 * rates[75] and after["val_loss"] < before["val_loss"]
     fit_with(
         signal_at(65), f"resume={run}", "train.max_steps=120", "train.log_every=1", "train.sample_tokens=30"
@@ -200,6 +202,19 @@ def test_a_run_by_the_clock_continues_its_schedule(fit_with, run, monkeypatch):
     rates = [row["lr"] for row in read_rows(run)]
     assert (summary["steps"], summary["wall_seconds"]) == (20, 200)
     assert rates[10] > rates[11] > rates[12] >= rates[13] > 3 * rates[-1]
+
+
+def test_a_run_that_lacks_todays_keys_resumes_as_its_release_did(run_train, fit_with, run):
+    released = {"model.quick_dropout": "false", "optim.quick_muon": "false", "train.average": "0"}
+    words = [*HARD, "model.tied=true", *(f"{key}={value}" for key, value in released.items())]
+    fit_with(signal_at(7), *words)
+    record = read_json(run / "run.json")
+    for key in (*released, "model.attention_dropout", "model.token_noise", "model.bigram_start"):
+        section, name = key.split(".")
+        del record["requested"][section][name], record["settled"][section][name]
+    write_json(run / "run.json", record)
+    resume(run)
+    assert same(run, run_train(*words)["run"])
 
 
 def test_two_commands_cannot_write_one_run(trained_run, run, capsys, monkeypatch):

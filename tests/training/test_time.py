@@ -86,8 +86,7 @@ def test_a_time_limit_leaves_room_for_a_last_validation_far_slower_than_planned(
     clock = Clock()
     for module in ("clock", "callbacks.control", "callbacks.metrics"):
         monkeypatch.setattr(f"gptlab.training.{module}.time", clock)
-    summary = fit_with(
-        clock, "train.max_steps=null", "train.max_time=400s", "train.val_tokens=256", "train.log_every=1"
-    )
+    words = ("train.max_steps=null", "train.max_time=400s", "train.val_tokens=256", "train.log_every=1")
+    summary = fit_with(clock, *words, "train.average=0")  # whose trials this clock would not see
     assert 0.95 * 400 <= summary["wall_seconds"] <= 400
     assert read_rows(summary["run"])[-1]["lr"] < 0.05 * 0.015

@@ -114,7 +114,7 @@ class Control(Callback):
         self.validation.whole = self.module.position.at_end and self.module.plan.monitoring.val_whole
 
     def _has_time_to_validate(self) -> bool:
-        clock, share = self.module.clock, self.validation.part_tokens / self.module.record.data.val_tokens
+        clock, share = self.module.clock, self.validation.part_tokens / self.validation.tokens
         return clock.spare_seconds() > 2 * (clock.closing().sample + share * clock.closing().validation)
 
     def _own_signal(self) -> int:
@@ -138,7 +138,7 @@ class Control(Callback):
         module.clock.mark("validation")
         self._part_seconds = [*self._part_seconds[-2:], time.perf_counter() - self._began]
         whole = module.plan.monitoring.val_whole
-        parts = module.record.data.val_tokens / self.validation.part_tokens if whole else 1
+        parts = self.validation.tokens / self.validation.part_tokens if whole else 1
         module.clock.timed["validation"] = parts * statistics.median_low(self._part_seconds)
 
 
@@ -185,6 +185,7 @@ class EarlyStopping(AfterStep):
             self.best_loss, self.stale_validations = loss, 0
             return
         self.stale_validations += 1
+        module.clock.more_validations["best"] = 1  # an earlier checkpoint may have to be scored as the result
         if patience and self.stale_validations >= patience and not module.position.at_end:
             log.info("The validation loss has not fallen in %d validations, so the run ends here.", patience)
             if self.control.validation.has_rest:  # one more step leads to a validation on the whole split

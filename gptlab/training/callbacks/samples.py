@@ -2,15 +2,14 @@
 
 import math
 import time
+from contextlib import nullcontext
 from typing import Any
 
-import torch
-from lightning.pytorch import Trainer
-
-from gptlab.model.generation import Completion, Sampling, TextModel
+from gptlab.model.generation import Completion, Prompter, Sampling, TextModel
 from gptlab.runs.checkpoints import SAMPLES_KEY
 from gptlab.training.callbacks.control import AfterStep, Control
 from gptlab.training.loggers import Dashboard, MetricsFile
+from gptlab.training.module import LanguageModule
 
 
 class Samples(AfterStep):
@@ -29,52 +28,56 @@ class Samples(AfterStep):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_sample, self.before, self.answers = map(state_dict.get, self.state_dict())
 
-    def on_train_start(self, trainer: Trainer, *_: object) -> None:
+    def on_train_start(self, *_: object) -> None:
         module, clock = self.module, self.module.clock
         if module.counters.step or not module.task.starts_trained:
             return
         module.eval()
-        began, batches = time.perf_counter(), list(module.task.validation(self.data, module.plan))
-        with torch.no_grad(), trainer.precision_plugin.forward_context():
-            total = sum(float(module.score(batch.to(module.device, non_blocking=False))) for batch in batches)
+        began = time.perf_counter()
+        loss = module.mean_loss(module.task.validation(self.data, module.plan))
         clock.timed["validation"] = time.perf_counter() - began
-        loss = total / sum(int(batch.loss_tokens) for batch in batches)
-        self.before = {"val_loss": loss, "answers": self._ask()}
+        self.before = {"val_loss": loss, "answers": answers_of(module, self.data)}
         clock.add("validation", time.perf_counter() - began)
         module.train()
 
     def after_step(self) -> None:
         module, plan, text = self.module, self.module.plan, None
         if module.task.starts_trained:
-            if module.finished and (answers := self._ask()):
+            if module.finished and (answers := answers_of(module, self.data)):
                 self.answers = answers
                 text = "\n\n".join(f"{own['prompt']}\n{own['text']}" for own in answers)
         elif module.validated and math.isfinite(module.counters.val_loss or 0):
             prompt = plan.monitoring.sample_prompt
             # The same seed each time, so that samples differ only as the model does.
-            for own in self._complete([self.prompter.prompt_ids(prompt)], top_k=50, seed=plan.seed):
+            sampling = Sampling(max_tokens=plan.monitoring.sample_tokens, top_k=50, seed=plan.seed)
+            for own in _complete(module, self.prompter, [self.prompter.prompt_ids(prompt)], sampling):
                 text = self.last_sample = prompt + own.text
         for logger in module.loggers:
             if text is not None and isinstance(logger, Dashboard | MetricsFile):
                 logger.log_sample(text, module.counters.step)
 
-    def _ask(self) -> list[dict[str, Any]]:
-        prompt = self.module.plan.monitoring.sample_prompt
-        prompts = [self.prompter.prompt_ids(prompt)] if prompt else self.module.task.questions(self.data)
-        return [
-            {"prompt": self.prompter.decode(ids, special=False), "text": own.text, "stop": own.stop}
-            for ids, own in zip(prompts, self._complete(prompts, temperature=0), strict=False)
-        ]
 
-    def _complete(self, prompts: list[list[int]], **settings: Any) -> list[Completion]:
-        """Empty on a rank that has no part in generating."""
-        module, began = self.module, time.perf_counter()
-        if not (prompts and (length := module.plan.monitoring.sample_tokens)):
-            return []
-        sampling = Sampling(max_tokens=length, **settings)
-        with module.uncompiled(), module.full_precision(), module.parallel.whole(module.model) as model:
-            completions = TextModel(model, self.prompter).continue_all(prompts, sampling) if model else []
-        module.clock.mark("validation")
-        # A sample that met the end of a document was quick, and the next may not be.
-        module.clock.timed["sample"] = max(module.clock.timed.get("sample", 0), time.perf_counter() - began)
-        return completions
+def answers_of(module: LanguageModule, data: Any, *, alone: bool = False) -> list[dict[str, Any]]:
+    """Greedy ones, to the user's prompt or the task's questions. `alone` is as in `mean_loss`."""
+    monitoring, prompter = module.plan.monitoring, module.task.prompter(data)
+    prompt, sampling = monitoring.sample_prompt, Sampling(max_tokens=monitoring.sample_tokens, temperature=0)
+    prompts = [prompter.prompt_ids(prompt)] if prompt else module.task.questions(data)
+    return [
+        {"prompt": prompter.decode(ids, special=False), "text": own.text, "stop": own.stop}
+        for ids, own in zip(prompts, _complete(module, prompter, prompts, sampling, alone), strict=False)
+    ]
+
+
+def _complete(
+    module: LanguageModule, prompter: Prompter, prompts: list[list[int]], how: Sampling, alone: bool = False
+) -> list[Completion]:
+    """Empty on a rank that has no part in generating."""
+    if not (prompts and how.max_tokens):
+        return []
+    began, whole = time.perf_counter(), nullcontext if alone else module.parallel.whole
+    with module.uncompiled(), module.full_precision(), whole(module.model) as model:
+        completions = TextModel(model, prompter).continue_all(prompts, how) if model else []
+    module.clock.mark("validation")
+    # A sample that met the end of a document was quick, and the next may not be.
+    module.clock.timed["sample"] = max(module.clock.timed.get("sample", 0), time.perf_counter() - began)
+    return completions

@@ -1,0 +1,87 @@
+"""What a text can teach in a given number of tokens: what repeats are worth, and what keeps them useful.
+
+The constants were fitted on 120 KB to 5 MB of prose and code, with models up to 4 × 192.
+"""
+
+import math
+from dataclasses import replace
+
+from gptlab.config.schema import TrainConfig
+from gptlab.data.tokens import DataFacts
+from gptlab.errors import UserError
+from gptlab.model.spec import GPTShape
+from gptlab.planning.settings import Notes
+
+# The loss law of Hoffmann et al. (2022), as refitted by Besiroglu et al. (2024), less its constant.
+_A, _ALPHA, _B, _BETA = 482.0, 0.348, 2085.0, 0.366
+# Muennighoff et al. (2023) let repeats lose their worth over 15 epochs. Small texts lose it sooner.
+_REPEAT_EPOCHS = 6
+# In `wear`: where a model starts to learn its text by heart, and where no regularisation keeps up.
+_HARMLESS_WEAR, _BIGRAM_WEAR, _MOST_WEAR = 4, 6, 28
+_WIDEST_UNTIED = 384  # beyond it runs are long, and a second embedding costs more memory than it saves time
+_AVERAGED_SHARE, _LARGEST_AVERAGED = 0.2, 10**8  # a larger model has better uses for the memory
+
+
+def excess_loss(shape: GPTShape, tokens: float, unique_tokens: int) -> float:
+    """Good for ranking sizes only: the constants come from other models on other text."""
+    repeats = max(0.0, tokens / unique_tokens - 1)
+    worth = min(tokens, unique_tokens) * (1 + _REPEAT_EPOCHS * (1 - math.exp(-repeats / _REPEAT_EPOCHS)))
+    return _A / shape.matrix_parameters**_ALPHA + _B / max(1.0, worth) ** _BETA
+
+
+def most_matrix_parameters(data: DataFacts) -> float:
+    """That a well regularised model can use: five for each byte of 100 KB, and one for each of 100 MB."""
+    return 100 * (data.train_tokens * data.bytes_per_token) ** 0.75
+
+
+def wear(shape: GPTShape, data: DataFacts, tokens: float) -> float:
+    """Epochs, counted as those of an ample model by character.
+
+    Subwords are learned by heart sooner, and a model that is small for its text does that later. So does
+    any model of a long text: from gigabytes up, four epochs are harmless (Muennighoff et al., 2023).
+    """
+    text_bytes = data.train_tokens * data.bytes_per_token
+    slower = min(1.0, shape.parameters / text_bytes) ** 0.3 * min(1.0, 1e6 / text_bytes) ** 0.1
+    return tokens / data.train_tokens * max(1.0, data.bytes_per_token) ** 0.75 * slower
+
+
+def useful_epochs(shape: GPTShape, data: DataFacts) -> float:
+    return float(max(1, round(_MOST_WEAR / wear(shape, data, data.train_tokens))))
+
+
+def regularisation(worn: float) -> float:
+    """From 0 for fresh text, to about 1 where more epochs stop helping."""
+    return min(1.5, math.log(max(1.0, worn / _HARMLESS_WEAR)) / math.log(6))
+
+
+def settle_for_wear(
+    config: TrainConfig, shape: GPTShape, data: DataFacts, worn: float, notes: Notes
+) -> tuple[TrainConfig, GPTShape]:
+    """Fresh text gets a head start, and repeated text gets dropout, noise and averaged weights."""
+    model, strength = config.model, regularisation(worn)
+    reason = "the text is repeated" if strength else "for new weights on repeated text only"
+    dropout = notes.settle("model.dropout", model.dropout, round(0.1 * strength, 2), reason)
+    attention, noise, why = 2 * dropout, round(0.12 * strength, 2) * (data.bytes_per_token > 2), reason
+    if model.dropout != "auto":
+        attention, noise, why = dropout, 0.0, "model.dropout was given"
+
+    untie = worn < _BIGRAM_WEAR and shape.d_model <= _WIDEST_UNTIED and shape.arch == "modern"
+    untie = untie if model.bigram_start == "auto" else model.bigram_start
+    tied = notes.settle("model.tied", model.tied, not untie, "untied for a bigram start alone")
+    if model.bigram_start is True and (tied or config.init):
+        other = "init" if config.init else "model.tied=true"
+        raise UserError(f"model.bigram_start=true sets two new embeddings, and {other} does not. Drop one.")
+    why_start = "it suits a small, untied model on fresh text"
+    start = untie and not (tied or config.init)
+    start = notes.settle("model.bigram_start", model.bigram_start, start, why_start)
+    share = _AVERAGED_SHARE * (strength > 0 and shape.parameters < _LARGEST_AVERAGED)
+    average = notes.settle("train.average", config.train.average, share, "for a small model on repeated text")
+    shape = replace(
+        shape,
+        tied=tied,
+        dropout=dropout,
+        attention_dropout=notes.settle("model.attention_dropout", model.attention_dropout, attention, why),
+        token_noise=notes.settle("model.token_noise", model.token_noise, noise, why),
+    )
+    model, train = replace(model, bigram_start=start), replace(config.train, average=average)
+    return replace(config, model=model, train=train), shape

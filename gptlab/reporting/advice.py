@@ -1,0 +1,47 @@
+"""What to do next: when a text is too small to train on from scratch, and when a run had time to spare."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gptlab.config.schema import DataConfig, TrainConfig
+from gptlab.data.tokens import DataFacts
+from gptlab.planning.hyperparameters import rounded
+from gptlab.reporting.terminal import command
+from gptlab.units import format_count
+
+SMALL_TEXT_BYTES = 20_000_000
+SUGGESTED_BASE = "HuggingFaceTB/SmolLM2-135M"
+_SOURCE_KEYS = ("path", "hub", "hub_config", "hub_split", "format", "encoding", "text_field", "separator")
+
+
+def small_text_advice(config: TrainConfig, data: DataFacts) -> str | None:
+    """Its last line is a command."""
+    if config.base or config.init or data.text_bytes > SMALL_TEXT_BYTES:
+        return None
+    given = {
+        key: own for key in _SOURCE_KEYS if (own := getattr(config.data, key)) != getattr(DataConfig, key)
+    }
+    if not (config.data.path or config.data.hub):  # a mix, or a corpus that has a name
+        given = {"path": "YOUR_TEXT"}
+    adapt = command("finetune", base=SUGGESTED_BASE, **{f"data.{key}": own for key, own in given.items()})
+    return (
+        f"From scratch, {format_count(data.text_bytes)} bytes of text give a model that imitates its look, "
+        f"and makes no sense.\nTo write in its style, adapt a pretrained model:\n{adapt}"
+    )
+
+
+def result_notes(summary: Mapping[str, Any]) -> list[str]:
+    """Of a finished run: which weights are its result, and whether more time would have helped."""
+    notes, steps, step = [], summary.get("steps"), summary.get("result_step")
+    earlier = bool(step and steps and step < steps)
+    if summary.get("overfit"):
+        remedy = "Add data, or train for less"
+        if earlier and "epochs" in summary:
+            remedy += f", as with train.epochs={rounded(summary['epochs'] * step / steps):g}"
+        notes.append(f"The run overfitted: validation got worse while training got better. {remedy}.")
+    if earlier:
+        last = f", at a loss of {summary['latest_val_loss']:.4f}" if "latest_val_loss" in summary else ""
+        notes.append(f"The result is that of step {step:,}. weights=latest gives the last step's{last}.")
+    if summary.get("ended_early"):
+        notes.append("The run ended before its time limit, since more epochs would not help. Add data.")
+    return notes

@@ -1,0 +1,59 @@
+"""A finished run's result: the weights that validation picked, and the summary's figures for them."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from gptlab.runs.checkpoints import load_for_use
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.index import CheckpointIndex
+from gptlab.runs.journal import read_rows
+from gptlab.training.callbacks.samples import answers_of
+from gptlab.training.module import LanguageModule
+
+OVERFIT_RISE = 0.005  # of the validation loss above its best; less is noise
+
+
+def _overfitted(rows: list[dict[str, Any]], state: Mapping[str, Any]) -> bool:
+    """Whether validation got worse after its best, while training got better."""
+    best, last = state.get("best_loss"), state.get("val_part_loss")
+    if best is None or last is None or last <= (1 + OVERFIT_RISE) * best:
+        return False
+    # One row's training loss is noisy, so each validation has the mean of the rows that lead up to it.
+    means, losses = list[float](), list[float]()
+    for row in rows:
+        losses.append(row.get("train_loss") or 0.0)
+        if "val_loss" in row:
+            means, losses = [*means, statistics.fmean(losses)], []
+    return len(means) > (stale := state["stale_validations"]) and means[-1] < means[-1 - stale]
+
+
+def pick_result(
+    run: RunFolder, index: CheckpointIndex, module: LanguageModule, data: Any, state: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Keys of the summary. If an earlier checkpoint wins, `module` is left with its weights."""
+    found: dict[str, Any] = {"overfit": _overfitted(read_rows(run.metrics), state)}
+    if not index.best:
+        return found
+    entry, checkpoint = load_for_use(run, "best")
+    averaged, earlier = checkpoint["gptlab"]["averaged"], entry.step < state["step"]
+    found |= {"result_weights": "best" if earlier or averaged else "latest", "result_step": entry.step}
+    found["averaged"] = averaged
+    if not earlier:
+        return found
+
+    plan, task, val_loss = module.plan, module.task, entry.val_loss
+    found["sample"] = next((r["text"] for r in read_rows(run.samples) if r["step"] == entry.step), None)
+    validation = task.validation(data, plan)
+    validation.whole = plan.monitoring.val_whole
+    if not plan.layout.holds_whole_model:  # no rank could score it alone, so the fixed part's loss stands
+        found |= {"val_tokens": validation.part_tokens, "answers": []}
+    elif task.starts_trained or (validation.has_rest and validation.whole):
+        module.model.load_weights(checkpoint["state_dict"])
+        module.to(module.device if module.clock.running else plan.hardware.kind).eval()
+        if task.starts_trained:
+            found |= {"sample": None, "answers": answers_of(module, data, alone=True)}
+        else:
+            val_loss = module.mean_loss(validation, alone=True)
+    bits = module.record.data.bits_per_byte(val_loss or 0)
+    return found | {"val_loss": val_loss, "val_bits_per_byte": bits, "latest_val_loss": state["val_loss"]}
