@@ -27,9 +27,9 @@ def may_end_early(train: TrainingConfig) -> bool:
     return bool(train.end_early and train.max_time and not (train.max_steps or train.epochs))
 
 
-def pretrained_epochs(data: DataFacts) -> float:
-    """For `init`. Trained weights need no number of tokens for each parameter."""
-    return 1.0 if data.train_tokens > LARGE_TEXT_TOKENS else 3.0
+def pretrained_epochs(shape: ModelSpec, data: DataFacts) -> float:
+    """For `init`. A model that is larger than its text overfits in its second epoch."""
+    return MAX_EPOCHS if shape.parameters < data.train_tokens < LARGE_TEXT_TOKENS else 1
 
 
 def default_tokens(shape: ModelSpec, data: DataFacts) -> int:

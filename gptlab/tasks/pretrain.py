@@ -139,13 +139,13 @@ class Pretrain(Task):
         shape = settle_shape(config, together, situation.capacity_bytes, data, notes)
         epochs, reason = None, ENDS_EARLY
         if config.init and not (has_length(config.train) or situation.trial):
-            epochs, reason = pretrained_epochs(data), "suits trained weights and this much text"
+            epochs, reason = pretrained_epochs(shape, data), "suits trained weights and this much text"
         elif may_end_early(config.train):
             epochs = MAX_EPOCHS if config.init else useful_epochs(shape, data)
         if epochs:
             train = replace(config.train, epochs=notes.decide("train.epochs", float(epochs), reason))
             spaced = train.val_every != "auto" or train.val_every_minutes or train.val_every_epochs
-            if config.init and data.train_tokens < LARGE_TEXT_TOKENS and not spaced:
+            if config.init and epochs > 1 and data.train_tokens < LARGE_TEXT_TOKENS and not spaced:
                 every = notes.decide("train.val_every_epochs", 0.5, "trained weights can overfit early")
                 train = replace(train, val_every_epochs=every)
             config = replace(config, train=train)

@@ -62,7 +62,8 @@ from gptlab.units import format_count
 log = logging.getLogger(__name__)
 
 EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 6, 50
-_TRIAL_STEPS, _PLAIN_EPOCH_STEPS = 3, 16
+_PLAIN_EPOCHS, _PLAIN_EPOCH_STEPS = 2, 16  # on raw text, a third epoch overfits
+_TRIAL_STEPS = 3
 _ASSUMED_EXAMPLES, _ASSUMED_LIMIT = 500, 1024
 _QUESTIONS, _PROBED_EXAMPLES, _SHOWN_CHARACTERS = 2, 4, 400
 
@@ -314,7 +315,7 @@ def _sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingCo
         train = replace(train, max_steps=notes.decide("train.max_steps", _TRIAL_STEPS, "for a short trial"))
     elif not has_length(train):
         enough = max(EPOCHS, math.ceil(FEWEST_STEPS * global_batch_size / examples))
-        epochs = 1 if examples >= 50_000 else min(MOST_EPOCHS, enough)
+        epochs = 1 if examples >= 50_000 else _PLAIN_EPOCHS if plain else min(MOST_EPOCHS, enough)
         train = replace(train, epochs=notes.decide("train.epochs", float(epochs), "suits this many examples"))
     elif may_end_early(train):
         train = replace(train, epochs=notes.decide("train.epochs", float(MOST_EPOCHS), ENDS_EARLY))

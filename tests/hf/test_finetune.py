@@ -152,7 +152,7 @@ def test_a_fine_tune_that_got_worse_is_shown_and_continued_from_its_best(tune_wi
 
 def test_a_short_raw_text_gets_enough_steps_to_adapt(bases, text_file):
     made = gptlab.build(f"base={bases['llama']}", f"data.path={text_file}", "gpu=cpu")[0].plan
-    assert made.length.max_steps >= 48
+    assert made.length.max_steps >= 32
 
 
 def test_activations_that_overflow_fp16_fall_back_to_a_wider_type(run_finetune, bases, tmp_path, capsys):

@@ -79,7 +79,7 @@ def test_what_cannot_be_honoured_is_refused(words, message):
 
 def test_trained_weights_are_not_held_to_20_tokens_a_parameter():
     made = make_plan("model=gpt_small", "init=somewhere", data=corpus(9000, 4096))
-    assert not made.warnings and made.length.max_steps >= 40 and not made.model.random_blocks
+    assert not made.warnings and made.length.max_steps >= 8 and not made.model.random_blocks
     small = make_plan("model=gpt_nano", "init=somewhere")
     assert epochs_of(small, corpus()) == pytest.approx(1, rel=0.01)
 
