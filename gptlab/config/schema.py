@@ -123,6 +123,7 @@ class TrainingConfig:
     clip: float = option(1.0, "The largest gradient norm; 0 turns clipping off.", 0, 10**12)
     label_smoothing: float = option(0.0, "Applies to the training loss only.", at_least=0, below=1)
     average: Auto | float = auto("Average the weights over about this share of the run; 0 for none.", 0, 1)
+    sampled_softmax: Auto | float = auto("The share of the run that scores a part of the vocabulary.", 0, 1)
     log_every: Auto | int = auto("Steps between logged rows.", 1, _STEPS)
     val_every: Auto | int = auto("Steps between validations; 0 for the last alone.", 0, _STEPS)
     val_every_minutes: float | None = option(None, "Minutes between validations.", *_INTERVAL)

@@ -15,6 +15,7 @@ from gptlab.data.examples import ExampleBatch, Examples
 from gptlab.data.order import MixedOrder, WindowOrder, windows_in
 from gptlab.data.tokens import PreparedData
 from gptlab.model.loss import IGNORE
+from gptlab.model.sampled_softmax import Candidates
 
 ENDLESS = 2**50  # sequences in a run that only the clock ends
 
@@ -40,6 +41,7 @@ class Windows(NamedTuple):
     targets: Tensor  # the same; IGNORE where there is no loss
     boundary_token: int | None = None  # attention stops at it; None lets attention cross documents
     in_part: bool = True
+    candidates: Candidates | None = None  # for a sampled softmax
 
     @property
     def sequences(self) -> int:

@@ -19,6 +19,7 @@ _REPEAT_EPOCHS = 6
 # In `wear`: where a model starts to learn its text by heart, and where no regularisation keeps up.
 _HARMLESS_WEAR, _BIGRAM_WEAR, _MOST_WEAR = 4, 6, 28
 _WIDEST_UNTIED = 384  # beyond it runs are long, and a second embedding costs more memory than it saves time
+_SAMPLED_SHARE = 0.7  # the rest has the whole softmax, which sets the rare tokens right
 _AVERAGED_SHARE, _LARGEST_AVERAGED = 0.2, 10**8  # a larger model has better uses for the memory
 
 
@@ -85,3 +86,17 @@ def settle_for_wear(
     )
     model, train = replace(model, bigram_start=start), replace(config.train, average=average)
     return replace(config, model=model, train=train), shape
+
+
+def settle_sampled_softmax(
+    config: TrainConfig, shape: GPTShape, usual_batch_size: int, worn: float, notes: Notes
+) -> TrainConfig:
+    """For one CPU, where it buys steps. Each step learns a little less, so it takes a time limit to pay."""
+    train = config.train
+    tokens = shape.context * (usual_batch_size if train.batch_size == "auto" else train.batch_size)
+    fresh = train.max_time and not (train.max_steps or config.init) and worn <= _BIGRAM_WEAR
+    costly = shape.vocab_size * shape.d_model >= shape.matrix_parameters and shape.vocab_size >= 2 * tokens
+    share = _SAMPLED_SHARE * bool(fresh and costly and not train.label_smoothing)
+    reason = "where the time is short, and the output layer takes most of it"
+    share = notes.settle("train.sampled_softmax", train.sampled_softmax, share, reason)
+    return replace(config, train=replace(train, sampled_softmax=share))

@@ -115,6 +115,8 @@ def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, not
         obstacle = "a graph cannot hold the exchanges between devices"
     elif unsupported := problem.shape.obstacle("cuda_graphs"):
         obstacle = unsupported
+    elif problem.request.config.train.sampled_softmax not in ("auto", 0):
+        obstacle = "a sampled softmax changes the step in mid-run"
     elif not problem.rule.sync_free:
         obstacle = "this optimizer's step waits for the device"
     elif run.gradient_checkpointing and problem.shape.random_blocks:

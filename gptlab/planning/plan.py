@@ -112,6 +112,7 @@ def plan(
             raise UserError("train.average needs each device to hold the whole model. Drop it, or use ddp.")
         average = notes.decide("train.average", 0.0, "no device holds the whole model")
         problem = replace(problem, task_bytes=task.footprint(config, shape))
+    sampled = _settle_sampled_softmax(problem, notes)
     unchanged = kept and problem.layout == kept_layout and kept.masked == config.data.mask_documents
     if kept and unchanged and config.train.batch_size != "auto" and problem.fits(kept):
         execution, global_batch_size = kept, config.train.batch_size
@@ -160,6 +161,7 @@ def plan(
         warnings=tuple(notes.warnings),
         layout=problem.layout,
         average=average,
+        sampled_softmax=sampled,
     )
     if execution is kept:  # which running out of memory may have taken below what was given
         asked = flatten(made.resolve(config))
@@ -167,6 +169,17 @@ def plan(
             if asked[key] not in ("auto", value):
                 notes.decide(key, value, "as the run went before")
     return replace(made, decisions=tuple(notes.decisions.values()))
+
+
+def _settle_sampled_softmax(problem: Problem, notes: Notes) -> float:
+    train = problem.request.config.train
+    share = notes.settle("train.sampled_softmax", train.sampled_softmax, 0.0, "it is for short runs on a CPU")
+    if share and (problem.data.examples or train.label_smoothing or problem.layout.pipeline > 1):
+        raise UserError(
+            "train.sampled_softmax does not go with fine-tuning, train.label_smoothing or parallel.pipeline. "
+            "Give train.sampled_softmax=0."
+        )
+    return share
 
 
 def _settle_loader(config: DataConfig, hardware: Hardware, capacity: int, size: int, notes: Notes) -> Loader:

@@ -150,6 +150,7 @@ class Plan:
     first_sequence: int = 0  # where a resumed run goes on
     layout: Layout = ONE_DEVICE
     average: float = 0.0  # the share of the run that the weights are averaged over
+    sampled_softmax: float = 0.0  # the share of the run, from its start, that has one
 
     @property
     def seq_len(self) -> int:
@@ -238,7 +239,7 @@ _PLAN = Serializer(
     Plan,
     "accumulation seq_len memory_bytes seconds step_size:global_batch_size label_smoothing seed trial "
     "border_token:boundary_token capacity_bytes tokens_per_second warm_up_seconds warnings first_sequence "
-    "average",
+    "average sampled_softmax",
     hardware=Serializer(
         Hardware,
         "kind name free_bytes native_bf16 native_fp16 peak_flops peak_measured cores native_fp8 gpus "

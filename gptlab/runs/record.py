@@ -27,7 +27,7 @@ RECORD_FILE = "run.json"
 # For the keys that a stored run may lack: the values that do what its release did.
 _AS_RELEASED = {
     "model": {"tied": True, "bigram_start": False, "quick_dropout": False},
-    "train": {"end_early": False, "average": 0.0, "last_val_tokens": 0},
+    "train": {"end_early": False, "average": 0.0, "sampled_softmax": 0.0, "last_val_tokens": 0},
     "optim": {"quick_muon": False},
 }
 

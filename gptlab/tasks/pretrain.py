@@ -31,7 +31,13 @@ from gptlab.data.tokenizer import Tokenizer, UnknownCharacters, load_tokenizer
 from gptlab.data.tokens import PreparedData, token_dtype
 from gptlab.errors import UserError
 from gptlab.model.spec import SHAPE
-from gptlab.planning.budget import regularisation, settle_for_wear, useful_epochs, wear
+from gptlab.planning.budget import (
+    regularisation,
+    settle_for_wear,
+    settle_sampled_softmax,
+    useful_epochs,
+    wear,
+)
 from gptlab.planning.hyperparameters import (
     ENDS_EARLY,
     LARGE_TEXT_TOKENS,
@@ -156,7 +162,9 @@ class Pretrain(Task):
         made = TaskDefaults(config, shape, usual_batch_size(config, shape, data, tokens))
         if situation.trial:
             return _shrink_to_trial(situation, made, notes)
-        return made._replace(regularisation=regularisation(worn))
+        if hardware.kind == "cpu" and situation.ranks == 1:
+            config = settle_sampled_softmax(config, shape, made.global_batch_size, worn, notes)
+        return made._replace(config=config, regularisation=regularisation(worn))
 
     def keep(self, run: RunFolder, data: PreparedData) -> None:
         if not run.has_begun:
@@ -206,6 +214,11 @@ class Pretrain(Task):
             most_tokens=plan.monitoring.last_val_tokens,
         )
 
+    def with_sampled_softmax(self, batch: Windows, vocab_size: int, seed: int) -> Windows:
+        from gptlab.model.sampled_softmax import draw_candidates
+
+        return batch._replace(candidates=draw_candidates(batch.targets, vocab_size, seed))
+
     def micro_batches(
         self, model: Any, batch: Windows, size: int, rank: int = 0, ranks: int = 1
     ) -> list[MicroBatch]:
@@ -215,11 +228,17 @@ class Pretrain(Task):
         own = batch.rows(rank * share, share) if ranks > 1 else batch
         positions = document_positions(own.inputs, own.boundary_token)
         tensors = own[:2] if positions is None else (*own[:2], positions)
-        return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
+        parts = zip(*(tensor.split(size) for tensor in tensors), strict=True)
+        return [(*part, batch.candidates) if batch.candidates else part for part in parts]
 
     def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
-        inputs, targets, *positions = micro_batch
-        return model.cross_entropy(model(inputs, *positions), targets, smoothing)
+        from gptlab.model.sampled_softmax import Candidates, sampled_cross_entropy
+
+        inputs, targets, *rest = micro_batch  # then any positions, and any candidates
+        if not isinstance(micro_batch[-1], Candidates):
+            return model.cross_entropy(model(inputs, *rest), targets, smoothing)
+        hidden, size = model(inputs, *rest[:-1]), model.loss.chunk_tokens
+        return sampled_cross_entropy(hidden, model.output_weight, targets, rest[-1], size)
 
     def prompter(self, data: PreparedData) -> PlainPrompter:
         return PlainPrompter(data.tokenizer(), data.facts.start_token)

@@ -118,6 +118,10 @@ class Task(ABC):
     @abstractmethod
     def validation(self, data: Any, plan: Plan) -> Validation: ...
 
+    def with_sampled_softmax(self, batch: Any, vocab_size: int, seed: int) -> Any:
+        """The batch, for a step whose loss scores only a part of the vocabulary."""
+        raise NotImplementedError
+
     @abstractmethod
     def micro_batches(
         self, model: Any, batch: Any, size: int, rank: int = 0, ranks: int = 1

@@ -206,6 +206,9 @@ class LanguageModule(LightningModule):
 
     def training_step(self, batch: Batch) -> Tensor:
         self.clock.mark("other")
+        if self.share_done() < self.plan.sampled_softmax:
+            seed = hash((self.plan.seed, self.counters.step))
+            batch = self.task.with_sampled_softmax(batch, self.plan.model.vocab_size, seed)
         loss_tokens = batch.loss_tokens
         if isinstance(loss_tokens, int):  # a copy from the host would wait for the device
             loss_tokens = torch.full((), loss_tokens, device=self.device)

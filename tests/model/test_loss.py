@@ -4,6 +4,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gptlab.model.loss import IGNORE, ChunkedLoss
+from gptlab.model.sampled_softmax import draw_candidates, sampled_cross_entropy
 
 VOCAB, PADDED = 50, 64
 
@@ -56,3 +57,26 @@ def test_in_half_precision_the_loss_is_fp32_and_long_sums_do_not_overflow(device
     loss.backward()
     assert loss.dtype == torch.float32
     assert weight.grad[0, 0].item() == pytest.approx(-4000 * 30 * 49 / 50, rel=0.01)
+
+
+def test_a_sampled_softmax_over_the_whole_vocabulary_is_the_plain_loss_with_its_gradients():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(4, 16, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+    targets = torch.randint(50, (4, 16)).index_fill(1, torch.tensor([3]), IGNORE)
+    sampled = sampled_cross_entropy(hidden, weight, targets, draw_candidates(targets, 50, 0), 24)
+    plain = ChunkedLoss(50)(hidden, weight, targets)
+    results = [(loss, *torch.autograd.grad(loss, (hidden, weight))) for loss in (sampled, plain)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
+
+
+def test_a_sample_holds_every_target_and_estimates_the_plain_loss():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(2, 64, 8), 0.3 * torch.randn(1000, 8)
+    targets, losses = torch.randint(30, (2, 64)) * 31, []
+    for seed in range(20):
+        candidates = draw_candidates(targets, 1000, seed)
+        assert len(candidates.ids) == 128 and torch.isin(targets, candidates.ids).all()
+        halves = zip(hidden.split(1), targets.split(1), strict=True)
+        losses.append(sum(float(sampled_cross_entropy(h, weight, t, candidates, 512)) for h, t in halves))
+    assert len(set(losses)) == 20
+    assert sum(losses) / 20 == pytest.approx(float(ChunkedLoss(1000)(hidden, weight, targets)), rel=0.005)

@@ -49,6 +49,7 @@ def test_fresh_text_gets_a_bigram_start_and_no_regularisation():
     decided = {own.key: own.value for own in made.decisions}
     assert decided["model.bigram_start"] and not (made.model.tied or made.model.random_blocks or made.average)
     assert made.optimizer.lr > 0.015 and made.optimizer.quick_muon
+    assert made.sampled_softmax and not make_plan("train.max_steps=500", data=SHELF).sampled_softmax
 
 
 def test_four_epochs_of_a_large_corpus_get_the_plain_recipe():
@@ -70,6 +71,7 @@ def test_given_values_win_on_repeated_text():
     [
         ("model.bigram_start=true model.tied=true", "model.tied=true does not"),
         ("train.average=0.1 parallel=fsdp parallel.devices=2", "whole model"),
+        ("train.sampled_softmax=0.5 train.label_smoothing=0.1", "train.sampled_softmax=0"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(words, message):

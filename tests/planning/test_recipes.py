@@ -81,7 +81,13 @@ def test_a_plan_is_written_in_plain_containers(words, key, value):
 
 def test_a_plan_is_written_with_the_released_keys():
     pretraining = plan(compose(TRAIN), H100, corpus(), Pretrain())
-    added = {"offload_activations", "average", "optimizer.quick_muon", "monitoring.last_val_tokens"}
+    added = {
+        "offload_activations",
+        "average",
+        "sampled_softmax",
+        "optimizer.quick_muon",
+        "monitoring.last_val_tokens",
+    }
     added |= {f"model.{key}" for key in ("saved_share", "attention_dropout", "token_noise", "quick_dropout")}
     for fixture, made in {"format-1-lora": tuned(), "format-1-sharded": pretraining}.items():
         stored = read_json(ROOT / "tests/fixtures" / fixture / "run/plan.json")

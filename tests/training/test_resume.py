@@ -53,6 +53,7 @@ def same(first, second):
         (7, ["optim=adamw8bit", "model.d_model=64", "gpu.offload=true"]),
         (7, ["gpu.precision=fp16", "checkpoint.compress=true"]),
         (7, ["train.max_steps=null", "train.epochs=2.5", "data.drop_last=false"]),
+        (4, ["data.tokenizer=byte", "train.seq_len=8", "train.sampled_softmax=0.7"]),
         (14, []),  # which also cuts the last validation short
     ],
 )
