@@ -125,14 +125,25 @@ def load_for_use(run: RunFolder, which: Which = "auto") -> tuple[Entry, dict[str
     `auto` is what the summary describes, so the latest until the run has finished. `best` is what
     scored best, which may be an average. `latest` never is.
     """
-    if which == "auto":
-        which = "best" if run.stored_summary().get("result_weights") == "best" else "latest"
-    entry, checkpoint = load_checkpoint(CheckpointIndex(run.checkpoints), best=which == "best")
+    index = CheckpointIndex(run.checkpoints)
+    which = _result_of(run, index) if which == "auto" else which
+    entry, checkpoint = load_checkpoint(index, best=which == "best")
     own = checkpoint["gptlab"]
     own["averaged"] = which == "best" and own.get("averaged", False)
     if own["averaged"]:
         checkpoint["state_dict"] = own["average"] | own["calibrated"]
     return entry, checkpoint
+
+
+def _result_of(run: RunFolder, index: CheckpointIndex) -> Which:
+    summary = run.stored_summary()
+    best = summary.get("result_weights") == "best"
+    if best and not index.best:  # the index was lost, and its losses with it
+        step = summary.get("result_step")
+        index.entries = [replace(own, val_loss=0.0) if own.step == step else own for own in index.entries]
+    if index.entries and ((best and not index.best) or (not summary and run.summary.exists())):
+        log.warning("Which weights are the result of %s is not known, so the latest are used.", run.path)
+    return "best" if best and index.best else "latest"
 
 
 def load_checkpoint(index: CheckpointIndex, *, best: bool = False) -> tuple[Entry, dict[str, Any]]:

@@ -35,14 +35,16 @@ def pick_result(
     found: dict[str, Any] = {"overfit": _overfitted(read_rows(run.metrics), state)}
     if not index.best:
         return found
-    entry, checkpoint = load_for_use(run, "best")
-    averaged, earlier = checkpoint["gptlab"]["averaged"], entry.step < state["step"]
+    entry, plan, checkpoint = index.best, module.plan, dict[str, Any]()
+    if plan.average or (entry.step < state["step"] and plan.layout.holds_whole_model):
+        entry, checkpoint = load_for_use(run, "best")
+    averaged, earlier = bool(checkpoint and checkpoint["gptlab"]["averaged"]), entry.step < state["step"]
     found |= {"result_weights": "best" if earlier or averaged else "latest", "result_step": entry.step}
     found["averaged"] = averaged
     if not earlier:
         return found
 
-    plan, task, val_loss = module.plan, module.task, entry.val_loss
+    task, val_loss = module.task, entry.val_loss
     found["sample"] = next((r["text"] for r in read_rows(run.samples) if r["step"] == entry.step), None)
     validation = task.validation(data, plan)
     validation.whole = plan.monitoring.val_whole

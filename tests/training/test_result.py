@@ -1,6 +1,7 @@
 """A run's result: which weights it is, and that every verb takes those."""
 
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,14 @@ def test_export_and_init_take_the_result_unless_told_otherwise(overfitted, tmp_p
     text = f"data.path={overfitted.parent / 'text.txt'}"
     module, _ = gptlab.build(f"init={overfitted}", text, "gpu=cpu", *given)
     assert torch.equal(exported, module.model.norm.weight)
+
+
+def test_the_result_outlasts_its_index_and_a_lost_summary_is_announced(overfitted, tmp_path, caplog):
+    run = shutil.copytree(overfitted, tmp_path / "run")
+    (run / "checkpoints/index.json").unlink()
+    assert loss_of(run) == loss_of(overfitted) and not caplog.text
+    (run / "summary.json").write_text("{", encoding="utf-8")
+    assert loss_of(run) == loss_of(overfitted, weights="latest") and "the latest are used" in caplog.text
 
 
 def test_weights_is_refused_where_it_would_choose_nothing(overfitted, text_file, capsys):
