@@ -152,7 +152,7 @@ class Muon(UpdateRule):
         optimizer.muon(parameters, step)
 
     def defaults(self, d_model: int) -> Defaults:
-        gain = 2.3 if d_model <= 192 else 1.0  # at 384, the higher one undid much of a bigram start
+        gain = 2.3 if d_model <= 192 else 1.0  # wider models have not been swept
         return Defaults(0.015, "Muon's learning rate carries across widths", 0.008, short_run_gain=gain)
 
     def state_bytes(self, trained_bytes: int, matrix_parameters: int) -> int:
