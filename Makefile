@@ -69,7 +69,7 @@ docs: .venv/.installed
 
 .venv/.installed: .venv/pyvenv.cfg pyproject.toml constraints.txt
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(INSTALL) -e .
+	$(INSTALL) -e ".[documents]"
 	@touch $@
 
 .venv/.installed-test: .venv/.installed

@@ -10,6 +10,8 @@ _CONTROLS = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)"
 )
 
+_NETWORK_ERRORS = {"ConnectionError", "TimeoutError", "TransportError", "gaierror", "LocalEntryNotFoundError"}
+
 
 class GptlabError(Exception):
     """A failure whose cause is known. Its message gives the cause, then the remedy."""
@@ -67,3 +69,11 @@ def printable(text: str) -> str:
 def one_line(error: BaseException) -> str:
     """A library's message as a clause for one of ours."""
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def is_network_error(error: BaseException | None) -> bool:
+    """Whether it was caused by a server that could not be reached. HTTP clients share only their names."""
+    if error is None:
+        return False
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return bool(names & _NETWORK_ERRORS) or is_network_error(error.__cause__ or error.__context__)

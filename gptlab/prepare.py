@@ -1,27 +1,35 @@
 """`python -m gptlab.prepare`: tokenize ahead of time, and describe the data."""
 
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import PREPARE, Request
-from gptlab.config.schema import TrainConfig
+from gptlab.config.options import parse
+from gptlab.config.schema import PrepareConfig, TrainConfig
 from gptlab.hardware.facts import peak_resident_bytes
 from gptlab.tasks import task_for, with_import
+from gptlab.units import format_number
 
 
-def prepare(request: Request[TrainConfig]) -> Result:
+def prepare(request: Request[PrepareConfig]) -> Result:
     # With numpy, which --help should not wait for.
+    from gptlab.data.dump import write_dump
     from gptlab.data.tokens import FACTS, PROVENANCE
     from gptlab.reporting.advice import small_text_advice
     from gptlab.reporting.data import data_in_view, print_data
     from gptlab.runs.resume import new_start
 
-    data = data_in_view(new_start(with_import(request)), reread=True)
+    keys = asdict(request.config)
+    dump, as_a_run = keys.pop("dump"), Request(parse(TrainConfig, keys), request.overrides)
+    data = data_in_view(new_start(with_import(as_a_run)), reread=True)
     report = task_for(config := request.config).describe(data)
     # The table holds the data against new models' sizes, which says nothing of pretrained weights.
     print_data(replace(report, table=None) if config.init else report, cached=data.cached)
+    if dump:
+        rows = write_dump(dump, task_for(config).dump(data), config.data)
+        print(f"\nWrote {format_number(rows, 'row')} to {dump}")
     if suggestion := small_text_advice(config, data.facts):
         print(f"\n{suggestion}")
     found = FACTS.dump(data.facts) | PROVENANCE.dump(data.provenance) | report.values

@@ -46,7 +46,7 @@ class Verb(Generic[C]):
 
 
 TRAIN = Verb("train", schema.TrainConfig, ("gpu", "model", "data", "optim", "parallel", "experiment"))
-PREPARE = Verb("prepare", schema.TrainConfig, TRAIN.groups)  # the same keys, so one command line serves both
+PREPARE = Verb("prepare", schema.PrepareConfig, TRAIN.groups)  # with train's keys, so one line serves both
 FINETUNE = Verb("finetune", schema.TrainConfig, ("gpu", "optim", "parallel"))
 EXPORT = Verb("export", schema.ExportConfig)
 EVALUATE = Verb("evaluate", schema.EvaluateConfig, ("gpu",))

@@ -2,7 +2,18 @@
 
 import sys
 
-from gptlab.config.compose import BENCH, CONF_DIR, DIAGNOSE, EVALUATE, EXPORT, GENERATE, REPORT, TRAIN, Verb
+from gptlab.config.compose import (
+    BENCH,
+    CONF_DIR,
+    DIAGNOSE,
+    EVALUATE,
+    EXPORT,
+    GENERATE,
+    PREPARE,
+    REPORT,
+    TRAIN,
+    Verb,
+)
 from gptlab.config.options import describe, keys, show
 
 _OPENING = """\
@@ -20,14 +31,14 @@ def render() -> str:
     for group in TRAIN.groups:
         choices = sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
         lines.append(f"| `{group}` | {', '.join(f'`{choice}`' for choice in choices)} |")
-    verbs: list[Verb] = [TRAIN, DIAGNOSE, GENERATE, EVALUATE, EXPORT, REPORT, BENCH]
+    verbs: list[Verb] = [TRAIN, PREPARE, DIAGNOSE, GENERATE, EVALUATE, EXPORT, REPORT, BENCH]
     for verb in verbs:
         lines.append(f"\n## `{verb.name}`")
         sections: dict[str, list[str]] = {}
         for key, field in keys(verb.schema):
             section = key.split(".")[0] if "." in key and verb is TRAIN else ""
             shared = key.startswith(("gpu.", "data.", "finetune.")) and verb not in (TRAIN, BENCH)
-            if not (shared or (verb is DIAGNOSE and key in dict(keys(TRAIN.schema)))):
+            if not (shared or (verb in (PREPARE, DIAGNOSE) and key in dict(keys(TRAIN.schema)))):
                 default = "{}" if field.type is dict else show(field.default) or '""'
                 row = f"| `{key}` | `{default}` | {describe(field)} | {field.metadata['rule'].doc} |"
                 sections.setdefault(section, []).append(row)

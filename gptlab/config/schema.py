@@ -81,7 +81,7 @@ class ModelConfig:
 @dataclass(frozen=True)
 class DataConfig:
     name: str = option("python", "What messages call this corpus.")
-    path: str | None = option(None, "A file, folder or glob, in place of the named corpus.", verbatim=True)
+    path: str | None = option(None, "Files, folders or globs, in place of the named corpus.", verbatim=True)
     mix: str | None = option(None, "Several sources with weights, as in books/:3,code/:1.", verbatim=True)
     url: str | None = option(None, "Where the named corpus is downloaded from.", verbatim=True)
     sha256: str | None = option(None, "The hash that the download must have.", verbatim=True)
@@ -189,6 +189,9 @@ class FinetuningConfig:
     prompt_field: str | None = option(None, "The field with the prompt; a,b joins two.", verbatim=True)
     answer_field: str | None = option(None, "The field with the answer.", verbatim=True)
     messages_field: str | None = option(None, "The field with a list of turns.", verbatim=True)
+    drop: str | None = option(None, "Fields to leave out on purpose, such as tools,reasoning.", verbatim=True)
+    template: str = option("auto", "The chat template: auto, model, plain or a Jinja file.", verbatim=True)
+    system: str | None = option(None, "The system prompt of the rows that have none.", verbatim=True)
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,7 @@ class LoraConfig:
     alpha: Auto | float = auto("Their scale, times the rank; auto is twice the rank.", above=0, at_most=10**6)
     dropout: float = option(0.0, "Dropout on their inputs.", at_least=0, below=1)
     targets: str = option("all", "All linear layers, or names such as q_proj,v_proj.", verbatim=True)
+    experts: bool = option(True, "In a mixture of experts, `all` takes in the experts' matrices too.")
 
 
 @dataclass(frozen=True)
@@ -220,6 +224,13 @@ class TrainConfig:
     loggers: dict = open_section("Your own Lightning loggers, in the same way.")
     report: bool = option(True, "End with report.html and its plots.")
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+
+
+@dataclass(frozen=True)
+class PrepareConfig(TrainConfig):
+    dump: str | None = option(
+        None, "A file to write all that is trained on to, as JSON Lines.", verbatim=True
+    )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The batches of a run: each step's global batch, and the validation split."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import Dataset
 
 from gptlab.data.examples import ExampleBatch, Examples
-from gptlab.data.order import MixedOrder, WindowOrder, windows_in
+from gptlab.data.order import MixedOrder, windows_in
 from gptlab.data.tokens import PreparedData
 from gptlab.model.loss import IGNORE
 from gptlab.model.sampled_softmax import Candidates
@@ -91,14 +91,26 @@ class Steps(Dataset[Any], ABC):
 
 
 class ExampleSteps(Steps):
-    """Each epoch visits all examples once, in its own order."""
+    """Each epoch visits all examples once, in its own order. A `mix` has each source's count and weight."""
 
-    def __init__(self, examples: Examples, *, seed: int, fingerprint: str, **span: Any) -> None:
+    def __init__(
+        self,
+        examples: Examples,
+        *,
+        seed: int,
+        fingerprint: str,
+        mix: Sequence[tuple[int, float]] = (),
+        **span: Any,
+    ) -> None:
         super().__init__(**span)
-        self._examples, self._order = examples, WindowOrder(len(examples) + 1, 1, seed, fingerprint)
+        # An order is of windows, and a text of n + 1 tokens has n windows of one.
+        sources = [(count + 1, weight) for count, weight in mix or [(len(examples), 1.0)]]
+        self._examples, self._order = examples, MixedOrder(sources, 1, seed, fingerprint)
+        self._ends = np.cumsum([count for count, _ in sources])
 
     def read(self, first: int, count: int) -> ExampleBatch:
-        return self._examples.batch(self._order.starts(first, count))
+        starts = self._order.starts(first, count)
+        return self._examples.batch(starts - np.searchsorted(self._ends, starts, side="right"))
 
 
 class TrainingSteps(Steps):

@@ -1,25 +1,32 @@
-"""Conversations to token ids through a chat template, with loss on the answers and their stop token."""
+"""A fine-tune's tokenizer with its chat template: which template that is, and from text to token ids."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import datetime
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import tokenizers
+from jinja2 import TemplateError
 
-from gptlab.data.conversations import Message
-from gptlab.errors import UserError
+from gptlab.data.conversations import Message, Turn
+from gptlab.data.template import PLAIN_TEMPLATE, SYSTEM_AS_USER, Template
+from gptlab.errors import UserError, one_line
+from gptlab.files import user_path
 
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ message['role'] | capitalize }}:{{ '\\n' }}{{ message['content'] }}"
-    "{{ eos_token if message['role'] == 'assistant' else '\\n\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
-)
 WINDOW_CHARACTERS, MARGIN_CHARACTERS = 2**17, 2**11
-_PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
+_SHORT_ANSWERS = (
+    ("What is the capital of France?", "The capital of France is Paris."),
+    ("Say hello.", "Hello! How can I help you today?"),
+    ("What is 2 + 2? Answer briefly.", "2 + 2 = 4."),
+)
+_LEAST_CHANCE = 0.05  # chat models give the end of a turn over half, and base models next to nothing
+
+# The mean chance that the model gives the last token of each of these texts, or None if it cannot be asked.
+Asker = Callable[[list[list[int]]], float | None]
 
 
 @dataclass(frozen=True)
@@ -28,69 +35,101 @@ class Chat:
 
     tokenizer: Any
     origin: str  # whose template it is, and why
+    date: str | None = None  # that the template is told, if it asks
 
     @classmethod
-    def choose(cls, tokenizer: Any, trained_ends: Sequence[int]) -> "Chat":
-        """Give the tokenizer a template whose answers end with a token in `trained_ends`."""
+    def choose(
+        cls, tokenizer: Any, trained_ends: Sequence[int], asked: str = "auto", ask: Asker = lambda _: None
+    ) -> "Chat":
+        """Give the tokenizer the template that `finetune.template` names, or one that the model can end."""
         known = [token for token in trained_ends if 0 <= token < len(tokenizer)]
         if tokenizer.eos_token_id is not None and not known:
             known = [tokenizer.eos_token_id]
         if not known:
             raise UserError("The base model has no end token, so answers could never stop. Use another base.")
-        stop = tokenizer.eos_token_id if tokenizer.eos_token_id in known else known[0]
-        template, origin = PLAIN_TEMPLATE, "a plain one, since the model has none"
-        if tokenizer.chat_template:
-            turn_end = _end_of_turn(tokenizer)
-            if turn_end is None or turn_end in known:
-                template, origin = tokenizer.get_chat_template(), "the model's own"
-                stop = stop if turn_end is None else turn_end
+        ends, first_end = tokenizer.convert_ids_to_tokens(known), tokenizer.eos_token
+        stop = first_end if first_end in ends else ends[0]
+        source, origin = _template_named(asked, tokenizer)
+        tokenizer.eos_token = first_end or stop
+        if source != PLAIN_TEMPLATE and (turn_end := _checked(source, origin, tokenizer).end_of_turn(ends)):
+            doubted = asked == "auto" and turn_end not in ends
+            # A base model often ships its chat twin's template, and an adapter cannot teach it new tokens.
+            # But some chat models list no end of a turn in their config either.
+            chance = ask(_short_answers(Template(source, tokenizer), tokenizer, turn_end)) if doubted else 1.0
+            if chance is not None and chance >= _LEAST_CHANCE:
+                stop = turn_end
             else:
-                # A base model often ships its chat twin's template. An adapter cannot teach it new tokens.
-                unknown = tokenizer.decode([turn_end])
-                origin = f"a plain one, since the model was not trained to stop at {unknown}"
-        tokenizer.chat_template, tokenizer.eos_token = template, tokenizer.convert_ids_to_tokens(stop)
-        chat = cls(tokenizer, origin)
-        if chat.start_ids() and not chat.render(_PROBE[:1], prompt=True).startswith(tokenizer.bos_token):
-            tokenizer.chat_template = "{{ bos_token }}" + template
-        return chat
+                why = "is not known to stop" if chance is None else "was not trained to stop"
+                source = PLAIN_TEMPLATE
+                origin = f"a plain one, since the model {why} at {turn_end}"
+                origin += " (finetune.template=model overrules that)"
+        if source != PLAIN_TEMPLATE and "eos_token" in source and first_end not in (None, stop):
+            source = f"{{%- set eos_token = {json.dumps(first_end, ensure_ascii=False)} %}}\n{source}"
+        tokenizer.chat_template, tokenizer.eos_token = source, stop
+        chat = cls(tokenizer, origin, datetime.date.today().isoformat() if "strftime_now" in source else None)
+        if chat.start_ids() and not chat.render([{"role": "user", "content": "a"}]).startswith(
+            tokenizer.bos_token
+        ):
+            tokenizer.chat_template = "{{ bos_token }}" + source
+        return chat.with_system_turns()
+
+    def with_system_turns(self) -> "Chat":
+        if not Template(self.tokenizer.chat_template, self.tokenizer).shows_system:
+            self.tokenizer.chat_template = SYSTEM_AS_USER + self.tokenizer.chat_template
+        return replace(self)
+
+    def with_defaults(self, system: str | None, *, thinking: bool) -> "Chat":
+        """Change the tokenizer's template, so that it prompts as the examples did."""
+        self.tokenizer.chat_template = self.template.with_defaults(system, thinking=thinking)
+        return replace(self)
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer.chat_template, self.tokenizer, self.date)
 
     @property
     def stop_id(self) -> int:
         return self.tokenizer.eos_token_id
 
-    def render(self, messages: Sequence[Message], *, prompt: bool) -> str:
-        return self.tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=prompt
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """With the token that ends a tool call, if that is another."""
+        call_end = self.template.call_ending.stop if self.tokenizer.chat_template else None
+        return list(
+            dict.fromkeys([self.stop_id, *self.tokenizer.convert_tokens_to_ids([call_end] * bool(call_end))])
         )
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The prompt for the next answer."""
+        turns: Any = [(message["role"], message["content"]) for message in messages]
+        return self.template.prompt([Turn(*turn) for turn in turns])
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """The template has the start token already, so the tokenizer must not add another."""
-        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        if not self.tokenizer.is_fast or len(texts) == 1:
+            return (
+                self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+            )
+        (model := self.tokenizer.backend_tokenizer).no_truncation()
+        model.no_padding()
+        return [own.ids for own in model.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def lacks(self, text: str) -> str:
+    def lacks(self, texts: Sequence[str]) -> str:
         """The characters that a char tokenizer from a gptlab run would silently leave out."""
         if not self.tokenizer.init_kwargs.get("gptlab_characters"):
             return ""
-        missing = set(text.replace(self.tokenizer.eos_token, "")) - self.tokenizer.get_vocab().keys()
+        missing = (
+            set("".join(texts).replace(self.tokenizer.eos_token, "")) - self.tokenizer.get_vocab().keys()
+        )
         return ", ".join(map(repr, sorted(missing)[:10]))
 
     def prompt_ids(self, prompt: str, *, raw: bool) -> list[int]:
         """A prompt as a user's turn in the template, or as it stands if `raw`."""
-        if lacking := self.lacks(prompt):
+        if lacking := self.lacks([prompt]):
             raise UserError(f"The model's char tokenizer has no {lacking}. Leave that out of the prompt.")
         if raw:
             return self.start_ids() + self.encode([prompt])[0] or [self.stop_id]
-        return self.encode([self.render([{"role": "user", "content": prompt}], prompt=True)])[0]
-
-    def turn(self, messages: Sequence[Message]) -> tuple[str, str]:
-        """The very prompt that generation would give, and the last message with its stop token."""
-        stop, prompt = self.tokenizer.eos_token, self.render(messages[:-1], prompt=True)
-        whole = self.render(messages, prompt=False)
-        answer = whole[len(prompt) :] if whole.startswith(prompt) else messages[-1]["content"]
-        del whole  # it may be huge
-        # What a template puts after the stop token is never generated.
-        body, found, after = answer.rpartition(stop)
-        return prompt, (body if found and len(after) < 32 else answer.rstrip()) + stop
+        return self.encode([self.render([{"role": "user", "content": prompt}])])[0]
 
     def encode_all(self, texts: list[str]) -> list[np.ndarray]:
         """The ids that `encode` gives, in a few bytes of memory for each, however long the texts."""
@@ -142,9 +181,50 @@ class Chat:
         return [start] if start is not None and self.tokenizer("a")["input_ids"][:1] == [start] else []
 
 
-def _end_of_turn(tokenizer: Any) -> int | None:
-    """The first special token that the template puts after an answer."""
-    after = tokenizer.apply_chat_template(_PROBE, tokenize=False).rpartition(_PROBE[1]["content"])[2]
-    special = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
-    ids = tokenizer(after, add_special_tokens=False)["input_ids"]
-    return next((token for token in ids if token in special and tokenizer.decode([token]).strip()), None)
+def _template_named(asked: str, tokenizer: Any) -> tuple[str, str]:
+    """Its source, and whose it is."""
+    if asked == "plain":
+        return PLAIN_TEMPLATE, "a plain one, as was asked"
+    if asked in ("auto", "model") and tokenizer.chat_template:
+        return tokenizer.get_chat_template(), "the model's own"
+    if asked == "auto":
+        return PLAIN_TEMPLATE, "a plain one, since the model has none"
+    remedy = "Give auto, model, plain, or a file with a Jinja chat template"
+    if asked == "model":
+        raise UserError(
+            f"finetune.template=model, but the base has no chat template. {remedy.replace('model, ', '')}."
+        )
+    try:
+        source = user_path(asked).read_text(encoding="utf-8-sig")
+        if asked.lower().endswith(".json"):  # a tokenizer_config.json
+            source = json.loads(source)["chat_template"] + ""
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = getattr(error, "strerror", None) or "it holds no chat template in UTF-8"
+        raise UserError(f"Cannot read finetune.template={asked}: {cause}. {remedy}.") from error
+    return source, f"from {user_path(asked).name}"
+
+
+def _checked(source: str, origin: str, tokenizer: Any) -> Template:
+    remedy = "Give another as finetune.template, or finetune.template=plain."
+    try:
+        template = Template(source, tokenizer)
+    except TemplateError as error:
+        line = f" in line {error.lineno}" if hasattr(error, "lineno") else ""
+        raise UserError(
+            f"The chat template ({origin}) has a fault{line}: {one_line(error)}. {remedy}"
+        ) from error
+    if not template.renders_turns:
+        raise UserError(
+            f"The chat template ({origin}) does not show the `messages` that it is given. {remedy}"
+        )
+    return template
+
+
+def _short_answers(template: Template, tokenizer: Any, stop: str) -> list[list[int]]:
+    """Conversations that a chat model would end here, each with the token that ends it."""
+    texts = []
+    for question, answer in _SHORT_ANSWERS:
+        messages = template.messages([Turn("user", question), Turn("assistant", answer)])
+        before, _, after = template.render(messages, None, template.direct, prompt=False).rpartition(answer)
+        texts.append(before + answer + (after.partition(stop)[0] if stop in after else "") + stop)
+    return tokenizer(texts, add_special_tokens=False)["input_ids"]

@@ -5,17 +5,31 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import IO, TypeVar
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
-from gptlab.data.readers import EMPTY, HIDDEN, NO_TEXT_FIELD, SURROGATE, NotText, Row, Stream, Tally
+from gptlab.data.layouts import TextOrChat, read_texts
+from gptlab.data.readers import (
+    EMPTY,
+    HIDDEN,
+    NO_TEXT_FIELD,
+    SURROGATE,
+    NotText,
+    Row,
+    Stream,
+    Tally,
+    composed,
+    split_named,
+)
 from gptlab.data.readers.decoding import Decoded
-from gptlab.data.readers.fields import TextField
-from gptlab.data.readers.formats import open_rows, read_plain
-from gptlab.data.readers.streams import Listing, open_streams
+from gptlab.data.readers.fields import MISSING, TextField, fold
+from gptlab.data.readers.formats import Table, open_contents, read_plain
+from gptlab.data.readers.streams import Listing, open_streams, pass_over
 from gptlab.data.sources import HubSet, Source
 from gptlab.errors import UserError
 
 PIECE_CHARACTERS = 2**13
+_ROWS_AHEAD = 200  # read past a broken row, to tell a slip from a kind of row
 
 # Tokenizers start a new word at these places anyway, so a cut there changes no token.
 _LAST_WORD_START = re.compile(r".*\S(?= \S)", re.DOTALL)
@@ -23,6 +37,8 @@ _LAST_LINE_END = re.compile(r".*\w(?=\n)", re.DOTALL)
 _MOST_MARKS = 64  # on one letter; Unicode's own stream-safe limit is 30
 
 T = TypeVar("T")
+FromRows = Callable[[str, str, Iterator[Row]], Iterable[T]]
+FromText = Callable[[str, int, Iterable[str]], T]
 # Called with what is being done, and the share of it that is done, if that is known.
 Watcher = Callable[[str, float | None], None]
 
@@ -48,15 +64,18 @@ class Documents:
         self._source, self._tally, self._most = source, tally, most_characters
         self.characters = self._total_bytes = self._done_bytes = 0
         self._file: IO[bytes] | None = None
+        self._split = source.split
         self.refusal: NotText | None = None  # of a file that was skipped, to raise if no other gives anything
 
     def __iter__(self) -> Iterator[tuple[bool, str]]:
-        field, tally = TextField(self._source.settings.text_field), self._tally
+        text_field, tally = self._source.settings.text_field, self._tally
 
         def from_rows(name: str, kind: str, rows: Iterator[Row]) -> Iterator[tuple[str, Iterable[str]]]:
-            return ((name, [text]) for text in field.texts(name, kind, rows, tally))
+            return ((name, [text]) for text in read_texts(name, kind, rows, text_field, tally))
 
-        for name, chunks in self.read(field, from_rows, lambda name, _, chunks: (name, chunks)):
+        for name, chunks in self.read(
+            TextOrChat(text_field), from_rows, lambda name, _, chunks: (name, chunks)
+        ):
             parts = pieces(chunks)
             start = list(islice(parts, 2))
             if len(start) < 2 and not "".join(start).strip():
@@ -75,47 +94,98 @@ class Documents:
         position = self._file.tell() if self._file and not self._file.closed else 0
         return (self._done_bytes + position) / max(1, self._total_bytes)
 
-    def read(
-        self,
-        field: TextField,
-        from_rows: Callable[[str, str, Iterator[Row]], Iterable[T]],
-        from_text: Callable[[str, int, Iterable[str]], T],
-    ) -> Iterator[T]:
-        """What `from_rows(name, format, rows)` and `from_text(name, number, chunks)` make of each file."""
+    def read(self, field: TextField, from_rows: FromRows[T], from_text: FromText[T]) -> Iterator[T]:
+        """What `from_rows(name, format, rows)` and `from_text(name, number, chunks)` make of each file.
+
+        What belongs to other splits than the source's is left out, and noted in the tally's `splits`.
+        """
+        tally, count, ahead = self._tally, 0, 0
+        tally.splits.clear()
+        try:
+            for count, item in enumerate(self._read(field, from_rows, from_text), 1):  # noqa: B007
+                if not tally.broken:
+                    yield item
+                elif (ahead := ahead + 1) > _ROWS_AHEAD:
+                    break
+        except UserError:
+            if not tally.broken:
+                raise
+        if tally.broken:
+            raise tally.refusal()
+        if not count and tally.splits and self._split == "train":  # a test split that is given alone is meant
+            self._split, self._done_bytes = None, 0
+            yield from self.read(field, from_rows, from_text)
+
+    def _read(self, field: TextField, from_rows: FromRows[T], from_text: FromText[T]) -> Iterator[T]:
         origin, data, tally = self._source.origin, self._source.settings, self._tally
         if isinstance(origin, HubSet):
             yield from from_rows(self._source.name, "a stream", origin.rows())
             return
         with reading_files(self._source):
             for stream in self._streams(origin):
-                try:
-                    opened = open_rows(stream, data, field, tally)
-                    if isinstance(opened, Decoded):
-                        for number, chunks in enumerate(read_plain(opened, data.separator, tally), 1):
-                            yield from_text(stream.name, number, chunks)
-                    else:
-                        yield from from_rows(stream.name, *opened)
-                except NotText as refusal:
-                    tally.skip(refusal.kind, str(refusal) if refusal.kind == NO_TEXT_FIELD else stream.name)
-                    if self.refusal is None or (refusal.kind == NO_TEXT_FIELD != self.refusal.kind):
-                        self.refusal = refusal
+                with self._skipping(stream.name):
+                    for opened in open_contents(stream, data, field, tally):
+                        with self._skipping(opened.name):
+                            if not isinstance(opened, Decoded):
+                                yield from from_rows(opened.name, opened.kind, self._own_rows(stream, opened))
+                            elif self._takes(stream.split, stream.name):
+                                for number, chunks in enumerate(read_plain(opened, data.separator, tally), 1):
+                                    yield from_text(stream.name, number, chunks)
+
+    @contextmanager
+    def _skipping(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except NotText as refusal:
+            self._tally.skip_file(refusal.kind, name, str(refusal))
+            if self.refusal is None or (refusal.kind == NO_TEXT_FIELD != self.refusal.kind):
+                self.refusal = refusal
+
+    def _takes(self, split: str | None, where: str) -> bool:
+        if self._split in (None, split := split or "train"):
+            return True
+        self._tally.splits.setdefault(split, where)
+        return False
+
+    def _own_rows(self, stream: Stream, table: Table) -> Iterator[Row]:
+        """A row's split is that of its list or sheet, of its own field `split`, or of its file."""
+        column: Any = MISSING
+        for row in table.rows:
+            split = row.split
+            if isinstance(row.value, dict):
+                if column is MISSING:
+                    column = next((key for key in row.value if fold(str(key)) == "split"), None)
+                if column and (own := split_named(row.value.get(column))):
+                    split = split or own
+                    del row.value[column]
+            split = split or stream.split
+            if (self._split == "train" and not split) or self._takes(split, f"{table.name}, {row.place}"):
+                yield row
 
     def _streams(self, listing: Listing) -> Iterator[Stream]:
         for path in listing.hidden:
             self._tally.skip(HIDDEN, str(path))
-        sizes = [path.stat().st_size for path in listing.files]
+        for path in listing.about:
+            pass_over(str(path), self._tally)
+        files = [own for own in listing.files if own not in listing.splits or self._wants(listing, own)]
+        sizes = [path.stat().st_size for path in files]
         self._total_bytes = sum(sizes)
-        for path, size in zip(listing.files, sizes, strict=True):
+        for path, size in zip(files, sizes, strict=True):
             with path.open("rb") as self._file:
-                yield from open_streams(path, self._file, self._tally)
+                for stream in open_streams(path, self._file, self._tally, listing.splits.get(path)):
+                    if stream.split in (None, "train") or self._takes(stream.split, stream.name):
+                        yield stream
             self._done_bytes += size
+
+    def _wants(self, listing: Listing, path: Path) -> bool:
+        return listing.splits[path] == "train" or self._takes(listing.splits[path], str(path))
 
 
 def normalise(prompt: str) -> str:
     """A typed text in the form that files are read in."""
     if SURROGATE.search(prompt):
         raise UserError("The prompt holds bytes that are not text. Set the terminal's encoding to UTF-8.")
-    return _compose(prompt)
+    return composed(prompt)
 
 
 def pieces(chunks: Iterable[str]) -> Iterator[str]:
@@ -137,10 +207,6 @@ def pieces(chunks: Iterable[str]) -> Iterator[str]:
         yield held
 
 
-def _compose(text: str) -> str:
-    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text) if "\r" in text else text)
-
-
 def _composed(chunks: Iterable[str]) -> Iterator[str]:
     held = ""
     for chunk in chunks:
@@ -148,10 +214,10 @@ def _composed(chunks: Iterable[str]) -> Iterator[str]:
             # Keep a letter with its accents, a Hangul syllable with its parts, and \r with its \n.
             near_end = range(len(held) - 1, max(-1, len(held) - 1 - _MOST_MARKS), -1)
             cut = next((index for index in near_end if not _joins(held[index])), near_end[-1])
-            yield _compose(held[:cut])
+            yield composed(held[:cut])
             held = held[cut:]
         held += chunk
-    yield _compose(held)
+    yield composed(held)
 
 
 def _joins(character: str) -> bool:

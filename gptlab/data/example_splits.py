@@ -2,26 +2,39 @@
 
 import hashlib
 import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gptlab.config.schema import TrainConfig
+from gptlab.data.cache import cache_folder
 from gptlab.data.chat import Chat
-from gptlab.data.documents import Watcher, unwatched
-from gptlab.data.examples import INDEX_FILE, INDEX_ROW, Examples, held_out
-from gptlab.data.sources import find_corpus
-from gptlab.data.tokenizing import tokenize_examples
+from gptlab.data.documents import Watcher, normalise, unwatched
+from gptlab.data.examples import (
+    FACTS_FILE,
+    FORMAT_VERSION,
+    INDEX_FILE,
+    INDEX_ROW,
+    TOKENS_FILE,
+    Examples,
+    held_out,
+)
+from gptlab.data.sources import HeldOut, Source, find_corpus
+from gptlab.data.tokenizing import Habits, joined, open_examples, tokenize_examples
 from gptlab.data.tokens import DataFacts, Provenance, SourceFacts
 from gptlab.errors import UserError
+from gptlab.files import read_versioned
 from gptlab.units import format_number
 
 log = logging.getLogger(__name__)
 
 USUAL_LIMIT = 2048
-_WINDOWS, _SHORTEST_WINDOW = 32, 128
+_WINDOWS, _SHORTEST_WINDOW, _FEWEST_TOKENS = 32, 128, 16
 VAL_FRACTION, MOST_VAL_EXAMPLES = 0.1, 500
 
 
@@ -36,44 +49,130 @@ class PreparedExamples:
     val: Examples
     seq_len: int
     cached: bool
+    habits: Habits
+    mix: tuple[tuple[int, float], ...]  # each source's examples in `train`, in that order, and its weight
 
     @property
     def plain(self) -> bool:
         """Whether it is all text to learn whole, so that prompts are not to be wrapped."""
-        return bool(self.train.index["plain"].all())
+        return bool(self.train.index["plain"].all()) and 2 * self.habits.preformatted <= self.facts.documents
+
+
+class _Part(NamedTuple):
+    """The tokens of one source."""
+
+    folder: Path
+    stored: dict[str, Any]
+    name: str = "examples"
+    weight: float = 1.0
 
 
 def prepare_examples(
-    config: TrainConfig, base: Any, chat: Chat, watcher: Watcher = unwatched
+    config: TrainConfig, base: Any, chat: Chat, watcher: Watcher = unwatched, *, settled: bool = False
 ) -> PreparedExamples:
-    data = config.data
-    if not (data.path or data.hub) or data.mix:
+    """Unless it is `settled`, as a resumed run's is, the template takes the examples' habits as defaults."""
+    if not (config.data.path or config.data.hub or config.data.mix):
         raise UserError("Fine-tuning takes its examples from data.path or data.hub. Give one of them.")
-    corpus = find_corpus(data)
-    folder, stored = tokenize_examples(corpus.sources[0], config.finetune, chat, watcher)
-    index = read_index(folder)
+    corpus, keys = find_corpus(config.data), config.finetune
+
+    def read(sources: Sequence[Source]) -> list[_Part]:
+        return [_Part(*tokenize_examples(own, keys, chat, watcher), own.name, own.weight) for own in sources]
+
+    habits = _habits(parts := read(corpus.sources))
+    if not settled and habits.chats:
+        system = habits.system if habits.system is not None or keys.system is None else normalise(keys.system)
+        chat = chat.with_defaults(system, thinking=2 * habits.thinking >= habits.answers)
+    held = corpus.held_out([part.stored["splits"] for part in parts])
+    data = _split(config, base, chat, parts, read(held.sources), held)
+    for warning in data.provenance.warnings:
+        log.warning(warning)
+    return data
+
+
+def cached_examples(
+    config: TrainConfig, base: Any, chat: Chat, name: str, fingerprint: str
+) -> PreparedExamples | None:
+    """Those that an earlier release left in the cache under that name, if they are still there."""
+    folder, named = cache_folder("examples") / name, HeldOut([], "data.val_path", [])
+    with suppress(OSError, ValueError, KeyError, UserError):
+        part, val_parts = _Part(folder, open_examples(folder) | {"cached": True}), []
+        # A run does not name the folder of its `data.val_path`, but only one gives its fingerprint.
+        for path in folder.parent.glob(f"*/{FACTS_FILE}") if config.data.val_path else ():
+            with suppress(KeyError, UserError):
+                checksum = read_versioned(path, FORMAT_VERSION)["checksum"]
+                if _fingerprint([part], checksum, int(config.train.seq_len)) == fingerprint:
+                    val_parts = [_Part(path.parent, open_examples(path.parent))]
+        if (data := _split(config, base, chat, [part], val_parts, named)).facts.fingerprint == fingerprint:
+            return data
+    return None
+
+
+def _habits(parts: Sequence[_Part]) -> Habits:
+    each = [Habits(**part.stored.get("habits", {})) for part in parts]
+    systems = {own.system for own in each if own.chats}
+    counts: Any = {key: sum(vars(own)[key] for own in each) for key in vars(Habits()) if key != "system"}
+    return Habits(system=systems.pop() if len(systems) == 1 else None, **counts)
+
+
+def _fingerprint(parts: Sequence[_Part], split: str, seq_len: int) -> str:
+    checksums = " ".join(part.stored["checksum"] for part in parts)
+    return hashlib.sha256(f"{checksums} {split} {seq_len}".encode()).hexdigest()[:16]
+
+
+def _length_limit(config: TrainConfig, base: Any, index: np.ndarray) -> int:
     most, seq_len = base.most_positions, config.train.seq_len
     if seq_len == "auto":
         limit = _plain_limit(int(index["length"].sum())) if index["plain"].all() else USUAL_LIMIT
-        seq_len = min(most or limit, limit, -(-int(index["length"].max()) // 64) * 64)
-    elif most and seq_len > most:
+        return min(most or limit, limit, -(-int(index["length"].max()) // 64) * 64)
+    if most and seq_len > most:
         raise UserError(
             f"train.seq_len={seq_len} is more than the positions of base={base.name}. Give {most} or less."
         )
-    train = Examples(folder, index := windowed(index, seq_len), seq_len)
-    dropped, cut, warnings = train.dropped, train.cut, stored["warnings"]
-    if len(train) < (1 if corpus.validation else 2):
+    return seq_len
+
+
+def _split(
+    config: TrainConfig, base: Any, chat: Chat, parts: list[_Part], val_parts: list[_Part], named: HeldOut
+) -> PreparedExamples:
+    data, name = config.data, " and ".join(part.name for part in parts)
+    whole = read_index(folder := joined([part.folder for part in parts]))
+    seq_len = _length_limit(config, base, whole)
+    train = Examples(folder, windowed(whole, seq_len), seq_len)
+    if (
+        len(train) == 1
+        and train.index["plain"].all()
+        and not val_parts
+        and train.lengths[0] >= 2 * _FEWEST_TOKENS
+    ):
+        # One short text is cut in four, so that a piece can be held out.
+        seq_len = (
+            max(_FEWEST_TOKENS, -(-int(train.lengths[0]) // 4)) + 1
+            if config.train.seq_len == "auto"
+            else seq_len
+        )
+        train = Examples(folder, windowed(whole, seq_len), seq_len)
+    dropped, cut = train.dropped, train.cut
+    warnings = [
+        *dict.fromkeys(own for part in parts + val_parts for own in part.stored["warnings"]),
+        *named.notices,
+    ]
+    if len(train) < (1 if val_parts else 2):
         remedy = f"train.seq_len={seq_len} leaves {dropped:,} with no answer, so raise it."
         raise UserError(
-            f"{corpus.name} has {format_number(len(train), 'usable example')}, too few to train and "
+            f"{name} has {format_number(len(train), 'usable example')}, too few to train and "
             f"validate on. {remedy if dropped else 'Give more.'}"
         )
 
-    if corpus.validation:
-        val_folder, val_stored = tokenize_examples(corpus.validation, config.finetune, chat, watcher)
+    if val_parts:
+        val_folder = joined([part.folder for part in val_parts])
         val = Examples(val_folder, windowed(read_index(val_folder), seq_len), seq_len)
-        dropped, cut, split = dropped + val.dropped, cut + val.cut, val_stored["checksum"]
-        warnings += val_stored["warnings"]
+        dropped, cut = dropped + val.dropped, cut + val.cut
+        split = " ".join(part.stored["checksum"] for part in val_parts)
+        if copies := len(np.intersect1d(val.index["hash"], train.index["hash"])):
+            warnings.append(
+                f"The training data has copies of {format_number(copies, 'validation example')}, which "
+                "flatters the validation loss. Remove them from one side."
+            )
     else:
         usual = min(VAL_FRACTION, MOST_VAL_EXAMPLES / len(train))
         share = usual if data.val_fraction == "auto" else data.val_fraction
@@ -84,21 +183,34 @@ def prepare_examples(
         raise UserError(
             "No example is left to validate on. Give more different ones, or a larger train.seq_len."
         )
-
     if cut or dropped:
         warnings.append(
             f"train.seq_len={seq_len} cuts {format_number(cut, 'example')} short, and drops {dropped:,} "
-            f"whose answer would be lost whole. The longest has {int(index['length'].max()):,} tokens."
+            f"whose answer would be lost whole. The longest has {int(whole['length'].max()):,} tokens."
         )
-    for warning in warnings:
-        log.warning(warning)
-    validation = "data.val_path" if corpus.validation else "whole rows"
-    provenance = Provenance(stored["formats"], stored["skipped"], warnings, validation, 0.0, cut, dropped)
+
+    ends = np.cumsum([(part.folder / TOKENS_FILE).stat().st_size // 4 for part in parts])
+    source_of = np.searchsorted(ends, train.index["start"], side="right")
+    counts, tokens = (np.bincount(source_of, own, len(parts)) for own in (None, train.lengths))
+    if not counts.all():
+        raise UserError(
+            f"{parts[counts.argmin()].name} has no example left to train on. Give more, or drop it."
+        )
+    formats, skipped = (
+        dict(sum((Counter(part.stored[key]) for part in parts), Counter[str]()))
+        for key in ("formats", "skipped")
+    )
+    unused = [
+        *dict.fromkeys(own for part in parts + val_parts for own in part.stored.get("unused_fields", ()))
+    ]
+    validation = named.title if val_parts else "whole rows"
+    provenance = Provenance(formats, skipped, warnings, validation, 0.0, cut, dropped, unused)
     val_targets, val_bytes = answer_bytes(val, chat)
+    characters = sum(part.stored["characters"] for part in parts)
     facts = DataFacts(
-        documents=stored["rows"],
-        characters=stored["characters"],
-        text_bytes=stored["characters"],
+        documents=sum(part.stored["rows"] for part in parts),
+        characters=characters,
+        text_bytes=characters,
         train_tokens=int(train.lengths.sum()),
         val_tokens=int(val.lengths.sum()),
         val_bytes=val_bytes,
@@ -107,12 +219,18 @@ def prepare_examples(
         tokenizer_reason=None,
         end_token=chat.stop_id,
         start_token=chat.stop_id,
-        fingerprint=hashlib.sha256(f"{stored['checksum']} {split} {seq_len}".encode()).hexdigest()[:16],
-        sources=(SourceFacts("examples", int(train.lengths.sum()), 1.0),),
+        fingerprint=_fingerprint(parts, split, seq_len),
+        sources=tuple(
+            SourceFacts(part.name, int(own), part.weight) for part, own in zip(parts, tokens, strict=True)
+        ),
         examples=len(train),
         val_targets=val_targets,
     )
-    return PreparedExamples(folder, facts, provenance, base, chat, train, val, seq_len, stored["cached"])
+    mix = tuple((int(count), part.weight) for part, count in zip(parts, counts, strict=True))
+    cached = all(part.stored["cached"] for part in parts)
+    return PreparedExamples(
+        folder, facts, provenance, base, chat, train, val, seq_len, cached, _habits(parts), mix
+    )
 
 
 def _plain_limit(tokens: int) -> int:

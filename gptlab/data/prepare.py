@@ -16,15 +16,14 @@ from gptlab.data import tokens
 from gptlab.data.cache import build_once, cache_folder, cache_key, content_digest
 from gptlab.data.documents import Watcher, reading_files, unwatched
 from gptlab.data.encoding import encode_source, hold_out
-from gptlab.data.readers import Tally, added_readers
-from gptlab.data.readers.decoding import codec_named
+from gptlab.data.readers import RULES_VERSION, Tally, added_readers
 from gptlab.data.readers.streams import list_files, suffix_of
 from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
 from gptlab.data.tokenizer import BUILT_IN, Tokenizer, load_pretrained, load_tokenizer
 from gptlab.data.tokens import DataFacts, PreparedData, Provenance, SourceFacts, token_dtype
-from gptlab.data.vocabulary import CHAR_LIMIT, fit_vocabulary
+from gptlab.data.vocabulary import fit_vocabulary
 from gptlab.errors import UserError
-from gptlab.files import file_sha256, read_versioned, to_json
+from gptlab.files import file_sha256, to_json
 
 log = logging.getLogger(__name__)
 
@@ -87,28 +86,14 @@ def _cache_key(corpus: Corpus, data: DataConfig, pretrained: Tokenizer | None, *
     split = corpus.validation and source_identity(corpus.validation, reread=reread)
     tokenizer = pretrained.contents() if pretrained else data.tokenizer
     settings = [sources, split or [data.val_fraction, data.split_seed], tokenizer, data.vocab_size]
-    key = cache_key(to_json([tokens.FORMAT_VERSION, *settings]))
-    return cache_key(f"{key} subwords") if tokenizer == "auto" and _is_outdated(key) else key
-
-
-def _is_outdated(key: str) -> bool:
-    """The first release's `auto` read up to 2 million characters one by one. Those tokens are left alone."""
-    try:
-        facts = read_versioned(cache_folder("prepared") / key / tokens.FACTS_FILE, tokens.FORMAT_VERSION)[
-            "facts"
-        ]
-        return facts["tokenizer"] == "char" and facts["train_tokens"] >= CHAR_LIMIT
-    except (UserError, KeyError, TypeError):
-        return False
+    return cache_key(to_json([tokens.FORMAT_VERSION, *settings]))
 
 
 def source_identity(source: Source, *, reread: bool) -> list[object]:
     """All that a source's text depends on: how it is read, and its files' contents but not their place."""
     how, origin = source.settings, source.origin
-    # Tokens filed under the bare name of an encoding may be of UTF-8 that was misread as that encoding.
-    encoding = how.encoding if codec_named(how.encoding) == "utf-8" else f"utf-8 or {how.encoding}"
-    identity: list[object] = [how.format, encoding, how.text_field, how.separator, how.skip_bad_rows]
-    identity += [source.max_tokens, *added_readers()]
+    identity: list[object] = [how.format, how.encoding, how.text_field, how.separator, how.skip_bad_rows]
+    identity += [RULES_VERSION, source.split, source.max_tokens, *added_readers()]
     if isinstance(origin, HubSet):
         identity.append(asdict(origin))
         if not Path(origin.name).is_dir():
@@ -116,7 +101,8 @@ def source_identity(source: Source, *, reread: bool) -> list[object]:
         origin = list_files("data.hub", origin.name)
     with reading_files(source):
         digest = content_digest(origin.files, reread=reread)
-    return [*identity, digest, origin.alone, [suffix_of(path.name) for path in origin.files]]
+    named = [(suffix_of(path.name), origin.splits.get(path)) for path in origin.files]
+    return [*identity, digest, origin.alone, named, len(origin.about)]
 
 
 def _write(folder: Path, corpus: Corpus, data: DataConfig, given: Tokenizer | None, watcher: Watcher) -> None:
@@ -126,11 +112,14 @@ def _write(folder: Path, corpus: Corpus, data: DataConfig, given: Tokenizer | No
     path, dtype = folder / tokens.TOKENS_FILE, token_dtype(tokenizer.vocab_size)
     with path.open("w+b") as file, TemporaryFile(dir=folder) as index, TemporaryFile(dir=folder) as spare:
         tools = (tokenizer, file, index, tally, watcher)
-        written = [encode_source(own, *tools, always_mark=len(corpus.sources) > 1) for own in corpus.sources]
+        written, left_out, mixed = [], [], len(corpus.sources) > 1
+        for source in corpus.sources:
+            written.append(encode_source(source, *tools, always_mark=mixed))
+            left_out.append(dict(tally.splits))
         kept, documents = [part.tokens for part in written], sum(part.documents for part in written)
-        if corpus.validation:
-            written.append(encode_source(corpus.validation, *tools, always_mark=False))
-            validation = "data.val_path"
+        if (held := corpus.held_out(left_out)).sources:
+            written += (encode_source(own, *tools, always_mark=len(held.sources) > 1) for own in held.sources)
+            validation = held.title
         else:
             usual = min(VAL_FRACTION, MAX_VAL_TOKENS / max(1, sum(kept)))
             share = usual if data.val_fraction == "auto" else data.val_fraction
@@ -158,7 +147,8 @@ def _write(folder: Path, corpus: Corpus, data: DataConfig, given: Tokenizer | No
         fingerprint=hashlib.sha256(f"{file_sha256(path)} {kept}".encode()).hexdigest()[:16],
         sources=tuple(SourceFacts("", count, 1.0) for count in kept),
     )
-    provenance = Provenance(tally.formats, tally.skipped, tally.warnings(), validation, seconds)
+    warnings, unused = tally.warnings() + held.notices, list(tally.unused)
+    provenance = Provenance(tally.formats, tally.skipped, warnings, validation, seconds, unused_fields=unused)
     PreparedData(folder, facts, provenance).save()
 
 

@@ -6,10 +6,11 @@ import logging
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from http.client import HTTPException
 from pathlib import Path
+from typing import NamedTuple
 from urllib.request import urlopen
 
 import yaml
@@ -20,8 +21,8 @@ from gptlab.config.schema import DataConfig
 from gptlab.data.cache import cache_folder, cache_key, writing_to_cache
 from gptlab.data.readers import Row, numbered
 from gptlab.data.readers.decoding import codec_named
-from gptlab.data.readers.streams import Listing, list_files
-from gptlab.errors import UserError, one_line
+from gptlab.data.readers.streams import Listing, list_files, several_places
+from gptlab.errors import UserError, is_network_error, one_line
 from gptlab.files import atomic_write, file_sha256, user_path, write_text
 
 log = logging.getLogger(__name__)
@@ -55,9 +56,12 @@ class HubSet:
             yield from numbered(stream.decode(False) if stream.features else stream)
         except Exception as error:  # the library, the Hub's client and the network each have their own
             cause = one_line(error)[:300].rstrip(".")
+            keys = (
+                "the network" if is_network_error(error) else "data.hub, data.hub_config and data.hub_split"
+            )
             raise UserError(
-                f"Cannot stream the data set {self.name}: {cause}. Check the network, data.hub, "
-                "data.hub_config and data.hub_split, or download its files and give data.path."
+                f"Cannot stream the data set {self.name}: {cause}. Check {keys}, or download its files and "
+                "give data.path."
             ) from error
 
 
@@ -68,6 +72,7 @@ class Source:
     settings: DataConfig  # how it is read
     max_tokens: int | None = None
     weight: float = 1.0
+    split: str | None = "train"  # which of the splits that its files name; None is all
 
 
 @dataclass(frozen=True)
@@ -79,14 +84,41 @@ class Corpus:
     def name(self) -> str:
         return " and ".join(source.name for source in self.sources)
 
+    def held_out(self, left_out: Sequence[Mapping[str, str]]) -> "HeldOut":
+        """`left_out` has, for each source, the other splits that reading it met, with their first places."""
+        data, places = self.sources[0].settings, [place for own in left_out for place in own.values()]
+        splits = [next((split for split in ("val", "test") if split in own), None) for own in left_out]
+        named = f"Held out by name, and never trained on: {'; '.join(places)}."
+        notices = [named] * bool(places)
+        if self.validation:
+            return HeldOut([self.validation], "data.val_path", notices)
+        if not all(splits) or data.val_fraction != "auto":
+            return HeldOut([], "", notices)
+        own = [
+            replace(s, split=split, max_tokens=None) for s, split in zip(self.sources, splits, strict=True)
+        ]
+        title = (
+            "the test split, since there is no validation split"
+            if "test" in splits
+            else "the validation split"
+        )
+        return HeldOut(own, title, notices)
+
+
+class HeldOut(NamedTuple):
+    sources: list[Source]  # to validate on; with none, a share of the training data is held out
+    title: str
+    notices: list[str]
+
 
 def find_corpus(data: DataConfig) -> Corpus:
     """The sources that `data` names, with their files listed but not yet read."""
     codec_named(data.encoding)
     val_path = data.val_path
-    validation = None if val_path is None else Source(val_path, list_files("data.val_path", val_path), data)
+    held = None if val_path is None else list_files("data.val_path", val_path)
+    validation = Source(val_path, held, data, split=None) if val_path and held else None
     if data.mix is None:
-        return Corpus((_source(data, "data.path"),), validation)
+        return Corpus((_without(_source(data, "data.path"), held),), validation)
     if data.path is not None:
         raise UserError(f"data.path and data.mix cannot both be given. {_MIX_REMEDY}")
     weights = _parse_mix(data.mix)
@@ -95,14 +127,34 @@ def find_corpus(data: DataConfig) -> Corpus:
         share = weight / sum(weight for _, weight in weights)
         budget = data.max_tokens and max(1, round(share * data.max_tokens))
         source = _source(_mixed(name, replace(data, max_tokens=budget)), "data.mix")
-        sources.append(replace(source, weight=share))
+        sources.append(replace(_without(source, held), weight=share))
     return Corpus(tuple(sources), validation)
+
+
+def whole_source(data: DataConfig) -> Source:
+    """All of `data.path`, whichever splits it names: what `evaluate` scores."""
+    return replace(find_corpus(data).sources[0], split=None)
+
+
+def _without(source: Source, held: Listing | None) -> Source:
+    """The files of `data.val_path` may lie among the others."""
+    if not held or not isinstance(source.origin, Listing):
+        return source
+    taken = {path.resolve() for path in held.files}
+    if not (files := tuple(path for path in source.origin.files if path.resolve() not in taken)):
+        raise UserError(
+            f"data.val_path is never trained on, and it holds all of {source.name}. Give other files to "
+            "validate on, or drop data.val_path."
+        )
+    return replace(source, origin=replace(source.origin, files=files))
 
 
 def absolute_places(data: DataConfig) -> dict[str, str | None]:
     """The keys that hold paths, with values that mean the same in any working folder."""
 
     def anchored(value: str, *, surely_a_path: bool = False) -> str:
+        if len(places := several_places(value)) > 1:
+            return ",".join(anchored(place, surely_a_path=True) for place in places)
         path = user_path(value)
         return str(path.absolute()) if surely_a_path or path.exists() or glob.has_magic(value) else value
 

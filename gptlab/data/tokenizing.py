@@ -1,9 +1,13 @@
-"""Tokenize fine-tuning examples once, into the cache, with loss on the answers and their stop token."""
+"""Tokenize fine-tuning examples once, into the cache, with loss on what the model must produce."""
 
 import hashlib
+import json
 import os
-from collections.abc import Iterable, Iterator
-from itertools import islice
+import shutil
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +17,45 @@ from jinja2 import TemplateError
 from gptlab.config.schema import FinetuningConfig
 from gptlab.data.cache import build_once, cache_key, content_digest
 from gptlab.data.chat import Chat
-from gptlab.data.conversations import Example, Message, read_examples
-from gptlab.data.documents import Watcher
+from gptlab.data.conversations import Conversation, Unsupported
+from gptlab.data.documents import Documents, Watcher, normalise
 from gptlab.data.examples import FACTS_FILE, FORMAT_VERSION, INDEX_FILE, INDEX_ROW, LABELLED, TOKENS_FILE
+from gptlab.data.layouts import Example, ExampleFields, dropped_fields, read_examples
 from gptlab.data.prepare import source_identity
-from gptlab.data.readers import Tally, batched
+from gptlab.data.readers import BAD_ROWS, NO_ANSWER, Tally, batched
 from gptlab.data.sources import Source
-from gptlab.errors import UserError
+from gptlab.data.template import SYSTEM_AS_USER, Template, thinks
+from gptlab.errors import UserError, one_line
 from gptlab.files import read_versioned, to_json, write_json
 
 BATCH_CHARACTERS = 2**18
+_ANCHOR_CHARACTERS = 32
+_INDEX_ROW = struct.Struct("<QIIQB")  # as `INDEX_ROW`
 
-Turn = tuple[str, str]  # a prompt and its answer
+# The text of one sequence: a prompt and its answer, then what lies before the next answer, and so on.
+Pieces = list[str]
+
+
+@dataclass
+class Habits:
+    """What the examples have in common, which the saved template should do by default."""
+
+    chats: int = 0
+    system: str | None = None  # that every chat has
+    answers: int = 0
+    thinking: int = 0  # of those answers
+    preformatted: int = 0  # plain texts that are written in the template already
+
+    def count(self, content: Conversation | str, template: Template) -> None:
+        if isinstance(content, str):
+            self.preformatted += (
+                len(template.opening) > 4 and template.opening in content and "<" in template.opening
+            )
+            return
+        self.system = content.system if not self.chats or content.system == self.system else None
+        answers = [content.turns[at] for at in content.answers()]
+        self.chats, self.answers = self.chats + 1, self.answers + len(answers)
+        self.thinking += sum(map(thinks, answers))
 
 
 def tokenize_examples(
@@ -33,160 +64,250 @@ def tokenize_examples(
     """The folder of the tokens, uncut, and the facts about them."""
     tokenizer = chat.tokenizer
     model = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    fields = [keys.messages_field, keys.prompt_field, keys.answer_field]
-    template = [tokenizer.chat_template, chat.prompt_ids("a", raw=True), chat.stop_id]
+    fields = [
+        keys.messages_field,
+        keys.prompt_field,
+        keys.answer_field,
+        keys.system,
+        sorted(dropped_fields(keys.drop)),
+    ]
+    template = [chat.template.bare, chat.date, chat.prompt_ids("a", raw=True), chat.stop_id]
     identity = to_json([FORMAT_VERSION, source_identity(source, reread=False), fields, model, template])
     folder, cached = build_once(
-        "examples", cache_key(identity), lambda into: _write(into, source, keys, chat, watcher), check=_check
+        "examples",
+        cache_key(identity),
+        lambda into: _write(into, source, keys, chat, watcher),
+        check=open_examples,
     )
     return folder, read_versioned(folder / FACTS_FILE, FORMAT_VERSION) | {"cached": cached}
 
 
-def _check(folder: Path) -> None:
-    if read_versioned(folder / FACTS_FILE, FORMAT_VERSION)["checksum"] != _checksum(folder):
+def open_examples(folder: Path) -> dict[str, Any]:
+    """The facts about a folder of tokens, which is checked to be whole."""
+    if (stored := read_versioned(folder / FACTS_FILE, FORMAT_VERSION))["checksum"] != _checksum(folder):
         raise ValueError(f"{folder} is not whole")
+    return stored
 
 
 def _checksum(folder: Path) -> str:
     return content_digest([folder / TOKENS_FILE, folder / INDEX_FILE])
 
 
+def joined(folders: Sequence[Path]) -> Path:
+    """One folder with the examples of several, in their order."""
+
+    def write(into: Path) -> None:
+        with (into / TOKENS_FILE).open("wb") as tokens, (into / INDEX_FILE).open("wb") as index:
+            for folder in folders:
+                rows = np.fromfile(folder / INDEX_FILE, INDEX_ROW)
+                rows["start"] += tokens.tell() // 4
+                index.write(rows.tobytes())
+                with (folder / TOKENS_FILE).open("rb") as own:
+                    shutil.copyfileobj(own, tokens)
+        write_json(into / FACTS_FILE, {"format_version": FORMAT_VERSION, "checksum": _checksum(into)})
+
+    if len(folders) == 1:
+        return folders[0]
+    key = cache_key(" ".join(folder.name for folder in folders))
+    return build_once("examples", key, write, check=open_examples)[0]
+
+
 def _write(folder: Path, source: Source, keys: FinetuningConfig, chat: Chat, watcher: Watcher) -> None:
-    tally, rows, characters, start = Tally(source.settings.skip_bad_rows), 0, 0, 0
+    tally, habits, rows, characters, start = Tally(source.settings.skip_bad_rows), Habits(), 0, 0, 0
+    documents, text_field = Documents(source, tally), source.settings.text_field
+    examples = documents.read(
+        ExampleFields(keys, text_field),
+        lambda name, kind, rows: read_examples(name, kind, rows, keys, text_field, tally),
+        lambda name, number, chunks: Example(name, f"document {number}", normalise("".join(chunks))),
+    )
     with (folder / TOKENS_FILE).open("wb") as tokens, (folder / INDEX_FILE).open("wb") as index:
-        for example, sequences in _encode(read_examples(source, keys, tally), chat, tally):
+        for content, sequences in _Encoder(chat, tally).encode(examples):
             if source.max_tokens and start >= source.max_tokens:
                 break
-            watcher(f"Tokenizing {source.name}", None)
-            content, plain = to_json(example.content).encode(), isinstance(example.content, str)
-            rows, characters = rows + 1, characters + len(content)
-            row_hash = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
-            for ids in sequences:
+            if not rows % 64:
+                watcher(f"Tokenizing {source.name}", documents.share_read() or None)
+            habits.count(content, chat.template)
+            key = json.dumps(content).encode() if isinstance(content, str) else content.key()
+            rows, characters = rows + 1, characters + len(key)
+            row_hash = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
+            for ids, first_label in sequences:
                 tokens.write(ids.data)
-                first_label = 1 + (ids[1:] >= LABELLED).argmax()
-                index.write(np.array([(start, len(ids), first_label, row_hash, plain)], INDEX_ROW).tobytes())
+                index.write(_INDEX_ROW.pack(start, len(ids), first_label, row_hash, isinstance(content, str)))
                 start += len(ids)
         for file in (tokens, index):
             file.flush()
             os.fsync(file.fileno())
+    if documents.refusal and not tally.formats:
+        raise documents.refusal
     if not rows:
         skipped = "".join(f" Skipped {kind}: {count:,}." for kind, count in tally.skipped.items())
         raise UserError(
             f"{source.name} holds no example with an answer.{skipped} Check the file and its fields."
         )
     read = {"formats": tally.formats, "skipped": tally.skipped, "warnings": tally.warnings()}
+    read |= {"unused_fields": list(tally.unused), "splits": tally.splits, "habits": vars(habits)}
     facts = {"rows": rows, "characters": characters, **read, "checksum": _checksum(folder)}
     write_json(folder / FACTS_FILE, {"format_version": FORMAT_VERSION, **facts})
 
 
-def _encode(
-    examples: Iterator[Example], chat: Chat, tally: Tally
-) -> Iterator[tuple[Example, Iterable[np.ndarray]]]:
-    """Each usable example with its sequences as they are stored. Use those before asking for the next."""
-    start = np.array(chat.start_ids(), "<u4")
-    for batch in batched(examples, _cost, BATCH_CHARACTERS):
-        rendered = [(row, turns) for row in batch if (turns := _render(row, chat, tally)) is not None]
-        texts = iter(chat.encode_all([row.content for row, _ in rendered if isinstance(row.content, str)]))
-        encoded = _turn_ids((turn for _, turns in rendered for turn in turns), chat)
-        for row, turns in rendered:
-            if isinstance(row.content, str):
-                yield row, [np.concatenate([start, next(texts), [np.uint32(chat.stop_id)]]) | LABELLED]
-            else:
-                yield row, _label(islice(encoded, len(turns))) if turns else _label_long(row.content, chat)
+class _Encoder:
+    """Each piece of text is tokenized once. A prompt gets the very ids that it gets in generation."""
+
+    def __init__(self, chat: Chat, tally: Tally) -> None:
+        self._chat, self._template, self._tally = chat, chat.template, tally
+        self._start, self._special = chat.start_ids(), set(chat.tokenizer.all_special_ids)
+        self._anchor_ids = lru_cache(64)(lambda anchor: chat.encode_all([anchor])[0])
+        self._joins_system = SYSTEM_AS_USER in chat.template.bare
+        # Most pieces follow one of these texts, so their ids are known.
+        ends = (self._template.ending.stop, self._template.call_ending.stop, chat.tokenizer.eos_token)
+        self._anchors = [own for own in (self._template.opening, *ends) if own and len(own) > 4]
+
+    def encode(
+        self, examples: Iterable[Example]
+    ) -> Iterator[tuple[Conversation | str, list[tuple[np.ndarray, int]]]]:
+        """Each usable example with its sequences as they are stored, and their first labels' places."""
+        rendered = ((example.content, own) for example in examples if (own := self._render(example)))
+        for batch in batched(
+            rendered, lambda own: sum(len(text) + 64 for texts in own[1] for text in texts), BATCH_CHARACTERS
+        ):
+            anchored = [
+                (anchor, anchor + text)
+                for _, sequences in batch
+                for pieces in sequences
+                for anchor, text in zip(["", *map(self._anchor, pieces[:-1])], pieces, strict=True)
+            ]
+            encoded = zip(anchored, self._chat.encode_all([text for _, text in anchored]), strict=True)
+            for content, sequences in batch:
+                if isinstance(content, str):
+                    yield content, [(self._whole_text(content, next(encoded)[1]), 1)]
+                else:
+                    yield content, [own for pieces in sequences for own in self._labelled(pieces, encoded)]
+
+    def _anchor(self, before: str) -> str:
+        """The end of a piece. The next is tokenized behind it, since a text's start may get other tokens."""
+        return next((own for own in self._anchors if before.endswith(own)), before[-_ANCHOR_CHARACTERS:])
+
+    def _labelled(
+        self, pieces: Pieces, encoded: Iterator[tuple[tuple[str, str], np.ndarray]]
+    ) -> Iterator[tuple[np.ndarray, int]]:
+        parts: list[np.ndarray] = []
+        forced = False  # whether a token spanned the last boundary, which generation cannot undo
+        for number, text in enumerate(pieces):
+            (anchor, _), ids = next(encoded)
+            known = self._anchor_ids(anchor)
+            fits = ids[: len(known)].tobytes() == known.tobytes()
+            if number % 2:
+                parts.append((ids[len(known) :] if fits else self._chat.encode_all([text])[0]) | LABELLED)
+                forced = not fits
+            elif fits and not forced:
+                parts.append(ids[len(known) :])
+            else:  # the next prompt has other tokens for what was said, so it starts a sequence of its own
+                yield np.concatenate(parts), len(parts[0])
+                parts = self._chat.encode_all(["".join(pieces[: number + 1])])
+        yield np.concatenate(parts), len(parts[0])
+
+    def _whole_text(self, text: str, ids: np.ndarray) -> np.ndarray:
+        """A text that was written in a template has its start and its end already."""
+        start = self._start if ids[:1].tolist() != self._start else []
+        if text[-1].isspace() and text.rstrip()[-1] == ">":
+            bare = self._chat.encode_all([text.rstrip()])[0]
+            ids = bare if bare[-1] in self._special else ids
+        end = [] if ids[-1] in self._special else [self._chat.stop_id]
+        return np.concatenate([np.array(start, "<u4"), ids, np.array(end, "<u4")]) | LABELLED
+
+    def _render(self, example: Example) -> list[Pieces]:
+        """Empty if the example is left out. A plain text is one piece."""
+        name, place, content = example
+        where, tally = f"{name}, {place}", self._tally
+        try:
+            sequences = (
+                [[content]] * bool(content.strip())
+                if isinstance(content, str)
+                else self._chat_text(content, where)
+            )
+            if not sequences:
+                tally.skip(NO_ANSWER, where)
+            elif lacking := self._chat.lacks(sequences[-1]):
+                raise TemplateError(f"the base's tokenizer has no {lacking}. Use another base")
+        except Unsupported as error:
+            raise UserError(f"{where}: {error}.") from None
+        except TemplateError as error:
+            cause = one_line(error)
+            if not cause.startswith("the base's"):
+                cause = (
+                    f"the chat template refuses it ({cause}). Correct it, or give another finetune.template"
+                )
+            if not tally.skip_bad_rows:
+                raise UserError(f"{where}: {cause}.") from None
+            tally.skip(BAD_ROWS, f"{where}: {cause}")
+            return []
+        return sequences
+
+    def _chat_text(self, conversation: Conversation, where: str) -> list[Pieces]:
+        template, notices = self._template, self._tally.notices
+        conversation, lost = template.adapted(conversation)
+        if lost:
+            notices.setdefault(
+                "call text",
+                f"The chat template shows no text beside a tool call, so that is left out, as in {where}.",
+            )
+        if self._joins_system and conversation.system is not None:
+            notices.setdefault(
+                "system",
+                "The chat template has no system turn, so a system prompt opens the first user turn.",
+            )
+        turns, tools, answers = conversation.turns, conversation.tools, conversation.answers()
+        messages = template.messages(turns)
+
+        def exchange(first: int, at: int) -> tuple[str, str]:
+            return template.exchange(turns[first : at + 1], messages[first : at + 1], tools)
+
+        long = (
+            len(answers) > 2 and sum(len(turn.text) + 64 for turn in turns) * len(answers) > BATCH_CHARACTERS
+        )
+        return _long_sequences(answers, exchange) if long else _sequences(exchange(0, at) for at in answers)
 
 
-def _answers(messages: list[Message]) -> list[int]:
-    """For each answer that is learned, how many messages there are up to and with it."""
-    turns = enumerate(messages[1:], 2)
-    return [end for end, turn in turns if turn["role"] == "assistant" and turn["content"].strip()]
-
-
-def _cost(example: Example) -> int:
-    """About the characters to tokenize, when each answer comes with all that was said before it."""
-    if isinstance(example.content, str):
-        return len(example.content) + 64
-    return sum(len(turn["content"]) + 64 for turn in example.content) * (len(example.content) // 2 or 1)
-
-
-def _render(example: Example, chat: Chat, tally: Tally) -> list[Turn] | None:
-    """None if the example is left out. A plain text has no turns, and a long chat's are rendered later."""
-    content, name, place = example.content, example.name, example.place
-    ends = [] if isinstance(content, str) else _answers(content)
-    long = len(ends) > 1 and _cost(example) > BATCH_CHARACTERS
-    try:
-        turns = [] if isinstance(content, str) else [chat.turn(content[:end]) for end in ends[-long:]]
-    except TemplateError as error:
-        tally.bad_row(name, place, f"the model's chat template refuses it ({error})")
-        return None
-    text = content if isinstance(content, str) else "".join(turns[-1]) if turns else ""
-    if not text or text.isspace():
-        tally.skip("rows with no answer", f"{name}, {place}")
-    elif lacking := chat.lacks(text):
-        tally.bad_row(name, place, f"the base's tokenizer has no {lacking}", "Use another base")
-    else:
-        return [] if long else turns
-    return None
-
-
-def _turn_ids(turns: Iterable[Turn], chat: Chat) -> Iterator[tuple[int, np.ndarray]]:
-    """For each turn, the number of its prompt's tokens, and the ids of that prompt with its answer."""
-    for batch in batched(turns, lambda turn: 2 * len(turn[0]) + len(turn[1]), BATCH_CHARACTERS):
-        encoded = chat.encode_all([text for prompt, answer in batch for text in (prompt, prompt + answer)])
-        for (_, answer), prompt_ids, ids in zip(batch, encoded[::2], encoded[1::2], strict=True):
-            if not _starts_with(ids, prompt_ids):  # a token spans the boundary, and generation cannot undo it
-                ids = np.concatenate([prompt_ids, *chat.encode_all([answer])])
-            yield len(prompt_ids), ids
-
-
-def _label(turns: Iterable[tuple[int, np.ndarray]]) -> Iterator[np.ndarray]:
-    """Turns share one sequence as long as each prompt starts with the turn before.
+def _sequences(exchanges: Iterable[tuple[str, str]]) -> list[Pieces]:
+    """Answers share one sequence as long as each prompt starts with the exchange before.
 
     A template that rewrites earlier turns, as Qwen3's does, gets a sequence for each.
     """
-    sequence = np.array([], "<u4")
-    for prompt_tokens, ids in turns:
-        if _starts_with(ids[:prompt_tokens], sequence):
-            ids[: len(sequence)] = sequence
+    sequences: list[Pieces] = []
+    said = None
+    for prompt, answer in exchanges:
+        if said is not None and prompt.startswith(said):
+            sequences[-1] += prompt[len(said) :], answer
         else:
-            yield sequence
-        ids[prompt_tokens:] |= LABELLED
-        sequence = ids
-    yield sequence
+            sequences.append([prompt, answer])
+        said = prompt + answer
+    return sequences
 
 
-def _label_long(messages: list[Message], chat: Chat) -> Iterator[np.ndarray]:
-    """What `_label` gives, in linear time: rendering every answer after its whole history is quadratic.
+def _long_sequences(answers: list[int], exchange: Callable[[int, int], tuple[str, str]]) -> list[Pieces]:
+    """What `_sequences` gives, in linear time: rendering every answer after its whole history is quadratic.
 
-    What a turn adds to its sequence is found with only the turn before it as history. A sequence is then
-    tokenized once, whole, and must end with just those tokens. If it does not, as under a template that
-    numbers its turns, it is labelled the slow way.
+    What an answer adds to its sequence is found with only the exchange before it as history. The sequence is
+    then rendered once, whole, and must end with just that text. If it does not, as under a template that
+    numbers its turns, it is made the slow way.
     """
-
-    def turn_ids(first: int, ends: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        return _turn_ids((chat.turn(messages[first:end]) for end in ends), chat)
-
-    ends = _answers(messages)
-    sequences: list[tuple[list[int], bytearray]] = []  # the answers of each, and its ids from the first on
+    runs: list[tuple[list[int], Pieces]] = []  # the answers of each sequence, and its pieces but the first
     try:
-        for number, end in enumerate(ends):
-            first = ends[number - 2] if number > 1 else 0
-            *before, (prompt_tokens, ids) = turn_ids(first, ends[max(0, number - 1) : number + 1])
-            if not (joins := before and _starts_with(ids[:prompt_tokens], before[0][1])):
-                sequences.append(([], bytearray()))
-            ids[prompt_tokens:] |= LABELLED
-            sequences[-1][0].append(end)
-            sequences[-1][1].extend(ids[len(before[0][1]) if joins else prompt_tokens :].data)
-    except TemplateError:  # it will not have a conversation start in the middle
-        sequences = [(ends, bytearray())]
-    for own_ends, added in sequences:
-        (_, ids), tail = next(turn_ids(0, own_ends[-1:])), np.frombuffer(added, "<u4")
-        if len(tail) and _starts_with(ids[::-1], tail[::-1]):
-            ids[-len(tail) :] = tail
-            yield ids
+        for number, at in enumerate(answers):
+            first = answers[number - 2] + 1 if number > 1 else 0
+            *_, last = _sequences(exchange(first, own) for own in answers[max(0, number - 1) : number + 1])
+            if len(last) == 2:
+                runs.append(([at], last[1:]))
+            else:
+                runs[-1][0].append(at)
+                runs[-1][1].extend(last[2:])
+    except (TemplateError, Unsupported):  # it will not have a conversation start in the middle
+        runs = [(answers, [])]
+    sequences = []
+    for own, pieces in runs:
+        whole, tail = "".join(exchange(0, own[-1])), "".join(pieces)
+        if tail and whole.endswith(tail):
+            sequences.append([whole[: -len(tail)], *pieces])
         else:
-            yield from _label(turn_ids(0, own_ends))
-
-
-def _starts_with(ids: np.ndarray, start: np.ndarray) -> bool:
-    """Whichever of the tokens of `start` carry loss."""
-    return np.array_equal(ids[: len(start)], start % LABELLED)
+            sequences += _sequences(exchange(0, at) for at in own)
+    return sequences

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -90,6 +91,7 @@ class Provenance:
     tokenize_seconds: float
     cut: int = 0  # examples, by the length limit
     dropped: int = 0
+    unused_fields: Sequence[str] = ()
 
 
 FACTS = Serializer(
@@ -98,7 +100,9 @@ FACTS = Serializer(
     "end_token start_token fingerprint sources examples val_targets",
     sources=Serializer(SourceFacts, "name train_tokens weight"),
 )
-PROVENANCE = Serializer(Provenance, "formats skipped warnings validation tokenize_seconds cut dropped")
+PROVENANCE = Serializer(
+    Provenance, "formats skipped warnings validation tokenize_seconds cut dropped unused_fields"
+)
 
 
 class TaskData(Protocol):
@@ -108,6 +112,8 @@ class TaskData(Protocol):
     def folder(self) -> Path: ...
     @property
     def facts(self) -> DataFacts: ...
+    @property
+    def provenance(self) -> Provenance: ...
 
 
 @dataclass(frozen=True)

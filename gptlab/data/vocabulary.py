@@ -56,13 +56,14 @@ def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> tuple[
         return ByteTokenizer(), None
     by_character = data.tokenizer == "char"
     alphabet: set[str] = set()
-    characters, sample = 0, _Sample()
+    characters, sample, left_out = 0, _Sample(), []
     for source in corpus.sources:
         most = source.max_tokens and source.max_tokens * (1 if by_character else _CHARACTERS_PER_SUBWORD)
         # A stream would have to be fetched twice, so its start stands for the rest.
         streamed = isinstance(source.origin, HubSet) and not by_character and most and most > BPE_SAMPLE_BYTES
-        read = 0
-        for piece in _pieces(source, BPE_SAMPLE_BYTES if streamed else most, watcher):
+        read, tally = 0, Tally(data.skip_bad_rows)
+        left_out.append(tally.splits)
+        for piece in _pieces(source, BPE_SAMPLE_BYTES if streamed else most, tally, watcher):
             if by_character or characters + read < CHAR_LIMIT:
                 alphabet.update(piece)
             if not by_character:
@@ -78,8 +79,9 @@ def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> tuple[
         verdict = "too few" if by_character else "enough"
         reason = f"{format_count(characters)} characters are {verdict} to learn subwords from"
     if by_character:
-        for piece in _pieces(corpus.validation, None, watcher) if corpus.validation else ():
-            alphabet.update(piece)
+        for source in corpus.held_out(left_out).sources:
+            for piece in _pieces(source, None, Tally(data.skip_bad_rows), watcher):
+                alphabet.update(piece)
         return CharTokenizer(alphabet), reason
     watcher("Learning a vocabulary", None)
     # The embedding should stay a small part of the model that this much text supports.
@@ -89,8 +91,8 @@ def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> tuple[
     return train_bpe(sample, by_size if data.vocab_size == "auto" else data.vocab_size), reason
 
 
-def _pieces(source: Source, most: int | None, watcher: Watcher) -> Iterator[str]:
-    documents, reported = Documents(source, Tally(source.settings.skip_bad_rows), most), 0
+def _pieces(source: Source, most: int | None, tally: Tally, watcher: Watcher) -> Iterator[str]:
+    documents, reported = Documents(source, tally, most), 0
     for _, piece in documents:
         if documents.characters >= reported:
             reported += 2**20

@@ -79,7 +79,10 @@ def _write_model(run: RunFolder, config: ExportConfig, partial: Path, name: str)
         write_gguf(partial, name, network, tokenizer, q8=config.quantize in ("int8", "q8_0"))
         return report
 
-    network.generation_config.pad_token_id = network.generation_config.eos_token_id = tokenizer.eos_token_id
+    generation = network.generation_config
+    generation.pad_token_id = tokenizer.eos_token_id
+    if not generation.do_sample:  # transformers will not save settings that have no effect
+        generation.update(temperature=None, top_p=None, top_k=None, min_p=None)
     network.save_pretrained(partial)
     tokenizer.save_pretrained(partial)
     write_text(partial / "README.md", model_card(run, name, network, config))

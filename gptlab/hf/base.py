@@ -7,10 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gptlab.config.schema import Method
 from gptlab.data.cache import content_digest
-from gptlab.errors import UserError, one_line
+from gptlab.errors import UserError, is_network_error, one_line
 from gptlab.extras import require
 from gptlab.files import user_path
+
+# Ways of storing weights that have no backward pass, so they are widened as they are loaded. For some,
+# a config of transformers does that.
+WIDENED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config", "torchao": None}
 
 
 def library(name: str) -> Any:
@@ -55,10 +60,20 @@ def loading(what: str) -> Iterator[None]:
                 "transformers knows."
             ) from error
         cause = one_line(error)[:300].rstrip(".")
-        raise UserError(
-            f"Cannot load {what}: {cause}. Check the name or the folder, and the network; a gated model "
-            "needs `hf auth login`."
-        ) from error
+        raise UserError(f"Cannot load {what}: {cause}. {_remedy(error)}.") from error
+
+
+def _remedy(error: BaseException) -> str:
+    if is_network_error(error):
+        return "Check the network, or download it elsewhere and give its folder"
+    causes = {type(own).__name__ for own in (error, error.__cause__, error.__context__)}
+    if causes & {"GatedRepoError", "RepositoryNotFoundError", "HfHubHTTPError"}:
+        return "Check the name; a gated or private model needs `hf auth login`"
+    if isinstance(error, ImportError):
+        return "Install what it names"
+    if isinstance(error, OSError) or causes & {"SafetensorError", "JSONDecodeError"}:
+        return "Check the name, and that its files are all there and whole"
+    return "Use another model, or a newer transformers if it is a new one"
 
 
 @dataclass(frozen=True)
@@ -67,6 +82,7 @@ class Base:
     place: str  # on the Hub, or a folder
     config: Any
     revision: str | None = None
+    text_only: bool = True  # the first release gave adapters to the layers for images too
 
     @classmethod
     def open(
@@ -86,12 +102,37 @@ class Base:
         encodes = getattr(config, "is_encoder_decoder", 0) or (
             masked and not getattr(config, "is_decoder", 0)
         )
-        if encodes or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if encodes or not (type(config) in causal or type(getattr(config, "text_config", None)) in causal):
             raise UserError(
                 f"{key}={name} is a {config.model_type} model, which does not predict the next token. Give a "
                 "causal model, such as HuggingFaceTB/SmolLM2-135M."
             )
         return cls(name, place, config, revision)
+
+    @property
+    def loader(self) -> str:
+        """The auto class of transformers that takes its files."""
+        causal = type(self.config) in library("transformers").MODEL_FOR_CAUSAL_LM_MAPPING
+        return "AutoModelForCausalLM" if causal else "AutoModelForImageTextToText"
+
+    @property
+    def quantization(self) -> str | None:
+        """How its weights are stored, if not as plain floats."""
+        stored = getattr(self.config, "quantization_config", None)
+        return str(stored.get("quant_method", "bitsandbytes")) if isinstance(stored, dict) else None
+
+    def method_for(self, asked: Method) -> Method:
+        """What that method comes to with these weights."""
+        if self.quantization == "bitsandbytes" and self.config.quantization_config.get("load_in_4bit"):
+            if asked != "full":
+                return "qlora"
+        elif not self.quantization or asked == "lora" or (asked == "full" and self.quantization in WIDENED):
+            return asked
+        raise UserError(
+            f"base={self.name} is stored quantized ({self.quantization}), which finetune.method={asked} "
+            "cannot train. Use finetune.method=lora, or the model that it was quantized from."
+        )
 
     @property
     def most_positions(self) -> int | None:

@@ -72,7 +72,11 @@ def fuse_norms(model: nn.Module) -> None:
     """For fp32 on a CPU. Families differ in what they call RMSNorm, so each layer is compared first."""
     layers: Any = model.modules()
     for layer in layers:
-        if type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon"):
+        if (
+            type(layer).__name__.endswith("RMSNorm")
+            and hasattr(layer, "variance_epsilon")
+            and hasattr(layer, "weight")
+        ):
             x = torch.linspace(-1, 2, 2 * layer.weight.numel()).view(1, 2, *layer.weight.shape)
             if layer.weight.ndim == 1 and torch.allclose(_fused_norm(layer, x), layer(x), atol=1e-6):
                 layer.forward = partial(_fused_norm, layer)

@@ -126,6 +126,9 @@ class HFModel(CausalLM):
         budget, route = self.spec.micro_batch_tokens(micro_batch_size), self.route
         if not route.packs:
             return padded(examples, budget)
+        if not route.kernel:  # a model's own attention may have a mask that is only as large as its context
+            positions = getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
+            budget = min(budget, max(positions or budget, self.spec.context))
         most_keys = GATHERED_KEYS * budget if route.gathers else 2**62
         return packed(examples, budget, self._multiple, share=route.shares, most_keys=most_keys)
 

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from gptlab.data.chat import Chat
 from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.base import Base, library, loading, pretrained
+from gptlab.hf.layers import adapter_config, add_adapters, text_part
 from gptlab.hf.model import HFModel
-from gptlab.hf.weights import adapter_config, add_adapters, load_weights, outline
+from gptlab.hf.weights import as_causal_lm, dequantized, is_quantized, load_weights
 from gptlab.model.accelerate import DTYPES
 from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
@@ -57,7 +59,7 @@ def stored_base(record: RunRecord, run: RunFolder | None) -> Base:
         raise UserError(
             f"The weights in {base.place} have changed since the run was tuned on them. Restore them."
         )
-    return base
+    return replace(base, text_only=stored.text_only)
 
 
 def base_of(run: RunFolder) -> tuple[Base, Chat]:
@@ -66,7 +68,8 @@ def base_of(run: RunFolder) -> tuple[Base, Chat]:
         return base, Chat.choose(base.tokenizer(), base.end_tokens())
     with loading(f"the tokenizer in {run.tokenizer}"):
         tokenizer = pretrained("AutoTokenizer", run.tokenizer)
-    return base, Chat(tokenizer, record.base.template if record.base else "")
+    assert record.base
+    return base, Chat(tokenizer, record.base.template, record.base.date).with_system_turns()
 
 
 def load_tuned(
@@ -79,14 +82,34 @@ def load_tuned(
     record, (base, chat) = run.record(), base_of(run)
     method = record.config.finetune.method
     dtype = DTYPES[record.execution.precision if record.execution and device == "cuda" else "fp32"]
-    widened = merged is not None and method == "qlora"
-    network = load_weights(base, "lora" if widened else method, dtype, device)
-    wrapper = add_adapters(network, record.config.lora) if method != "full" else None
-    HFModel(network).load_weights(state_dict)
-    if wrapper is not None and (merged or (merged is None and method == "lora" and dtype == torch.float32)):
-        network = wrapper.merge_and_unload()
-    network.generation_config.eos_token_id = network.config.eos_token_id = chat.stop_id
+    dtype = torch.float32 if method == "full" else dtype
+    network = load_weights(base, method if merged is None else "lora", dtype, device)
+    if merged is not None:
+        network = dequantized(network, base, dtype)
+    elif base.text_only:
+        text_part(network)
+    if method == "full":
+        _put(network, state_dict)
+    else:
+        wrapper = add_adapters(network, base, record.config.lora)
+        HFModel(network).load_weights(state_dict)
+        if merged or (merged is None and not is_quantized(network) and dtype == torch.float32):
+            network = wrapper.merge_and_unload()
+    network = as_causal_lm(network, base) if merged or method == "full" else network
+    network.generation_config.eos_token_id = network.config.get_text_config().eos_token_id = _stops(chat)
     return network.eval(), chat
+
+
+def _stops(chat: Chat) -> int | list[int]:
+    return chat.stop_ids if len(chat.stop_ids) > 1 else chat.stop_id
+
+
+def _put(network: Any, state_dict: Mapping[str, Tensor]) -> None:
+    """A full fine-tune's weights. Its checkpoint has no buffers, and no encoder of images."""
+    parameters = dict(network.named_parameters())
+    for name, tensor in state_dict.items():
+        parameter = parameters[name.removeprefix("model.")]
+        parameter.data = tensor.to(parameter.device)
 
 
 def write_result(run: RunFolder, which: Which) -> Path:
@@ -117,15 +140,23 @@ def write_adapter(run: RunFolder, which: Which, folder: Path) -> None:
     """The trained weights, which after full fine-tuning are the whole model."""
     record, (base, chat) = run.record(), base_of(run)
     state_dict = load_for_use(run, which)[1]["state_dict"]
-    weights = {name.removeprefix("model."): tensor.contiguous() for name, tensor in state_dict.items()}
     chat.tokenizer.save_pretrained(folder)
-    stops = {"eos_token_id": chat.stop_id, "pad_token_id": chat.stop_id}
+    stops = {"eos_token_id": _stops(chat), "pad_token_id": chat.stop_id}
     library("transformers").GenerationConfig(**stops).save_pretrained(folder)
     if full := record.config.finetune.method == "full":
-        base.config.eos_token_id, base.config.dtype = chat.stop_id, torch.float32
-        base.config.save_pretrained(folder)
+        # In its stored type the base is mapped from disk, so only what was not trained is ever read.
+        _put(network := load_weights(base, "full", "auto", "cpu"), state_dict)
+        config = (network := as_causal_lm(network, base)).config
+        config.architectures, config.dtype = [type(network).__name__], torch.float32
+        config.get_text_config().eos_token_id, config.get_text_config().dtype = _stops(chat), torch.float32
+        config.save_pretrained(folder)
+        distinct = dict(network.named_parameters()).keys() | dict(network.named_buffers()).keys()
+        weights = {name: own for name, own in network.state_dict().items() if name in distinct}
+        # Under the names and in the layout of the base's files, which other programs expect.
+        weights = library("transformers.core_model_loading").revert_weight_conversion(network, weights)
     else:
-        adapter_config(outline(base), record.config.lora, base.place, base.revision).save_pretrained(folder)
-        weights = {f"base_model.model.{name.replace('.default.', '.')}": own for name, own in weights.items()}
+        adapter_config(base, record.config.lora).save_pretrained(folder)
+        weights = {f"base_model.{name.replace('.default.', '.')}": own for name, own in state_dict.items()}
+    weights = {name: tensor.contiguous() for name, tensor in weights.items()}
     stamp = {"format": "pt", "gptlab_run": record.id}
     library("safetensors.torch").save_file(weights, folder / _WEIGHT_FILES[full], stamp)

@@ -1,91 +1,32 @@
-"""A base model's layers: count them from its config, load their weights, and give them adapters."""
+"""Load a base model's weights, however they are stored, and ask them what the config does not say."""
 
-from typing import Any
+import copy
+import logging
+from pathlib import Path
+from typing import Any, cast
 
 import torch
-from torch import nn
 
-from gptlab.config.schema import LoraConfig, Method, TrainConfig
-from gptlab.errors import UserError, did_you_mean
-from gptlab.hf.base import Base, library, loading, pretrained
-from gptlab.model.spec import BaseShape
+from gptlab.config.schema import Method
+from gptlab.data.cache import build_once, cache_key
+from gptlab.data.chat import Chat
+from gptlab.errors import UserError
+from gptlab.files import read_versioned, write_json
+from gptlab.hf.base import WIDENED, Base, library, loading, pretrained
 
+log = logging.getLogger(__name__)
 
-def outline(base: Base) -> Any:
-    """The model with no weights."""
-    with loading(f"base={base.name}"), torch.device("meta"):
-        return library("transformers").AutoModelForCausalLM.from_config(base.config, trust_remote_code=False)
-
-
-def linear_layers(model: nn.Module) -> dict[str, Any]:
-    """All but the output layer. GPT-2's are of a class of their own."""
-    kinds = (nn.Linear, library("transformers").pytorch_utils.Conv1D)
-    head = model.get_output_embeddings()  # type: ignore[operator]
-    return {name: own for name, own in model.named_modules() if isinstance(own, kinds) and own is not head}
+_PROBE_FILE, _PROBE_VERSION = "probe.json", 1
 
 
-def target_names(model: nn.Module, targets: str) -> list[str]:
-    """The last parts of the names of the layers that get adapters."""
-    known = sorted({name.rpartition(".")[2] for name in linear_layers(model)})
-    if targets in ("all", "all-linear"):
-        return known
-    wanted = [name.strip(" '\"") for name in targets.strip("[]").replace(";", ",").split(",")]
-    for name in wanted:
-        if name not in known:
-            raise UserError(
-                f"lora.targets names {name}, which the model lacks.{did_you_mean(name, known)} It has "
-                f"{', '.join(known)}."
-            )
-    return wanted
-
-
-def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape:
-    model = outline(base)
-    text, layers, method = base.config.get_text_config(), linear_layers(model), config.finetune.method
-    parameters = trainable = sum(parameter.numel() for parameter in model.parameters())
-    if method != "full":
-        names = target_names(model, config.lora.targets)
-        adapted = (layer for name, layer in layers.items() if name.rpartition(".")[2] in names)
-        trainable = config.lora.rank * sum(sum(layer.weight.shape) for layer in adapted)
-    vocab_size, width = model.get_output_embeddings().weight.shape
-    heads = getattr(text, "num_attention_heads", None) or 1
-    return BaseShape(
-        name=base.name,
-        method=method,
-        arch="modern" if any("gate" in name for name in layers) else "gpt2",
-        vocab_size=vocab_size,
-        n_layer=text.num_hidden_layers,
-        d_model=width,
-        n_head=heads,
-        n_kv_head=getattr(text, "num_key_value_heads", None) or heads,
-        d_head=getattr(text, "head_dim", None) or width // heads,
-        d_mlp=getattr(text, "intermediate_size", None) or 4 * width,
-        qk_norm=any(name.endswith("q_norm") for name, _ in model.named_modules()),
-        dropout=max(config.lora.dropout * (method != "full"), getattr(text, "resid_pdrop", 0)),
-        all_parameters=parameters,
-        linear_parameters=sum(layer.weight.numel() for layer in layers.values()),
-        trainable_parameters=trainable,
-        tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
-        **of_examples,
-    )
-
-
-def may_share(base: Base, config: TrainConfig) -> bool:
-    """Whether shared prefixes can be exact, as far as the configs show. The model itself is probed later."""
-    text = base.config.get_text_config()
-    rates = [rate for key, rate in text.to_dict().items() if key.endswith(("_pdrop", "attention_dropout"))]
-    attends = all(
-        kind in ("full_attention", "sliding_attention") for kind in getattr(text, "layer_types", None) or ()
-    )
-    drops = any(rates) or (config.lora.dropout and config.finetune.method != "full")
-    return attends and hasattr(text, "num_attention_heads") and not drops
-
-
-def load_weights(base: Base, method: Method, dtype: torch.dtype, device: str) -> Any:
+def load_weights(base: Base, method: Method, dtype: torch.dtype | str, device: str, **options: Any) -> Any:
     """Straight onto the device in its final type, so the host never holds a second copy."""
-    transformers, options = library("transformers"), {}
-    if method == "qlora":
+    transformers = library("transformers")
+    if base.quantization == "bitsandbytes" or method == "qlora":
         library("bitsandbytes")
+    if widening := WIDENED.get(base.quantization or ""):
+        options["quantization_config"] = getattr(transformers, widening)(dequantize=True)
+    elif method == "qlora" and not base.quantization:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -94,34 +35,84 @@ def load_weights(base: Base, method: Method, dtype: torch.dtype, device: str) ->
         )
     with loading(f"the weights of base={base.name}"):
         model = pretrained(
-            "AutoModelForCausalLM",
+            base.loader,
             base.place,
             revision=base.revision,
-            dtype=torch.float32 if method == "full" else dtype,
+            dtype=dtype,
             device_map={"": torch.cuda.current_device() if device == "cuda" else device},
             **options,
         )
+    if base.quantization == "torchao":
+        del model.config.quantization_config
+        model.hf_quantizer, model.is_quantized, model._weight_conversions = None, False, None
     for layer in model.modules():
+        if type(weight := getattr(layer, "weight", None)).__module__.startswith("torchao"):
+            layer.weight = torch.nn.Parameter(cast(Any, weight).dequantize().to(model.dtype))
         # With this set, one pass in eval mode repacks the weights, and no gradient passes after that.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
+        # A base that is stored in 4 bits names a type of its own, which the card may lack.
+        if type(layer).__name__ == "Linear4bit" and isinstance(dtype, torch.dtype):
+            layer.compute_dtype, layer.compute_type_is_set = dtype, True
     return model
 
 
-def adapter_config(model: Any, lora: LoraConfig, place: str, revision: str | None = None) -> Any:
-    return library("peft").LoraConfig(
-        task_type="CAUSAL_LM",
-        base_model_name_or_path=place,
-        revision=revision,
-        r=lora.rank,
-        lora_alpha=2 * lora.rank if lora.alpha == "auto" else lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=target_names(model, lora.targets),
-        fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in linear_layers(model).values()),
-    )
+def is_quantized(model: Any) -> bool:
+    return getattr(model.config, "quantization_config", None) is not None
 
 
-def add_adapters(model: Any, lora: LoraConfig) -> Any:
-    """In place. Returns peft's wrapper, which is needed only to merge them."""
-    with loading("adapters for this model"):
-        return library("peft").get_peft_model(model, adapter_config(model, lora, model.name_or_path))
+def dequantized(model: Any, base: Base, dtype: torch.dtype) -> Any:
+    """For merging. Added to quantized weights, an adapter's small changes would be rounded away."""
+    if not is_quantized(model):
+        return model
+    try:
+        return model.dequantize(dtype=dtype).to(dtype)
+    except NotImplementedError as error:
+        raise UserError(
+            f"base={base.name} is stored as {base.quantization}, into which an adapter cannot be merged. "
+            "Use the adapter as it is, with format=adapter."
+        ) from error
+
+
+def as_causal_lm(model: Any, base: Base) -> Any:
+    """A model that only a loader for images knows becomes its language model, which any tool loads."""
+    if base.loader == "AutoModelForCausalLM":
+        return model
+    config, head = copy.deepcopy(model.config.get_text_config()), model.get_output_embeddings()
+    config.tie_word_embeddings = head.weight is model.get_input_embeddings().weight
+    with torch.device("meta"):
+        text = library("transformers").AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    setattr(text, text.base_model_prefix, model.base_model.language_model)
+    text.set_output_embeddings(head)
+    return text
+
+
+def choose_chat(base: Base, template: str = "auto", *, download: bool = True) -> Chat:
+    """Without `download`, a model whose weights are not here is not asked whether it ends its turns."""
+
+    def ask(texts: list[list[int]]) -> float | None:
+        @torch.no_grad()
+        def write(folder: Path) -> None:
+            log.info("Asking %s whether it ends its turns, which its config does not say", base.name)
+            model = load_weights(base, "lora", "auto", "cpu", local_files_only=not download)
+            with loading(f"base={base.name}"):
+                known = max(map(max, texts)) < len(model.get_input_embeddings().weight)
+                scores = [model(input_ids=torch.tensor([ids[:-1]])).logits[0, -1] for ids in texts * known]
+            chances = [
+                float(own.float().softmax(0)[ids[-1]]) for own, ids in zip(scores, texts, strict=False)
+            ]
+            write_json(
+                folder / _PROBE_FILE, {"format_version": _PROBE_VERSION, "chance": sum(chances) / len(texts)}
+            )
+
+        try:
+            key = cache_key(f"{base.digest() or (base.place, base.revision)} {texts}")
+            folder, _ = build_once(
+                "probes", key, write, check=lambda own: read_versioned(own / _PROBE_FILE, _PROBE_VERSION)
+            )
+        except UserError as error:
+            log.log(logging.WARNING if download else logging.DEBUG, "%s", error)
+            return None
+        return read_versioned(folder / _PROBE_FILE, _PROBE_VERSION)["chance"]
+
+    return Chat.choose(base.tokenizer(), base.end_tokens(), template, ask)

@@ -48,7 +48,7 @@ class Prompter(Protocol):
         """Whether the model continues a text, so that a prompt is not wrapped."""
 
     @property
-    def stop_id(self) -> int: ...
+    def stop_ids(self) -> Sequence[int]: ...
 
     @property
     def vocab_size(self) -> int: ...
@@ -88,7 +88,7 @@ class TextModel:
         streams = [TextStream(self.prompter.decode, ids, sampling.stop) for ids in prompts]
         generators = [seeded(sampling, first_number + row) for row in range(len(prompts))]
         cached, going = [0] * len(prompts), list(range(len(prompts)))
-        end_token, most_tokens = None if endless else self.prompter.stop_id, max(map(len, prompts))
+        ends, most_tokens = () if endless else self.prompter.stop_ids, max(map(len, prompts))
         with (
             self.model.decoding(len(prompts), most_tokens + sampling.max_tokens) as decoder,
             sdpa_kernel(_DECODING_KERNELS),
@@ -97,10 +97,10 @@ class TextModel:
                 for row, scores in _next_scores(decoder, texts, cached, going):
                     seen = texts[row][-decoder.context :]
                     token = choose_token(scores[: self.prompter.vocab_size], sampling, generators[row], seen)
-                    if token != end_token:
+                    if token not in ends:
                         texts[row].append(token)
                         show(streams[row].add(token))
-                    if token == end_token or streams[row].stopped_by is not None:
+                    if token in ends or streams[row].stopped_by is not None:
                         going.remove(row)
                 if not going:
                     break

@@ -277,6 +277,8 @@ class BaseShape(GPTShape):
     most_step_tokens: int  # in a step of the longest examples
     saved_share: float = 0.0  # of a step's tokens, by computing shared prefixes once
     plain: bool = False  # whether they are all raw text
+    active_expert_parameters: int = 0  # of a mixture of experts: those that one token passes
+    trained_parts: str = ""  # in words, where that is not simply every layer
 
     @property
     def parameters(self) -> int:
@@ -298,7 +300,8 @@ class BaseShape(GPTShape):
     def flops_per_token(self) -> int:
         """A frozen matrix needs no gradient of its own, and logits are taken only where there is a label."""
         computed = 1 - self.saved_share
-        weights = computed * self.linear_parameters + self.label_share * self.vocab_size * self.d_model
+        matrices = self.linear_parameters + self.active_expert_parameters
+        weights = computed * matrices + self.label_share * self.vocab_size * self.d_model
         attention = computed * 12 * self.n_layer * self.d_model * self.mean_tokens
         return int((6 if self.method == "full" else 4) * weights + attention)
 
@@ -325,6 +328,7 @@ class BaseShape(GPTShape):
         saving = f"; shared prefixes save about {self.saved_share:.0%}" * (self.saved_share >= 0.005)
         return {
             "model": f"{self.name}, {format_count(self.parameters)} parameters; {trained}",
+            **({"trained": self.trained_parts} if self.trained_parts else {}),
             "step": f"{global_batch_size} examples, in micro-batches of up to {tokens:,} tokens{saving}",
         }
 
@@ -387,7 +391,7 @@ SHAPE = Serializer(GPTShape, _SHAPE_KEYS)
 BASE_SHAPE = Serializer(
     BaseShape,
     f"{_SHAPE_KEYS} name method all_parameters linear_parameters trainable_parameters mean_tokens "
-    "label_share most_step_tokens saved_share",
+    "label_share most_step_tokens saved_share active_expert_parameters",
 )
 EXECUTION = Serializer(
     Execution,

@@ -65,7 +65,7 @@ def read_prompts(source: str) -> list[str]:
     except OSError as error:
         remedy = "Give a file, or - for stdin."
         raise UserError(f"Cannot read prompts={source}: {error.strerror}. {remedy}") from error
-    prompts, stream = [], Stream(source, content, io.BytesIO(content), True)
+    prompts, stream = [], Stream(source, content, io.BytesIO(content))
     for number, line in Decoded(stream, "auto", Tally()).lines(Tally()):
         if UNDECODABLE in line:
             raise UserError(f"prompts={source}, line {number}: it is not UTF-8 text. Save it as that.")

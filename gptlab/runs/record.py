@@ -14,6 +14,7 @@ import yaml
 from gptlab import __version__
 from gptlab.config.options import parse
 from gptlab.config.schema import DataConfig, TrainConfig
+from gptlab.data.readers import RULES_VERSION
 from gptlab.data.tokens import FACTS, DataFacts
 from gptlab.errors import UserError, one_line
 from gptlab.files import Serializer, read_versioned, write_json, write_text
@@ -29,6 +30,7 @@ _AS_RELEASED = {
     "model": {"tied": True, "bigram_start": False, "quick_dropout": False},
     "train": {"end_early": False, "average": 0.0, "sampled_softmax": 0.0, "last_val_tokens": 0},
     "optim": {"quick_muon": False},
+    "lora": {"experts": False},
 }
 
 
@@ -43,6 +45,8 @@ class BaseRecord:
     template: str  # whose chat template it is, and why
     plain: bool  # the examples were plain text, so prompts are not wrapped
     copied: bool = True  # whether a `base/` in the run's folder is its copy
+    date: str | None = None  # that its chat template is told
+    text_only: bool = False  # whether the parts for images and sound are left untrained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +67,8 @@ class RunRecord:
     base: BaseRecord | None = None
     data_places: dict[str, str | None] = field(default_factory=dict)  # absolute
     data_cache: str = ""
+    reading_rules: int = 1  # the version of the rules by which its files became tokens
+    earlier_fingerprint: str | None = None  # of the tokens that it began with, if later rules changed them
     home: str | None = None  # the absolute folder in which its upload target was named
     unstamped_result: bool = False  # format 1 wrote a fine-tune's result with no mark of its run
 
@@ -76,6 +82,16 @@ class RunRecord:
         return {
             k: place for k, place in self.data_places.items() if getattr(data, k) == self.requested["data"][k]
         }
+
+    def with_data(self, facts: DataFacts, cache: str) -> RunRecord:
+        """After its data was found again. If new rules have changed it, the run still keeps its length."""
+        if self.reading_rules < RULES_VERSION and cache == self.data_cache:
+            return self
+        record = replace(self, data_cache=cache, reading_rules=RULES_VERSION)
+        if facts.fingerprint == self.data.fingerprint:
+            return record
+        planned = replace(facts, train_tokens=self.data.train_tokens, examples=self.data.examples)
+        return replace(record, data=planned, earlier_fingerprint=self.data.fingerprint)
 
     def following(self, plan: Plan, config: TrainConfig) -> RunRecord:
         """With all that the plan settles of that config."""
@@ -146,8 +162,9 @@ def _from_format_1(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 _RECORD = Serializer(
     RunRecord,
-    "id init overrides requested settled device trial data_places data_cache home unstamped_result",
-    base=Serializer(BaseRecord, "name place revision digest template plain copied"),
+    "id init overrides requested settled device trial data_places data_cache home unstamped_result "
+    "reading_rules earlier_fingerprint",
+    base=Serializer(BaseRecord, "name place revision digest template plain copied date text_only"),
     data=FACTS,
     decisions=DECISION,
     execution=EXECUTION,

@@ -4,12 +4,13 @@ import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from gptlab.config.compose import Request
 from gptlab.config.options import flatten, parse
 from gptlab.config.schema import DataConfig, GpuConfig, TrainConfig
+from gptlab.data.readers import RULES_VERSION
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.tokenizer import UnknownCharacters
 from gptlab.data.tokens import DataFacts, TaskData
@@ -37,6 +38,20 @@ D = TypeVar("D", bound=TaskData)
 _OUR_PARTIAL = re.compile(
     r"\.(step-\d+\.[\w.]+|(run|plan|summary|index|vocabulary|metrics|samples|config)\.\w+\.\d+)\.partial"
 )
+_LOADER_KEYS = {
+    f"data.{key}"
+    for key in (
+        "mask_documents",
+        "packing",
+        "share_prefix",
+        "preload",
+        "workers",
+        "persistent_workers",
+        "prefetch",
+        "pin_memory",
+        "drop_last",
+    )
+}
 _COMPARED = {
     "documents": "documents",
     "characters": "characters",
@@ -195,25 +210,64 @@ def _last_step(entries: list[Entry]) -> int:
     return entries[-1].step if entries else 0
 
 
-def same_data(start: Start, prepare: Callable[[DataConfig], D], restart_key: str) -> D:
-    """A resumed run's data: first where the files were, whatever the working folder is now; then as typed."""
+def same_data(
+    start: Start, prepare: Callable[[DataConfig], D], cached: Callable[[], D | None], restart_key: str
+) -> D:
+    """A resumed run's data: first where the files were, whatever the working folder is now; then as typed.
+
+    `cached` gives the tokens that the run last used, if the cache still has them.
+    """
     assert start.run and start.record
     config, record = start.request.config.data, start.record
+    older = record.reading_rules < RULES_VERSION
+    if older and reads_as_before(start) and (data := cached()):
+        log.info("The run began under earlier reading rules, so it keeps its tokens from the cache.")
+        return data
     anchored = replace(config, **record.unchanged_places(config))
-    missing, changes = [], ""
+    missing, changes, corrected = [], "", None
     for attempt in dict.fromkeys([anchored, config]):
         try:
             if not (changes := _differences(record.data, (data := prepare(attempt)).facts)):
                 return data
+            corrected = corrected or data
         except MissingData as error:
             missing.append(error)
         except UnknownCharacters as error:
             changes = f"it now has {error.listed}"
     if not changes:
         raise missing[0]
+    if older and corrected and _rules_may_differ(corrected):
+        log.warning(
+            "%s began under earlier reading rules, and its tokens are not in the cache. It goes on with "
+            "its data as that is read now: %s. Earlier validation losses do not compare with later ones.",
+            start.run.path,
+            _differences(record.data, corrected.facts),
+        )
+        return corrected
     raise UserError(
         f"The data has changed since {start.run.path} began: {changes}. Restore it, or start a new run from "
         f"this one's weights with {restart_key}={start.run.path}."
+    )
+
+
+def reads_as_before(start: Start) -> bool:
+    """Whether no key that chooses or reads the data has changed."""
+    assert start.record
+    now, before = (
+        flatten(asdict(own)) for own in (start.request.config, parse(TrainConfig, start.record.requested))
+    )
+    keys = (key for key in now if key.startswith(("data.", "finetune.")) and key not in _LOADER_KEYS)
+    return all(now[key] == before[key] for key in keys)
+
+
+def _rules_may_differ(data: TaskData) -> bool:
+    """Every release reads a plain text for pretraining alike, so there the text itself has changed."""
+    read = data.provenance
+    return bool(
+        data.facts.examples
+        or read.warnings
+        or read.formats.keys() != {"plain text"}
+        or read.validation == "data.val_path"
     )
 
 

@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from gptlab.config.options import parse
 from gptlab.config.schema import DataConfig, EvaluateConfig, TrainConfig
 from gptlab.data.cache import cache_folder
 from gptlab.data.conversations import Message
 from gptlab.data.documents import Watcher, normalise, unwatched
+from gptlab.data.dump import text_rows
 from gptlab.data.encoding import encode_source
 from gptlab.data.examples import Tokens
 from gptlab.data.order import MixedOrder, windows_in
 from gptlab.data.prepare import prepare
 from gptlab.data.readers import Tally
 from gptlab.data.readers.streams import MissingData
-from gptlab.data.sources import find_corpus
+from gptlab.data.sources import whole_source
 from gptlab.data.tokenizer import Tokenizer, UnknownCharacters, load_tokenizer
 from gptlab.data.tokens import PreparedData, token_dtype
 from gptlab.errors import UserError
@@ -60,8 +60,8 @@ from gptlab.planning.sizing import (
 from gptlab.planning.speed import arithmetic_tokens_per_second, matrix_seconds
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import RunRecord
-from gptlab.runs.resume import Start, same_data
-from gptlab.tasks.task import DataReport, MicroBatch, Task, spread
+from gptlab.runs.resume import Start, reads_as_before, same_data
+from gptlab.tasks.task import DataReport, MicroBatch, Task, spread, unused_line
 from gptlab.units import format_count, format_number
 
 if TYPE_CHECKING:
@@ -91,8 +91,8 @@ class PlainPrompter:
     plain = True
 
     @property
-    def stop_id(self) -> int:
-        return self.tokenizer.eos_id
+    def stop_ids(self) -> Sequence[int]:
+        return [self.tokenizer.eos_id]
 
     @property
     def vocab_size(self) -> int:
@@ -117,8 +117,17 @@ class Pretrain(Task):
         earlier = start.run if record else source
         tokenizer = load_tokenizer(earlier.vocabulary) if earlier else None
         read = partial(prepare, watcher=watcher, reread=reread, tokenizer=tokenizer)
+
+        def cached() -> PreparedData | None:
+            assert record
+            with suppress(OSError, ValueError, UserError):
+                data = PreparedData.open(cache_folder("prepared") / record.data_cache)
+                if data.facts.fingerprint == record.data.fingerprint:
+                    return replace(data, facts=replace(data.facts, sources=record.data.sources))
+            return None
+
         try:
-            return same_data(start, read, "init") if record else read(config)
+            return same_data(start, read, cached, "init") if record else read(config)
         except UnknownCharacters as error:
             raise UserError(
                 f"The data has {error.listed}, which the char tokenizer of init={source and source.path} "
@@ -127,16 +136,16 @@ class Pretrain(Task):
         except MissingData as error:
             if not record:
                 raise
-            with suppress(OSError, ValueError, UserError):
-                data = PreparedData.open(cache_folder("prepared") / record.data_cache)
-                same_keys = config == parse(DataConfig, record.requested["data"])
-                if same_keys and data.facts.fingerprint == record.data.fingerprint:
-                    log.warning("The run's text is no longer where it was, so its cached tokens are used.")
-                    return replace(data, facts=record.data)
+            if reads_as_before(start) and (data := cached()):
+                log.warning("The run's text is no longer where it was, so its cached tokens are used.")
+                return data
             raise UserError(f"{error} If the text has moved, give its new place as data.path.") from error
 
     def describe(self, data: PreparedData) -> DataReport:
         return _describe(data)
+
+    def dump(self, data: PreparedData) -> Iterable[dict[str, Any]]:
+        return text_rows(data)
 
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
         config, hardware, data = situation.request.config, situation.hardware, situation.data
@@ -337,7 +346,7 @@ def _encoded(config: DataConfig, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     """All of a text, with no split, in a file that lasts as long as the block."""
     folder = cache_folder("unpacked")
     with tempfile.TemporaryFile(dir=folder) as file, tempfile.TemporaryFile(dir=folder) as index:
-        (source, *_), tally = find_corpus(config).sources, Tally(config.skip_bad_rows)
+        source, tally = whole_source(config), Tally(config.skip_bad_rows)
         written = encode_source(source, tokenizer, file, index, tally, unwatched, always_mark=False)
         for warning in tally.warnings():
             log.warning(warning)
@@ -366,6 +375,7 @@ def _describe(data: PreparedData) -> DataReport:
         checklist={
             "read": f"{format_number(facts.documents, 'document')} from {formats}"
             + f"; skipped {skipped}" * bool(skipped),
+            **unused_line(provenance),
             "data": f"{format_count(facts.train_tokens)} tokens, and {held_out} held out",
             "tokenizer": tokenizer,
         },
@@ -373,6 +383,7 @@ def _describe(data: PreparedData) -> DataReport:
             "read": formats,
             "documents": f"{facts.documents:,}, with {facts.characters:,} characters",
             "skipped": skipped or "nothing",
+            **unused_line(provenance),
             "tokenizer": tokenizer,
             "tokens": f"{facts.train_tokens:,} to train on, at {facts.bytes_per_token:.2f} bytes per token",
             "held out": f"{facts.val_tokens:,} tokens: {provenance.validation}",

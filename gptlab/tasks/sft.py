@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import (
+    DiagnoseConfig,
     EvaluateConfig,
     FinetuningConfig,
     OptimConfig,
@@ -29,19 +30,28 @@ from gptlab.data.cache import build_once, cache_key
 from gptlab.data.chat import Chat
 from gptlab.data.conversations import Message
 from gptlab.data.documents import Watcher, normalise, unwatched
-from gptlab.data.example_splits import PreparedExamples, answer_bytes, prepare_examples, read_index, windowed
+from gptlab.data.dump import example_rows, labelled_spans
+from gptlab.data.example_splits import (
+    PreparedExamples,
+    answer_bytes,
+    cached_examples,
+    prepare_examples,
+    read_index,
+    windowed,
+)
 from gptlab.data.examples import ExampleBatch, Examples, Tokens
 from gptlab.data.packing import dealt, empty_pack, tree_tokens
 from gptlab.data.readers.streams import MissingData
-from gptlab.data.sources import find_corpus
+from gptlab.data.sources import whole_source
 from gptlab.data.tokenizing import tokenize_examples
 from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.base import Base
+from gptlab.hf.layers import add_adapters, base_shape, may_share, text_part
 from gptlab.hf.model import HFModel
 from gptlab.hf.results import base_of, is_a_run, keep_base, load_tuned, result_name, stored_base, write_result
-from gptlab.hf.weights import add_adapters, base_shape, load_weights, may_share
+from gptlab.hf.weights import choose_chat, load_weights
 from gptlab.model.accelerate import DTYPES
 from gptlab.model.causal_lm import CausalLM
 from gptlab.model.generation import TextModel
@@ -56,7 +66,7 @@ from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start, same_data
 from gptlab.staging import write_errors
 from gptlab.tasks import task_for
-from gptlab.tasks.task import DataReport, MicroBatch, NeedsWiderType, Task, spread
+from gptlab.tasks.task import DataReport, MicroBatch, NeedsWiderType, Task, spread, unused_line
 from gptlab.units import format_count
 
 log = logging.getLogger(__name__)
@@ -74,8 +84,8 @@ class ChatPrompter:
     plain: bool
 
     @property
-    def stop_id(self) -> int:
-        return self.chat.stop_id
+    def stop_ids(self) -> Sequence[int]:
+        return self.chat.stop_ids
 
     @cached_property
     def vocab_size(self) -> int:
@@ -88,7 +98,7 @@ class ChatPrompter:
         self.prompt_ids(messages[-1]["content"])  # which names any character that the tokenizer lacks
         if self.plain:
             return self.prompt_ids("".join(message["content"] + "\n" for message in messages))
-        return self.chat.encode([normalise(self.chat.render(messages, prompt=True))])[0]
+        return self.chat.encode([normalise(self.chat.render(messages))])[0]
 
     def decode(self, ids: list[int], *, special: bool = True) -> str:
         return self.chat.tokenizer.decode(ids, skip_special_tokens=not special)
@@ -102,14 +112,21 @@ class SFT(Task):
 
     def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> PreparedExamples:
         config = start.request.config
-        if not (start.run and start.record):
+        if not (start.run and (record := start.record)):
             base = find_base(config.base or "", config.weights)
-            return prepare_examples(config, base, Chat.choose(base.tokenizer(), base.end_tokens()), watcher)
+            # `diagnose` answers before anything large is downloaded.
+            chat = choose_chat(
+                base, config.finetune.template, download=not isinstance(config, DiagnoseConfig)
+            )
+            return prepare_examples(config, base, chat, watcher)
         base, chat = base_of(start.run)
-        config = replace(config, train=replace(config.train, seq_len=start.record.config.train.seq_len))
+        config = replace(config, train=replace(config.train, seq_len=record.config.train.seq_len))
         try:
             return same_data(
-                start, lambda own: prepare_examples(replace(config, data=own), base, chat, watcher), "base"
+                start,
+                lambda own: prepare_examples(replace(config, data=own), base, chat, watcher, settled=True),
+                lambda: cached_examples(config, base, chat, record.data_cache, record.data.fingerprint),
+                "base",
             )
         except MissingData as error:
             raise UserError(f"{error} If the examples have moved, give their place as data.path.") from error
@@ -119,20 +136,30 @@ class SFT(Task):
         skipped = "".join(f", {kind}: {count:,}" for kind, count in provenance.skipped.items())
         template = "none, for plain text" if data.plain else data.chat.origin
         dropped = f"dropped: {provenance.dropped:,}"
+        sources = zip(data.facts.sources, data.mix, strict=True)
         lines = {
             "format": "; ".join(provenance.formats),
+            **unused_line(provenance),
             "examples": f"{len(data.train):,} with {format_count(data.facts.train_tokens)} tokens, "
-            f"and {len(data.val):,} held out",
+            f"and {len(data.val):,} held out ({provenance.validation})",
+            "mix": ", ".join(f"{own.name} {weight:.0%} ({count:,})" for own, (count, weight) in sources)
+            * (len(data.mix) > 1),
             "limit": f"{data.seq_len:,} tokens; cut: {provenance.cut:,}, {dropped}{skipped}",
             "template": f"{template}; answers end with {stop}",
+            "system": "every row has the same prompt, which is now the template's default"
+            * (data.habits.system is not None),
         }
+        lines = {label: line for label, line in lines.items() if line}
         return DataReport(lines, lines, {}, example=_marked_example(data))
+
+    def dump(self, data: PreparedExamples) -> Iterable[dict[str, Any]]:
+        return example_rows(data)
 
     def base_spec(self, config: TrainConfig, data: PreparedExamples) -> BaseShape:
         return _spec(data.base, config, data.seq_len, data.train)
 
     def assumed_inputs(self, config: TrainConfig) -> tuple[DataFacts, BaseShape] | None:
-        if config.data.path or config.data.hub:
+        if config.data.path or config.data.hub or config.data.mix:
             return None
         base, asked = find_base(config.base or "", config.weights), config.train.seq_len
         limit = min(_ASSUMED_LIMIT, base.most_positions or _ASSUMED_LIMIT) if asked == "auto" else asked
@@ -148,6 +175,8 @@ class SFT(Task):
         notes.settle(
             "train.seq_len", config.train.seq_len, base.context, "the longest example, up to a limit"
         )
+        if base.method != config.finetune.method:
+            notes.warn(f"{base.name} is stored in 4 bits, so its adapters are trained as in qlora.")
         optim = _sft_optimizer(situation.request, base, notes)
         train, data = _sft_length(situation, examples, notes), config.data
         if data.share_prefix is True and not data.packing:
@@ -173,6 +202,8 @@ class SFT(Task):
             template=data.chat.origin,
             plain=data.plain,
             copied=is_a_run(base.name),
+            date=data.chat.date,
+            text_only=base.text_only,
         )
 
     def keep(self, run: RunFolder, data: PreparedExamples) -> None:
@@ -184,11 +215,14 @@ class SFT(Task):
         # What will be sharded may not fit one device until it is.
         device = "cpu" if plan.layout.weight_shards > 1 else plan.hardware.kind
         precision = "fp32" if plan.layout.strategy == "deepspeed" else plan.execution.precision
-        network = load_weights(base, config.finetune.method, DTYPES[precision], device)
+        method = config.finetune.method
+        network = load_weights(base, method, torch.float32 if method == "full" else DTYPES[precision], device)
+        if base.text_only:
+            text_part(network)
         if data:
             _check_against(network, data, fp16=plan.execution.precision == "fp16")
         if self.has_adapter(config):
-            add_adapters(network, config.lora)
+            add_adapters(network, base, config.lora)
         model = HFModel(network)
         model.accelerate(
             cast(BaseShape, plan.model),
@@ -206,7 +240,7 @@ class SFT(Task):
         if plan.loader.preload:
             data.train.preload()
         span: Any = {"global_batch_size": plan.global_batch_size, "sequences": plan.length.max_sequences}
-        order: Any = {"seed": plan.seed, "fingerprint": data.facts.fingerprint}
+        order: Any = {"seed": plan.seed, "fingerprint": data.facts.fingerprint, "mix": data.mix}
         return ExampleSteps(data.train, **order, **span, first=first_sequence)
 
     def validation(self, data: PreparedExamples, plan: Plan) -> Validation:
@@ -390,9 +424,16 @@ def _check_against(network: Any, data: PreparedExamples, *, fp16: bool) -> None:
 
 
 def _read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Examples:
-    fields = config.finetune if other.finetune == FinetuningConfig() else other.finetune
+    given = {key: own for key, own in vars(other.finetune).items() if own != getattr(FinetuningConfig, key)}
+    named = any(key.endswith("_field") for key in given)  # fields that are named replace all of the run's
+    fields = (
+        replace(other.finetune, drop=config.finetune.drop, system=config.finetune.system)
+        if named
+        else config.finetune
+    )
+    fields = replace(fields, **given)
     seq_len = int(config.train.seq_len)
-    folder, stored = tokenize_examples(find_corpus(other.data).sources[0], fields, chat, unwatched)
+    folder, stored = tokenize_examples(whole_source(other.data), fields, chat, unwatched)
     examples = Examples(folder, windowed(read_index(folder), seq_len), seq_len)
     for warning in stored["warnings"]:
         log.warning(warning)
@@ -410,8 +451,7 @@ def _marked_example(data: PreparedExamples) -> str:
     """One of middling length, with «these marks» round what carries loss."""
     ids, labelled = data.train[int(data.train.lengths.argsort(kind="stable")[len(data.train) // 4])]
     parts = []
-    for carries_loss, places in groupby(range(len(ids)), key=labelled.__getitem__):
-        text = data.chat.tokenizer.decode(ids[list(places)].tolist())
+    for text, carries_loss in labelled_spans(data.chat.tokenizer, ids, labelled):
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} … {text[-_SHOWN_CHARACTERS // 2 :]}"
         parts.append(f"«{text}»" if carries_loss else text)

@@ -14,7 +14,7 @@ import numpy as np
 from gptlab.config.schema import EvaluateConfig, TrainConfig, Which
 from gptlab.data.documents import Watcher, unwatched
 from gptlab.data.examples import Tokens
-from gptlab.data.tokens import DataFacts
+from gptlab.data.tokens import DataFacts, Provenance
 from gptlab.model.spec import BaseShape, ModelSpec
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
@@ -76,6 +76,10 @@ class Task(ABC):
 
     @abstractmethod
     def describe(self, data: Any) -> DataReport: ...
+
+    @abstractmethod
+    def dump(self, data: Any) -> Iterable[dict[str, Any]]:
+        """The rows of `prepare dump=FILE`: all that is trained and validated on."""
 
     def base_spec(self, config: TrainConfig, data: Any) -> BaseShape | None:
         """Of the model that it starts from, if the plan is not to choose one."""
@@ -171,6 +175,16 @@ class Task(ABC):
     def origin(self, record: RunRecord) -> tuple[str, str | None]:
         """For a model card: how it was made, and the Hub model that it was made from."""
         return "trained", None
+
+
+def unused_line(provenance: Provenance) -> dict[str, str]:
+    """For a `DataReport`."""
+    fields = ", ".join(provenance.unused_fields)
+    return (
+        {"unused": f"nothing reads the field{'s' * (len(provenance.unused_fields) > 1)} {fields}"}
+        if fields
+        else {}
+    )
 
 
 def spread(count: int, wanted: float) -> list[int]:

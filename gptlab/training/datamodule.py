@@ -25,8 +25,10 @@ class LanguageDataModule(LightningDataModule):
     The batch of step N is a function of the seed, the data and N, so its state is only a position.
     """
 
-    def __init__(self, task: Task, data: Any, plan: Plan, clock: Clock) -> None:
+    def __init__(self, task: Task, data: Any, plan: Plan, clock: Clock, earlier: str | None = None) -> None:
+        """`earlier` is the fingerprint that the same files had under earlier reading rules."""
         super().__init__()
+        self._earlier = earlier
         self.task, self.data, self.plan, self.clock = task, data, plan, clock
         self.validation = task.validation(data, plan)
         self.steps_taken = self.sequences_taken = 0
@@ -36,7 +38,7 @@ class LanguageDataModule(LightningDataModule):
         return {"steps": self.steps_taken, "sequences": self.sequences_taken, "fingerprint": fingerprint}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("fingerprint") not in (None, self.data.facts.fingerprint):
+        if state_dict.get("fingerprint") not in (None, self._earlier, self.data.facts.fingerprint):
             raise UserError("That checkpoint was trained on other data. To resume it, build with its data.")
         self.steps_taken, self.sequences_taken = state_dict["steps"], state_dict["sequences"]
 

@@ -132,7 +132,7 @@ def assemble(
     else:
         task.initialise(model, record.config, made, data)
     module = LanguageModule(task, model, made, record, clock, group)
-    return module, LanguageDataModule(task, data, made, clock)
+    return module, LanguageDataModule(task, data, made, clock, record.earlier_fingerprint)
 
 
 def _new_record(start: Start, task: Task, data: Any) -> RunRecord:
@@ -143,7 +143,7 @@ def _new_record(start: Start, task: Task, data: Any) -> RunRecord:
     base, name = task.base_record(data) if not earlier else None, uuid.uuid4().hex[:12]
     record = earlier or RunRecord(id=name, requested={}, settled={}, data=data.facts, init=init, base=base)
     record = replace(record, requested=redact(asdict(start.asked.config)), overrides=start.asked.overrides)
-    return replace(record, data_places=places, data_cache=data.folder.name)
+    return replace(record, data_places=places).with_data(data.facts, data.folder.name)
 
 
 def _check_prompt(prompter: Prompter, prompt: str) -> None:

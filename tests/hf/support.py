@@ -2,7 +2,9 @@
 
 import copy
 import json
+from importlib.util import find_spec
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import tokenizers
@@ -12,8 +14,9 @@ import transformers
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.config.schema import LoraConfig
 from gptlab.data.tokenizer import train_bpe
+from gptlab.hf import layers
+from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
-from gptlab.hf.weights import add_adapters
 from gptlab.model.spec import BaseShape, Execution
 from gptlab.runs.resume import new_start
 from gptlab.tasks.sft import SFT
@@ -32,6 +35,8 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Real chat templates. A machine that only runs `make gpu-check` may lack them.
+TEMPLATES = Path(trl.origin).parent / "chat_templates" if (trl := find_spec("trl")) else Path()
 LLAMA_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 SUBJECTS = ["The cat", "A dog", "My neighbour", "Zoë", "The old sailor"]
@@ -71,6 +76,12 @@ def make_model(family, vocab_size=340, end_token=0, **changes):
     return transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **sizes | changes)
     )
+
+
+def add_adapters(network, lora):
+    config = copy.deepcopy(network.config)
+    vars(config).pop("quantization_config", None)
+    return layers.add_adapters(network, Base("tiny", "tiny", config), lora)
 
 
 def adapted(family, device="cpu", **changes):

@@ -18,11 +18,19 @@ from gptlab.errors import UserError
 from gptlab.hf import attention
 from gptlab.hf.base import Base, loading
 from gptlab.hf.model import HFModel
-from gptlab.hf.weights import add_adapters, load_weights
+from gptlab.hf.weights import load_weights
 from gptlab.model.spec import Execution
 from gptlab.tasks import sft
 from gptlab.units import GIB
-from tests.hf.support import LLAMA_8B, SHAPE, accelerated, adapted, loss_and_gradient, stock_loss_and_gradient
+from tests.hf.support import (
+    LLAMA_8B,
+    SHAPE,
+    accelerated,
+    adapted,
+    add_adapters,
+    loss_and_gradient,
+    stock_loss_and_gradient,
+)
 from tests.support import relative_error
 
 

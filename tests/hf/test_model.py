@@ -106,11 +106,11 @@ def test_passes_hold_every_token_once_within_their_budget(budget, multiple):
     [("llama", {}), ("gpt2", {"n_positions": 24}), ("mistral", {"sliding_window": 8}), ("mamba", {})],
 )
 def test_prompts_that_are_decoded_together_get_the_texts_that_they_get_alone(family, changes):
-    prompter = SimpleNamespace(decode=lambda ids: "".join(map(chr, ids)), stop_id=None, vocab_size=340)
+    prompter = SimpleNamespace(decode=lambda ids: "".join(map(chr, ids)), stop_ids=(), vocab_size=340)
     network, calls = make_model(family, **changes).eval(), []
     model, prompts = TextModel(HFModel(network), prompter), [[5], [9, 8, 7, 6, 5, 4], list(range(1, 15))]
     sampling = Sampling(max_tokens=20, temperature=1, seed=0)
-    prompter.stop_id = model.continue_all(prompts[:1], sampling)[0].token_ids[6]  # so that one ends early
+    prompter.stop_ids = model.continue_all(prompts[:1], sampling)[0].token_ids[6:7]  # so that one ends early
     alone = [
         model.continue_all([ids], sampling, None, number)[0].token_ids for number, ids in enumerate(prompts)
     ]

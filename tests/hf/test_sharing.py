@@ -11,13 +11,13 @@ from gptlab.config.schema import LoraConfig
 from gptlab.data.examples import ExampleBatch, Tokens
 from gptlab.data.packing import dealt, packed, tree_tokens
 from gptlab.hf import attention
-from gptlab.hf.weights import add_adapters
 from tests.hf.support import (
     CHATML,
     QUICK,
     TURN_END,
     accelerated,
     adapted,
+    add_adapters,
     loss_and_gradient,
     make_model,
     make_tokenizer,

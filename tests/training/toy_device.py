@@ -124,7 +124,7 @@ def fine_tuning(device, *, share=True, **settings):
 
 
 def decoding(device, model):
-    prompter = SimpleNamespace(decode=lambda ids: "".join(map(chr, ids)), stop_id=None, vocab_size=50)
+    prompter = SimpleNamespace(decode=lambda ids: "".join(map(chr, ids)), stop_ids=(), vocab_size=50)
     sampling = Sampling(max_tokens=5, temperature=1, seed=0, repetition_penalty=1.2)
     texts = TextModel(model.to(device), prompter).continue_all([[1, 2, 3], [4]], sampling)
     return [token for text in texts for token in text.token_ids]

@@ -2,14 +2,18 @@
 
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import IO, Any, NamedTuple, TypeVar
 
 from gptlab.errors import UserError
 
 T = TypeVar("T")
 
+# Raise it with any change that gives some file other tokens. Runs record it, and the cache's keys hold it.
+RULES_VERSION = 2
 MAX_RECORD_CHARACTERS = 2**26  # twenty times War and Peace
 MAX_NESTING = 100
 SURROGATE = re.compile("[\ud800-\udfff]")  # half a character, as a text cut in UTF-16 may end with
@@ -22,7 +26,18 @@ EMPTY = "empty files and rows"
 NO_TEXT_FIELD = "files with no text field"
 BAD_ROWS = "broken rows"
 BAD_BYTES = "undecodable characters"
+ABOUT = "READMEs and licences"
+NO_PROMPT, NO_ANSWER = "rows with no prompt", "rows with no answer"
+
 MEND = "Correct it"  # the usual remedy for a broken row
+# It names no encoding: most single-byte ones decode any file without an error, and a wrong one gives garbage.
+ENCODING_REMEDY = "Save the file as UTF-8, or name the encoding that it was saved in as data.encoding"
+_MOST_LISTED, _MOST_FIELDS = 20, 1000
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 @dataclass(frozen=True)
@@ -30,12 +45,13 @@ class Stream:
     name: str  # for messages: a path, and the member if it is in an archive
     head: bytes  # its first bytes, which `file` has yet to give
     file: IO[bytes]
-    alone: bool = False
+    split: str | None = None  # that its name gives it
 
 
 class Row(NamedTuple):
     place: str  # as in "line 3"
     value: Any
+    split: str | None = None  # that the file puts it in
 
 
 class NotText(UserError):
@@ -48,6 +64,15 @@ class NoTextField(NotText):
     kind = NO_TEXT_FIELD
 
 
+class Number(float):
+    """A number that remembers how it was written, so that a price of 1.50 is not learned as 1.5."""
+
+    __slots__ = ("spelling",)
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
 @dataclass
 class Tally:
     """What one pass over a corpus met."""
@@ -57,13 +82,28 @@ class Tally:
     first_skipped: dict[str, str] = field(default_factory=dict)  # an example of each kind
     formats: dict[str, int] = field(default_factory=dict)  # files, by how they were read
     notices: dict[str, str] = field(default_factory=dict)  # the first on each topic
+    unused: dict[str, None] = field(default_factory=dict)  # fields with a value that nothing read
+    files: dict[str, list[str]] = field(default_factory=dict)  # that were skipped, by their reason
+    splits: dict[str, str] = field(default_factory=dict)  # that were left out, each with its first place
+    broken: list[tuple[str, str]] = field(
+        default_factory=list
+    )  # rows that will stop the command: why, remedy
 
     def skip(self, kind: str, example: str, count: int = 1) -> None:
         self.skipped[kind] = self.skipped.get(kind, 0) + count
         self.first_skipped.setdefault(kind, example)
 
+    def skip_file(self, kind: str, name: str, message: str) -> None:
+        """`message` names the file, and gives the reason and the remedy."""
+        self.skip(kind, name)
+        self.files.setdefault(message.replace(name, "\0"), []).append(name)
+
     def read_as(self, description: str) -> None:
         self.formats[description] = self.formats.get(description, 0) + 1
+
+    def not_read(self, name: str) -> None:
+        if len(self.unused) < _MOST_FIELDS:  # rows whose keys are ids have no end of them
+            self.unused[name] = None
 
     def half_character(self, name: str, place: str) -> None:
         notice = f"Half characters, as in {name}, {place}, are replaced by U+FFFD."
@@ -72,26 +112,53 @@ class Tally:
     def warnings(self) -> list[str]:
         """Of what was lost, or guessed."""
         losses = [
-            f"Skipped {kind}: {self.skipped[kind]:,}. The first: {self.first_skipped[kind].rstrip('.')}."
-            for kind in (BAD_ROWS, BAD_BYTES, NO_TEXT_FIELD)
-            if kind in self.skipped
+            f"Skipped {kind}: {count:,}. The first: {self.first_skipped[kind].rstrip('.')}."
+            for kind, count in self.skipped.items()
+            if kind in (BAD_ROWS, BAD_BYTES, NO_PROMPT, NO_ANSWER)
         ]
+        for message, (first, *others) in islice(self.files.items(), _MOST_LISTED):
+            more = f" The same goes for {listed(others)}." if others else ""
+            losses.append("Skipped: " + message.replace("\0", first) + more)
+        if rest := [name for names in islice(self.files.values(), _MOST_LISTED, None) for name in names]:
+            losses.append(f"Skipped for other reasons: {listed(rest)}. Give one alone to see why.")
         return [*losses, *self.notices.values()]
 
-    def bad_row(
-        self, name: str, place: str, cause: str, remedy: str = MEND, kind: str = BAD_ROWS, count: int = 1
-    ) -> None:
-        """Returns only if bad rows are skipped."""
-        if not self.skip_bad_rows:
-            raise UserError(
-                f"{name}, {place}: {cause}. {remedy}, or give data.skip_bad_rows=true to skip {kind}."
-            )
-        self.skip(kind, f"{name}, {place}: {cause}", count)
+    def bad_row(self, name: str, place: str, cause: str, remedy: str = MEND) -> None:
+        """Unless bad rows are skipped, the reading goes on only to see whether this one is alone."""
+        if self.skip_bad_rows:
+            self.skip(BAD_ROWS, f"{name}, {place}: {cause}")
+            return
+        self.broken.append((f"{name}, {place}: {cause}", remedy))
+        if len(self.broken) > _MOST_LISTED:
+            raise self.refusal()
+
+    def refusal(self) -> UserError:
+        """Of the first broken row. Skipping is no advice where it would lose a whole kind of row."""
+        (why, remedy), others = self.broken[0], len(self.broken) - 1
+        if others > 1:
+            return UserError(f"{why}. {remedy}. At least {others} more rows are broken too.")
+        skipping = f", or give data.skip_bad_rows=true to skip {BAD_ROWS}" * (remedy != ENCODING_REMEDY)
+        return UserError(f"{why}. {remedy}{skipping}.")
 
 
-def numbered(values: Iterable[Any]) -> Iterator[Row]:
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)
+    return ", ".join(names[:_MOST_LISTED]) + more
+
+
+def split_named(word: object) -> str | None:
+    """`train`, `val` or `test`, if that is what the name of a file, a sheet or a key means."""
+    return _SPLITS.get(word.strip().lower()) if isinstance(word, str) and len(word) < 20 else None
+
+
+def composed(text: str) -> str:
+    """With `\\n` for every line end, and accents composed (NFC)."""
+    return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text) if "\r" in text else text)
+
+
+def numbered(values: Iterable[Any], split: str | None = None) -> Iterator[Row]:
     """Rows that have no line to be named by."""
-    return (Row(f"row {number}", value) for number, value in enumerate(values, 1))
+    return (Row(f"row {number}", value, split) for number, value in enumerate(values, 1))
 
 
 def batched(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:

@@ -9,12 +9,11 @@ from itertools import chain, islice, pairwise
 import charset_normalizer
 
 from gptlab.data import readers
-from gptlab.data.readers import NotText, Stream, Tally, as_file
+from gptlab.data.readers import BAD_BYTES, ENCODING_REMEDY, MEND, NotText, Stream, Tally, as_file
 from gptlab.errors import UserError
 
 # Stands for bytes that cannot be decoded, so that each reader can name their line. No text holds it.
 UNDECODABLE = "\udcff"
-ENCODING_REMEDY = "Name the file's encoding, as in data.encoding=cp1252, or save it as UTF-8"
 _BLOCK_BYTES, _HEAD_BLOCKS = 2**13, 32
 
 codecs.register_error("gptlab", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
@@ -51,6 +50,8 @@ class Decoded:
 
     def __init__(self, stream: Stream, encoding: str, tally: Tally) -> None:
         self.name, self.codec = stream.name, codec_named(encoding)
+        # For bytes that cannot be decoded. In a file that has proved to be Unicode they are damage.
+        self.remedy = ENCODING_REMEDY
         blocks = self._blocks(stream, tally)
         head = "".join(islice(blocks, _HEAD_BLOCKS))
         start = head[:4096]
@@ -59,7 +60,7 @@ class Decoded:
         if start.count("\0") > sound * (1 + len(start) // 100):
             raise NotText(
                 f"{self.name} is binary, or UTF-16 with no byte order mark. "
-                "Give a text file, or data.encoding=utf-16-le."
+                "Give a text file, or save it as UTF-8."
             )
         # The first characters, which `file` has yet to give.
         self.head = head.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")
@@ -69,6 +70,18 @@ class Decoded:
     @property
     def undecodable(self) -> str:
         return f"it is not {self.codec} text"
+
+    def checked(self, chunk: str, first_line: int, tally: Tally) -> str:
+        """A chunk of plain text, without the characters that could not be decoded if those are skipped."""
+        if (at := chunk.find(UNDECODABLE)) < 0:
+            return chunk
+        line = first_line + chunk.count("\n", 0, at)
+        why = f"{self.name}, line {line}: {self.undecodable}"
+        if not tally.skip_bad_rows:
+            skipping = f", or give data.skip_bad_rows=true to skip {BAD_BYTES}" * (self.remedy == MEND)
+            raise UserError(f"{why}. {self.remedy}{skipping}.")
+        tally.skip(BAD_BYTES, why, chunk.count(UNDECODABLE))
+        return chunk.replace(UNDECODABLE, "")
 
     def lines(self, tally: Tally) -> Iterator[tuple[int, str]]:
         """Numbered from 1, with their ends, and none longer than a record may be."""
@@ -89,7 +102,8 @@ class Decoded:
         blocks = chain(iter(lambda: stream.file.read(_BLOCK_BYTES), b""), [b""])
         for number, (block, following) in enumerate(pairwise(blocks)):
             if not (settled or block.isascii()):
-                self.codec, settled = _unicode_codec(block + following) or named, True
+                proved, settled = _unicode_codec(block + following), True
+                self.codec, self.remedy = (proved, MEND) if proved else (named, ENCODING_REMEDY)
                 if self.codec != named:
                     decoder = codecs.getincrementaldecoder(self.codec)("gptlab")
                 if self.codec == "utf-8" != named:

@@ -2,7 +2,8 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
@@ -24,10 +25,10 @@ class TextField:
 
     def __init__(self, asked: str) -> None:
         self._asked = asked
-        self._wanted = USUAL_FIELDS if asked == "auto" else (_fold(asked), *map(_fold, asked.split(",")))
+        self._wanted = USUAL_FIELDS if asked == "auto" else (fold(asked), *map(fold, asked.split(",")))
 
     def is_wanted(self, name: str) -> bool:
-        return _fold(name) in self._wanted
+        return fold(name) in self._wanted
 
     def is_row(self, value: Mapping[str, Any]) -> bool:
         return any(isinstance(lookup(value, name), str) for name in self._wanted)
@@ -39,7 +40,10 @@ class TextField:
         bare = sum(isinstance(row.value, str | bytes) for row in sample) > len(records)
         fields = [] if bare or not sample else self._choose(name, records, tally)
         tally.read_as(f"{kind}, field {', '.join(fields)}" if fields else kind)
-        for place, value in chain(sample, rows):
+        read = set(map(fold, fields))
+        for place, value, _ in chain(sample, rows):
+            if isinstance(value, dict):
+                note_unused(value, read, tally)
             try:
                 parts = [_text(lookup(value, field), field) for field in fields] or [_text(value, None)]
             except ValueError as error:
@@ -63,7 +67,7 @@ class TextField:
         for record in records:
             lengths.update(dict(_lengths(record)))
         usual = sorted(
-            (key for key in lengths if self.is_wanted(key)), key=lambda k: USUAL_FIELDS.index(_fold(k))
+            (key for key in lengths if self.is_wanted(key)), key=lambda k: USUAL_FIELDS.index(fold(k))
         )
         if usual:
             return usual[:1]
@@ -94,6 +98,8 @@ def _lengths(record: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str,
     for key, value in record.items():
         if isinstance(value, dict) and prefix.count(".") < 3:
             yield from _lengths(value, f"{prefix}{key}.")
+        elif isinstance(value, dict):
+            yield f"{prefix}{key}", len(str(value))
         elif isinstance(value, bytes | None):
             yield f"{prefix}{key}", 0
         elif isinstance(value, list):  # such as a conversation, beside which a title is not the text
@@ -103,8 +109,31 @@ def _lengths(record: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str,
             yield f"{prefix}{key}", 0 if token or not any(map(str.isalpha, value)) else len(value)
 
 
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).strip(' \t\n"\ufeff').casefold()
+@lru_cache(2**12)
+def fold(name: str) -> str:
+    """A field's name in the form that is compared: `System Prompt` is `system_prompt`."""
+    return "_".join(unicodedata.normalize("NFKC", name).strip(' \t\n"\ufeff').casefold().split())
+
+
+def is_blank(value: Any) -> bool:
+    """What stands in for a missing value. pandas writes NaN."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return (
+        value is None or value is MISSING or value != value or (isinstance(value, list | dict) and not value)
+    )
+
+
+def note_unused(record: Mapping[str, Any], read: Collection[str], tally: Tally, prefix: str = "") -> None:
+    """Name the record's fields that have a value and are not among the folded names or paths in `read`."""
+    for key, value in record.items():
+        if (folded := fold(str(key))) in read or f"{prefix}{key}" in tally.unused or is_blank(value):
+            continue
+        inner = {path[len(folded) + 1 :] for path in read if path.startswith(f"{folded}.")}
+        if inner and isinstance(value, dict):
+            note_unused(value, inner, tally, f"{prefix}{key}.")
+        else:
+            tally.not_read(f"{prefix}{key}")
 
 
 def lookup(record: Any, field: str) -> Any:
@@ -113,9 +142,9 @@ def lookup(record: Any, field: str) -> Any:
         return MISSING
     if field in record:
         return record[field]
-    folded = {_fold(str(key)): value for key, value in record.items()}
-    first, dot, rest = _fold(field).partition(".")
-    return folded.get(_fold(field), lookup(folded.get(first), rest) if dot else MISSING)
+    folded = {fold(str(key)): value for key, value in record.items()}
+    first, dot, rest = fold(field).partition(".")
+    return folded.get(fold(field), lookup(folded.get(first), rest) if dot else MISSING)
 
 
 def _text(value: Any, field: str | None) -> str:
@@ -131,7 +160,7 @@ def _text(value: Any, field: str | None) -> str:
         if len(value) > readers.MAX_RECORD_CHARACTERS:
             raise ValueError(readers.too_long())
         return value.removeprefix("\ufeff")
-    if value is None:
+    if value is None or value != value:
         return ""
     if value is MISSING:
         raise ValueError(f"it has no field {field}")

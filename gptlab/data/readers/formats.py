@@ -1,56 +1,80 @@
 """Tell a stream's format from its content, and read plain text, Parquet and WET."""
 
 import importlib
+import io
 import itertools
 import pkgutil
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any, NamedTuple
 
 from gptlab.config.schema import DataConfig
 from gptlab.data import readers
-from gptlab.data.readers import BAD_BYTES, READERS, NotText, Row, Stream, Tally, numbered, reader
-from gptlab.data.readers.decoding import ENCODING_REMEDY, UNDECODABLE, Decoded
+from gptlab.data.readers import READERS, NotText, Row, Stream, Tally, numbered, office, reader, split_named
+from gptlab.data.readers.decoding import Decoded
 from gptlab.data.readers.fields import TextField
 from gptlab.data.readers.json_rows import parses, read_json, read_json_lines
 from gptlab.data.readers.streams import seekable, suffix_of
-from gptlab.data.readers.tables import find_layout, read_table
+from gptlab.data.readers.tables import find_layout, read_cells, read_table
 from gptlab.data.tokenizer import END_OF_TEXT
 from gptlab.errors import UserError
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\[\s*"(?:[^"\\]|\\.)*"\s*,\s*"')
 _NOT_TEXT = {
-    "an office document or an e-book": (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"),
-    "a PDF": (b"%PDF-",),
-    "an image": (b"\x89PNG", b"\xff\xd8\xff"),
-    "a 7z or RAR archive": (b"7z\xbc\xaf", b"Rar!\x1a"),
+    "a kind of document that is not read. Save it as docx, xlsx or plain text": (b"PK\x03\x04",),
+    "an old Office file, or one with a password. Save it as docx or xlsx with none": (b"\xd0\xcf\x11\xe0",),
+    "an image. If it shows text, get that with an OCR program": (b"\x89PNG", b"\xff\xd8\xff", b"GIF8"),
+    "a 7z or RAR archive. Unpack it, and give the folder": (b"7z\xbc\xaf", b"Rar!\x1a"),
 }
 CHUNK_CHARACTERS = 2**16
 _PARQUET_BATCH_BYTES = 2**22
-_PARQUET_TYPES = re.compile(r"string|binary$|^(u?int|float|double|bool)")
+_PARQUET_TYPES = re.compile(r"string|json|binary$|^(u?int|float|double|decimal|bool|date)")
 
 
-def open_rows(
+class Table(NamedTuple):
+    name: str  # the file's, and the sheet's if it is one of several
+    kind: str  # the format
+    rows: Iterator[Row]
+
+
+def open_contents(
     stream: Stream, data: DataConfig, field: TextField, tally: Tally
-) -> tuple[str, Iterator[Row]] | Decoded:
-    """The format's name and its rows, or the text of a stream that has no rows."""
+) -> Iterator[Table | Decoded]:
+    """The stream's tables of rows, or its text if it has no rows."""
     _import_readers()
     for name, (recognises, read) in READERS.items():
         # `data.format` names a kind of text, which a Parquet file can never be.
         if (data.format == "auto" or name == "Parquet") and recognises(stream):
-            return name, read(stream, tally)
-    for kind, magic in _NOT_TEXT.items():
+            yield Table(stream.name, name, read(stream, tally))
+            return
+    kind = office.kind_of(stream, markup=data.format == "auto")
+    if kind in office.SPREADSHEETS:
+        for title, cells in office.sheets(stream, kind, tally):
+            name = f"{stream.name}, sheet {title}"
+            rows = read_cells(name, cells, field.is_wanted, tally)
+            yield Table(name, kind, (row._replace(split=split_named(title)) for row in rows))
+    elif kind:
+        content = office.text_of(stream, kind, data.encoding, tally).encode(errors="replace")
+        tally.read_as(kind)
+        yield Decoded(Stream(stream.name, content, io.BytesIO(content)), "utf-8", tally)
+    else:
+        yield _open_text(stream, data, field, tally)
+
+
+def _open_text(stream: Stream, data: DataConfig, field: TextField, tally: Tally) -> Table | Decoded:
+    for refusal, magic in _NOT_TEXT.items():
         if stream.head.startswith(magic):
-            raise NotText(f"{stream.name} is {kind}. Save its text as plain text or CSV, and give that file.")
+            raise NotText(f"{stream.name} is {refusal}.")
     text, suffix = Decoded(stream, data.encoding, tally), suffix_of(stream.name)
     chosen = _sniff(text.head, suffix, field) if data.format == "auto" else data.format
     if chosen == "jsonl":
-        return "JSON Lines", read_json_lines(text, tally)
+        return Table(stream.name, "JSON Lines", read_json_lines(text, tally))
     if chosen == "json":
-        return "JSON", read_json(text, field.is_row, tally)
+        return Table(stream.name, "JSON", read_json(text, field.is_row, tally))
     if chosen == "csv":
-        return "CSV", read_table(text, find_layout(text.head, field.is_wanted), tally)
+        return Table(stream.name, "CSV", read_table(text, find_layout(text.head, field.is_wanted), tally))
     if suffix in _JSON_SUFFIXES and data.format == "auto" and text.head.strip():
         tally.notices.setdefault("misnamed", f"{stream.name} holds no JSON, and is read as plain text.")
     tally.read_as("plain text")
@@ -109,11 +133,7 @@ def _chunks(text: Decoded, tally: Tally) -> Iterator[str]:
     line = 1
     chunk = text.file.read(CHUNK_CHARACTERS).lstrip("\ufeff")
     while chunk:
-        if (at := chunk.find(UNDECODABLE)) >= 0:
-            place, count = "line " + str(line + chunk.count("\n", 0, at)), chunk.count(UNDECODABLE)
-            tally.bad_row(text.name, place, text.undecodable, ENCODING_REMEDY, BAD_BYTES, count)
-            chunk = chunk.replace(UNDECODABLE, "")
-        yield chunk
+        yield text.checked(chunk, line, tally)
         line += chunk.count("\n")
         chunk = text.file.read(CHUNK_CHARACTERS)
 
@@ -133,7 +153,7 @@ def _split(chunks: Iterable[str], separator: str) -> Iterator[tuple[int, str]]:
 
 
 @reader("Parquet", lambda s: s.head.startswith(b"PAR1" if suffix_of(s.name) == ".parquet" else b"PAR1\x15"))
-def read_parquet(stream: Stream, _tally: Tally) -> Iterator[Row]:
+def read_parquet(stream: Stream, tally: Tally) -> Iterator[Row]:
     """Rows of the columns that can hold text or a number, a few at a time however large the row groups."""
     import pyarrow
     from pyarrow import parquet
@@ -143,15 +163,28 @@ def read_parquet(stream: Stream, _tally: Tally) -> Iterator[Row]:
             table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             schema, facts = table.schema_arrow, table.metadata
             columns = [field.name for field in schema if _PARQUET_TYPES.search(str(field.type))]
+            for field in schema:
+                if columns and field.name not in columns and not pyarrow.types.is_null(field.type):
+                    tally.not_read(field.name)
             size = sum(facts.row_group(index).total_byte_size for index in range(facts.num_row_groups))
             rows = max(1, min(1024, _PARQUET_BATCH_BYTES * facts.num_rows // max(1, size)))
             batches = table.iter_batches(rows, columns=columns or None, use_threads=False)
-            yield from numbered(value for batch in batches for value in batch.to_pylist())
+            yield from numbered(value for batch in batches for value in _python_rows(batch))
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         cause = str(error).splitlines()[0].rstrip(". ")
         raise UserError(
             f"{stream.name} is not a whole Parquet file ({cause}). Copy or download it again."
         ) from error
+
+
+def _python_rows(batch: Any) -> list[dict[str, Any]]:
+    """Numbers keep the spelling that a viewer shows: as a Python float, a float32's 0.1 is 0.10000000149."""
+    rows = batch.to_pylist()
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if kind := re.match("float|decimal|date", str(field.type)):
+            for row, text in zip(rows, column.cast("string").to_pylist(), strict=True):
+                row[field.name] = text if text is None or kind[0] == "date" else readers.Number(text)
+    return rows
 
 
 @reader("WET", lambda stream: stream.head.startswith((b"WARC/1.", b"WARC/0.")))

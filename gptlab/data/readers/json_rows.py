@@ -12,14 +12,16 @@ from typing import Any
 import ijson
 
 from gptlab.data import readers
-from gptlab.data.readers import FENCE, MAX_NESTING, MEND, SURROGATE, Row, Tally, numbered
-from gptlab.data.readers.decoding import ENCODING_REMEDY, UNDECODABLE, Decoded
+from gptlab.data.readers import FENCE, MAX_NESTING, MEND, SURROGATE, Number, Row, Tally, numbered, split_named
+from gptlab.data.readers.decoding import UNDECODABLE, Decoded
+from gptlab.data.readers.fields import fold, note_unused
 from gptlab.errors import UserError
 
 # A list inside an object is streamed, not loaded, once it is longer than this.
 WHOLE_CHARACTERS = 2**23
 
-_DECODER = json.JSONDecoder(strict=False)  # a bare tab inside a string can mean only one thing
+# Not strict, since a bare tab inside a string can mean only one thing.
+_DECODER = json.JSONDecoder(strict=False, parse_float=Number)
 _SPACE = re.compile(rf"[\s\ufeff\x00\x1a]*(?:{FENCE.pattern}\s*)?")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 _CUT_SHORT = "the file is cut short"
@@ -33,6 +35,7 @@ _PIECE = re.compile(
     rf'(?P<strict>(?:{_STRICT}){{1,256}}+\n?|\n)|{_STRING}|NaN|Infinity|\d+|{FENCE.pattern}|[^"]', re.DOTALL
 )
 _IGNORED = re.compile(rf"[,\s\ufeff\0\x1a]|{FENCE.pattern}")
+_EXPONENT = re.compile(r"-?\d{1,40}(?:\.\d{1,40})?[eE][+-]?\d{1,6}")
 _NUMBERS = {"NaN": "0E+999999", "Infinity": "1E+999999"}
 
 IsRow = Callable[[dict[str, Any]], bool]
@@ -47,6 +50,10 @@ def parses(text: str) -> bool:
     return True
 
 
+def loads(text: str) -> Any:
+    return _DECODER.decode(text)
+
+
 def read_json_lines(text: Decoded, tally: Tally) -> Iterator[Row]:
     """A row for each line. A broken line spoils no other."""
     for number, line in text.lines(tally):
@@ -54,7 +61,7 @@ def read_json_lines(text: Decoded, tally: Tally) -> Iterator[Row]:
         if _SPACE.fullmatch(line):
             continue
         if UNDECODABLE in line:
-            tally.bad_row(text.name, place, text.undecodable, ENCODING_REMEDY)
+            tally.bad_row(text.name, place, text.undecodable, text.remedy)
             continue
         try:
             value = _DECODER.decode(line.rstrip().removesuffix(","))
@@ -75,7 +82,7 @@ def read_json(text: Decoded, is_row: IsRow, tally: Tally) -> Iterator[Row]:
             if event == "start_array":
                 yield from parser.elements()
             elif event == "start_map":
-                yield from _walk_object(parser, is_row)
+                yield from _walk_object(parser, is_row, tally)
             else:
                 yield Row(parser.place(), parser.build(event, value))
             parser.record_start = parser.offset
@@ -89,15 +96,28 @@ def read_json(text: Decoded, is_row: IsRow, tally: Tally) -> Iterator[Row]:
         tally.notices.setdefault("broken JSON", notice)
 
 
-def _unwrap(row: Row, is_row: IsRow) -> Iterable[Row]:
+def _unwrap(row: Row, is_row: IsRow, tally: Tally) -> Iterable[Row]:
     members = row.value
     lists = {key: value for key, value in members.items() if isinstance(value, list) and value}
     if is_row(members):
         return [row]
-    if tables := [value for value in lists.values() if isinstance(value[0], dict)]:
-        # {"data": [...]}, or {"train": [...], "test": [...]}
-        return numbered(_rows_in(members, is_row) or max(tables, key=len))
+    if splits := {
+        key: own for key, own in members.items() if split_named(key) and isinstance(own, list | dict)
+    }:
+        # {"train": [...], "test": [...]}, where each may have any of the forms below
+        found = [
+            inner._replace(place=f"{key}, {inner.place}", split=split_named(key))
+            for key, own in splits.items()
+            for inner in (
+                numbered(own) if isinstance(own, list) else _unwrap(Row("row 1", own), is_row, tally)
+            )
+        ]
+        others = {key: own for key, own in members.items() if key not in splits}
+        return [*found, *_rows_in(others, is_row, tally)]
+    if tables := [key for key, value in lists.items() if isinstance(value[0], dict)]:  # {"data": [...]}
+        return _rows_in(members, is_row, tally, max(tables, key=lambda key: len(lists[key])))
     if len({len(column) for column in lists.values()}) == 1:  # {"text": [...], "id": [...]}
+        note_unused(members, set(map(fold, lists)), tally)
         return numbered(dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True))
     if not (members and all(isinstance(value, dict) for value in members.values())):
         return [row]
@@ -107,7 +127,7 @@ def _unwrap(row: Row, is_row: IsRow) -> Iterable[Row]:
     return numbered(rows)
 
 
-def _walk_object(parser: "_Parser", is_row: IsRow) -> Iterator[Row]:
+def _walk_object(parser: "_Parser", is_row: IsRow, tally: Tally) -> Iterator[Row]:
     """An object is either a row, however long, or a wrapper round lists of rows."""
     members: dict[str, Any] = {}
     place, streamed = parser.place(), False
@@ -120,17 +140,23 @@ def _walk_object(parser: "_Parser", is_row: IsRow) -> Iterator[Row]:
         for row in rows:
             held.append(row)
             if parser.offset - start > WHOLE_CHARACTERS and not is_row({key: [held[0].value]}):
-                yield from chain(numbered(_rows_in(members, is_row)), held, parser.elements(len(held)))
+                yield from _rows_in(members, is_row, tally)
+                for own in chain(held, parser.elements(len(held))):
+                    yield own._replace(split=split_named(key))
                 members, streamed = {}, True
                 break
         else:
             members[key] = [row.value for row in held]
-    yield from numbered(_rows_in(members, is_row)) if streamed else _unwrap(Row(place, members), is_row)
+    yield from _rows_in(members, is_row, tally) if streamed else _unwrap(Row(place, members), is_row, tally)
 
 
-def _rows_in(members: dict[str, Any], is_row: IsRow) -> list[Any]:
-    tables = (value for value in members.values() if isinstance(value, list) and value)
-    return [row for table in tables if isinstance(table[0], dict) and is_row(table[0]) for row in table]
+def _rows_in(members: dict[str, Any], is_row: IsRow, tally: Tally, fallback: str | None = None) -> list[Row]:
+    """Those of each list of rows in a wrapper, or failing that of the list named `fallback`."""
+    lists = {key: value for key, value in members.items() if isinstance(value, list) and value}
+    keys = [k for k, own in lists.items() if split_named(k) or (isinstance(own[0], dict) and is_row(own[0]))]
+    keys = keys or ([] if fallback is None else [fallback])
+    note_unused(members, set(map(fold, keys)), tally)
+    return [row for key in keys for row in numbered(lists[key], split_named(key))]
 
 
 class _Broken(Exception):
@@ -143,6 +169,8 @@ class _Parser:
     def __init__(self, text: Decoded, tally: Tally) -> None:
         self._text, self._tally, self._line = text, tally, 1
         self.offset = self.record_start = 0  # in characters
+        self._before = self._piece = ""
+        self._exponents: dict[Any, str] | None = None  # the numbers in those two pieces that have one
         self.events = self._events()
 
     def place(self) -> str:
@@ -160,7 +188,7 @@ class _Parser:
     def build(self, event: str, value: Any, depth: int = 1) -> Any:
         """The whole value that starts with this event."""
         if isinstance(value, Decimal):
-            return math.nan if str(value) == _NUMBERS["NaN"] else float(value)
+            return math.nan if str(value) == _NUMBERS["NaN"] else self._number(value)
         if not event.startswith("start"):
             return value
         if depth > MAX_NESTING:
@@ -169,18 +197,27 @@ class _Parser:
             return [self.build(kind, item, depth + 1) for kind, item in self.until("end_array")]
         return {key: self.build(*next(self.events), depth + 1) for _, key in self.until("end_map")}
 
+    def _number(self, value: Decimal) -> Number:
+        """A Decimal keeps the digits, but not whether they were written with an exponent."""
+        if self._exponents is None:
+            written = _EXPONENT.findall(self._before[-100:] + self._piece)
+            self._exponents = {Decimal(own).as_tuple(): own for own in written}
+        plain = format(value, "f") if abs(value.adjusted()) < 5000 else str(value)
+        return Number(self._exponents.get(value.as_tuple(), plain))
+
     def _events(self) -> Iterator[tuple[str, Any]]:
         events = ijson.sendable_list()
         parser = ijson.basic_parse_coro(events, multiple_values=True)
         parser.send(b"0 ")  # or a file with no value in it would count as cut short
         events.clear()
         for piece, strict in self._pieces():
+            self._before, self._piece, self._exponents = self._piece, piece, None
             try:
                 parser.send((piece if strict else self._mended(piece)).encode(errors="surrogateescape"))
             except (ijson.JSONError, ValueError, ArithmeticError) as error:
                 yield from events
                 if UNDECODABLE in piece:
-                    raise _Broken(self._text.undecodable, ENCODING_REMEDY) from None
+                    raise _Broken(self._text.undecodable, self._text.remedy) from None
                 raise _Broken(_cause(error), MEND) from None
             yield from events
             events.clear()

@@ -4,6 +4,7 @@ import bz2
 import glob
 import gzip
 import lzma
+import os
 import re
 import shutil
 import tarfile
@@ -11,15 +12,15 @@ import tempfile
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from itertools import chain, takewhile
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
 
 from gptlab.data.cache import cache_folder
-from gptlab.data.readers import HIDDEN, Stream, Tally, as_file
+from gptlab.data.readers import ABOUT, HIDDEN, Stream, Tally, as_file, split_named
 from gptlab.errors import UserError, did_you_mean
 from gptlab.files import RUN_MARK, user_path, zstd_module
 from gptlab.places import cache_root
@@ -29,8 +30,15 @@ HEAD_BYTES = 2**20
 MAX_WRAPPINGS = 5
 _WRAPPER_SUFFIXES = re.compile(r"(\.(gz|gzip|xz|bz2|zst|zstd))+$")
 _MAGIC = ((rb"\x1f\x8b", gzip), (rb"\xfd7zXZ\x00", lzma), (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2))
-# Office documents, e-books, Java archives and checkpoints are zip files too, but not of text.
+# Office documents, e-books, Java archives and checkpoints are zip files too, but their members are not texts.
 _ZIPPED_DOCUMENT = re.compile(r"\[Content_Types\]\.xml|mimetype|META-INF/MANIFEST\.MF|[^/]+/data\.pkl")
+
+_ROW_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".ods")
+_SPLIT_SUFFIXES = (*_ROW_SUFFIXES, ".txt", ".raw", ".tokens", "")  # test.py is no split
+_ABOUT = re.compile(
+    r"((?i:read_?me|licen[cs]e|copying)|(README|LICEN[CS]E)[-_.][\w.-]+?)(?i:\.(md|markdown|txt|rst))?"
+    r"|dataset_(infos?|dict)\.json|CITATION\.cff"
+)
 
 
 class MissingData(UserError):
@@ -42,6 +50,8 @@ class Listing:
     files: tuple[Path, ...]
     hidden: tuple[Path, ...] = ()
     alone: bool = False  # whether one file was named, which is part of the key in the cache
+    about: tuple[Path, ...] = ()  # READMEs and licences, which are not read
+    splits: dict[Path, str] = field(default_factory=dict)  # of the files whose names give them one
 
 
 def is_hidden(name: str) -> bool:
@@ -52,6 +62,14 @@ def list_files(key: str, value: str) -> Listing:
     """The files of a file, a folder or a glob, in an order that is the same on every machine."""
     if not value:
         raise UserError(f"{key} is empty. Give a file, a folder or a glob.")
+    if len(places := several_places(value)) > 1:
+        listings = [list_files(key, place) for place in places]
+        named, hidden_ones, about = (
+            tuple(dict.fromkeys(path for own in listings for path in getattr(own, part)))
+            for part in ("files", "hidden", "about")
+        )
+        splits = _splits(named) | {path: split for own in listings for path, split in own.splits.items()}
+        return Listing(named, hidden_ones, about=about, splits=splits)
     path = user_path(value)
     try:
         # What exists is taken by its name, even if that has brackets or a star in it.
@@ -79,7 +97,59 @@ def list_files(key: str, value: str) -> Listing:
         raise UserError(
             f"{key}={value} holds no files{' but hidden ones' if hidden else ''}. Check the path."
         )
-    return Listing(tuple(sorted(files, key=sort_key)), tuple(hidden))
+    ordered = sorted(files, key=sort_key)
+    # In a tree of pages or of code, a README further down is a text like any other.
+    folders = {min(ordered, key=lambda own: len(own.parts)).parent if not path.is_dir() else path}
+    folders |= {own.parent for own in ordered if suffix_of(own.name) in _ROW_SUFFIXES}
+    about = tuple(own for own in ordered if _ABOUT.fullmatch(own.name) and own.parent in folders)
+    about = about if len(about) < len(ordered) else ()
+    kept = tuple(own for own in ordered if own not in about)
+    return Listing(kept, tuple(hidden), about=about, splits=_splits(kept))
+
+
+def several_places(value: str) -> list[str]:
+    """The places in `a.jsonl,b.jsonl`, if it is no name itself and the first of them exists."""
+    places = [own.strip(" '\"") for own in re.split("[,;]", value.removeprefix("[").removesuffix("]"))]
+    places = list(filter(None, places))
+    if len(places) < 2 or os.path.lexists(user_path(value)):
+        return [value]
+    first = user_path(places[0])
+    return places if os.path.lexists(first) or (glob.has_magic(places[0]) and _matches(first)) else [value]
+
+
+def _splits(paths: Sequence[Path]) -> dict[Path, str]:
+    """`test.jsonl` is a split anywhere; `test.txt`, `qa_test.csv` and `test/` only beside their `train`."""
+    levels = zip(*(path.parts[:-1] for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    found = {
+        path: list(_split_words(path, shared)) for path in paths if suffix_of(path.name) in _SPLIT_SUFFIXES
+    }
+    trained = {spot for words in found.values() for split, spot in words if split == "train"}
+    splits = {
+        path: _plain_split(path.name) or next((split for split, spot in words if spot in trained), None)
+        for path, words in found.items()
+    }
+    return {path: split for path, split in splits.items() if split}
+
+
+def _split_words(path: Path, shared: int) -> Iterator[tuple[str, object]]:
+    """The splits that its name's words and its folders below the `shared` ones name, each with its spot."""
+    for word in re.findall("[a-z]+", path.name.lower()):
+        if split := split_named(word):
+            yield split, (path.parent, suffix_of(path.name))
+    for depth in range(shared, len(path.parts) - 1):
+        if split := split_named(path.parts[depth]):
+            yield split, path.parts[:depth]
+
+
+def _plain_split(name: str) -> str | None:
+    """As in `valid.jsonl.gz` and `test-00000-of-00001.parquet`."""
+    found = re.match(r"([a-z]+)([-_.]?\d+(-of-\d+[-\w]*)?)?\.", name.lower())
+    return split_named(found[1]) if found and suffix_of(name) in _ROW_SUFFIXES else None
+
+
+def pass_over(name: str, tally: Tally) -> None:
+    tally.skip_file(ABOUT, name, f"{name} is about the data, and no part of it. To train on it, rename it.")
 
 
 def sort_key(path: PurePath) -> tuple[list[str], str]:
@@ -117,12 +187,12 @@ def suffix_of(name: str) -> str:
     return PurePosixPath(_WRAPPER_SUFFIXES.sub("", name.lower().replace("\\", "/"))).suffix
 
 
-def open_streams(path: Path, file: IO[bytes], tally: Tally) -> Iterator[Stream]:
+def open_streams(path: Path, file: IO[bytes], tally: Tally, split: str | None = None) -> Iterator[Stream]:
     """Each must be read before the next is asked for."""
     with _faults(str(path)):
         head = file.read(HEAD_BYTES)
         file.seek(0)
-    return _unpack(Stream(str(path), head, file), tally, 0)
+    return _unpack(Stream(str(path), head, file, split), tally, 0)
 
 
 @contextmanager
@@ -149,7 +219,10 @@ def _unpack(stream: Stream, tally: Tally, depth: int) -> Iterator[Stream]:
     else:
         members = iter([stream])
     for member in members:
-        yield from [stream] if member is stream else _unpack(member, tally, depth + 1)
+        if member.name == stream.name and not decompressed:
+            yield member
+        else:
+            yield from _unpack(replace(member, split=stream.split or member.split), tally, depth + 1)
 
 
 def _decompressed(stream: Stream) -> Any:
@@ -164,21 +237,23 @@ def _decompressed(stream: Stream) -> Any:
 def _zip_members(stream: Stream, tally: Tally) -> Iterator[Stream]:
     with _faults(stream.name), seekable(stream) as file, zipfile.ZipFile(file) as archive:
         if any(map(_ZIPPED_DOCUMENT.fullmatch, archive.namelist())):
-            yield stream
+            yield replace(stream, file=file)
             return
+        splits = _splits([Path(name) for name in archive.namelist() if not name.endswith("/")])
         for member in sorted(archive.infolist(), key=lambda info: sort_key(PurePosixPath(info.filename))):
             if not member.is_dir() and (name := _visible(stream, member.filename, tally)):
                 if member.flag_bits & 1:
                     raise UserError(f"{name} needs a password. Unpack the archive, and give the folder.")
                 with archive.open(member) as inner:
-                    yield _peek(name, inner)
+                    yield replace(_peek(name, inner), split=splits.get(Path(member.filename)))
 
 
 def _tar_members(stream: Stream, tally: Tally) -> Iterator[Stream]:
     with _faults(stream.name), tarfile.open(fileobj=stream.file, mode="r|") as archive:
         for member in archive:
             if member.isfile() and (name := _visible(stream, member.name, tally)):
-                yield _peek(name, archive.extractfile(member))
+                split = _plain_split(PurePosixPath(name).name)  # its other members are yet to come
+                yield replace(_peek(name, archive.extractfile(member)), split=split)
         while stream.file.read(HEAD_BYTES):  # a compressed file's checksum is at its very end
             pass
 
@@ -187,6 +262,9 @@ def _visible(archive: Stream, member: str, tally: Tally) -> str | None:
     name = f"{archive.name}/{member}"
     if any(map(is_hidden, PurePosixPath(member).parts)):
         tally.skip(HIDDEN, name)
+        return None
+    if len(parts := PurePosixPath(member).parts) <= 2 and _ABOUT.fullmatch(parts[-1]):
+        pass_over(name, tally)
         return None
     return name
 

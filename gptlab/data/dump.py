@@ -1,0 +1,99 @@
+"""`prepare dump=FILE`: all that is trained on, decoded from the stored tokens, for a person to check."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gptlab.config.schema import DataConfig
+from gptlab.data.example_splits import PreparedExamples
+from gptlab.data.readers.streams import Listing
+from gptlab.data.sources import find_corpus
+from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
+from gptlab.data.tokens import PreparedData
+from gptlab.files import user_path
+from gptlab.staging import staged
+
+ROW_TOKENS = 2**20  # a longer document takes several rows
+_START = b'{"split": "train", "text": '
+
+
+def write_dump(name: str, rows: Iterable[dict[str, Any]], data: DataConfig) -> int:
+    """It replaces an earlier dump, and no other file. Returns the number of rows."""
+
+    def is_a_dump(path: Path) -> bool:
+        corpus = find_corpus(data)
+        listings = (own.origin for own in (*corpus.sources, corpus.validation) if own)
+        read = any(
+            path.samefile(own) for files in listings if isinstance(files, Listing) for own in files.files
+        )
+        with path.open("rb") as file:
+            return not read and file.read(len(_START)) in (_START, b"")
+
+    count = 0
+    with (
+        staged(user_path(name), ours=is_a_dump) as partial,
+        partial.open("w", encoding="utf-8", newline="") as file,
+    ):
+        for row in rows:
+            # Python's `splitlines` and some editors would break a row at these.
+            line = json.dumps(row, ensure_ascii=False).translate(
+                {at: f"\\u{at:04x}" for at in (0x85, 0x2028, 0x2029)}
+            )
+            file.write(line + "\n")
+            count += 1
+    return count
+
+
+def text_rows(data: PreparedData) -> Iterator[dict[str, Any]]:
+    """A row for each document."""
+    tokenizer = data.tokenizer()
+    end = getattr(tokenizer, "eos_token", END_OF_TEXT)
+    for split, tokens in (("train", data.train()), ("val", data.val())):
+        for ids in _documents(tokens, tokenizer):
+            yield {"split": split, "text": tokenizer.decode(ids) + end * (ids[-1] == tokenizer.eos_id)}
+
+
+def _documents(tokens: np.ndarray, tokenizer: Tokenizer) -> Iterator[list[int]]:
+    first = 0
+    while first < len(tokens):
+        block = tokens[first : first + ROW_TOKENS]
+        ends = (np.flatnonzero(block == tokenizer.eos_id) + 1).tolist()
+        if not ends:  # a character may take several tokens, and the cut must not fall inside one
+            last = range(len(block), max(0, len(block) - 8), -1)
+            whole = (
+                end
+                for end in last
+                if not tokenizer.decode(block[max(0, end - 8) : end].tolist()).endswith("\ufffd")
+            )
+            ends = [next(whole, len(block))]
+        yield from (block[start:end].tolist() for start, end in pairwise([0, *ends]))
+        first += ends[-1]
+
+
+def example_rows(data: PreparedExamples) -> Iterator[dict[str, Any]]:
+    """A row for each sequence, as the length limit leaves it."""
+    for split, examples in (("train", data.train), ("val", data.val)):
+        for ids, labelled in examples:
+            spans = labelled_spans(data.chat.tokenizer, ids, labelled)
+            learned = [text for text, carries_loss in spans if carries_loss]
+            yield {"split": split, "text": "".join(text for text, _ in spans), "learned": learned}
+
+
+def labelled_spans(tokenizer: Any, ids: np.ndarray, labelled: np.ndarray) -> list[tuple[str, bool]]:
+    """An example's text, cut wherever loss begins or ends."""
+
+    def decode(start: int, end: int) -> str:
+        return tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False)
+
+    spans, start = [], 0
+    for carries_loss, group in groupby(labelled.tolist()):
+        end = start + len(list(group))
+        # Some tokenizers drop the space that a text starts with, so a span is decoded behind a token.
+        before, text = decode(max(0, start - 1), start), decode(max(0, start - 1), end)
+        spans.append((text[len(before) :] if text.startswith(before) else decode(start, end), carries_loss))
+        start = end
+    return spans

@@ -1,0 +1,465 @@
+"""From rows, in any usual layout, to conversations and texts. No field is dropped without a word."""
+
+import json
+import re
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from gptlab.config.schema import FinetuningConfig
+from gptlab.data.conversations import Conversation, Turn, Unsupported, merged, without
+from gptlab.data.readers import NO_PROMPT, NoTextField, Row, Tally
+from gptlab.data.readers.fields import (
+    MISSING,
+    USUAL_FIELDS,
+    TextField,
+    fields_of,
+    first_rows,
+    fold,
+    is_blank,
+    lookup,
+)
+from gptlab.data.readers.json_rows import loads
+from gptlab.data.turns import (
+    CONTENT_FIELDS,
+    MEDIA_FIELDS,
+    REASONING_FIELDS,
+    SPEAKER_FIELDS,
+    Record,
+    TurnReader,
+    as_flag,
+    as_json,
+    is_chat,
+    parsed,
+    refuse_media,
+    role_of,
+    text_in,
+)
+from gptlab.errors import UserError
+
+# Each in order of preference.
+_MESSAGE_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+_PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "input", "problem", "inputs", "user", "human")
+_INPUT_FIELDS = ("input", "context")
+_ANSWER_FIELDS = ("output", "completion", "answer", "response", "assistant", "solution", "reply", "targets")
+_SYSTEM_FIELDS = (
+    "system",
+    "system_prompt",
+    "system_message",
+    "systemprompt",
+    "system_instruction",
+    "systeminstruction",
+)
+_CHAT_IDS = tuple(
+    f"{name}{end}"
+    for end in ("_id", "id", "")
+    for name in ("conversation", "conv", "chat", "dialog", "dialogue", "thread", "session", "ticket")
+)
+_ORDER_FIELDS = ("turn", "turn_id", "turn_index", "turn_number", "message_index", "position", "order")
+_PREFERENCE = re.compile(r"(chosen|rejected)(_(response|answer|completion|messages))?|non_preferred_output")
+_RATINGS, _ROW_WEIGHTS = ("label", "kto_tag"), ("weight", "sample_weight", "loss_weight")
+# What `finetune.drop` covers with one word, besides the field of that name.
+_DROPPED_WITH = {"images": MEDIA_FIELDS, "reasoning": REASONING_FIELDS, "tools": ("functions",)}
+_DROP_ALIASES = {
+    **dict.fromkeys(REASONING_FIELDS, "reasoning"),
+    "function_call": "tool_calls",
+    "functions": "tools",
+}
+
+
+class Example(NamedTuple):
+    name: str
+    place: str
+    content: Conversation | str  # or a plain text to learn whole
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a file's rows are read. `read` gives the turns of each conversation in a row, or its text."""
+
+    title: str
+    read: Callable[["_Reader", Record, "Layout"], Sequence[list[Turn] | str]]
+    fields: tuple[str, ...]  # that every row has
+    extras: tuple[str, ...] = ()  # that are joined to the prompt, in the rows that have them
+
+    def __str__(self) -> str:
+        return self.title + f" ({', '.join(self.fields)})" * any(self.fields)
+
+
+class TextOrChat(TextField):
+    """Tells the readers which names mark a header or a row, in pretraining."""
+
+    def is_row(self, value: Mapping[str, Any]) -> bool:
+        chats = (is_chat(own) for own in value.values() if isinstance(own, list))
+        return super().is_row(value) or "mapping" in value or any(chats)
+
+
+class ExampleFields(TextOrChat):
+    """The same in fine-tuning."""
+
+    def __init__(self, keys: FinetuningConfig, text_field: str) -> None:
+        named = (keys.messages_field, keys.prompt_field, keys.answer_field, text_field)
+        usual = (*_MESSAGE_FIELDS, *_PROMPT_FIELDS, *_ANSWER_FIELDS, *USUAL_FIELDS, "role", "chosen")
+        super().__init__(",".join([*filter(None, named), *usual]))
+
+
+def read_examples(
+    name: str, kind: str, rows: Iterator[Row], keys: FinetuningConfig, text_field: str, tally: Tally
+) -> Iterator[Example]:
+    """A table's examples. `name` is its file's, and `kind` the format. Its first rows tell its layout."""
+    sample = first_rows(rows, 50, 2**24)
+    if not sample:
+        return
+    reader = _Reader(name, keys, text_field, tally, columnar=kind in ("Parquet", "a stream"))
+    values = [row.value for row in sample]
+    if text_field == "auto" and not reader.has_keys and _are_turns(values):
+        layout = Layout("a turn to a row", _Reader.chat, ("turns",))
+        rows, title = _grouped(name, sample, rows, tally), layout.title
+    else:
+        layout, rows = reader.layout_of(sample), chain(sample, rows)
+        title = str(layout)
+    tally.read_as(f"{kind}, {title}")
+    for place, value, _ in rows:
+        try:
+            contents = reader.contents(value, layout, place)
+        except ValueError as error:
+            tally.bad_row(name, place, str(error))
+        except Unsupported as error:
+            raise UserError(f"{name}, {place}: {error}.") from None
+        else:
+            yield from (Example(name, place, content) for content in contents)
+
+
+def read_texts(name: str, kind: str, rows: Iterator[Row], text_field: str, tally: Tally) -> Iterator[str]:
+    """A table's documents for pretraining: its text field, or its conversations written out."""
+    sample = first_rows(rows, 50, 2**22)
+    values, rows = [row.value for row in sample], chain(sample, rows)
+    records = [Record(value) for value in values if isinstance(value, dict)]
+    chats = any(own.has("mapping") or any(is_chat(own.peek(f)) for f in _MESSAGE_FIELDS) for own in records)
+    if text_field != "auto" or not (
+        _are_turns(values) or (chats and not any(r.find(*USUAL_FIELDS) for r in records))
+    ):
+        return TextField(text_field).texts(name, kind, rows, tally)
+    examples = read_examples(name, kind, rows, FinetuningConfig(drop="images"), text_field, tally)
+    return (own if isinstance(own, str) else own.transcript() for *_, own in examples)
+
+
+def dropped_fields(drop: str | None) -> frozenset[str]:
+    """The folded names that `finetune.drop` stands for."""
+    names = {fold(name.strip("[]'")) for name in re.split("[,;]", drop or "")} - {""}
+    names |= {_DROP_ALIASES[name] for name in names & _DROP_ALIASES.keys()}
+    return frozenset(names.union(*(_DROPPED_WITH.get(name, ()) for name in names)))
+
+
+class _Reader(TurnReader):
+    def __init__(
+        self, name: str, keys: FinetuningConfig, text_field: str, tally: Tally, *, columnar: bool
+    ) -> None:
+        super().__init__(tally, dropped_fields(keys.drop), columnar=columnar)
+        self._name, self._keys, self._text_field, self._place = name, keys, text_field, ""
+        self.has_keys = bool(keys.messages_field or keys.prompt_field or keys.answer_field)
+        self._marked: dict[tuple[str, ...], list[str]] = {}  # by a row's keys: those that `_check` must see
+
+    def layout_of(self, sample: Sequence[Row]) -> Layout:
+        values, keys = [row.value for row in sample], self._keys
+        records = [value for value in values if isinstance(value, dict)]
+        if not records and any(is_chat(value) for value in values):
+            return Layout("conversations", _Reader.chat, ("",))
+        if 2 * sum(isinstance(value, str) for value in values) > len(values):
+            return Layout("text", _Reader.text, ("",))
+        _, listed = fields_of(records)
+        given = {
+            "finetune.messages_field": keys.messages_field,
+            "finetune.prompt_field": keys.prompt_field,
+            "finetune.answer_field": keys.answer_field,
+            "data.text_field": None if self._text_field == "auto" else self._text_field,
+        }
+        for key, fields in given.items():
+            if fields and not any(
+                lookup(own, _names(fields)[0]) is not MISSING for own in _with_inner(records)
+            ):
+                raise NoTextField(f"{self._name} has no field {_names(fields)[0]}. {listed} Correct {key}.")
+            for field in _names(fields)[1:] if len(sample) < 50 else ():  # or it may come later
+                if all(lookup(own, field) is MISSING for own in _with_inner(records)):
+                    raise NoTextField(f"{self._name} has no field {field}. {listed} Correct {key}.")
+        if layout := self._detect(records):
+            return layout
+        for place, value, _ in sample:
+            try:
+                self._check(value, Record(value, self.dropped)) if isinstance(value, dict) else None
+            except Unsupported as error:
+                raise UserError(f"{self._name}, {place}: {error}.") from None
+        raise NoTextField(
+            f"It is not clear what in {self._name} is the prompt and what the answer. {listed} Give "
+            "finetune.prompt_field and finetune.answer_field, or finetune.messages_field, or data.text_field."
+        )
+
+    def _detect(self, values: list[dict[str, Any]]) -> Layout | None:
+        keys, everything = self._keys, _with_inner(values)
+        records = [Record(value, self.dropped) for value in everything]
+
+        def first(
+            names: Sequence[str], fits: Callable[[Any], bool] = lambda own: own is not None
+        ) -> str | None:
+            return next((name for name in names if any(fits(own.peek(name)) for own in records)), None)
+
+        if self._text_field != "auto":
+            return Layout("text", _Reader.text, _names(self._text_field))
+        if not self.has_keys and first(["mapping"], lambda own: isinstance(own, dict)):
+            return Layout("ChatGPT's export", lambda reader, row, _: [reader.kept_branch(row)], ("mapping",))
+        answer = keys.answer_field or first(_ANSWER_FIELDS)
+        usual = not keys.answer_field and first(_MESSAGE_FIELDS, lambda own: is_chat(own, any_speaker=True))
+        # Where `user` is not the other half of `assistant`, it is likely the id of whoever asked.
+        prompt = first(["user"] * (answer == "assistant") + list(_PROMPT_FIELDS))
+        others = [name for value in values for name in map(fold, value) if not _PREFERENCE.fullmatch(name)]
+        unusual = not ((prompt and answer) or keys.prompt_field) and first(
+            list(dict.fromkeys(others)), is_chat
+        )
+        if messages := keys.messages_field or usual or unusual:
+            return Layout("ShareGPT" if messages == "conversations" else "chat", _Reader.chat, (messages,))
+        prompt, *extras = _names(keys.prompt_field) or [prompt, *(f for f in _INPUT_FIELDS if f != prompt)]
+        if prompt and answer:
+            nested = len(everything) > len(values)
+            title = "nested instances" if nested else "Alpaca" if prompt == "instruction" else "pairs"
+            return Layout(title, _Reader.pairs, (prompt, answer), tuple(filter(None, extras)))
+        # With half of a pair there, the text field is more likely the other half than a text to learn whole.
+        if prompt in (None, "user") and not answer and (text := first(USUAL_FIELDS)):
+            return Layout("text", _Reader.text, (text,))
+        return None
+
+    def contents(self, value: Any, layout: Layout, place: str) -> list[Conversation | str]:
+        self._place = place
+        if not isinstance(value, dict):
+            if layout.fields != ("",):
+                raise ValueError(f"it has no field {layout.fields[0]}")
+            value = {"": value}
+        row = Record(value, self.dropped)
+        if not (self.has_keys or all(map(row.find, layout.fields))):  # files that were joined mix layouts
+            other = self._detect([value])
+            layout = other if other and other.title != "text" and all(map(row.find, other.fields)) else layout
+        found = layout.read(self, row, layout)
+        self._check(value, row, text=layout.title == "text")
+        contents = [own if isinstance(own, str) else self._conversation(own, row) for own in found]
+        row.note_unused(self.tally)
+        return [own for own in contents if own is not None]
+
+    def _check(self, value: dict[str, Any], row: Record, *, text: bool = False) -> None:
+        """Refuse the fields that change what a row means, unless they were read or dropped on purpose."""
+        if (marked := self._marked.get(keys := tuple(value))) is None:
+            special = (*MEDIA_FIELDS, *_RATINGS, *_ROW_WEIGHTS)
+            marked = [n for n in map(fold, map(str, keys)) if n in special or _PREFERENCE.fullmatch(n)]
+            self._marked = {keys: marked}
+        for name in marked:
+            if not row.find(name) or row.was_read(name):
+                continue
+            own, flag = row.peek(name), as_flag(row.peek(name))
+            if name in MEDIA_FIELDS:
+                raise refuse_media(f"field {name}", name)
+            if _PREFERENCE.fullmatch(name) and not (self._keys.answer_field or self._keys.messages_field):
+                raise Unsupported(
+                    f"its field {name} makes it a preference pair, and gptlab cannot train on preferences. "
+                    "To learn only the better answers, name their field, as in finetune.answer_field=chosen"
+                )
+            if (
+                name in _RATINGS
+                and not text
+                and (flag is False or fold(str(own)) in ("bad", "-1", "rejected"))
+            ):
+                raise Unsupported(
+                    f"its field {name} is {as_json(own)}, which marks its answer as bad, and gptlab cannot "
+                    f"train on preferences. Remove such rows; if {name} means something else, give "
+                    f"finetune.drop={name}"
+                )
+            if name in _ROW_WEIGHTS and not text and not flag and re.fullmatch(r"[\d.]+", str(own)):
+                raise Unsupported(
+                    f"its field {name} is {own}, and gptlab weighs all rows alike. To accept that, give "
+                    f"finetune.drop={name}"
+                )
+
+    def _conversation(self, turns: list[Turn], row: Record) -> Conversation | None:
+        if not any(turn.role == "system" for turn in turns):
+            if name := row.find(*_SYSTEM_FIELDS):
+                own = row.take(name)
+                own = own if isinstance(own, dict) else {"content": own}  # Gemini's has parts
+                turns = self.turn(Record(own | {"role": "system"}), name) + turns
+            elif self._keys.system is not None:
+                turns = [Turn("system", text_in(self._keys.system, "finetune.system")), *turns]
+        asked = [turn for turn in turns if turn.role == "user"]
+        if asked and all(turn.is_empty for turn in asked):
+            self.tally.skip(NO_PROMPT, f"{self._name}, {self._place}")
+            return None
+        turns = without(turns, self.dropped) if self.dropped else turns
+        if len(joined := merged(turns)) < len(turns):
+            self._notice("merged", "Two turns in a row by one speaker are merged")
+        if len(joined) > 2 and joined[-1].role != "assistant":
+            self._notice("unanswered", "What follows a conversation's last answer is left out")
+        if len(joined) > 1 and joined[0].role == "assistant":
+            self._notice("unasked", "An answer that opens a conversation is context, and is not learned")
+        name = row.find("tools", "functions")
+        return Conversation(joined, self.tools(row.take(name), name) if name else None)
+
+    def _notice(self, topic: str, text: str) -> None:
+        self.tally.notices.setdefault(topic, f"{text}, as in {self._name}, {self._place}.")
+
+    # The layouts
+
+    def text(self, row: Record, layout: Layout) -> list[str]:
+        parts = [text_in(row.get(field), field) for field in layout.fields]
+        return [parts[0] if len(parts) == 1 else "\n\n".join(filter(str.strip, parts))]
+
+    def chat(self, row: Record, layout: Layout) -> list[list[Turn]]:
+        turns = self.turns(row.get(layout.fields[0]), layout.fields[0])
+        if self._keys.answer_field and not (
+            self._keys.messages_field and turns and turns[-1].role == "assistant"
+        ):
+            return [_followed(turns, self._answer(row, self._keys.answer_field))]
+        if turns and turns[-1].role != "assistant" and (name := row.find(*_ANSWER_FIELDS)):
+            turns += self._answer(row, name)
+        return [turns]
+
+    def pairs(self, row: Record, layout: Layout) -> list[list[Turn]]:
+        if layout.title != "nested instances":
+            return [self._pair(row, layout)]
+        instances = parsed(row.get("instances"))
+        if not isinstance(instances, list) or not all(isinstance(item, dict) for item in instances):
+            raise ValueError("its field instances is not a list of objects")
+        found = []
+        for instance in instances:
+            found.append(self._pair(inner := Record(instance, self.dropped, outer=row), layout))
+            inner.note_unused(self.tally, "instances.")
+        return found
+
+    def _pair(self, row: Record, layout: Layout) -> list[Turn]:
+        prompt, answer = layout.fields
+        if is_chat(asked := row.get(prompt)):
+            turns = self.turns(asked, prompt)
+        else:
+            parts = [text_in(asked, prompt)]
+            parts += (text_in(own, name) for name in layout.extras if not is_blank(own := row.get(name)))
+            turns = [Turn("user", "\n\n".join(filter(str.strip, parts)))]
+        return self._history(row) + _followed(turns, self._answer(row, answer))
+
+    def _history(self, row: Record) -> list[Turn]:
+        """Alpaca's earlier exchanges."""
+        if not row.find("history") or is_blank(history := parsed(row.peek("history"))):
+            row.take("history")
+            return []
+        if is_chat(history):
+            return self.turns(row.take("history"), "history")
+        if not (
+            isinstance(history, list)
+            and all(isinstance(own, list | tuple) and len(own) == 2 for own in history)
+        ):
+            return []
+        row.take("history")
+        roles: Any = ("user", "assistant")
+        return [
+            Turn(role, text_in(own, "history"))
+            for pair in history
+            for role, own in zip(roles, pair, strict=True)
+        ]
+
+    def _answer(self, row: Record, field: str) -> list[Turn]:
+        if is_chat(value := row.get(field)):
+            return self.turns(value, field)
+        if isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict)):
+            self._notice("JSON", "An answer that is an object is learned as JSON")
+            value = as_json(value)
+        turn = Turn("assistant", text_in(value, field))
+        if name := row.find(*REASONING_FIELDS):
+            turn = turn if row.was_read(name) else turn._replace(reasoning=text_in(row.take(name), name))
+        if name := row.find("tool_calls"):
+            turn = turn._replace(calls=self.calls(row.take(name), name))
+        return [turn]
+
+
+def _followed(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
+    """The answers inside a prompt are its context. Some sets repeat the prompt at the start of the answer."""
+    asked = {turn.text for turn in prompt}
+    if any(turn.role == "user" and turn.text in asked for turn in answer[:2]):
+        return answer
+    return [turn._replace(learned=turn.role != "assistant") for turn in prompt] + answer
+
+
+def _names(fields: str | None) -> tuple[str, ...]:
+    return tuple(field.strip() for field in fields.split(",")) if fields else ()
+
+
+def _with_inner(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    lists = (parsed(lookup(record, "instances")) for record in records)
+    return records + [
+        item for items in lists if isinstance(items, list) for item in items if isinstance(item, dict)
+    ]
+
+
+def _are_turns(values: Sequence[Any]) -> bool:
+    records = [Record(value) for value in values if isinstance(value, dict)]
+    if any(own.find(*_ANSWER_FIELDS) for own in records) or not any(
+        own.find(*CONTENT_FIELDS) for own in records
+    ):
+        return False
+    roles = [role_of(value) for value in values]
+    named = any(own.find(*SPEAKER_FIELDS[:3]) and own.find(*_CHAT_IDS) for own in records)
+    return named or ("assistant" in roles and 2 * sum(map(bool, roles)) > len(roles))
+
+
+def _grouped(name: str, sample: list[Row], rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
+    """A row for each conversation. Their turns may be mixed up in the file, so they are sorted on disk."""
+    records = [Record(row.value) for row in sample if isinstance(row.value, dict)]
+    if any(own.find("parent_id") for own in records):
+        raise UserError(
+            f"The field parent_id in {name} makes its turns a tree, which gptlab does not read. Give each "
+            "conversation as one row, with a list of messages."
+        )
+    ids = [str(own.peek("id")) for own in records if own.find("id")]
+    names = (*_CHAT_IDS, *["id"] * (len(set(ids)) < len(ids)))
+    column = next((own for own in names if any(record.find(own) for record in records)), None)
+    if not column:
+        notice = f"{name} has no conversation_id, so a new conversation begins only at a system turn."
+        tally.notices.setdefault("no id", notice)
+    with closing(sqlite3.connect("")) as table:
+        table.execute("CREATE TABLE turns (number, chat, position, place, turn)")
+        chat = ""
+        for number, (place, value, _) in enumerate(chain(sample, rows)):
+            own = {fold(str(key)): key for key in value} if isinstance(value, dict) else {}
+            if column in own and not is_blank(
+                given := value.pop(own[column])
+            ):  # a sheet may give it only once
+                chat = str(given).strip()
+            elif not column and role_of(value) == "system":
+                chat = str(number)
+            order = next(
+                (own[key] for key in _ORDER_FIELDS if key in own and str(value[own[key]]).isdecimal()), None
+            )
+            position = min(int(value.pop(order)), 2**62) if order and column else 0
+            stored = (
+                number,
+                json.dumps(chat),
+                position,
+                place,
+                as_json(value).encode(errors="surrogatepass"),
+            )
+            table.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", stored)
+        query = (
+            "SELECT chat, place, turn FROM turns "
+            "ORDER BY MIN(number) OVER (PARTITION BY chat), position, number"
+        )
+        for _, group in groupby(table.execute(query), itemgetter(0)):
+            found = [(place, loads(turn.decode(errors="surrogatepass"))) for _, place, turn in group]
+            turns = [turn for _, turn in found]
+            # What belongs to the whole conversation stands on its first turn, or on each.
+            shared = {key: turn.pop(key) for turn in reversed(turns) for key in _of_the_conversation(turn)}
+            yield Row(f"the conversation from {found[0][0]}", shared | {"turns": turns})
+
+
+def _of_the_conversation(turn: Any) -> list[str]:
+    names = (*_SYSTEM_FIELDS, "tools", "functions", *_RATINGS)
+    return (
+        [key for key, own in turn.items() if fold(key) in names and not is_blank(own)]
+        if isinstance(turn, dict)
+        else []
+    )

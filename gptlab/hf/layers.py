@@ -1,0 +1,185 @@
+"""A base model's layers: which of them read text, how large they are, and which get adapters."""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from gptlab.config.schema import LoraConfig, TrainConfig
+from gptlab.errors import UserError, did_you_mean
+from gptlab.hf.base import Base, library, loading
+from gptlab.model.spec import BaseShape
+
+EXPERTS = "experts"  # as `lora.targets` names their matrices
+# Mamba's kernels read these layers' weights without calling them, so an adapter would have no effect.
+_MAMBA_BYPASSES = ("out_proj", "dt_proj")
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+
+
+def outline(base: Base) -> Any:
+    """The model with no weights."""
+    with loading(f"base={base.name}"), torch.device("meta"):
+        model = getattr(library("transformers"), base.loader).from_config(
+            base.config, trust_remote_code=False
+        )
+    return text_part(model) if base.text_only else model
+
+
+def text_prefix(model: Any) -> str:
+    """Where the language model lies in one that also takes images or sound, and otherwise nothing."""
+    inner = getattr(model.base_model, "language_model", None)
+    return next((f"{name}." for name, own in model.named_modules() if own is inner), "")
+
+
+def text_part(model: Any) -> Any:
+    """In place, without the encoders of images and sound. The rest keeps its names."""
+    for name, own in list(model.base_model.named_children()) if text_prefix(model) else ():
+        if name != "language_model" and own is not model.get_output_embeddings():
+            setattr(model.base_model, name, None)
+    return model
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    """All but the output layer. GPT-2's are of a class of their own."""
+    kinds = (nn.Linear, library("transformers").pytorch_utils.Conv1D)
+    head = model.get_output_embeddings()  # type: ignore[operator]
+    return {name: own for name, own in model.named_modules() if isinstance(own, kinds) and own is not head}
+
+
+def expert_matrices(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A mixture of experts stacks all its experts' matrices in one tensor: (experts, rows, columns)."""
+    return {name: own for name, own in model.named_parameters() if own.ndim == 3 and f".{EXPERTS}." in name}
+
+
+def _active_experts(model: Any) -> int:
+    text = model.config.get_text_config()
+    return _setting(text, "num_experts_per_tok") or _setting(text, "top_k_experts") or 1
+
+
+def _setting(config: Any, name: str) -> Any:
+    """The largest, where layers differ in it, as Gemma 4's heads do."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    values = [getattr(own, name, None) for own in layers]
+    return max((max(own) if isinstance(own, list) else own for own in values if own), default=None)
+
+
+def target_names(model: Any, lora: LoraConfig) -> list[str]:
+    """The last parts of the names of the layers that get adapters, and `experts` if those do."""
+    known = sorted({name.rpartition(".")[2] for name in linear_layers(model)})
+    if model.config.model_type in _MAMBAS:
+        known = [name for name in known if name not in _MAMBA_BYPASSES]
+    experts = [EXPERTS] * bool(expert_matrices(model))
+    if lora.targets in ("all", "all-linear"):
+        return known + experts * (lora.experts and not lora.dropout)  # peft has no dropout for them
+    wanted = [name.strip(" '\"") for name in lora.targets.strip("[]").replace(";", ",").split(",")]
+    for name in wanted:
+        if name not in known + experts:
+            raise UserError(
+                f"lora.targets names {name}, which the model lacks.{did_you_mean(name, known)} It has "
+                f"{', '.join(known + experts)}."
+            )
+    if EXPERTS in wanted and lora.dropout:
+        raise UserError(
+            "Adapters on experts take no dropout. Drop lora.dropout, or experts from lora.targets."
+        )
+    return wanted
+
+
+def _expert_rank(model: Any, lora: LoraConfig) -> int:
+    """A token passes several experts, whose ranks add up to `lora.rank`."""
+    return max(1, lora.rank // _active_experts(model))
+
+
+def adapter_config(base: Base, lora: LoraConfig) -> Any:
+    model = outline(base)
+    names, alpha = target_names(model, lora), 2 * lora.rank if lora.alpha == "auto" else lora.alpha
+    stacks = sorted({".".join(name.split(".")[-2:]) for name in expert_matrices(model)}) * (EXPERTS in names)
+    layers: Any = [name for name in names if name != EXPERTS]
+    if layers and base.text_only and (prefix := text_prefix(model)):  # an image encoder has a q_proj too
+        layers = rf"{re.escape(prefix)}(.*\.)?({'|'.join(layers)})"
+    rank, causal = _expert_rank(model, lora), base.loader == "AutoModelForCausalLM"
+    return library("peft").LoraConfig(
+        task_type="CAUSAL_LM" if causal else None,
+        auto_mapping=None
+        if causal
+        else {"base_model_class": type(model).__name__, "parent_library": "transformers"},
+        base_model_name_or_path=base.place,
+        revision=base.revision,
+        r=lora.rank,
+        lora_alpha=alpha,
+        lora_dropout=lora.dropout,
+        target_modules=layers,
+        target_parameters=stacks or None,
+        rank_pattern=dict.fromkeys(stacks, rank),
+        alpha_pattern=dict.fromkeys(stacks, alpha * rank / lora.rank),
+        fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in linear_layers(model).values()),
+    )
+
+
+def add_adapters(model: Any, base: Base, lora: LoraConfig) -> Any:
+    """In place. Returns peft's wrapper, which is needed only to merge them."""
+    config = adapter_config(base, lora)
+    with loading("adapters for this model"):
+        return library("peft").get_peft_model(model, config)
+
+
+def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape:
+    model, method, lora = outline(base), base.method_for(config.finetune.method), config.lora
+    text, layers, stacks = base.config.get_text_config(), linear_layers(model), expert_matrices(model)
+    parameters = trainable = sum(parameter.numel() for parameter in model.parameters())
+    names = target_names(model, lora) if method != "full" else []
+    if method != "full":
+        adapted = (layer for name, layer in layers.items() if name.rpartition(".")[2] in names)
+        trainable = lora.rank * sum(sum(layer.weight.shape) for layer in adapted)
+        stacked = sum(len(own) * sum(own.shape[1:]) for own in stacks.values())
+        trainable += _expert_rank(model, lora) * stacked * (EXPERTS in names)
+    vocab_size, width = model.get_output_embeddings().weight.shape
+    heads, n_layer = _setting(text, "num_attention_heads") or 1, text.num_hidden_layers
+    active = _active_experts(model) * sum(own[0].numel() for own in stacks.values())
+    # What an MLP's last matrix takes in. Some families derive that width, so their config does not have it.
+    inner = (own.in_features for name, own in layers.items() if name.endswith((".down_proj", ".w2")))
+    d_mlp = max(inner, default=0 if stacks else _setting(text, "intermediate_size") or 4 * width)
+    d_heads = (own for module in model.modules() if isinstance(own := getattr(module, "head_dim", None), int))
+    return BaseShape(
+        name=base.name,
+        method=method,
+        arch="modern" if stacks or any("gate" in name or ".w3" in name for name in layers) else "gpt2",
+        vocab_size=vocab_size,
+        n_layer=n_layer,
+        d_model=width,
+        n_head=heads,
+        n_kv_head=_setting(text, "num_key_value_heads") or heads,
+        d_head=max(d_heads, default=width // heads),
+        d_mlp=d_mlp + active // (3 * width * n_layer),
+        qk_norm=any(name.endswith("q_norm") for name, _ in model.named_modules()),
+        dropout=max(lora.dropout * (method != "full"), getattr(text, "resid_pdrop", 0)),
+        all_parameters=parameters,
+        linear_parameters=sum(layer.weight.numel() for layer in layers.values()),
+        active_expert_parameters=active,
+        trainable_parameters=trainable,
+        trained_parts=_trained_parts(model, method, names, base),
+        tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+        **of_examples,
+    )
+
+
+def _trained_parts(model: Any, method: str, names: list[str], base: Base) -> str:
+    """In words, for a model of which that is not plain."""
+    parts = ["only the language model"] * bool(base.text_only and base.config.sub_configs)
+    if expert_matrices(model):
+        adapted = f"the experts {'have' if EXPERTS in names else 'have no'} adapters"
+        parts += ["the experts and their routers too" if method == "full" else adapted]
+        parts += ["they are not held in 4 bits"] * (method == "qlora") + ["no load-balancing loss is added"]
+    return "; ".join(parts)
+
+
+def may_share(base: Base, config: TrainConfig) -> bool:
+    """Whether shared prefixes can be exact, as far as the configs show. The model itself is probed later."""
+    text = base.config.get_text_config()
+    rates = [rate for key, rate in text.to_dict().items() if key.endswith(("_pdrop", "attention_dropout"))]
+    attends = all(
+        kind in ("full_attention", "sliding_attention") for kind in getattr(text, "layer_types", None) or ()
+    )
+    drops = any(rates) or (config.lora.dropout and config.finetune.method != "full")
+    return attends and bool(_setting(text, "num_attention_heads")) and not drops
