@@ -9,17 +9,20 @@ from gptlab.config.compose import PREPARE, Request
 from gptlab.config.options import parse
 from gptlab.config.schema import PrepareConfig, TrainConfig
 from gptlab.hardware.facts import peak_resident_bytes
+from gptlab.startup import uncollected
 from gptlab.tasks import task_for, with_import
 from gptlab.units import format_number
 
 
 def prepare(request: Request[PrepareConfig]) -> Result:
-    # With numpy, which --help should not wait for.
-    from gptlab.data.dump import write_dump
-    from gptlab.data.tokens import FACTS, PROVENANCE
-    from gptlab.reporting.advice import small_text_advice
-    from gptlab.reporting.data import data_in_view, print_data
-    from gptlab.runs.resume import new_start
+    with uncollected():  # with numpy, which --help should not wait for
+        from gptlab.data.dump import write_dump
+        from gptlab.data.tokens import FACTS, PROVENANCE
+        from gptlab.reporting.advice import small_text_advice
+        from gptlab.reporting.data import data_in_view, print_data
+        from gptlab.runs.resume import new_start
+
+        task_for(request.config)  # a fine-tune's brings torch
 
     keys = asdict(request.config)
     dump, as_a_run = keys.pop("dump"), Request(parse(TrainConfig, keys), request.overrides)

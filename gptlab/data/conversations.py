@@ -36,6 +36,10 @@ class Turn(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.calls or self.text.strip())
 
+    @property
+    def is_plain(self) -> bool:
+        return not (self.reasoning or self.calls or THINK in self.text)
+
     def thought_apart(self) -> "Turn":
         """With a think block at the start of its text as its reasoning."""
         thought, closed, answer = self.text.partition(END_THINK)
@@ -75,7 +79,7 @@ class Conversation:
             {"role": turn.role, "content": turn.text} | ({"more": turn[2:]} if turn[2:] != _PLAIN else {})
             for turn in self.turns
         ]
-        return json.dumps([turns, self.tools] if self.tools else turns, default=str).encode()
+        return _ENCODER.encode([turns, self.tools] if self.tools else turns).encode()
 
     def transcript(self) -> str:
         """As a text for pretraining, which has no template."""
@@ -88,7 +92,7 @@ class Conversation:
         return "\n\n".join(parts)
 
 
-_PLAIN = Turn("user", "")[2:]
+_PLAIN, _ENCODER = Turn("user", "")[2:], json.JSONEncoder(default=str, check_circular=False)
 
 
 def without(turns: Iterable[Turn], dropped: Collection[str]) -> list[Turn]:

@@ -117,7 +117,7 @@ def read_examples(
     reader = _Reader(name, keys, text_field, tally, columnar=kind in ("Parquet", "a stream"))
     values = [row.value for row in sample]
     if text_field == "auto" and not reader.has_keys and _are_turns(values):
-        layout = Layout("a turn to a row", _Reader.chat, ("turns",))
+        layout = Layout("a turn to a row", _Reader.grouped, ("turns",))
         rows, title = _grouped(name, sample, rows, tally), layout.title
     else:
         layout, rows = reader.layout_of(sample), chain(sample, rows)
@@ -288,12 +288,12 @@ class _Reader(TurnReader):
                 turns = self.turn(Record(own | {"role": "system"}), name) + turns
             elif self._keys.system is not None:
                 turns = [Turn("system", text_in(self._keys.system, "finetune.system")), *turns]
-        asked = [turn for turn in turns if turn.role == "user"]
-        if asked and all(turn.is_empty for turn in asked):
+        turns = without(turns, self.dropped) if self.dropped else turns
+        joined = merged(turns)
+        if any(turn.role == "user" and turn.is_empty for turn in joined[:-1]):
             self.tally.skip(NO_PROMPT, f"{self._name}, {self._place}")
             return None
-        turns = without(turns, self.dropped) if self.dropped else turns
-        if len(joined := merged(turns)) < len(turns):
+        if len(joined) < len(turns):
             self._notice("merged", "Two turns in a row by one speaker are merged")
         if len(joined) > 2 and joined[-1].role != "assistant":
             self._notice("unanswered", "What follows a conversation's last answer is left out")
@@ -320,6 +320,9 @@ class _Reader(TurnReader):
         if turns and turns[-1].role != "assistant" and (name := row.find(*_ANSWER_FIELDS)):
             turns += self._answer(row, name)
         return [turns]
+
+    def grouped(self, row: Record, _: Layout) -> list[list[Turn]]:
+        return [self.turns(row.get("turns"), "turns", nested=False)]
 
     def pairs(self, row: Record, layout: Layout) -> list[list[Turn]]:
         if layout.title != "nested instances":
@@ -379,6 +382,8 @@ class _Reader(TurnReader):
 
 def _followed(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
     """The answers inside a prompt are its context. Some sets repeat the prompt at the start of the answer."""
+    if len(prompt) == len(answer) == 1:
+        return prompt + answer
     asked = {turn.text for turn in prompt}
     if any(turn.role == "user" and turn.text in asked for turn in answer[:2]):
         return answer

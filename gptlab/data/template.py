@@ -10,11 +10,12 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from jinja2 import TemplateError
+from jinja2.runtime import LoopContext
 
 from gptlab.data.conversations import END_THINK, THINK, Call, Conversation, Turn, Unsupported
 
@@ -36,6 +37,7 @@ SYSTEM_AS_USER = (
 )
 # What is added to make a prompt think, or not, by default. Training leaves it out, and goes by each answer.
 _DEFAULT_MODE = re.compile(r"\{#- mode #\}.*?\{#- end of mode #\}\n?", re.DOTALL)
+_OF_DICTS, _OF_LOOPS = frozenset(dir(dict)), frozenset(("first", "last", "index", "index0"))
 _SWITCHES = (("enable_thinking", True, False), ("reasoning_effort", "high", "none"))
 
 _SYSTEM, _ASKED, _AGAIN = Turn("system", "Xsystem"), Turn("user", "Xquestion"), Turn("user", "Xagain")
@@ -92,14 +94,12 @@ class Template:
     """`date` is the day that it is told it is, so that a run's tokens do not change overnight."""
 
     def __init__(self, source: str, tokenizer: Any, date: str | None = None) -> None:
-        # The public `apply_chat_template` cannot be given a date, and takes several times as long.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         self.source, self._tokenizer = source, tokenizer
         self.bare = _DEFAULT_MODE.sub("", source)
-        self._as_saved, self._bare = map(_compile_jinja_template, (source, self.bare))
+        self._as_saved, self._bare = map(_compiled, (source, self.bare))
         today = datetime.datetime.fromisoformat(date) if date else datetime.datetime.now()
-        self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": today.strftime}
+        self._variables = {**self._bare.globals, **tokenizer.special_tokens_map}
+        self._variables |= {"documents": None, "strftime_now": today.strftime}
 
     # Rendering
 
@@ -112,22 +112,21 @@ class Template:
 
     def render(self, messages: Sequence[dict[str, Any]], tools: Tools, mode: Mode, *, prompt: bool) -> str:
         try:
-            text = self._bare.render(
-                self._variables,
-                messages=messages,
-                tools=tools,
-                add_generation_prompt=prompt,
-                **mode.variables,
-            )
+            given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, **mode.variables}
+            # Jinja's own `render` copies its globals one by one, which takes as long as a short template.
+            context = self._bare.new_context(self._variables | given, shared=True)
+            text = "".join(self._bare.root_render_func(context))
         except (TypeError, ValueError, LookupError, AttributeError) as error:  # it met what it did not expect
             raise TemplateError(str(error)) from error
         return text.removesuffix(mode.unopened) if prompt else text
 
     def adapted(self, conversation: Conversation) -> tuple[Conversation, bool]:
         """In the form that this template takes, and whether text beside a call had to be left out."""
+        if not conversation.tools and all(turn.is_plain for turn in conversation.turns):
+            return conversation, False
         dialect, turns, lost = self.dialect, [], False
         for turn in conversation.turns:
-            if turn.role == "assistant" and (turn.reasoning or turn.calls or THINK in turn.text):
+            if turn.role == "assistant" and not turn.is_plain:
                 if dialect.reasoning == "field" or (dialect.reasoning == "with calls" and turn.calls):
                     turn = turn.thought_apart()
                 elif dialect.reasoning == "inline":
@@ -333,9 +332,9 @@ class Template:
             for more in ((), (_AGAIN,))
         )
         if not last.strip():  # GLM closes no turn, and stops by opening the next
-            first = self._special.match(inner.lstrip())
+            first = self.special.match(inner.lstrip())
             return first[0] if first and first[0] != self._tokenizer.bos_token else None
-        found = list(self._special.finditer(last))
+        found = list(self.special.finditer(last))
         always = [own for own in found if inner.startswith(last[: own.end()])] or found[:1]
         run = [
             own[0]
@@ -348,7 +347,8 @@ class Template:
         return next(iter(known or closing[-1:] or run), None)
 
     @cached_property
-    def _special(self) -> re.Pattern[str]:
+    def special(self) -> re.Pattern[str]:
+        """Finds the tokens that a tokenizer cuts a text at, before it looks at the rest."""
         added = {
             *map(str, self._tokenizer.added_tokens_decoder.values()),
             *self._tokenizer.all_special_tokens,
@@ -375,9 +375,9 @@ class Template:
         stop = self._tokenizer.eos_token
         if stop in last:
             return Ending(stop, last.partition(stop)[2])
-        if self.ending.added and (following := self._special.match(inner.removeprefix(last).lstrip())):
+        if self.ending.added and (following := self.special.match(inner.removeprefix(last).lstrip())):
             return Ending(following[0], added=following[0])
-        found = [own for own in self._special.finditer(last) if not last[own.end() :].strip()]
+        found = [own for own in self.special.finditer(last) if not last[own.end() :].strip()]
         return Ending(found[0][0], last[found[0].end() :]) if found and self.ending.stop else Ending(None)
 
     # Saving
@@ -406,6 +406,26 @@ class Template:
         return before + (source.removesuffix("\n") if after else source) + after
 
 
+@lru_cache(16)
+def _compiled(source: str) -> Any:
+    """In transformers' sandbox. Its `apply_chat_template` cannot be given a date, and is far slower."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    sandbox = _compile_jinja_template("").environment.overlay()
+    checked = sandbox.getattr
+
+    def attribute(value: Any, name: str) -> Any:
+        """Most of a template's time goes into asking whether `message.role` and `loop.last` are safe."""
+        if type(value) is dict and name in value and name not in _OF_DICTS:
+            return value[name]
+        return (
+            getattr(value, name) if type(value) is LoopContext and name in _OF_LOOPS else checked(value, name)
+        )
+
+    sandbox.getattr = attribute
+    return sandbox.from_string(source)
+
+
 def thinks(turn: Turn) -> bool:
     return bool(turn.reasoning) or (THINK in turn.text and bool(turn.thought_apart().reasoning))
 
@@ -432,10 +452,11 @@ def _cannot_show(*fields: str) -> Unsupported:
 def _check_shown(turns: Sequence[Turn], prompt: str, answer: str) -> None:
     """A template may show a part in one place and not in another: only the first of two calls, say."""
     turn, names = turns[-1], [call.name for call in turns[-1].calls]
-    closed = prompt[-20:].rstrip().endswith(END_THINK)
-    if thinks(turn) and (closed or not _shows(answer, turn.thought_apart().reasoning)):
-        raise _cannot_show("reasoning")
-    if any(answer.count(name) < names.count(name) for name in names):
+    if thinks(turn):
+        closed = prompt[-20:].rstrip().endswith(END_THINK)
+        if closed or not _shows(answer, turn.thought_apart().reasoning):
+            raise _cannot_show("reasoning")
+    if names and any(answer.count(name) < names.count(name) for name in names):
         raise _cannot_show("tool_calls")
     if not _shows(answer, turn.text):
         raise TemplateError("it leaves out a part of the answer")

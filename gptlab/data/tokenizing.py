@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,10 @@ class Habits:
             )
             return
         self.system = content.system if not self.chats or content.system == self.system else None
-        answers = [content.turns[at] for at in content.answers()]
-        self.chats, self.answers = self.chats + 1, self.answers + len(answers)
-        self.thinking += sum(map(thinks, answers))
+        self.chats += 1
+        for turn in content.turns:
+            if turn.role == "assistant" and turn.learned:
+                self.answers, self.thinking = self.answers + 1, self.thinking + thinks(turn)
 
 
 def tokenize_examples(
@@ -158,9 +160,13 @@ class _Encoder:
         self._start, self._special = chat.start_ids(), set(chat.tokenizer.all_special_ids)
         self._anchor_ids = lru_cache(64)(lambda anchor: chat.encode_all([anchor])[0])
         self._joins_system = SYSTEM_AS_USER in chat.template.bare
-        # Most pieces follow one of these texts, so their ids are known.
+        # Most pieces follow one of these texts, and nothing before its last special token bears on them.
         ends = (self._template.ending.stop, self._template.call_ending.stop, chat.tokenizer.eos_token)
-        self._anchors = [own for own in (self._template.opening, *ends) if own and len(own) > 4]
+        self._anchors = {
+            own: own[max((found.start() for found in self._template.special.finditer(own)), default=0) :]
+            for own in (self._template.opening, *ends)
+            if own and len(own) > 4
+        }
 
     def encode(
         self, examples: Iterable[Example]
@@ -170,35 +176,56 @@ class _Encoder:
         for batch in batched(
             rendered, lambda own: sum(len(text) + 64 for texts in own[1] for text in texts), BATCH_CHARACTERS
         ):
-            anchored = [
-                (anchor, anchor + text)
-                for _, sequences in batch
-                for pieces in sequences
-                for anchor, text in zip(["", *map(self._anchor, pieces[:-1])], pieces, strict=True)
-            ]
-            encoded = zip(anchored, self._chat.encode_all([text for _, text in anchored]), strict=True)
+            head, anchor = self._shared_head([own[0] for _, texts in batch for own in texts if len(own) > 1])
+            anchored = []  # the text whose ids come before the piece's own, its end, and what is tokenized
+            for pieces in (pieces for _, sequences in batch for pieces in sequences):
+                shares = len(pieces) > 1 and head
+                anchored.append(
+                    (head, anchor, anchor + pieces[0][len(head) :]) if shares else ("", "", pieces[0])
+                )
+                for last, text in pairwise(pieces):
+                    anchored.append(("", end := self._anchor(last), end + text))
+            encoded = zip(anchored, self._chat.encode_all([text for *_, text in anchored]), strict=True)
             for content, sequences in batch:
                 if isinstance(content, str):
                     yield content, [(self._whole_text(content, next(encoded)[1]), 1)]
                 else:
                     yield content, [own for pieces in sequences for own in self._labelled(pieces, encoded)]
 
+    def _shared_head(self, prompts: list[str]) -> tuple[str, str]:
+        """What all these begin with, such as a system prompt, up to a special token; and that token."""
+        first, last = min(prompts, default=""), max(prompts, default="")
+        shared = (
+            own for own in self._template.special.finditer(first) if last.startswith(first[: own.end() + 1])
+        )
+        *_, found = None, *islice(shared, 16)
+        return (first[: found.end()], found[0]) if found else ("", "")
+
     def _anchor(self, before: str) -> str:
         """The end of a piece. The next is tokenized behind it, since a text's start may get other tokens."""
-        return next((own for own in self._anchors if before.endswith(own)), before[-_ANCHOR_CHARACTERS:])
+        for ending, anchor in self._anchors.items():
+            if before.endswith(ending):
+                return anchor
+        return before[-_ANCHOR_CHARACTERS:]
 
     def _labelled(
-        self, pieces: Pieces, encoded: Iterator[tuple[tuple[str, str], np.ndarray]]
+        self, pieces: Pieces, encoded: Iterator[tuple[tuple[str, str, str], np.ndarray]]
     ) -> Iterator[tuple[np.ndarray, int]]:
         parts: list[np.ndarray] = []
         forced = False  # whether a token spanned the last boundary, which generation cannot undo
         for number, text in enumerate(pieces):
-            (anchor, _), ids = next(encoded)
+            (head, anchor, _), ids = next(encoded)
             known = self._anchor_ids(anchor)
             fits = ids[: len(known)].tobytes() == known.tobytes()
             if number % 2:
                 parts.append((ids[len(known) :] if fits else self._chat.encode_all([text])[0]) | LABELLED)
                 forced = not fits
+            elif not number:
+                parts = (
+                    [np.concatenate([self._anchor_ids(head), ids[len(known) :]])]
+                    if fits
+                    else self._chat.encode_all([text])
+                )
             elif fits and not forced:
                 parts.append(ids[len(known) :])
             else:  # the next prompt has other tokens for what was said, so it starts a sequence of its own
@@ -262,6 +289,8 @@ class _Encoder:
         def exchange(first: int, at: int) -> tuple[str, str]:
             return template.exchange(turns[first : at + 1], messages[first : at + 1], tools)
 
+        if len(answers) == 1:
+            return [list(exchange(0, answers[0]))]
         long = (
             len(answers) > 2 and sum(len(turn.text) + 64 for turn in turns) * len(answers) > BATCH_CHARACTERS
         )

@@ -51,8 +51,8 @@ class Record:
 
     def find(self, *names: str) -> str | None:
         """The first of these folded names that has a value."""
-        for name in names:
-            if name in self._fields and not is_blank(self._fields[name]):
+        for name in filter(self._fields.__contains__, names):
+            if not is_blank(self._fields[name]):
                 return name
         return None
 
@@ -84,7 +84,8 @@ class Record:
         return name in self._read
 
     def note_unused(self, tally: Tally, prefix: str = "") -> None:
-        note_unused(self._value, self._read, tally, prefix)
+        if len(self._fields) != len(self._value) or not self._read.issuperset(self._fields):
+            note_unused(self._value, self._read, tally, prefix)
 
 
 def parsed(value: Any) -> Any:
@@ -117,7 +118,7 @@ def _speaker(turn: Any) -> Any:
 def is_chat(value: Any, *, any_speaker: bool = False) -> bool:
     """Whether it is a list of turns, or one. An answer may be JSON with a `role` of some other kind."""
     if isinstance(value := parsed(value), str):
-        return bool(_LIST_OF_TURNS.match(value)) and "'" in value[:20]  # and was cut short
+        return "'" in value[:20] and bool(_LIST_OF_TURNS.match(value))  # and was cut short
     first = parsed(value[0]) if isinstance(value, list) and value else value
     if any_speaker:
         return isinstance(value, list) and _speaker(first) is not None
@@ -165,7 +166,8 @@ class TurnReader:
     def __init__(self, tally: Tally, dropped: Collection[str], *, columnar: bool) -> None:
         self.tally, self.dropped, self._columnar = tally, dropped, columnar
 
-    def turns(self, value: Any, field: str) -> list[Turn]:
+    def turns(self, value: Any, field: str, *, nested: bool = True) -> list[Turn]:
+        """Unless they are `nested` in a field, each turn was a row of its file."""
         if value is MISSING:
             raise ValueError(f"it has no field {field}")
         if not isinstance(listed := [value] if isinstance(value := parsed(value), dict) else value, list):
@@ -175,7 +177,7 @@ class TurnReader:
             if not isinstance(own := parsed(own), dict):  # datasets' Json feature gives each as a string
                 raise ValueError(f"its field {field}[{index}] is not a turn with a role")
             turns += self.turn(record := Record(own, self.dropped), f"{field}[{index}]")
-            record.note_unused(self.tally, f"{field}." if field else "")
+            record.note_unused(self.tally, f"{field}." if field and nested else "")
         return turns
 
     def turn(self, record: Record, path: str) -> list[Turn]:
@@ -186,9 +188,9 @@ class TurnReader:
             raise ValueError(f"its field {path} {found}, where system, user, assistant or tool is expected")
         if name := record.find(*MEDIA_FIELDS):
             raise refuse_media(f"field {path}.{name}", name)
-        key = record.find(*CONTENT_FIELDS) or "content"
+        key = record.find(*CONTENT_FIELDS) or next(filter(record.has, CONTENT_FIELDS), "content")
         content, turn, results = record.take(key), Turn(role, ""), list[Turn]()
-        if record.has(key) and isinstance(record.peek(key), str):
+        if isinstance(record.peek(key), str):
             content = record.peek(key)  # even if it is only spaces
         if fold(speaker) in _CALLERS:
             turn = self._called(turn, content, f"{path}.{key}")
@@ -205,8 +207,8 @@ class TurnReader:
             )
         elif role == "assistant":
             turn = self._as_answer(turn, record, path)
-            if content is None and not (turn.calls or turn.reasoning or self.dropped or record.has(key)):
-                raise ValueError(f"its field {path} has no content")
+            if content is None and not (turn.text or turn.calls or turn.reasoning or self.dropped):
+                raise ValueError(f"its field {path}.content is {'null' if record.has(key) else 'missing'}")
         else:
             self._check_context(record)
         return [*results, *[turn] * (not results or not turn.is_empty)]
@@ -293,8 +295,13 @@ class TurnReader:
         for own in map(parsed, value if isinstance(value := parsed(value), list) else [value]):
             if not isinstance(own := self._plain(own), dict):
                 raise ValueError(f"its field {field} is not a list of JSON schemas")
-            function = {"parameters" if k == "input_schema" else k: v for k, v in own.items() if k != "type"}
-            tools.append(own if "function" in own else {"type": "function", "function": function})
+            bare = {"parameters" if k == "input_schema" else k: v for k, v in own.items() if k != "type"}
+            function = inner if isinstance(inner := own.get("function"), dict) else bare
+            # Many print it as JSON, so its keys go in the order in which programs send them.
+            first = {key: function[key] for key in ("name", "description", "parameters") if key in function}
+            tools.append({"type": "function", "function": first | function})
+            if function is inner:
+                note_unused(own, ("type", "function"), self.tally, f"{field}.")
         return tools or None
 
     def _plain(self, value: Any) -> Any:

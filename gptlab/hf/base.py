@@ -1,8 +1,9 @@
 """The pretrained model that a fine-tune starts from: its config and its tokenizer, without its weights."""
 
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from gptlab.data.cache import content_digest
 from gptlab.errors import UserError, is_network_error, one_line
 from gptlab.extras import require
 from gptlab.files import user_path
+from gptlab.startup import uncollected
 
 # Ways of storing weights that have no backward pass, so they are widened as they are loaded. For some,
 # a config of transformers does that.
@@ -20,7 +22,8 @@ WIDENED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config", "torchao": Non
 
 def library(name: str) -> Any:
     extra = "finetune" if name in ("peft", "bitsandbytes") else "finetune,export"
-    module = require(name, "This command", extra=extra)
+    with uncollected() if name not in sys.modules else nullcontext():
+        module = require(name, "This command", extra=extra)
     if name == "transformers":
         module.logging.set_verbosity_error()
         module.logging.disable_progress_bar()
@@ -35,7 +38,10 @@ def pretrained(kind: str, place: str | Path, **options: Any) -> Any:
     """
     if kind.startswith("AutoModel"):
         options.setdefault("use_kernels", False)
-    return getattr(library("transformers"), kind).from_pretrained(place, trust_remote_code=False, **options)
+    transformers = library("transformers")
+    with uncollected():  # it imports a class when that is first asked for
+        loader = getattr(transformers, kind)
+    return loader.from_pretrained(place, trust_remote_code=False, **options)
 
 
 @contextmanager

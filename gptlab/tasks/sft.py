@@ -114,10 +114,10 @@ class SFT(Task):
         config = start.request.config
         if not (start.run and (record := start.record)):
             base = find_base(config.base or "", config.weights)
-            # `diagnose` answers before anything large is downloaded.
-            chat = choose_chat(
-                base, config.finetune.template, download=not isinstance(config, DiagnoseConfig)
-            )
+            download = not isinstance(
+                config, DiagnoseConfig
+            )  # which answers before anything large is fetched
+            chat = choose_chat(base, config.finetune.template, download=download)
             return prepare_examples(config, base, chat, watcher)
         base, chat = base_of(start.run)
         config = replace(config, train=replace(config.train, seq_len=record.config.train.seq_len))

@@ -136,15 +136,7 @@ def test_a_users_own_files_in_the_cache_folder_are_left_alone(text, cache):
     assert [path.read_text(encoding="utf-8") for path in own] == ["mine", "mine"]
 
 
-def test_characters_that_the_first_release_chose_give_way_to_subwords_and_are_kept(text, monkeypatch):
+def test_tokens_of_other_reading_rules_are_made_again_and_kept(text, monkeypatch):
     before = _prepare(text)
-    for module in ("prepare", "vocabulary"):
-        monkeypatch.setattr(f"gptlab.data.{module}.CHAR_LIMIT", 100)
-    assert (before.facts.tokenizer, _prepare(text).facts.tokenizer) == ("char", "bpe")
-    assert _prepare(text).cached and before.folder.is_dir()
-
-
-def test_format_1_keys_hold_unless_a_named_encoding_may_have_misread_the_text(tmp_path):
-    (tmp_path / "a.txt").write_bytes("Crème ".encode() * 100)
-    assert _prepare(tmp_path / "a.txt").folder.name == "503380e40a251049b76f0841"
-    assert _prepare(tmp_path / "a.txt", encoding="cp1252").folder.name != "43d49246111160bf5db9f7fd"
+    monkeypatch.setattr("gptlab.data.prepare.RULES_VERSION", 99)
+    assert not _prepare(text).cached and before.folder.is_dir()

@@ -15,6 +15,7 @@ from gptlab.data.chat import Chat
 from gptlab.data.documents import unwatched
 from gptlab.data.readers import json_rows
 from gptlab.data.sources import find_corpus
+from gptlab.data.template import Template
 from tests.hf.support import CHATML, END, TURN_END, make_tokenizer, save_base, write_jsonl
 from tests.support import sample_text
 
@@ -104,14 +105,14 @@ def test_a_long_chat_gets_the_tokens_that_rendering_every_history_gives(tokenize
 
 @pytest.mark.parametrize("template", ["plain", "chatml"])
 def test_the_work_on_a_chat_grows_in_proportion_to_its_turns(tokenize, monkeypatch, template):
-    chat, render, rendered = chat_with(TEMPLATES[template]), Chat.render, []
+    chat, render, rendered = chat_with(TEMPLATES[template]), Template.render, []
     monkeypatch.setattr(
-        Chat,
+        Template,
         "render",
-        lambda self, turns, prompt: rendered.append(len(turns)) or render(self, turns, prompt=prompt),
+        lambda self, turns, *a, **k: rendered.append(len(turns)) or render(self, turns, *a, **k),
     )
     assert tokenize([conversation(300)], chat, "cache")["rows"] == 1
-    assert sum(rendered) < 20 * 300
+    assert 300 < sum(rendered) < 20 * 300
 
 
 def test_a_chat_too_long_to_be_loaded_as_a_wrapped_list_is_still_one_row(tokenize, monkeypatch):

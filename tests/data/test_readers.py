@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import tarfile
 import unicodedata
 import zipfile
@@ -171,7 +172,7 @@ def test_tables_written_without_quoting_keep_their_commas_and_quotes(read):
         ROWS,
         TEXTS,
         {"version": 1, "authors": [{"name": "A"}], "data": ROWS},
-        {"train": ROWS[:5], "test": ROWS[5:]},
+        {"old": ROWS[:5], "new": ROWS[5:]},
         {"text": TEXTS},
         {str(row["id"]): row for row in ROWS},
         {column: {str(row["id"]): row[column] for row in ROWS} for column in ("id", "text")},
@@ -240,7 +241,7 @@ def test_a_title_is_not_taken_for_the_text_of_a_conversation(read):
         (
             "a.jsonl",
             as_lines().encode() + b'{"text": "caf\xe9"}',
-            r"line 13: it is not utf-8.*data\.encoding",
+            "line 13: it is not utf-8",
         ),
         ("a.jsonl", as_lines() + "[" * 100_000, "line 13: it is nested more than 100"),
         (
@@ -261,11 +262,80 @@ def test_a_title_is_not_taken_for_the_text_of_a_conversation(read):
     ids=range(13),
 )
 def test_a_broken_row_is_named_or_skipped_and_counted(read, name, content, place):
-    with pytest.raises(UserError, match=rf"{name}, {place}.*data\.skip_bad_rows=true"):
+    with pytest.raises(UserError, match=rf"{name}, {place}") as refusal:
         read(name, content)
+    # In a file of another encoding, that would skip every row with an accent.
+    assert ("data.skip_bad_rows=true" in str(refusal.value)) == ("data.encoding" not in str(refusal.value))
     tally = Tally(skip_bad_rows=True)
     assert read(name, content, tally=tally) == TEXTS
     assert tally.skipped == {BAD_ROWS: 1}
+
+
+def test_skipping_is_not_advised_where_it_would_lose_a_whole_kind_of_row(read):
+    rows = [{"text": "A text"}, *({"body": "Another", "text": [1]} for _ in range(5))]
+    with pytest.raises(UserError, match=r"line 2: .* At least 4 more rows are broken too") as refusal:
+        read("a.jsonl", as_lines(rows))
+    assert "skip_bad_rows" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("codec", ["shift_jis", "cp1251", "gb18030"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+def test_an_encoding_error_suggests_nothing_that_would_give_garbage(read, name, codec):
+    content = {"a.txt": "Привет\n", "a.csv": "text\nПривет\n", "a.jsonl": '{"text": "Привет"}\n' * 2}[name]
+    with pytest.raises(UserError, match="as data.encoding") as refusal:
+        read(name, content.encode(codec))
+    assert not re.search("encoding=|skip_bad_rows", str(refusal.value))
+    assert read(name, content.encode(codec), encoding=codec)[0].strip() == "Привет"
+
+
+SENTENCES = [f"Is item {n} for baking?{{0}}Item {n} is for baking bread." for n in range(8)]
+
+
+def typed(separator, header="question{0}text", **lines):
+    rows = [lines.get(f"line_{number}", row) for number, row in enumerate(SENTENCES, 2)]
+    return "\n".join([header, *rows]).format(separator) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            typed(",", line_3='Why?,"An open quote', line_7='How wide?,It is 5"'),
+            "line 3: a stray quotation .* line 7",
+        ),
+        (typed(",", "question,text,", line_4="Why?,For bread, and cake."), "line 4: a comma cuts"),
+        (typed(",", "question,text,", line_5="How much?,It is 1,200 euros."), "line 5: a comma cuts"),
+        (typed(",", "question,text,topic", line_4="Why?,For bread, and cake."), "line 4: a comma cuts"),
+    ],
+    ids=range(4),
+)
+def test_a_stray_quote_or_comma_that_would_shift_cells_is_named_by_its_line(read, content, message):
+    with pytest.raises(UserError, match=message):
+        read("a.csv", content)
+
+
+def test_cells_that_only_look_shifted_are_read(read):
+    texts = read("a.tsv", typed("\t", line_3='Why?\t"An open quote', line_7='How wide?\tIt is 5"'))
+    assert (len(texts), texts[1], texts[5]) == (8, '"An open quote', 'It is 5"')
+    for cell in (
+        "Like this:\nname,age\nBo,3",
+        "First, mix the flour with the water.\nThen, bake it for an hour or so.",
+    ):
+        assert read("a.csv", typed(",", line_3=f'How?,"{cell}"'))[1] == cell
+    assert read("a.csv", typed(",", "question,text,", line_3="Why?,For bread,a note"))[1] == "For bread"
+    assert len(read("a.csv", typed(",") + "Total,8\n")) == 8
+
+
+def test_a_header_decides_the_separator_though_every_row_has_a_comma(read):
+    with pytest.raises(UserError, match="Its fields are Frage, Antwort"):
+        read("a.csv", "Frage;Antwort\n" + "What is that thing for?;It is for bread, and for cake.\n" * 9)
+
+
+def test_fields_that_nothing_reads_are_named_wherever_they_occur(read):
+    tally, rows = Tally(), [*[{"text": "a", "url": None}] * 300, {"text": "b", "late": 0}]
+    read("a.json", json.dumps({"version": 2, "data": rows}), tally=tally)
+    read("a.parquet", as_parquet([{"text": "a", "scores": [1, 2]}]), tally=tally)
+    assert list(tally.unused) == ["version", "late", "scores"]
 
 
 def test_broken_json_is_named_by_line(read):

@@ -57,7 +57,7 @@ def test_a_legacy_encoding_is_named_by_line_and_read_when_given(read):
     [
         (bytes(range(256)), "auto", "binary"),
         (bytes(range(256)), "latin-1", "binary"),
-        (b"%PDF-1.7 text", "latin-1", "PDF"),
+        (b"%PDF-1.7 text", "latin-1", "damaged or cut short"),
         ("no mark".encode("utf-16-le"), "auto", "utf-16-le"),
         (b"text", "klingon", "not a text encoding"),
         (b"text", "base64", "not a text encoding"),

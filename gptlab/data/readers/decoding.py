@@ -60,7 +60,7 @@ class Decoded:
         if start.count("\0") > sound * (1 + len(start) // 100):
             raise NotText(
                 f"{self.name} is binary, or UTF-16 with no byte order mark. "
-                "Give a text file, or save it as UTF-8."
+                "Give a text file; if it is UTF-16, data.encoding takes utf-16-le or utf-16-be."
             )
         # The first characters, which `file` has yet to give.
         self.head = head.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")

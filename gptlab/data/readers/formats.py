@@ -16,7 +16,7 @@ from gptlab.data.readers.decoding import Decoded
 from gptlab.data.readers.fields import TextField
 from gptlab.data.readers.json_rows import parses, read_json, read_json_lines
 from gptlab.data.readers.streams import seekable, suffix_of
-from gptlab.data.readers.tables import find_layout, read_cells, read_table
+from gptlab.data.readers.tables import find_layout, read_cells, read_table, without_total
 from gptlab.data.tokenizer import END_OF_TEXT
 from gptlab.errors import UserError
 
@@ -53,7 +53,7 @@ def open_contents(
     if kind in office.SPREADSHEETS:
         for title, cells in office.sheets(stream, kind, tally):
             name = f"{stream.name}, sheet {title}"
-            rows = read_cells(name, cells, field.is_wanted, tally)
+            rows = without_total(name, read_cells(name, cells, field.is_wanted, tally), tally)
             yield Table(name, kind, (row._replace(split=split_named(title)) for row in rows))
     elif kind:
         content = office.text_of(stream, kind, data.encoding, tally).encode(errors="replace")
@@ -74,7 +74,8 @@ def _open_text(stream: Stream, data: DataConfig, field: TextField, tally: Tally)
     if chosen == "json":
         return Table(stream.name, "JSON", read_json(text, field.is_row, tally))
     if chosen == "csv":
-        return Table(stream.name, "CSV", read_table(text, find_layout(text.head, field.is_wanted), tally))
+        rows = read_table(text, find_layout(text.head, field.is_wanted), tally)
+        return Table(stream.name, "CSV", without_total(stream.name, rows, tally))
     if suffix in _JSON_SUFFIXES and data.format == "auto" and text.head.strip():
         tally.notices.setdefault("misnamed", f"{stream.name} holds no JSON, and is read as plain text.")
     tally.read_as("plain text")

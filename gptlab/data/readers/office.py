@@ -33,6 +33,8 @@ _MEDIA_TYPES = {
     b"application/vnd.oasis.opendocument.spreadsheet": "ods",
 }
 _PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype html|html)\b", re.IGNORECASE)
+_WAY_BACK = re.compile(r' <a href="#[^"]*">↑</a>')  # the link that mammoth ends a footnote with
+_CELL_END = "\ufdd0"  # a noncharacter, which no text holds
 _LIGATURES = re.compile("[\ufb00-\ufb06]")  # ﬁ and the like, which a typesetter put in
 _MOST_ROWS, _MOST_COLUMNS = 2**20, 2**14  # those of a sheet in Excel and Calc
 # A number format with one plain number in it: what comes before, its digits, its decimals, and what follows.
@@ -48,7 +50,7 @@ def kind_of(stream: Stream, *, markup: bool) -> str | None:
             names = archive.namelist()
             if "mimetype" in names:
                 with archive.open("mimetype") as file:
-                    return _MEDIA_TYPES.get(file.read(100).strip().removesuffix(b"-template"))
+                    return _MEDIA_TYPES.get(file.read(100).strip().partition(b"-")[0])
         folders = {name.partition("/")[0] for name in names}
         return "docx" if "word" in folders else "xlsx" if "xl/workbook.xml" in names else None
     if head[:1024].lstrip().startswith(b"%PDF-"):
@@ -77,7 +79,8 @@ def text_of(stream: Stream, kind: str, encoding: str, tally: Tally) -> str:
             return _odt_text(_library("odfdo").Document(io.BytesIO(stream.file.read())))
         mammoth = _library("mammoth")
         no_images = mammoth.images.img_element(lambda _: {})
-        return _page_text(mammoth.convert_to_html(stream.file, convert_image=no_images).value)
+        page = mammoth.convert_to_html(io.BytesIO(stream.file.read()), convert_image=no_images).value
+        return _page_text(f'<div style="white-space: pre">{_WAY_BACK.sub("", page)}</div>')
 
 
 def sheets(stream: Stream, kind: str, tally: Tally) -> Iterator[tuple[str, Iterator[Cells]]]:
@@ -92,7 +95,7 @@ def sheets(stream: Stream, kind: str, tally: Tally) -> Iterator[tuple[str, Itera
 
     with _faults(stream, kind):
         _check_size(stream, 4 * readers.MAX_RECORD_CHARACTERS)
-        found = _xlsx_sheets(stream, tally) if kind == "xlsx" else _ods_sheets(stream)
+        found = _xlsx_sheets(stream, tally) if kind == "xlsx" else _ods_sheets(stream, tally)
     for title, visible, rows in found:
         if visible:
             yield title, filled(rows)
@@ -153,7 +156,8 @@ def _whole(stream: Stream, encoding: str, tally: Tally) -> str:
 
 def _page_text(html: str) -> str:
     text = _library("inscriptis").get_text(html, _page_style())
-    text = re.sub(r"(?m)[ |]*\|$|[ \t]+$", "", text) if "</t" in html.lower() else text
+    lines = (line.rstrip(f" {_CELL_END}").split(_CELL_END) for line in text.split("\n"))
+    text = "\n".join(" | ".join(map(str.strip, cells)) if cells[1:] else cells[0] for cells in lines)
     return (text := re.sub(r"\n{3,}", "\n\n", text).strip("\n")) and text + "\n"
 
 
@@ -165,7 +169,7 @@ def _page_style() -> Any:
     css = _library("inscriptis.css_profiles").CSS_PROFILES["strict"] | {
         **dict.fromkeys(("section", "dt", "dd", "tr", "caption", "summary"), element(display=display.block)),
         **dict.fromkeys(("nav", "noscript", "template", "svg"), element(display=display.none)),
-        **dict.fromkeys(("td", "th"), element(display=display.inline, suffix=" | ")),
+        **dict.fromkeys(("td", "th"), element(display=display.inline, suffix=_CELL_END)),
         "table": element(display=display.block, margin_before=1, margin_after=1),
     }
     undrawn = dict.fromkeys(("table", "tr", "td", "th"), lambda *_: None)
@@ -201,6 +205,8 @@ def _odt_text(document: Any) -> str:
     body = document.body
     for aside in body.get_elements(".//office:annotation | .//text:tracked-changes"):
         aside.delete()
+    for link in body.get_elements(".//text:a"):  # which would be written as Markdown
+        link.tag = "text:span"
     blocks = body.get_elements(".//text:p | .//text:h")
     for inner in body.get_elements(
         ".//text:p//text:p | .//text:h//text:p"
@@ -229,12 +235,17 @@ def _pdf_text(stream: Stream, tally: Tally) -> str:
 def _xlsx_sheets(stream: Stream, tally: Tally) -> list[tuple[str, bool, Iterator[Cells]]]:
     def shown(cell: Any) -> str:
         if cell.data_type == "e":
-            tally.notices.setdefault(
-                "errors", f"Cells with errors, such as {cell.value} in {stream.name}, are empty."
-            )
-            return ""
+            return _error_cell(cell.value, stream, tally)
         if isinstance(cell.value, datetime.date):
             tally.notices.setdefault("dates", f"The dates in {stream.name} are written as in 2025-12-31.")
+        elif (
+            cell.data_type == "n"
+            and not _NUMBER_FORMAT.fullmatch(shape := cell.number_format.partition(";")[0])
+            and shape not in ("General", "@")
+        ):
+            tally.notices.setdefault(
+                "numbers", f"Numbers in {stream.name} with the format {shape} are written as plain numbers."
+            )
         return _cell_text(cell.value, cell.number_format)
 
     def rows(sheet: Any) -> Iterator[Cells]:
@@ -245,6 +256,13 @@ def _xlsx_sheets(stream: Stream, tally: Tally) -> list[tuple[str, bool, Iterator
     warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions, which hold no cell
     book = _library("openpyxl").load_workbook(stream.file, read_only=True, data_only=True)
     return [(sheet.title, sheet.sheet_state == "visible", rows(sheet)) for sheet in book.worksheets]
+
+
+def _error_cell(text: str, stream: Stream, tally: Tally) -> str:
+    tally.notices.setdefault(
+        "errors", f"Cells with errors, such as {text} in {stream.name}, are read as empty."
+    )
+    return ""
 
 
 def _cell_text(value: Any, number_format: str) -> str:
@@ -275,7 +293,7 @@ def _cell_text(value: Any, number_format: str) -> str:
     return f"{'-' * (value < 0)}{before}{whole}{'.' * bool(fraction)}{fraction}{after}".strip()
 
 
-def _ods_sheets(stream: Stream) -> list[tuple[str, bool, Iterator[Cells]]]:
+def _ods_sheets(stream: Stream, tally: Tally) -> list[tuple[str, bool, Iterator[Cells]]]:
     """A cell holds the text that it shows. A run of equal cells or rows is stored once, with a count."""
 
     def rows(table: Any) -> Iterator[Cells]:
@@ -285,6 +303,10 @@ def _ods_sheets(stream: Stream) -> list[tuple[str, bool, Iterator[Cells]]]:
             for cell in row.get_elements("table:table-cell | table:covered-table-cell"):
                 count = min(cell.repeated or 1, _MOST_COLUMNS)
                 text = "\n".join(own.inner_text for own in cell.get_elements("text:p"))
+                if cell.get_attribute("calcext:value-type") == "error":
+                    text = _error_cell(text, stream, tally)
+                elif cell.type not in (None, "string"):  # a number's format may pad it
+                    text = text.strip()
                 cells, empty = (
                     ([*cells, *[""] * empty, *[text] * count], 0) if text else (cells, empty + count)
                 )

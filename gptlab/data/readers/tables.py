@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from statistics import median
 
 from gptlab.data import readers
-from gptlab.data.readers import FENCE, MEND, Row, Tally
+from gptlab.data.readers import FENCE, MEND, NoTextField, Row, Tally
 from gptlab.data.readers.decoding import UNDECODABLE, Decoded
 
 _ONE_COLUMN = "\x1f"  # a separator that is never met, since a lone column's commas are often left unquoted
@@ -20,6 +20,7 @@ _SEPARATORS = (",", "\t", ";", "|")
 _TITLE_ROWS, _SAMPLE_ROWS = 20, 200
 _THOUSANDS = re.compile(r"\d,\d{3}(?!\d)")
 _NOT_A_TITLE = re.compile(r"sep=|```")
+_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?( [-\d.,%$€£ ]+)?", re.IGNORECASE)
 _QUOTE_IT = "Put the cell in quotation marks"
 
 Cells = tuple[int, list[str]]  # a row, with the number of its last line
@@ -36,6 +37,7 @@ class Layout:
     titled: bool = False  # whether there is text above the header
     row_characters: float = 0  # the median, of the first rows that take one line
     quotes_lines: bool = False  # whether one of the first rows has a cell that plainly runs over lines
+    ragged: bool = False  # whether one of them leaves out its last cell
 
 
 def find_layout(head: str, is_wanted: Callable[[str], bool]) -> Layout:
@@ -69,11 +71,23 @@ def read_cells(
     )
     if not (layout := _layout(padded, _ONE_COLUMN, is_wanted) if lone else several or None):
         layout = Layout(",", (), None, 1, False, 0)
+    if sample and sample[-1][0] < layout.first_line:
+        raise NoTextField(f"{name} has a header and no rows. Put the names of its columns above its rows.")
     _note_title(name, layout, "row", tally)
     for number, cells in chain(padded, rows):
         if number >= layout.first_line and cells + [""] * (width - len(cells)) != layout.header:
             names = [*layout.names, *map(str, range(len(layout.names) + 1, len(cells) + 1))]
             yield Row(f"row {number}", dict(zip(names, chain(cells, [""] * len(names)), strict=False)))
+
+
+def without_total(name: str, rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
+    """A spreadsheet's last row may sum up the others."""
+    for row, following in pairwise(chain(rows, [None])):
+        assert row
+        if following or not _TOTAL.fullmatch(" ".join(filter(None, map(str.strip, row.value.values())))):
+            yield row
+        else:
+            tally.notices.setdefault("total", f"The last row of {name} is a total, and is not read.")
 
 
 def _note_title(name: str, layout: Layout, unit: str, tally: Tally) -> None:
@@ -149,14 +163,14 @@ def _is_row(line: str, separator: str, header: list[str] | None) -> bool:
 def _is_cut_at_a_comma(cells: list[str], line: str, layout: Layout) -> bool:
     """A spare column can take the rest of a sentence: one with no name, or one that other rows omit."""
     last = len(cells) - 1
-    while last and not cells[last].strip():
+    while last > 0 and not cells[last].strip():
         last -= 1
     if layout.separator != "," or not layout.header or last < 2 or cells[1].startswith(" "):
         return False
     unnamed, unquoted = not layout.header[last].strip(), f"{cells[last - 1]},{cells[last]}" in line
     if unnamed and _THOUSANDS.match(f"{cells[last - 1][-1:]},{cells[last]}"):
         return unquoted
-    return unquoted and cells[last].startswith(" ") and (unnamed or layout.regularity < 1)
+    return unquoted and cells[last].startswith(" ") and (unnamed or layout.ragged)
 
 
 def _try(head: str, separator: str, is_wanted: Callable[[str], bool]) -> Layout | None:
@@ -193,9 +207,19 @@ def _layout(rows: list[Cells], separator: str, is_wanted: Callable[[str], bool])
     texts = [separator.join(row) for row in body]
     size = median([len(text) for text in texts if "\n" not in text] or [0])
     inner = (line for row in body for cell in row for line in cell.split("\n")[1:-1] or cell.split("\n")[1:])
+    ragged = any(len(row) == len(header) - 1 for row in body)
     quotes = any(not _is_row(line, separator, header) for line in inner)
     return Layout(
-        separator, tuple(names), header, rows[index][0] + 1, bool(named), regularity, titled, size, quotes
+        separator,
+        tuple(names),
+        header,
+        rows[index][0] + 1,
+        bool(named),
+        regularity,
+        titled,
+        size,
+        quotes,
+        ragged,
     )
 
 

@@ -1,0 +1,234 @@
+"""Spreadsheets and documents, written here by the libraries and the layouts that real programs use."""
+
+import datetime
+import gzip
+import io
+import zlib
+
+import odfdo
+import openpyxl
+import pypdf
+import pytest
+
+from gptlab.data import readers
+from gptlab.data.readers import Tally
+from gptlab.errors import UserError
+from tests.data.test_readers import as_zip
+from tests.support import read_documents
+
+LINES = ["Crème & brûlée", "The second <line>."]
+ESCAPED = ["Cr&#232;me &amp; br&#251;l&#233;e", "The second &lt;line&gt;."]
+WORD = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
+
+
+def saved(document):
+    document.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def as_docx(lines=ESCAPED):
+    body = "".join(
+        f"<w:p><w:r><w:t>{own[:3]}</w:t></w:r><w:r><w:t>{own[3:]}</w:t></w:r></w:p>" for own in lines[1:]
+    )
+    body = f"<w:p><w:r><w:t>{lines[0]}</w:t></w:r></w:p>{body}"
+    xml = f'<w:document xmlns:w="{WORD}"><w:body>{body}</w:body></w:document>'
+    return as_zip({"[Content_Types].xml": "<Types/>", "word/document.xml": xml})
+
+
+def as_odt():
+    document, last = odfdo.Document("text"), odfdo.Paragraph("The ")
+    last.append(odfdo.Link("https://example.com", text="second"))
+    last.append(" <line>.")
+    document.body.extend([odfdo.Header(1, LINES[0]), last])
+    return saved(document)
+
+
+def as_epub():
+    page = '<html xmlns="http://www.w3.org/1999/xhtml"><head><title/></head><body><p>{}</p></body></html>'
+    items = '<item id="a" href="z%201.xhtml"/><item id="b" href="a.xhtml"/>'
+    return as_zip(
+        {
+            "mimetype": "application/epub+zip",
+            "META-INF/container.xml": '<container><rootfiles><rootfile full-path="B/b.opf"/></rootfiles></container>',
+            "B/b.opf": f'<package><manifest>{items}</manifest><spine><itemref idref="a"/><itemref idref="b"/></spine></package>',
+            "B/a.xhtml": page.format(ESCAPED[1]),
+            "B/z 1.xhtml": page.format(ESCAPED[0].replace("&#232;", "&egrave;")),
+        }
+    )
+
+
+def as_pdf(pages=LINES, password=None):
+    writer, name = pypdf.PdfWriter(), pypdf.generic.NameObject
+    font = {
+        "/Type": "/Font",
+        "/Subtype": "/Type1",
+        "/BaseFont": "/Helvetica",
+        "/Encoding": "/WinAnsiEncoding",
+    }
+    nested = {name(key): name(value) for key, value in font.items()}
+    for key in ("/F", "/Font"):
+        nested = {name(key): pypdf.generic.DictionaryObject(nested)}
+    for text in pages:
+        page, content = writer.add_blank_page(300, 300), pypdf.generic.StreamObject()
+        content.set_data(f"BT /F 12 Tf 20 200 Td ({text}) Tj ET".encode("cp1252") if text else b"")
+        page[name("/Resources")] = pypdf.generic.DictionaryObject(nested)
+        page.replace_contents(content.flate_encode())
+    if password:
+        writer.encrypt(password, algorithm="AES-128")
+    writer.write(file := io.BytesIO())
+    return file.getvalue()
+
+
+PAGE = (
+    '<!DOCTYPE html><html><head><meta charset="iso-8859-1"><style>p{margin:0}</style></head><body>'
+    f"<nav>Home</nav><script>var a;</script><h1>Crème &amp; <b>br</b>ûlée</h1><p>{ESCAPED[1]}</p></body></html>"
+)
+DOCUMENTS = {
+    "docx": as_docx,
+    "odt": as_odt,
+    "epub": as_epub,
+    "pdf": as_pdf,
+    "html": lambda: PAGE.encode("latin-1"),
+    "rtf": lambda: rb"{\rtf1\ansi{\fonttbl{\f0 Arial;}}\f0 Cr\'e8me & br\u251?l\'e9e\par The second <line>.}",
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **settings):
+        (tmp_path / name).write_bytes(content)
+        return read_documents(tmp_path / name, **settings)
+
+    return read
+
+
+@pytest.mark.parametrize("kind", DOCUMENTS)
+def test_a_document_gives_its_text_whatever_its_name_or_its_packing(read, kind):
+    content = DOCUMENTS[kind]()
+    forms = {
+        f"a.{kind}": content,
+        "a": content,
+        f"a.{kind}.gz": gzip.compress(content),
+        "a.zip": as_zip({"b": content}),
+    }
+    for name, own in forms.items():
+        (text,) = read(name, own)
+        assert list(filter(None, text.splitlines())) == LINES, name
+
+
+def test_markup_stays_in_source_code_and_where_it_is_asked_for(read):
+    page = b"<!DOCTYPE html><html><body><p>A page</p></body></html>"
+    assert read("a.php", page) == read("a.md", page) == read("a.html", page, format="text") == [page.decode()]
+    assert read("a.rtf", rtf := DOCUMENTS["rtf"](), format="text") == [rtf.decode()]
+
+
+def test_a_page_keeps_its_code_and_the_order_of_its_cells(read):
+    page = b"<table><tr><td>Bolt</td><td>1.50</td></tr></table><pre>if a:\n    b |</pre>"
+    assert list(filter(None, read("a.html", page)[0].splitlines())) == ["Bolt | 1.50", "if a:", "    b |"]
+
+
+def test_what_is_skipped_is_listed_by_name_with_its_remedy(tmp_path):
+    files = {"scan.pdf": as_pdf([""]), "part.pdf": as_pdf(["Text", ""]), "locked.pdf": as_pdf(password="a")}
+    files |= {
+        "a.png": b"\x89PNG",
+        "b.png": b"\x89PNG",
+        "old.doc": b"\xd0\xcf\x11\xe0",
+        "README.md": b"# Data",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    assert read_documents(tmp_path, tally := Tally()) == ["Text\n"]
+    told = [line.replace(f"{tmp_path}/", "").replace(f"{tmp_path}\\", "") for line in tally.warnings()]
+    for words in (
+        ("scan.pdf is a PDF with no text", "OCR"),
+        ("part.pdf has no text on page 2", "OCR"),
+        ("locked.pdf needs a password", "Save a copy"),
+        ("a.png is an image", "The same goes for b.png"),
+        ("old.doc", "Save it as docx"),
+        ("README.md", "rename it"),
+    ):
+        assert any(all(word in line for word in words) for line in told), words
+
+
+def as_xlsx(sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = "hidden" if title == "hidden" else "visible"
+        for number, row in enumerate(rows, 1):
+            for column, own in enumerate(row, 1):
+                value, shown_as = own if isinstance(own, tuple) else (own, "General")
+                sheet.cell(number, column, value).number_format = shown_as
+    return saved(book)
+
+
+def as_ods(sheets):
+    document = odfdo.Document("spreadsheet")
+    document.body.clear()
+    for title, rows in sheets.items():
+        document.body.append(table := odfdo.Table(title))
+        table.set_values(rows)
+        table.append_row(odfdo.Row(width=3, repeated=1_000_000))  # as Calc ends a sheet that has a style
+    return saved(document)
+
+
+@pytest.mark.parametrize("write", [as_xlsx, as_ods])
+def test_a_spreadsheet_is_a_table_for_each_sheet(read, write):
+    first = [
+        ["Our texts"],
+        [],
+        [None, "Id", "Text"],
+        [None, 1, "Two\nlines"],
+        [],
+        [None, 2, "Zoë"],
+        [None, "Total", 3],
+    ]
+    sheets = {"One": first, "Two": [["text"], ["More"]], "test": [["text"], ["Held out"]]}
+    assert read("a", write(sheets), tally=(tally := Tally())) == ["Two\nlines", "Zoë", "More"]
+    assert list(tally.unused) == ["Id"] and list(tally.splits) == ["test"]
+
+
+def test_a_number_in_a_sheet_is_spelled_as_the_sheet_shows_it(read):
+    cells = {
+        "1.50": (1.5, "0.00"),
+        "007": (7, "000"),
+        "25.6%": (0.256, "0.0%"),
+        "€1,499.00": (1499, "[$€-407]#,##0.00"),
+        "-2.68 kg": (-2.675, '0.00" kg"'),
+        "0.3": 0.1 + 0.2,
+        "42": 42.0,
+        "12345678901234": 12345678901234,
+        "2025-03-01": (datetime.date(2025, 3, 1), "dd/mm/yyyy"),
+        "TRUE": True,
+    }
+    sheets = {
+        "One": [["text"], *([own] for own in cells.values()), ["#N/A"]],
+        "hidden": [["text"], ["Secret"]],
+    }
+    assert read("a.xlsx", as_xlsx(sheets), tally=(tally := Tally())) == list(cells)
+    assert all(
+        any(words in line for line in tally.warnings()) for words in ("#N/A", "hidden is hidden", "dates")
+    )
+
+
+@pytest.mark.parametrize("kind", ["docx", "epub", "odt", "xlsx", "ods"])
+def test_a_compressed_document_has_an_archives_limits(read, kind, monkeypatch):
+    tables = {"xlsx": as_xlsx, "ods": as_ods}
+    content = tables[kind]({"One": [["text"], ["A"]]}) if kind in tables else DOCUMENTS[kind]()
+    with pytest.raises(UserError, match="damaged or cut short"):
+        read("a", content[:-30])
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 50)
+    with pytest.raises(UserError, match="more than the limit of"):
+        read("a", content)
+
+
+def test_a_document_that_unpacks_to_more_than_the_limit_is_refused_unread(read):
+    with pytest.raises(UserError, match="more than the limit of 67,108,864"):
+        read("a.docx", as_docx(["a" * 2**26]))
+    bomb = zlib.compress(b" " * 80_000_000)
+    writer = pypdf.PdfWriter(clone_from=io.BytesIO(as_pdf(["a"])))
+    writer.pages[0]["/Contents"].get_object()._data = bomb
+    writer.write(file := io.BytesIO())
+    with pytest.raises(UserError, match="more than the limit of"):
+        read("a.pdf", file.getvalue())

@@ -1,0 +1,302 @@
+"""What rows mean, in each layout that people bring, checked on what `prepare dump=` writes."""
+
+import json
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from gptlab import api
+from gptlab.errors import UserError
+from tests.hf.support import CHATML, TEMPLATES, TURN_END, make_tokenizer, save_base, write_jsonl
+
+SCHEMA = {
+    "name": "count",
+    "description": "Counts.",
+    "parameters": {"type": "object", "properties": {"bin": {"type": "integer"}}},
+}
+TOOLS = [{"type": "function", "function": SCHEMA}]
+CALL = {"id": "c0", "type": "function", "function": {"name": "count", "arguments": '{"bin": 3}'}}
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def shared(*turns):
+    return [{"from": speaker, "value": text} for speaker, text in turns]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    tokenizer = make_tokenizer(CHATML)
+    return save_base(
+        tmp_path_factory.mktemp("chat") / "base",
+        tokenizer=tokenizer,
+        end=TURN_END,
+        max_position_embeddings=2048,
+    )
+
+
+@pytest.fixture
+def prepare(base, tmp_path):
+    """The training rows of these rows or this file, beside `prepare`'s result."""
+    other = write_jsonl(tmp_path / "other.jsonl", [{"prompt": "Other?", "completion": "Yes."}])
+
+    def prepare(rows, *words, name="a.jsonl", template=None):
+        if isinstance(rows, list):
+            write_jsonl(tmp_path / name, rows)
+        else:
+            (tmp_path / name).write_bytes(rows.encode() if isinstance(rows, str) else rows)
+        words += (f"finetune.template={TEMPLATES / template}.jinja",) if template else ()
+        named = any("_field" in word for word in words)
+        held = f"data.val_path={write_jsonl(tmp_path / 'b.jsonl', rows) if named else other}"
+        result = api.prepare(
+            f"base={base}", f"data.path={tmp_path / name}", held, *words, dump=tmp_path / "dump"
+        )
+        dumped = map(json.loads, (tmp_path / "dump").read_text(encoding="utf-8").splitlines())
+        result["rows"] = [row for row in dumped if row["split"] == "train"]
+        result["learned"] = [[own.removesuffix(TURN_END) for own in row["learned"]] for row in result["rows"]]
+        result["texts"] = [
+            row["text"].replace("<|im_start|>", "").replace(TURN_END, "|") for row in result["rows"]
+        ]
+        return result
+
+    return prepare
+
+
+ASKED, RESULT, ANSWER = (
+    turn("user", "Bolts?"),
+    turn("tool", "40", tool_call_id="c0"),
+    turn("assistant", "It has 40."),
+)
+OPENAI = {"tools": TOOLS, "messages": [ASKED, turn("assistant", None, tool_calls=[CALL]), RESULT, ANSWER]}
+WITH_CALLS = {
+    "legacy OpenAI": {
+        "functions": [SCHEMA],
+        "messages": [
+            ASKED,
+            turn("assistant", None, function_call=CALL["function"]),
+            turn("function", "40", name="count"),
+            ANSWER,
+        ],
+    },
+    "ShareGPT": {
+        "tools": json.dumps([SCHEMA]),
+        "conversations": shared(
+            ("human", "Bolts?"),
+            ("function_call", '{"name": "count", "arguments": {"bin": 3}}'),
+            ("observation", "40"),
+            ("gpt", "It has 40."),
+        ),
+    },
+    "Anthropic": {
+        "tools": [{"name": "count", "description": "Counts.", "input_schema": SCHEMA["parameters"]}],
+        "messages": [
+            turn("user", [{"type": "text", "text": "Bolts?"}]),
+            turn("assistant", [{"type": "tool_use", "id": "c0", "name": "count", "input": {"bin": 3}}]),
+            turn("user", [{"type": "tool_result", "tool_use_id": "c0", "content": "40"}]),
+            turn("assistant", [{"type": "text", "value": "It has "}, {"type": "text", "value": "40."}]),
+        ],
+    },
+    "each turn a string": {key: list(map(json.dumps, value)) for key, value in OPENAI.items()},
+    "printed by Python": {key: repr(value) for key, value in OPENAI.items()},
+    "printed by numpy": {key: "[" + "\n ".join(map(repr, value)) + "]" for key, value in OPENAI.items()},
+}
+
+
+@pytest.mark.parametrize("layout", WITH_CALLS)
+def test_a_call_carries_loss_and_its_result_does_not_in_every_layout(prepare, layout):
+    expected = prepare([OPENAI], template="qwen2_5")
+    assert expected["learned"] == [
+        ['<tool_call>\n{"name": "count", "arguments": {"bin": 3}}\n</tool_call>', "It has 40."]
+    ]
+    assert json.dumps(TOOLS[0]) in expected["texts"][0] and "<tool_response>\n40" in expected["texts"][0]
+    found = prepare([WITH_CALLS[layout]], template="qwen2_5")
+    assert (found["rows"], found["unused_fields"]) == (expected["rows"], [])
+
+
+def test_parquet_adds_no_arguments_of_other_rows_and_may_hold_turns_as_json(prepare):
+    def calling(**arguments):
+        call = {"type": "function", "function": {"name": "count", "arguments": arguments}}
+        return {"messages": [ASKED, turn("assistant", "", tool_calls=[call])]}
+
+    rows = [calling(bin=3), calling(shelf="top")]
+    strings = pyarrow.array([list(map(json.dumps, row["messages"])) for row in rows])
+    for table in (
+        pyarrow.Table.from_pylist(rows),
+        pyarrow.table({"messages": strings.cast(pyarrow.list_(pyarrow.json_()))}),
+    ):
+        parquet.write_table(table, file := pyarrow.BufferOutputStream())
+        found = prepare(file.getvalue().to_pybytes(), name="a.parquet", template="qwen2_5")
+        assert found["rows"] == prepare(rows, template="qwen2_5")["rows"]
+
+
+def test_what_a_template_shows_only_in_part_is_refused_or_announced(prepare):
+    twice = {"messages": [ASKED, turn("assistant", None, tool_calls=[CALL, CALL])]}
+    with pytest.raises(UserError, match=r"line 1: the chat template cannot show its tool_calls"):
+        prepare([twice], "data.skip_bad_rows=true", template="gptoss")
+    found = prepare(
+        [{"messages": [ASKED, turn("assistant", "Let me look.", tool_calls=[CALL])]}], template="llama3_1"
+    )
+    assert "count" in found["learned"][0][0] and "no text beside a tool call" in found["warnings"][0]
+
+
+def test_reasoning_may_stand_in_a_column(prepare):
+    row = {"question": "Why?", "reasoning": "Think.", "answer": "So."}
+    assert prepare([row], template="qwen3")["learned"] == [["<think>\nThink.\n</think>\n\nSo."]]
+    dropped = prepare([row], "finetune.drop=reasoning")
+    assert (dropped["learned"], dropped["unused_fields"]) == ([["So."]], ["reasoning"])
+
+
+@pytest.mark.parametrize(
+    "mark", [{"weight": 0}, {"train": False}, {"masked": True}, {"Weight": "0.0"}], ids=str
+)
+def test_an_answer_that_is_marked_off_is_only_context(prepare, mark):
+    found = prepare([{"messages": [ASKED, turn("assistant", "WRONG", **mark), turn("user", "No."), ANSWER]}])
+    assert found["learned"] == [["It has 40."]] and "WRONG" in found["texts"][0]
+
+
+def test_the_answers_inside_a_prompt_are_context_and_those_of_a_history_are_learned(prepare):
+    prompt = [ASKED, turn("assistant", "Which?"), turn("user", "Bin 3")]
+    assert prepare([{"prompt": prompt, "completion": [ANSWER]}])["learned"] == [["It has 40."]]
+    row = {
+        "System Prompt": "Be brief.",
+        "history": [["Bolts?", "Which?"]],
+        "instruction": "Bin 3",
+        "output": "40",
+    }
+    found = prepare([row])
+    assert found["texts"] == [
+        "system\nBe brief.|\nuser\nBolts?|\nassistant\nWhich?|\nuser\nBin 3|\nassistant\n40|"
+    ]
+    assert found["learned"] == [["Which?", "40"]]
+
+
+PAIR = {"prompt": "Bolts?", "completion": "40"}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (PAIR | {"label": False}, "field label is false, which marks its answer as bad"),
+        (PAIR | {"label": "0"}, "marks its answer as bad"),
+        ({"messages": [ASKED, ANSWER], "kto_tag": False}, "field kto_tag is false"),
+        (PAIR | {"chosen": "40", "rejected": "A fish."}, "field chosen makes it a preference pair"),
+        (PAIR | {"images": ["a.png"]}, "field images is not text"),
+        (
+            {"messages": [turn("user", [{"type": "image_url", "image_url": {"url": "a"}}]), ANSWER]},
+            "type image_url",
+        ),
+        ({"messages": [ASKED, ANSWER | {"weight": 0.5}]}, r"messages\[1\].weight is 0.5"),
+        (PAIR | {"weight": 0}, "field weight is 0"),
+        (OPENAI, "cannot show its tools and tool_calls"),
+        ({"messages": [ASKED, ANSWER | {"reasoning_content": "Hm."}]}, "cannot show its reasoning"),
+    ],
+    ids=range(10),
+)
+def test_a_field_that_changes_the_meaning_is_refused_by_name_however_late_it_comes(prepare, row, message):
+    with pytest.raises(UserError, match=f"line 61: .*{message}") as refusal:
+        prepare([*[PAIR] * 60, row], "data.skip_bad_rows=true")
+    assert "skip_bad_rows" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Bolts?", "chosen": "It has 40.", "rejected": "A fish."},
+        {"prompt": "Bolts?", "chosen": [ASKED, ANSWER], "rejected": [ASKED, turn("assistant", "A fish.")]},
+        {
+            "conversations": shared(("human", "Bolts?")),
+            "chosen": shared(("gpt", "It has 40."))[0],
+            "rejected": "A fish.",
+        },
+    ],
+    ids=range(3),
+)
+def test_preference_pairs_are_refused_with_advice_that_works(prepare, row):
+    with pytest.raises(UserError, match=r"preference pair.*finetune\.answer_field=chosen"):
+        prepare([row])
+    found = prepare([row], "finetune.answer_field=chosen")
+    assert (found["texts"], found["unused_fields"]) == (
+        ["user\nBolts?|\nassistant\nIt has 40.|"],
+        ["rejected"],
+    )
+
+
+def test_every_row_counts_for_what_is_read_and_what_is_named(prepare, capsys):
+    rows = [*[{"instruction": "Say hello", "output": "Hello"}] * 80]
+    rows += [
+        {"instruction": "Translate", "input": "night", "output": "nuit", "source": "\x1b[31m", "note": ""}
+    ]
+    rows += [{"messages": [ASKED | {"name": "Zoë"}, ANSWER]}, {"instruction": " ", "output": "To nothing"}]
+    found = prepare(rows)
+    assert found["texts"][80:] == [
+        "user\nTranslate\n\nnight|\nassistant\nnuit|",
+        "user\nBolts?|\nassistant\nIt has 40.|",
+    ]
+    assert (found["unused_fields"], found["skipped"]) == (
+        ["source", "messages.name"],
+        {"rows with no prompt": 1},
+    )
+    assert "nothing reads the fields source, messages.name" in capsys.readouterr().out
+
+
+def test_a_users_id_is_no_prompt(prepare):
+    found = prepare("user,input,output\nu1,Bolts?,40\n", name="a.csv")
+    assert (found["texts"], found["unused_fields"]) == (["user\nBolts?|\nassistant\n40|"], ["user"])
+    assert prepare("user,assistant\nBolts?,40\n", name="a.csv")["texts"] == found["texts"]
+
+
+def test_turns_in_rows_of_their_own_are_grouped_by_their_id_and_ordered(prepare):
+    table = "Chat ID,turn,Role,Text,time\n7,2,assistant,B,9\n8,1,user,C,9\n7,1,user,A,9\n8,2,Assistant,D,9\n"
+    found = prepare(table, name="a.csv")
+    assert found["texts"] == ["user\nA|\nassistant\nB|", "user\nC|\nassistant\nD|"]
+    assert found["unused_fields"] == ["time"]
+
+
+def test_chatgpts_export_is_read_along_the_branch_that_was_kept(prepare, tmp_path):
+    def node(parent, role, text):
+        return {
+            "parent": parent,
+            "message": {"author": {"role": role}, "content": {"content_type": "text", "parts": [text]}},
+        }
+
+    nodes = {
+        "r": {"parent": None, "message": None},
+        "s": node("r", "system", ""),
+        "u": node("s", "user", "Bolts? " * 30),
+    }
+    nodes |= {"kept": node("u", "assistant", "40"), "other": node("u", "assistant", "A fish.")}
+    export = json.dumps([{"title": "A long title " * 9, "current_node": "kept", "mapping": nodes}] * 3)
+    found = prepare(export, name="a.json")
+    assert (found["learned"], found["unused_fields"]) == ([["40"]] * 3, ["title"])
+    assert found["texts"][0].startswith("user\n")
+    api.prepare(f"data.path={tmp_path / 'a.json'}", dump=tmp_path / "text")
+    assert (
+        "Assistant:\\n40<|endoftext|>" in (text := (tmp_path / "text").read_text(encoding="utf-8"))
+        and "title" not in text
+    )
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_a_number_keeps_its_spelling(prepare, name):
+    numbers = [
+        "1.50",
+        "1e3",
+        "0.0000001",
+        "2.50E-3",
+        "12345678901234567890.10",
+        "7",
+        "true",
+        '{"price": 1.50}',
+    ]
+    rows = [f'{{"question": "How much?", "answer": {own}}}' for own in numbers]
+    content = "\n".join(rows) if name == "a.jsonl" else f"[{', '.join(rows)}]"
+    assert prepare(content, name=name)["learned"] == [[own] for own in numbers]
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_text_in_the_template_already_gets_no_second_end_token(prepare, end):
+    text = "<|im_start|>user\nBolts?<|im_end|>\n<|im_start|>assistant\n40<|im_end|>"
+    assert [row["text"] for row in prepare([{"text": text + end}])["rows"]] == [text]
