@@ -18,8 +18,11 @@ hydra:
         gptlab finetune -m base=outputs/a data.path=qa.csv lora.rank=8,32
         gptlab finetune resume=outputs/b
 
-        data.path             JSON Lines, JSON, CSV or Parquet; the usual layouts are detected
+        data.path             JSON Lines, JSON, CSV, Parquet, xlsx or ods; the usual layouts are detected
         finetune.prompt_field .answer_field .messages_field   for any other
+        finetune.template     auto, model, plain or a Jinja file
+        finetune.system       the system prompt of rows that have none
+        finetune.drop         fields to leave out on purpose, such as tools,reasoning
         finetune.method       lora, qlora or full
         lora.rank .alpha .dropout .targets
         train.epochs .max_time .seq_len .patience   the length; the limit on an example; early stopping

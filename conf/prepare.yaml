@@ -21,7 +21,7 @@ hydra:
         gptlab prepare data=fineweb_edu data.max_tokens=200000000
         gptlab prepare data.mix=books/:3,code/:1
 
-        data.path           a file, folder or glob: text, JSON Lines, JSON, CSV, Parquet or WET
+        data.path           files, folders or globs: text, JSON Lines, JSON, CSV, Parquet, spreadsheets or documents
         data.hub            a Hugging Face data set to stream
         data.text_field     the field that holds the text, where that is not clear
         data.encoding       of files that are not Unicode, such as cp1252
@@ -29,4 +29,5 @@ hydra:
         data.vocab_size     the size of a bpe vocabulary
         data.max_tokens     a cap on how much is read
         data.val_fraction   the share held out; or data.val_path
+        dump=FILE           write out exactly what is trained on
         json=true           print the facts as JSON

@@ -66,7 +66,7 @@ class Chat:
         if source != PLAIN_TEMPLATE and "eos_token" in source and first_end not in (None, stop):
             source = f"{{%- set eos_token = {json.dumps(first_end, ensure_ascii=False)} %}}\n{source}"
         tokenizer.chat_template, tokenizer.eos_token = source, stop
-        chat = cls(tokenizer, origin, datetime.date.today().isoformat() if "strftime_now" in source else None)
+        chat = cls(tokenizer, origin, date_for(source))
         if chat.start_ids() and not chat.render([{"role": "user", "content": "a"}]).startswith(
             tokenizer.bos_token
         ):
@@ -179,6 +179,11 @@ class Chat:
         """The start token, if the tokenizer puts one before a text."""
         start = self.tokenizer.bos_token_id
         return [start] if start is not None and self.tokenizer("a")["input_ids"][:1] == [start] else []
+
+
+def date_for(source: str) -> str | None:
+    """Today's, if that template asks for it."""
+    return datetime.date.today().isoformat() if "strftime_now" in source else None
 
 
 def _template_named(asked: str, tokenizer: Any) -> tuple[str, str]:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from gptlab.errors import UserError
+
 Role = Literal["system", "user", "assistant", "tool"]
 Message = dict[str, str]  # a role and its content, as they are typed in a chat
 
@@ -16,6 +18,19 @@ class Unsupported(Exception):
 
     Such a row is not broken, so `data.skip_bad_rows` does not pass over it.
     """
+
+    def __init__(self, message: str, drop: str) -> None:
+        super().__init__(message)
+        self.drop = drop  # the value of `finetune.drop` that lets it pass
+
+    def at(self, name: str, place: str) -> "Refusal":
+        refusal = Refusal(f"{name}, {place}: {self}.")
+        refusal.drop = self.drop
+        return refusal
+
+
+class Refusal(UserError):
+    drop = ""
 
 
 class Call(NamedTuple):

@@ -163,7 +163,7 @@ class Documents:
                 yield row
 
     def _streams(self, listing: Listing) -> Iterator[Stream]:
-        for path in listing.hidden:
+        for path in listing.hidden if self._split in (None, "train") else ():
             self._tally.skip(HIDDEN, str(path))
         for path in listing.about:
             pass_over(str(path), self._tally)

@@ -82,6 +82,8 @@ def prepare_examples(
     if not settled and habits.chats:
         system = habits.system if habits.system is not None or keys.system is None else normalise(keys.system)
         chat = chat.with_defaults(system, thinking=2 * habits.thinking >= habits.answers)
+    elif keys.system is not None and not habits.chats:
+        log.warning("finetune.system has no effect, since plain texts are learned with no template.")
     held = corpus.held_out([part.stored["splits"] for part in parts])
     data = _split(config, base, chat, parts, read(held.sources), held)
     for warning in data.provenance.warnings:

@@ -46,6 +46,7 @@ _MESSAGE_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog"
 _PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "input", "problem", "inputs", "user", "human")
 _INPUT_FIELDS = ("input", "context")
 _ANSWER_FIELDS = ("output", "completion", "answer", "response", "assistant", "solution", "reply", "targets")
+_HALVES = (*_PROMPT_FIELDS[:5], *_ANSWER_FIELDS[:5])  # the names that can hardly mean anything else
 _SYSTEM_FIELDS = (
     "system",
     "system_prompt",
@@ -129,7 +130,7 @@ def read_examples(
         except ValueError as error:
             tally.bad_row(name, place, str(error))
         except Unsupported as error:
-            raise UserError(f"{name}, {place}: {error}.") from None
+            raise error.at(name, place) from None
         else:
             yield from (Example(name, place, content) for content in contents)
 
@@ -141,10 +142,12 @@ def read_texts(name: str, kind: str, rows: Iterator[Row], text_field: str, tally
     records = [Record(value) for value in values if isinstance(value, dict)]
     chats = any(own.has("mapping") or any(is_chat(own.peek(f)) for f in _MESSAGE_FIELDS) for own in records)
     if text_field != "auto" or not (
-        _are_turns(values) or (chats and not any(r.find(*USUAL_FIELDS) for r in records))
+        _are_turns(values, surely=True) or (chats and not any(r.find(*USUAL_FIELDS) for r in records))
     ):
         return TextField(text_field).texts(name, kind, rows, tally)
-    examples = read_examples(name, kind, rows, FinetuningConfig(drop="images"), text_field, tally)
+    examples = read_examples(
+        name, kind, rows, FinetuningConfig(drop="images,label,weight"), text_field, tally
+    )
     return (own if isinstance(own, str) else own.transcript() for *_, own in examples)
 
 
@@ -162,6 +165,7 @@ class _Reader(TurnReader):
         super().__init__(tally, dropped_fields(keys.drop), columnar=columnar)
         self._name, self._keys, self._text_field, self._place = name, keys, text_field, ""
         self.has_keys = bool(keys.messages_field or keys.prompt_field or keys.answer_field)
+        self._named = set(map(fold, (*_names(keys.prompt_field), *_names(keys.answer_field))))
         self._marked: dict[tuple[str, ...], list[str]] = {}  # by a row's keys: those that `_check` must see
 
     def layout_of(self, sample: Sequence[Row]) -> Layout:
@@ -192,7 +196,7 @@ class _Reader(TurnReader):
             try:
                 self._check(value, Record(value, self.dropped)) if isinstance(value, dict) else None
             except Unsupported as error:
-                raise UserError(f"{self._name}, {place}: {error}.") from None
+                raise error.at(self._name, place) from None
         raise NoTextField(
             f"It is not clear what in {self._name} is the prompt and what the answer. {listed} Give "
             "finetune.prompt_field and finetune.answer_field, or finetune.messages_field, or data.text_field."
@@ -215,10 +219,10 @@ class _Reader(TurnReader):
         usual = not keys.answer_field and first(_MESSAGE_FIELDS, lambda own: is_chat(own, any_speaker=True))
         # Where `user` is not the other half of `assistant`, it is likely the id of whoever asked.
         prompt = first(["user"] * (answer == "assistant") + list(_PROMPT_FIELDS))
+        text = first(USUAL_FIELDS)
         others = [name for value in values for name in map(fold, value) if not _PREFERENCE.fullmatch(name)]
-        unusual = not ((prompt and answer) or keys.prompt_field) and first(
-            list(dict.fromkeys(others)), is_chat
-        )
+        unclear = not ((prompt and answer) or keys.prompt_field or (text and not keys.answer_field))
+        unusual = unclear and first(list(dict.fromkeys(others)), is_chat)
         if messages := keys.messages_field or usual or unusual:
             return Layout("ShareGPT" if messages == "conversations" else "chat", _Reader.chat, (messages,))
         prompt, *extras = _names(keys.prompt_field) or [prompt, *(f for f in _INPUT_FIELDS if f != prompt)]
@@ -227,7 +231,7 @@ class _Reader(TurnReader):
             title = "nested instances" if nested else "Alpaca" if prompt == "instruction" else "pairs"
             return Layout(title, _Reader.pairs, (prompt, answer), tuple(filter(None, extras)))
         # With half of a pair there, the text field is more likely the other half than a text to learn whole.
-        if prompt in (None, "user") and not answer and (text := first(USUAL_FIELDS)):
+        if text and not (self.has_keys or first(_HALVES)):
             return Layout("text", _Reader.text, (text,))
         return None
 
@@ -262,7 +266,8 @@ class _Reader(TurnReader):
             if _PREFERENCE.fullmatch(name) and not (self._keys.answer_field or self._keys.messages_field):
                 raise Unsupported(
                     f"its field {name} makes it a preference pair, and gptlab cannot train on preferences. "
-                    "To learn only the better answers, name their field, as in finetune.answer_field=chosen"
+                    "To learn only the better answers, name their field, as in finetune.answer_field=chosen",
+                    name,
                 )
             if (
                 name in _RATINGS
@@ -272,17 +277,19 @@ class _Reader(TurnReader):
                 raise Unsupported(
                     f"its field {name} is {as_json(own)}, which marks its answer as bad, and gptlab cannot "
                     f"train on preferences. Remove such rows; if {name} means something else, give "
-                    f"finetune.drop={name}"
+                    f"finetune.drop={name}",
+                    name,
                 )
             if name in _ROW_WEIGHTS and not text and not flag and re.fullmatch(r"[\d.]+", str(own)):
                 raise Unsupported(
                     f"its field {name} is {own}, and gptlab weighs all rows alike. To accept that, give "
-                    f"finetune.drop={name}"
+                    f"finetune.drop={name}",
+                    name,
                 )
 
     def _conversation(self, turns: list[Turn], row: Record) -> Conversation | None:
-        if not any(turn.role == "system" for turn in turns):
-            if name := row.find(*_SYSTEM_FIELDS):
+        if not any(turn.role == "system" and turn.text for turn in turns):
+            if (name := row.find(*_SYSTEM_FIELDS)) and name not in self._named:
                 own = row.take(name)
                 own = own if isinstance(own, dict) else {"content": own}  # Gemini's has parts
                 turns = self.turn(Record(own | {"role": "system"}), name) + turns
@@ -373,8 +380,8 @@ class _Reader(TurnReader):
             self._notice("JSON", "An answer that is an object is learned as JSON")
             value = as_json(value)
         turn = Turn("assistant", text_in(value, field))
-        if name := row.find(*REASONING_FIELDS):
-            turn = turn if row.was_read(name) else turn._replace(reasoning=text_in(row.take(name), name))
+        if (name := row.find(*REASONING_FIELDS)) and name not in self._named:
+            turn = turn._replace(reasoning=text_in(row.take(name), name))
         if name := row.find("tool_calls"):
             turn = turn._replace(calls=self.calls(row.take(name), name))
         return [turn]
@@ -401,7 +408,8 @@ def _with_inner(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def _are_turns(values: Sequence[Any]) -> bool:
+def _are_turns(values: Sequence[Any], *, surely: bool = False) -> bool:
+    """Unless it must be `surely` so, a speaker beside a conversation's id is enough, whoever that is."""
     records = [Record(value) for value in values if isinstance(value, dict)]
     if any(own.find(*_ANSWER_FIELDS) for own in records) or not any(
         own.find(*CONTENT_FIELDS) for own in records
@@ -409,7 +417,8 @@ def _are_turns(values: Sequence[Any]) -> bool:
         return False
     roles = [role_of(value) for value in values]
     named = any(own.find(*SPEAKER_FIELDS[:3]) and own.find(*_CHAT_IDS) for own in records)
-    return named or ("assistant" in roles and 2 * sum(map(bool, roles)) > len(roles))
+    known = "assistant" in roles and 2 * sum(map(bool, roles)) > len(roles)
+    return known and not any(own.find("parent_id") for own in records) if surely else known or named
 
 
 def _grouped(name: str, sample: list[Row], rows: Iterator[Row], tally: Tally) -> Iterator[Row]:

@@ -94,15 +94,21 @@ class Corpus:
             return HeldOut([self.validation], "data.val_path", notices)
         if not all(splits) or data.val_fraction != "auto":
             return HeldOut([], "", notices)
-        own = [
-            replace(s, split=split, max_tokens=None) for s, split in zip(self.sources, splits, strict=True)
-        ]
+        own = [_split_of(s, split) for s, split in zip(self.sources, splits, strict=True)]
         title = (
             "the test split, since there is no validation split"
             if "test" in splits
             else "the validation split"
         )
         return HeldOut(own, title, notices)
+
+
+def _split_of(source: Source, split: str | None) -> Source:
+    """If files are named for it, the others need not be read again."""
+    origin = source.origin
+    if isinstance(origin, Listing) and (files := [p for p in origin.files if origin.splits.get(p) == split]):
+        origin = replace(origin, files=tuple(files))
+    return replace(source, origin=origin, split=split, max_tokens=None)
 
 
 class HeldOut(NamedTuple):

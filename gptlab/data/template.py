@@ -303,7 +303,7 @@ class Template:
     def direct(self) -> Mode:
         """For answers with none. Their prompt must be what the template itself puts before such an answer."""
         _, off = self._switch
-        # If the prompt announces thinking, at its start or its end, that is turned off even where it would fit.
+        # Thinking that the prompt announces, at its start or its end, is turned off even where it would fit.
         opens = THINK in self._try(_ASKED, prompt=True).rpartition(_ASKED.text)[2]
         modes = (
             [Mode({})]
@@ -445,7 +445,8 @@ def _cannot_show(*fields: str) -> Unsupported:
     named = " and ".join(fields).replace("reasoning", "reasoning (reasoning_content, or a think block)")
     return Unsupported(
         f"the chat template cannot show its {named}. Use a base or a finetune.template that can, or leave "
-        f"that out on purpose with finetune.drop={','.join(fields)}"
+        f"that out on purpose with finetune.drop={','.join(fields)}",
+        ",".join(fields),
     )
 
 

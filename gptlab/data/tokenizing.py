@@ -158,6 +158,7 @@ class _Encoder:
     def __init__(self, chat: Chat, tally: Tally) -> None:
         self._chat, self._template, self._tally = chat, chat.template, tally
         self._start, self._special = chat.start_ids(), set(chat.tokenizer.all_special_ids)
+        self._special -= {chat.tokenizer.unk_token_id} - {chat.stop_id}
         self._anchor_ids = lru_cache(64)(lambda anchor: chat.encode_all([anchor])[0])
         self._joins_system = SYSTEM_AS_USER in chat.template.bare
         # Most pieces follow one of these texts, and nothing before its last special token bears on them.
@@ -257,7 +258,7 @@ class _Encoder:
             elif lacking := self._chat.lacks(sequences[-1]):
                 raise TemplateError(f"the base's tokenizer has no {lacking}. Use another base")
         except Unsupported as error:
-            raise UserError(f"{where}: {error}.") from None
+            raise error.at(name, place) from None
         except TemplateError as error:
             cause = one_line(error)
             if not cause.startswith("the base's"):

@@ -156,7 +156,8 @@ def as_flag(value: Any) -> bool | None:
 def refuse_media(field: str, key: str = "images") -> Unsupported:
     return Unsupported(
         f"its {field} is not text, and gptlab trains only on text. To train on the rest, give "
-        f"finetune.drop={key}"
+        f"finetune.drop={key}",
+        key,
     )
 
 
@@ -224,7 +225,8 @@ class TurnReader:
             if (flag := as_flag(weight := record.take(name))) is None:
                 raise Unsupported(
                     f"its field {path}.{name} is {weight!r}, and a turn is either learned (1) or not (0). To "
-                    f"learn every answer alike, give finetune.drop={name}"
+                    f"learn every answer alike, give finetune.drop={name}",
+                    name,
                 )
             turn = turn._replace(learned=flag != (name == "masked"))
         return turn

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gptlab.config.schema import TrainConfig, Which
-from gptlab.data.chat import Chat
+from gptlab.data.chat import Chat, date_for
 from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.base import Base, library, loading, pretrained
@@ -69,7 +69,8 @@ def base_of(run: RunFolder) -> tuple[Base, Chat]:
     with loading(f"the tokenizer in {run.tokenizer}"):
         tokenizer = pretrained("AutoTokenizer", run.tokenizer)
     assert record.base
-    return base, Chat(tokenizer, record.base.template, record.base.date).with_system_turns()
+    date = record.base.date or date_for(tokenizer.chat_template)
+    return base, Chat(tokenizer, record.base.template, date).with_system_turns()
 
 
 def load_tuned(

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import (
+    DataConfig,
     DiagnoseConfig,
     EvaluateConfig,
     FinetuningConfig,
@@ -28,7 +29,7 @@ from gptlab.config.schema import (
 from gptlab.data.batches import ExampleSteps, Steps, Validation, ValidationExamples
 from gptlab.data.cache import build_once, cache_key
 from gptlab.data.chat import Chat
-from gptlab.data.conversations import Message
+from gptlab.data.conversations import Message, Refusal
 from gptlab.data.documents import Watcher, normalise, unwatched
 from gptlab.data.dump import example_rows, labelled_spans
 from gptlab.data.example_splits import (
@@ -40,6 +41,7 @@ from gptlab.data.example_splits import (
     windowed,
 )
 from gptlab.data.examples import ExampleBatch, Examples, Tokens
+from gptlab.data.layouts import dropped_fields
 from gptlab.data.packing import dealt, empty_pack, tree_tokens
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.sources import whole_source
@@ -121,10 +123,24 @@ class SFT(Task):
             return prepare_examples(config, base, chat, watcher)
         base, chat = base_of(start.run)
         config = replace(config, train=replace(config.train, seq_len=record.config.train.seq_len))
+
+        def read(data: DataConfig, keys: FinetuningConfig = config.finetune) -> PreparedExamples:
+            try:
+                return prepare_examples(
+                    replace(config, data=data, finetune=keys), base, chat, watcher, settled=True
+                )
+            except Refusal as refusal:  # of what the first release left out without a word
+                if dropped_fields(refusal.drop) <= dropped_fields(keys.drop):
+                    raise
+                log.warning(
+                    "The run goes on without %s, as it began. A new run would stop: %s", refusal.drop, refusal
+                )
+                return read(data, replace(keys, drop=f"{keys.drop or ''},{refusal.drop}"))
+
         try:
             return same_data(
                 start,
-                lambda own: prepare_examples(replace(config, data=own), base, chat, watcher, settled=True),
+                read,
                 lambda: cached_examples(config, base, chat, record.data_cache, record.data.fingerprint),
                 "base",
             )

@@ -45,12 +45,13 @@ def as_odt():
 
 def as_epub():
     page = '<html xmlns="http://www.w3.org/1999/xhtml"><head><title/></head><body><p>{}</p></body></html>'
+    spine = '<itemref idref="a"/><itemref idref="b"/>'
     items = '<item id="a" href="z%201.xhtml"/><item id="b" href="a.xhtml"/>'
     return as_zip(
         {
             "mimetype": "application/epub+zip",
-            "META-INF/container.xml": '<container><rootfiles><rootfile full-path="B/b.opf"/></rootfiles></container>',
-            "B/b.opf": f'<package><manifest>{items}</manifest><spine><itemref idref="a"/><itemref idref="b"/></spine></package>',
+            "META-INF/container.xml": '<container><rootfile full-path="B/b.opf"/></container>',
+            "B/b.opf": f"<package><manifest>{items}</manifest><spine>{spine}</spine></package>",
             "B/a.xhtml": page.format(ESCAPED[1]),
             "B/z 1.xhtml": page.format(ESCAPED[0].replace("&#232;", "&egrave;")),
         }
@@ -81,7 +82,8 @@ def as_pdf(pages=LINES, password=None):
 
 PAGE = (
     '<!DOCTYPE html><html><head><meta charset="iso-8859-1"><style>p{margin:0}</style></head><body>'
-    f"<nav>Home</nav><script>var a;</script><h1>Crème &amp; <b>br</b>ûlée</h1><p>{ESCAPED[1]}</p></body></html>"
+    f"<nav>Home</nav><script>var a;</script><h1>Crème &amp; <b>br</b>ûlée</h1>"
+    f"<p>{ESCAPED[1]}</p></body></html>"
 )
 DOCUMENTS = {
     "docx": as_docx,
@@ -137,7 +139,8 @@ def test_what_is_skipped_is_listed_by_name_with_its_remedy(tmp_path):
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
-    assert read_documents(tmp_path, tally := Tally()) == ["Text\n"]
+    tally = Tally()
+    assert read_documents(tmp_path, tally) == ["Text\n"]
     told = [line.replace(f"{tmp_path}/", "").replace(f"{tmp_path}\\", "") for line in tally.warnings()]
     for words in (
         ("scan.pdf is a PDF with no text", "OCR"),

@@ -282,7 +282,7 @@ def test_skipping_is_not_advised_where_it_would_lose_a_whole_kind_of_row(read):
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
 def test_an_encoding_error_suggests_nothing_that_would_give_garbage(read, name, codec):
     content = {"a.txt": "Привет\n", "a.csv": "text\nПривет\n", "a.jsonl": '{"text": "Привет"}\n' * 2}[name]
-    with pytest.raises(UserError, match="as data.encoding") as refusal:
+    with pytest.raises(UserError, match=r"as data\.encoding") as refusal:
         read(name, content.encode(codec))
     assert not re.search("encoding=|skip_bad_rows", str(refusal.value))
     assert read(name, content.encode(codec), encoding=codec)[0].strip() == "Привет"

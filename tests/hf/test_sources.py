@@ -108,7 +108,8 @@ def test_source_code_has_no_splits_and_a_deeper_readme_is_a_text(tmp_path):
         ("train.py", "TRAIN"),
         ("test.py", "TEST"),
         ("docs/README.md", "README"),
-        ("test.txt", "VALID"),
+        ("The acid test.txt", "VALID"),
+        ("The train robbery.txt", "TRAIN"),
     ):
         (tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "code" / name).write_text(f"{word} {sample_text(20)}", encoding="utf-8")
@@ -280,3 +281,15 @@ def test_without_them_it_goes_on_with_the_corrected_tokens_and_a_notice(older, t
     write_jsonl(Path(tmp_path / "data/train.jsonl"), rows_of("TRAIN", 20))
     assert older.command.main([f"resume={older.run}", "train.epochs=3"]) == 2
     assert "The data has changed" in capsys.readouterr().err
+
+
+def test_an_older_run_goes_on_without_what_its_template_cannot_show(run_finetune, tmp_path, capsys):
+    path = write_jsonl(tmp_path / "a.jsonl", [row | {"reasoning": "Hm."} for row in rows_of("A")])
+    run = Path(run_finetune(f"data.path={path}", "finetune.drop=reasoning")["run"])
+    record = read_json(run / "run.json") | {"reading_rules": 1, "data_cache": "gone"}
+    for config in ("requested", "settled"):
+        del record[config]["finetune"]["drop"]
+    (run / "run.json").write_text(json.dumps(record), encoding="utf-8")
+    for steps in (5, 6):
+        assert finetune.main([f"resume={run}", f"train.max_steps={steps}"]) == 0
+        assert "goes on without reasoning" in capsys.readouterr().err

@@ -83,7 +83,7 @@ class Tally:
     formats: dict[str, int] = field(default_factory=dict)  # files, by how they were read
     notices: dict[str, str] = field(default_factory=dict)  # the first on each topic
     unused: dict[str, None] = field(default_factory=dict)  # fields with a value that nothing read
-    files: dict[str, list[str]] = field(default_factory=dict)  # that were skipped, by their reason
+    files: dict[str, dict[str, None]] = field(default_factory=dict)  # that were skipped, by their reason
     splits: dict[str, str] = field(default_factory=dict)  # that were left out, each with its first place
     broken: list[tuple[str, str]] = field(
         default_factory=list
@@ -95,8 +95,9 @@ class Tally:
 
     def skip_file(self, kind: str, name: str, message: str) -> None:
         """`message` names the file, and gives the reason and the remedy."""
-        self.skip(kind, name)
-        self.files.setdefault(message.replace(name, "\0"), []).append(name)
+        if name not in (names := self.files.setdefault(message.replace(name, "\0"), {})):
+            self.skip(kind, name)
+            names[name] = None
 
     def read_as(self, description: str) -> None:
         self.formats[description] = self.formats.get(description, 0) + 1

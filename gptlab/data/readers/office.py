@@ -87,7 +87,7 @@ def sheets(stream: Stream, kind: str, tally: Tally) -> Iterator[tuple[str, Itera
     """Each visible sheet's title, and its rows as the spreadsheet shows them."""
 
     def filled(rows: Iterator[Cells]) -> Iterator[Cells]:
-        with _faults(stream, kind):
+        with _faults(stream, kind, UserError):  # it is too late to skip it: some rows have been used
             for number, cells in rows:
                 while cells and not cells[-1].strip():
                     cells.pop()
@@ -110,7 +110,7 @@ def _library(name: str) -> Any:
 
 
 @contextmanager
-def _faults(stream: Stream, kind: str) -> Iterator[None]:
+def _faults(stream: Stream, kind: str, refusal: type[UserError] = NotText) -> Iterator[None]:
     try:
         yield
     except (UserError, MemoryError):
@@ -121,7 +121,7 @@ def _faults(stream: Stream, kind: str) -> Iterator[None]:
             raise NotText(f"{stream.name} needs a password. Save a copy that has none.") from error
         if name == "LimitReachedError":
             raise _too_large(stream, readers.MAX_RECORD_CHARACTERS) from error
-        raise UserError(
+        raise refusal(
             f"{stream.name} is damaged or cut short ({kind}: {one_line(error)[:200]}). Save or copy it again."
         ) from error
 

@@ -136,7 +136,10 @@ def _split_words(path: Path, shared: int) -> Iterator[tuple[str, object]]:
     """The splits that its name's words and its folders below the `shared` ones name, each with its spot."""
     for word in re.findall("[a-z]+", path.name.lower()):
         if split := split_named(word):
-            yield split, (path.parent, suffix_of(path.name))
+            # Texts have titles, so theirs must be alike but for that word.
+            suffix = suffix_of(path.name)
+            rest = "" if suffix in _ROW_SUFFIXES else re.sub(rf"{word}|[\W\d_]", "", path.name.lower())
+            yield split, (path.parent, suffix, rest)
     for depth in range(shared, len(path.parts) - 1):
         if split := split_named(path.parts[depth]):
             yield split, path.parts[:depth]
