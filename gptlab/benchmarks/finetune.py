@@ -22,7 +22,7 @@ from gptlab.files import remove_folder, write_text
 from gptlab.hardware.detect import peak_memory_bytes, synchronize
 from gptlab.hf.base import library, pretrained
 from gptlab.hf.native import stock_tokenizer
-from gptlab.model.accelerate import DTYPES
+from gptlab.model.causal_lm import DTYPES
 from gptlab.runs.resume import new_start
 from gptlab.tasks.sft import SFT, find_base
 from gptlab.units import GIB, format_bytes

@@ -154,9 +154,12 @@ class Template:
         """The very prompt that generation would give, and the last turn with its stop token."""
         turn = turns[-1]
         mode = self.thinking if thinks(turn) else self.direct
-        prompt = self.render(messages[:-1], tools, mode, prompt=True)
         answer = self.render(messages, tools, mode, prompt=False)
-        if answer.startswith(prompt):
+        # The usual case needs no second rendering: a plain answer stands where the made-up ones did.
+        frame = self._frame if not tools and turn.is_plain and turns[-2].role == "user" else None
+        if frame and turn.text and answer.endswith(self.opening + (own := frame[0] + turn.text + frame[1])):
+            prompt, answer = answer[: -len(own)], own
+        elif answer.startswith(prompt := self.render(messages[:-1], tools, mode, prompt=True)):
             answer = answer[len(prompt) :]
         else:
             prompt, answer = self._realigned(prompt, turns, messages, tools, mode)
@@ -275,6 +278,22 @@ class Template:
     def opening(self) -> str:
         """What stands between a question and its answer."""
         return self._try(_ASKED, mode=self.direct, prompt=True).rpartition(_ASKED.text)[2]
+
+    @cached_property
+    def _frame(self) -> tuple[str, str] | None:
+        """What it puts before and after a plain answer's text, if that is all that it adds to the prompt."""
+        frames = set()
+        for turns in (
+            [_ASKED],
+            [_SYSTEM, _ASKED],
+            [_SYSTEM, _AGAIN, _ANSWER._replace(text="Xfirst"), _ASKED],
+        ):
+            prompt = self._try(*turns, mode=self.direct, prompt=True)
+            whole = self._try(*turns, _ANSWER, mode=self.direct)
+            if not (self.opening and prompt.endswith(self.opening) and whole.startswith(prompt)):
+                return None
+            frames.add(whole[len(prompt) :].partition(_ANSWER.text)[::2])
+        return frames.pop() if len(frames) == 1 else None
 
     # Thinking
 

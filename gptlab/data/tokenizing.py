@@ -217,7 +217,7 @@ class _Encoder:
         for number, text in enumerate(pieces):
             (head, anchor, _), ids = next(encoded)
             known = self._anchor_ids(anchor)
-            fits = ids[: len(known)].tobytes() == known.tobytes()
+            fits = ids[: len(known)].data == known.data
             if number % 2:
                 parts.append((ids[len(known) :] if fits else self._chat.encode_all([text])[0]) | LABELLED)
                 forced = not fits

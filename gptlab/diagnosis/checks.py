@@ -19,7 +19,8 @@ from gptlab import __version__
 from gptlab.data.tokens import DataFacts
 from gptlab.files import user_path
 from gptlab.hardware.facts import Hardware
-from gptlab.model.accelerate import DTYPES, KERNELS
+from gptlab.model.accelerate import KERNELS
+from gptlab.model.causal_lm import DTYPES
 from gptlab.model.spec import GPTShape
 from gptlab.planning.hyperparameters import TOKENS_PER_PARAMETER
 from gptlab.planning.memory import checkpoint_bytes

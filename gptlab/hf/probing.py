@@ -15,7 +15,7 @@ from gptlab.data.packing import Branches, Pack, packed
 from gptlab.hardware.detect import is_out_of_memory
 from gptlab.hf import attention
 from gptlab.hf.attention import Kernel
-from gptlab.model.accelerate import DTYPES
+from gptlab.model.causal_lm import DTYPES
 from gptlab.model.spec import BaseShape, Execution
 
 log = logging.getLogger(__name__)

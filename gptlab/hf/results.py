@@ -19,9 +19,8 @@ from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.base import Base, library, loading, pretrained
 from gptlab.hf.layers import adapter_config, add_adapters, text_part
-from gptlab.hf.model import HFModel
 from gptlab.hf.weights import as_causal_lm, dequantized, is_quantized, load_weights
-from gptlab.model.accelerate import DTYPES
+from gptlab.model.causal_lm import DTYPES
 from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import RunRecord
@@ -93,7 +92,7 @@ def load_tuned(
         _put(network, state_dict)
     else:
         wrapper = add_adapters(network, base, record.config.lora)
-        HFModel(network).load_weights(state_dict)
+        _put(network, state_dict)
         if merged or (merged is None and not is_quantized(network) and dtype == torch.float32):
             network = wrapper.merge_and_unload()
     network = as_causal_lm(network, base) if merged or method == "full" else network
@@ -106,7 +105,7 @@ def _stops(chat: Chat) -> int | list[int]:
 
 
 def _put(network: Any, state_dict: Mapping[str, Tensor]) -> None:
-    """A full fine-tune's weights. Its checkpoint has no buffers, and no encoder of images."""
+    """The trained weights. A checkpoint has no others: no buffers, and no encoder of images."""
     parameters = dict(network.named_parameters())
     for name, tensor in state_dict.items():
         parameter = parameters[name.removeprefix("model.")]

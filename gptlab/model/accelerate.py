@@ -17,8 +17,6 @@ from gptlab.model.spec import FP8_TILE, Execution
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def accelerate(model: GPT, execution: Execution, device: str = "cpu") -> None:
     for module in model.modules():

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from gptlab.model.loss import ChunkedLoss
 from gptlab.model.spec import GPTShape
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 class Decoder(Protocol):
     """Next-token scores for several texts at once, from a KV cache. Both calls return (rows, vocabulary)."""

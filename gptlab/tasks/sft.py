@@ -1,5 +1,7 @@
 """Supervised fine-tuning (SFT): a pretrained model learns examples' answers, by LoRA, QLoRA or in full."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -51,11 +53,9 @@ from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.base import Base
 from gptlab.hf.layers import add_adapters, base_shape, may_share, text_part
-from gptlab.hf.model import HFModel
 from gptlab.hf.results import base_of, is_a_run, keep_base, load_tuned, result_name, stored_base, write_result
 from gptlab.hf.weights import choose_chat, load_weights
-from gptlab.model.accelerate import DTYPES
-from gptlab.model.causal_lm import CausalLM
+from gptlab.model.causal_lm import DTYPES, CausalLM
 from gptlab.model.generation import TextModel
 from gptlab.model.spec import BASE_SHAPE, BaseShape, Execution
 from gptlab.optim.rules import rule_for
@@ -70,6 +70,9 @@ from gptlab.staging import write_errors
 from gptlab.tasks import task_for
 from gptlab.tasks.task import DataReport, MicroBatch, NeedsWiderType, Task, spread, unused_line
 from gptlab.units import format_count
+
+if TYPE_CHECKING:  # it brings torch's compiler, a second that `prepare` should not wait for
+    from gptlab.hf.model import HFModel
 
 log = logging.getLogger(__name__)
 
@@ -226,6 +229,8 @@ class SFT(Task):
         keep_base(run, data.base, data.chat)
 
     def model(self, record: RunRecord, plan: Plan, run: RunFolder | None = None, data: Any = None) -> HFModel:
+        from gptlab.hf.model import HFModel
+
         config, base = record.config, data.base if data else stored_base(record, run)
         log.info("Loading %s", base.name)
         # What will be sharded may not fit one device until it is.
@@ -290,6 +295,8 @@ class SFT(Task):
     def load(
         self, run: RunFolder, checkpoint: dict[str, Any], device: str, *, merged: bool | None = None
     ) -> TextModel:
+        from gptlab.hf.model import HFModel
+
         network, chat = load_tuned(run, checkpoint["state_dict"], device, merged=merged)
         stored = run.record().base
         return TextModel(HFModel(network).eval(), ChatPrompter(chat, bool(stored and stored.plain)))
@@ -299,7 +306,7 @@ class SFT(Task):
         self, run: RunFolder, model: TextModel, other: EvaluateConfig | None, size: int
     ) -> Iterator[tuple[Iterable[Any], float]]:
         config, (base, chat) = run.record().config, base_of(run)
-        seq_len, hub_model = int(config.train.seq_len), cast(HFModel, model.model)
+        seq_len, hub_model = int(config.train.seq_len), cast("HFModel", model.model)
         examples = _read_other(other, config, chat) if other else self.data(Start.as_stored(run)).val
         precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
         spec = _spec(base, config, seq_len, examples)

@@ -24,8 +24,8 @@ from gptlab.data.batches import Batch
 from gptlab.errors import UserError
 from gptlab.files import Serializer, to_json
 from gptlab.hardware.detect import detect, is_out_of_memory
-from gptlab.model.accelerate import DTYPES, accelerate_optimizer
-from gptlab.model.causal_lm import CausalLM
+from gptlab.model.accelerate import accelerate_optimizer
+from gptlab.model.causal_lm import DTYPES, CausalLM
 from gptlab.model.spec import Execution
 from gptlab.parallel.group import ALONE, ProcessGroup
 from gptlab.parallel.strategy import strategy_for

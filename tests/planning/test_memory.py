@@ -9,7 +9,8 @@ import torch
 from gptlab.benchmarks.texts import PLAIN_MODEL
 from gptlab.config.schema import GpuConfig
 from gptlab.hardware.detect import detect
-from gptlab.model.accelerate import DTYPES, accelerate
+from gptlab.model.accelerate import accelerate
+from gptlab.model.causal_lm import DTYPES
 from gptlab.model.gpt import GPT, document_positions
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.units import MIB
