@@ -21,7 +21,7 @@ hydra:
         gptlab prepare data=fineweb_edu data.max_tokens=200000000
         gptlab prepare data.mix=books/:3,code/:1
 
-        data.path           files, folders or globs: text, JSON Lines, JSON, CSV, Parquet, spreadsheets or documents
+        data.path           files, folders or globs: text, JSON, tables, documents and more
         data.hub            a Hugging Face data set to stream
         data.text_field     the field that holds the text, where that is not clear
         data.encoding       of files that are not Unicode, such as cp1252

@@ -22,7 +22,7 @@ WIDENED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config", "torchao": Non
 
 def library(name: str) -> Any:
     extra = "finetune" if name in ("peft", "bitsandbytes") else "finetune,export"
-    with uncollected() if name not in sys.modules else nullcontext():
+    with uncollected() if name == "transformers" and name not in sys.modules else nullcontext():
         module = require(name, "This command", extra=extra)
     if name == "transformers":
         module.logging.set_verbosity_error()
@@ -38,10 +38,7 @@ def pretrained(kind: str, place: str | Path, **options: Any) -> Any:
     """
     if kind.startswith("AutoModel"):
         options.setdefault("use_kernels", False)
-    transformers = library("transformers")
-    with uncollected():  # it imports a class when that is first asked for
-        loader = getattr(transformers, kind)
-    return loader.from_pretrained(place, trust_remote_code=False, **options)
+    return getattr(library("transformers"), kind).from_pretrained(place, trust_remote_code=False, **options)
 
 
 @contextmanager

@@ -391,7 +391,7 @@ SHAPE = Serializer(GPTShape, _SHAPE_KEYS)
 BASE_SHAPE = Serializer(
     BaseShape,
     f"{_SHAPE_KEYS} name method all_parameters linear_parameters trainable_parameters mean_tokens "
-    "label_share most_step_tokens saved_share active_expert_parameters",
+    "label_share most_step_tokens saved_share",
 )
 EXECUTION = Serializer(
     Execution,

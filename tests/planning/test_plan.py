@@ -57,6 +57,7 @@ def test_every_auto_is_settled_with_a_reason():
         "data.share_prefix",
         "data.text_field",
         "finetune.task",
+        "finetune.template",
         "lora.alpha",
         *(f"parallel.{key}" for key in ("name", "devices", "nodes", "zero_stage")),
     }  # no part of this plan
