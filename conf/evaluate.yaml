@@ -14,6 +14,8 @@ hydra:
         gptlab evaluate run=outputs/a                       on its validation split
         gptlab evaluate run=outputs/a data.path=other.txt   on all of other data
 
-        weights     auto for its result, or latest or best
-        gpu=cpu     where to run
-        json=true   print the scores as JSON
+        answers=true   of a fine-tune: also compare its answers with the expected ones and its base's
+        base=MODEL     in place of run: any Hugging Face model, or an adapter
+        weights        auto for its result, or latest or best
+        gpu=cpu        where to run
+        json=true      print the scores as JSON

@@ -23,6 +23,7 @@ hydra:
         finetune.template     auto, model, plain or a Jinja file
         finetune.system       the system prompt of rows that have none
         finetune.drop         fields to leave out on purpose, such as tools,reasoning
+        finetune.memorize     true learns every answer by heart, held to the base
         finetune.method       lora, qlora or full
         lora.rank .alpha .dropout .targets
         train.epochs .max_time .seq_len .patience   the length; the limit on an example; early stopping

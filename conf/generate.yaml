@@ -15,7 +15,8 @@ hydra:
         gptlab generate run=outputs/a max_tokens=500 temperature=0.7 top_k=50 top_p=0.9 seed=1
 
         run  weights    the run's folder; auto for its result, or latest or best
-        prompt          the text to continue; empty starts a document
+        base            in place of run: any Hugging Face model, or an adapter
+        prompt  system  the text to continue, or the question; a chat model's system prompt
         raw=true        do not wrap it in a fine-tuned run's template
         max_tokens      the most tokens to add (200)
         temperature     higher is more varied; 0 takes the likeliest token (0.8)

@@ -13,15 +13,25 @@ from gptlab.runs.folder import RunFolder
 
 def generate(request: Request[GenerateConfig]) -> Result:
     config = request.config
-    run = RunFolder.open(config.run)
+    run = RunFolder.named(config.run, config.base)
     if config.prompts is not None and (config.prompt or config.chat):
         raise UserError("prompts cannot be given with prompt or chat. Drop one.")
     # Torch takes seconds to import, which --help and a wrong path should not wait for.
-    from gptlab.inference.api import complete_all, sampling_of
-    from gptlab.reporting.talking import batch_size_given, chat, open_model, read_prompts, show_text
+    from gptlab.inference.api import complete_all, sampling_of, with_system
+    from gptlab.reporting.talking import (
+        batch_size_given,
+        chat,
+        device_for,
+        open_base,
+        open_model,
+        read_prompts,
+        show_text,
+    )
 
     prompts, sampling = None if config.prompts is None else read_prompts(config.prompts), sampling_of(config)
-    model, change = open_model(run, request)
+    hardware = device_for(request)
+    model, change = open_model(run, request, hardware) if run else (open_base(request, hardware)[1], {})
+    model = with_system(model, config)
     echo, show = config.raw or model.prompter.plain, partial(show_text, is_result=not config.json)
     if config.chat:
         return {"messages": chat(model, sampling, config.prompt, show), **change}

@@ -24,7 +24,8 @@ from gptlab.hf.base import library, pretrained
 from gptlab.hf.native import stock_tokenizer
 from gptlab.model.causal_lm import DTYPES
 from gptlab.runs.resume import new_start
-from gptlab.tasks.sft import SFT, find_base
+from gptlab.tasks.bases import find_base
+from gptlab.tasks.sft import SFT
 from gptlab.units import GIB, format_bytes
 
 PLAIN, PROMPTED = "Plain tasks", "Under a system prompt"

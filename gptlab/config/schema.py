@@ -95,7 +95,7 @@ class DataConfig:
     separator: str | None = option(None, "What ends a document inside a plain text.", verbatim=True)
     skip_bad_rows: bool = option(False, "Skip and count broken rows, instead of stopping at the first.")
     val_path: str | None = option(None, "A file, folder or glob to validate on.", verbatim=True)
-    val_fraction: Auto | float = auto("The share of the tokens held out.", above=0, below=1)
+    val_fraction: Auto | float = auto("The share of the tokens held out.", at_least=0, below=1)
     split_seed: int = option(0, "Seeds which documents are held out.", 0, _SEED)
     max_tokens: int | None = option(None, "Read no more than this many tokens.", 1, _TOKENS)
     tokenizer: str = option("auto", "auto, char, byte, bpe, or a Hugging Face name or folder.", verbatim=True)
@@ -192,6 +192,7 @@ class FinetuningConfig:
     drop: str | None = option(None, "Fields to leave out on purpose, such as tools,reasoning.", verbatim=True)
     template: str = option("auto", "The chat template: auto, model, plain or a Jinja file.", verbatim=True)
     system: str | None = option(None, "The system prompt of the rows that have none.", verbatim=True)
+    memorize: bool = option(False, "Train on every row until its answer comes back, held to the base.")
 
 
 @dataclass(frozen=True)
@@ -244,7 +245,11 @@ class DiagnoseConfig(TrainConfig):
 @dataclass(frozen=True)
 class GenerateConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
+    base: str | None = option(
+        None, "In place of run: a Hugging Face name, model folder or adapter.", verbatim=True
+    )
     weights: Which = auto("Which of its weights to load; auto is the run's result.")
+    system: str | None = option(None, "The system prompt, in place of the template's own.", verbatim=True)
     prompt: str = option("", "The text to continue; empty starts a document.", verbatim=True)
     prompts: str | None = option(None, "A file with a prompt on each line; - for stdin.", verbatim=True)
     chat: bool = option(False, "Keep a conversation, with a turn on each line of stdin.")
@@ -284,7 +289,11 @@ class ExportConfig:
 @dataclass(frozen=True)
 class EvaluateConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
+    base: str | None = option(
+        None, "In place of run: a Hugging Face name, model folder or adapter.", verbatim=True
+    )
     weights: Which = auto("Which of its weights to load; auto is the run's result.")
+    answers: bool = option(False, "Also answer each question, and compare with the expected answer.")
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
     data: DataConfig = DataConfig()
     finetune: FinetuningConfig = FinetuningConfig()

@@ -110,7 +110,9 @@ class ExampleSteps(Steps):
 
     def read(self, first: int, count: int) -> ExampleBatch:
         starts = self._order.starts(first, count)
-        return self._examples.batch(starts - np.searchsorted(self._ends, starts, side="right"))
+        return self._examples.batch(starts - np.searchsorted(self._ends, starts, side="right"))._replace(
+            first=first
+        )
 
 
 class TrainingSteps(Steps):

@@ -123,13 +123,13 @@ class Chat:
         )
         return ", ".join(map(repr, sorted(missing)[:10]))
 
-    def prompt_ids(self, prompt: str, *, raw: bool) -> list[int]:
-        """A prompt as a user's turn in the template, or as it stands if `raw`."""
+    def prompt_ids(self, prompt: str, *, raw: bool, first: Sequence[Message] = ()) -> list[int]:
+        """A prompt as a user's turn in the template, after those `first`, or as it stands if `raw`."""
         if lacking := self.lacks([prompt]):
             raise UserError(f"The model's char tokenizer has no {lacking}. Leave that out of the prompt.")
         if raw:
             return self.start_ids() + self.encode([prompt])[0] or [self.stop_id]
-        return self.encode([self.render([{"role": "user", "content": prompt}])])[0]
+        return self.encode([self.render([*first, {"role": "user", "content": prompt}])])[0]
 
     def encode_all(self, texts: list[str]) -> list[np.ndarray]:
         """The ids that `encode` gives, in a few bytes of memory for each, however long the texts."""

@@ -13,7 +13,7 @@ from gptlab.data.example_splits import PreparedExamples
 from gptlab.data.readers.streams import Listing
 from gptlab.data.sources import find_corpus
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
-from gptlab.data.tokens import PreparedData
+from gptlab.data.tokens import NOTHING_HELD_OUT, PreparedData, TaskData
 from gptlab.files import user_path
 from gptlab.staging import staged
 
@@ -52,9 +52,13 @@ def text_rows(data: PreparedData) -> Iterator[dict[str, Any]]:
     """A row for each document."""
     tokenizer = data.tokenizer()
     end = getattr(tokenizer, "eos_token", END_OF_TEXT)
-    for split, tokens in (("train", data.train()), ("val", data.val())):
+    for split, tokens in (("train", data.train()), ("val", data.val()))[: _sides(data)]:
         for ids in _documents(tokens, tokenizer):
             yield {"split": split, "text": tokenizer.decode(ids) + end * (ids[-1] == tokenizer.eos_id)}
+
+
+def _sides(data: TaskData) -> int:
+    return 1 if data.provenance.validation == NOTHING_HELD_OUT else 2
 
 
 def _documents(tokens: np.ndarray, tokenizer: Tokenizer) -> Iterator[list[int]]:
@@ -76,7 +80,7 @@ def _documents(tokens: np.ndarray, tokenizer: Tokenizer) -> Iterator[list[int]]:
 
 def example_rows(data: PreparedExamples) -> Iterator[dict[str, Any]]:
     """A row for each sequence, as the length limit leaves it."""
-    for split, examples in (("train", data.train), ("val", data.val)):
+    for split, examples in (("train", data.train), ("val", data.val))[: _sides(data)]:
         for ids, labelled in examples:
             spans = labelled_spans(data.chat.tokenizer, ids, labelled)
             learned = [text for text, carries_loss in spans if carries_loss]

@@ -26,7 +26,7 @@ from gptlab.data.examples import (
 )
 from gptlab.data.sources import HeldOut, Source, find_corpus
 from gptlab.data.tokenizing import Habits, joined, open_examples, tokenize_examples
-from gptlab.data.tokens import DataFacts, Provenance, SourceFacts
+from gptlab.data.tokens import NOTHING_HELD_OUT, DataFacts, Provenance, SourceFacts
 from gptlab.errors import UserError
 from gptlab.files import read_versioned
 from gptlab.units import format_number
@@ -51,6 +51,10 @@ class PreparedExamples:
     cached: bool
     habits: Habits
     mix: tuple[tuple[int, float], ...]  # each source's examples in `train`, in that order, and its weight
+
+    @property
+    def holds_out(self) -> bool:
+        return self.provenance.validation != NOTHING_HELD_OUT
 
     @property
     def plain(self) -> bool:
@@ -137,6 +141,7 @@ def _split(
     config: TrainConfig, base: Any, chat: Chat, parts: list[_Part], val_parts: list[_Part], named: HeldOut
 ) -> PreparedExamples:
     data, name = config.data, " and ".join(part.name for part in parts)
+    share = 0.0 if config.finetune.memorize and data.val_fraction == "auto" else data.val_fraction
     whole = read_index(folder := joined([part.folder for part in parts]))
     seq_len = _length_limit(config, base, whole)
     train = Examples(folder, windowed(whole, seq_len), seq_len)
@@ -144,6 +149,7 @@ def _split(
         len(train) == 1
         and train.index["plain"].all()
         and not val_parts
+        and share
         and train.lengths[0] >= 2 * _FEWEST_TOKENS
     ):
         # One short text is cut in four, so that a piece can be held out.
@@ -158,7 +164,7 @@ def _split(
         *dict.fromkeys(own for part in parts + val_parts for own in part.stored["warnings"]),
         *named.notices,
     ]
-    if len(train) < (1 if val_parts else 2):
+    if len(train) < (1 if val_parts or not share else 2):
         remedy = f"train.seq_len={seq_len} leaves {dropped:,} with no answer, so raise it."
         raise UserError(
             f"{name} has {format_number(len(train), 'usable example')}, too few to train and "
@@ -175,9 +181,10 @@ def _split(
                 f"The training data has copies of {format_number(copies, 'validation example')}, which "
                 "flatters the validation loss. Remove them from one side."
             )
+    elif not share:
+        val, split = Examples(folder, train.index[:: -(-len(train) // MOST_VAL_EXAMPLES)], seq_len), "none"
     else:
-        usual = min(VAL_FRACTION, MOST_VAL_EXAMPLES / len(train))
-        share = usual if data.val_fraction == "auto" else data.val_fraction
+        share = min(VAL_FRACTION, MOST_VAL_EXAMPLES / len(train)) if share == "auto" else share
         held = held_out(train.index, max(1, round(share * len(train))), data.split_seed)
         train, val = (Examples(folder, train.index[side], seq_len) for side in (~held, held))
         split = hashlib.sha256(held.tobytes()).hexdigest()
@@ -205,7 +212,7 @@ def _split(
     unused = [
         *dict.fromkeys(own for part in parts + val_parts for own in part.stored.get("unused_fields", ()))
     ]
-    validation = named.title if val_parts else "whole rows"
+    validation = named.title if val_parts else "whole rows" if share else NOTHING_HELD_OUT
     provenance = Provenance(formats, skipped, warnings, validation, 0.0, cut, dropped, unused)
     val_targets, val_bytes = answer_bytes(val, chat)
     characters = sum(part.stored["characters"] for part in parts)

@@ -25,6 +25,7 @@ class Tokens(NamedTuple):
 class ExampleBatch(NamedTuple):
     examples: Sequence[Tokens]
     in_part: bool = True  # the split is small, so every validation covers all of it
+    first: int | None = None  # of a training step: how many examples the run has taken before it
 
     @property
     def sequences(self) -> int:
@@ -48,7 +49,7 @@ class Examples:
 
     def __init__(self, folder: Path, index: np.ndarray, seq_len: int) -> None:
         self._path = folder / TOKENS_FILE
-        self.index = index[index["first_label"] < seq_len]
+        self._uncut, self.index = index, index[index["first_label"] < seq_len]
         self.lengths = np.minimum(self.index["length"], seq_len).astype(np.int64)
         self.dropped = len(index) - len(self.index)
         self.cut = int((self.index["length"] > seq_len).sum())
@@ -74,6 +75,9 @@ class Examples:
 
     def __iter__(self) -> Iterator[Tokens]:
         return (self[number] for number in range(len(self)))
+
+    def cut_at(self, seq_len: int) -> "Examples":
+        return Examples(self._path.parent, self._uncut, seq_len)
 
     def largest_id(self) -> int:
         blocks = (self._stored[at : at + 2**22] for at in range(0, len(self._stored), 2**22))

@@ -21,6 +21,12 @@ from torch import Tensor
 from gptlab.data.examples import Tokens
 
 
+class Targeted(Tokens):
+    """An example whose labelled places have `targets` of their own, and not the tokens that follow them."""
+
+    targets: np.ndarray
+
+
 class _Inputs(NamedTuple):
     ids: np.ndarray
     scored: np.ndarray  # the positions whose next token carries loss
@@ -32,7 +38,11 @@ class _Inputs(NamedTuple):
         # By position, not by id, so an end token keeps its label even if it is also the pad token.
         scored = np.flatnonzero(example.labelled[1:])
         end = scored[-1] + 1 if trimmed and len(scored) else None
-        return cls(example.ids[:end], scored, example.ids[scored + 1])
+        return cls(
+            example.ids[:end],
+            scored,
+            example.targets if isinstance(example, Targeted) else example.ids[scored + 1],
+        )
 
 
 Example = TypeVar("Example", Tokens, _Inputs)
@@ -143,8 +153,8 @@ def padded(examples: Sequence[Tokens], budget: int) -> Iterator[Pack]:
         width = len(waiting[0].ids)
         count = min(max(1, budget // width), sum(2 * len(example.ids) > width for example in waiting))
         own, waiting = waiting[:count], waiting[count:]
-        rows = [Tokens(*(np.pad(part, (0, width - len(part))) for part in example)) for example in own]
-        yield _pack([_Inputs.of(row) for row in rows], [0] * count, rows=count)
+        rows = [_Inputs.of(row)._replace(ids=np.pad(row.ids, (0, width - len(row.ids)))) for row in own]
+        yield _pack(rows, [0] * count, rows=count)
 
 
 def dealt(examples: Sequence[Tokens], ranks: int, *, share: bool = False) -> list[list[Tokens]]:

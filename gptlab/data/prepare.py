@@ -15,7 +15,7 @@ from gptlab.config.schema import DataConfig
 from gptlab.data import tokens
 from gptlab.data.cache import build_once, cache_folder, cache_key, content_digest
 from gptlab.data.documents import Watcher, reading_files, unwatched
-from gptlab.data.encoding import encode_source, hold_out
+from gptlab.data.encoding import Written, encode_source, hold_out
 from gptlab.data.readers import RULES_VERSION, Tally, added_readers
 from gptlab.data.readers.streams import list_files, suffix_of
 from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
@@ -27,7 +27,7 @@ from gptlab.files import file_sha256, to_json
 
 log = logging.getLogger(__name__)
 
-MIN_TRAIN_TOKENS = 256
+MIN_TRAIN_TOKENS, _COPIED_TOKENS = 256, 2**14
 VAL_FRACTION, MAX_VAL_TOKENS = 0.1, 2_000_000  # enough to know a loss within about 0.002
 
 
@@ -120,6 +120,12 @@ def _write(folder: Path, corpus: Corpus, data: DataConfig, given: Tokenizer | No
         if (held := corpus.held_out(left_out)).sources:
             written += (encode_source(own, *tools, always_mark=len(held.sources) > 1) for own in held.sources)
             validation = held.title
+        elif not data.val_fraction:
+            size = min(_COPIED_TOKENS, sum(kept)) * dtype.itemsize
+            file.seek(-size, os.SEEK_END)
+            file.write(file.read(size))
+            written.append(Written(0, tokens=size // dtype.itemsize))
+            validation = tokens.NOTHING_HELD_OUT
         else:
             usual = min(VAL_FRACTION, MAX_VAL_TOKENS / max(1, sum(kept)))
             share = usual if data.val_fraction == "auto" else data.val_fraction

@@ -295,6 +295,18 @@ class Template:
             frames.add(whole[len(prompt) :].partition(_ANSWER.text)[::2])
         return frames.pop() if len(frames) == 1 else None
 
+    def question_in(self, prompt: str) -> str:
+        """A prompt's last user turn, without the template round it."""
+        first, later = (
+            self._try(*turns, _ASKED, prompt=True).rpartition(_ASKED.text)[0][::-1]
+            for turns in ([], [_AGAIN, _ANSWER])
+        )
+        start, tail = self._shared_start(first, later)[::-1].lstrip(), prompt
+        thinking = self._try(_ASKED, mode=self.thinking, prompt=True).rpartition(_ASKED.text)[2]
+        if end := self._shared_start(self.opening, thinking).rstrip():
+            tail = prompt.rpartition(end)[0] or prompt
+        return self.special.sub(" ", tail.rpartition(start)[2] if start else tail).strip()
+
     # Thinking
 
     @cached_property

@@ -15,6 +15,7 @@ from gptlab.data.tokenizer import Tokenizer, load_tokenizer
 from gptlab.files import Serializer, read_versioned, to_json, write_json
 
 FORMAT_VERSION = 1
+NOTHING_HELD_OUT = "nothing is held out, so validation scores a part of the training data"
 FACTS_FILE, TOKENS_FILE, TOKENIZER_FILE = "data.json", "tokens.bin", "vocabulary.json"
 
 

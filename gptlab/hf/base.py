@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,9 @@ class Base:
     config: Any
     revision: str | None = None
     text_only: bool = True  # the first release gave adapters to the layers for images too
+    copied: bool = False  # whether a run must keep a copy, since `place` will not last
+    adapter: dict[str, Any] | None = None  # peft's config of an adapter that comes with it
+    adapter_place: str | None = None  # the folder with that adapter's weights, and maybe its tokenizer
 
     @classmethod
     def open(
@@ -112,6 +115,14 @@ class Base:
                 "causal model, such as HuggingFaceTB/SmolLM2-135M."
             )
         return cls(name, place, config, revision)
+
+    def bare(self) -> "Base":
+        return replace(self, adapter=None, adapter_place=None)
+
+    def _with_tokenizer(self) -> tuple[str, str | None]:
+        """The place and the revision of its tokenizer."""
+        own = self.adapter_place and (Path(self.adapter_place) / "tokenizer_config.json").is_file()
+        return (str(self.adapter_place), None) if own else (self.place, self.revision)
 
     @property
     def loader(self) -> str:
@@ -148,7 +159,8 @@ class Base:
 
     def tokenizer(self) -> Any:
         with loading(f"the tokenizer of base={self.name}"):
-            tokenizer = pretrained("AutoTokenizer", self.place, revision=self.revision)
+            place, revision = self._with_tokenizer()
+            tokenizer = pretrained("AutoTokenizer", place, revision=revision)
             if len(tokenizer) < 5:  # with no files, some classes make an empty one
                 raise ValueError("it has no tokenizer files")
         return tokenizer
@@ -156,7 +168,8 @@ class Base:
     def end_tokens(self) -> list[int]:
         """Those that the model was trained to stop at."""
         configs = [self.config.get_text_config()]
-        with suppress(OSError):  # many models have none
-            configs.append(pretrained("GenerationConfig", self.place, revision=self.revision))
+        for place, revision in dict.fromkeys([(self.place, self.revision), self._with_tokenizer()]):
+            with suppress(OSError):  # many models have none
+                configs.append(pretrained("GenerationConfig", place, revision=revision))
         listed = (ids for own in configs if (ids := getattr(own, "eos_token_id", None)) is not None)
         return [token for ids in listed for token in (ids if isinstance(ids, list) else [ids])]

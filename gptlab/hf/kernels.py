@@ -48,6 +48,8 @@ def _dense_weight(base: Any) -> Tensor:
 def _fused_forward(layer: Any, onednn: bool, x: Tensor) -> Tensor:
     if type(layer.base_layer) is not nn.Linear and x.size(-2) == 1:  # decoding has a 4-bit kernel of its own
         return type(layer).forward(layer, x)
+    if layer.disable_adapters:
+        return layer.base_layer(x)
     a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
     return _AdaptedLinear.apply(x, a, b, layer.base_layer, layer.scaling["default"], onednn)
 
@@ -57,7 +59,8 @@ def fuse_adapters(model: nn.Module, *, onednn: bool) -> None:
     layers: Any = model.modules()
     for layer in layers:
         known = type(getattr(layer, "base_layer", None)).__name__ in ("Linear", "Linear4bit")
-        if known and isinstance(layer.lora_dropout["default"], nn.Identity):
+        plain = known and not (layer.lora_variant or layer.lora_bias["default"])  # DoRA is a variant
+        if plain and isinstance(layer.lora_dropout["default"], nn.Identity):
             layer.forward = partial(_fused_forward, layer, onednn)
 
 

@@ -1,6 +1,9 @@
 """A base model's layers: which of them read text, how large they are, and which get adapters."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -91,7 +94,19 @@ def _expert_rank(model: Any, lora: LoraConfig) -> int:
     return max(1, lora.rank // _active_experts(model))
 
 
+def lora_keys(adapter: Mapping[str, Any]) -> dict[str, Any]:
+    """What a config of peft's says of the `lora` keys."""
+    names = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
+    keys = {key: adapter[name] for key, name in names.items() if name in adapter}
+    return keys | {"experts": bool(adapter.get("target_parameters"))}
+
+
 def adapter_config(base: Base, lora: LoraConfig) -> Any:
+    if base.adapter:  # as it is, but for a first value that would change the base's own weights
+        own: dict[str, Any] = {"base_model_name_or_path": base.place, "revision": base.revision}
+        own |= {"init_lora_weights": True} if "init_lora_weights" in base.adapter else {}
+        with loading("the adapter's config"):
+            return library("peft").PeftConfig.from_peft_type(**base.adapter | own)
     model = outline(base)
     names, alpha = target_names(model, lora), 2 * lora.rank if lora.alpha == "auto" else lora.alpha
     stacks = sorted({".".join(name.split(".")[-2:]) for name in expert_matrices(model)}) * (EXPERTS in names)
@@ -121,7 +136,17 @@ def add_adapters(model: Any, base: Base, lora: LoraConfig) -> Any:
     """In place. Returns peft's wrapper, which is needed only to merge them."""
     config = adapter_config(base, lora)
     with loading("adapters for this model"):
-        return library("peft").get_peft_model(model, config)
+        wrapper = (peft := library("peft")).get_peft_model(model, config)
+        if base.adapter_place and Path(base.adapter_place).is_dir() and model.device.type != "meta":
+            weights = peft.load_peft_weights(base.adapter_place, device="cpu")
+            lacking = [
+                key
+                for key in peft.set_peft_model_state_dict(wrapper, weights).missing_keys
+                if ".default" in key
+            ]
+            if lacking:
+                raise ValueError(f"{base.adapter_place} has no weights for {lacking[0]}")
+    return wrapper
 
 
 def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape:
@@ -134,6 +159,10 @@ def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape
         trainable = lora.rank * sum(sum(layer.weight.shape) for layer in adapted)
         stacked = sum(len(own) * sum(own.shape[1:]) for own in stacks.values())
         trainable += _expert_rank(model, lora) * stacked * (EXPERTS in names)
+    if base.adapter:
+        add_adapters(adapted_model := outline(base), base, lora)
+        trainable = sum(own.numel() for own in adapted_model.parameters() if own.requires_grad)
+        names, lora = [EXPERTS] * lora_keys(base.adapter)["experts"], replace(lora, **lora_keys(base.adapter))
     vocab_size, width = model.get_output_embeddings().weight.shape
     heads, n_layer = _setting(text, "num_attention_heads") or 1, text.num_hidden_layers
     active = _active_experts(model) * sum(own[0].numel() for own in stacks.values())
@@ -158,6 +187,7 @@ def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape
         linear_parameters=sum(layer.weight.numel() for layer in layers.values()),
         active_expert_parameters=active,
         trainable_parameters=trainable,
+        adapter_keys=tuple(lora_keys(base.adapter).items()) if base.adapter else (),
         trained_parts=_trained_parts(model, method, names, base),
         tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
         **of_examples,
@@ -166,7 +196,8 @@ def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape
 
 def _trained_parts(model: Any, method: str, names: list[str], base: Base) -> str:
     """In words, for a model of which that is not plain."""
-    parts = ["only the language model"] * bool(base.text_only and base.config.sub_configs)
+    parts = ["it goes on with the adapter that it was given"] * bool(base.adapter)
+    parts += ["only the language model"] * bool(base.text_only and base.config.sub_configs)
     if expert_matrices(model):
         adapted = f"the experts {'have' if EXPERTS in names else 'have no'} adapters"
         parts += ["the experts and their routers too" if method == "full" else adapted]

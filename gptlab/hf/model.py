@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
@@ -15,16 +17,23 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from gptlab.data.examples import Tokens
-from gptlab.data.packing import Branches, Pack, packed, padded
+from gptlab.data.packing import Branches, Pack, Targeted, common_length, packed, padded
+from gptlab.hf.base import Base
 from gptlab.hf.kernels import fuse_adapters, fuse_norms
 from gptlab.hf.probing import Probe, Route
-from gptlab.model.causal_lm import CausalLM, Decoder
+from gptlab.hf.weights import load_weights
+from gptlab.model.causal_lm import DTYPES, CausalLM, Decoder
 from gptlab.model.cpu import times_transposed
 from gptlab.model.loss import ChunkedLoss, score_chunk
 from gptlab.model.spec import GATHERED_KEYS, BaseShape, Execution, checkpointed_layers
 
 log = logging.getLogger(__name__)
 
+_WORTH_SHARING, _ALL_FULL_ATTENTION = (
+    8,
+    ("llama", "granite", "gpt2"),
+)  # tokens; families with no `layer_types`
+_SCORED_TOKENS = 1024  # in a micro-batch of `at_labels`
 COMPILED_MULTIPLE = 64  # micro-batches are filled up to this, so that few shapes are met
 
 
@@ -48,6 +57,7 @@ class HFModel(CausalLM):
     ) -> None:
         """`device` is the kind that it will train on, if it is not there yet."""
         network, self.spec, self.loss.chunk_tokens = self.network, spec, run.loss_chunk_tokens
+        self._dtype = DTYPES[run.precision] if network.dtype == torch.float32 else network.dtype
         self._multiple = COMPILED_MULTIPLE if run.compile else 1
         probe = Probe(network, self._stock.attention, spec, run, device or network.device.type)
         self.route = probe.best_route(packing=packing, share=share)
@@ -158,6 +168,50 @@ class HFModel(CausalLM):
         logits = hidden.flatten(0, -2).float()
         return F.cross_entropy(logits, targets.flatten(), reduction="sum", label_smoothing=smoothing)
 
+    def fitted(self, prompt: list[int], answer: list[int]) -> Tokens:
+        """An example, without as much of its start as the model has no positions for."""
+        most = getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        ids = np.array([*prompt, *answer], dtype=np.int64)[-most:]
+        return Tokens(ids, np.arange(len(ids)) >= max(1, len(ids) - len(answer)))
+
+    @torch.no_grad()
+    def at_labels(self, examples: Sequence[Tokens], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """For each example, on the host: what `reduce` makes of the logits for its labelled tokens."""
+        numbered, counts = [], [int(own.labelled[1:].sum()) for own in examples]
+        for example, end, count in zip(examples, accumulate(counts), counts, strict=True):
+            numbered.append(own := Targeted(*example))
+            own.targets = np.arange(end - count, end)  # packing changes their order
+        parts, places, device = list[Tensor](), [], self.output_weight.device
+        for pack in self.packs(numbered, max(1, _SCORED_TOKENS // self.spec.context)):
+            places.append(pack.targets)
+            pack = pack.to(device)
+            with torch.autocast(device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
+                hidden = self(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
+                parts += (reduce(self.logits(own).float()).cpu() for own in hidden.split(256))
+        return list(torch.cat(parts)[torch.cat(places).argsort()].split(counts)) if examples else []
+
+    def log_probabilities(self, examples: Sequence[Tokens]) -> list[Tensor]:
+        return self.at_labels(examples, lambda logits: logits.log_softmax(-1))
+
+    @contextmanager
+    def as_base(self, base: Base | None) -> Iterator[None]:
+        """Inside, it is the model that it was tuned from. Without `base`, only adapters are undone."""
+        layers: Any = [own for own in self.network.modules() if hasattr(own, "_disable_adapters")]
+        tuned = {} if layers or not base else self.trained_weights()
+        kept = {name: own.detach().to("cpu", copy=True) for name, own in tuned.items()}
+        try:
+            for layer in layers:  # peft's own switch would also change which weights are trained
+                layer._disable_adapters = True
+            if base and tuned:
+                stored = load_weights(base, "full", "auto", "cpu").named_parameters()
+                self.load_weights({f"model.{name}": own for name, own in stored})
+            yield
+        finally:
+            for layer in layers:
+                layer._disable_adapters = False
+            if tuned:
+                self.load_weights({f"model.{name}": own for name, own in kept.items()})
+
     @contextmanager
     def decoding(self, rows: int, most_tokens: int) -> Iterator[Decoder]:
         self._use(self._stock)
@@ -187,6 +241,12 @@ class _CachedHFModel:
         self.context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 2**62
         self._key = next((key for key in ("cache", "cache_params") if key in names), "past_key_values")
         self._pads = "position_ids" in names and self._key != "cache_params"
+        # A window, a convolution or a recurrence would count padding that stands between two tokens.
+        config = network.config.get_text_config()
+        kinds = getattr(config, "layer_types", None) or [
+            config.model_type in _ALL_FULL_ATTENTION and "full_attention"
+        ]
+        self._sees_all = set(kinds) == {"full_attention"}
         self._batches: dict[int, dict[str, Any]] = {}  # that each row is in
 
     def prefill(self, rows: list[int], prompts: list[list[int]]) -> Tensor:
@@ -194,13 +254,24 @@ class _CachedHFModel:
             return torch.cat([self.prefill([row], [ids]) for row, ids in zip(rows, prompts, strict=True)])
         batch = {"rows": rows, "kv_cache": None, "mask": torch.zeros(len(rows), 0, dtype=torch.long)}
         self._batches |= dict.fromkeys(rows, batch)
+        # What all prompts begin with is computed once. The padding then comes after it.
+        ordered = sorted(prompts)
+        shared = min(common_length(np.array(ordered[0]), np.array(ordered[-1])), min(map(len, prompts)) - 1)
+        if len(rows) > 1 and self._sees_all and shared >= _WORTH_SHARING:
+            self._forward(batch, [prompts[0][:shared]])
+            batch["kv_cache"].batch_repeat_interleave(len(rows))
+            batch["mask"], prompts = torch.ones(len(rows), shared).long(), [ids[shared:] for ids in prompts]
         return self._forward(batch, prompts)
 
     def decode(self, rows: list[int], tokens: list[int]) -> Tensor:
         new, scores = dict(zip(rows, tokens, strict=True)), dict[int, Tensor]()
         for row in rows:
-            if row not in scores:  # a row that has ended, or has left for another batch, is given padding
+            if row not in scores:  # a row that has ended, or has left for another batch, is dropped or padded
                 batch = self._batches[row]
+                kept = [at for at, r in enumerate(batch["rows"]) if r in new and self._batches[r] is batch]
+                if self._sees_all and len(kept) < len(batch["rows"]):
+                    batch["kv_cache"].batch_select_indices(torch.tensor(kept, device=self._device))
+                    batch["rows"], batch["mask"] = [batch["rows"][at] for at in kept], batch["mask"][kept]
                 own = [[new[r]] if r in new and self._batches[r] is batch else [] for r in batch["rows"]]
                 results = zip(batch["rows"], own, self._forward(batch, own), strict=True)
                 scores |= {r: result for r, ids, result in results if ids}
@@ -209,7 +280,7 @@ class _CachedHFModel:
     def _forward(self, batch: dict[str, Any], texts: list[list[int]]) -> Tensor:
         width = max(map(len, texts))
         inputs = {"input_ids": torch.tensor([[0] * (width - len(ids)) + ids for ids in texts])}
-        if len(texts) > 1:
+        if len(texts) > 1 or batch["mask"].numel():
             real = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in texts])
             mask = batch["mask"] = torch.cat([batch["mask"], real], dim=1)
             inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1)[:, -width:] - 1).clamp(min=0)}

@@ -18,7 +18,7 @@ from gptlab.data.chat import Chat, date_for
 from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.base import Base, library, loading, pretrained
-from gptlab.hf.layers import adapter_config, add_adapters, text_part
+from gptlab.hf.layers import adapter_config, add_adapters, outline, text_part
 from gptlab.hf.weights import as_causal_lm, dequantized, is_quantized, load_weights
 from gptlab.model.causal_lm import DTYPES
 from gptlab.runs.checkpoints import load_for_use
@@ -37,7 +37,7 @@ def result_name(config: TrainConfig) -> str:
 
 def keep_base(run: RunFolder, base: Base, chat: Chat) -> None:
     """Store the tokenizer, and a base that was a run, whose checkpoints will not stay."""
-    if is_a_run(base.name) and not run.base.exists():
+    if base.copied and not run.base.exists():
         with staged(run.base, folder=True) as partial:
             shutil.copytree(base.place, partial, dirs_exist_ok=True)
     if not run.tokenizer.exists():
@@ -58,7 +58,7 @@ def stored_base(record: RunRecord, run: RunFolder | None) -> Base:
         raise UserError(
             f"The weights in {base.place} have changed since the run was tuned on them. Restore them."
         )
-    return replace(base, text_only=stored.text_only)
+    return replace(base, text_only=stored.text_only, copied=copied, adapter=stored.adapter)
 
 
 def base_of(run: RunFolder) -> tuple[Base, Chat]:
@@ -156,7 +156,9 @@ def write_adapter(run: RunFolder, which: Which, folder: Path) -> None:
         weights = library("transformers.core_model_loading").revert_weight_conversion(network, weights)
     else:
         adapter_config(base, record.config.lora).save_pretrained(folder)
-        weights = {f"base_model.{name.replace('.default.', '.')}": own for name, own in state_dict.items()}
+        weights = {f"base_model.{name}": own for name, own in state_dict.items()}
+        wrapper = add_adapters(outline(base), base, record.config.lora)
+        weights = library("peft").get_peft_model_state_dict(wrapper, weights, save_embedding_layers=False)
     weights = {name: tensor.contiguous() for name, tensor in weights.items()}
     stamp = {"format": "pt", "gptlab_run": record.id}
     library("safetensors.torch").save_file(weights, folder / _WEIGHT_FILES[full], stamp)

@@ -2,19 +2,31 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from gptlab.config.options import parse
-from gptlab.config.schema import DataConfig, EvaluateConfig, GenerateConfig, GpuConfig, Which
+from gptlab.config.schema import (
+    DataConfig,
+    EvaluateConfig,
+    GenerateConfig,
+    GpuConfig,
+    LoraConfig,
+    Method,
+    Precision,
+    Which,
+)
+from gptlab.errors import UserError
 from gptlab.hardware.detect import choose_device
+from gptlab.model.causal_lm import DTYPES
 from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks import task_for
+from gptlab.tasks.task import Task
 
 MICRO_BATCH_TOKENS = 4096
 BATCH_SIZE = 16
@@ -33,20 +45,47 @@ def load_run(run: RunFolder, which: Which = "auto", device: str = "cpu", *, merg
     return task.load(run, load_for_use(run, which)[1], device, merged=merge or None)
 
 
-@torch.no_grad()
 def evaluate(
     run: RunFolder, model: TextModel, other: EvaluateConfig | None = None, micro_batch_size: int | None = None
 ) -> Score:
     """`other` names data to score whole, in place of the validation split."""
-    config, total, tokens = run.record().config, 0.0, 0
-    task, size = task_for(config), micro_batch_size or max(1, MICRO_BATCH_TOKENS // int(config.train.seq_len))
+    task, seq_len = task_for(config := run.record().config), int(config.train.seq_len)
+    size = micro_batch_size or max(1, MICRO_BATCH_TOKENS // seq_len)
     with task.held_out(run, model, other, size) as (batches, bytes_per_token):
-        for batch in batches:
-            micro_batches = task.micro_batches(model.model, batch.to(model.model.output_weight.device), size)
-            total += sum(float(task.loss(model.model, own, 0.0)) for own in micro_batches)
-            tokens += int(batch.loss_tokens)
+        return score(task, model, batches, bytes_per_token, size)
+
+
+@torch.no_grad()
+def score(task: Task, model: TextModel, batches: Iterable[Any], bytes_per_token: float, size: int) -> Score:
+    total, tokens = 0.0, 0
+    for batch in batches:
+        micro_batches = task.micro_batches(model.model, batch.to(model.model.output_weight.device), size)
+        total += sum(float(task.loss(model.model, own, 0.0)) for own in micro_batches)
+        tokens += int(batch.loss_tokens)
     loss = total / tokens
     return Score(loss, math.exp(min(loss, 700)), loss / math.log(2) / max(1e-9, bytes_per_token), tokens)
+
+
+def load_base(base: Any, device: str, precision: Precision, method: Method = "lora") -> Any:
+    """An `hf.base.Base` as a `CausalLM`, with any adapter that it comes with."""
+    from gptlab.hf.layers import add_adapters, text_part
+    from gptlab.hf.model import HFModel
+    from gptlab.hf.weights import load_weights
+
+    network = text_part(load_weights(base, method, DTYPES["fp32" if method == "full" else precision], device))
+    if base.adapter:
+        add_adapters(network, base, LoraConfig())
+    return HFModel(network).eval()
+
+
+def with_system(model: TextModel, config: GenerateConfig) -> TextModel:
+    if config.system is None:
+        return model
+    if model.prompter.plain or config.raw:
+        cause = "raw=true leaves out" if config.raw else "this model does not have"
+        raise UserError(f"system needs a chat template, which {cause}. Put that text in the prompt.")
+    prompter: Any = model.prompter
+    return replace(model, prompter=replace(prompter, system=config.system))
 
 
 def sampling_of(config: GenerateConfig) -> Sampling:
@@ -77,7 +116,10 @@ class Model:
         config, stops = parse(GenerateConfig, keys), (stop,) if isinstance(stop, str) else tuple(stop)
         sampling = replace(sampling_of(config), stop=tuple(filter(None, stops)))
         prompts = [prompt] if isinstance(prompt, str) else prompt
-        texts = [own.text for own in complete_all(self._model, prompts, sampling, raw=config.raw)]
+        texts = [
+            own.text
+            for own in complete_all(with_system(self._model, config), prompts, sampling, raw=config.raw)
+        ]
         return texts[0] if isinstance(prompt, str) else texts
 
     def evaluate(self, path: str | os.PathLike[str] | None = None, **data_keys: Any) -> Score:

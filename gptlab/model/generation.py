@@ -82,12 +82,16 @@ class TextModel:
         first_number: int = 0,
         *,
         endless: bool = False,
+        enough: Callable[[int, list[int]], bool] = lambda *_: False,
     ) -> list[Completion]:
-        """Prompt number N is seeded with `seed + N`, so its text does not depend on its batch."""
+        """Prompt number N is seeded with `seed + N`, so its text does not depend on its batch.
+
+        `enough(row, new_ids)` can end a text before `max_tokens`.
+        """
         texts, started, show = [list(ids) for ids in prompts], time.perf_counter(), on_text or len
         streams = [TextStream(self.prompter.decode, ids, sampling.stop) for ids in prompts]
         generators = [seeded(sampling, first_number + row) for row in range(len(prompts))]
-        cached, going = [0] * len(prompts), list(range(len(prompts)))
+        cached, going, ended = [0] * len(prompts), list(range(len(prompts))), set()
         ends, most_tokens = () if endless else self.prompter.stop_ids, max(map(len, prompts))
         with (
             self.model.decoding(len(prompts), most_tokens + sampling.max_tokens) as decoder,
@@ -102,6 +106,9 @@ class TextModel:
                         show(streams[row].add(token))
                     if token in ends or streams[row].stopped_by is not None:
                         going.remove(row)
+                        ended.add(row)
+                    elif enough(row, texts[row][len(prompts[row]) :]):
+                        going.remove(row)
                 if not going:
                     break
         new_ids = [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
@@ -109,7 +116,7 @@ class TextModel:
         for stream in streams:
             show(stream.finish())
         return [
-            Completion(own.text, new_ids[row], "length" if row in going else "eos", rate, own.stopped_by)
+            Completion(own.text, new_ids[row], "eos" if row in ended else "length", rate, own.stopped_by)
             for row, own in enumerate(streams)
         ]
 

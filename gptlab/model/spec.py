@@ -279,6 +279,7 @@ class BaseShape(GPTShape):
     plain: bool = False  # whether they are all raw text
     active_expert_parameters: int = 0  # of a mixture of experts: those that one token passes
     trained_parts: str = ""  # in words, where that is not simply every layer
+    adapter_keys: tuple[tuple[str, Any], ...] = ()  # the `lora` keys of an adapter that is continued
 
     @property
     def parameters(self) -> int:

@@ -38,7 +38,10 @@ def result_notes(summary: Mapping[str, Any]) -> list[str]:
         remedy = "Add data, or train for less"
         if earlier and "epochs" in summary:
             remedy += f", as with train.epochs={rounded(summary['epochs'] * step / steps):g}"
-        notes.append(f"The run overfitted: validation got worse while training got better. {remedy}.")
+        notes.append(
+            "The run overfitted: validation got worse while training got better."
+            + f" {remedy}." * ("verdict" not in summary)
+        )
     if earlier:
         last = f", at a loss of {summary['latest_val_loss']:.4f}" if "latest_val_loss" in summary else ""
         notes.append(f"The result is that of step {step:,}. weights=latest gives the last step's{last}.")

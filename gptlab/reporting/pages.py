@@ -13,6 +13,7 @@ from gptlab.errors import printable
 from gptlab.reporting.advice import result_notes
 from gptlab.reporting.plots import Bars, Line, bar_charts, line_chart
 from gptlab.reporting.results import FIGURES, sweep_lines, time_split
+from gptlab.reporting.verdict import HEADINGS, SIDES, shown_rows, verdict_lines
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage, RunView
 from gptlab.runs.sweep_table import swept_keys
@@ -67,6 +68,11 @@ def run_page(views: Sequence[RunView]) -> Page:
     plan = "The plan" if alone else f"The plan of {next(iter(named))}"
     results = [of(name, note) for name, view in named.items() for note in result_notes(view.summary)]
     sections = [
+        *(
+            _verdict(of(name, "Verdict"), v.summary)
+            for name, v in named.items()
+            if v.summary.keys() >= {"verdict", "forgetting"}
+        ),
         Section(
             "Learning", results if first.rows else ["No step has been logged yet."], _learning_plots(named)
         ),
@@ -84,6 +90,15 @@ def run_page(views: Sequence[RunView]) -> Page:
     if alone:
         return Page(str(first.run.path), _status(first), _figures(first), sections)
     return Page(", ".join(named), "A comparison of runs.", {}, [*_comparison(named), *sections])
+
+
+def _verdict(title: str, summary: Mapping[str, Any]) -> Section:
+    verdict, lines = summary["verdict"], verdict_lines(summary)
+    rows = [
+        row for name, side in SIDES.items() if name in verdict for row in shown_rows(verdict[name], side, 12)
+    ]
+    notes = [lines.pop("verdict"), *(f"{label.capitalize()}: {line}" for label, line in lines.items())]
+    return Section(title, notes, headings=HEADINGS, rows=rows)
 
 
 def _names(views: Sequence[RunView]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from gptlab.errors import printable
 from gptlab.reporting.advice import result_notes
 from gptlab.reporting.terminal import command, print_table, quoted
+from gptlab.reporting.verdict import SIDES, print_verdict
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
 from gptlab.runs.sweep_table import swept_keys
@@ -43,7 +44,13 @@ def print_summary(stored: dict[str, Any]) -> None:
         print_table(["operator", "calls", "ms", "share"], rows)
     if sample := summary.get("sample"):
         print("\nSample\n" + quoted(sample))
-    if summary.keys() >= {"answers_before", "answers"}:
+    judged = summary.keys() >= {"verdict", "forgetting"}
+    shown_below = [
+        row["prompt"] for name in SIDES for row in summary.get("verdict", {}).get(name, {}).get("answers", ())
+    ]
+    if summary.keys() >= {"answers_before", "answers"} and not any(
+        own["prompt"] in shown_below for own in summary["answers"]
+    ):
         print_answers(summary)
     before = f" (before: {summary['val_loss_before']:.4f})" if "val_loss_before" in summary else ""
     trial = "a SHORT TRIAL of " if summary.get("trial") else ""
@@ -56,6 +63,8 @@ def print_summary(stored: dict[str, Any]) -> None:
     shares = [f"{phase} {seconds / (sum(split.values()) or 1):.0%}" for phase, seconds in split.items()]
     saved = 1 - summary.get("computed_tokens", math.inf) / (summary.get("tokens") or 1)
     scored = ", of the averaged weights" * summary.get("averaged", False)
+    if summary.get("held_out") is False:
+        scored += ", on training data, since nothing is held out"
     if "val_tokens" in summary:
         scored += f", on {format_count(summary['val_tokens'])} of the held-out tokens"
     lines = {
@@ -65,11 +74,11 @@ def print_summary(stored: dict[str, Any]) -> None:
         and f"{format_count(summary['computed_tokens'])} tokens computed; shared prefixes saved {saved:.0%}",
         "memory": f"{shown('peak_memory_bytes')} at the peak",
         "time": shares and f"{', '.join(shares[:4])},\n{'':<14}{', '.join(shares[4:])}",
-        "advice": summary.get("advice"),
+        "advice": not (judged and summary.get("bottleneck") == "validation") and summary.get("advice"),
         "result": "result" in summary
         and f"{summary['result']}, from the {shown('result_weights', str)} checkpoint",
         "report": summary.get("report"),
-        "next": summary.get("best_step") and command("generate", run=summary["run"]),
+        "next": not judged and summary.get("best_step") and command("generate", run=summary["run"]),
     }
     print("\n".join(printable(f"  {label:<12}{line}") for label, line in lines.items() if line))
     notes = result_notes(summary)
@@ -79,6 +88,8 @@ def print_summary(stored: dict[str, Any]) -> None:
         )
     for paragraph in filter(None, ("\n".join(notes), summary.get("suggestion"))):
         print("\n" + printable(paragraph))
+    if judged:
+        print_verdict(summary)
 
 
 def time_split(summary: dict[str, Any]) -> dict[str, float]:

@@ -17,8 +17,9 @@ from gptlab.data.readers.decoding import UNDECODABLE, Decoded
 from gptlab.errors import UserError, printable
 from gptlab.files import user_path
 from gptlab.hardware.detect import detect
-from gptlab.inference.api import load_run
-from gptlab.inference.compression import quantize_and_measure, validation_samples
+from gptlab.hardware.facts import Hardware
+from gptlab.inference.api import load_base, load_run
+from gptlab.inference.compression import quantize, quantize_and_measure, validation_samples
 from gptlab.model.generation import Sampling, TextModel
 from gptlab.planning.device import absence
 from gptlab.reporting.results import print_change
@@ -27,14 +28,41 @@ from gptlab.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def open_model(run: RunFolder, request: Request[Any]) -> tuple[TextModel, dict[str, Any]]:
-    """The model, and its measures before and after if it is quantized."""
+def device_for(request: Request[Any]) -> Hardware:
     config = request.config
     hardware = detect(config.gpu)
     if cause := absence(config.gpu, hardware):
         log.warning("%s Running on %s (%s).", cause, hardware.name, hardware.kind)
     if request.given("gpu.precision") and config.gpu.precision not in ("auto", "fp32"):
         log.warning("gpu.precision applies to training only.")
+    return hardware
+
+
+def open_base(request: Request[Any], hardware: Hardware) -> tuple[Any, TextModel]:
+    """A model that gptlab did not train, under the template that `finetune` would give it."""
+    from gptlab.hf.weights import choose_chat
+    from gptlab.tasks.bases import find_base
+    from gptlab.tasks.sft import ChatPrompter
+
+    config = request.config
+    base = find_base(config.base, config.weights)
+    template = choose_chat(base, config.finetune.template if hasattr(config, "finetune") else "auto")
+    if template.origin.startswith("a plain") and not getattr(config, "raw", False):
+        log.info(
+            "The template is %s.%s", template.origin, " raw=true leaves it out." * hasattr(config, "raw")
+        )
+    narrow = hardware.kind != "cpu" and hardware.native_bf16
+    model = TextModel(
+        load_base(base, hardware.kind, "bf16" if narrow else "fp32"), ChatPrompter(template, False)
+    )
+    if config.quantize:
+        quantize(model.model)
+    return base, model
+
+
+def open_model(run: RunFolder, request: Request[Any], hardware: Hardware) -> tuple[TextModel, dict[str, Any]]:
+    """The model, and its measures before and after if it is quantized."""
+    config = request.config
     model = load_run(run, config.weights, hardware.kind, merge=getattr(config, "merge", False))
     if not config.quantize:
         return model, {}

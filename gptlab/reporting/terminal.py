@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from rich.box import HORIZONTALS
 from rich.console import Console
 from rich.progress import Progress, ProgressColumn, Task
 from rich.table import Column, Table
@@ -51,13 +52,14 @@ def command(verb: str, **values: object) -> str:
     return " ".join([shlex.quote(_python()), "-m", f"gptlab.{verb}", *words])
 
 
-def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    table = Table(box=None, pad_edge=False)
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, lines: bool = False) -> None:
+    """With `lines` between the rows, for cells of running text."""
+    table = Table(box=HORIZONTALS if lines else None, show_lines=lines, show_edge=False, pad_edge=False)
     for heading in headings:
         table.add_column(Text(printable(heading)), overflow="fold")
     for row in rows:
         table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 1000)
+    console = Console(width=None if sys.stdout.isatty() else 120 if lines else 1000)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=console.file, flush=True)

@@ -25,7 +25,7 @@ _FIXED_KEYS = (
     *(*_SHAPE_KEYS, *_TOKENIZER_KEYS, "train.seq_len", "train.batch_size", "train.seed"),
     *("optim.name", "optim._target_"),
     *("base", "finetune.task", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
-    *("lora.experts", "finetune.template", "finetune.system"),
+    *("lora.experts", "finetune.template", "finetune.system", "finetune.memorize"),
 )
 COMMAND_KEYS = ("out", "resume", "trust", "json", "report", "train.profile")  # of one command, not of the run
 

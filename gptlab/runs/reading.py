@@ -34,6 +34,9 @@ _COSTS = ("tokens_per_second", "peak_memory_bytes", "train_seconds")
 MEASURES = ("val_loss", "train_loss", "steps", "tokens", *_COSTS)
 _NUMBERS = dict.fromkeys((*MEASURES, "val_bits_per_byte", "wall_seconds", "mfu"), float)
 _ANSWERS = [{"prompt": str, "text": str, "stop": str}]
+_ANSWERED = dict.fromkeys(("prompt", "expected", "answer", "base_answer", "stop", "base_stop"), str)
+_JUDGED: dict[str, Any] = dict.fromkeys(("match", "base_match", "overlap"), float)
+_JUDGED |= {"kind": str, "answers": [_ANSWERED | {"match": bool, "cut": bool}]}
 _OPERATORS = [{"name": str, "calls": int, "seconds": float, "share": float}]
 _SUMMARY = {
     **dict.fromkeys(("status", "error", "advice", "sample", "mfu_against", "result", "result_weights"), str),
@@ -42,6 +45,7 @@ _SUMMARY = {
     **{"computed_tokens": int, "answers_before": _ANSWERS, "answers": _ANSWERS},
     **dict.fromkeys(("overfit", "averaged", "ended_early"), bool),
     **{"result_step": int, "val_tokens": int, "latest_val_loss": float, "epochs": float, "suggestion": str},
+    **{"forgetting": float, "held_out": bool, "verdict": {"examples": int, "memorized": bool}},
     "profile": {"steps": int, "trace": str, "operators": _OPERATORS},
 }
 _PLAN = {
@@ -115,7 +119,13 @@ class Damage:
         if values is None:
             values = self.read(run.summary, {}, ["status"]) if os.path.lexists(run.summary) else {}
         needed = ("steps", "tokens", "val_loss", "tokens_per_second") * (values.get("status") == "finished")
-        return self.sound(run.summary, values, _SUMMARY, needed)
+        values = self.sound(run.summary, values, _SUMMARY, needed)
+        if "verdict" in values:
+            values["verdict"] = self.sound(
+                run.summary, values["verdict"], dict.fromkeys(("trained", "held_out"), _JUDGED), ()
+            )
+            values.setdefault("run", str(run.path))
+        return values
 
     def __str__(self) -> str:
         faults = "; ".join(f"{path} {' and '.join(own[:3])}" for path, own in self.notes.items())

@@ -47,6 +47,8 @@ class BaseRecord:
     copied: bool = True  # whether a `base/` in the run's folder is its copy
     date: str | None = None  # that its chat template is told
     text_only: bool = False  # whether the parts for images and sound are left untrained
+    adapter: dict[str, Any] | None = None  # peft's config of the adapter that the run continues
+    adapter_place: str | None = None  # the folder with that adapter's first weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +166,9 @@ _RECORD = Serializer(
     RunRecord,
     "id init overrides requested settled device trial data_places data_cache home unstamped_result "
     "reading_rules earlier_fingerprint",
-    base=Serializer(BaseRecord, "name place revision digest template plain copied date text_only"),
+    base=Serializer(
+        BaseRecord, "name place revision digest template plain copied date text_only adapter adapter_place"
+    ),
     data=FACTS,
     decisions=DECISION,
     execution=EXECUTION,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # By the name that `finetune.task` takes. A class that is given as text is imported when it is first used.
 TASKS: dict[str, "type[Task] | str"] = {"sft": "gptlab.tasks.sft:SFT"}
-_PRETRAIN = "gptlab.tasks.pretrain:Pretrain"
+_PRETRAIN, _MEMORIZE = "gptlab.tasks.pretrain:Pretrain", "gptlab.tasks.memorize:Memorize"
 
 
 def task_for(config: TrainConfig) -> "Task":
@@ -24,7 +24,9 @@ def task_for(config: TrainConfig) -> "Task":
         raise UserError(
             f"There is no finetune.task={name}.{did_you_mean(name, TASKS)} Choices: auto, {', '.join(TASKS)}."
         )
-    kind = TASKS[name] if config.base else _PRETRAIN
+    if config.finetune.memorize and config.base and name != "sft":
+        raise UserError(f"finetune.memorize does not go with finetune.task={name}. Drop one of them.")
+    kind = _PRETRAIN if not config.base else _MEMORIZE if config.finetune.memorize else TASKS[name]
     return (resolve_name(kind) if isinstance(kind, str) else kind)()
 
 

@@ -29,7 +29,6 @@ from gptlab.config.schema import (
     Which,
 )
 from gptlab.data.batches import ExampleSteps, Steps, Validation, ValidationExamples
-from gptlab.data.cache import build_once, cache_key
 from gptlab.data.chat import Chat
 from gptlab.data.conversations import Message, Refusal
 from gptlab.data.documents import Watcher, normalise, unwatched
@@ -50,10 +49,9 @@ from gptlab.data.sources import whole_source
 from gptlab.data.tokenizing import tokenize_examples
 from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
-from gptlab.files import user_path
 from gptlab.hf.base import Base
 from gptlab.hf.layers import add_adapters, base_shape, may_share, text_part
-from gptlab.hf.results import base_of, is_a_run, keep_base, load_tuned, result_name, stored_base, write_result
+from gptlab.hf.results import base_of, keep_base, load_tuned, result_name, stored_base, write_result
 from gptlab.hf.weights import choose_chat, load_weights
 from gptlab.model.causal_lm import DTYPES, CausalLM
 from gptlab.model.generation import TextModel
@@ -62,12 +60,11 @@ from gptlab.optim.rules import rule_for
 from gptlab.planning.hyperparameters import ENDS_EARLY, has_length, may_end_early, rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
-from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start, same_data
-from gptlab.staging import write_errors
-from gptlab.tasks import task_for
+from gptlab.tasks.bases import base_to_tune, find_base, may_be_copied
 from gptlab.tasks.task import DataReport, MicroBatch, NeedsWiderType, Task, spread, unused_line
 from gptlab.units import format_count
 
@@ -87,6 +84,7 @@ _QUESTIONS, _PROBED_EXAMPLES, _SHOWN_CHARACTERS = 2, 4, 400
 class ChatPrompter:
     chat: Chat
     plain: bool
+    system: str | None = None  # in place of the template's own
 
     @property
     def stop_ids(self) -> Sequence[int]:
@@ -97,13 +95,17 @@ class ChatPrompter:
         return len(self.chat.tokenizer)
 
     def prompt_ids(self, prompt: str, *, raw: bool = False) -> list[int]:
-        return self.chat.prompt_ids(normalise(prompt), raw=raw or self.plain)
+        return self.chat.prompt_ids(normalise(prompt), raw=raw or self.plain, first=self._first)
+
+    @property
+    def _first(self) -> list[Message]:
+        return [] if self.system is None else [{"role": "system", "content": normalise(self.system)}]
 
     def conversation_ids(self, messages: Sequence[Message]) -> list[int]:
         self.prompt_ids(messages[-1]["content"])  # which names any character that the tokenizer lacks
         if self.plain:
             return self.prompt_ids("".join(message["content"] + "\n" for message in messages))
-        return self.chat.encode([normalise(self.chat.render(messages))])[0]
+        return self.chat.encode([normalise(self.chat.render([*self._first, *messages]))])[0]
 
     def decode(self, ids: list[int], *, special: bool = True) -> str:
         return self.chat.tokenizer.decode(ids, skip_special_tokens=not special)
@@ -113,18 +115,17 @@ class SFT(Task):
     starts_trained = True
 
     def written_names(self, config: TrainConfig) -> tuple[str, ...]:
-        return "tokenizer", result_name(config), *["base"] * is_a_run(config.base or "")
+        return "tokenizer", result_name(config), *["base"] * may_be_copied(config.base or "")
 
     def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> PreparedExamples:
         config = start.request.config
         if not (start.run and (record := start.record)):
-            base = find_base(config.base or "", config.weights)
-            download = not isinstance(
-                config, DiagnoseConfig
-            )  # which answers before anything large is fetched
-            chat = choose_chat(base, config.finetune.template, download=download)
+            base, planning = base_to_tune(start.request), isinstance(config, DiagnoseConfig)
+            chat = choose_chat(base, config.finetune.template, download=not planning)
             return prepare_examples(config, base, chat, watcher)
         base, chat = base_of(start.run)
+        if record.base and not CheckpointIndex(start.run.checkpoints).entries:
+            base = replace(base, adapter_place=record.base.adapter_place)
         config = replace(config, train=replace(config.train, seq_len=record.config.train.seq_len))
 
         def read(data: DataConfig, keys: FinetuningConfig = config.finetune) -> PreparedExamples:
@@ -160,7 +161,11 @@ class SFT(Task):
             "format": "; ".join(provenance.formats),
             **unused_line(provenance),
             "examples": f"{len(data.train):,} with {format_count(data.facts.train_tokens)} tokens, "
-            f"and {len(data.val):,} held out ({provenance.validation})",
+            + (
+                f"and {len(data.val):,} held out ({provenance.validation})"
+                if data.holds_out
+                else "and none held out"
+            ),
             "mix": ", ".join(f"{own.name} {weight:.0%} ({count:,})" for own, (count, weight) in sources)
             * (len(data.mix) > 1),
             "limit": f"{data.seq_len:,} tokens; cut: {provenance.cut:,}, {dropped}{skipped}",
@@ -196,6 +201,8 @@ class SFT(Task):
         )
         if base.method != config.finetune.method:
             notes.warn(f"{base.name} is stored in 4 bits, so its adapters are trained as in qlora.")
+        for key, value in base.adapter_keys:
+            notes.decide(f"lora.{key}", value, "as the adapter that is continued has it")
         optim = _sft_optimizer(situation.request, base, notes)
         train, data = _sft_length(situation, examples, notes), config.data
         if data.share_prefix is True and not data.packing:
@@ -220,7 +227,9 @@ class SFT(Task):
             digest=base.digest(),
             template=data.chat.origin,
             plain=data.plain,
-            copied=is_a_run(base.name),
+            copied=base.copied,
+            adapter=base.adapter,
+            adapter_place=base.adapter_place,
             date=data.chat.date,
             text_only=base.text_only,
         )
@@ -253,6 +262,12 @@ class SFT(Task):
             device=plan.hardware.kind,
         )
         return model
+
+    def initialise(self, model: Any, config: TrainConfig, plan: Plan, data: PreparedExamples) -> None:
+        if data.base.adapter and not Path(data.base.adapter_place or "/nowhere").is_dir():
+            raise UserError(
+                f"The run has no checkpoint, and the adapter of base={config.base} is gone. Start anew."
+            )
 
     def stored_spec(self, shape: dict[str, Any]) -> BaseShape:
         return BASE_SHAPE.load(shape)
@@ -306,15 +321,21 @@ class SFT(Task):
         self, run: RunFolder, model: TextModel, other: EvaluateConfig | None, size: int
     ) -> Iterator[tuple[Iterable[Any], float]]:
         config, (base, chat) = run.record().config, base_of(run)
-        seq_len, hub_model = int(config.train.seq_len), cast("HFModel", model.model)
-        examples = _read_other(other, config, chat) if other else self.data(Start.as_stored(run)).val
+        examples = read_other(other, config, chat) if other else self.data(Start.as_stored(run)).val
+        yield self.scoring(model, base, config, examples, size)
+
+    def scoring(
+        self, model: TextModel, base: Base, config: TrainConfig, examples: Examples, size: int
+    ) -> tuple[Iterable[Any], float]:
+        """Make the model ready to score those. Returns what `held_out` gives."""
+        hub_model, chat = cast("HFModel", model.model), cast(ChatPrompter, model.prompter).chat
         precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
-        spec = _spec(base, config, seq_len, examples)
+        spec = _spec(base.bare(), config, int(config.train.seq_len), examples)
         execution = Execution(precision=precision, micro_batch_size=size, compile=False)
         hub_model.accelerate(spec, execution, packing=True, share=spec.saved_share > 0)
         hub_model.eval()
         targets, text_bytes = answer_bytes(examples, chat)
-        yield examples.in_order(64), text_bytes / targets
+        return examples.in_order(64), text_bytes / targets
 
     def samples(self, run: RunFolder, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
         splits = (data := self.data(Start.as_stored(run))).train, data.val
@@ -331,28 +352,6 @@ class SFT(Task):
     def origin(self, record: RunRecord) -> tuple[str, str | None]:
         from_hub = record.base.name if record.base and record.base.digest is None else None
         return f"fine-tuned ({record.config.finetune.method})", from_hub
-
-
-def find_base(name: str, which: Which = "auto") -> Base:
-    """A gptlab run is first written out as a transformers model, in the cache."""
-    if not is_a_run(name):
-        if which != "auto":
-            raise UserError(
-                f"weights={which} picks among a run's weights, and base={name} is no run. Drop it."
-            )
-        return Base.open(name)
-    record = (run := RunFolder(user_path(name))).record()
-    entry, checkpoint = load_for_use(run, which)
-
-    def write(folder: Path) -> None:
-        with write_errors(folder):
-            for part in task_for(record.config).as_stock(run, checkpoint):
-                part.save_pretrained(folder)
-
-    key = cache_key(
-        f"{record.id} {entry.step} {entry.sha256}" + " averaged" * checkpoint["gptlab"]["averaged"]
-    )
-    return Base.open(name, str(build_once("bases", key, write)[0]))
 
 
 def sft_global_batch_size(examples: int, plain: bool = False) -> int:
@@ -380,7 +379,13 @@ def _sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingCo
         every = 1.0 if train.epochs > 1 and examples < 2000 else 0.25
         notes.decide("train.val_every_epochs", every, "to find the best")
         train = replace(train, val_every_epochs=every)
-    sample_tokens = notes.settle("train.sample_tokens", train.sample_tokens, 64, "a short answer")
+    base = situation.base
+    answer = (
+        64
+        if plain or not base
+        else min(256, max(64, 32 * math.ceil(base.mean_tokens * base.label_share / 16)))
+    )
+    sample_tokens = notes.settle("train.sample_tokens", train.sample_tokens, answer, "room for most answers")
     return replace(train, sample_tokens=sample_tokens)
 
 
@@ -446,7 +451,7 @@ def _check_against(network: Any, data: PreparedExamples, *, fp16: bool) -> None:
             raise NeedsWiderType
 
 
-def _read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Examples:
+def read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Examples:
     given = {key: own for key, own in vars(other.finetune).items() if own != getattr(FinetuningConfig, key)}
     named = any(key.endswith("_field") for key in given)  # fields that are named replace all of the run's
     fields = (
@@ -462,7 +467,7 @@ def _read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Examp
         log.warning(warning)
     if examples.cut or examples.dropped:
         losses = f"cuts {examples.cut} examples and drops {examples.dropped}"
-        log.warning("The run's limit of %d tokens %s.", seq_len, losses)
+        log.warning("The limit of %d tokens %s.", seq_len, losses)
     if not len(examples):
         raise UserError(
             f"No answer in {other.data.path} starts within the run's {seq_len} tokens. Give shorter examples."

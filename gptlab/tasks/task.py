@@ -61,6 +61,8 @@ class Task(ABC):
     starts_trained = False
     # Whether `diagnose` can time it, tune it and tabulate its sizes, all of which need no stored weights.
     has_dry_run = False
+    # Whether the run ends as soon as `has_learned` says so.
+    stops_when_learned = False
     # The tokens that `micro_batches` last spared the model, on all ranks, by sharing prefixes.
     saved_tokens = 0
 
@@ -142,6 +144,10 @@ class Task(ABC):
     def questions(self, data: Any) -> list[list[int]]:
         """The prompts of a model that starts trained, if the user gives none."""
         return []
+
+    def has_learned(self, model: Any, data: Any, loss: float) -> bool:
+        """Asked after each validation, which ended with that `loss`."""
+        return False
 
     def write_result(self, run: RunFolder, which: Which) -> Path | None:
         """A finished run's model for stock tools, if the task ends with one."""

@@ -1,15 +1,21 @@
 """A finished run's result: the weights that validation picked, and the summary's figures for them."""
 
+import logging
 import statistics
 from collections.abc import Mapping
 from typing import Any
 
+from gptlab.data.tokens import NOTHING_HELD_OUT
+from gptlab.errors import UserError, one_line
+from gptlab.hardware.detect import is_out_of_memory
 from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.journal import read_rows
-from gptlab.training.callbacks.samples import answers_of
+from gptlab.training.callbacks.samples import answers_of, has_verdict
 from gptlab.training.module import LanguageModule
+
+log = logging.getLogger(__name__)
 
 OVERFIT_RISE = 0.005  # of the validation loss above its best; less is noise
 
@@ -35,6 +41,10 @@ def pick_result(
     found: dict[str, Any] = {"overfit": _overfitted(read_rows(run.metrics), state)}
     if not index.best:
         return found
+    if data.provenance.validation == NOTHING_HELD_OUT:
+        found |= {"overfit": False, "held_out": False}
+    if ("held_out" in found or module.task.stops_when_learned) and not module.plan.average:
+        return found | {"result_weights": "latest", "result_step": state["step"]}
     entry, plan, checkpoint = index.best, module.plan, dict[str, Any]()
     if plan.average or (entry.step < state["step"] and plan.layout.holds_whole_model):
         entry, checkpoint = load_for_use(run, "best")
@@ -59,3 +69,42 @@ def pick_result(
             val_loss = module.mean_loss(validation, alone=True)
     bits = module.record.data.bits_per_byte(val_loss or 0)
     return found | {"val_loss": val_loss, "val_bits_per_byte": bits, "latest_val_loss": state["val_loss"]}
+
+
+def judge(
+    run: RunFolder, module: LanguageModule, data: Any, state: Mapping[str, Any], result: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A fine-tune's verdict, as keys of the summary. Its model is saved already, so a failure only warns."""
+    plan = module.plan
+    if not module.task.starts_trained:
+        return {}
+    if not has_verdict(plan):
+        if plan.monitoring.checkpoints:
+            log.info("No device holds the whole model, so ask `evaluate answers=true` for the verdict.")
+        return {}
+    from gptlab.inference.verdict import run_verdict
+
+    model: Any = module.model
+    if result.get("averaged"):
+        model.load_weights(load_for_use(run, "best")[1]["state_dict"])
+    module.zero_grad(set_to_none=True)
+    module.to(plan.hardware.kind).eval()
+    computed = state["tokens"] - state.get("saved_tokens", 0)
+    limits = {"limit": plan.monitoring.sample_tokens, "trained_tokens": computed}
+    try:
+        with module.uncompiled():
+            found = run_verdict(model, data, **limits, every_row=module.task.stops_when_learned)
+    except (UserError, RuntimeError, MemoryError, KeyboardInterrupt) as error:
+        if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+            raise
+        log.warning("The run has no verdict (%s). `evaluate answers=true` gives one.", one_line(error)[:200])
+        return {}
+    module.clock.add("validation", found["verdict"]["seconds"])
+    side = found["verdict"].get("held_out") or found["verdict"].get("trained")
+    if side and not plan.monitoring.sample_prompt:
+        for key, prefix in (("answers_before", "base_"), ("answers", "")):
+            found[key] = [
+                {"prompt": row["prompt"], "text": row[f"{prefix}answer"], "stop": row[f"{prefix}stop"]}
+                for row in side["answers"][:2]
+            ]
+    return found

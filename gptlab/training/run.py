@@ -39,14 +39,21 @@ from gptlab.tasks import task_for
 from gptlab.tasks.task import NeedsWiderType, Task
 from gptlab.training.callbacks.averaging import Averaging
 from gptlab.training.callbacks.checkpoints import Checkpoints, VerifiedIO
-from gptlab.training.callbacks.control import Control, Diverged, EarlyStopping, EndProperly, check_result
+from gptlab.training.callbacks.control import (
+    Control,
+    Diverged,
+    EarlyStopping,
+    EndProperly,
+    UntilLearned,
+    check_result,
+)
 from gptlab.training.callbacks.metrics import Metrics, Profile
 from gptlab.training.callbacks.samples import Samples
 from gptlab.training.clock import Clock
 from gptlab.training.datamodule import LanguageDataModule
 from gptlab.training.loggers import Dashboard, MetricsFile
 from gptlab.training.module import LanguageModule
-from gptlab.training.result import pick_result
+from gptlab.training.result import judge, pick_result
 from gptlab.training.summary import summarize
 from gptlab.training.trainer import make_plugins, make_trainer, quiet_lightning
 from gptlab.urls import redact
@@ -225,6 +232,9 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
                     outcome |= _write_result(
                         run, "best" if outcome.get("result_weights") == "best" else "latest"
                     )
+                if not earlier:
+                    outcome |= (judged := judge(folder, module, run.data.data, state, outcome))
+                    _log_answers(run, judged.get("answers", ()), state["step"])
             else:
                 outcome = {"status": "interrupted", "signal": state["signal"]}
     except (KeyboardInterrupt, SystemExit) as error:  # before the first step, or a second Ctrl-C
@@ -271,8 +281,7 @@ def _train(
     if gpu:
         torch.cuda.reset_peak_memory_stats()
     rows = MetricsFile(folder) if module.group.is_rank_zero else None
-    given = tuple(map(key_name, module.record.overrides))
-    loggers = [rows, Dashboard(folder, module.record.settled, given, gpu=gpu), *run.loggers] if rows else []
+    loggers = [rows, _dashboard(run), *run.loggers] if rows else []
     for logger in run.loggers:
         logger.log_hyperparams(module.record.settled)
 
@@ -289,7 +298,12 @@ def _train(
     interval = settled.monitoring.checkpoints
     profile = Profile(metrics, folder.trace)
     callbacks = [
-        *(control, stopping, samples),
+        *(control, stopping),
+        *(
+            [UntilLearned(control, run.data.data)]
+            * (module.task.stops_when_learned and settled.layout.holds_whole_model)
+        ),
+        samples,
         *([Averaging(control)] if settled.average else []),
         metrics,
         *([profile] if settled.monitoring.profile and rows else []),
@@ -315,6 +329,21 @@ def _train(
             state["profile"] = profile.result
         run.signals = control.received
         state["signal"] = int(control.stop_signal or next(iter(control.received), signal.SIGINT))
+
+
+def _log_answers(run: Run, answers: Sequence[dict[str, str]], step: int) -> None:
+    """They come after the Trainer has closed its loggers, and a new Dashboard starts from the run's rows."""
+    if answers:
+        (rows := MetricsFile(run.folder)).log_sample(
+            "\n\n".join(f"{a['prompt']}\n{a['text']}" for a in answers), step
+        )
+        rows.finalize("success")
+        _dashboard(run).finalize("success")
+
+
+def _dashboard(run: Run) -> Dashboard:
+    record, gpu = run.module.record, run.module.plan.hardware.kind == "cuda"
+    return Dashboard(run.folder, record.settled, tuple(map(key_name, record.overrides)), gpu=gpu)
 
 
 def _write_result(run: Run, which: Which) -> dict[str, Any]:

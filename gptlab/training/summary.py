@@ -7,6 +7,7 @@ import torch
 
 from gptlab.data.tokens import DataFacts
 from gptlab.hardware.detect import peak_memory_bytes
+from gptlab.model.spec import BaseShape
 from gptlab.planning.settings import Plan
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
@@ -111,6 +112,8 @@ def _advice(phase: Phase, plan: Plan) -> tuple[str, str]:
     if phase == "compile":
         return "Compiling", "For a run this short, try gpu.compile=false"
     if phase == "validation":
+        if isinstance(plan.model, BaseShape):  # which holds out few rows, and whose verdict counts here
+            return "Validation", "train.sample_tokens=0 leaves out the answers of the verdict"
         return "Validation", "Try a smaller data.val_fraction, or a larger train.val_every"
     if not plan.monitoring.background_saves:
         return "Saving", "Try a faster disk as out, or checkpoint.enabled=false when only speed matters"

@@ -18,7 +18,7 @@ from gptlab.benchmarks.faults import outcome
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.inference.api import load_run
 from gptlab.runs.folder import RunFolder
-from gptlab.tasks.sft import find_base
+from gptlab.tasks.bases import find_base
 from gptlab.training import datamodule
 from gptlab.training.run import fit
 from tests.hf.support import CHATML, END, QUICK, make_model, make_tokenizer, save_base, write_jsonl
@@ -80,7 +80,7 @@ def test_a_run_shows_its_data_before_and_its_answers_after(run_finetune, capsys)
     printed = capsys.readouterr().out
     assert all(
         part in printed
-        for part in ("pairs (question, answer)", f"{END}»", "cut: 0, dropped: 0", "Before", "After")
+        for part in ("pairs (question, answer)", f"{END}»", "cut: 0, dropped: 0", "the base", "tuned")
     )
     assert len(summary["answers_before"]) == len(summary["answers"]) == 2
 

@@ -133,3 +133,15 @@ def test_each_tokens_log_probability_adds_up_to_the_loss_with_its_gradient():
     assert (
         results[1][0] == pytest.approx(results[0][0]) and relative_error(results[1][1], results[0][1]) < 1e-5
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mistral"])
+def test_what_prompts_begin_with_is_read_once_where_that_changes_no_text(family):
+    prompter = SimpleNamespace(decode=lambda ids: "".join(map(chr, ids)), stop_ids=(), vocab_size=340)
+    network = make_model(family, **{"sliding_window": 8} if family == "mistral" else {}).eval()
+    model, greedy, read = TextModel(HFModel(network), prompter), Sampling(max_tokens=8, temperature=0), []
+    prompts = [[*range(20, 50), *own] for own in ([1], [1, 2, 3, 4], [5, 6])]
+    alone = [model.continue_all([ids], greedy)[0].token_ids for ids in prompts]
+    network.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
+    assert [own.token_ids for own in model.continue_all(prompts, greedy)] == alone
+    assert (sum(read) < 3 * 30) == (family != "mistral")

@@ -194,6 +194,25 @@ class EarlyStopping(AfterStep):
                 module.position.at_end = module.trainer.should_stop = True
 
 
+class UntilLearned(AfterStep):
+    """End a run whose task says that there is no more to learn."""
+
+    def __init__(self, control: Control, data: Any) -> None:
+        super().__init__(control)
+        self.data = data
+
+    def after_step(self) -> None:
+        module, loss = self.module, self.module.counters.val_loss
+        if not module.validated or loss is None or module.position.at_end or self.control.stop_signal:
+            return
+        with module.uncompiled():
+            learned = module.group.is_rank_zero and module.task.has_learned(module.model, self.data, loss)
+        module.clock.mark("validation")
+        if module.group.broadcast(learned):
+            log.info("Every answer comes back, so the run ends here.")
+            module.position.at_end = module.trainer.should_stop = True
+
+
 class EndProperly(AfterStep):
     """When a user's callback stops the Trainer, one more step leads to the last validation and save."""
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from gptlab.model.generation import Completion, Prompter, Sampling, TextModel
+from gptlab.planning.settings import Plan
 from gptlab.runs.checkpoints import SAMPLES_KEY
 from gptlab.training.callbacks.control import AfterStep, Control
 from gptlab.training.loggers import Dashboard, MetricsFile
@@ -38,6 +39,11 @@ class Samples(AfterStep):
         clock.timed["validation"] = time.perf_counter() - began
         self.before = {"val_loss": loss, "answers": answers_of(module, self.data)}
         clock.add("validation", time.perf_counter() - began)
+        if has_verdict(module.plan):  # which reads about 20 examples twice, and writes their answers twice
+            examples = 40 / len(self.data.val) * clock.timed["validation"]
+            clock.timed["sample"] = (
+                clock.timed.get("sample", 0) + 2 * examples + 2 * module.plan.closing.sample
+            )
         module.train()
 
     def after_step(self) -> None:
@@ -57,11 +63,19 @@ class Samples(AfterStep):
                 logger.log_sample(text, module.counters.step)
 
 
+def has_verdict(plan: Plan) -> bool:
+    """Whether a fine-tune ends with one. It takes a model that one device holds, and that is kept."""
+    return plan.layout.holds_whole_model and plan.monitoring.checkpoints is not None
+
+
 def answers_of(module: LanguageModule, data: Any, *, alone: bool = False) -> list[dict[str, Any]]:
     """Greedy ones, to the user's prompt or the task's questions. `alone` is as in `mean_loss`."""
     monitoring, prompter = module.plan.monitoring, module.task.prompter(data)
     prompt, sampling = monitoring.sample_prompt, Sampling(max_tokens=monitoring.sample_tokens, temperature=0)
-    prompts = [prompter.prompt_ids(prompt)] if prompt else module.task.questions(data)
+    by_the_verdict = has_verdict(module.plan) and not prompter.plain
+    prompts = (
+        [prompter.prompt_ids(prompt)] if prompt else [] if by_the_verdict else module.task.questions(data)
+    )
     return [
         {"prompt": prompter.decode(ids, special=False), "text": own.text, "stop": own.stop}
         for ids, own in zip(prompts, _complete(module, prompter, prompts, sampling, alone), strict=False)

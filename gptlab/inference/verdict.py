@@ -1,0 +1,167 @@
+"""Did a fine-tune work? Its answers beside its base's, and how far it has moved on general text.
+
+The base is asked first and the tuned model after, so the two need never be in memory together:
+
+    before = ask_base(base_model, questions)
+    rows, nats = answer_rows(tuned_model, before), forgetting(tuned_model, before)
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptlab.data.chat import Chat
+from gptlab.data.example_splits import PreparedExamples
+from gptlab.data.examples import Examples, Tokens
+from gptlab.data.general import MEASURED, general_prompts
+from gptlab.hf.model import HFModel
+from gptlab.inference.matching import final, kind_of, matches, tally, words
+from gptlab.model.generation import Completion, Sampling, TextModel
+from gptlab.tasks.sft import ChatPrompter
+
+GENERAL_TOKENS = _SHOWN_TOKENS = 16  # that the base writes for a general prompt, and for a question at least
+BATCH_ROWS, _BATCH_TOKENS = 32, 8192
+FEWEST_ROWS, MOST_ROWS = 8, 64  # of each side, in a run's verdict
+_ROW_COST = 40  # a row takes about as long as its tokens do in training, so this keeps all rows near 5%
+
+
+class Question(NamedTuple):
+    ids: list[int]  # the whole prompt
+    text: str  # its last user turn, without the template
+    expected: str
+    most_tokens: int  # of an answer
+    cut: bool  # the expected answer is longer, so only its beginning is compared
+
+
+class BaseSide(NamedTuple):
+    questions: Sequence[Question]
+    answers: list[Completion]
+    general: list[Tokens]  # what the base wrote
+    log_probabilities: list[Tensor]  # (tokens, vocabulary) for each of those texts
+
+
+def questions_in(example: Tokens, chat: Chat, limit: int, *, spare: float = 1) -> Iterator[Question]:
+    """One for each labelled answer. An answer may take `spare` times the expected tokens, up to `limit`."""
+    ids, labelled = example.ids.tolist(), example.labelled
+    for start, end in np.flatnonzero(np.diff(labelled, prepend=False, append=False)).reshape(-1, 2).tolist():
+        if start:  # a plain text has no question
+            ended = ids[end - 1] in chat.stop_ids
+            expected = ids[start : end - ended]
+            cut = not ended or len(expected) > limit
+            most = min(limit, len(expected) if cut else int(spare * len(expected)) + 3)
+            text = chat.template.question_in(chat.tokenizer.decode(ids[:start]))
+            yield Question(ids[:start], text, _text(chat, expected[:limit]), max(1, most), cut)
+
+
+def _text(chat: Chat, ids: list[int]) -> str:
+    return chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
+
+
+def greedy(model: TextModel, questions: Sequence[Question], *, brief: bool = False) -> list[Completion]:
+    """In batches of about one length. If `brief`, an answer that can no longer match is cut short."""
+
+    def size(at: int) -> int:
+        return len(questions[at].ids) + questions[at].most_tokens
+
+    def enough(row: int, ids: list[int]) -> bool:
+        question = questions[batch[row]]
+        if brief and _SHOWN_TOKENS <= len(ids) < question.most_tokens:
+            said = words(model.prompter.decode(ids))[:-1]
+            return said != words(question.expected)[: len(said)]
+        return len(ids) >= question.most_tokens
+
+    waiting, done = sorted(range(len(questions)), key=size, reverse=True), dict[int, Completion]()
+    while waiting:
+        count = min(BATCH_ROWS, max(1, _BATCH_TOKENS // size(waiting[0])))
+        batch, waiting = waiting[:count], waiting[count:]
+        sampling = Sampling(max_tokens=max(questions[at].most_tokens for at in batch), temperature=0)
+        answers = model.continue_all([questions[at].ids for at in batch], sampling, enough=enough)
+        done |= dict(zip(batch, answers, strict=True))
+    return [done[at] for at in range(len(questions))]
+
+
+@torch.no_grad()
+def ask_base(
+    model: TextModel, questions: Sequence[Question], *, general: bool = True, brief: bool = False
+) -> BaseSide:
+    prompter, hub_model = model.prompter, model.model
+    assert isinstance(prompter, ChatPrompter) and isinstance(hub_model, HFModel)
+    prompts = general_prompts(MEASURED, prompter.chat, plain=prompter.plain) if general else []
+    written = greedy(
+        model, [*questions, *(Question(ids, "", "", GENERAL_TOKENS, True) for ids in prompts)], brief=brief
+    )
+    texts = [
+        hub_model.fitted(prompt, own.token_ids + [prompter.chat.stop_id] * (own.stop == "eos"))
+        for prompt, own in zip(prompts, written[len(questions) :], strict=True)
+    ]
+    return BaseSide(questions, written[: len(questions)], texts, hub_model.log_probabilities(texts))
+
+
+@torch.no_grad()
+def forgetting(model: TextModel, before: BaseSide) -> float:
+    """The mean KL divergence from the base, in nats a token."""
+    assert isinstance(model.model, HFModel)
+    pairs = zip(before.log_probabilities, model.model.log_probabilities(before.general), strict=True)
+    return max(0.0, float(torch.cat([(base.exp() * (base - own)).nansum(-1) for base, own in pairs]).mean()))
+
+
+def answer_rows(model: TextModel | None, before: BaseSide) -> list[dict[str, Any]]:
+    """With no `model`, the base is the one that is judged."""
+    asked = before.questions
+    answers = greedy(model, asked) if model else before.answers
+    return [
+        {
+            "prompt": question.text,
+            "expected": question.expected,
+            "answer": own.text.strip(),
+            "base_answer": base.text.strip(),
+            "match": matches(own.text, question.expected),
+            "stop": own.stop,
+            "base_stop": base.stop,
+            "cut": question.cut,
+        }
+        for question, own, base in zip(asked, answers, before.answers, strict=True)
+    ]
+
+
+def judged(rows: Sequence[dict[str, Any]], kind: str | None = None) -> dict[str, Any]:
+    kind = kind or kind_of([row["expected"] for row in rows])
+    return {"answers": list(rows), "kind": kind, **tally(rows, kind)}
+
+
+def run_verdict(
+    model: HFModel, data: PreparedExamples, *, limit: int, trained_tokens: int, every_row: bool
+) -> dict[str, Any]:
+    """Keys of a finished run's summary. `limit` is on an answer's tokens, and 0 asks for no answers."""
+    began, text_model = time.perf_counter(), TextModel(model, ChatPrompter(data.chat, data.plain))
+    affordable = trained_tokens / _ROW_COST / float(data.train.lengths.mean())
+    count = MOST_ROWS if every_row else int(min(MOST_ROWS, max(FEWEST_ROWS, affordable / 2)))
+    sides = {"trained": data.train, **({"held_out": data.val} if data.holds_out else {})}
+    asked = {name: _sample(own, data.chat, count, limit) for name, own in sides.items() if limit}
+    questions = [question for own in asked.values() for question in own]
+    expected = [own.expected for own in _sample(data.train, data.chat, 200, 2**16) or questions]
+    kind = kind_of(expected) if questions else ""
+    brief = kind in ("short", "labels") and all(final(own) == own for own in expected)  # with no reasoning
+    with model.as_base(data.base):
+        before = ask_base(text_model, questions, brief=brief)
+    moved, rows = forgetting(text_model, before), iter(answer_rows(text_model, before))
+    verdict: dict[str, Any] = {"examples": len(data.train), "memorized": every_row}
+    for name, own in asked.items():
+        if own:
+            verdict[name] = judged([next(rows) for _ in own], kind)
+            if brief:  # it would be of answers that were cut short
+                del verdict[name]["base_overlap"]
+    return {"forgetting": moved, "verdict": verdict | {"seconds": time.perf_counter() - began}}
+
+
+def _sample(examples: Examples, chat: Chat, count: int, limit: int) -> list[Question]:
+    """The same in every run on that data. Of a chat's answers, each is as likely to be drawn."""
+    random, chats = np.random.default_rng(0), np.flatnonzero(examples.index["plain"] == 0)
+    drawn = (
+        list(questions_in(examples[at], chat, limit)) for at in np.sort(random.permutation(chats)[:count])
+    )
+    return [own[random.integers(len(own))] for own in drawn if own]

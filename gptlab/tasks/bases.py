@@ -1,0 +1,110 @@
+"""What `base=` names: a model, a run, or an adapter that is to be continued."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gptlab.config.compose import Request
+from gptlab.config.schema import LoraConfig, TrainConfig, Which
+from gptlab.data.cache import build_once, cache_key, content_digest
+from gptlab.errors import UserError
+from gptlab.files import user_path
+from gptlab.hf.base import Base, loading
+from gptlab.hf.layers import add_adapters, lora_keys
+from gptlab.hf.results import base_of, is_a_run, write_adapter
+from gptlab.hf.weights import as_causal_lm, dequantized, load_weights
+from gptlab.runs.checkpoints import load_for_use
+from gptlab.runs.folder import RunFolder
+from gptlab.staging import write_errors
+from gptlab.tasks import task_for
+
+log = logging.getLogger(__name__)
+
+_ADAPTER_FILE = "adapter_config.json"
+
+
+def find_base(name: str, which: Which = "auto") -> Base:
+    """A run's weights are first written out for transformers or peft, in the cache."""
+    if not is_a_run(name):
+        if which != "auto":
+            raise UserError(
+                f"weights={which} picks among a run's weights, and base={name} is no run. Drop it."
+            )
+        folder = user_path(name)
+        return _with_adapter(name, folder) if (folder / _ADAPTER_FILE).is_file() else Base.open(name)
+    record = (run := RunFolder(user_path(name))).record()
+    task, (entry, checkpoint) = task_for(record.config), load_for_use(run, which)
+    identity = f"{record.id} {entry.step} {entry.sha256}" + " averaged" * checkpoint["gptlab"]["averaged"]
+
+    def write(folder: Path) -> None:
+        with write_errors(folder):
+            if task.has_adapter(record.config):
+                write_adapter(run, which, folder)
+            else:
+                for part in task.as_stock(run, checkpoint):
+                    part.save_pretrained(folder)
+
+    if task.has_adapter(record.config):
+        return _with_adapter(name, build_once("adapters", cache_key(identity), write)[0], base_of(run)[0])
+    return replace(Base.open(name, str(build_once("bases", cache_key(identity), write)[0])), copied=True)
+
+
+def may_be_copied(name: str) -> bool:
+    return is_a_run(name) or (user_path(name) / _ADAPTER_FILE).is_file()
+
+
+def base_to_tune(request: Request[TrainConfig]) -> Base:
+    """An adapter goes on as it is. If the keys ask for another kind, it is merged into a copy of its base."""
+    config = request.config
+    base = find_base(config.base or "", config.weights)
+    if not base.adapter:
+        return base
+    own, asked = lora_keys(base.adapter), vars(config.lora)
+    given = (key for key in asked if request.given(f"lora.{key}") or asked[key] != getattr(LoraConfig, key))
+    other = [f"lora.{key}" for key in given if asked[key] not in ("auto", "all", own.get(key))]
+    other += ["finetune.method=full"] * (config.finetune.method == "full")
+    other += [f"its type, {base.adapter.get('peft_type')}"] * (base.adapter.get("peft_type") != "LORA")
+    if not other:
+        return replace(base, adapter=base.adapter | {"inference_mode": False})
+    log.warning(
+        "The adapter of %s cannot go on with %s. It is merged into a copy of its base, which the run keeps.",
+        config.base,
+        " and ".join(other),
+    )
+    return _merged(config.base or "", base)
+
+
+def _with_adapter(name: str, folder: Path, base: Base | None = None) -> Base:
+    with loading(f"the adapter in base={name}"):
+        stored: dict[str, Any] = json.loads((folder / _ADAPTER_FILE).read_bytes())
+        if not any(folder.glob("adapter_model.*")):
+            raise FileNotFoundError("it has no adapter_model.safetensors")
+    if base is None:
+        if not (named := stored.get("base_model_name_or_path")):
+            raise UserError(
+                f"base={name} does not name its base. Add base_model_name_or_path to its {_ADAPTER_FILE}."
+            )
+        base = Base.open(
+            named, revision=stored.get("revision"), key=f"the base of {name}, base_model_name_or_path"
+        )
+    return replace(base, adapter=stored, adapter_place=str(folder.absolute()), text_only=True)
+
+
+def _merged(name: str, base: Base) -> Base:
+    def write(folder: Path) -> None:
+        network = dequantized(load_weights(base, "lora", torch.float32, "cpu"), base, torch.float32)
+        wrapper = add_adapters(network, replace(base, text_only=False), LoraConfig())
+        with loading(f"the adapter in base={name}"):
+            network = as_causal_lm(wrapper.merge_and_unload(), base)
+        network.generation_config = type(network.generation_config)(eos_token_id=base.end_tokens())
+        with write_errors(folder):
+            for part in (network, base.tokenizer()):
+                part.save_pretrained(folder)
+
+    files = sorted(Path(base.adapter_place or "").glob("adapter_*"))
+    key = cache_key(f"{content_digest(files)} {base.digest() or base.revision}")
+    return replace(Base.open(name, str(build_once("bases", key, write)[0])), copied=True)
