@@ -42,7 +42,16 @@ from gptlab.data.turns import (
 from gptlab.errors import UserError
 
 # Each in order of preference.
-_MESSAGE_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+_MESSAGE_FIELDS = (
+    "messages",
+    "conversations",
+    "conversation",
+    "chat",
+    "dialog",
+    "dialogue",
+    "contents",
+    "chat_messages",
+)
 _PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "input", "problem", "inputs", "user", "human")
 _INPUT_FIELDS = ("input", "context")
 _ANSWER_FIELDS = ("output", "completion", "answer", "response", "assistant", "solution", "reply", "targets")
@@ -192,9 +201,9 @@ class _Reader(TurnReader):
                     raise NoTextField(f"{self._name} has no field {field}. {listed} Correct {key}.")
         if layout := self._detect(records):
             return layout
-        for place, value, _ in sample:
+        for place, value, _ in (row for row in sample if isinstance(row.value, dict)):
             try:
-                self._check(value, Record(value, self.dropped)) if isinstance(value, dict) else None
+                self._check(value, Record(value, self.dropped))
             except Unsupported as error:
                 raise error.at(self._name, place) from None
         raise NoTextField(
@@ -244,7 +253,8 @@ class _Reader(TurnReader):
         row = Record(value, self.dropped)
         if not (self.has_keys or all(map(row.find, layout.fields))):  # files that were joined mix layouts
             other = self._detect([value])
-            layout = other if other and other.title != "text" and all(map(row.find, other.fields)) else layout
+            if other and other.title != "text" and other.fields[0] != "user":  # which may be an id
+                layout = other if all(map(row.find, other.fields)) else layout
         found = layout.read(self, row, layout)
         self._check(value, row, text=layout.title == "text")
         contents = [own if isinstance(own, str) else self._conversation(own, row) for own in found]

@@ -293,8 +293,14 @@ class TurnReader:
 
     def tools(self, value: Any, field: str) -> list[dict[str, Any]] | None:
         """Templates expect each function wrapped as OpenAI wraps it."""
-        tools = []
-        for own in map(parsed, value if isinstance(value := parsed(value), list) else [value]):
+        tools, listed = [], list(map(parsed, value if isinstance(value := parsed(value), list) else [value]))
+        declared = (  # Gemini's lie one level down
+            Record(own).take("functiondeclarations", "function_declarations")
+            if isinstance(own, dict)
+            else None
+            for own in listed
+        )
+        for own in (one for outer, inner in zip(listed, declared, strict=True) for one in inner or [outer]):
             if not isinstance(own := self._plain(own), dict):
                 raise ValueError(f"its field {field} is not a list of JSON schemas")
             bare = {"parameters" if k == "input_schema" else k: v for k, v in own.items() if k != "type"}

@@ -252,7 +252,11 @@ class _CachedHFModel:
     def prefill(self, rows: list[int], prompts: list[list[int]]) -> Tensor:
         if len(rows) > 1 and not self._pads:
             return torch.cat([self.prefill([row], [ids]) for row, ids in zip(rows, prompts, strict=True)])
-        batch = {"rows": rows, "kv_cache": None, "mask": torch.zeros(len(rows), 0, dtype=torch.long)}
+        batch: dict[str, Any] = {
+            "rows": rows,
+            "kv_cache": None,
+            "mask": torch.zeros(len(rows), 0, dtype=torch.long),
+        }
         self._batches |= dict.fromkeys(rows, batch)
         # What all prompts begin with is computed once. The padding then comes after it.
         ordered = sorted(prompts)

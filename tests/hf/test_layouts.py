@@ -99,6 +99,15 @@ WITH_CALLS = {
             turn("assistant", [{"type": "text", "value": "It has "}, {"type": "text", "value": "40."}]),
         ],
     },
+    "Gemini": {
+        "tools": [{"functionDeclarations": [SCHEMA]}],
+        "contents": [
+            {"role": "user", "parts": [{"text": "Bolts?"}]},
+            {"role": "model", "parts": [{"functionCall": {"name": "count", "args": {"bin": 3}}}]},
+            {"role": "user", "parts": [{"functionResponse": {"name": "count", "response": 40}}]},
+            {"role": "model", "parts": [{"text": "It has 40."}]},
+        ],
+    },
     "each turn a string": {key: list(map(json.dumps, value)) for key, value in OPENAI.items()},
     "printed by Python": {key: repr(value) for key, value in OPENAI.items()},
     "printed by numpy": {key: "[" + "\n ".join(map(repr, value)) + "]" for key, value in OPENAI.items()},
