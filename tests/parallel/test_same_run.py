@@ -223,6 +223,7 @@ def test_a_fine_tune_on_two_processes_matches_one(tmp_path, family, method):
             "train.batch_size=5",
             "gpu.batch_size=1",
             "train.sample_tokens=4",
+            "train.sample_prompt=Who?",
             "train.val_every=4",
             "optim.lr=0.001",
         ),
