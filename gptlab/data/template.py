@@ -297,15 +297,20 @@ class Template:
 
     def question_in(self, prompt: str) -> str:
         """A prompt's last user turn, without the template round it."""
+        start, end = self._question_marks
+        tail = (prompt.rpartition(end)[0] if end else "") or prompt
+        return self.special.sub(" ", tail.rpartition(start)[2] if start else tail).strip()
+
+    @cached_property
+    def _question_marks(self) -> tuple[str, str]:
+        """What stands just before any question, and just after it."""
         first, later = (
             self._try(*turns, _ASKED, prompt=True).rpartition(_ASKED.text)[0][::-1]
             for turns in ([], [_AGAIN, _ANSWER])
         )
-        start, tail = self._shared_start(first, later)[::-1].lstrip(), prompt
         thinking = self._try(_ASKED, mode=self.thinking, prompt=True).rpartition(_ASKED.text)[2]
-        if end := self._shared_start(self.opening, thinking).rstrip():
-            tail = prompt.rpartition(end)[0] or prompt
-        return self.special.sub(" ", tail.rpartition(start)[2] if start else tail).strip()
+        start = self._shared_start(first, later)[::-1].lstrip()
+        return start, self._shared_start(self.opening, thinking).rstrip()
 
     # Thinking
 

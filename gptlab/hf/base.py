@@ -79,6 +79,10 @@ def _remedy(error: BaseException) -> str:
     return "Use another model, or a newer transformers if it is a new one"
 
 
+def most_positions(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 @dataclass(frozen=True)
 class Base:
     name: str  # as it was given
@@ -150,7 +154,7 @@ class Base:
 
     @property
     def most_positions(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return most_positions(self.config)
 
     def digest(self) -> str | None:
         """Of a folder's weights. On the Hub the revision says the same."""

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gptlab.data.examples import Tokens
 from gptlab.data.packing import Branches, Pack, Targeted, common_length, packed, padded
-from gptlab.hf.base import Base
+from gptlab.hf.base import Base, most_positions
 from gptlab.hf.kernels import fuse_adapters, fuse_norms
 from gptlab.hf.probing import Probe, Route
 from gptlab.hf.weights import load_weights
@@ -137,7 +137,7 @@ class HFModel(CausalLM):
         if not route.packs:
             return padded(examples, budget)
         if not route.kernel:  # a model's own attention may have a mask that is only as large as its context
-            positions = getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
+            positions = most_positions(self.network.config)
             budget = min(budget, max(positions or budget, self.spec.context))
         most_keys = GATHERED_KEYS * budget if route.gathers else 2**62
         return packed(examples, budget, self._multiple, share=route.shares, most_keys=most_keys)
@@ -170,7 +170,7 @@ class HFModel(CausalLM):
 
     def fitted(self, prompt: list[int], answer: list[int]) -> Tokens:
         """An example, without as much of its start as the model has no positions for."""
-        most = getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        most = most_positions(self.network.config) or 2**31
         ids = np.array([*prompt, *answer], dtype=np.int64)[-most:]
         return Tokens(ids, np.arange(len(ids)) >= max(1, len(ids) - len(answer)))
 
@@ -238,7 +238,7 @@ class _CachedHFModel:
 
     def __init__(self, network: Any, device: torch.device) -> None:
         self._network, self._device, names = network, device, _arguments(network)
-        self.context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 2**62
+        self.context = most_positions(network.config) or 2**62
         self._key = next((key for key in ("cache", "cache_params") if key in names), "past_key_values")
         self._pads = "position_ids" in names and self._key != "cache_params"
         # A window, a convolution or a recurrence would count padding that stands between two tokens.

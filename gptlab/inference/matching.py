@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gptlab.data.readers import FENCE
+
 LONG_WORDS = 25  # an answer this long can be right in other words
 _MOST_LABELS, _LABEL_WORDS = 30, 3
 _THOUGHT = re.compile(r"(?s)\A.*(</think>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>)")
-_FENCE = re.compile(r"```\w*")
 _EDGES = ".,;:!?\"'`*“”‘’«»…。，！？"
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -26,7 +27,7 @@ def words(text: str) -> list[str]:
 def structure(text: str) -> tuple[list[Any], str]:
     """The JSON objects and lists in a text, and what stands round them, such as a tool call's tags."""
     values, rest, at = [], [], 0
-    for found in re.finditer(r"[{\[]", text := _FENCE.sub(" ", text)):
+    for found in re.finditer(r"[{\[]", text := FENCE.sub(" ", text)):
         if found.start() >= at:
             try:
                 value, end = _DECODER.raw_decode(text, found.start())

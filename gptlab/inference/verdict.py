@@ -143,7 +143,8 @@ def run_verdict(
     sides = {"trained": data.train, **({"held_out": data.val} if data.holds_out else {})}
     asked = {name: _sample(own, data.chat, count, limit) for name, own in sides.items() if limit}
     questions = [question for own in asked.values() for question in own]
-    expected = [own.expected for own in _sample(data.train, data.chat, 200, 2**16) or questions]
+    typical = questions and (_sample(data.train, data.chat, 200, 2**16) or questions)
+    expected = [own.expected for own in typical]
     kind = kind_of(expected) if questions else ""
     brief = kind in ("short", "labels") and all(final(own) == own for own in expected)  # with no reasoning
     with model.as_base(data.base):

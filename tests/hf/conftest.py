@@ -35,6 +35,16 @@ def run_finetune(tmp_path, bases, pairs):
 
 
 @pytest.fixture
+def ask(capsys):
+    def ask(verb, *words):
+        capsys.readouterr()
+        assert verb.main([*words, "json=true"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return ask
+
+
+@pytest.fixture
 def as_a_gpu(monkeypatch):
     """Take a GPU's attention paths on a CPU. Flash attention is stood in for by its documented arithmetic."""
     calls = []

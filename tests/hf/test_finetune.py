@@ -34,16 +34,6 @@ def tune_with(tmp_path, bases, pairs):
     return tune_with
 
 
-@pytest.fixture
-def ask(capsys):
-    def ask(verb, *words):
-        capsys.readouterr()
-        assert verb.main([*words, "json=true"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return ask
-
-
 @pytest.mark.parametrize(
     ("family", "method"),
     [("llama", "lora"), ("qwen3", "lora"), ("gpt2", "lora"), ("llama", "qlora"), ("gpt2", "full")],

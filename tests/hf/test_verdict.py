@@ -1,6 +1,5 @@
 """A fine-tune's verdict, learning a sheet by heart, and the commands that take a base."""
 
-import json
 from pathlib import Path
 
 import peft
@@ -53,16 +52,6 @@ def memorized(base, sheet, tmp_path_factory):
         "report=true",
     ]
     return api.finetune(*FREE, f"base={base}", f"data.path={sheet}", *words, out=out)
-
-
-@pytest.fixture
-def ask(capsys):
-    def ask(verb, *words):
-        capsys.readouterr()
-        assert verb.main([*words, "json=true"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return ask
 
 
 def test_a_run_that_learned_little_says_so_and_points_to_memorize(base, sheet, tmp_path, capsys):
