@@ -1,16 +1,19 @@
 # Add keys to train, bench or tensorboard with ARGS, as in: make train ARGS="data.path=book.txt"
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
 # The tests' models are too small to use two threads, so two processes take one each. Tests start hundreds of
 # processes, so bytecode is kept even where the environment turns that off.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadgroup
 
-.PHONY: train test test-all lint bench gpu-check tensorboard docs
+.PHONY: install train test test-all lint bench gpu-check tensorboard docs
 
 train: .venv/.installed
 	$(BIN)/python -m gptlab.train experiment=quickstart $(ARGS)
 
+install: .venv/.installed
+
+test: export PYTHONDONTWRITEBYTECODE =
 test: lint
 	$(PYTEST) -m "not slow and not cuda"
 
@@ -61,15 +64,14 @@ tensorboard: .venv/.installed
 
 docs: .venv/.installed
 	$(BIN)/python -m gptlab.config.reference > docs/config.md
-	$(BIN)/python -m gptlab.reporting.diagnosis > docs/fits.md
+	$(BIN)/python -m gptlab.reporting.fits > docs/fits.md
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c "import sys; sys.exit(0 if sys.version_info >= (3, 11) else 'gptlab needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.12')"
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: .venv/pyvenv.cfg pyproject.toml constraints.txt
-	@echo "Installing into .venv; the first time takes a few minutes."
-	$(INSTALL) -e ".[documents]"
+	$(BIN)/python -m gptlab.install
 	@touch $@
 
 .venv/.installed-test: .venv/.installed

@@ -20,6 +20,7 @@ hydra:
         gptlab diagnose gpu=8gb model=gpt_medium         an estimate, if that card is not here
         gptlab diagnose data.path=books/ train.max_time=8h
         gptlab diagnose base=Qwen/Qwen3-0.6B gpu=t4      a fine-tune, from the model's config alone
+        gptlab diagnose catalog=true gpu=rtx3060         what that card can fine-tune, and how fast
         gptlab diagnose table=true                       which presets fit which tiers
         gptlab diagnose model=gpt_small tune=true        find the fastest settings, for gpu=tuned
 

@@ -10,10 +10,14 @@ hydra:
     template: |
       Write a run's model for other tools.
 
-        gptlab export run=outputs/a to=my-model                            for transformers
-        gptlab export run=outputs/a to=my-model.gguf format=gguf quantize=q8_0   for llama.cpp and Ollama
-        gptlab export run=outputs/a to=my-adapter format=adapter           a LoRA run, not merged
+        gptlab export run=outputs/a to=my-model format=ollama quantize=q4_k_m   with a Modelfile
+        gptlab export run=outputs/a to=my-model.gguf format=gguf quantize=q8_0  for llama.cpp
+        gptlab export run=outputs/a to=my-model dtype=bf16                      for transformers
+        gptlab export run=outputs/a to=my-adapter format=adapter                LoRA, not merged
         gptlab export run=outputs/a to=smaller prune=0.25 quantize=int8
 
+        format      hf, ollama, gguf, adapter or gguf_adapter
+        push        also upload it to the Hub as USER/NAME, private unless public=true
+        check       false does not run a GGUF file in llama.cpp to compare it with the run
         weights     auto for its result, or latest or best
         json=true   print what was written as JSON

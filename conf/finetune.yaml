@@ -25,6 +25,7 @@ hydra:
         finetune.drop         fields to leave out on purpose, such as tools,reasoning
         finetune.memorize     true learns every answer by heart, held to the base
         finetune.method       lora, qlora or full
+        dpo.loss .beta        for rows with chosen and rejected: sigmoid, ipo, simpo or orpo
         lora.rank .alpha .dropout .targets
         train.epochs .max_time .seq_len .patience   the length; the limit on an example; early stopping
         out  json=true        the run's folder; the summary as JSON

@@ -1,5 +1,7 @@
 """Train GPT models on the GPU you own."""
 
+from __future__ import annotations  # so that an old Python gets as far as the installer's message
+
 import importlib
 import os
 import time

@@ -14,7 +14,7 @@ VERBS = {
     "diagnose": "check the set-up, and say what fits and how long it takes",
     "generate": "sample text from a run",
     "evaluate": "score a run on its validation split or on other data",
-    "export": "write a model for transformers, llama.cpp or peft",
+    "export": "write a model for Ollama, llama.cpp, transformers or peft",
     "report": "write one page for a run, a comparison or a sweep",
     "bench": "measure speed and memory",
 }

@@ -15,6 +15,7 @@ from gptlab.config.compose import BENCH, Request
 from gptlab.config.schema import BenchConfig, GpuConfig
 from gptlab.errors import UserError
 from gptlab.files import user_path, write_json
+from gptlab.hardware.builds import warn_of_unusable_gpu
 from gptlab.hardware.facts import Hardware
 from gptlab.reporting.bench import plot_bench, print_bench
 from gptlab.runs.folder import claim_out
@@ -22,7 +23,7 @@ from gptlab.staging import staged, write_errors
 
 FORMAT_VERSION = 1
 _ON_THE_CPU = ("baseline", "faults", "overhead")
-_TAKE_A_TEXT = ("ablation", "baseline", "budget", "data", "finetune", "generate", "recipe")
+_TAKE_A_TEXT = ("ablation", "baseline", "budget", "data", "finetune", "generate", "preference", "recipe")
 # A suite is the function `run_NAME` in `benchmarks/NAME.py`, but for these.
 _MODULES = {"gpu": "baseline", "peers": "baseline"}
 _MODULES |= dict.fromkeys(("batch", "overhead", "scaling"), "throughput")
@@ -72,6 +73,7 @@ def _set_up(config: BenchConfig) -> tuple[Hardware, tuple[str, str]]:
     if name == "gpu" and hardware.kind != "cuda":
         cause = hardware.gpu_problem or "none is present; use suite=baseline on a CPU"
         raise UserError(f"suite=gpu needs an NVIDIA GPU, and {cause}.")
+    warn_of_unusable_gpu()
     if hardware.kind == "mps" and name in ("ablation", "peers", "scaling"):
         hardware = detect(GpuConfig(device="cpu"))  # their baselines know a CPU and CUDA
     if name in ("data", "generate"):

@@ -1,8 +1,10 @@
 """`python -m gptlab.diagnose`: check the set-up, and say what fits and how long it takes."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import DIAGNOSE, Request
@@ -11,14 +13,16 @@ from gptlab.errors import UserError
 from gptlab.startup import import_lightning
 from gptlab.tasks import task_for, with_import
 
+log = logging.getLogger(__name__)
+
 
 def diagnose(request: Request[DiagnoseConfig]) -> Result:
     config = request.config
     if config.resume not in (None, "auto"):
         raise UserError("diagnose plans a new run. Drop resume; the run's own plan is in its plan.json.")
     task = task_for(config)
-    if not task.has_dry_run and (config.table or config.tune):
-        raise UserError("table and tune are for pretraining. Drop them, or base.")
+    if config.tune and (config.catalog or not task.has_dry_run):
+        raise UserError("tune is for pretraining. Drop it, or base and catalog.")
     if config.tune and config.parallel != ParallelConfig():
         raise UserError("tune times one device, and its file then serves for each. Drop the parallel keys.")
     # These take seconds to import, which --help and a mistyped key should not wait for.
@@ -26,6 +30,8 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     from gptlab.runs.resume import new_start
 
     keys = {field.name: getattr(config, field.name) for field in fields(TrainConfig)}
+    if config.catalog and not config.base:
+        return _catalog(Request(TrainConfig(**keys), request.overrides))
     start = new_start(with_import(Request(TrainConfig(**keys), request.overrides)))
     training, assumed = start.request, task.assumed_inputs(config)
     data = None if assumed else data_in_view(start)
@@ -43,7 +49,10 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     result: Result = found.to_dict() | {"suggestion": data and small_text_advice(config, data.facts)}
     if result["suggestion"]:
         print(f"\n{result['suggestion']}")
-    if config.table and data:
+    if config.base and (config.table or config.catalog):
+        result |= _catalog(training, data)
+        result["table"] = result["catalog"]
+    elif config.table and data:
         result["table"] = table.what_fits(config, data.facts, request.overrides)
         print_fits(result["table"])
     if path and data:
@@ -52,6 +61,24 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
         result["tuning"] = dry_run.tune(training, found.plan, data, path)
         print(f"The fastest is saved as {path}. Use it with gpu={config.name}.")
     return result
+
+
+def _catalog(request: Request[TrainConfig], data: Any = None) -> Result:
+    """With a base, that comes first, and its tokenizer counts the examples."""
+    from gptlab.diagnosis.catalog import catalog, with_base
+    from gptlab.diagnosis.diagnosis import target_of
+    from gptlab.reporting.diagnosis import print_catalog
+
+    request, hardware, _, card = target_of(request)
+    if hardware.gpu_problem and not request.config.base:
+        log.warning("This machine's GPU is not used: %s.", hardware.gpu_problem)
+    work, own = with_base(request.config, data)
+    cells = catalog(request, hardware, work, own, here=not card)
+    print_catalog(cells, work, hardware)
+    return {
+        "catalog": cells,
+        "catalog_for": {"device": hardware.name, "examples": work.examples, **work.measures},
+    }
 
 
 def main(words: Sequence[str] | None = None) -> int:

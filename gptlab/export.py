@@ -6,22 +6,19 @@ from functools import partial
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import EXPORT, Request
 from gptlab.config.schema import ExportConfig
-from gptlab.reporting.results import print_change
+from gptlab.hardware.builds import warn_of_unusable_gpu
+from gptlab.reporting.results import print_export
 from gptlab.runs.folder import RunFolder
-from gptlab.units import format_size
 
 
 def export(request: Request[ExportConfig]) -> Result:
+    warn_of_unusable_gpu()
     run = RunFolder.open(request.config.run)
     # Torch takes seconds to import, which --help and a wrong path should not wait for.
     from gptlab.exporting.export import export as write
 
     result = write(run, request.config)
-    if "before" in result:
-        print_change(result)
-    print(f"Wrote {result['to']} ({format_size(result['size_bytes'])})")
-    if "logit_difference" in result:
-        print(f"Reloaded with transformers, its logits differ by at most {result['logit_difference']:.1e}.")
+    print_export(result)
     return result
 
 

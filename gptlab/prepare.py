@@ -8,6 +8,7 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import PREPARE, Request
 from gptlab.config.options import parse
 from gptlab.config.schema import PrepareConfig, TrainConfig
+from gptlab.hardware.builds import warn_of_unusable_gpu
 from gptlab.hardware.facts import peak_resident_bytes
 from gptlab.startup import uncollected
 from gptlab.tasks import task_for, with_import
@@ -15,6 +16,7 @@ from gptlab.units import format_number
 
 
 def prepare(request: Request[PrepareConfig]) -> Result:
+    warn_of_unusable_gpu()
     with uncollected():  # with numpy, which --help should not wait for
         from gptlab.data.dump import write_dump
         from gptlab.data.tokens import FACTS, PROVENANCE
@@ -27,11 +29,11 @@ def prepare(request: Request[PrepareConfig]) -> Result:
     keys = asdict(request.config)
     dump, as_a_run = keys.pop("dump"), Request(parse(TrainConfig, keys), request.overrides)
     data = data_in_view(new_start(with_import(as_a_run)), reread=True)
-    report = task_for(config := request.config).describe(data)
+    report = task_for(config := request.config, data).describe(data)
     # The table holds the data against new models' sizes, which says nothing of pretrained weights.
     print_data(replace(report, table=None) if config.init else report, cached=data.cached)
     if dump:
-        rows = write_dump(dump, task_for(config).dump(data), config.data)
+        rows = write_dump(dump, task_for(config, data).dump(data), config.data)
         print(f"\nWrote {format_number(rows, 'row')} to {dump}")
     if suggestion := small_text_advice(config, data.facts):
         print(f"\n{suggestion}")

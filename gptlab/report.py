@@ -7,10 +7,12 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import REPORT, Request
 from gptlab.config.schema import ReportConfig
 from gptlab.files import user_path
+from gptlab.hardware.builds import warn_of_unusable_gpu
 from gptlab.reporting.reports import write_report
 
 
 def report(request: Request[ReportConfig]) -> Result:
+    warn_of_unusable_gpu()
     config, listed = request.config, request.config.compare or ""
     whole = listed and user_path(listed).exists()  # one folder, whose name may have a comma
     others = [listed] if whole else [name.strip() for name in listed.strip("[]").split(",") if name.strip()]

@@ -1,14 +1,19 @@
+import gc
 import json
 import logging
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from hydra._internal.hydra import Hydra
+from hydra.core.config_store import ConfigStore
 from hypothesis import settings
 
 from gptlab import train
 from gptlab.config.compose import TRAIN, compose
+from gptlab.reporting import plots
 from gptlab.training.run import fit
 from tests.support import TINY, launched, sample_text
 
@@ -22,6 +27,37 @@ _NEEDS = {"data": "warcio", "runs/test_upload.py": "moto", "hf": "peft", "export
 def pytest_ignore_collect(collection_path, config):
     needed = (name for path, name in _NEEDS.items() if collection_path == Path(__file__).parent / path)
     return (config.option.markexpr == "cuda" and not all(map(find_spec, needed))) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if (mark := item.get_closest_marker("quick_cases")) and not item.get_closest_marker("cuda"):
+            seen[item.function] += 1
+            if seen[item.function] > mark.args[0]:
+                item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """The imports have made millions of objects that never die, and each collection would walk them all."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_hydra():
+    """Half of a tiny run is Hydra's. Commands in processes of their own run it as it is."""
+    get_mode = Hydra.get_mode
+
+    def mode(self, config_name, overrides):  # which composes the whole config to read one key
+        return get_mode(self, config_name, overrides) if any("hydra" in own for own in overrides) else None
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Hydra, "get_mode", mode)
+        # Each composition copies every verb's defaults, though the store hands out copies by itself.
+        patch.setattr(ConfigStore, "__deepcopy__", lambda self, _: self, raising=False)
+        yield
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +78,13 @@ def _plain_logging():
     """A command takes the package's logger over, which would hide later tests' records from caplog."""
     logger = logging.getLogger("gptlab")
     logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(autouse=True)
+def _blank_plots(request, monkeypatch):
+    """Drawing a report's plots takes longer than a tiny run. The tests that are about them still do."""
+    if request.path.parent.name not in ("reporting", "benchmarks"):
+        monkeypatch.setattr(plots, "_png", lambda _: b"")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -49,6 +49,7 @@ def test_every_link_leads_somewhere(page):
             )
 
 
+@pytest.mark.slow
 def test_every_command_in_the_manual_has_valid_keys():
     verbs, checked = {verb.name: verb for verb in VERBS}, 0
     for name, *words in (command for page in PAGES for command in commands(page)):
@@ -58,6 +59,7 @@ def test_every_command_in_the_manual_has_valid_keys():
     assert checked > 30
 
 
+@pytest.mark.slow
 def test_the_lightning_pages_snippets_run_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "book.txt").write_text(sample_text(), encoding="utf-8")

@@ -16,6 +16,7 @@ print(MeanMetric()(3.0).item())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "expected"), [("bin/gptlab", "True False False True"), ("mine.py", "False False False True")]
 )
@@ -24,6 +25,7 @@ def test_only_gptlabs_own_process_puts_off_what_torchmetrics_would_import(progra
     assert done.stdout.decode().split() == [*expected.split(), "3.0"], done.stderr
 
 
+@pytest.mark.slow
 def test_diagnose_leaves_out_what_a_run_does_since_a_cpus_plan_counts_the_imports(text_file):
     words = [*TINY, f"data.path={text_file}", "measure=false"]
     command = [sys.executable, "-X", "importtime", "-m", "gptlab.diagnose", *words]

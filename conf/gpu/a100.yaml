@@ -12,3 +12,6 @@ card:
   name: A100
   match: '\bA100\b'
   tflops: 312       # dense bf16 peak with fp32 accumulation
+  bandwidth: 2039   # GB/s
+  ceiling: 0.5      # of the peak; fitted to a published figure
+  fp8: false

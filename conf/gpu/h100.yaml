@@ -9,4 +9,5 @@ compile: auto       # or false, default, reduce-overhead, max-autotune
 card:               # no name: as a tier, this file suits any card
   match: 'H100 (80GB HBM3|SXM)'
   tflops: 989       # dense bf16 peak with fp32 accumulation
+  bandwidth: 3350   # GB/s
   fp8: true

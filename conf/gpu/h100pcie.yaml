@@ -12,4 +12,5 @@ card:
   name: H100 PCIe
   match: 'H100 PCIe'
   tflops: 756       # dense bf16 peak with fp32 accumulation
+  bandwidth: 2000   # GB/s
   fp8: true

@@ -12,4 +12,5 @@ card:
   name: H200
   match: 'H200$'
   tflops: 989       # dense bf16 peak with fp32 accumulation
+  bandwidth: 4800   # GB/s
   fp8: true

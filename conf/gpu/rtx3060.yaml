@@ -12,3 +12,5 @@ card:
   name: RTX 3060
   match: 'RTX 3060$'
   tflops: 25.5      # dense bf16 peak with fp32 accumulation
+  bandwidth: 360    # GB/s
+  ceiling: 0.85     # of the peak; fitted to the RTX 4090's published figures

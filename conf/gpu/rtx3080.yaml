@@ -12,3 +12,5 @@ card:
   name: RTX 3080
   match: 'RTX 3080$'
   tflops: 59.5      # dense bf16 peak with fp32 accumulation
+  bandwidth: 760    # GB/s
+  ceiling: 0.85     # of the peak; fitted to the RTX 4090's published figures

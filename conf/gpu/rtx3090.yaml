@@ -12,3 +12,5 @@ card:
   name: RTX 3090
   match: 'RTX 3090$'
   tflops: 71        # dense bf16 peak with fp32 accumulation
+  bandwidth: 936    # GB/s
+  ceiling: 0.85     # of the peak; fitted to the RTX 4090's published figures

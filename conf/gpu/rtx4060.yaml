@@ -12,4 +12,6 @@ card:
   name: RTX 4060
   match: 'RTX 4060$'
   tflops: 30.2      # dense bf16 peak with fp32 accumulation
+  bandwidth: 272    # GB/s
+  ceiling: 0.85     # of the peak; fitted to the RTX 4090's published figures
   fp8: true

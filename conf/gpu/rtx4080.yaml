@@ -12,4 +12,6 @@ card:
   name: RTX 4080
   match: 'RTX 4080$'
   tflops: 97.5      # dense bf16 peak with fp32 accumulation
+  bandwidth: 717    # GB/s
+  ceiling: 0.85     # of the peak; fitted to the RTX 4090's published figures
   fp8: true

@@ -12,4 +12,6 @@ card:
   name: RTX 4080 Super
   match: 'RTX 4080 Super$'
   tflops: 104.5     # dense bf16 peak with fp32 accumulation
+  bandwidth: 736    # GB/s
+  ceiling: 0.85     # of the peak; fitted to the RTX 4090's published figures
   fp8: true

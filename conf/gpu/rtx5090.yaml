@@ -12,4 +12,6 @@ card:
   name: RTX 5090
   match: 'RTX 5090$'
   tflops: 209.5     # dense bf16 peak with fp32 accumulation
+  bandwidth: 1792   # GB/s
+  ceiling: 0.85     # of the peak; fitted to the RTX 4090's published figures
   fp8: true

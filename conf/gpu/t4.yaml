@@ -12,3 +12,5 @@ card:
   name: T4
   match: '\bT4\b'
   tflops: 65        # dense fp16 peak with fp32 accumulation
+  bandwidth: 320    # GB/s
+  ceiling: 0.35     # of the peak; a judgement: 70 W hold it back

@@ -12,3 +12,4 @@ card:
   name: V100
   match: '\bV100\b'
   tflops: 125       # dense fp16 peak with fp32 accumulation
+  bandwidth: 900    # GB/s

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,18 +44,23 @@ _TEMPLATE_TOKENS = 10  # about what ChatML adds to a turn
 _GPU_EPOCHS = 8  # one would be over in a second
 
 
-def run_finetune(bench: Bench) -> dict[str, Any]:
-    base, hardware, folder = bench.config.base, bench.hardware, bench.folder
+def shared_words(bench: Bench) -> tuple[str, list[str]]:
+    """The base, which may have to be made, and the keys of every contestant."""
+    base, hardware = bench.config.base, bench.hardware
     if base == RANDOM_BASE:
-        write_random_base(Path(base := str(folder / RANDOM_BASE)))
-    plain = bench.config.data.path or _written(folder / "plain.jsonl", _questions()[:_PLAIN_EXAMPLES])
-    prompted = _written(folder / "prompted.jsonl", _under_a_prompt(find_base(base).tokenizer()))
-    settings = [
+        write_random_base(Path(base := str(bench.folder / RANDOM_BASE)))
+    return base, [
         *(f"base={base}", f"gpu.precision={hardware.best_precision}", "lora.rank=16", "train.seq_len=512"),
         *(f"train.batch_size={GLOBAL_BATCH_SIZE}", "optim.lr=0.0002", "optim.warmup=0"),
         *(f"train.epochs={_GPU_EPOCHS if hardware.kind == 'cuda' else 1}", "optim.decay_fraction=1"),
         *("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "json=true"),
     ]
+
+
+def run_finetune(bench: Bench) -> dict[str, Any]:
+    (base, settings), hardware, folder = shared_words(bench), bench.hardware, bench.folder
+    plain = bench.config.data.path or written(folder / "plain.jsonl", questions()[:_PLAIN_EXAMPLES])
+    prompted = written(folder / "prompted.jsonl", _under_a_prompt(find_base(base).tokenizer()))
     # A rented machine may have no TRL, and no network to get it from.
     peer, tables, notes = "TRL" if importlib.util.find_spec("trl") else "Trainer, packed", {}, []
     for title, path in ((PLAIN, plain), (PROMPTED, prompted)):
@@ -99,7 +104,7 @@ def judge(tables: dict[str, Rows], peer: str, targets: dict[str, float], cap_byt
     return checks | {f"{line} (target: {CAPPED_TARGET}×)": peak <= cap_bytes and ratio >= CAPPED_TARGET}
 
 
-def _questions() -> list[dict[str, Any]]:
+def questions() -> list[dict[str, Any]]:
     """On Python's library, which its docstrings answer at very different lengths."""
     return [
         {"question": f"What does {name}.{key} do?", "answer": inspect.getdoc(value)}
@@ -116,7 +121,7 @@ def _under_a_prompt(tokenizer: Any) -> list[dict[str, Any]]:
         return tokenizer.decode(tokenizer.encode(" ".join(text.split()), add_special_tokens=False)[:tokens])
 
     system, rows = cut(importlib.import_module("statistics").__doc__ or "", _SYSTEM_TOKENS), []
-    for question, answer in map(dict.values, _questions()):
+    for question, answer in map(dict.values, questions()):
         room = _EXAMPLE_TOKENS - _TEMPLATE_TOKENS - len(tokenizer.encode(question, add_special_tokens=False))
         if len(tokenizer.encode(answer)) >= room > 0:
             turns = {"system": system, "user": question, "assistant": cut(answer, room)}
@@ -124,14 +129,14 @@ def _under_a_prompt(tokenizer: Any) -> list[dict[str, Any]]:
     return rows[:_PROMPTED_EXAMPLES]
 
 
-def _written(path: Path, rows: list[dict[str, Any]]) -> str:
+def written(path: Path, rows: list[dict[str, Any]]) -> str:
     write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
 
 
-def write_random_base(folder: Path) -> None:
+def write_random_base(folder: Path, family: str = "llama", **sizes: Any) -> None:
     transformers, tokenizer = library("transformers"), ByteTokenizer()
-    config = transformers.LlamaConfig(**TINYLLAMA, eos_token_id=tokenizer.eos_id)
+    config = transformers.AutoConfig.for_model(family, **TINYLLAMA | sizes, eos_token_id=tokenizer.eos_id)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).save_pretrained(folder)
     stock_tokenizer(tokenizer).save_pretrained(folder)
 
@@ -143,25 +148,33 @@ def fastest_micro_batch(name: str, words: Sequence[str]) -> dict[str, int]:
     return {"size": min(seconds, key=seconds.__getitem__)}
 
 
-def run_peer(name: str, words: Sequence[str], size: int, trial_steps: int | None = None) -> dict[str, float]:
-    """On the very tokens that gptlab trains on, in the same order, in micro-batches of `size` examples."""
-    request = compose(FINETUNE, words)
-    config: Any = request.config
-    data, dtype = SFT().data(new_start(request)), DTYPES[config.gpu.precision]
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    torch.manual_seed(config.train.seed)
-    options = {"revision": data.base.revision, "dtype": dtype, "use_cache": False}
-    options["use_kernels"] = None  # transformers' own choice
-    model = pretrained("AutoModelForCausalLM", data.base.place, **options)
-    rank, peft = config.lora.rank, library("peft")
-    lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-    model = peft.get_peft_model(model, lora)
-    count = GLOBAL_BATCH_SIZE * (trial_steps or 0) or round(config.train.epochs * len(data.train))
-    order: Any = {"seed": config.train.seed, "fingerprint": data.facts.fingerprint}
-    steps = ExampleSteps(data.train, **order, global_batch_size=count, sequences=count)
-    rows = [_row(example) for example in steps[0].examples]
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {
+class PeerSetUp(NamedTuple):
+    """For a peer to train on the very tokens that gptlab trains on, in the same order."""
+
+    config: Any
+    data: Any
+    model: Any  # with peft's adapters
+    batch: Any  # the whole run as one
+    arguments: dict[str, Any]  # for transformers' TrainingArguments, all but `output_dir`
+
+    @classmethod
+    def of(cls, words: Sequence[str], size: int, trial_steps: int | None) -> "PeerSetUp":
+        """In micro-batches of `size` examples."""
+        request = compose(FINETUNE, words)
+        config: Any = request.config
+        data, dtype = SFT().data(new_start(request)), DTYPES[config.gpu.precision]
+        torch.manual_seed(config.train.seed)
+        options = {"revision": data.base.revision, "dtype": dtype, "use_cache": False}
+        options["use_kernels"] = None  # transformers' own choice
+        model = pretrained("AutoModelForCausalLM", data.base.place, **options)
+        rank, peft = config.lora.rank, library("peft")
+        lora = peft.LoraConfig(
+            r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        count = GLOBAL_BATCH_SIZE * (trial_steps or 0) or round(config.train.epochs * len(data.train))
+        order: Any = {"seed": config.train.seed, "fingerprint": data.facts.fingerprint}
+        steps = ExampleSteps(data.train, **order, global_batch_size=count, sequences=count)
+        arguments = {
             "per_device_train_batch_size": size,
             "gradient_accumulation_steps": GLOBAL_BATCH_SIZE // size,
             "num_train_epochs": 1,
@@ -169,13 +182,22 @@ def run_peer(name: str, words: Sequence[str], size: int, trial_steps: int | None
             "gradient_checkpointing": False,
             **{"learning_rate": config.optim.lr, "warmup_steps": 0, "adam_beta2": config.optim.beta2},
             **{"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16},
-            **{"output_dir": folder, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
-            "use_cpu": device.type == "cpu",
+            **{"save_strategy": "no", "report_to": [], "disable_tqdm": True},
+            "use_cpu": not torch.cuda.is_available(),
         }
-        trainer = _trainer(name, model, data.chat.tokenizer, rows, settings)
+        tokenizer = data.chat.tokenizer
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
+        return cls(config, data, peft.get_peft_model(model, lora), steps[0], arguments)
+
+
+def run_peer(name: str, words: Sequence[str], size: int, trial_steps: int | None = None) -> dict[str, float]:
+    _, data, model, batch, arguments = PeerSetUp.of(words, size, trial_steps)
+    rows = [_row(example) for example in batch.examples]
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = _trainer(name, model, data.chat.tokenizer, rows, arguments | {"output_dir": folder})
         started = time.perf_counter()
         trainer.train()
-        synchronize(device)
+        synchronize(device := model.device)
         seconds = time.perf_counter() - started
     peak, total = peak_memory_bytes(device), 0.0
     with torch.no_grad():
@@ -196,7 +218,6 @@ def _row(example: Tokens) -> dict[str, list[int]]:
 
 def _trainer(name: str, model: Any, tokenizer: Any, rows: list[Any], settings: dict[str, Any]) -> Any:
     transformers = library("transformers")
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
     if name == "TRL":
         trl = importlib.import_module("trl")
         dataset = importlib.import_module("datasets").Dataset.from_list(rows)

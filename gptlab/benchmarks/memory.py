@@ -1,11 +1,15 @@
-"""`suite=memory`: what `diagnose` predicts against what `train` then measures."""
+"""`suite=memory`: what `diagnose` predicts against what a run then measures."""
 
 import json
+import random
+from pathlib import Path
 from typing import Any
 
 from gptlab.benchmarks.contest import PLAN_CHOICES, Bench, Rows, gptlab_train, run_folder, verdict
+from gptlab.benchmarks.finetune import write_random_base, written
 from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, SPEED_ONLY, character_words, size_words
 from gptlab.diagnosis.table import TIERS
+from gptlab.files import remove_folder
 from gptlab.hardware.facts import Hardware
 from gptlab.units import GIB
 
@@ -33,6 +37,16 @@ CPU_CASES: list[Case] = [
     ("gpt_mini", 100, 2, 512, 6, "optim=adamw"),
     ("gpt_mini", 100, 2, 512, 6, "optim=adamw gpu.recompute=true"),
     ("gpt_mini", 4096, 2, 128, 6, "model.n_kv_head=2"),
+    ("gpt_nano", 100, 20, 384, 6, "gpu.batch_size=20 model.n_layer=5 model.d_model=320 model.n_head=5"),
+    ("gpt_nano", 100, 24, 160, 6, "gpu.batch_size=24 model.n_layer=3 model.d_model=704 model.n_head=11"),
+    (
+        "gpt_nano",
+        100,
+        24,
+        512,
+        6,
+        "gpu.batch_size=24 model.n_layer=7 model.d_model=256 model.n_head=4 gpu.recompute=true",
+    ),
     ("gpt_small", 4096, 1, 256, 6, "optim=adamw"),
     ("gpt2", GPT2_VOCAB_SIZE, 1, 256, 6, "optim=adamw"),
 ]
@@ -58,6 +72,7 @@ GPU_CASES: list[Case] = [
         ]
     ),
 ]
+_RANDOM_SHAPES, _MOST_WORK = 6, 3e10  # for each task; and parameters times tokens, in a step
 _TIER_MODELS = ("gpt_large", "gpt_medium", "gpt_large", "gpt_medium", "gpt_large")
 _TIER_GIB = (8, 12, 16, 24, 80)
 
@@ -73,6 +88,61 @@ def cases_for(hardware: Hardware) -> list[Case]:
     ]
 
 
+def random_pretraining(seed: int, folder: Path) -> tuple[str, list[str]]:
+    """A shape that nothing was fitted on: its name, and its keys."""
+    draw = random.Random(seed)
+    layers, width, context = draw.randint(2, 8), 64 * draw.randint(2, 12), 32 * draw.randint(2, 16)
+    tokens = min(2 ** draw.uniform(10, 14), _MOST_WORK / (12 * layers * width**2))
+    sequences, vocab_size = max(1, round(tokens / context)), draw.choice([100, 100, 2048, 8192])
+    keys = [
+        *["model.arch=gpt2"] * (draw.random() < 0.25),
+        *["optim=adamw"] * (draw.random() < 0.5),
+        *["gpu.recompute=true"] * (draw.random() < 0.3),
+    ]
+    sizes = size_words(
+        layers=layers, width=width, heads=width // 64, context=context, batch_size=sequences, steps=5
+    )
+    words = [
+        "model=gpt_nano",
+        *character_words(folder, vocab_size, 0.02),
+        *sizes,
+        f"gpu.batch_size={sequences}",
+    ]
+    return " ".join(
+        [f"{layers} × {width}, vocabulary {vocab_size}, {sequences} × {context}", *keys]
+    ), words + keys
+
+
+def random_finetuning(seed: int, folder: Path) -> tuple[str, list[str]]:
+    draw = random.Random(seed)
+    layers, heads, family = (
+        draw.randint(2, 12),
+        2 * draw.randint(2, 6),
+        draw.choice(["llama", "qwen2", "qwen3"]),
+    )
+    sizes = {"num_hidden_layers": layers, "hidden_size": (width := 64 * heads), "head_dim": 64}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": draw.choice([2, heads])}
+    sizes |= {
+        "intermediate_size": 64 * round(heads * draw.uniform(2.5, 4)),
+        "vocab_size": draw.randint(1000, 50000),
+    }
+    write_random_base(
+        base := folder / f"base-{seed}", family, **sizes, tie_word_embeddings=draw.random() < 0.5
+    )
+    longest = int(min(2 ** draw.uniform(7, 10), _MOST_WORK / (64 * layers * width**2)))
+
+    def text() -> str:
+        return "".join(draw.choices("abcdefgh ", k=draw.randint(longest // 6, longest // 2)))
+
+    path = written(folder / f"rows-{seed}.jsonl", [{"question": text(), "answer": text()} for _ in range(36)])
+    keys = [
+        f"finetune.method={draw.choice(['lora', 'lora', 'full'])}",
+        *["gpu.recompute=true"] * (draw.random() < 0.3),
+    ]
+    words = [f"base={base}", f"data.path={path}", "train.max_steps=4", *keys]
+    return " ".join([f"{family}, {layers} × {width}, up to {longest} tokens", *keys]), words
+
+
 def run_memory(bench: Bench) -> dict[str, Any]:
     contestants: dict[str, Any] = {}
     for model, vocab_size, sequences, context, steps, keys in cases_for(bench.hardware):
@@ -82,11 +152,24 @@ def run_memory(bench: Bench) -> dict[str, Any]:
         name = f"{model}, vocabulary {vocab_size}, {sequences} × {context} {keys}".strip()
         contestants[f"{name} (predicted)"] = ["gptlab.diagnose", *words, "json=true"]
         contestants[name] = gptlab_train(*words)
+    seeds = range(_RANDOM_SHAPES if bench.hardware.kind == "cpu" else 0)
+    for verb, draw in (("train", random_pretraining), ("finetune", random_finetuning)):
+        for name, words in (draw(seed, bench.folder) for seed in seeds):
+            words += [*SPEED_ONLY, "gpu.compile=false", "json=true"]
+            contestants[f"{name} (predicted)"] = ["gptlab.diagnose", *words, "measure=false"]
+            contestants[name] = [f"gptlab.{verb}", *words]
     results, rows = bench.contest(contestants), {}
+    for seed in seeds:
+        remove_folder(bench.folder / f"base-{seed}")
     for number, name in list(enumerate(results))[1::2]:
         own_plan = json.loads((run_folder(bench.folder, number) / "plan.json").read_bytes())
         rows[name] = compare(results[f"{name} (predicted)"], results[name], own_plan)
-    return {"contestants": rows, **judge(rows)}
+    timed = dict(list(rows.items())[: len(rows) - 2 * len(seeds)])
+    drawn = {name: own for name, own in rows.items() if name not in timed}
+    for row in drawn.values():  # which diagnose did not time
+        del row["speed_error"]
+    tables = {"Chosen cases": timed, **({"Random shapes": drawn} if drawn else {})}
+    return {"contestants": rows, "tables": tables, **judge(rows)}
 
 
 def compare(predicted: dict[str, Any], measured: dict[str, Any], own_plan: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +190,9 @@ def compare(predicted: dict[str, Any], measured: dict[str, Any], own_plan: dict[
 
 
 def judge(rows: Rows) -> dict[str, Any]:
-    memory, speed = (max(abs(row[key]) for row in rows.values()) for key in ("memory_error", "speed_error"))
+    memory, speed = (
+        max(abs(row.get(key, 0)) for row in rows.values()) for key in ("memory_error", "speed_error")
+    )
     over = sum(r["peak_memory_bytes"] > r["capacity_bytes"] or r["memory_retries"] > 0 for r in rows.values())
     checks = {
         f"The worst error in memory is {memory:.1%} (target: {MEMORY_TARGET:.0%})": memory <= MEMORY_TARGET,

@@ -170,6 +170,10 @@ def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
     elif isinstance(value, str):
         if (str in kinds and not rule.among) or any(value in (get_args(k) or rule.among) for k in kinds):
             return value
+        if any(
+            value.lower() in (get_args(kind) or rule.among) for kind in kinds
+        ):  # as llama.cpp spells Q4_K_M
+            return value.lower()
     elif isinstance(value, int | float) and rule.allows(value):
         if float in kinds:
             return float(value)

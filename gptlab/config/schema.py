@@ -13,11 +13,12 @@ from gptlab.config.options import Auto, auto, open_section, option
 Precision = Literal["fp32", "bf16", "fp16"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune"]
 Method = Literal["lora", "qlora", "full"]
+PairLoss = Literal["sigmoid", "ipo", "simpo", "orpo"]
 Arch = Literal["modern", "gpt2"]
 StrategyName = Literal["ddp", "fsdp", "deepspeed"]
 SuiteName = Literal[
     "baseline", "ablation", "batch", "peers", "overhead", "recipe", "scaling", "gpu",
-    "data", "memory", "faults", "checkpoint", "finetune", "generate", "budget",
+    "data", "memory", "faults", "checkpoint", "finetune", "generate", "budget", "preference", "export",
 ]  # fmt: skip
 Which = Literal["auto", "latest", "best"]
 ScheduleName = Literal["linear", "cosine", "constant"]
@@ -37,6 +38,9 @@ class CardConfig:
     name: str | None = option(None, "The card that this file is for; a tier has none.")
     match: str | None = option(None, "A regular expression that finds the card in the driver's name for it.")
     tflops: float | None = option(None, "Dense 16-bit peak with fp32 accumulation, for MFU.", 0.001, 10**6)
+    bandwidth: float | None = option(None, "Of its memory, in GB/s, for estimates of speed.", 1, 10**6)
+    ceiling: float = option(0.6, "The share of that peak which its products reach in training.", 0.01, 1)
+    memory_gb: float | None = option(None, "A Mac's usual memory, for plans made without it.", 1, 10**6)
     fp8: bool = option(False, "Whether it has 8-bit floats, for plans that are made without the card.")
 
 
@@ -184,11 +188,13 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class FinetuningConfig:
-    task: str = option("auto", "The kind of training; auto is sft, supervised fine-tuning.")
+    task: str = option("auto", "sft, dpo or kto; auto sees from the rows which they are for.")
     method: Method = option("lora", "Adapters, adapters on 4-bit weights, or all the weights.")
     prompt_field: str | None = option(None, "The field with the prompt; a,b joins two.", verbatim=True)
     answer_field: str | None = option(None, "The field with the answer.", verbatim=True)
     messages_field: str | None = option(None, "The field with a list of turns.", verbatim=True)
+    rejected_field: str | None = option(None, "The field with a pair's worse answer.", verbatim=True)
+    label_field: str | None = option(None, "The field that calls an answer good or bad.", verbatim=True)
     drop: str | None = option(None, "Fields to leave out on purpose, such as tools,reasoning.", verbatim=True)
     template: str = option("auto", "The chat template: auto, model, plain or a Jinja file.", verbatim=True)
     system: str | None = option(None, "The system prompt of the rows that have none.", verbatim=True)
@@ -205,10 +211,22 @@ class LoraConfig:
 
 
 @dataclass(frozen=True)
+class DpoConfig:
+    loss: PairLoss = option("sigmoid", "The loss on pairs; simpo and orpo need no reference.")
+    beta: Auto | float = auto(
+        "The rewards' scale, in KTO too; higher stays nearer the base.", above=0, at_most=10**4
+    )
+    gamma: float = option(0.5, "The margin that simpo asks for.", 0, 10**4)
+    sft_weight: Auto | float = auto("Also learn the better answers, as SFT does, with this weight.", 0, 10**4)
+    bad_weight: Auto | float = auto("In KTO, of a bad answer against a good one.", above=0, at_most=10**6)
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     base: str | None = option(None, "For finetune: a Hugging Face name or folder, or a run.", verbatim=True)
     finetune: FinetuningConfig = FinetuningConfig()
     lora: LoraConfig = LoraConfig()
+    dpo: DpoConfig = DpoConfig()
     gpu: GpuConfig = GpuConfig()
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
@@ -237,7 +255,8 @@ class PrepareConfig(TrainConfig):
 @dataclass(frozen=True)
 class DiagnoseConfig(TrainConfig):
     measure: bool = option(True, "Time a few real steps, if the device is here; false estimates.")
-    table: bool = option(False, "Also show which presets fit which tiers.")
+    table: bool = option(False, "Also show which presets fit which tiers; with base, the catalog.")
+    catalog: bool = option(False, "Show which popular sizes this card can fine-tune, and how fast.")
     tune: bool = option(False, "Time batch sizes and compile modes, and save the fastest as a gpu file.")
     name: str = option("tuned", "The name of that file, for gpu=NAME.", verbatim=True)
 
@@ -275,13 +294,31 @@ class GenerateConfig:
         return (self.stop.replace("\\n", "\n"),) if self.stop else ()
 
 
+_QUANTIZED = (
+    *("int8", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_0", "q5_1", "q4_k_m", "q4_k_s"),
+    *("q4_0", "q4_1", "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"),
+)
+
+
 @dataclass(frozen=True)
 class ExportConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
     to: str | None = option(None, "A new folder, or for gguf a new file.", verbatim=True)
-    format: Literal["hf", "gguf", "adapter"] = option("hf", "For transformers, llama.cpp or peft.")
+    format: Literal["hf", "gguf", "ollama", "adapter", "gguf_adapter"] = option(
+        "hf", "For transformers, llama.cpp or Ollama; or a LoRA adapter for peft or llama.cpp."
+    )
     weights: Which = auto("Which of its weights to write; auto is the run's result.")
-    quantize: Literal["int8", "q8_0", "f16"] | None = option(None, "In gguf, int8 is q8_0, and null is f16.")
+    quantize: str | None = option(
+        None, "int8 for hf; in GGUF that is q8_0, and null is f16.", among=_QUANTIZED
+    )
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = auto(
+        "Of unquantized weights: fp32 for hf, fp16 in GGUF."
+    )
+    check: bool = option(
+        True, "Run a GGUF file in llama.cpp, if that is on PATH, and compare it with the run."
+    )
+    push: str | None = option(None, "Also upload it to the Hugging Face Hub, as USER/NAME.", verbatim=True)
+    public: bool = option(False, "Let everyone see that upload.")
     prune: float = option(0.0, "The share of each MLP's channels to remove.", at_least=0, below=1)
     json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
 
@@ -321,7 +358,9 @@ class BenchConfig:
     suite: SuiteName = option("baseline", "What to measure.")
     data: BenchDataConfig = BenchDataConfig()
     base: str = option(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "For suite=finetune; or random-tinyllama.", verbatim=True
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "For finetune and preference; or random-tinyllama.",
+        verbatim=True,
     )
     release: str | None = option(None, "For suite=budget outside a clone: 82e78a5's source.", verbatim=True)
     kills: int = option(100, "How often suite=faults kills a run.", 1, 10**5)

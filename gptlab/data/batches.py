@@ -108,11 +108,13 @@ class ExampleSteps(Steps):
         self._examples, self._order = examples, MixedOrder(sources, 1, seed, fingerprint)
         self._ends = np.cumsum([count for count, _ in sources])
 
-    def read(self, first: int, count: int) -> ExampleBatch:
+    def numbers(self, first: int, count: int) -> np.ndarray:
+        """Of the examples at those places in the run."""
         starts = self._order.starts(first, count)
-        return self._examples.batch(starts - np.searchsorted(self._ends, starts, side="right"))._replace(
-            first=first
-        )
+        return starts - np.searchsorted(self._ends, starts, side="right")
+
+    def read(self, first: int, count: int) -> ExampleBatch:
+        return self._examples.batch(self.numbers(first, count))._replace(first=first)
 
 
 class TrainingSteps(Steps):
@@ -198,7 +200,7 @@ class Validation(ABC):
 
 class ValidationExamples(Validation):
     def __init__(self, examples: Examples, batch_size: int = 16) -> None:
-        self._examples, self._batch_size, self.part_tokens = examples, batch_size, int(examples.lengths.sum())
+        self._examples, self._batch_size, self.part_tokens = examples, batch_size, examples.tokens
         self.tokens = self.part_tokens
 
     def __iter__(self) -> Iterator[ExampleBatch]:

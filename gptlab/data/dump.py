@@ -10,6 +10,8 @@ import numpy as np
 
 from gptlab.config.schema import DataConfig
 from gptlab.data.example_splits import PreparedExamples
+from gptlab.data.examples import Tokens
+from gptlab.data.preferences import Preferences
 from gptlab.data.readers.streams import Listing
 from gptlab.data.sources import find_corpus
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
@@ -79,12 +81,21 @@ def _documents(tokens: np.ndarray, tokenizer: Tokenizer) -> Iterator[list[int]]:
 
 
 def example_rows(data: PreparedExamples) -> Iterator[dict[str, Any]]:
-    """A row for each sequence, as the length limit leaves it."""
+    """A row for each sequence or pair, as the length limit leaves it. A bad answer is only `rejected`."""
+
+    def decoded(example: Tokens) -> tuple[str, list[str]]:
+        spans = labelled_spans(data.chat.tokenizer, *example)
+        return "".join(text for text, _ in spans), [text for text, carries_loss in spans if carries_loss]
+
     for split, examples in (("train", data.train), ("val", data.val))[: _sides(data)]:
-        for ids, labelled in examples:
-            spans = labelled_spans(data.chat.tokenizer, ids, labelled)
-            learned = [text for text, carries_loss in spans if carries_loss]
-            yield {"split": split, "text": "".join(text for text, _ in spans), "learned": learned}
+        for number, example in enumerate(examples):
+            text, learned = decoded(example)
+            row = {"split": split, "text": text, "learned": learned}
+            if isinstance(examples, Preferences) and examples.rejected_lengths[number]:
+                row["rejected"] = decoded(examples.item(number).answers[1])[1]
+            elif examples.index["bad"][number]:
+                row |= {"learned": [], "rejected": learned}
+            yield row
 
 
 def labelled_spans(tokenizer: Any, ids: np.ndarray, labelled: np.ndarray) -> list[tuple[str, bool]]:

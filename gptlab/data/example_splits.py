@@ -18,12 +18,12 @@ from gptlab.data.documents import Watcher, normalise, unwatched
 from gptlab.data.examples import (
     FACTS_FILE,
     FORMAT_VERSION,
-    INDEX_FILE,
-    INDEX_ROW,
     TOKENS_FILE,
     Examples,
     held_out,
+    read_index,
 )
+from gptlab.data.preferences import Preferences, length_warning, rows_for, task_of
 from gptlab.data.sources import HeldOut, Source, find_corpus
 from gptlab.data.tokenizing import Habits, joined, open_examples, tokenize_examples
 from gptlab.data.tokens import NOTHING_HELD_OUT, DataFacts, Provenance, SourceFacts
@@ -51,6 +51,7 @@ class PreparedExamples:
     cached: bool
     habits: Habits
     mix: tuple[tuple[int, float], ...]  # each source's examples in `train`, in that order, and its weight
+    task: str = "sft"  # that the examples were taken for
 
     @property
     def holds_out(self) -> bool:
@@ -129,12 +130,24 @@ def _length_limit(config: TrainConfig, base: Any, index: np.ndarray) -> int:
     most, seq_len = base.most_positions, config.train.seq_len
     if seq_len == "auto":
         limit = _plain_limit(int(index["length"].sum())) if index["plain"].all() else USUAL_LIMIT
-        return min(most or limit, limit, -(-int(index["length"].max()) // 64) * 64)
+        return min(most or limit, limit, -(-_longest(index) // 64) * 64)
     if most and seq_len > most:
         raise UserError(
             f"train.seq_len={seq_len} is more than the positions of base={base.name}. Give {most} or less."
         )
     return seq_len
+
+
+def _longest(index: np.ndarray) -> int:
+    return int(max(index["length"].max(initial=1), index["rejected_length"].max(initial=1)))
+
+
+def examples_for(task: str, folder: Path, seq_len: int) -> tuple[Examples, dict[str, int]]:
+    """A folder's examples as that task takes them, and counts of what it leaves out."""
+    index, left_out = rows_for(task, read_index(folder), seq_len)
+    if task in ("dpo", "kto"):
+        return Preferences(folder, index, seq_len), left_out
+    return Examples(folder, windowed(index, seq_len), seq_len), left_out
 
 
 def _split(
@@ -143,10 +156,14 @@ def _split(
     data, name = config.data, " and ".join(part.name for part in parts)
     share = 0.0 if config.finetune.memorize and data.val_fraction == "auto" else data.val_fraction
     whole = read_index(folder := joined([part.folder for part in parts]))
+    asked = "sft" if config.finetune.memorize else config.finetune.task
+    whole = rows_for(task := task_of(whole, asked, name), whole, 2**31)[0]
     seq_len = _length_limit(config, base, whole)
-    train = Examples(folder, windowed(whole, seq_len), seq_len)
+    train, left_out = examples_for(task, folder, seq_len)
+    kind = type(train)
     if (
         len(train) == 1
+        and kind is Examples
         and train.index["plain"].all()
         and not val_parts
         and share
@@ -164,16 +181,21 @@ def _split(
         *dict.fromkeys(own for part in parts + val_parts for own in part.stored["warnings"]),
         *named.notices,
     ]
+    counts_left_out = ", ".join(f"{key}: {count:,}" for key, count in left_out.items())
+    warnings += [f"Left out of {task}: {counts_left_out}."] * bool(left_out)
+    warnings += filter(None, [length_warning(train)])
     if len(train) < (1 if val_parts or not share else 2):
         remedy = f"train.seq_len={seq_len} leaves {dropped:,} with no answer, so raise it."
         raise UserError(
             f"{name} has {format_number(len(train), 'usable example')}, too few to train and "
             f"validate on. {remedy if dropped else 'Give more.'}"
+            + f" Left out: {counts_left_out}."
+            * bool(left_out)
         )
 
     if val_parts:
         val_folder = joined([part.folder for part in val_parts])
-        val = Examples(val_folder, windowed(read_index(val_folder), seq_len), seq_len)
+        val = examples_for(task, val_folder, seq_len)[0]
         dropped, cut = dropped + val.dropped, cut + val.cut
         split = " ".join(part.stored["checksum"] for part in val_parts)
         if copies := len(np.intersect1d(val.index["hash"], train.index["hash"])):
@@ -182,20 +204,24 @@ def _split(
                 "flatters the validation loss. Remove them from one side."
             )
     elif not share:
-        val, split = Examples(folder, train.index[:: -(-len(train) // MOST_VAL_EXAMPLES)], seq_len), "none"
+        val, split = kind(folder, train.index[:: -(-len(train) // MOST_VAL_EXAMPLES)], seq_len), "none"
     else:
         share = min(VAL_FRACTION, MOST_VAL_EXAMPLES / len(train)) if share == "auto" else share
         held = held_out(train.index, max(1, round(share * len(train))), data.split_seed)
-        train, val = (Examples(folder, train.index[side], seq_len) for side in (~held, held))
+        train, val = (kind(folder, train.index[side], seq_len) for side in (~held, held))
         split = hashlib.sha256(held.tobytes()).hexdigest()
     if not len(val):
         raise UserError(
-            "No example is left to validate on. Give more different ones, or a larger train.seq_len."
+            f"{named.title} has no preference pair to validate on. Give pairs there too."
+            if val_parts and task == "dpo" and not val.dropped
+            else "No example is left to validate on. Give more different ones, or a larger train.seq_len."
         )
+    if isinstance(train, Preferences) and isinstance(val, Preferences):
+        train.split, val.others, split = "train", train, f"{split} {task}"
     if cut or dropped:
         warnings.append(
             f"train.seq_len={seq_len} cuts {format_number(cut, 'example')} short, and drops {dropped:,} "
-            f"whose answer would be lost whole. The longest has {int(whole['length'].max()):,} tokens."
+            f"whose answer would be lost whole. The longest has {_longest(whole):,} tokens."
         )
 
     ends = np.cumsum([(part.folder / TOKENS_FILE).stat().st_size // 4 for part in parts])
@@ -209,6 +235,7 @@ def _split(
         dict(sum((Counter(part.stored[key]) for part in parts), Counter[str]()))
         for key in ("formats", "skipped")
     )
+    skipped |= left_out
     unused = [
         *dict.fromkeys(own for part in parts + val_parts for own in part.stored.get("unused_fields", ()))
     ]
@@ -220,8 +247,8 @@ def _split(
         documents=sum(part.stored["rows"] for part in parts),
         characters=characters,
         text_bytes=characters,
-        train_tokens=int(train.lengths.sum()),
-        val_tokens=int(val.lengths.sum()),
+        train_tokens=train.tokens,
+        val_tokens=val.tokens,
         val_bytes=val_bytes,
         vocab_size=len(chat.tokenizer),
         tokenizer="hf",
@@ -234,21 +261,18 @@ def _split(
         ),
         examples=len(train),
         val_targets=val_targets,
+        preferences=kind is Preferences,
     )
     mix = tuple((int(count), part.weight) for part, count in zip(parts, counts, strict=True))
     cached = all(part.stored["cached"] for part in parts)
     return PreparedExamples(
-        folder, facts, provenance, base, chat, train, val, seq_len, cached, _habits(parts), mix
+        folder, facts, provenance, base, chat, train, val, seq_len, cached, _habits(parts), mix, task
     )
 
 
 def _plain_limit(tokens: int) -> int:
     """Raw text can be cut anywhere, so a short one gets shorter windows, and with them enough steps."""
     return min(USUAL_LIMIT, max(_SHORTEST_WINDOW, (1 << (tokens // _WINDOWS).bit_length()) // 2))
-
-
-def read_index(folder: Path) -> np.ndarray:
-    return np.fromfile(folder / INDEX_FILE, INDEX_ROW)
 
 
 def windowed(index: np.ndarray, seq_len: int) -> np.ndarray:

@@ -15,6 +15,12 @@ LABELLED = 1 << 31  # a token's top bit says that it carries loss
 INDEX_ROW = np.dtype(
     [("start", "<u8"), ("length", "<u4"), ("first_label", "<u4"), ("hash", "<u8"), ("plain", "u1")]
 )
+# Beside the index, if any row is a preference. A pair's rejected tokens follow its chosen ones, and `parting`
+# counts those that both begin with.
+RATINGS_FILE = "ratings.bin"
+RATING_ROW = np.dtype(
+    [("bad", "u1"), ("rejected_length", "<u4"), ("rejected_label", "<u4"), ("parting", "<u4")]
+)
 
 
 class Tokens(NamedTuple):
@@ -51,6 +57,7 @@ class Examples:
         self._path = folder / TOKENS_FILE
         self._uncut, self.index = index, index[index["first_label"] < seq_len]
         self.lengths = np.minimum(self.index["length"], seq_len).astype(np.int64)
+        self.totals, self._seq_len = self.lengths, seq_len  # with the rejected side of any pair
         self.dropped = len(index) - len(self.index)
         self.cut = int((self.index["length"] > seq_len).sum())
 
@@ -69,12 +76,25 @@ class Examples:
         return len(self.index)
 
     def __getitem__(self, number: int) -> Tokens:
-        start = int(self.index["start"][number])
-        stored = np.asarray(self._stored[start : start + self.lengths[number]])
+        return self._read(int(self.index["start"][number]), int(self.lengths[number]))
+
+    def _read(self, start: int, length: int) -> Tokens:
+        stored = np.asarray(self._stored[start : start + length])
         return Tokens((stored % LABELLED).astype(np.int64), stored >= LABELLED)
 
     def __iter__(self) -> Iterator[Tokens]:
         return (self[number] for number in range(len(self)))
+
+    @property
+    def tokens(self) -> int:
+        return int(self.totals.sum())
+
+    def good(self) -> "Examples":
+        """Those whose answers are to be given."""
+        return self
+
+    def first(self, count: int) -> "Examples":
+        return Examples(self._path.parent, self.index[:count], self._seq_len)
 
     def cut_at(self, seq_len: int) -> "Examples":
         return Examples(self._path.parent, self._uncut, seq_len)
@@ -83,11 +103,26 @@ class Examples:
         blocks = (self._stored[at : at + 2**22] for at in range(0, len(self._stored), 2**22))
         return max(int((block % LABELLED).max()) for block in blocks)
 
-    def batch(self, numbers: Iterable[int]) -> ExampleBatch:
+    def batch(self, numbers: Iterable[int]) -> Any:
         return ExampleBatch([self[number] for number in numbers])
 
-    def in_order(self, size: int) -> Iterator[ExampleBatch]:
+    def in_order(self, size: int) -> Iterator[Any]:
         return (self.batch(range(first, min(len(self), first + size))) for first in range(0, len(self), size))
+
+
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    shorter = min(len(one), len(other))
+    return int(np.append(one[:shorter] != other[:shorter], True).argmax())
+
+
+def read_index(folder: Path) -> np.ndarray:
+    """With the ratings' columns, which are zero where there are none."""
+    stored = np.fromfile(folder / INDEX_FILE, INDEX_ROW)
+    index = np.zeros(len(stored), INDEX_ROW.descr + RATING_ROW.descr)
+    index[list(INDEX_ROW.names or ())] = stored
+    if (folder / RATINGS_FILE).exists():
+        index[list(RATING_ROW.names or ())] = np.fromfile(folder / RATINGS_FILE, RATING_ROW)
+    return index
 
 
 def held_out(index: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -12,6 +12,16 @@ from typing import Any, NamedTuple
 
 from gptlab.config.schema import FinetuningConfig
 from gptlab.data.conversations import Conversation, Turn, Unsupported, merged, without
+from gptlab.data.ratings import (
+    LABEL_FIELDS,
+    PAIR_FIELDS,
+    SURELY_OF_A_PAIR,
+    after_context,
+    pair_fields,
+    parted,
+    rating,
+    transcript_turns,
+)
 from gptlab.data.readers import NO_PROMPT, NoTextField, Row, Tally
 from gptlab.data.readers.fields import (
     MISSING,
@@ -70,8 +80,8 @@ _CHAT_IDS = tuple(
     for name in ("conversation", "conv", "chat", "dialog", "dialogue", "thread", "session", "ticket")
 )
 _ORDER_FIELDS = ("turn", "turn_id", "turn_index", "turn_number", "message_index", "position", "order")
-_PREFERENCE = re.compile(r"(chosen|rejected)(_(response|answer|completion|messages))?|non_preferred_output")
-_RATINGS, _ROW_WEIGHTS = ("label", "kto_tag"), ("weight", "sample_weight", "loss_weight")
+_ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight")
+_PAIRS = "preference pairs"
 # What `finetune.drop` covers with one word, besides the field of that name.
 _DROPPED_WITH = {"images": MEDIA_FIELDS, "reasoning": REASONING_FIELDS, "tools": ("functions",)}
 _DROP_ALIASES = {
@@ -85,6 +95,8 @@ class Example(NamedTuple):
     name: str
     place: str
     content: Conversation | str  # or a plain text to learn whole
+    rejected: Conversation | str | None = None  # of a preference pair, whose chosen side is `content`
+    bad: bool = False  # its label says so
 
 
 @dataclass(frozen=True)
@@ -113,7 +125,8 @@ class ExampleFields(TextOrChat):
 
     def __init__(self, keys: FinetuningConfig, text_field: str) -> None:
         named = (keys.messages_field, keys.prompt_field, keys.answer_field, text_field)
-        usual = (*_MESSAGE_FIELDS, *_PROMPT_FIELDS, *_ANSWER_FIELDS, *USUAL_FIELDS, "role", "chosen")
+        chosen = (name for name, _ in PAIR_FIELDS if "_" in name or name == "chosen")
+        usual = (*_MESSAGE_FIELDS, *_PROMPT_FIELDS, *_ANSWER_FIELDS, *USUAL_FIELDS, "role", *chosen)
         super().__init__(",".join([*filter(None, named), *usual]))
 
 
@@ -135,13 +148,13 @@ def read_examples(
     tally.read_as(f"{kind}, {title}")
     for place, value, _ in rows:
         try:
-            contents = reader.contents(value, layout, place)
+            examples = reader.examples(value, layout, place)
         except ValueError as error:
             tally.bad_row(name, place, str(error))
         except Unsupported as error:
             raise error.at(name, place) from None
         else:
-            yield from (Example(name, place, content) for content in contents)
+            yield from examples
 
 
 def read_texts(name: str, kind: str, rows: Iterator[Row], text_field: str, tally: Tally) -> Iterator[str]:
@@ -157,7 +170,7 @@ def read_texts(name: str, kind: str, rows: Iterator[Row], text_field: str, tally
     examples = read_examples(
         name, kind, rows, FinetuningConfig(drop="images,label,weight"), text_field, tally
     )
-    return (own if isinstance(own, str) else own.transcript() for *_, own in examples)
+    return (own if isinstance(own := example.content, str) else own.transcript() for example in examples)
 
 
 def dropped_fields(drop: str | None) -> frozenset[str]:
@@ -174,6 +187,8 @@ class _Reader(TurnReader):
         super().__init__(tally, dropped_fields(keys.drop), columnar=columnar)
         self._name, self._keys, self._text_field, self._place = name, keys, text_field, ""
         self.has_keys = bool(keys.messages_field or keys.prompt_field or keys.answer_field)
+        self._labels = (fold(keys.label_field),) if keys.label_field else LABEL_FIELDS
+        self._rated: dict[str, str] = {}  # where the first label stands that is bad, blank, or something else
         self._named = set(map(fold, (*_names(keys.prompt_field), *_names(keys.answer_field))))
         self._marked: dict[tuple[str, ...], list[str]] = {}  # by a row's keys: those that `_check` must see
 
@@ -189,6 +204,8 @@ class _Reader(TurnReader):
             "finetune.messages_field": keys.messages_field,
             "finetune.prompt_field": keys.prompt_field,
             "finetune.answer_field": keys.answer_field,
+            "finetune.rejected_field": keys.rejected_field,
+            "finetune.label_field": keys.label_field,
             "data.text_field": None if self._text_field == "auto" else self._text_field,
         }
         for key, fields in given.items():
@@ -225,11 +242,26 @@ class _Reader(TurnReader):
         if not self.has_keys and first(["mapping"], lambda own: isinstance(own, dict)):
             return Layout("ChatGPT's export", lambda reader, row, _: [reader.kept_branch(row)], ("mapping",))
         answer = keys.answer_field or first(_ANSWER_FIELDS)
+        if keys.rejected_field:
+            chosen = keys.answer_field or first([name for name, _ in PAIR_FIELDS]) or answer
+            return Layout(_PAIRS, _Reader.preferred, (*filter(None, [chosen]), keys.rejected_field))
+        # Whoever names one side of a pair as the answer wants only that.
+        if not (keys.answer_field or SURELY_OF_A_PAIR.fullmatch(fold(keys.messages_field or ""))):
+            present = {name for value in values for name in map(fold, map(str, value))} - set(self.dropped)
+            if pair := pair_fields(lambda name: name in present and _may_answer(name, records)):
+                return Layout(_PAIRS, _Reader.preferred, pair)
+            lone = [
+                own for own in sorted(present) if own.startswith("rej") and SURELY_OF_A_PAIR.fullmatch(own)
+            ]
+            if (worse := first(lone, _is_worded)) and (answer or first(_MESSAGE_FIELDS, is_chat)):
+                return Layout(_PAIRS, _Reader.preferred, (*filter(None, [answer]), worse))
         usual = not keys.answer_field and first(_MESSAGE_FIELDS, lambda own: is_chat(own, any_speaker=True))
         # Where `user` is not the other half of `assistant`, it is likely the id of whoever asked.
         prompt = first(["user"] * (answer == "assistant") + list(_PROMPT_FIELDS))
         text = first(USUAL_FIELDS)
-        others = [name for value in values for name in map(fold, value) if not _PREFERENCE.fullmatch(name)]
+        others = [
+            name for value in values for name in map(fold, value) if not SURELY_OF_A_PAIR.fullmatch(name)
+        ]
         unclear = not ((prompt and answer) or keys.prompt_field or (text and not keys.answer_field))
         unusual = unclear and first(list(dict.fromkeys(others)), is_chat)
         if messages := keys.messages_field or usual or unusual:
@@ -244,50 +276,91 @@ class _Reader(TurnReader):
             return Layout("text", _Reader.text, (text,))
         return None
 
-    def contents(self, value: Any, layout: Layout, place: str) -> list[Conversation | str]:
+    def examples(self, value: Any, layout: Layout, place: str) -> list[Example]:
         self._place = place
         if not isinstance(value, dict):
             if layout.fields != ("",):
                 raise ValueError(f"it has no field {layout.fields[0]}")
             value = {"": value}
+        if layout.title == _PAIRS and isinstance(
+            asked := value.get("input"), dict
+        ):  # OpenAI's has its prompt so
+            value = {key: own for key, own in value.items() if key != "input"} | asked
         row = Record(value, self.dropped)
-        if not (self.has_keys or all(map(row.find, layout.fields))):  # files that were joined mix layouts
+        # Files that were joined mix layouts.
+        late_pair = layout.title != _PAIRS and self._marks(value) and row.find("chosen", "rejected_response")
+        if late_pair or not (self.has_keys or all(map(row.find, layout.fields))):
             other = self._detect([value])
             if other and other.title != "text" and other.fields[0] != "user":  # which may be an id
                 layout = other if all(map(row.find, other.fields)) else layout
         found = layout.read(self, row, layout)
         self._check(value, row, text=layout.title == "text")
         contents = [own if isinstance(own, str) else self._conversation(own, row) for own in found]
+        if layout.title == _PAIRS:
+            examples = self._paired(*contents)
+        elif layout.title != "text" and self._is_bad(row):
+            chats = (own for own in contents if isinstance(own, Conversation))
+            last = (after_context(own, max(own.answers(), default=0)) for own in chats)
+            examples = [Example(self._name, place, own, bad=True) for own in last]
+        else:
+            examples = [Example(self._name, place, own) for own in contents if own is not None]
         row.note_unused(self.tally)
-        return [own for own in contents if own is not None]
+        return examples
+
+    def _paired(
+        self, chosen: Conversation | str | None, rejected: Conversation | str | None
+    ) -> list[Example]:
+        if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
+            chosen, rejected = parted(chosen, rejected)
+        elif chosen is None or rejected is None:
+            return []
+        elif isinstance(chosen, str) != isinstance(rejected, str):
+            raise ValueError("one of its two answers is a whole chat, and the other has no prompt")
+        return [Example(self._name, self._place, chosen, rejected or None)]
+
+    def _is_bad(self, row: Record) -> bool:
+        """A label counts only in a table that has a bad one. Then all of them must be good or bad."""
+        name = next((own for own in self._labels if row.has(own) and not row.was_read(own)), None)
+        if name is None:
+            return False
+        own, named = row.peek(name), bool(self._keys.label_field)
+        if (good := rating(own, named=named)) is not None:
+            row.take(name)
+        if not good:
+            kind = "bad" if good is False else "blank" if is_blank(own) else "other"
+            self._rated.setdefault(kind, f"{as_json(own)} in {self._place}")
+        if "other" in self._rated and (named or "bad" in self._rated):
+            beside = f", though {self._rated['bad']} would mark a bad answer" if "bad" in self._rated else ""
+            raise Unsupported(
+                f"the {name} {self._rated['other']} is neither good nor bad{beside}. Write true or false; if "
+                f"{name} is no rating, give finetune.drop={name}",
+                name,
+            )
+        if "blank" in self._rated and "bad" in self._rated:
+            self._notice("unrated", f"An answer with no {name} counts as a good one")
+        return good is False
+
+    def _marks(self, value: dict[str, Any]) -> list[str]:
+        """Those of its fields that change what a row means."""
+        if (marked := self._marked.get(keys := tuple(value))) is None:
+            special = (*MEDIA_FIELDS, *_ROW_WEIGHTS)
+            marked = [n for n in map(fold, map(str, keys)) if n in special or SURELY_OF_A_PAIR.fullmatch(n)]
+            self._marked = {keys: marked}
+        return marked
 
     def _check(self, value: dict[str, Any], row: Record, *, text: bool = False) -> None:
-        """Refuse the fields that change what a row means, unless they were read or dropped on purpose."""
-        if (marked := self._marked.get(keys := tuple(value))) is None:
-            special = (*MEDIA_FIELDS, *_RATINGS, *_ROW_WEIGHTS)
-            marked = [n for n in map(fold, map(str, keys)) if n in special or _PREFERENCE.fullmatch(n)]
-            self._marked = {keys: marked}
-        for name in marked:
+        """Refuse them, unless they were read or dropped on purpose."""
+        for name in self._marks(value):
             if not row.find(name) or row.was_read(name):
                 continue
             own, flag = row.peek(name), as_flag(row.peek(name))
             if name in MEDIA_FIELDS:
                 raise refuse_media(f"field {name}", name)
-            if _PREFERENCE.fullmatch(name) and not (self._keys.answer_field or self._keys.messages_field):
+            if name not in _ROW_WEIGHTS and not (self._keys.answer_field or self._keys.messages_field):
                 raise Unsupported(
-                    f"its field {name} makes it a preference pair, and gptlab cannot train on preferences. "
-                    "To learn only the better answers, name their field, as in finetune.answer_field=chosen",
-                    name,
-                )
-            if (
-                name in _RATINGS
-                and not text
-                and (flag is False or fold(str(own)) in ("bad", "-1", "rejected"))
-            ):
-                raise Unsupported(
-                    f"its field {name} is {as_json(own)}, which marks its answer as bad, and gptlab cannot "
-                    f"train on preferences. Remove such rows; if {name} means something else, give "
-                    f"finetune.drop={name}",
+                    f"its field {name} is half of a preference pair. Name both halves with finetune."
+                    f"answer_field and finetune.rejected_field; if it means something else, give finetune."
+                    f"drop={name}",
                     name,
                 )
             if name in _ROW_WEIGHTS and not text and not flag and re.fullmatch(r"[\d.]+", str(own)):
@@ -355,13 +428,42 @@ class _Reader(TurnReader):
 
     def _pair(self, row: Record, layout: Layout) -> list[Turn]:
         prompt, answer = layout.fields
-        if is_chat(asked := row.get(prompt)):
-            turns = self.turns(asked, prompt)
-        else:
-            parts = [text_in(asked, prompt)]
-            parts += (text_in(own, name) for name in layout.extras if not is_blank(own := row.get(name)))
-            turns = [Turn("user", "\n\n".join(filter(str.strip, parts)))]
-        return self._history(row) + _followed(turns, self._answer(row, answer))
+        return self._history(row) + _followed(
+            self._prompt(row, prompt, layout.extras), self._answer(row, answer)
+        )
+
+    def _prompt(self, row: Record, field: str, extras: Sequence[str]) -> list[Turn]:
+        if is_chat(asked := row.get(field)):
+            return self.turns(asked, field)
+        parts = [text_in(asked, field)]
+        parts += (text_in(own, name) for name in extras if not is_blank(own := row.get(name)))
+        return [Turn("user", "\n\n".join(filter(str.strip, parts)))]
+
+    def preferred(self, row: Record, layout: Layout) -> list[list[Turn] | str]:
+        """The chosen chat and the rejected one. With one field only, the chosen answer ends the messages."""
+        sides, prompt = [self._answer(row, field) for field in layout.fields], list[Turn]()
+        sides = [(len(own) == 1 and transcript_turns(own[0].text)) or own for own in sides]
+        named = _names(self._keys.prompt_field)
+        if chat := self._keys.messages_field or (not named and row.find(*_MESSAGE_FIELDS)):
+            prompt = self.turns(row.get(chat), chat)
+            if prompt and prompt[-1].role == "assistant" and (len(sides) == 1 or prompt[-1:] in sides):
+                prompt, sides = prompt[:-1], [prompt[-1:], *sides][-2:]
+        elif field := next(iter(named), None) or next(filter(row.has, _PROMPT_FIELDS), None):
+            prompt = self._prompt(
+                row, field, named[1:] if named else [f for f in _INPUT_FIELDS if f != field]
+            )
+            if len(prompt) == 1 and (told := transcript_turns(prompt[0].text)) and told[-1].is_empty:
+                prompt = told[:-1]
+            prompt = self._history(row) + prompt
+        if len(sides) == 1:
+            raise ValueError(f"it has no chosen answer beside its field {layout.fields[0]}")
+        if all(own and own[0].role != "assistant" for own in sides):  # whole chats, which repeat any prompt
+            row.take(*_PROMPT_FIELDS)
+            system = [turn for turn in prompt[:1] if turn.role == "system"]
+            return [own if own[0].role == "system" else system + own for own in sides]
+        if not prompt:  # two texts that begin alike
+            return [own[0].text if len(own) == 1 else own for own in sides]
+        return [_followed(prompt, own) for own in sides]
 
     def _history(self, row: Record) -> list[Turn]:
         """Alpaca's earlier exchanges."""
@@ -405,6 +507,15 @@ def _followed(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
     if any(turn.role == "user" and turn.text in asked for turn in answer[:2]):
         return answer
     return [turn._replace(learned=turn.role != "assistant") for turn in prompt] + answer
+
+
+def _is_worded(value: Any) -> bool:
+    return isinstance(value, str | list | dict) and not is_blank(value) and as_flag(value) is None
+
+
+def _may_answer(name: str, records: list[Record]) -> bool:
+    """A field such as `good` or `accepted` may as well hold a flag or a count."""
+    return bool(SURELY_OF_A_PAIR.fullmatch(name)) or any(_is_worded(own.peek(name)) for own in records)
 
 
 def _names(fields: str | None) -> tuple[str, ...]:
@@ -481,7 +592,7 @@ def _grouped(name: str, sample: list[Row], rows: Iterator[Row], tally: Tally) ->
 
 
 def _of_the_conversation(turn: Any) -> list[str]:
-    names = (*_SYSTEM_FIELDS, "tools", "functions", *_RATINGS)
+    names = (*_SYSTEM_FIELDS, "tools", "functions", *LABEL_FIELDS)
     return (
         [key for key, own in turn.items() if fold(key) in names and not is_blank(own)]
         if isinstance(turn, dict)

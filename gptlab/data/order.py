@@ -25,16 +25,18 @@ class WindowOrder:
         self.windows = windows_in(tokens, seq_len)
         self._seq_len = seq_len
         self._salt = f"{seed} {fingerprint}"
+        self._size = min(_BLOCK, max(64, 4 * self.windows))  # each epoch in a block is permuted by itself
         self._cached = (-1, np.empty(0, dtype=np.int64))
 
     def starts(self, first: int, count: int) -> np.ndarray:
         """Token offsets of the run's sequences `first` to `first + count`."""
-        blocks = [self._block(index) for index in range(first // _BLOCK, (first + count - 1) // _BLOCK + 1)]
-        return np.concatenate(blocks)[first % _BLOCK :][:count]
+        size = self._size
+        blocks = [self._block(index) for index in range(first // size, (first + count - 1) // size + 1)]
+        return np.concatenate(blocks)[first % size :][:count]
 
     def _block(self, index: int) -> np.ndarray:
         if self._cached[0] != index:
-            epochs, places = np.divmod(np.arange(index * _BLOCK, (index + 1) * _BLOCK), self.windows)
+            epochs, places = np.divmod(np.arange(self._size) + index * self._size, self.windows)
             parts = [self._in_epoch(epoch, places[epochs == epoch]) for epoch in np.unique(epochs).tolist()]
             self._cached = (index, np.concatenate(parts))
         return self._cached[1]

@@ -12,13 +12,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise, takewhile
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from gptlab.data.examples import Tokens
+from gptlab.data.examples import Tokens, common_length
+
+_FILLED_MULTIPLE = 256
 
 
 class Targeted(Tokens):
@@ -31,9 +34,10 @@ class _Inputs(NamedTuple):
     ids: np.ndarray
     scored: np.ndarray  # the positions whose next token carries loss
     targets: np.ndarray
+    number: int = 0  # among the examples that are being packed
 
     @classmethod
-    def of(cls, example: Tokens, *, trimmed: bool = False) -> "_Inputs":
+    def of(cls, number: int, example: Tokens, *, trimmed: bool = False) -> "_Inputs":
         """No loss depends on the tokens from the last target on, so `trimmed` leaves them out."""
         # By position, not by id, so an end token keeps its label even if it is also the pad token.
         scored = np.flatnonzero(example.labelled[1:])
@@ -42,10 +46,23 @@ class _Inputs(NamedTuple):
             example.ids[:end],
             scored,
             example.targets if isinstance(example, Targeted) else example.ids[scored + 1],
+            number,
         )
 
 
-Example = TypeVar("Example", Tokens, _Inputs)
+class _Unit(NamedTuple):
+    """Examples that must be in one pack."""
+
+    ids: np.ndarray  # that they all begin with
+    members: list[_Inputs]
+
+
+class _HasIds(Protocol):
+    @property
+    def ids(self) -> np.ndarray: ...
+
+
+Example = TypeVar("Example", bound=_HasIds)
 
 
 @dataclass(frozen=True)
@@ -82,6 +99,7 @@ class Pack:
     labelled: Tensor  # places in the flattened rows; a shared one, once for each example that learns from it
     targets: Tensor  # the token that follows each of them
     saved_tokens: int  # by sharing
+    owners: np.ndarray  # on the host: the number of the example that each target is of
 
     def to(self, device: torch.device) -> "Pack":
         return replace(_moved(self, device), branches=_moved(self.branches, device))
@@ -100,24 +118,38 @@ def in_tree_order(examples: Sequence[Example]) -> tuple[list[Example], list[int]
     return ordered, [0] * bool(ordered) + [common_length(a.ids, b.ids) for a, b in pairwise(ordered)]
 
 
-def common_length(one: np.ndarray, other: np.ndarray) -> int:
-    shorter = min(len(one), len(other))
-    return int(np.append(one[:shorter] != other[:shorter], True).argmax())
-
-
-def tree_tokens(examples: Sequence[Tokens]) -> int:
+def tree_tokens(examples: Sequence[_HasIds]) -> int:
     """With each common beginning counted once."""
     return sum(len(example.ids) for example in examples) - sum(in_tree_order(examples)[1])
 
 
+def _units(examples: Sequence[Tokens], together: int, *, trimmed: bool = False) -> list[_Unit]:
+    inputs = [_Inputs.of(*own, trimmed=trimmed) for own in enumerate(examples)]
+    runs = (inputs[at : at + together] for at in range(0, len(inputs), together))
+    return [_Unit(own[0].ids[: min(common_length(own[0].ids, e.ids) for e in own)], own) for own in runs]
+
+
 def packed(
-    examples: Sequence[Tokens], budget: int, multiple: int = 1, *, share: bool = False, most_keys: int = 2**62
+    examples: Sequence[Tokens],
+    budget: int,
+    multiple: int = 1,
+    *,
+    share: bool = False,
+    most_keys: int = 2**62,
+    together: int = 1,
 ) -> Iterator[Pack]:
-    """`multiple` rounds a pack up, for few shapes. `most_keys` limits its tokens as if none were shared."""
-    inputs = [_Inputs.of(example, trimmed=share) for example in examples]
-    ordered, common = in_tree_order(inputs) if share else (inputs, [0] * len(inputs))
-    # Each group is its examples' numbers, its tokens and its keys.
-    groups = {n: ([n], len(example.ids), len(example.ids)) for n, example in enumerate(ordered)}
+    """`multiple` rounds a pack up, for few shapes. `most_keys` limits its tokens as if none were shared.
+
+    Each run of `together` examples stays in one pack.
+    """
+    units = _units(examples, together, trimmed=share)
+    ordered, common = in_tree_order(units) if share else (units, [0] * len(units))
+    keys = [sum(len(own.ids) for own in unit.members) for unit in ordered]
+    # Each group is its examples, its tokens and its keys.
+    groups = {
+        n: (unit.members, keys[n] - share * (together - 1) * len(unit.ids), keys[n])
+        for n, unit in enumerate(ordered)
+    }
 
     def joined(one: Any, other: Any, saved: int) -> Any:
         both = (one[0] + other[0], one[1] + other[1] - saved, one[2] + other[2])
@@ -136,8 +168,7 @@ def packed(
             packs.append(group)
         else:
             packs[room] = joined(packs[room], group, by_all)
-    for numbers, _, _ in packs:
-        own = [ordered[number] for number in numbers]
+    for own, _, _ in packs:
         own, shared = in_tree_order(own) if share else (own, [0] * len(own))
         lengths = [len(example.ids) for example in own]
         # Filler is examples with no label, short enough for any model's positions.
@@ -146,20 +177,48 @@ def packed(
         yield _pack([*own, *fillers], shared + [0] * len(fillers))
 
 
-def padded(examples: Sequence[Tokens], budget: int) -> Iterator[Pack]:
+def filled(pack: Pack) -> Pack:
+    """With filler at the end of its row, so that it has one of the few shapes that CUDA graphs record.
+
+    Filler branches make up the number of branches, of tokens and of keys. No example sees them.
+    """
+    branches, real = pack.branches, pack.ids.numel()
+    fillers = max(16, 2 ** (len(branches.lengths) + 1).bit_length()) - len(branches.lengths)  # at least two
+    step = max(_FILLED_MULTIPLE, 2 ** (real + fillers).bit_length() // 16)
+    tokens = -(-(real + fillers) // step) * step
+    spare, spare_keys = tokens - real, -(len(branches.paths) - real) % tokens
+    lengths, shared = ([(total + n) // fillers for n in range(fillers)] for total in (spare, spare_keys))
+    added = torch.tensor([lengths, np.add(lengths, shared).tolist()]).cumsum(1).int()
+    branches = Branches(
+        (*branches.lengths, *lengths),
+        (*branches.shared, *shared),
+        torch.cat([branches.paths, torch.arange(real, tokens + spare_keys) % tokens]),
+        torch.cat([branches.bounds, branches.bounds[:, -1:] + added], dim=1),
+        tokens,
+        branches.shares,
+    )
+    ids, positions = (F.pad(own, (0, spare)) for own in (pack.ids, pack.positions))
+    return replace(pack, ids=ids, positions=positions, branches=branches)
+
+
+def padded(examples: Sequence[Tokens], budget: int, together: int = 1) -> Iterator[Pack]:
     """Grouped by length. Padding comes after the tokens, where a causal model cannot see it."""
-    waiting = sorted(examples, key=lambda example: -len(example.ids))
+
+    def longest(unit: _Unit) -> int:
+        return max(len(own.ids) for own in unit.members)
+
+    waiting = sorted(_units(examples, together), key=lambda unit: -longest(unit))
     while waiting:
-        width = len(waiting[0].ids)
-        count = min(max(1, budget // width), sum(2 * len(example.ids) > width for example in waiting))
-        own, waiting = waiting[:count], waiting[count:]
-        rows = [_Inputs.of(row)._replace(ids=np.pad(row.ids, (0, width - len(row.ids)))) for row in own]
-        yield _pack(rows, [0] * count, rows=count)
+        width = longest(waiting[0])
+        count = min(max(1, budget // width // together), sum(2 * longest(unit) > width for unit in waiting))
+        own, waiting = [row for unit in waiting[:count] for row in unit.members], waiting[count:]
+        rows = [row._replace(ids=np.pad(row.ids, (0, width - len(row.ids)))) for row in own]
+        yield _pack(rows, [0] * len(rows), rows=len(rows))
 
 
-def dealt(examples: Sequence[Tokens], ranks: int, *, share: bool = False) -> list[list[Tokens]]:
+def dealt(examples: Sequence[Example], ranks: int, *, share: bool = False) -> list[list[Example]]:
     """About as many tokens to each rank. With `share`, examples that begin alike stay together."""
-    hands: list[list[Tokens]] = [[] for _ in range(ranks)]
+    hands: list[list[Example]] = [[] for _ in range(ranks)]
     if share and examples:
         ordered, common = in_tree_order(examples)
         by_all = min(common[1:], default=0)  # which every rank computes
@@ -183,7 +242,7 @@ def _blank(length: int) -> _Inputs:
 
 def _pack(examples: Sequence[_Inputs], shared: Sequence[int], rows: int = 1) -> Pack:
     path, end, branches, labelled = np.arange(0), 0, [], []
-    for (ids, scored, _), before in zip(examples, shared, strict=True):
+    for (ids, scored, *_), before in zip(examples, shared, strict=True):
         path = np.concatenate([path[:before], np.arange(end, end := end + len(ids) - before)])
         if before < len(ids):  # a copy of the example before adds only its labels
             branches.append((ids[before:], np.arange(before, len(ids)), path, before))
@@ -199,6 +258,7 @@ def _pack(examples: Sequence[_Inputs], shared: Sequence[int], rows: int = 1) -> 
         labelled=_joined(labelled),
         targets=_joined([example.targets for example in examples]),
         saved_tokens=saved,
+        owners=np.repeat([own.number for own in examples], [len(own.targets) for own in examples]),
     )
 
 

@@ -20,7 +20,18 @@ from gptlab.data.cache import build_once, cache_key, content_digest
 from gptlab.data.chat import Chat
 from gptlab.data.conversations import Conversation, Unsupported
 from gptlab.data.documents import Documents, Watcher, normalise
-from gptlab.data.examples import FACTS_FILE, FORMAT_VERSION, INDEX_FILE, INDEX_ROW, LABELLED, TOKENS_FILE
+from gptlab.data.examples import (
+    FACTS_FILE,
+    FORMAT_VERSION,
+    INDEX_FILE,
+    INDEX_ROW,
+    LABELLED,
+    RATING_ROW,
+    RATINGS_FILE,
+    TOKENS_FILE,
+    common_length,
+    read_index,
+)
 from gptlab.data.layouts import Example, ExampleFields, dropped_fields, read_examples
 from gptlab.data.prepare import source_identity
 from gptlab.data.readers import BAD_ROWS, NO_ANSWER, Tally, batched
@@ -32,9 +43,11 @@ from gptlab.files import read_versioned, to_json, write_json
 BATCH_CHARACTERS = 2**18
 _ANCHOR_CHARACTERS = 32
 _INDEX_ROW = struct.Struct("<QIIQB")  # as `INDEX_ROW`
+_RATING_ROW = struct.Struct("<BIII")
 
 # The text of one sequence: a prompt and its answer, then what lies before the next answer, and so on.
 Pieces = list[str]
+Sequences = list[tuple[np.ndarray, int]]  # as they are stored, each with the place of its first label
 
 
 @dataclass
@@ -70,6 +83,8 @@ def tokenize_examples(
         keys.messages_field,
         keys.prompt_field,
         keys.answer_field,
+        keys.rejected_field,
+        keys.label_field,
         keys.system,
         sorted(dropped_fields(keys.drop)),
     ]
@@ -92,7 +107,7 @@ def open_examples(folder: Path) -> dict[str, Any]:
 
 
 def _checksum(folder: Path) -> str:
-    return content_digest([folder / TOKENS_FILE, folder / INDEX_FILE])
+    return content_digest([folder / TOKENS_FILE, folder / INDEX_FILE, *folder.glob(RATINGS_FILE)])
 
 
 def joined(folders: Sequence[Path]) -> Path:
@@ -106,6 +121,11 @@ def joined(folders: Sequence[Path]) -> Path:
                 index.write(rows.tobytes())
                 with (folder / TOKENS_FILE).open("rb") as own:
                     shutil.copyfileobj(own, tokens)
+        if any((folder / RATINGS_FILE).exists() for folder in folders):
+            ratings = [
+                read_index(folder)[list(RATING_ROW.names or ())].astype(RATING_ROW) for folder in folders
+            ]
+            np.concatenate(ratings).tofile(into / RATINGS_FILE)
         write_json(into / FACTS_FILE, {"format_version": FORMAT_VERSION, "checksum": _checksum(into)})
 
     if len(folders) == 1:
@@ -122,8 +142,13 @@ def _write(folder: Path, source: Source, keys: FinetuningConfig, chat: Chat, wat
         lambda name, kind, rows: read_examples(name, kind, rows, keys, text_field, tally),
         lambda name, number, chunks: Example(name, f"document {number}", normalise("".join(chunks))),
     )
-    with (folder / TOKENS_FILE).open("wb") as tokens, (folder / INDEX_FILE).open("wb") as index:
-        for content, sequences in _Encoder(chat, tally).encode(examples):
+    rated = False
+    with (
+        (folder / TOKENS_FILE).open("wb") as tokens,
+        (folder / INDEX_FILE).open("wb") as index,
+        (folder / RATINGS_FILE).open("wb") as ratings,
+    ):
+        for (_, _, content, _, bad), sequences, rejected in _Encoder(chat, tally).encode(examples):
             if source.max_tokens and start >= source.max_tokens:
                 break
             if not rows % 64:
@@ -136,9 +161,19 @@ def _write(folder: Path, source: Source, keys: FinetuningConfig, chat: Chat, wat
                 tokens.write(ids.data)
                 index.write(_INDEX_ROW.pack(start, len(ids), first_label, row_hash, isinstance(content, str)))
                 start += len(ids)
-        for file in (tokens, index):
+                for other, other_label in rejected:
+                    tokens.write(other.data)
+                    parting = common_length(ids % LABELLED, other % LABELLED)
+                    ratings.write(_RATING_ROW.pack(False, len(other), other_label, parting))
+                    start += len(other)
+                if not rejected:
+                    ratings.write(_RATING_ROW.pack(bad, 0, 0, 0))
+            rated = rated or bad or bool(rejected)
+        for file in (tokens, index, ratings):
             file.flush()
             os.fsync(file.fileno())
+    if not rated:
+        (folder / RATINGS_FILE).unlink()
     if documents.refusal and not tally.formats:
         raise documents.refusal
     if not rows:
@@ -169,17 +204,18 @@ class _Encoder:
             if own and len(own) > 4
         }
 
-    def encode(
-        self, examples: Iterable[Example]
-    ) -> Iterator[tuple[Conversation | str, list[tuple[np.ndarray, int]]]]:
-        """Each usable example with its sequences as they are stored, and their first labels' places."""
-        rendered = ((example.content, own) for example in examples if (own := self._render(example)))
-        for batch in batched(
-            rendered, lambda own: sum(len(text) + 64 for texts in own[1] for text in texts), BATCH_CHARACTERS
-        ):
-            head, anchor = self._shared_head([own[0] for _, texts in batch for own in texts if len(own) > 1])
+    def encode(self, examples: Iterable[Example]) -> Iterator[tuple[Example, Sequences, Sequences]]:
+        """Each usable example with its sequences, and with the one of any rejected side."""
+        rendered = ((example, own) for example in examples if (own := self._sides(example))[0])
+
+        def size(own: tuple[Example, list[list[Pieces]]]) -> int:
+            return sum(len(text) + 64 for side in own[1] for texts in side for text in texts)
+
+        for batch in batched(rendered, size, BATCH_CHARACTERS):
+            everything = [pieces for _, sides in batch for side in sides for pieces in side]
+            head, anchor = self._shared_head([own[0] for own in everything if len(own) > 1])
             anchored = []  # the text whose ids come before the piece's own, its end, and what is tokenized
-            for pieces in (pieces for _, sequences in batch for pieces in sequences):
+            for pieces in everything:
                 shares = len(pieces) > 1 and head
                 anchored.append(
                     (head, anchor, anchor + pieces[0][len(head) :]) if shares else ("", "", pieces[0])
@@ -187,11 +223,26 @@ class _Encoder:
                 for last, text in pairwise(pieces):
                     anchored.append(("", end := self._anchor(last), end + text))
             encoded = zip(anchored, self._chat.encode_all([text for *_, text in anchored]), strict=True)
-            for content, sequences in batch:
-                if isinstance(content, str):
-                    yield content, [(self._whole_text(content, next(encoded)[1]), 1)]
-                else:
-                    yield content, [own for pieces in sequences for own in self._labelled(pieces, encoded)]
+            for example, sides in batch:
+                chosen, rejected = (
+                    [own for pieces in side for own in self._sequences(pieces, encoded)] for side in sides
+                )
+                if rejected and len(chosen) + len(rejected) > 2:
+                    notice = "The chat template rewrites earlier turns, so a pair is compared only on the"
+                    self._tally.notices.setdefault(
+                        "parted", f"{notice} answer at which it parts, as in {example.name}, {example.place}."
+                    )
+                yield example, chosen[:1] if rejected else chosen, rejected[:1]
+
+    def _sides(self, example: Example) -> list[list[Pieces]]:
+        chosen = self._render(example)
+        paired = chosen and example.rejected
+        return [chosen, self._render(example._replace(content=paired)) if paired else []]
+
+    def _sequences(self, pieces: Pieces, encoded: Iterator[Any]) -> Iterable[tuple[np.ndarray, int]]:
+        if len(pieces) == 1:
+            return [(self._whole_text(pieces[0], next(encoded)[1]), 1)]
+        return self._labelled(pieces, encoded)
 
     def _shared_head(self, prompts: list[str]) -> tuple[str, str]:
         """What all these begin with, such as a system prompt, up to a special token; and that token."""
@@ -245,7 +296,7 @@ class _Encoder:
 
     def _render(self, example: Example) -> list[Pieces]:
         """Empty if the example is left out. A plain text is one piece."""
-        name, place, content = example
+        name, place, content, *_ = example
         where, tally = f"{name}, {place}", self._tally
         try:
             sequences = (

@@ -48,6 +48,7 @@ class DataFacts:
     # Of a fine-tune, in which only the answers' tokens are predicted and `val_bytes` counts those.
     examples: int | None = None
     val_targets: int | None = None
+    preferences: bool = False  # a loss is then no measure of how well text is predicted
 
     def epoch_sequences(self, seq_len: int) -> int:
         return self.examples or windows_in(self.train_tokens, seq_len)
@@ -76,8 +77,10 @@ class DataFacts:
     def bytes_per_token(self) -> float:
         return self.text_bytes / (self.train_tokens + self.val_tokens)
 
-    def bits_per_byte(self, val_loss: float) -> float:
+    def bits_per_byte(self, val_loss: float) -> float | None:
         """A validation loss in a unit that compares across tokenizers."""
+        if self.preferences:
+            return None
         return val_loss / math.log(2) * (self.val_targets or self.val_tokens) / max(1, self.val_bytes)
 
 
@@ -98,7 +101,7 @@ class Provenance:
 FACTS = Serializer(
     DataFacts,
     "documents characters text_bytes train_tokens val_tokens val_bytes vocab_size tokenizer tokenizer_reason "
-    "end_token start_token fingerprint sources examples val_targets",
+    "end_token start_token fingerprint sources examples val_targets preferences",
     sources=Serializer(SourceFacts, "name train_tokens weight"),
 )
 PROVENANCE = Serializer(

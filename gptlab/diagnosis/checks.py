@@ -68,6 +68,10 @@ def _versions() -> Check:
 
 def _driver(hardware: Hardware) -> Check:
     build = "torch is built " + (f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA")
+    if torch.version.hip:
+        return Check(
+            "driver", f"torch is built for AMD's ROCm {torch.version.hip}, on which gptlab is untested"
+        )
     driver = None
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
@@ -75,7 +79,9 @@ def _driver(hardware: Hardware) -> Check:
     finding = f"NVIDIA {driver}; {build}" if driver else f"no NVIDIA driver; {build}"
     if hardware.gpu_problem:
         cause, _, remedy = hardware.gpu_problem.rpartition("; ")
-        return Check("driver", f"{finding}. The GPU is not used: {cause}.", remedy.capitalize() + ".")
+        return Check(
+            "driver", f"{finding}. The GPU is not used: {cause}.", f"{remedy[0].upper()}{remedy[1:]}."
+        )
     if driver and not torch.cuda.is_available():
         remedy = "Check CUDA_VISIBLE_DEVICES, then update the driver or install a torch for an older CUDA."
         return Check("driver", f"{finding}, and sees no GPU.", remedy)

@@ -9,22 +9,24 @@ from gptlab.config.schema import GpuConfig, TrainConfig
 from gptlab.data.tokens import DataFacts
 from gptlab.diagnosis.checks import Check, check_config, check_data, check_setup
 from gptlab.diagnosis.dry_run import dry_run
-from gptlab.hardware.cards import imagine
+from gptlab.hardware.cards import AbsentCard, imagine
 from gptlab.hardware.detect import choose_device, detect
 from gptlab.hardware.facts import Hardware
 from gptlab.model.spec import EXECUTION, BaseShape
 from gptlab.optim.rules import rule_for
 from gptlab.planning.device import absence
+from gptlab.planning.experience import corrected
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.layout import count_devices
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import MEMORY, Plan
 from gptlab.planning.sizing import ContextTooLong
 from gptlab.tasks import task_for
+from gptlab.units import format_number
 
 log = logging.getLogger(__name__)
 
-# The speed formula was fitted on one card, where it is within 7%. Other cards are given this much room.
+# The speed formula is within 25% of the figures that it was fitted to. Elsewhere it gets this much room.
 _SLOWEST, _FASTEST = 0.6, 1.3
 
 
@@ -70,13 +72,11 @@ class Diagnosis:
         return values
 
 
-def diagnose(
-    request: Request[TrainConfig], data: Any, assumed: tuple[DataFacts, BaseShape] | None, *, measure: bool
-) -> Diagnosis:
-    """A fine-tune is never timed, since that would take its weights, and nor is a run on several devices."""
-    config, task = request.config, task_for(request.config)
-    facts, base = assumed or (data.facts, task.base_spec(config, data))
-    rule_for(config.optim.rule_name).require(config.optim)
+def target_of(
+    request: Request[TrainConfig],
+) -> tuple[Request[TrainConfig], Hardware, Hardware, AbsentCard | None]:
+    """The request and the hardware to plan with, this machine's own, and the card if it is imagined."""
+    config = request.config
     here = detect(config.gpu)
     card = imagine(config.gpu) if absence(config.gpu, here) else None
     hardware = card.hardware if card else here
@@ -84,6 +84,17 @@ def diagnose(
     if card:  # so that the planner takes it for the card that the file names
         gpu = replace(config.gpu, card=replace(config.gpu.card, name=None))
         request = replace(request, config=replace(config, gpu=gpu))
+    return request, hardware, here, card
+
+
+def diagnose(
+    request: Request[TrainConfig], data: Any, assumed: tuple[DataFacts, BaseShape] | None, *, measure: bool
+) -> Diagnosis:
+    """A fine-tune is never timed, since that would take its weights, and nor is a run on several devices."""
+    config, task = request.config, task_for(request.config, data)
+    facts, base = assumed or (data.facts, task.base_spec(config, data))
+    rule_for(config.optim.rule_name).require(config.optim)
+    request, hardware, here, card = target_of(request)
     found, shape, problems = Diagnosis(hardware, present=not card), None, []
     try:
         made = plan(request, hardware, facts, task, base)
@@ -103,9 +114,12 @@ def diagnose(
                 finding = "The planned micro-batch ran out of memory."
                 problems = [Check("memory", finding, "Give a lower gpu.memory_gb.")]
         else:
+            made = made if card else corrected(made)
             throughput, (low, high) = made.tokens_per_second, card.spread if card else (1, 1)
             found.speed_range = (throughput * low * _SLOWEST, throughput * high * _FASTEST)
             found.speed_basis = "an estimate, since this card is not here" if card else "an estimate"
+            if made.earlier_runs:
+                found.speed_basis += f", corrected by {format_number(made.earlier_runs, 'earlier run')} here"
         found.plan, shape = made, made.model
         idle_gpu = hardware.kind == "cpu" and choose_device(GpuConfig())[0] != "cpu"
         problems += check_config(made, idle_gpu=idle_gpu)

@@ -1,7 +1,7 @@
 """The card files in `conf/gpu/`: published peaks, and cards that are not in this machine."""
 
 import re
-import statistics
+from functools import cache
 from typing import Any, NamedTuple
 
 import yaml
@@ -20,52 +20,65 @@ def is_card(card: CardConfig, device_name: str) -> bool:
         raise UserError(f"gpu.card.match is not a regular expression ({error}). Correct it.") from error
 
 
+@cache
 def card_files() -> dict[str, dict[str, Any]]:
     paths = sorted(CONF_DIR.glob("gpu/*.yaml"))
     return {path.stem: yaml.safe_load(path.read_text(encoding="utf-8")) for path in paths}
 
 
-def published_peak_flops(device_name: str, chosen: CardConfig) -> float | None:
-    """The chosen file is asked first, so a user's own card file counts."""
-    files = card_files().values()
-    for card in [chosen, *(CardConfig(**file["card"]) for file in files if "card" in file)]:
-        if card.tflops and is_card(card, device_name):
-            return card.tflops * 1e12
-    return None
+def published(device_name: str, chosen: CardConfig) -> CardConfig | None:
+    """A card with a peak. The chosen file is asked first, so a user's own card file counts."""
+    listed = [CardConfig(**file["card"]) for file in card_files().values() if "card" in file]
+    return next((own for own in [chosen, *listed] if own.tflops and is_card(own, device_name)), None)
 
 
 class AbsentCard(NamedTuple):
     hardware: Hardware
-    # The slowest and the fastest card that the file may stand for, as shares of `hardware`'s peak.
+    # The slowest and the fastest card that the file may stand for, as shares of `hardware`'s speed.
     spread: tuple[float, float]
+    like: str | None  # the card whose speed it has
 
 
 def imagine(gpu: GpuConfig) -> AbsentCard | None:
-    """None if the file does not describe an NVIDIA card's memory."""
-    if gpu.device != "cuda" or gpu.memory_gb is None:
+    """None if the file does not describe a card's memory."""
+    memory_gb, mac = gpu.memory_gb or gpu.card.memory_gb, gpu.device == "mps"
+    if gpu.device not in ("cuda", "mps") or memory_gb is None:
         return None
-    peaks = [gpu.card.tflops] if gpu.card.tflops else _peaks_in_tier(gpu)
-    peak = statistics.median(peaks)
+    cards = sorted([gpu.card] if gpu.card.tflops else _cards_in_tier(gpu), key=_reached)
+    owned = [
+        own for own in cards if "RTX" in (own.name or "")
+    ] or cards  # what people with a tier mostly have
+    card, memory = owned[len(owned) // 2], int(memory_gb * GIB)
+    # macOS lets the GPU have two thirds of the memory, or three quarters of over 32 GB.
+    usable = memory * (2 / 3 if memory_gb <= 32 else 3 / 4) - Hardware.resident_bytes
     hardware = Hardware(
-        kind="cuda",
-        name=gpu.card.name or f"a card of the {gpu.name} tier",
-        free_bytes=int(gpu.memory_gb * GIB) - CUDA_CONTEXT_BYTES,
-        native_bf16=gpu.precision != "fp16",
-        native_fp16=True,
+        kind="mps" if mac else "cuda",
+        name=gpu.card.name or ("a Mac of the M1 to M4" if mac else f"a card of the {gpu.name} tier"),
+        free_bytes=int(usable) if mac else memory - CUDA_CONTEXT_BYTES,
+        native_bf16=not mac and gpu.precision != "fp16",
+        native_fp16=not mac,
         native_fp8=gpu.card.fp8,
-        peak_flops=peak * 1e12,
+        peak_flops=(card.tflops or 0) * 1e12,
         peak_measured=False,
+        bandwidth=card.bandwidth and card.bandwidth * 1e9,
+        ceiling=card.ceiling,
         cores=8,
-        gpus=None,
+        gpus=0 if mac else None,
     )
-    return AbsentCard(hardware, (min(peaks) / peak, max(peaks) / peak))
+    return AbsentCard(
+        hardware, (_reached(cards[0]) / _reached(card), _reached(cards[-1]) / _reached(card)), card.name
+    )
 
 
-def _peaks_in_tier(gpu: GpuConfig) -> list[float]:
-    """Of the cards that extend this tier; for any other file, of those in the tier of the nearest size."""
+def _reached(card: CardConfig) -> float:
+    return (card.tflops or 0) * card.ceiling
+
+
+def _cards_in_tier(gpu: GpuConfig) -> list[CardConfig]:
+    """Those that extend this tier; for any other file, those in the tier of the nearest size."""
     files = card_files()
     cards = [file for file in files.values() if file.get("card", {}).get("tflops") and "defaults" in file]
-    tiers = {card["defaults"][0] for card in cards}
+    tiers = {card["defaults"][0] for card in cards} - {"mps"}
     nearest = min(sorted(tiers), key=lambda name: abs(files[name]["memory_gb"] - (gpu.memory_gb or 0)))
-    tier = gpu.name if gpu.name in tiers else nearest
-    return [card["card"]["tflops"] for card in cards if card["defaults"][0] == tier]
+    tier = "mps" if gpu.device == "mps" else gpu.name if gpu.name in tiers else nearest
+    return [CardConfig(**card["card"]) for card in cards if card["defaults"][0] == tier]

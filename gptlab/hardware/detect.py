@@ -14,9 +14,11 @@ import pynvml
 import torch
 
 from gptlab.config.schema import GpuConfig
-from gptlab.hardware import facts
-from gptlab.hardware.cards import published_peak_flops
-from gptlab.hardware.facts import DeviceKind, Hardware
+from gptlab.hardware import builds, facts
+from gptlab.hardware.cards import published
+from gptlab.hardware.facts import MEASURED_CEILING, DeviceKind, Hardware
+
+_BF16_CHIPS = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 
 
 def detect(gpu: GpuConfig) -> Hardware:
@@ -27,8 +29,10 @@ def detect(gpu: GpuConfig) -> Hardware:
         free_bytes += torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         # torch.cuda.is_bf16_supported() is also true where bf16 is emulated, slowly.
         bf16, fp16 = torch.cuda.get_device_capability() >= (8, 0), True
+        if torch.version.hip:  # ROCm passes for CUDA, and its "capability" is the number of an AMD chip
+            bf16 = torch.cuda.get_device_properties(0).gcnArchName.startswith(_BF16_CHIPS)
     elif kind == "mps":
-        name, bf16, fp16 = "Apple GPU", False, False
+        name, bf16, fp16 = _apple_chip(), False, False
         free_bytes = min(torch.mps.recommended_max_memory(), facts.available_host_bytes())
     else:
         if hasattr(torch.cpu, "get_capabilities"):
@@ -40,7 +44,8 @@ def detect(gpu: GpuConfig) -> Hardware:
         avx = capabilities.get("avx512_bf16") and "Intel" not in str(capabilities.get("cpu_name"))
         bf16, fp16 = bool(capabilities.get("amx_bf16") or avx), False
         free_bytes = facts.available_host_bytes()
-    published = published_peak_flops(name, gpu.card) if kind == "cuda" else None
+    nvidia = kind == "cuda" and not torch.version.hip
+    card = published(name, gpu.card) if nvidia else None
     fastest = torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
     return Hardware(
         kind=kind,
@@ -48,9 +53,13 @@ def detect(gpu: GpuConfig) -> Hardware:
         free_bytes=free_bytes,
         native_bf16=bf16,
         native_fp16=fp16,
-        native_fp8=kind == "cuda" and torch.cuda.get_device_capability() >= (8, 9),
-        peak_flops=published or measure_peak_flops(torch.device(kind), fastest),
-        peak_measured=published is None,
+        native_fp8=nvidia and torch.cuda.get_device_capability() >= (8, 9),
+        peak_flops=card.tflops * 1e12
+        if card and card.tflops
+        else measure_peak_flops(torch.device(kind), fastest),
+        peak_measured=card is None,
+        bandwidth=card.bandwidth * 1e9 if card and card.bandwidth else None,
+        ceiling=card.ceiling if card else MEASURED_CEILING,
         cores=torch.get_num_threads(),
         gpus=torch.cuda.device_count() if kind == "cuda" else 0,
         host_bytes=facts.available_host_bytes(),
@@ -69,16 +78,26 @@ def choose_device(gpu: GpuConfig) -> tuple[DeviceKind, str | None]:
     if torch.backends.mps.is_available():
         return "mps", None
     if not torch.cuda.is_available():
-        if torch.version.cuda is None and shutil.which("nvidia-smi"):
-            return "cpu", "this build of torch has no CUDA; install a CUDA build from pytorch.org"
-        return "cpu", None
+        if not (driver := builds.visible_driver()):
+            return "cpu", None
+        unreached = (
+            f"torch cannot reach the {driver.card}; check CUDA_VISIBLE_DEVICES, or restart the machine"
+        )
+        return "cpu", builds.installed_problem(driver) or unreached
     try:
         # CUDA also looks available when the build has no kernels for the card.
         torch.ones(2, device="cuda").sum().item()
     except RuntimeError as error:
         cause = str(error).splitlines()[0]
-        return "cpu", f"a test operation failed on it ({cause}); free it, or install a torch that supports it"
+        failed = f"a test operation failed on it ({cause}); free it, or install a torch that supports it"
+        return "cpu", builds.installed_problem(builds.visible_driver()) or failed
     return "cuda", None
+
+
+def _apple_chip() -> str:
+    with suppress(AttributeError, RuntimeError):
+        return torch.backends.mps.get_name()
+    return "Apple GPU"
 
 
 @functools.cache

@@ -10,10 +10,11 @@ from typing import Literal, Self
 
 import psutil
 
-from gptlab.config.schema import Precision
+from gptlab.config.schema import CardConfig, Precision
 from gptlab.units import MIB
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
+MEASURED_CEILING = 0.8  # against one large product, which has lost part of the peak already
 CUDA_CONTEXT_BYTES = 600 * MIB  # the driver's own share, which the allocator does not count
 
 
@@ -29,6 +30,8 @@ class Hardware:
     peak_flops: float  # in the fastest native precision
     peak_measured: bool  # timed here, for want of a published figure
     cores: int
+    bandwidth: float | None = None  # of its memory, in bytes a second, if that is published
+    ceiling: float = CardConfig.ceiling  # the share of the peak that a GPU's products reach in training
     native_fp8: bool = False
     gpus: int | None = 0  # NVIDIA cards in the machine; None for a machine that is only imagined
     host_bytes: int | None = None  # free in the host, if that is known
@@ -69,6 +72,13 @@ def keep_freed_memory(*, all_of_it: bool = False) -> None:
             libc.mallopt(trim_threshold, -1 if all_of_it else 2**29)
             if not all_of_it:
                 libc.malloc_trim(0)
+
+
+def return_freed_memory() -> None:
+    """The opposite, for work with tensors of many sizes, whose gaps in the heap would add up."""
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).mallopt(-3, 2**20)
 
 
 def resident_bytes() -> int:

@@ -38,7 +38,11 @@ def pretrained(kind: str, place: str | Path, **options: Any) -> Any:
     """
     if kind.startswith("AutoModel"):
         options.setdefault("use_kernels", False)
-    return getattr(library("transformers"), kind).from_pretrained(place, trust_remote_code=False, **options)
+    loaded = getattr(library("transformers"), kind).from_pretrained(place, trust_remote_code=False, **options)
+    if kind == "AutoTokenizer" and getattr(loaded, "legacy", False):
+        # Llama 2's then puts a space after each special token, which a saved copy would no longer do.
+        loaded.init_kwargs["legacy"] = True
+    return loaded
 
 
 @contextmanager

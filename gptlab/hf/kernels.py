@@ -49,9 +49,17 @@ def _fused_forward(layer: Any, onednn: bool, x: Tensor) -> Tensor:
     if type(layer.base_layer) is not nn.Linear and x.size(-2) == 1:  # decoding has a 4-bit kernel of its own
         return type(layer).forward(layer, x)
     if layer.disable_adapters:
-        return layer.base_layer(x)
+        return _without_adapter(layer.base_layer, x, onednn)
     a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
     return _AdaptedLinear.apply(x, a, b, layer.base_layer, layer.scaling["default"], onednn)
+
+
+def _without_adapter(base: Any, x: Tensor, onednn: bool) -> Tensor:
+    """By the same kernel as with one, so that an adapter that adds zero changes no rounding either."""
+    with torch.autocast(x.device.type, enabled=False):
+        weight = _dense_weight(base)
+        y = times_transposed(x.reshape(-1, x.size(-1)).to(weight.dtype), weight, onednn)
+    return (y if base.bias is None else y.add_(base.bias)).view(*x.shape[:-1], -1)
 
 
 def fuse_adapters(model: nn.Module, *, onednn: bool) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from torch.autograd.graph import save_on_cpu
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.data.examples import Tokens
-from gptlab.data.packing import Branches, Pack, Targeted, common_length, packed, padded
+from gptlab.data.examples import Tokens, common_length
+from gptlab.data.packing import Branches, Pack, filled, packed, padded
 from gptlab.hf.base import Base, most_positions
 from gptlab.hf.kernels import fuse_adapters, fuse_norms
 from gptlab.hf.probing import Probe, Route
@@ -45,6 +44,7 @@ class HFModel(CausalLM):
         self.network, self.loss = network, ChunkedLoss(len(network.get_output_embeddings().weight))
         self.route = self._stock = Route(network.config._attn_implementation)
         self.gradient_checkpointing = self.offload_activations = False
+        self._replayed: Callable[..., Tensor] | None = None
 
     def accelerate(
         self,
@@ -84,6 +84,16 @@ class HFModel(CausalLM):
         if run.gradient_checkpointing and not self.blocks:
             log.warning("This model names no layers to checkpoint, so it may need more memory than planned.")
         self.train()  # transformers loads in eval mode, which turns dropout off
+
+    def replay_layers(self, wrap: Callable[..., Callable[..., Tensor]] | None) -> bool:
+        can = self.route.gathers and self.route.plain_head and not self.route.random
+        self._replayed = wrap(self._filled_states) if wrap and can else None
+        return can
+
+    def _filled_states(self, ids: Tensor, positions: Tensor, paths: Tensor, bounds: Tensor) -> Tensor:
+        """All that a graph cannot read from tensors follows from their shapes."""
+        branches = Branches((), (), paths, bounds, ids.numel(), len(paths) > ids.numel())
+        return self.network.base_model(**self.route.inputs(ids, positions, branches))[0]
 
     def _run_layer(self, number: int, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
         """Gradient checkpointing goes round the compiled layer. Inside, it would keep it from compiling."""
@@ -132,15 +142,18 @@ class HFModel(CausalLM):
         for name, parameter in self.trained_weights().items():
             parameter.copy_(state_dict[f"model.{name}"])
 
-    def packs(self, examples: Sequence[Tokens], micro_batch_size: int) -> Iterator[Pack]:
+    def packs(self, examples: Sequence[Tokens], micro_batch_size: int, together: int = 1) -> Iterator[Pack]:
+        """Each run of `together` examples stays in one."""
         budget, route = self.spec.micro_batch_tokens(micro_batch_size), self.route
-        if not route.packs:
-            return padded(examples, budget)
-        if not route.kernel:  # a model's own attention may have a mask that is only as large as its context
+        # A model's own attention may have a mask that is only as large as its context.
+        if not route.packs or (together > 1 and not route.kernel):
+            return padded(examples, budget, together)
+        if not route.kernel:
             positions = most_positions(self.network.config)
             budget = min(budget, max(positions or budget, self.spec.context))
         most_keys = GATHERED_KEYS * budget if route.gathers else 2**62
-        return packed(examples, budget, self._multiple, share=route.shares, most_keys=most_keys)
+        pack = partial(packed, examples, budget, share=route.shares, most_keys=most_keys, together=together)
+        return map(filled, pack()) if self._replayed and torch.is_grad_enabled() else pack(self._multiple)
 
     def forward(
         self,
@@ -151,7 +164,9 @@ class HFModel(CausalLM):
         keep: Tensor | None = None,
     ) -> Tensor:
         inputs = self.route.inputs(ids, positions, branches)
-        if self.route.plain_head:
+        if self._replayed and branches and torch.is_grad_enabled():
+            states = self._replayed(ids, positions, branches.paths, branches.bounds)
+        elif self.route.plain_head:
             states = self.network.base_model(**inputs)[0]
         elif keep is not None and len(ids) == 1 and "logits_to_keep" in _arguments(self.network):
             return self.network(**inputs, logits_to_keep=keep).logits[0]
@@ -168,6 +183,11 @@ class HFModel(CausalLM):
         logits = hidden.flatten(0, -2).float()
         return F.cross_entropy(logits, targets.flatten(), reduction="sum", label_smoothing=smoothing)
 
+    def token_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        if self.route.plain_head:
+            return super().token_logprobs(hidden, targets)
+        return self._recomputed_logprobs(hidden, targets)
+
     def fitted(self, prompt: list[int], answer: list[int]) -> Tokens:
         """An example, without as much of its start as the model has no positions for."""
         most = most_positions(self.network.config) or 2**31
@@ -177,18 +197,17 @@ class HFModel(CausalLM):
     @torch.no_grad()
     def at_labels(self, examples: Sequence[Tokens], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """For each example, on the host: what `reduce` makes of the logits for its labelled tokens."""
-        numbered, counts = [], [int(own.labelled[1:].sum()) for own in examples]
-        for example, end, count in zip(examples, accumulate(counts), counts, strict=True):
-            numbered.append(own := Targeted(*example))
-            own.targets = np.arange(end - count, end)  # packing changes their order
-        parts, places, device = list[Tensor](), [], self.output_weight.device
-        for pack in self.packs(numbered, max(1, _SCORED_TOKENS // self.spec.context)):
-            places.append(pack.targets)
+        counts = [int(own.labelled[1:].sum()) for own in examples]
+        parts, owners, device = list[Tensor](), [], self.output_weight.device
+        for pack in self.packs(examples, max(1, _SCORED_TOKENS // self.spec.context)):
+            owners.append(torch.from_numpy(pack.owners))  # packing changes their order
             pack = pack.to(device)
             with torch.autocast(device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
                 hidden = self(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
                 parts += (reduce(self.logits(own).float()).cpu() for own in hidden.split(256))
-        return list(torch.cat(parts)[torch.cat(places).argsort()].split(counts)) if examples else []
+        return (
+            list(torch.cat(parts)[torch.cat(owners).argsort(stable=True)].split(counts)) if examples else []
+        )
 
     def log_probabilities(self, examples: Sequence[Tokens]) -> list[Tensor]:
         return self.at_labels(examples, lambda logits: logits.log_softmax(-1))
@@ -197,20 +216,31 @@ class HFModel(CausalLM):
     def as_base(self, base: Base | None) -> Iterator[None]:
         """Inside, it is the model that it was tuned from. Without `base`, only adapters are undone."""
         layers: Any = [own for own in self.network.modules() if hasattr(own, "_disable_adapters")]
-        tuned = {} if layers or not base else self.trained_weights()
-        kept = {name: own.detach().to("cpu", copy=True) for name, own in tuned.items()}
+        if base and not layers:
+            stored = load_weights(base, "full", "auto", "cpu").named_parameters()
+            with self.with_weights({f"model.{name}": own for name, own in stored}):
+                yield
+            return
         try:
             for layer in layers:  # peft's own switch would also change which weights are trained
                 layer._disable_adapters = True
-            if base and tuned:
-                stored = load_weights(base, "full", "auto", "cpu").named_parameters()
-                self.load_weights({f"model.{name}": own for name, own in stored})
             yield
         finally:
             for layer in layers:
                 layer._disable_adapters = False
-            if tuned:
-                self.load_weights({f"model.{name}": own for name, own in kept.items()})
+
+    def copied_weights(self) -> dict[str, Tensor]:
+        """The trained ones, on the host, as `load_weights` takes them."""
+        return {name: own.to("cpu", copy=True) for name, own in self.state_dict(prefix="model.").items()}
+
+    @contextmanager
+    def with_weights(self, state_dict: Mapping[str, Tensor]) -> Iterator[None]:
+        kept = self.copied_weights()
+        try:
+            self.load_weights(state_dict)
+            yield
+        finally:
+            self.load_weights(kept)
 
     @contextmanager
     def decoding(self, rows: int, most_tokens: int) -> Iterator[Decoder]:

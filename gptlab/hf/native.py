@@ -1,6 +1,6 @@
 """A native GPT and its tokenizer as the stock transformers classes that compute the same."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import product
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from gptlab.data.tokenizer import END_OF_TEXT, CharTokenizer, SubwordTokenizer, Tokenizer
 from gptlab.hf.base import library
+from gptlab.hf.streaming import Streamed, from_config
 from gptlab.model.spec import GPTShape
 
 _GPT2_OUTER_NAMES = {"positions.weight": "wpe.weight", "norm.weight": "ln_f.weight", "norm.bias": "ln_f.bias"}
@@ -35,12 +36,31 @@ _MODERN_NAMES = {
 
 
 def stock_model(shape: GPTShape, weights: Mapping[str, Tensor], end_token: int) -> Any:
-    config, renamed = _config(shape, end_token), _gpt2_weights if shape.arch == "gpt2" else _modern_weights
-    model = library("transformers").AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    model.base_model.load_state_dict(renamed(shape, weights))
-    if not shape.tied:
-        model.lm_head.load_state_dict({"weight": weights["head.weight"][: shape.vocab_size]})
-    return model.eval()
+    return streamed_stock_model(shape, weights.__getitem__, end_token).whole()
+
+
+def streamed_stock_model(shape: GPTShape, read: Callable[[str], Tensor], end_token: int) -> Streamed:
+    """`read` takes the native GPT's names."""
+
+    def stock_weight(name: str) -> Tensor:
+        if name == "lm_head.weight":
+            return read("head.weight")[: shape.vocab_size]
+        if (name := name.partition(".")[2]) in ("wte.weight", "embed_tokens.weight"):
+            return read("embedding.weight")[: shape.vocab_size]
+        if not name.startswith(("h.", "layers.")):
+            return read(next((ours for ours, own in _GPT2_OUTER_NAMES.items() if own == name), name))
+        _, block, *path, kind = name.split(".")
+        layer = ".".join(path)
+        if shape.arch == "gpt2":
+            return read(
+                f"blocks.{block}.{next(n for n, own in _GPT2_NAMES.items() if own == layer)}.{kind}"
+            ).t()
+        ours, parts = next((ours, parts) for ours, parts in _MODERN_NAMES.items() if layer in parts)
+        fused = read(f"blocks.{block}.{ours}.{kind}")
+        qkv = [heads * shape.head_dim for heads in (shape.n_head, shape.n_kv_head, shape.n_kv_head)]
+        return (fused.split(qkv) if ours == "attention.qkv" else fused.chunk(len(parts)))[parts.index(layer)]
+
+    return Streamed(from_config(_config(shape, end_token)), stock_weight)
 
 
 def native_weights(shape: GPTShape, model: Any) -> dict[str, Tensor]:
@@ -93,30 +113,6 @@ def _config(shape: GPTShape, end_token: int) -> Any:
         rms_norm_eps=shape.norm_eps,
         rope_parameters={"rope_type": "default", "rope_theta": shape.rope_theta},
     )
-
-
-def _in_blocks(weights: Mapping[str, Tensor]) -> list[tuple[str, str, str, Tensor]]:
-    """Each with its block's number, its layer's name, and `weight` or `bias`."""
-    split = ((name.split("."), tensor) for name, tensor in weights.items() if name.startswith("blocks."))
-    return [(parts[1], ".".join(parts[2:-1]), parts[-1], tensor) for parts, tensor in split]
-
-
-def _gpt2_weights(shape: GPTShape, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    stock = {theirs: weights[ours] for ours, theirs in _GPT2_OUTER_NAMES.items()}
-    for block, layer, kind, tensor in _in_blocks(weights):
-        stock[f"h.{block}.{_GPT2_NAMES[layer]}.{kind}"] = tensor.t()
-    return stock | {"wte.weight": weights["embedding.weight"][: shape.vocab_size]}
-
-
-def _modern_weights(shape: GPTShape, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    qkv = [heads * shape.head_dim for heads in (shape.n_head, shape.n_kv_head, shape.n_kv_head)]
-    heights = {"attention.qkv": qkv, "mlp.up": [shape.d_mlp] * 2}
-    stock = {"embed_tokens.weight": weights["embedding.weight"][: shape.vocab_size]}
-    for block, layer, kind, tensor in _in_blocks(weights):
-        parts = torch.split(tensor, heights.get(layer, [len(tensor)]))
-        for name, part in zip(_MODERN_NAMES[layer], parts, strict=True):
-            stock[f"layers.{block}.{name}.{kind}"] = part
-    return stock | {"norm.weight": weights["norm.weight"]}
 
 
 def stock_tokenizer(tokenizer: Tokenizer) -> Any:

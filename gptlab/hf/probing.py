@@ -30,6 +30,7 @@ class Route:
     # Many models scale or cap their logits. Unless this one is known not to, it runs its own output layer,
     # and what it returns as hidden states are the logits already.
     plain_head: bool = False
+    random: bool = False  # whether it has dropout
 
     @property
     def gathers(self) -> bool:
@@ -59,7 +60,8 @@ class Probe:
             if not (plain_head := self._head_is_plain()):
                 log.info("This model adjusts its logits, so they are taken by its own code, not in chunks.")
             route = next(filter(self._is_exact, self._candidates(packing)), self._stock)
-            shares = share and route.packs and bool(route.kernel) and not self._drops_values(route)
+            random = route.packs and bool(route.kernel) and self._drops_values(route)
+            shares = share and route.packs and bool(route.kernel) and not random
             shares = shares and self._is_exact(replace(route, shares=True))
         if packing and not route.packs:
             log.warning("Packed examples would see each other in this model, so they are grouped by length.")
@@ -68,7 +70,7 @@ class Probe:
                 "Shared prefixes are off, since they would not be exact in this model: it has dropout, "
                 "recurrent or convolutional layers, or attention of its own."
             )
-        return replace(route, shares=shares, plain_head=plain_head)
+        return replace(route, shares=shares, plain_head=plain_head, random=random)
 
     def _candidates(self, packing: bool) -> Iterator[Route]:
         device, own = self._network.device, self._kernels_apply()

@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +19,10 @@ from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.base import Base, library, loading, pretrained
 from gptlab.hf.layers import adapter_config, add_adapters, outline, text_part
+from gptlab.hf.streaming import Stock, StoredModel, Streamed, as_stored
 from gptlab.hf.weights import as_causal_lm, dequantized, is_quantized, load_weights
 from gptlab.model.causal_lm import DTYPES
-from gptlab.runs.checkpoints import load_for_use
+from gptlab.runs.checkpoints import StoredWeights, load_for_use
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import RunRecord
 from gptlab.staging import staged
@@ -100,6 +101,80 @@ def load_tuned(
     return network.eval(), chat
 
 
+def stream_tuned(run: RunFolder, trained: StoredWeights) -> Stock:
+    """What `load_tuned` gives on a CPU, merged, but a tensor at a time."""
+    config, (base, chat) = run.record().config, base_of(run)
+    stored = StoredModel(base)
+    if config.finetune.method == "full":
+        ours = stored.streamed(
+            lambda name: (
+                trained.read(f"model.{name}") if f"model.{name}" in trained.names else stored.read(name)
+            )
+        )
+        merged = ours
+    else:
+        ours = with_adapters(stored, base, config, trained)
+        merged = stored.streamed(_merging(ours))
+        if _has_more_than_layers(ours.network):  # peft may have to untie them, which it does to a whole model
+            merged = Streamed(load_tuned(run, trained.all(), "cpu", merged=True)[0])
+    if merged.sources:
+        merged.network = as_causal_lm(merged.network, base)
+    network = merged.network
+    network.generation_config.eos_token_id = network.config.get_text_config().eos_token_id = _stops(chat)
+    return Stock(merged, chat.tokenizer, ours.logits)
+
+
+def with_adapters(stored: StoredModel, base: Base, config: TrainConfig, trained: StoredWeights) -> Streamed:
+    model = stored.streamed()
+    add_adapters(model.network, base, config.lora)
+    _put(model.network, weights := trained.all())
+    for name in weights:  # an adapter may train some of the base's own, such as biases
+        model.sources.pop(model.network.get_parameter(name.removeprefix("model.")), None)
+    return model
+
+
+def adapted_layers(network: Any) -> dict[str, Any]:
+    kind = library("peft").tuners.tuners_utils.BaseTunerLayer
+    return {name: own for name, own in network.named_modules() if isinstance(own, kind)}
+
+
+def _has_more_than_layers(network: Any) -> bool:
+    """Whether an adapter has copies of whole modules, or changes the embeddings."""
+    ends = network.get_input_embeddings(), network.get_output_embeddings()
+    copies = library("peft").utils.other.AuxiliaryTrainingWrapper
+    return any(own in ends for own in adapted_layers(network).values()) or any(
+        isinstance(own, copies) for own in network.modules()
+    )
+
+
+def _merging(model: Streamed) -> Callable[[str], Tensor]:
+    """Reads the base's weights, each with its adapter merged in by peft."""
+    wrappers: dict[Any, list[Any]] = {}
+    for layer in adapted_layers(model.network).values():
+        wrappers.setdefault(layer.get_base_layer(), []).append(layer)
+    named = model.network.named_parameters()
+    parameters = {name.replace(".base_layer", ""): own for name, own in named}
+    owners = {own: layer for layer in wrappers for own in layer.parameters()}
+
+    @torch.no_grad()
+    def read(name: str) -> Tensor:
+        if (layer := owners.get(wanted := parameters[name])) is None:
+            return model.value(wanted)
+        kept = {own: own.data for own in layer.parameters()}
+        try:
+            for own in kept:
+                own.data = model.value(own).to(torch.float32, copy=True)
+            for wrapper in wrappers[layer]:
+                wrapper.merge()
+                wrapper.merged_adapters.clear()
+            return wanted.data
+        finally:
+            for own, data in kept.items():
+                own.data = data
+
+    return read
+
+
 def _stops(chat: Chat) -> int | list[int]:
     return chat.stop_ids if len(chat.stop_ids) > 1 else chat.stop_id
 
@@ -152,8 +227,7 @@ def write_adapter(run: RunFolder, which: Which, folder: Path) -> None:
         config.save_pretrained(folder)
         distinct = dict(network.named_parameters()).keys() | dict(network.named_buffers()).keys()
         weights = {name: own for name, own in network.state_dict().items() if name in distinct}
-        # Under the names and in the layout of the base's files, which other programs expect.
-        weights = library("transformers.core_model_loading").revert_weight_conversion(network, weights)
+        weights = as_stored(network, weights)
     else:
         adapter_config(base, record.config.lora).save_pretrained(folder)
         weights = {f"base_model.{name}": own for name, own in state_dict.items()}

@@ -115,4 +115,15 @@ def choose_chat(base: Base, template: str = "auto", *, download: bool = True) ->
             return None
         return read_versioned(folder / _PROBE_FILE, _PROBE_VERSION)["chance"]
 
-    return Chat.choose(base.tokenizer(), base.end_tokens(), template, ask)
+    chat = Chat.choose(base.tokenizer(), base.end_tokens(), template, ask)
+    if chat.origin.startswith("a plain one"):
+        _space_after_special_tokens(chat.tokenizer)
+    return chat
+
+
+def _space_after_special_tokens(tokenizer: Any) -> None:
+    """If it puts one before a text. Such a base met one after each start token, and llama.cpp adds them."""
+    splitter = tokenizer.backend_tokenizer.pre_tokenizer if tokenizer.is_fast else None
+    if splitter and getattr(splitter, "prepend_scheme", None) == "first":
+        splitter.prepend_scheme = "always"
+        tokenizer.legacy = tokenizer.init_kwargs["legacy"] = True

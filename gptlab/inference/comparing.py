@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,12 +13,12 @@ from gptlab.data.example_splits import USUAL_LIMIT
 from gptlab.data.examples import Examples
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
+from gptlab.hf.model import HFModel
 from gptlab.hf.results import base_of
 from gptlab.inference.api import MICRO_BATCH_TOKENS, Score, load_base, score
 from gptlab.inference.verdict import Question, answer_rows, ask_base, forgetting, judged, questions_in
 from gptlab.model.generation import TextModel
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.resume import Start
 from gptlab.tasks import task_for
 from gptlab.tasks.sft import SFT, ChatPrompter, read_other
 
@@ -33,18 +33,20 @@ def compare_run(
     task, settled = task_for(record.config), record.config
     assert isinstance(task, SFT) and record.base
     other = config.data.path is not None or config.data.hub
-    examples = read_other(config, settled, chat) if other else task.data(Start.as_stored(run)).val
+    examples = read_other(config, settled, chat) if other else task.answers_held_out(run)
     questions = _questions(examples, base, chat) if config.answers else []
     # In the type that the tuned model has, so that only the tuning differs.
     precision = record.execution.precision if record.execution and device == "cuda" else "fp32"
     network = load_base(base.bare(), device, precision, settled.finetune.method)
     model = TextModel(network, ChatPrompter(chat, record.base.plain))
     base_loss, before = _score(task, model, base, settled, examples, size).loss, ask_base(model, questions)
+    compare = task.comparison(run, config, network, _size(settled, size))
     del model, network
     gc.collect()
     torch.cuda.empty_cache()
     found = asdict(_score(task, model := load(), base, settled, examples, size))
     found |= {"base_loss": base_loss, "forgetting": forgetting(model, before)}
+    found |= compare(cast(HFModel, model.model))
     return found | (judged(answer_rows(model, before)) if questions else {})
 
 
@@ -63,8 +65,12 @@ def score_base(base: Base, model: TextModel, config: EvaluateConfig, size: int |
 def _score(
     task: SFT, model: TextModel, base: Base, config: TrainConfig, examples: Examples, size: int | None
 ) -> Score:
-    size = size or max(1, MICRO_BATCH_TOKENS // int(config.train.seq_len))
+    size = _size(config, size)
     return score(task, model, *task.scoring(model, base, config, examples, size), size)
+
+
+def _size(config: TrainConfig, given: int | None) -> int:
+    return given or max(1, MICRO_BATCH_TOKENS // int(config.train.seq_len))
 
 
 def _questions(examples: Examples, base: Base, chat: Chat) -> list[Question]:

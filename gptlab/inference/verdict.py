@@ -24,6 +24,7 @@ from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.tasks.sft import ChatPrompter
 
 GENERAL_TOKENS = _SHOWN_TOKENS = 16  # that the base writes for a general prompt, and for a question at least
+_READ_TOKENS = 24
 BATCH_ROWS, _BATCH_TOKENS = 32, 8192
 FEWEST_ROWS, MOST_ROWS = 8, 64  # of each side, in a run's verdict
 _ROW_COST = 40  # a row takes about as long as its tokens do in training, so this keeps all rows near 5%
@@ -140,13 +141,17 @@ def run_verdict(
     began, text_model = time.perf_counter(), TextModel(model, ChatPrompter(data.chat, data.plain))
     affordable = trained_tokens / _ROW_COST / float(data.train.lengths.mean())
     count = MOST_ROWS if every_row else int(min(MOST_ROWS, max(FEWEST_ROWS, affordable / 2)))
-    sides = {"trained": data.train, **({"held_out": data.val} if data.holds_out else {})}
+    count = FEWEST_ROWS if data.facts.preferences else count
+    sides = {"trained": data.train.good(), **({"held_out": data.val.good()} if data.holds_out else {})}
     asked = {name: _sample(own, data.chat, count, limit) for name, own in sides.items() if limit}
     questions = [question for own in asked.values() for question in own]
-    typical = questions and (_sample(data.train, data.chat, 200, 2**16) or questions)
+    typical = questions and (_sample(sides["trained"], data.chat, 200, 2**16) or questions)
     expected = [own.expected for own in typical]
     kind = kind_of(expected) if questions else ""
     brief = kind in ("short", "labels") and all(final(own) == own for own in expected)  # with no reasoning
+    if data.facts.preferences:  # its answers are to be read, not matched
+        fewest, brief = min(limit, _READ_TOKENS), False
+        questions = [own._replace(most_tokens=max(own.most_tokens, fewest)) for own in questions]
     with model.as_base(data.base):
         before = ask_base(text_model, questions, brief=brief)
     moved, rows = forgetting(text_model, before), iter(answer_rows(text_model, before))

@@ -1,7 +1,7 @@
 """What tasks, parallel strategies and generation see of a model, be it the native GPT or a Hub model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -73,6 +73,10 @@ class CausalLM(nn.Module, ABC):
     @abstractmethod
     def decoding(self, rows: int, most_tokens: int) -> AbstractContextManager[Decoder]: ...
 
+    def replay_layers(self, wrap: Callable[..., Callable[..., Tensor]] | None) -> bool:
+        """For micro-batches that vary: run the layers through `wrap`, in few shapes. Whether it can."""
+        return False
+
     def logit_gains(self) -> list[str]:
         """The names of any trained weights that, scaled together, scale the logits."""
         return []
@@ -87,7 +91,11 @@ class CausalLM(nn.Module, ABC):
 
     def token_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each target's log-probability, for a loss that is no plain sum. It holds one chunk's logits."""
+        if self.output_weight.requires_grad and torch.is_grad_enabled():
+            return self._recomputed_logprobs(hidden, targets)
+        return -self.loss.each(hidden, self.output_weight, targets)
 
+    def _recomputed_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         def of_chunk(states: Tensor, wanted: Tensor) -> Tensor:
             return -F.cross_entropy(self.logits(states).float(), wanted, reduction="none")
 

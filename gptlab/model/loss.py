@@ -20,7 +20,7 @@ _SLICE_ROWS = 1024
 def score_chunk(
     logits: Tensor, targets: Tensor, vocab_size: int, smoothing: float, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The summed loss of logits (tokens, padded vocabulary), and its gradient in the logits' type."""
+    """Each loss of logits (tokens, padded vocabulary), and their gradient in the logits' type."""
     compiling = torch.compiler.is_compiling()
     columns = torch.arange(logits.size(1), dtype=torch.int32, device=logits.device)
     real = columns < vocab_size
@@ -39,7 +39,7 @@ def score_chunk(
         losses = -log_probs.gather(1, targets)
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * log_probs[:, :vocab_size].mean(dim=1, keepdim=True)
-    loss = torch.where(counted, losses.squeeze(1), 0).sum()
+    loss = torch.where(counted, losses.squeeze(1), 0)
     if not with_gradient:
         return loss, None
 
@@ -63,6 +63,14 @@ class ChunkedLoss:
         self.cpu_product: Product | None = None
 
     def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        return self._apply(hidden, weight, targets, smoothing).sum()
+
+    def each(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        """Unsummed. A weight's gradient is added up before the backward pass, so it must need none."""
+        assert not (weight.requires_grad and torch.is_grad_enabled())
+        return self._apply(hidden, weight, targets, 0.0).view_as(targets)
+
+    def _apply(self, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
         if self.cpu_product and not (smoothing or weight.requires_grad or torch.is_autocast_enabled("cpu")):
@@ -83,7 +91,7 @@ class _Chunks(torch.autograd.Function):
     ) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        total = hidden.new_zeros((), dtype=torch.float32)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden, dtype=dtype) if with_gradient else None
         trained = with_gradient and weight.requires_grad
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trained else None
@@ -91,23 +99,26 @@ class _Chunks(torch.autograd.Function):
             hidden, weight = hidden.to(dtype), weight.to(dtype)
             for start in range(0, len(hidden), loss.chunk_tokens):
                 rows = slice(start, start + loss.chunk_tokens)
-                chunk_loss, gradient = loss.score_chunk(
+                losses[rows], gradient = loss.score_chunk(
                     hidden[rows] @ weight.T, targets[rows], loss.vocab_size, smoothing, with_gradient
                 )
-                total += chunk_loss
                 if gradient is not None and hidden_grad is not None:
                     torch.mm(gradient, weight, out=hidden_grad[rows])
                 if gradient is not None and weight_grad is not None:
                     _add_product(weight_grad, gradient.T, hidden[rows])
                 del gradient  # or it would outlive the next chunk's logits
         ctx.save_for_backward(hidden_grad, weight_grad)
-        return total
+        return losses.sum() if trained else losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.saved_tensors
         # As a vector the scale promotes the product to fp32, where 1/tokens cannot underflow.
-        return hidden_grad * scale.view(1), None if weight_grad is None else weight_grad * scale, *[None] * 4
+        return (
+            hidden_grad * scale.reshape(-1, 1),
+            None if weight_grad is None else weight_grad * scale,
+            *[None] * 4,
+        )
 
 
 class _VocabularySlices(torch.autograd.Function):
@@ -132,11 +143,11 @@ class _VocabularySlices(torch.autograd.Function):
             log_total = torch.logaddexp(log_total, log_part)
         right = weight[targets]
         ctx.save_for_backward(mean.sub_(right))
-        return (log_total.squeeze(1) - (hidden * right).sum(dim=1)).sum()
+        return log_total.squeeze(1) - (hidden * right).sum(dim=1)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * scale, None, None, None, None
+        return ctx.saved_tensors[0] * scale[:, None], None, None, None, None
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

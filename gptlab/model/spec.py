@@ -7,7 +7,7 @@ formulas. Tests hold them against the tensors that the real model keeps.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from gptlab.config.schema import Arch, CompileMode, Method, Precision
 from gptlab.files import Serializer
@@ -22,7 +22,7 @@ FP8_TILE = 16  # its kernels take only multiples of this, in every dimension
 GATHERED_KEYS = 8  # the most keys that attention may gather for each token of a micro-batch
 _NF4_BYTES = 0.52  # four bits, and the blocks' scales
 _OWN_PAGES_BYTES = 32 * MIB
-_LIBRARIES_BYTES = 100 * MIB  # peft and bitsandbytes, which are imported after the plan is made
+_LIBRARIES_BYTES = 80 * MIB  # peft and bitsandbytes, which are imported after the plan is made
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +114,11 @@ class GPTShape:
         return 0
 
     @property
+    def prefix_tokens(self) -> float:
+        """Those of them that each micro-batch computes anew."""
+        return 0
+
+    @property
     def bias(self) -> bool:
         return self.arch == "gpt2"
 
@@ -148,12 +153,40 @@ class GPTShape:
     @property
     def flops_per_token(self) -> int:
         """Forward and backward, as MFU is usually counted: attention unmasked, no gradient checkpointing."""
-        weights = self.matrix_parameters + self.vocab_size * self.d_model
-        return 6 * weights + 12 * self.n_layer * self.d_model * self.context
+        return 6 * self.matrix_parameters + self.head_flops + 12 * self.n_layer * self.d_model * self.context
+
+    @property
+    def head_flops(self) -> int:
+        """The output layer's part of those."""
+        return 6 * self.vocab_size * self.d_model
+
+    @property
+    def computed_share(self) -> float:
+        """The tokens that pass the blocks, for each that is counted."""
+        return 1.0
+
+    @property
+    def scored_share(self) -> float:
+        """The same for the output layer."""
+        return 1.0
+
+    @property
+    def forward_share(self) -> float:
+        """Of a block's work. Gradient checkpointing does it twice."""
+        return 1 / 3
+
+    def moved_bytes(self, run: Execution) -> float:
+        """Of the blocks' weights, in one pass."""
+        return run.value_bytes * self.matrix_parameters
 
     def micro_batch_tokens(self, micro_batch_size: int) -> int:
         """The most in one micro-batch."""
         return micro_batch_size * self.context
+
+    def micro_batches(self, sequences: int, micro_batch_size: int) -> int:
+        """How many a usual step of that many sequences takes."""
+        tokens = sequences * (self.sequence_tokens - self.saved_tokens)
+        return max(1, math.ceil(tokens / self.micro_batch_tokens(micro_batch_size)))
 
     def obstacle(self, feature: Feature) -> str | None:
         """Why the model cannot use it, if it cannot."""
@@ -240,22 +273,38 @@ class GPTShape:
 
     def _peak(self, run: Execution, device: str, kept: int, layer: int, loss: int, update: int) -> int:
         # A layer that is run again takes the room of a later one that was kept, if there is one.
-        again = checkpointed_layers(run.gradient_checkpointing, self.n_layer) == self.n_layer
+        checkpointed = checkpointed_layers(run.gradient_checkpointing, self.n_layer)
+        again = checkpointed == self.n_layer
         if device != "cpu":
             return max(update, kept + max(loss, int(layer * (0.5 + again))))
-        # A process stays resident in the gaps that freed tensors leave in the C library's heap. The factors
-        # were fitted on glibc, which gives a tensor from 32 MiB up its own pages, and so no gaps.
-        tokens = self.micro_batch_tokens(run.micro_batch_size)
-        in_heap = sum(4 * tokens * width < _OWN_PAGES_BYTES for width in (self.d_model, self.d_mlp)) / 2
+        # Every layer's passing tensors leave gaps in the C library's heap, between those that are kept, and
+        # the gaps stay resident. glibc gives a tensor from 32 MiB up its own pages, which leave none.
+        tokens, heap = self.micro_batch_tokens(run.micro_batch_size), self._heap_shares
+        in_heap = float(4 * tokens * self.d_model < _OWN_PAGES_BYTES)
         scores = tokens * self._score_bytes(device) * (self.dropped_attention > 0)
         if 3 * _OWN_PAGES_BYTES <= scores < layer:
             in_heap *= 1 - scores / layer
-        passing = layer * (0.5 + in_heap * (1.9 if self.arch == "modern" else 1.0))
-        logits = 4 * min(tokens, run.loss_chunk_tokens) * self.padded_vocab_size
-        at_once = loss + passing if logits >= _OWN_PAGES_BYTES else max(loss, passing)  # they fill no gaps
-        recomputed = layer * (1 + 0.7 * in_heap) * again
-        training = kept * (1 + 0.2 * in_heap) + recomputed + at_once
-        return int(max(training, update) + 0.7 * min(training, update))
+        gaps = (
+            in_heap * layer * (heap.kept * (self.n_layer - checkpointed) + heap.checkpointed * checkpointed)
+        )
+        training = kept + gaps + layer * (heap.again if again else heap.passing) + heap.loss * loss
+        # The optimizer's step finds room in the gaps, until its stacks of matrices outgrow the heap.
+        outside = min(0.85, max(0.0, 1.5 * (4 * self.matrix_parameters / _OWN_PAGES_BYTES - 2.3)))
+        return int(max(training + outside * update, update))
+
+    @property
+    def _heap_shares(self) -> "_HeapShares":
+        return _HeapShares(0.48 if self.arch == "modern" else 0.23, 0.45, 0.55, 1.8, 1.0)
+
+
+class _HeapShares(NamedTuple):
+    """What a CPU holds beyond what the backward pass keeps. They were fitted on random shapes, with glibc."""
+
+    kept: float  # the gaps that a layer leaves, as a share of what it keeps
+    checkpointed: float  # the same for a layer with gradient checkpointing
+    passing: float  # in layers: what the backward pass works with
+    again: float  # the same when it runs each layer again
+    loss: float  # the share of the loss's tensors that finds no gap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,6 +326,9 @@ class BaseShape(GPTShape):
     most_step_tokens: int  # in a step of the longest examples
     saved_share: float = 0.0  # of a step's tokens, by computing shared prefixes once
     plain: bool = False  # whether they are all raw text
+    least_tokens: int = 0  # of a micro-batch, if examples that must stay together can exceed the context
+    paired_tokens: float = 0.0  # what such examples share, which no other micro-batch has to compute again
+    other_work: float = 0.0  # in a step, as a share of the work on its examples
     active_expert_parameters: int = 0  # of a mixture of experts: those that one token passes
     trained_parts: str = ""  # in words, where that is not simply every layer
     adapter_keys: tuple[tuple[str, Any], ...] = ()  # the `lora` keys of an adapter that is continued
@@ -298,28 +350,54 @@ class BaseShape(GPTShape):
         return self.saved_share * self.mean_tokens
 
     @property
+    def prefix_tokens(self) -> float:
+        return max(0.0, self.saved_tokens - self.paired_tokens)
+
+    @property
     def flops_per_token(self) -> int:
         """A frozen matrix needs no gradient of its own, and logits are taken only where there is a label."""
-        computed = 1 - self.saved_share
-        matrices = self.linear_parameters + self.active_expert_parameters
-        weights = computed * matrices + self.label_share * self.vocab_size * self.d_model
-        attention = computed * 12 * self.n_layer * self.d_model * self.mean_tokens
-        return int((6 if self.method == "full" else 4) * weights + attention)
+        matrices = 2 / self.forward_share * (self.linear_parameters + self.active_expert_parameters)
+        attention = 12 * self.n_layer * self.d_model * self.mean_tokens
+        return int(self.computed_share * (matrices + attention)) + self.head_flops
+
+    @property
+    def head_flops(self) -> int:
+        return int(2 / self.forward_share * self.scored_share * self.vocab_size * self.d_model)
+
+    @property
+    def computed_share(self) -> float:
+        return (1 - self.saved_share) * (1 + self.other_work)
+
+    @property
+    def scored_share(self) -> float:
+        return self.label_share * (1 + self.other_work)
+
+    @property
+    def forward_share(self) -> float:
+        return 1 / 3 if self.method == "full" else 1 / 2
+
+    def moved_bytes(self, run: Execution) -> float:
+        """A 4-bit matrix is read, written out wide, and read again."""
+        size = _NF4_BYTES + 2 * run.value_bytes if self.method == "qlora" else run.value_bytes
+        return size * self.linear_parameters
 
     def micro_batch_tokens(self, micro_batch_size: int) -> int:
-        return min(micro_batch_size * self.context, self.most_step_tokens)
+        return min(max(micro_batch_size * self.context, self.least_tokens), self.most_step_tokens)
 
     def obstacle(self, feature: Feature) -> str | None:
         if feature == "model_parallel":
             return "is for pretraining. Fine-tune with parallel=ddp, fsdp or deepspeed"
-        if feature in ("fp8", "cuda_graphs"):
+        if feature == "cuda_graphs" and self.random_blocks:
+            return "dropout needs attention that is computed example by example"
+        if feature == "fp8":
             return "the micro-batches of a fine-tune vary in size"
         if feature == "sharding" and self.method == "qlora":
             return "cannot shard 4-bit weights. Use finetune.method=lora, or parallel=ddp"
         return None
 
     def leaner(self, presets: Mapping[str, GPTShape]) -> dict[str, GPTShape]:
-        adapted = replace(self, trainable_parameters=self.linear_parameters // 50)  # about the usual size
+        usual = 9 * 2 * 16 * self.n_layer * self.d_model  # of rank 16
+        adapted = replace(self, trainable_parameters=usual) if self.method == "full" else self
         methods: tuple[Method, ...] = ("lora", "qlora")
         return {f"finetune.method={m}": replace(adapted, method=m) for m in methods if m != self.method}
 
@@ -359,7 +437,18 @@ class BaseShape(GPTShape):
         peak += run.value_bytes * self.d_model * self.d_mlp * (self.method == "qlora")
         if self.saved_share and device == "cuda":
             peak += 4 * run.value_bytes * GATHERED_KEYS * tokens * self.n_kv_head * self.head_dim
+        # The graphs keep their memory, and a shape that has none yet needs as much again.
+        peak += (kept + layer) * run.cuda_graphs
         return kept, loss, peak + _LIBRARIES_BYTES * (device == "cpu")
+
+    @property
+    def _heap_shares(self) -> _HeapShares:
+        """Micro-batches of many sizes fill each other's gaps, and a frozen output layer is read in slices."""
+        return (
+            _HeapShares(0.0, 0.4, 1.3, 1.3, 0.65)
+            if self.method == "full"
+            else _HeapShares(0.2, 0.5, 1.3, 1.3, 0.3)
+        )
 
     def layer_bytes_per_token(self, run: Execution, device: str) -> int:
         size, width, heads_width = run.value_bytes, self.d_model, self.n_head * self.head_dim
@@ -392,7 +481,7 @@ SHAPE = Serializer(GPTShape, _SHAPE_KEYS)
 BASE_SHAPE = Serializer(
     BaseShape,
     f"{_SHAPE_KEYS} name method all_parameters linear_parameters trainable_parameters mean_tokens "
-    "label_share most_step_tokens saved_share",
+    "label_share most_step_tokens saved_share least_tokens paired_tokens other_work",
 )
 EXECUTION = Serializer(
     Execution,

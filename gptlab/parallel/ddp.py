@@ -73,7 +73,7 @@ class DataParallel(ParallelStrategy, InPlace):
             with self._synchronising(last=number == len(micro_batches)):
                 # The wrappers average over the ranks, and `weight` is already that of the whole step.
                 losses.append(run(weight * self.layout.data_ranks, *own))
-        return self._total(torch.stack(losses).sum())
+        return self._total(torch.stack(losses).sum(0))
 
     def _synchronising(self, *, last: bool) -> AbstractContextManager[object]:
         """Each micro-batch scatters its gradients. Holding them back would keep them whole on every rank."""

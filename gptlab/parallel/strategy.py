@@ -73,10 +73,10 @@ class ParallelStrategy:
         self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
     ) -> Tensor:
         """Leave the gradient of the whole step's loss times `weight`, and return that loss, summed."""
-        return torch.stack([run(weight, *own) for own in micro_batches]).sum()
+        return torch.stack([run(weight, *own) for own in micro_batches]).sum(0)
 
     def score(self, forward: Callable[..., Tensor], micro_batches: list[MicroBatch]) -> Tensor:
-        return torch.stack([forward(*own) for own in micro_batches]).sum()
+        return torch.stack([forward(*own) for own in micro_batches]).sum(0)
 
     @contextmanager
     def whole(self, model: CausalLM) -> Iterator[CausalLM | None]:

@@ -115,6 +115,12 @@ def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, not
         obstacle = "a graph cannot hold the exchanges between devices"
     elif unsupported := problem.shape.obstacle("cuda_graphs"):
         obstacle = unsupported
+    elif problem.shape.varying_batches and (
+        run.attention != "fastest" or not problem.request.config.data.packing
+    ):
+        obstacle = "a fine-tune needs flash attention and packing for them"
+    elif problem.shape.varying_batches and run.gradient_checkpointing:
+        obstacle = "a fine-tune with gradient checkpointing has no memory to spare"
     elif problem.request.config.train.sampled_softmax not in ("auto", 0):
         obstacle = "a sampled softmax changes the step in mid-run"
     elif not problem.rule.sync_free:
@@ -127,6 +133,8 @@ def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, not
         obstacle = "their memory does not fit"
     elif wanted:
         return notes.settle("gpu.cuda_graphs", asked, True, f"part of gpu.compile={run.compile}")
+    elif problem.shape.varying_batches:
+        return notes.decide("gpu.cuda_graphs", False, "in a fine-tune they have yet to be tried on a GPU")
     else:
         time = problem.step_time(run, global_batch_size)
         useful = time.host_seconds > time.device_seconds / 2

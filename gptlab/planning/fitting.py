@@ -18,6 +18,7 @@ _USEFUL_TOKENS = {"cuda": 2**16, "mps": 2**14, "cpu": 2**12}
 _USEFUL_PACK_TOKENS = {"cuda": 2**13, "mps": 2**11, "cpu": 2**10}  # the same for packed examples
 _PREFIXES = 10  # each micro-batch computes a shared prefix again, so it should be that many times as long
 _MICRO_BATCHES_PER_STAGE = 4
+_CONTEXT_MULTIPLE = 64
 _SCANNED = 1024  # larger sizes are found by bisection
 
 
@@ -29,8 +30,11 @@ class DoesNotFit(UserError):
         model = f"A model of {format_count(shape.parameters)} parameters"
         if problem.host_fits(run):
             model += f" with {run.micro_batch_size} × {shape.context} tokens in a micro-batch"
-            need = f"about {format_bytes(self.memory.total / (1 - HEADROOM))}, and "
-            need += f"{format_bytes(problem.capacity_bytes)} is available on {hardware.name}"
+            needed, usable = format_bytes(self.memory.total), format_bytes(problem.usable_bytes)
+            need = (
+                f"{'a little over' if needed == usable else 'about'} {needed}, and {usable} is available on "
+            )
+            need += f"{hardware.name} once {HEADROOM:.0%} is kept as headroom"
         self.cause, self.remedy = f"{model} needs {need}.", f"Try {' or '.join(_remedies(problem, run))}."
         super().__init__(f"{self.cause} {self.remedy}")
 
@@ -42,7 +46,7 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
     step, count = request.config.train.batch_size, gpu.accumulation
     exact = gpu.batch_size if gpu.batch_size != "auto" and request.given("gpu.batch_size") else None
     ceiling = max(1, (_USEFUL_PACK_TOKENS if packed else _USEFUL_TOKENS)[kind] // shape.context)
-    ceiling = max(ceiling, ceil(_PREFIXES * shape.saved_tokens / shape.context))
+    ceiling = max(ceiling, ceil(_PREFIXES * shape.prefix_tokens / shape.context))
     if gpu.batch_size != "auto":
         ceiling = min(ceiling, gpu.batch_size) if packed else gpu.batch_size
     ranks, default = layout.data_ranks, problem.default_global_batch_size
@@ -181,6 +185,17 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
     return run
 
 
+def longest_context(problem: Problem, run: Execution) -> int | None:
+    """Of those shorter than the problem's own."""
+
+    def too_long(context: int) -> bool:
+        return not replace(problem, shape=replace(problem.shape, context=context)).fits(run)
+
+    contexts = range(2 * _CONTEXT_MULTIPLE, problem.shape.context, _CONTEXT_MULTIPLE)
+    count = bisect_left(contexts, True, key=too_long)
+    return contexts[count - 1] if count else None
+
+
 def _remedies(problem: Problem, run: Execution) -> list[str]:
     """Each of them has been checked to fit."""
     gpu, shape, layout, rule = problem.gpu, problem.shape, problem.layout, problem.rule
@@ -203,12 +218,16 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
         remedies.append("parallel=fsdp")
     if not (sharded or rule.stock) and replace(problem, optimizer="adamw8bit").fits(least):
         remedies.append("optim=adamw8bit")
-    if shape.context > 256 and replace(problem, shape=replace(shape, context=shape.context // 4)).fits(least):
-        remedies.append(f"train.seq_len={shape.context // 4}")
+    if context := longest_context(problem, least):
+        remedies.append(f"train.seq_len={context}")
     presets = {name: preset_shape(name, shape.vocab_size) for name in PRESETS}
-    for key, variant in shape.leaner(presets).items():
+    variants = shape.leaner(presets)
+    for key, variant in variants.items():
         if replace(problem, shape=variant).fits(least):  # a smaller model is the last thing to try
             remedies.insert(0 if variant.parameters == shape.parameters else len(remedies), key)
             break
+    for key, variant in variants.items() if shape.varying_batches and not remedies else ():
+        if context := longest_context(replace(problem, shape=variant), least):
+            remedies = [f"{key} with train.seq_len={context}"]
     more_memory = "a higher gpu.memory_gb" if gpu.memory_gb else "closing other programs"
     return [remedy + also for remedy in remedies] or [shape.last_resort or more_memory]

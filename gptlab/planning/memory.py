@@ -60,11 +60,15 @@ class Problem:
     def cuda(self) -> bool:
         return self.hardware.kind == "cuda"
 
+    @property
+    def usable_bytes(self) -> int:
+        return int(self.capacity_bytes * (1 - HEADROOM))
+
     def step_time(self, run: Execution, global_batch_size: int) -> StepTime:
         return step_time(self.shape, self.hardware, run, global_batch_size, self.optimizer, self.layout)
 
     def fits(self, run: Execution) -> bool:
-        return self.memory(run).total <= self.capacity_bytes * (1 - HEADROOM) and self.host_fits(run)
+        return self.memory(run).total <= self.usable_bytes and self.host_fits(run)
 
     def host_fits(self, run: Execution) -> bool:
         if not (run.offload and self.cuda) or self.hardware.host_bytes is None:

@@ -15,7 +15,7 @@ from gptlab.planning import hyperparameters
 from gptlab.planning.device import settle_device, settle_precision
 from gptlab.planning.execution import settle_execution, settle_layout
 from gptlab.planning.layout import ONE_DEVICE, Layout, candidates, count_devices
-from gptlab.planning.memory import HEADROOM, Problem, capacity_bytes, checkpoint_bytes
+from gptlab.planning.memory import Problem, capacity_bytes, checkpoint_bytes
 from gptlab.planning.settings import VALIDATION_SPEEDUP, Closing, Interval, Loader, Monitoring, Notes, Plan
 from gptlab.planning.speed import COMPILE_SECONDS
 from gptlab.units import MIB, format_bytes, format_duration, parse_duration
@@ -46,6 +46,7 @@ class TaskDefaults(NamedTuple):
     global_batch_size: int  # unless the config sets it
     preload_in_host: bool = False  # whether `data.preload` holds the tokens there, and not on the device
     regularisation: float = 0.0  # from 0 to about 1, by how often the text is repeated
+    first_sight: float = 0.0  # what each example needs once beforehand, as a share of its time in a step
 
 
 class Recipe(Protocol):
@@ -80,7 +81,7 @@ def plan(
     capacity = capacity_bytes(hardware, gpu.memory_gb)
     trial = absent and not hyperparameters.has_length(request.config.train)
     situation = Situation(request, hardware, layouts[0].ranks, capacity, data, base, trial)
-    config, shape, global_batch_size, preload_in_host, strength = task.defaults(situation, notes)
+    config, shape, global_batch_size, preload_in_host, strength, first_sight = task.defaults(situation, notes)
     drop_last = notes.settle("data.drop_last", config.data.drop_last, True, "every step has a full batch")
     config = replace(config, data=replace(config.data, drop_last=drop_last))
     if config.optim._target_ and request.given("optim.name"):
@@ -124,7 +125,9 @@ def plan(
     step_tokens = round(global_batch_size * shape.sequence_tokens)
     throughput = step_tokens / step_seconds
     compile_seconds = COMPILE_SECONDS[hardware.kind] if execution.compile else 0
-    by_steps = length.max_steps * step_seconds + compile_seconds if length.max_steps else inf
+    seen = min(data.examples or 0, length.max_sequences or inf)
+    warm_up_seconds = compile_seconds + first_sight * seen / global_batch_size * step_seconds
+    by_steps = length.max_steps * step_seconds + warm_up_seconds if length.max_steps else inf
     seconds = min(by_steps, length.max_seconds or inf)
     steps = (seconds == by_steps and length.max_steps) or max(1, int(seconds / step_seconds))
     hyperparameters.check_repeats(data, steps * step_tokens, notes)
@@ -155,7 +158,7 @@ def plan(
         capacity_bytes=capacity,
         memory=replace(problem.memory(execution), checkpoint=0 if problem.cuda else copy_bytes),
         tokens_per_second=throughput,
-        warm_up_seconds=compile_seconds,
+        warm_up_seconds=warm_up_seconds,
         closing=closing,
         decisions=tuple(notes.decisions.values()),
         warnings=tuple(notes.warnings),
@@ -281,7 +284,7 @@ def _background_copy_bytes(
     if problem.cuda:
         room = (problem.hardware.host_bytes or inf) / (4 if run.offload else 2)
     else:
-        room = problem.capacity_bytes * (1 - HEADROOM) - problem.memory(run).total
+        room = problem.usable_bytes - problem.memory(run).total
     if size > room:
         notes.warn(
             f"Training will wait for each save, for want of room for a copy of {format_bytes(size)}. "

@@ -151,6 +151,7 @@ class Plan:
     layout: Layout = ONE_DEVICE
     average: float = 0.0  # the share of the run that the weights are averaged over
     sampled_softmax: float = 0.0  # the share of the run, from its start, that has one
+    earlier_runs: int = 0  # on this machine, by which the estimate of its speed was corrected
 
     @property
     def seq_len(self) -> int:
@@ -239,11 +240,11 @@ _PLAN = Serializer(
     Plan,
     "accumulation seq_len memory_bytes seconds step_size:global_batch_size label_smoothing seed trial "
     "border_token:boundary_token capacity_bytes tokens_per_second warm_up_seconds warnings first_sequence "
-    "average sampled_softmax",
+    "average sampled_softmax earlier_runs",
     hardware=Serializer(
         Hardware,
         "kind name free_bytes native_bf16 native_fp16 peak_flops peak_measured cores native_fp8 gpus "
-        "host_bytes resident_bytes faster_onednn windows compiler_problem gpu_problem",
+        "host_bytes resident_bytes faster_onednn windows compiler_problem gpu_problem bandwidth ceiling",
     ),
     length=LENGTH,
     optimizer=Serializer(

@@ -11,6 +11,12 @@ from gptlab.planning.layout import Layout
 # With an empty cache. One block is compiled, so the depth does not matter.
 COMPILE_SECONDS = {"cuda": 20, "cpu": 40, "mps": 40}
 _BUS_BYTES_PER_SECOND = 1e10  # about what PCIe 3.0 carries on 16 lanes, or 4.0 on 8
+# What a compiled pass moves through a GPU's memory for each token: for a channel of a block, and for a logit.
+# They were fitted on an H100, as was how many times that an uncompiled pass moves.
+_CHANNEL_BYTES, _LOGIT_BYTES, _EAGER_PASSES = 124, 9, 3.1
+_SCORE_BYTES, _UPDATE_BYTES = 40, 80  # estimates: for a score of attention, and for a weight's update
+_FOREIGN_LAUNCHES = 1.5  # an estimate: a layer of transformers, with adapters, has more kernels than ours
+_FLOPS_PER_BYTE = {"cuda": 200, "mps": 35}  # usual, for a device whose bandwidth is not known
 # In bytes a second: inside a machine, and between machines.
 DATACENTRE_LINKS = (2e11, 4e10)  # NVLink; InfiniBand at 400 Gb/s
 DESKTOP_LINKS = (1e10, 1e9)  # PCIe; Ethernet at 10 Gb/s
@@ -20,7 +26,7 @@ HIDDEN_SHARE = 0.8  # the most of an exchange that the arithmetic beside it can 
 
 
 class StepTime(NamedTuple):
-    """On a GPU the host queues kernels while the device runs them, so the slower of the two sets the pace."""
+    """On a GPU the host queues kernels while the device runs them, so the slower mostly sets the pace."""
 
     micro_batch_seconds: float
     optimizer_seconds: float
@@ -33,24 +39,50 @@ class StepTime(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return max(self.device_seconds, self.host_seconds)
+        return math.hypot(self.device_seconds, self.host_seconds)
 
 
 def arithmetic_tokens_per_second(shape: ModelSpec, hardware: Hardware, *, compiled: bool = True) -> float:
     """Forward and backward alone, in the fastest precision."""
+    if hardware.kind != "cpu":
+        return 1 / sum(_gpu_seconds(shape, hardware, compiled=compiled))
     # Work between the matrix products grows with the width, and the products with its square. So a
     # model reaches half its best share of the peak at some width, which compiling lowers.
-    # The constants were fitted on two EPYC cores and on an H100; other devices are extrapolated.
-    if hardware.kind != "cpu":
-        narrowness = (430 if compiled else 900) * (hardware.peak_flops / 1e15) ** 0.35 / shape.d_model
-        share = 0.55 / (1 + narrowness * min(narrowness, 2))
-    elif hardware.native_bf16:
+    # The constants were fitted on two EPYC cores.
+    if hardware.native_bf16:
         width = math.sqrt(shape.matrix_parameters / (12 * shape.n_layer))  # less, for a narrow MLP
         narrowness = (110 if compiled else 125) / width
         share = 0.7 / (1 + narrowness * min(narrowness, 2))
     else:
         share = 0.7 / (1 + (72 if compiled else 90) / shape.d_model)
     return share * hardware.peak_flops / shape.flops_per_token
+
+
+def _gpu_seconds(shape: ModelSpec, hardware: Hardware, *, compiled: bool) -> tuple[float, float]:
+    """For one token: of the blocks, and of the output layer.
+
+    Products run at the card's ceiling. All between them waits for its memory, so a narrow model, which has
+    more of that for each product, reaches a lower share of the peak.
+    """
+    blocks, logits = (
+        shape.n_layer * shape.d_model * _CHANNEL_BYTES,
+        shape.scored_share * shape.vocab_size * _LOGIT_BYTES,
+    )
+    passes = 1 if compiled else _EAGER_PASSES
+    if hardware.kind == "mps":  # its attention writes every score out, and all is in fp32
+        blocks = 2 * blocks + int(
+            shape.n_layer * shape.n_head * shape.sequence_tokens * _SCORE_BYTES / passes
+        )
+    flops, bandwidth = hardware.ceiling * hardware.peak_flops, _bandwidth(hardware)
+    return (
+        (shape.flops_per_token - shape.head_flops) / flops
+        + passes * shape.computed_share * blocks / bandwidth,
+        shape.head_flops / flops + passes * logits / bandwidth,
+    )
+
+
+def _bandwidth(hardware: Hardware) -> float:
+    return hardware.bandwidth or hardware.peak_flops / _FLOPS_PER_BYTE[hardware.kind]
 
 
 def matrix_seconds(shape: ModelSpec, hardware: Hardware, optimizer: str) -> float:
@@ -68,18 +100,31 @@ def step_time(
     slowdown = 1.0
     if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16):
         slowdown = 1.5 if run.onednn else 2
-    passes = slowdown * share * shape.sequence_tokens / rate * (1 + run.gradient_checkpointing / 3)
-    update = shape.trained_bytes / 4 * (2e-9 if on_cpu else 5e-11) * (4 if rule.eight_bit else 1)
+    count, again = (
+        shape.micro_batches(share, run.micro_batch_size),
+        run.gradient_checkpointing * shape.forward_share,
+    )
+    passes = slowdown * share * shape.sequence_tokens / rate
+    if on_cpu:
+        passes *= 1 + again
+    else:
+        blocks, head = _gpu_seconds(shape, hardware, compiled=bool(run.compile))
+        passes *= 1 + again * blocks / (blocks + head)
+        # However few its tokens, a micro-batch reads every weight in each pass.
+        moved = count * shape.moved_bytes(run) * (2 + run.gradient_checkpointing) / layout.model_ranks
+        passes += moved / _bandwidth(hardware)
+    each = 2e-9 if on_cpu else _UPDATE_BYTES / _bandwidth(hardware)
+    update = shape.trained_bytes / 4 * each * (4 if rule.eight_bit else 1)
     if run.offload:
         update += 2 * rule.state_bytes(shape.trained_bytes, shape.matrix_parameters) / _BUS_BYTES_PER_SECOND
     update /= layout.state_shards * layout.model_ranks
     on_matrices = matrix_seconds(shape, hardware, optimizer)
     update += slowdown * on_matrices / min(layout.ranks, shape.n_layer)
-    count = -(-share // run.micro_batch_size)
     exchange = _exchange_seconds(shape, hardware, run, layout, count, passes / count, on_matrices > 0)
     if on_cpu:
         return StepTime(passes + 0.002 * shape.n_layer, update, 0, exchange)
-    launches = count * (shape.n_layer / layout.pipeline + 2) * (0.0012 if run.compile else 0.003) + 0.004
+    layer = (0.0012 if run.compile else 0.003) * (1 + again) * (1 if shape.own_layers else _FOREIGN_LAUNCHES)
+    launches = count * (shape.n_layer / layout.pipeline + 2) * layer + 0.004
     return StepTime(passes, update + 0.001, 0.001 if run.cuda_graphs else launches, exchange)
 
 

@@ -10,6 +10,7 @@ from gptlab.reporting.terminal import command
 from gptlab.units import format_count
 
 SMALL_TEXT_BYTES = 20_000_000
+COLLAPSE = 0.7  # nats a token, which about halves the chance of each
 SUGGESTED_BASE = "HuggingFaceTB/SmolLM2-135M"
 _SOURCE_KEYS = ("path", "hub", "hub_config", "hub_split", "format", "encoding", "text_field", "separator")
 
@@ -45,6 +46,11 @@ def result_notes(summary: Mapping[str, Any]) -> list[str]:
     if earlier:
         last = f", at a loss of {summary['latest_val_loss']:.4f}" if "latest_val_loss" in summary else ""
         notes.append(f"The result is that of step {step:,}. weights=latest gives the last step's{last}.")
+    if (gain := summary.get("val_chosen_gain", 0)) < -COLLAPSE:
+        notes.append(
+            f"The chosen answers' likelihood has collapsed: it fell by {-gain:.1f} nats a token, so the "
+            "model may write neither kind of answer. Raise dpo.sft_weight, or lower optim.lr."
+        )
     if summary.get("ended_early"):
         notes.append("The run ended before its time limit, since more epochs would not help. Add data.")
     return notes

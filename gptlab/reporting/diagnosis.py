@@ -1,22 +1,16 @@
-"""A diagnosis as a checklist, and the table of what fits where, for the terminal and for the manual."""
+"""A diagnosis as a checklist, and the tables of what fits."""
 
-import sys
-from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import product
 from typing import Any
 
-from gptlab.config.compose import TRAIN, compose
-from gptlab.data.tokens import DataFacts
+from gptlab.diagnosis.catalog import METHODS, Workload
 from gptlab.diagnosis.diagnosis import Diagnosis
-from gptlab.diagnosis.table import MODELS, TIERS, what_fits
-from gptlab.hardware.cards import imagine
+from gptlab.diagnosis.table import MODELS, TIERS
+from gptlab.hardware.facts import Hardware
 from gptlab.planning.fitting import DoesNotFit
-from gptlab.planning.plan import plan
 from gptlab.planning.settings import Memory
 from gptlab.reporting.checklist import plan_lines
 from gptlab.reporting.terminal import print_table
-from gptlab.tasks.pretrain import Pretrain
 from gptlab.units import format_bytes, format_count, format_duration
 
 FITS_LEGEND = (
@@ -28,23 +22,6 @@ _PARTS = {
     "optimizer": "optimizer state",
     "loss": "loss chunks",
 }
-
-_OPENING = """\
-# What fits where
-
-`make docs` writes this page from the planner, for GPT-2's vocabulary, a large corpus, bf16 and the default
-optimizer. `gptlab diagnose table=true` gives it for your own data and settings. Any global batch size
-fits, since gradient accumulation cuts a step into micro-batches.
-"""
-_SCALING = """\
-## Several GPUs
-
-Tokens a second on H100s, 8 to a machine, in steps of 2,048 × 1,024 tokens. **These are estimates** from the
-[communication model](parallel.md#the-communication-model); nothing here was measured on several GPUs.
-In brackets is the share of perfect scaling.
-"""
-_GLOBAL_BATCH_SIZE = 2048
-_CORPUS = DataFacts.assumed(tokens=10**10, val_tokens=2 * 10**6, vocab_size=50257)
 
 
 def print_diagnosis(found: Diagnosis) -> None:
@@ -58,7 +35,7 @@ def print_diagnosis(found: Diagnosis) -> None:
     where += "" if found.present else " (not here, so all of it is an estimate)"
     if isinstance(found.refusal, DoesNotFit):
         print(f"{where}: it does not fit, even at its smallest")
-        _print_memory(found.refusal.memory, found.refusal.problem.capacity_bytes)
+        _print_memory(found.refusal.memory, found.refusal.problem.usable_bytes)
     if (plan := found.plan) is None:
         return
     print(where)
@@ -103,33 +80,30 @@ def print_fits(cells: list[dict[str, Any]]) -> None:
     print(FITS_LEGEND)
 
 
-def render() -> str:
-    """`docs/fits.md`, which this module prints when it is run."""
-    fits = _table(*fits_rows(what_fits(compose(TRAIN).config, _CORPUS)))
-    return "\n".join([_OPENING, *fits, "", FITS_LEGEND, "", _SCALING, *_scaling_table(), ""])
+def catalog_rows(cells: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    def shown(cell: dict[str, Any] | None) -> str:
+        if not (cell and cell["fits"]):
+            return "no"
+        return f"{cell['longest_context']:,}{'*' * cell['cuts']} / {format_duration(cell['epoch_seconds'])}"
+
+    by_key = {(cell["model"], cell["method"]): cell for cell in cells}
+    models = {cell["model"]: format_count(cell["parameters"]) for cell in cells}
+    rows = [
+        [name, size, *(shown(by_key.get((name, own))) for own in METHODS)] for name, size in models.items()
+    ]
+    return ["model", "parameters", *METHODS], rows
 
 
-def _scaling_table() -> list[str]:
-    rows = []
-    for model, strategy in product(("gpt2", "gpt_medium", "gpt_xl"), ("ddp", "fsdp")):
-        rates = {count: _throughput(model, strategy, count) for count in (1, 8, 64)}
-        cells = [f"{format_count(rates[n])} ({rates[n] / n / rates[1]:.0%})" for n in (8, 64)]
-        rows.append([model, strategy, format_count(rates[1]), *cells])
-    return _table(["model", "parallel", "1 GPU", "8 GPUs", "64 GPUs"], rows)
+def catalog_legend(work: Workload) -> str:
+    mean, longest = (f"{work.measures[key]:,.0f}" for key in ("mean_tokens", "context"))
+    return (
+        "Estimates of the longest example that fits, in tokens, and of the time for one epoch.\n"
+        f"That is of {work.examples:,} examples with {mean} tokens on average and up to {longest} "
+        f"({work.basis}).\n*: the longest of them would be cut."
+    )
 
 
-def _throughput(model: str, strategy: str, gpus: int) -> float:
-    words = [f"model={model}", f"parallel={strategy}", f"train.batch_size={_GLOBAL_BATCH_SIZE}"]
-    counts = [f"parallel.devices={min(gpus, 8)}", f"parallel.nodes={max(1, gpus // 8)}"]
-    request = compose(TRAIN, ["gpu=h100", "gpu.compile=default", *words, *counts])
-    card = imagine(request.config.gpu)
-    assert card is not None
-    return plan(request, card.hardware, _CORPUS, Pretrain()).tokens_per_second
-
-
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    return [f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows)]
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(render().encode("utf-8"))
+def print_catalog(cells: list[dict[str, Any]], work: Workload, hardware: Hardware) -> None:
+    print(f"\nWhat can be fine-tuned on {hardware.name}")
+    print_table(*catalog_rows(cells))
+    print(catalog_legend(work))

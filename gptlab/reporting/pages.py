@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from gptlab.errors import printable
 from gptlab.reporting.advice import result_notes
 from gptlab.reporting.plots import Bars, Line, bar_charts, line_chart
 from gptlab.reporting.results import FIGURES, sweep_lines, time_split
-from gptlab.reporting.verdict import HEADINGS, SIDES, shown_rows, verdict_lines
+from gptlab.reporting.verdict import verdict_lines, verdict_table
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage, RunView
 from gptlab.runs.sweep_table import swept_keys
@@ -93,12 +93,9 @@ def run_page(views: Sequence[RunView]) -> Page:
 
 
 def _verdict(title: str, summary: Mapping[str, Any]) -> Section:
-    verdict, lines = summary["verdict"], verdict_lines(summary)
-    rows = [
-        row for name, side in SIDES.items() if name in verdict for row in shown_rows(verdict[name], side, 12)
-    ]
+    (headings, rows), lines = verdict_table(summary, 12), verdict_lines(summary)
     notes = [lines.pop("verdict"), *(f"{label.capitalize()}: {line}" for label, line in lines.items())]
-    return Section(title, notes, headings=HEADINGS, rows=rows)
+    return Section(title, notes, headings=headings, rows=rows)
 
 
 def _names(views: Sequence[RunView]) -> list[str]:
@@ -170,8 +167,26 @@ def _loss_plots(named: dict[str, RunView]) -> dict[str, bytes]:
     return plots
 
 
+def _preference_plots(named: dict[str, RunView]) -> dict[str, bytes]:
+    def both(key: str, label: str = "") -> list[Line]:
+        training = _lines(named, "step", f"train_{key}", f"{label}training", faint=True)
+        return training + _lines(named, "step", f"val_{key}", f"{label}validation", style="o-")
+
+    chosen, rejected = (both(f"{side}_reward", f"{side}, ") for side in ("chosen", "rejected"))
+    charts = {"Preference accuracy": both("preference_accuracy"), "Margin": both("preference_margin")}
+    if len(named) == 1:
+        charts["Rewards"] = chosen + [replace(line, colour=1) for line in rejected]
+    else:
+        charts |= {"Chosen reward": chosen, "Rejected reward": rejected}
+    return {
+        title.lower().replace(" ", "-"): line_chart(title, "step", lines, from_zero="accuracy" in title)
+        for title, lines in charts.items()
+        if lines
+    }
+
+
 def _learning_plots(named: dict[str, RunView]) -> dict[str, bytes]:
-    plots = _loss_plots(named)
+    plots = _loss_plots(named) | _preference_plots(named)
     for name, key, title in (
         ("learning-rate", "lr", "Learning rate"),
         ("gradient-norm", "grad_norm", "Gradient norm, before clipping"),

@@ -8,15 +8,17 @@ from typing import Any
 from gptlab.errors import printable
 from gptlab.reporting.advice import result_notes
 from gptlab.reporting.terminal import command, print_table, quoted
-from gptlab.reporting.verdict import SIDES, print_verdict
+from gptlab.reporting.verdict import SIDES, preference_line, print_verdict
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
 from gptlab.runs.sweep_table import swept_keys
-from gptlab.units import format_bytes, format_count, format_duration, format_size
+from gptlab.units import format_bytes, format_count, format_duration, format_number, format_size
 
 FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "val_loss": ("validation loss", "{:.4f}".format),
     "val_bits_per_byte": ("bits per byte", "{:.3f}".format),
+    "val_preference_accuracy": ("preference accuracy", "{:.0%}".format),
+    "val_preference_margin": ("margin", "{:.2f}".format),
     "tokens": ("tokens", format_count),
     "wall_seconds": ("time", format_duration),
     "tokens_per_second": ("tokens/s", format_count),
@@ -62,13 +64,15 @@ def print_summary(stored: dict[str, Any]) -> None:
     split = time_split(summary)
     shares = [f"{phase} {seconds / (sum(split.values()) or 1):.0%}" for phase, seconds in split.items()]
     saved = 1 - summary.get("computed_tokens", math.inf) / (summary.get("tokens") or 1)
+    bits = f", {shown('val_bits_per_byte')} bits per byte" * ("val_preference_accuracy" not in summary)
     scored = ", of the averaged weights" * summary.get("averaged", False)
     if summary.get("held_out") is False:
         scored += ", on training data, since nothing is held out"
     if "val_tokens" in summary:
         scored += f", on {format_count(summary['val_tokens'])} of the held-out tokens"
     lines = {
-        "validation": f"loss {shown('val_loss')}{before}, {shown('val_bits_per_byte')} bits per byte{scored}",
+        "validation": f"loss {shown('val_loss')}{before}{bits}{scored}",
+        "preference": not judged and preference_line(summary, "val_"),
         "speed": f"{shown('tokens_per_second')} tokens/s, MFU {shown('mfu')} of {shown('mfu_against', str)}",
         "shared": saved >= 0.005
         and f"{format_count(summary['computed_tokens'])} tokens computed; shared prefixes saved {saved:.0%}",
@@ -122,16 +126,16 @@ def print_sweep(folder: Path, rows: list[dict[str, Any]], page: str | None = Non
 def sweep_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
     """The headings and the cells of a sweep's table."""
     swept = ["job", *swept_keys(rows)]
-    lines = []
+    lines, accuracy = [], ["val_preference_accuracy"] * ("val_preference_accuracy" in rows[0])
     for row in rows:
-        keys = ("val_loss", "tokens", "tokens_per_second", "peak_memory_bytes")
-        measured = [row[key] and FIGURES[key][1](row[key]) for key in keys]
+        keys = ("val_loss", *accuracy, "tokens", "tokens_per_second", "peak_memory_bytes")
+        measured = [None if row[key] is None else FIGURES[key][1](row[key]) for key in keys]
         marks = ", ".join(mark for key, mark in (("best", "best loss"), ("fastest", "fastest")) if row[key])
         failure = ": ".join(filter(None, (row["status"], row["error"])))
         lines.append(
             [*(row[key] for key in swept), *measured, marks if row["status"] == "finished" else failure]
         )
-    return [*swept, "val loss", "tokens", "tokens/s", "memory", ""], lines
+    return [*swept, "val loss", *["accuracy"] * len(accuracy), "tokens", "tokens/s", "memory", ""], lines
 
 
 def print_change(change: dict[str, Any]) -> None:
@@ -140,3 +144,24 @@ def print_change(change: dict[str, Any]) -> None:
         loss = own["loss"] and f"{own['loss']:.4f}"
         rows.append([title, format_size(own["size_bytes"]), f"{own['tokens_per_second']:,.0f}", loss])
     print_table(["", "size", "tokens/s", "loss on a sample"], rows)
+
+
+def print_export(result: dict[str, Any]) -> None:
+    if "before" in result:
+        print_change(result)
+    kind = f"{result['quantize']}, " if "quantize" in result else ""
+    print(f"Wrote {result['to']} ({kind}{format_size(result['size_bytes'])})")
+    if "logit_difference" in result:
+        print(f"Read back, its logits differ from the run's by at most {result['logit_difference']:.1e}.")
+    if check := result.get("check"):
+        print(f"llama.cpp gives the run's tokens for {format_number(check['texts'], 'text')}.")
+    if check and "answers" in check:
+        print(f"{check['same_answers']} of its {check['answers']} greedy answers are the run's.")
+        print(f"{check['same_token_share']:.1%} of their tokens are the run's first choice.")
+        print(f"It is {check['kl_divergence']:.4f} nats a token from the run (KL divergence).")
+        if check["same_answers"] < check["answers"] and result["quantize"][0] in "qi":
+            finer = "f16" if result["quantize"] == "q8_0" else "q8_0"
+            print(f"Quantizing changed some answers. quantize={finer} is larger, and keeps more of them.")
+    if "url" in result:
+        print(f"Uploaded to {result['url']}")
+    print("To run it, and serve it to an OpenAI client:", *result["commands"], sep="\n  ")

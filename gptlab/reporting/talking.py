@@ -33,6 +33,8 @@ def device_for(request: Request[Any]) -> Hardware:
     hardware = detect(config.gpu)
     if cause := absence(config.gpu, hardware):
         log.warning("%s Running on %s (%s).", cause, hardware.name, hardware.kind)
+    elif hardware.gpu_problem:
+        log.warning("This machine's GPU is not used: %s.", hardware.gpu_problem)
     if request.given("gpu.precision") and config.gpu.precision not in ("auto", "fp32"):
         log.warning("gpu.precision applies to training only.")
     return hardware

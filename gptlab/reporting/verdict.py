@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from gptlab.errors import printable
+from gptlab.reporting.advice import COLLAPSE
 from gptlab.reporting.terminal import command, print_table
 
 HEADINGS = ("", "question", "expected", "the base", "tuned")
 SIDES = {"trained": "trained on", "held_out": "held out"}
 # In nats a token. docs/performance.md has the runs that these were set by.
 SLIGHT, HEAVY = 0.25, 0.8
+_PREFERS = 0.6
 SMALL_SHEET = 1000  # examples
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 160
 _RULES = {
@@ -20,13 +22,15 @@ _RULES = {
 }
 
 
-def shown_rows(side: Mapping[str, Any], title: str, most: int = _SHOWN_ROWS) -> list[list[str]]:
+def shown_rows(
+    side: Mapping[str, Any], title: str, most: int = _SHOWN_ROWS, *, marked: bool = True
+) -> list[list[str]]:
     """Wrong and right ones in turn, so that neither hides the other."""
     wrong, right = ([row for row in side["answers"] if row["match"] is own] for own in (False, True))
     rows = sorted([*enumerate(wrong), *enumerate(right)], key=lambda pair: pair[0])[:most]
     return [
         [
-            f"{title}{', ' * bool(title)}{'right' if row['match'] else 'differs'}",
+            f"{title}{', ' * bool(title)}{'right' if row['match'] else 'differs'}" if marked else title,
             _short(row["prompt"], end=True),
             _short(row["expected"]),
             *(
@@ -36,6 +40,14 @@ def shown_rows(side: Mapping[str, Any], title: str, most: int = _SHOWN_ROWS) -> 
         ]
         for _, row in rows
     ]
+
+
+def verdict_table(summary: Mapping[str, Any], most: int = _SHOWN_ROWS) -> tuple[list[str], list[list[str]]]:
+    """Its headings and its rows. A preferred answer is not one that is expected back."""
+    verdict, exact = summary["verdict"], "val_preference_accuracy" not in summary
+    sides = ((verdict[name], title) for name, title in SIDES.items() if name in verdict)
+    rows = [row for side, title in sides for row in shown_rows(side, title, most, marked=exact)]
+    return [own if exact or own != "expected" else "preferred" for own in HEADINGS], rows
 
 
 def _short(text: str, *, end: bool = False) -> str:
@@ -83,13 +95,22 @@ def forgetting_line(nats: float) -> str:
     return f"{nats:.2f} nats a token from the base on general text, which is {meaning}"
 
 
+def preference_line(found: Mapping[str, Any], prefix: str = "") -> str:
+    forms = {"preference_accuracy": "accuracy {:.0%}", "preference_margin": "margin {:.2f}"}
+    forms |= {"chosen_reward": "chosen reward {:.2f}", "rejected_reward": "rejected reward {:.2f}"}
+    return ", ".join(form.format(found[prefix + key]) for key, form in forms.items() if prefix + key in found)
+
+
 def verdict_lines(summary: Mapping[str, Any]) -> dict[str, str]:
     """By their labels. The first says it plainly, and the last is the next step."""
     verdict = summary["verdict"]
     sides = {name: verdict[name] for name in SIDES if name in verdict}
     finding, step = _finding(summary)
+    if preference := preference_line(summary, "val_"):
+        sides = {}  # its answers are not meant to come back word for word
     return {
         "verdict": finding,
+        **({"preference": preference} if preference else {}),
         **{SIDES[name]: match_line(side) for name, side in sides.items()},
         **({"judged": rule_line(*sides.values())} if sides else {}),
         "forgetting": forgetting_line(summary["forgetting"]),
@@ -109,7 +130,15 @@ def _finding(summary: Mapping[str, Any]) -> tuple[str, str]:
     improved = summary.get("val_loss", 0) < summary.get("val_loss_before", 0)
     if summary.get("trial"):
         return "A short trial says little about what would be learned.", "Give train.epochs, or use gpu=auto."
-    if not trained or trained["kind"] == "long":
+    if (accuracy := summary.get("val_preference_accuracy")) is not None:
+        rows = "rows that it trained on" if summary.get("held_out") is False else "held-out rows"
+        finding = f"It has moved towards the better answer in {accuracy:.0%} of the {rows}."
+        if summary.get("val_chosen_gain", 0) < -COLLAPSE:
+            return f"{finding} But it is far less likely to write that answer.", "Raise dpo.sft_weight."
+        if accuracy < _PREFERS:
+            finding = f"The preference is NOT learned: it is followed in only {accuracy:.0%} of the {rows}."
+        step = use if accuracy >= _PREFERS else "Add rows that differ in one clear way, or train for longer."
+    elif not trained or trained["kind"] == "long":
         finding = f"It predicts text like yours {'better' if improved else 'no better'} than before."
         if trained and trained["match"] > 0.5:
             finding = "Most of the answers that it trained on come back word for word."
@@ -151,12 +180,10 @@ def _finding(summary: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def print_verdict(summary: Mapping[str, Any]) -> None:
-    verdict = summary["verdict"]
-    if rows := [
-        row for name, title in SIDES.items() if name in verdict for row in shown_rows(verdict[name], title)
-    ]:
+    headings, rows = verdict_table(summary)
+    if rows:
         print()
-        print_table(HEADINGS, rows, lines=True)
+        print_table(headings, rows, lines=True)
     print(
         "\n" + "\n".join(printable(f"  {label:<12}{line}") for label, line in verdict_lines(summary).items())
     )
@@ -173,6 +200,8 @@ def print_comparison(found: Mapping[str, Any], *, with_base: bool) -> None:
             lines=True,
         )
         lines = {"answers": match_line(found, with_base=with_base), "judged": rule_line(found)}
+    if preference := preference_line(found):
+        lines["preference"] = f"loss {found['preference_loss']:.4f}, {preference}"
     if "forgetting" in found:
         lines |= {
             "the base": f"loss {found['base_loss']:.4f}",

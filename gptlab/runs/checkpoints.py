@@ -131,8 +131,40 @@ def load_for_use(run: RunFolder, which: Which = "auto") -> tuple[Entry, dict[str
     own = checkpoint["gptlab"]
     own["averaged"] = which == "best" and own.get("averaged", False)
     if own["averaged"]:
-        checkpoint["state_dict"] = own["average"] | own["calibrated"]
+        checkpoint["state_dict"] = _averaged(checkpoint)
     return entry, checkpoint
+
+
+def _averaged(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return checkpoint["gptlab"]["average"] | checkpoint["gptlab"]["calibrated"]
+
+
+class StoredWeights:
+    """What `load_for_use` gives, for a reader that goes through weights which may not fit in memory.
+
+    The pages that are read from a mapped file stay resident, so it is mapped anew every so often.
+    """
+
+    _MAPPED_BYTES = 2**27
+
+    def __init__(self, run: RunFolder, which: Which = "auto") -> None:
+        self.entry, self.checkpoint = load_for_use(run, which)
+        self._path, self._weights, self._read_bytes = run.checkpoints / self.entry.file, self.all(), 0
+        self.names = self._weights.keys() | set()
+
+    def all(self) -> dict[str, torch.Tensor]:
+        return self.checkpoint["state_dict"]
+
+    def read(self, name: str) -> torch.Tensor:
+        if self._read_bytes > self._MAPPED_BYTES and self._path.suffix != COMPRESSED_SUFFIX:
+            with suppress(OSError):  # it is in shards, or a run that goes on has removed it
+                again = torch.load(self._path, map_location="cpu", weights_only=True, mmap=True)
+                self._weights = (
+                    _averaged(again) if self.checkpoint["gptlab"]["averaged"] else again["state_dict"]
+                )
+            self._read_bytes = 0
+        self._read_bytes += self._weights[name].nbytes
+        return self._weights[name]
 
 
 def _result_of(run: RunFolder, index: CheckpointIndex) -> Which:

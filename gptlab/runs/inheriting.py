@@ -25,7 +25,7 @@ _FIXED_KEYS = (
     *(*_SHAPE_KEYS, *_TOKENIZER_KEYS, "train.seq_len", "train.batch_size", "train.seed"),
     *("optim.name", "optim._target_"),
     *("base", "finetune.task", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
-    *("lora.experts", "finetune.template", "finetune.system", "finetune.memorize"),
+    *("lora.experts", "finetune.template", "finetune.system", "finetune.memorize", "dpo.loss"),
 )
 COMMAND_KEYS = ("out", "resume", "trust", "json", "report", "train.profile")  # of one command, not of the run
 
@@ -62,7 +62,7 @@ def resumed_requests(
     if request.given("checkpoint.upload"):  # with its credentials, which were not stored
         asked["checkpoint.upload"] = new["checkpoint.upload"]
     unchanged = settled.keys() - {*differing, *COMMAND_KEYS}
-    held = {key: settled[key] for key in unchanged if key.startswith(("model.", "train.", "optim."))}
+    held = {key: settled[key] for key in unchanged if key.startswith(("model.", "train.", "optim.", "dpo."))}
     replaced = {*map(key_name, request.overrides), *COMMAND_KEYS}
     earlier = (word for word in record.overrides if not (word.startswith("gpu.") and "gpu" in replaced))
     overrides = (*(word for word in earlier if key_name(word) not in replaced), *request.overrides)

@@ -33,6 +33,14 @@ OVERRIDES = ["key=value"]
 _COSTS = ("tokens_per_second", "peak_memory_bytes", "train_seconds")
 MEASURES = ("val_loss", "train_loss", "steps", "tokens", *_COSTS)
 _NUMBERS = dict.fromkeys((*MEASURES, "val_bits_per_byte", "wall_seconds", "mfu"), float)
+PREFERENCE_FIGURES = (
+    "preference_accuracy",
+    "preference_margin",
+    "chosen_reward",
+    "rejected_reward",
+    "chosen_gain",
+)
+_NUMBERS |= {f"{side}_{key}": float for side in ("train", "val") for key in PREFERENCE_FIGURES}
 _ANSWERS = [{"prompt": str, "text": str, "stop": str}]
 _ANSWERED = dict.fromkeys(("prompt", "expected", "answer", "base_answer", "stop", "base_stop"), str)
 _JUDGED: dict[str, Any] = dict.fromkeys(("match", "base_match", "overlap"), float)

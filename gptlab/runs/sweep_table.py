@@ -61,11 +61,13 @@ def gather_rows(folder: Path, damage: Damage | None = None) -> list[dict[str, An
     settings = [{key_name(o): unquote(o).partition("=")[2] for o in j["overrides"]} for j in jobs.values()]
     known = [own for own in settings if own] or [{}]
     swept = [key for key in known[0] if len({own.get(key) for own in known}) > 1]
+    accuracy = "val_preference_accuracy"
+    measures = (*MEASURES, *[accuracy] * any(accuracy in job for job in jobs.values()))
     rows = [
         {
             "job": number,
             **{key: setting.get(key) for key in swept},
-            **{key: job.get(key) for key in ("status", *MEASURES)},
+            **{key: job.get(key) for key in ("status", *measures)},
             **{"best": False, "fastest": False, "exit_status": job["exit_status"], "error": job["error"]},
         }
         for (number, job), setting in zip(jobs.items(), settings, strict=True)

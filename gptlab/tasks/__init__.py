@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gptlab.config.compose import FINETUNE, TRAIN, Request, Verb
 from gptlab.config.schema import TrainConfig
@@ -14,12 +14,17 @@ if TYPE_CHECKING:
     from gptlab.tasks.task import Task
 
 # By the name that `finetune.task` takes. A class that is given as text is imported when it is first used.
-TASKS: dict[str, "type[Task] | str"] = {"sft": "gptlab.tasks.sft:SFT"}
+TASKS: dict[str, "type[Task] | str"] = {
+    "sft": "gptlab.tasks.sft:SFT",
+    "dpo": "gptlab.tasks.preference:DPO",
+    "kto": "gptlab.tasks.preference:KTO",
+}
 _PRETRAIN, _MEMORIZE = "gptlab.tasks.pretrain:Pretrain", "gptlab.tasks.memorize:Memorize"
 
 
-def task_for(config: TrainConfig) -> "Task":
-    name = "sft" if config.finetune.task == "auto" else config.finetune.task
+def task_for(config: TrainConfig, data: Any = None) -> "Task":
+    """`auto` is settled by the `data`, which SFT can read for any fine-tune."""
+    name = getattr(data, "task", "sft") if config.finetune.task == "auto" else config.finetune.task
     if name not in TASKS:
         raise UserError(
             f"There is no finetune.task={name}.{did_you_mean(name, TASKS)} Choices: auto, {', '.join(TASKS)}."

@@ -16,8 +16,9 @@ from gptlab.files import user_path
 from gptlab.hf.base import Base, loading
 from gptlab.hf.layers import add_adapters, lora_keys
 from gptlab.hf.results import base_of, is_a_run, write_adapter
+from gptlab.hf.saving import write_model
 from gptlab.hf.weights import as_causal_lm, dequantized, load_weights
-from gptlab.runs.checkpoints import load_for_use
+from gptlab.runs.checkpoints import StoredWeights
 from gptlab.runs.folder import RunFolder
 from gptlab.staging import write_errors
 from gptlab.tasks import task_for
@@ -37,7 +38,8 @@ def find_base(name: str, which: Which = "auto") -> Base:
         folder = user_path(name)
         return _with_adapter(name, folder) if (folder / _ADAPTER_FILE).is_file() else Base.open(name)
     record = (run := RunFolder(user_path(name))).record()
-    task, (entry, checkpoint) = task_for(record.config), load_for_use(run, which)
+    task, weights = task_for(record.config), StoredWeights(run, which)
+    entry, checkpoint = weights.entry, weights.checkpoint
     identity = f"{record.id} {entry.step} {entry.sha256}" + " averaged" * checkpoint["gptlab"]["averaged"]
 
     def write(folder: Path) -> None:
@@ -45,8 +47,7 @@ def find_base(name: str, which: Which = "auto") -> Base:
             if task.has_adapter(record.config):
                 write_adapter(run, which, folder)
             else:
-                for part in task.as_stock(run, checkpoint):
-                    part.save_pretrained(folder)
+                write_model(task.as_stock(run, weights), folder)
 
     if task.has_adapter(record.config):
         return _with_adapter(name, build_once("adapters", cache_key(identity), write)[0], base_of(run)[0])

@@ -53,8 +53,10 @@ class Memorize(SFT):
 
     def base_spec(self, config: TrainConfig, data: PreparedExamples) -> BaseShape:
         spec, size = super().base_spec(config, data), config.train.batch_size
-        anchors = _anchor_count(GLOBAL_BATCH_SIZE if size == "auto" else size)
-        return replace(spec, most_step_tokens=spec.most_step_tokens + 2 * ANCHOR_TOKENS * anchors)
+        rows = GLOBAL_BATCH_SIZE if size == "auto" else size
+        tokens = 2 * ANCHOR_TOKENS * _anchor_count(rows)
+        more = tokens / (rows * (spec.mean_tokens - spec.saved_tokens))
+        return replace(spec, most_step_tokens=spec.most_step_tokens + tokens, other_work=more)
 
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
         config, examples = situation.request.config, situation.data.examples or 1

@@ -68,8 +68,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from gptlab.data.batches import Steps, Validation, Windows
+    from gptlab.hf.streaming import Stock
     from gptlab.model.causal_lm import CausalLM
     from gptlab.model.generation import TextModel
+    from gptlab.runs.checkpoints import StoredWeights
 
 log = logging.getLogger(__name__)
 
@@ -291,12 +293,21 @@ class Pretrain(Task):
 
         return windows(data.train()), windows(data.val())
 
-    def as_stock(self, run: RunFolder, checkpoint: dict[str, Any]) -> tuple[Any, Any]:
-        from gptlab.hf.native import stock_model, stock_tokenizer
+    def as_stock(self, run: RunFolder, weights: StoredWeights) -> Stock:
+        from gptlab.hf.native import stock_tokenizer, streamed_stock_model
+        from gptlab.hf.streaming import Stock, Streamed, hollow
+        from gptlab.model.gpt import GPT
 
-        tokenizer, shape = load_tokenizer(run.vocabulary), SHAPE.load(checkpoint["gptlab"]["shape"])
-        weights = {name.removeprefix("model."): tensor for name, tensor in checkpoint["state_dict"].items()}
-        return stock_model(shape, weights, tokenizer.eos_id), stock_tokenizer(tokenizer)
+        tokenizer, shape = load_tokenizer(run.vocabulary), SHAPE.load(weights.checkpoint["gptlab"]["shape"])
+
+        def read(name: str) -> Tensor:
+            return weights.read(f"model.{name}")
+
+        def logits(ids: Tensor) -> Tensor:
+            with Streamed(hollow(lambda: GPT(shape)), read).running() as model:
+                return model.logits(model(ids))
+
+        return Stock(streamed_stock_model(shape, read, tokenizer.eos_id), stock_tokenizer(tokenizer), logits)
 
 
 def _shrink_to_trial(situation: Situation, usual: TaskDefaults, notes: Notes) -> TaskDefaults:

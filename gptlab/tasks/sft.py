@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -37,9 +37,8 @@ from gptlab.data.example_splits import (
     PreparedExamples,
     answer_bytes,
     cached_examples,
+    examples_for,
     prepare_examples,
-    read_index,
-    windowed,
 )
 from gptlab.data.examples import ExampleBatch, Examples, Tokens
 from gptlab.data.layouts import dropped_fields
@@ -51,7 +50,16 @@ from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.layers import add_adapters, base_shape, may_share, text_part
-from gptlab.hf.results import base_of, keep_base, load_tuned, result_name, stored_base, write_result
+from gptlab.hf.results import (
+    base_of,
+    keep_base,
+    load_tuned,
+    result_name,
+    stored_base,
+    stream_tuned,
+    write_result,
+)
+from gptlab.hf.streaming import Stock
 from gptlab.hf.weights import choose_chat, load_weights
 from gptlab.model.causal_lm import DTYPES, CausalLM
 from gptlab.model.generation import TextModel
@@ -60,6 +68,7 @@ from gptlab.optim.rules import rule_for
 from gptlab.planning.hyperparameters import ENDS_EARLY, has_length, may_end_early, rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
+from gptlab.runs.checkpoints import StoredWeights
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.record import BaseRecord, RunRecord
@@ -76,7 +85,7 @@ log = logging.getLogger(__name__)
 EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 6, 50
 _PLAIN_EPOCHS, _PLAIN_EPOCH_STEPS = 2, 16  # on raw text, a third epoch overfits
 _TRIAL_STEPS = 3
-_ASSUMED_EXAMPLES, _ASSUMED_LIMIT = 500, 1024
+_ASSUMED_EXAMPLES, ASSUMED_LIMIT = 500, 1024
 _QUESTIONS, _PROBED_EXAMPLES, _SHOWN_CHARACTERS = 2, 4, 400
 
 
@@ -112,7 +121,9 @@ class ChatPrompter:
 
 
 class SFT(Task):
-    starts_trained = True
+    name, starts_trained = "sft", True
+    title = ""  # for the checklist
+    keeps_dropout = True  # the base's own
 
     def written_names(self, config: TrainConfig) -> tuple[str, ...]:
         return "tokenizer", result_name(config), *["base"] * may_be_copied(config.base or "")
@@ -127,6 +138,8 @@ class SFT(Task):
         if record.base and not CheckpointIndex(start.run.checkpoints).entries:
             base = replace(base, adapter_place=record.base.adapter_place)
         config = replace(config, train=replace(config.train, seq_len=record.config.train.seq_len))
+        settled = "sft" if record.config.finetune.task == "auto" else record.config.finetune.task
+        config = replace(config, finetune=replace(config.finetune, task=settled))
 
         def read(data: DataConfig, keys: FinetuningConfig = config.finetune) -> PreparedExamples:
             try:
@@ -159,8 +172,11 @@ class SFT(Task):
         sources = zip(data.facts.sources, data.mix, strict=True)
         lines = {
             "format": "; ".join(provenance.formats),
+            "task": self.title,
             **unused_line(provenance),
-            "examples": f"{len(data.train):,} with {format_count(data.facts.train_tokens)} tokens, "
+            "pairs"
+            if data.task == "dpo"
+            else "examples": f"{len(data.train):,} with {format_count(data.facts.train_tokens)} tokens, "
             + (
                 f"and {len(data.val):,} held out ({provenance.validation})"
                 if data.holds_out
@@ -174,28 +190,34 @@ class SFT(Task):
             * (data.habits.system is not None),
         }
         lines = {label: line for label, line in lines.items() if line}
-        return DataReport(lines, lines, {}, example=_marked_example(data))
+        return DataReport(lines, lines, {}, example=self.marked_example(data, _middling(data.train)))
+
+    def marked_example(self, data: PreparedExamples, number: int) -> str:
+        return marked(data.chat, data.train[number])
 
     def dump(self, data: PreparedExamples) -> Iterable[dict[str, Any]]:
         return example_rows(data)
 
     def base_spec(self, config: TrainConfig, data: PreparedExamples) -> BaseShape:
-        return _spec(data.base, config, data.seq_len, data.train)
+        return spec_for(data.base, config, data.seq_len, data.train)
 
     def assumed_inputs(self, config: TrainConfig) -> tuple[DataFacts, BaseShape] | None:
         if config.data.path or config.data.hub or config.data.mix:
             return None
         base, asked = find_base(config.base or "", config.weights), config.train.seq_len
-        limit = min(_ASSUMED_LIMIT, base.most_positions or _ASSUMED_LIMIT) if asked == "auto" else asked
-        log.info("With no examples to read, the plan is for %d of up to %d tokens.", _ASSUMED_EXAMPLES, limit)
-        lengths = np.where(np.arange(_ASSUMED_EXAMPLES) % 10, max(2, limit // 4), limit)
-        unlike = [Tokens(np.broadcast_to(n, size), np.arange(size) % 2 > 0) for n, size in enumerate(lengths)]
-        spec, tokens = _spec(base, config, limit, unlike), int(lengths.sum())
+        limit = min(ASSUMED_LIMIT, base.most_positions or ASSUMED_LIMIT) if asked == "auto" else asked
+        spec = spec_for(base, config, limit, assumed_examples(limit))
+        tokens = round(_ASSUMED_EXAMPLES * spec.mean_tokens)
         return DataFacts.assumed(tokens, tokens // 10, spec.vocab_size, _ASSUMED_EXAMPLES), spec
 
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
         config, base, examples = situation.request.config, situation.base, situation.data.examples
         assert base and examples
+        notes.settle("finetune.task", config.finetune.task, self.name, "what the rows are for")
+        if unheeded := [
+            key for key in vars(config.dpo) if situation.request.given(f"dpo.{key}") and not self.sums
+        ]:
+            notes.warn(f"dpo.{unheeded[0]} has no effect, since this run does not learn from preferences.")
         notes.settle(
             "train.seq_len", config.train.seq_len, base.context, "the longest example, up to a limit"
         )
@@ -251,6 +273,8 @@ class SFT(Task):
             text_part(network)
         if data:
             _check_against(network, data, fp16=plan.execution.precision == "fp16")
+        if not self.keeps_dropout:
+            _without_dropout(network)
         if self.has_adapter(config):
             add_adapters(network, base, config.lora)
         model = HFModel(network)
@@ -301,7 +325,7 @@ class SFT(Task):
 
     def questions(self, data: PreparedExamples) -> list[list[int]]:
         """Held-out prompts, the shortest first; of a plain text, its opening."""
-        shortest = data.val.batch(data.val.index["first_label"].argsort(kind="stable")[:_QUESTIONS]).examples
+        shortest = [data.val[at] for at in data.val.index["first_label"].argsort(kind="stable")[:_QUESTIONS]]
         return [ids[: int(labelled.argmax()) or min(8, len(ids) - 1)].tolist() for ids, labelled in shortest]
 
     def write_result(self, run: RunFolder, which: Which) -> Path:
@@ -321,8 +345,19 @@ class SFT(Task):
         self, run: RunFolder, model: TextModel, other: EvaluateConfig | None, size: int
     ) -> Iterator[tuple[Iterable[Any], float]]:
         config, (base, chat) = run.record().config, base_of(run)
-        examples = read_other(other, config, chat) if other else self.data(Start.as_stored(run)).val
+        examples = read_other(other, config, chat) if other else self.answers_held_out(run)
         yield self.scoring(model, base, config, examples, size)
+
+    def answers_held_out(self, run: RunFolder) -> Examples:
+        """The good ones. If only bad ones were held out, some that were trained on stand in."""
+        data = self.data(Start.as_stored(run))
+        return data.val.good() or data.train.good().first(len(data.val))
+
+    def comparison(
+        self, run: RunFolder, config: EvaluateConfig, base_model: HFModel, size: int
+    ) -> Callable[[HFModel], dict[str, Any]]:
+        """For `evaluate`, which lets the base go before it loads the tuned model: more figures on that."""
+        return lambda _: {}
 
     def scoring(
         self, model: TextModel, base: Base, config: TrainConfig, examples: Examples, size: int
@@ -330,7 +365,7 @@ class SFT(Task):
         """Make the model ready to score those. Returns what `held_out` gives."""
         hub_model, chat = cast("HFModel", model.model), cast(ChatPrompter, model.prompter).chat
         precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
-        spec = _spec(base.bare(), config, int(config.train.seq_len), examples)
+        spec = spec_for(base.bare(), config, int(config.train.seq_len), examples)
         execution = Execution(precision=precision, micro_batch_size=size, compile=False)
         hub_model.accelerate(spec, execution, packing=True, share=spec.saved_share > 0)
         hub_model.eval()
@@ -338,13 +373,12 @@ class SFT(Task):
         return examples.in_order(64), text_bytes / targets
 
     def samples(self, run: RunFolder, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
-        splits = (data := self.data(Start.as_stored(run))).train, data.val
+        splits = self.data(Start.as_stored(run)).train.good(), self.answers_held_out(run)
         train, val = ([own[n] for n in spread(len(own), tokens / own.lengths.mean())] for own in splits)
         return train, val
 
-    def as_stock(self, run: RunFolder, checkpoint: dict[str, Any]) -> tuple[Any, Any]:
-        network, chat = load_tuned(run, checkpoint["state_dict"], "cpu", merged=True)
-        return network, chat.tokenizer
+    def as_stock(self, run: RunFolder, weights: StoredWeights) -> Stock:
+        return stream_tuned(run, weights)
 
     def has_adapter(self, config: TrainConfig) -> bool:
         return config.finetune.method != "full"
@@ -405,32 +439,66 @@ def _sft_optimizer(request: Request[TrainConfig], base: BaseShape, notes: Notes)
     return replace(optim, lr=lr, weight_decay=decay)
 
 
-def _spec(base: Base, config: TrainConfig, seq_len: int, examples: Sequence[Tokens] | Examples) -> BaseShape:
-    """What sharing saves is measured on some steps of random examples, as the run's own will be."""
+def spec_for(
+    base: Base,
+    config: TrainConfig,
+    seq_len: int,
+    examples: Sequence[Tokens] | Examples,
+    rejected: Callable[[int], Tokens] | None = None,
+) -> BaseShape:
+    shares = _shares(config) and may_share(base, config)
+    return base_shape(base, config, **measures_of(config, seq_len, examples, rejected, shares=shares))
+
+
+def measures_of(
+    config: TrainConfig,
+    seq_len: int,
+    examples: Sequence[Tokens] | Examples,
+    rejected: Callable[[int], Tokens] | None = None,
+    *,
+    shares: bool,
+) -> dict[str, Any]:
+    """What a `BaseShape` says of its examples.
+
+    What sharing saves is measured on some steps of random examples, as the run's own will be.
+    `rejected` gives the other side of each, if they are pairs.
+    """
     size = most = config.train.batch_size
     plain = isinstance(examples, Examples) and bool(examples.index["plain"].all())
     if size == "auto" or most == "auto":  # which `gpu` keys may yet raise
         size = sft_global_batch_size(len(examples), plain)
         most = size if config.gpu.accumulation == "auto" else len(examples)
-    lengths = examples.lengths if isinstance(examples, Examples) else [len(own.ids) for own in examples]
+    lengths = examples.totals if isinstance(examples, Examples) else [len(own.ids) for own in examples]
     drawn = np.random.default_rng(0).permutation(len(examples))[: min(4096, max(size, 256))]
-    sample = [examples[number] for number in drawn]
+    sides = [examples.__getitem__, *filter(None, [rejected])]
+    sample, size = [side(number) for number in drawn for side in sides], size * len(sides)
     tokens = computed = sum(len(own.ids) for own in sample)
-    if _shares(config) and may_share(base, config):
+    if shares:
         computed = sum(tree_tokens(sample[at : at + size]) for at in range(0, len(sample), size))
     longest, saved_share = np.sort(lengths)[-most:], 1 - computed / tokens
+    least, paired = int(longest[-1]), 0.0
+    if rejected and isinstance(examples, Examples):
+        least = int((lengths - examples.index["parting"]).max()) if saved_share else 2 * seq_len
+        paired = float(examples.index["parting"].mean())
     # A step that shares less than the sample suggests takes one more micro-batch, and no more memory.
     step_tokens = int(longest.sum() - saved_share * np.mean(lengths) * (len(longest) - 1))
-    return base_shape(
-        base,
-        config,
-        context=seq_len,
-        mean_tokens=float(np.mean(lengths)),
-        label_share=sum(int(own.labelled.sum()) for own in sample) / tokens,
-        most_step_tokens=max(step_tokens, int(longest[-1])),
-        saved_share=saved_share,
-        plain=plain,
-    )
+    return {
+        "context": seq_len,
+        "mean_tokens": float(np.mean(lengths)),
+        "label_share": sum(int(own.labelled.sum()) for own in sample) / tokens,
+        "most_step_tokens": max(step_tokens, least),
+        "least_tokens": least * bool(rejected),
+        "paired_tokens": paired,
+        "saved_share": saved_share,
+        "plain": plain,
+    }
+
+
+def assumed_examples(limit: int = ASSUMED_LIMIT) -> list[Tokens]:
+    """For a plan without data: nine in ten are a quarter of the limit, and half of each is its answer."""
+    log.info("With no examples to read, the plan is for %d of up to %d tokens.", _ASSUMED_EXAMPLES, limit)
+    lengths = np.where(np.arange(_ASSUMED_EXAMPLES) % 10, max(2, limit // 4), limit)
+    return [Tokens(np.broadcast_to(n, size), np.arange(size) % 2 > 0) for n, size in enumerate(lengths)]
 
 
 def _shares(config: TrainConfig) -> bool:
@@ -451,7 +519,16 @@ def _check_against(network: Any, data: PreparedExamples, *, fp16: bool) -> None:
             raise NeedsWiderType
 
 
-def read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Examples:
+def _without_dropout(network: Any) -> None:
+    for layer in network.modules():
+        for name, value in vars(layer).items():
+            rate = name == "p" if isinstance(layer, torch.nn.Dropout) else name.endswith("dropout")
+            if rate and isinstance(value, float):
+                setattr(layer, name, 0.0)
+
+
+def read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat, task: str = "sft") -> Examples:
+    """For a `task` other than sft, it may be empty."""
     given = {key: own for key, own in vars(other.finetune).items() if own != getattr(FinetuningConfig, key)}
     named = any(key.endswith("_field") for key in given)  # fields that are named replace all of the run's
     fields = (
@@ -462,7 +539,9 @@ def read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Exampl
     fields = replace(fields, **given)
     seq_len = int(config.train.seq_len)
     folder, stored = tokenize_examples(whole_source(other.data), fields, chat, unwatched)
-    examples = Examples(folder, windowed(read_index(folder), seq_len), seq_len)
+    examples = examples_for(task, folder, seq_len)[0]
+    if task != "sft":
+        return examples
     for warning in stored["warnings"]:
         log.warning(warning)
     if examples.cut or examples.dropped:
@@ -475,11 +554,14 @@ def read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat) -> Exampl
     return examples
 
 
-def _marked_example(data: PreparedExamples) -> str:
-    """One of middling length, with «these marks» round what carries loss."""
-    ids, labelled = data.train[int(data.train.lengths.argsort(kind="stable")[len(data.train) // 4])]
+def _middling(examples: Examples) -> int:
+    return int(examples.lengths.argsort(kind="stable")[len(examples) // 4])
+
+
+def marked(chat: Chat, example: Tokens) -> str:
+    """With «these marks» round what carries loss."""
     parts = []
-    for text, carries_loss in labelled_spans(data.chat.tokenizer, ids, labelled):
+    for text, carries_loss in labelled_spans(chat.tokenizer, *example):
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} … {text[-_SHOWN_CHARACTERS // 2 :]}"
         parts.append(f"«{text}»" if carries_loss else text)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,10 +26,13 @@ if TYPE_CHECKING:  # describing data must not wait for torch
     from torch import Tensor
 
     from gptlab.data.batches import Steps, Validation
+    from gptlab.hf.streaming import Stock
     from gptlab.model.causal_lm import CausalLM
     from gptlab.model.generation import Prompter, TextModel
+    from gptlab.runs.checkpoints import StoredWeights
 
 MicroBatch = tuple[Any, ...]  # what `Task.loss` takes; a CUDA graph needs it to be tensors
+Scorer = Callable[[Any], "Tensor"]  # `Task.loss` of a batch with no gradient, summed over all ranks
 
 
 class NeedsWiderType(Exception):
@@ -65,6 +68,8 @@ class Task(ABC):
     stops_when_learned = False
     # The tokens that `micro_batches` last spared the model, on all ranks, by sharing prefixes.
     saved_tokens = 0
+    # What `loss` adds up besides the loss, for `figures`.
+    sums: tuple[str, ...] = ()
 
     # Planning
 
@@ -128,6 +133,14 @@ class Task(ABC):
         """The batch, for a step whose loss scores only a part of the vocabulary."""
         raise NotImplementedError
 
+    def make_ready(self, model: Any, batch: Any, score: Scorer, group: Any) -> bool:
+        """Do any work that is needed once, before this batch or later ones. Whether there was some."""
+        return False
+
+    def look_ahead(self, batch: Any, score: Scorer) -> Any:
+        """The batch, with whatever its loss needs to know of the whole of it."""
+        return batch
+
     @abstractmethod
     def micro_batches(
         self, model: Any, batch: Any, size: int, rank: int = 0, ranks: int = 1
@@ -136,7 +149,21 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
-        """Summed over the micro-batch. It is called again if the step runs out of memory."""
+        """Summed over the micro-batch; with `sums`, a vector in which they follow it.
+
+        It is called again if the step runs out of memory.
+        """
+
+    def figures(self, sums: Mapping[str, float]) -> dict[str, float]:
+        """For a logged row, from the `sums` since the row before, or over a validation."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a checkpoint, in plain containers."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        pass
 
     @abstractmethod
     def prompter(self, data: Any) -> Prompter: ...
@@ -172,8 +199,8 @@ class Task(ABC):
         """About that many tokens, spread over each of the training and the validation split."""
 
     @abstractmethod
-    def as_stock(self, run: RunFolder, checkpoint: dict[str, Any]) -> tuple[Any, Any]:
-        """As a transformers model, with any adapters merged, and its tokenizer."""
+    def as_stock(self, run: RunFolder, weights: StoredWeights) -> Stock:
+        """As a transformers model, with any adapters merged, which holds few of its weights at a time."""
 
     def has_adapter(self, config: TrainConfig) -> bool:
         return False

@@ -13,7 +13,15 @@ from gptlab.data.tokens import DataFacts
 from gptlab.planning.settings import VALIDATION_SPEEDUP, Closing, Plan
 
 Phase = Literal[
-    "startup", "data", "forward_backward", "optimizer", "compile", "validation", "saving", "other"
+    "startup",
+    "data",
+    "reference",
+    "forward_backward",
+    "optimizer",
+    "compile",
+    "validation",
+    "saving",
+    "other",
 ]
 
 _MOST_PENDING = 4096

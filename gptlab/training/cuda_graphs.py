@@ -4,7 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +22,31 @@ class _Recording:
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     output: Tensor
+    backward: "_Recording | None" = None
+
+    def replay(self, *inputs: Tensor) -> Tensor:
+        for fixed, tensor in zip(self.inputs, inputs, strict=True):
+            fixed.copy_(tensor)
+        self.graph.replay()
+        return self.output.clone()
+
+
+class _Replayed(torch.autograd.Function):
+    """The backward graph adds to the weights' gradients by itself. `handle` only makes autograd come here."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, handle: Tensor, recording: _Recording, open_: list[object], *inputs: Tensor
+    ) -> Tensor:
+        ctx.recording, ctx.open = recording, open_
+        open_.append(recording)
+        return recording.replay(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        ctx.recording.backward.replay(gradient)
+        ctx.open.clear()
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class CudaGraphs:
@@ -33,36 +60,70 @@ class CudaGraphs:
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         self._recordings: list[dict[tuple, _Recording]] = []  # of each function
+        self._open: list[object] = []  # a forward pass whose activations are still needed
         self.failed = False
 
     def abandon(self) -> None:
         """Free the graphs and their memory, and record no more."""
         self.failed = True
+        self._open.clear()
         for recordings in self._recordings:
             recordings.clear()
 
     def wrap(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        find = self._recorder(partial(self._record, function), lambda calls, _: calls > PLAIN_CALLS)
+
+        def replayed(*inputs: Tensor) -> Tensor:
+            recording = find(inputs)
+            return recording.replay(*inputs) if recording else self._call_plainly(function, inputs)
+
+        return replayed
+
+    def wrap_with_backward(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """For a model's layers, which take no input with a gradient. What follows them may vary in shape."""
+
+        def record(inputs: tuple[Tensor, ...]) -> _Recording:
+            forward = self._record(function, inputs)
+
+            def differentiate(gradient: Tensor) -> Tensor:
+                with torch.autocast("cuda", enabled=False):
+                    forward.output.backward(gradient)
+                return gradient.new_empty(0)
+
+            backward = self._record(differentiate, (forward.output.detach(),))
+            return replace(forward, output=forward.output.detach(), backward=backward)
+
+        # A shape that comes only once would not repay its recording.
+        find = self._recorder(record, lambda calls, in_all: calls > 1 and in_all > PLAIN_CALLS)
+        handle = torch.empty(0, device="cuda", requires_grad=True)
+
+        def replayed(*inputs: Tensor) -> Tensor:
+            if not self._open and (recording := find(inputs)):
+                return _Replayed.apply(handle, recording, self._open, *inputs)
+            return self._call_plainly(function, inputs)
+
+        return replayed
+
+    def _recorder(
+        self, record: Callable[[tuple[Tensor, ...]], _Recording], is_due: Callable[[int, int], bool]
+    ) -> Callable[[tuple[Tensor, ...]], _Recording | None]:
+        """Finds the recording for some inputs. `is_due` is given the calls with those shapes, and in all."""
         calls: Counter[tuple] = Counter()
         recordings: dict[tuple, _Recording] = {}
         self._recordings.append(recordings)
 
-        def replayed(*inputs: Tensor) -> Tensor:
+        def find(inputs: tuple[Tensor, ...]) -> _Recording | None:
             shapes = tuple(tensor.shape for tensor in inputs)
             calls[shapes] += 1
-            if calls[shapes] == PLAIN_CALLS + 1 and not self.failed:
+            if shapes not in recordings and not self.failed and is_due(calls[shapes], calls.total()):
                 try:
-                    recordings[shapes] = self._record(function, inputs)
+                    recordings[shapes] = record(inputs)
                 except RuntimeError as error:  # nothing ran, so the call can simply be made again
                     self.failed = True
                     log.warning("The run goes on without CUDA graphs: %s", str(error).splitlines()[0])
-            if (recording := recordings.get(shapes)) is None:
-                return self._call_plainly(function, inputs)
-            for fixed, tensor in zip(recording.inputs, inputs, strict=True):
-                fixed.copy_(tensor)
-            recording.graph.replay()
-            return recording.output.clone()
+            return recordings.get(shapes)
 
-        return replayed
+        return find
 
     def _call_plainly(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tensor:
         """On the stream that will record, since cuBLAS and autograd keep state for each stream."""

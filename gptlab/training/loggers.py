@@ -15,6 +15,7 @@ from torch.utils.tensorboard import summary as summaries
 from gptlab.config.options import flatten, show
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.journal import Journal, read_rows
+from gptlab.runs.reading import PREFERENCE_FIGURES
 from gptlab.units import GIB
 
 # A row's keys as TensorBoard tags. Sizes are shown in GiB.
@@ -22,6 +23,11 @@ TAGS = {
     "train_loss": "loss/train",
     "val_loss": "loss/val",
     "val_bits_per_byte": "loss/val_bits_per_byte",
+    **{
+        f"{side}_{key}": f"preference/{key.removeprefix('preference_')}/{side}"
+        for key in PREFERENCE_FIGURES
+        for side in ("train", "val")
+    },
     "lr": "optimizer/lr",
     "grad_norm": "optimizer/grad_norm",
     "tokens": "progress/tokens",
@@ -43,6 +49,11 @@ LAYOUT = {
         "Bits per byte": ["val_bits_per_byte"],
         "Learning rate": ["lr"],
         "Gradient norm": ["grad_norm"],
+    },
+    "Preference": {
+        "Accuracy": ["train_preference_accuracy", "val_preference_accuracy"],
+        "Margin": ["train_preference_margin", "val_preference_margin"],
+        "Rewards": [f"{side}_{key}_reward" for side in ("train", "val") for key in ("chosen", "rejected")],
     },
     "Speed": {
         "Tokens per second": ["tokens_per_second"],
@@ -115,12 +126,13 @@ class Dashboard(_RunLogger):
         self._journal = Journal(run.tensorboard / f"events.out.tfevents.{time.time_ns()}.gptlab")
         self._records = RecordWriter(self._journal)
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        preferences = settings.get("finetune", {}).get("task") in ("dpo", "kto")
         layout = {
             group: {
                 title: ["Multiline", [f"^{TAGS[key]}$" for key in keys]] for title, keys in charts.items()
             }
             for group, charts in LAYOUT.items()
-            if gpu or group != "GPU"
+            if {"GPU": gpu, "Preference": preferences}.get(group, True)
         }
         shown = {
             key: show(value) if isinstance(value, bool) else value

@@ -126,6 +126,8 @@ class LanguageModule(LightningModule):
         self.validated = False  # whether the last step has been
         self.train_loss, self.val_loss, self.val_part_loss = TokenMean(), TokenMean(), TokenMean()
         self.step_loss = torch.zeros(())
+        self._sums: dict[str, Tensor] = {}  # the task's, of training and of validation
+        self.val_figures: dict[str, float] = {}
         self.compile_failed = False
         self.cuda_graphs: CudaGraphs | None = None
         self.parallel = strategy_for(plan, group)
@@ -169,7 +171,10 @@ class LanguageModule(LightningModule):
         accelerate_optimizer(self.optimizer, self.plan.execution)
         if self.plan.execution.cuda_graphs:
             self.cuda_graphs = CudaGraphs()
-            self._run_micro_batch = self.cuda_graphs.wrap(self._forward_and_backward)
+            if not self.plan.model.varying_batches:
+                self._run_micro_batch = self.cuda_graphs.wrap(self._forward_and_backward)
+            elif not self.model.replay_layers(self.cuda_graphs.wrap_with_backward):
+                log.warning("The layers run without CUDA graphs: they have dropout, or kernels of their own.")
             self.optimizer.update = self.cuda_graphs.wrap(self.optimizer.update)
         return self.optimizer.inner
 
@@ -179,6 +184,7 @@ class LanguageModule(LightningModule):
             self.optimizer.skipped_steps.fill_(own["progress"]["skipped_steps"])
             self.optimizer.skipped_in_a_row.fill_(own["skipped_in_a_row"])
             self.train_loss.update(*(part.to(self.device) for part in own["unlogged_loss"]))
+            self._sums = {side: sums.to(self.device) for side, sums in own.get("unlogged_sums", {}).items()}
         if own:
             self._restore_random_state([own, *own.get("other_ranks", ())])
         self.clock.start()
@@ -213,7 +219,7 @@ class LanguageModule(LightningModule):
         if isinstance(loss_tokens, int):  # a copy from the host would wait for the device
             loss_tokens = torch.full((), loss_tokens, device=self.device)
         weight = 1 / loss_tokens.clamp(min=1)
-        loss = self._with_fallbacks(self._accumulate, batch, weight)
+        loss = self._counted("train", self._with_fallbacks(self._accumulate, self._ready(batch), weight))
         self.train_loss.update(loss, loss_tokens)
         self.step_loss = loss * weight
         self.clock.mark("forward_backward")
@@ -232,6 +238,24 @@ class LanguageModule(LightningModule):
         if self.standalone and self.position.at_end:
             self.trainer.should_stop = True
 
+    def _ready(self, batch: Batch) -> Batch:
+        if self.task.make_ready(self.model, batch, self._scored, self.group):
+            self.clock.mark("reference" if self.training else "validation")
+        return self.task.look_ahead(batch, self._scored)
+
+    def _counted(self, side: str | None, result: Tensor) -> Tensor:
+        """The loss in what the task's `loss` gave. The rest is added to that side's sums."""
+        if result.ndim and side:
+            self._sums[side] = self._sums.get(side, 0) + result[1:]
+        return result.flatten()[0]
+
+    def take_figures(self, side: str) -> dict[str, float]:
+        """The task's, since the last call. This waits for the device."""
+        if (sums := self._sums.pop(side, None)) is None:
+            return {}
+        figures = self.task.figures(dict(zip(self.task.sums, sums.tolist(), strict=True)))
+        return {f"{side}_{name}": value for name, value in figures.items()}
+
     def _accumulate(self, batch: Batch, weight: Tensor) -> Tensor:
         """Leave the gradient of the step's mean loss in the parameters, and return the summed loss."""
         self.optimizer.zero_grad()
@@ -245,7 +269,7 @@ class LanguageModule(LightningModule):
     def _forward_and_backward(self, weight: Tensor, *micro_batch: Any) -> Tensor:
         loss = self.parallel.wrapped(self)(*micro_batch, smoothing=self.plan.label_smoothing)
         with self.full_precision():
-            self.manual_backward(loss * weight)
+            self.manual_backward(loss.flatten()[0] * weight)
         return loss.detach()
 
     def _with_fallbacks(self, work: Callable[..., Tensor], *arguments: Any) -> Tensor:
@@ -275,6 +299,7 @@ class LanguageModule(LightningModule):
         self.model.gradient_checkpointing = execution.gradient_checkpointing
         if self.cuda_graphs:
             self.cuda_graphs.abandon()
+            self.model.replay_layers(None)
         if execution.compile:
             torch.compiler.reset()  # the old shapes would count against the limit on recompiles
         gc.collect()
@@ -334,13 +359,17 @@ class LanguageModule(LightningModule):
     # Validation
 
     def validation_step(self, batch: Batch) -> None:
-        loss = self.score(batch)
+        loss = self.score(batch, "val")
         self.val_loss.update(loss, batch.loss_tokens)
         if batch.in_part:
             self.val_part_loss.update(loss, batch.loss_tokens)
 
-    def score(self, batch: Batch) -> Tensor:
+    def score(self, batch: Batch, side: str | None = None) -> Tensor:
         """The summed loss, never smoothed."""
+        return self._counted(side, self._scored(self._ready(batch)))
+
+    @torch.no_grad()
+    def _scored(self, batch: Batch) -> Tensor:
         with self.uncompiled():
             return self._with_fallbacks(lambda: self.parallel.score(self, self._micro_batches(batch)))
 
@@ -361,6 +390,7 @@ class LanguageModule(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         loss, part_loss = self.val_loss.take(), self.val_part_loss.take()
+        self.val_figures = self.take_figures("val")
         if not (self.trainer.sanity_checking or getattr(self.trainer.val_dataloaders, "cut_short", False)):
             self.validated, self.counters.val_loss, self.counters.val_part_loss = True, loss, part_loss
             self.log("val_loss", loss, prog_bar=True, logger=None if self.standalone else False)
@@ -397,6 +427,7 @@ class LanguageModule(LightningModule):
             "progress": self.progress(),
             "skipped_in_a_row": int(self._optimizer_count("skipped_in_a_row")),
             "unlogged_loss": [self.train_loss.loss_sum, self.train_loss.tokens],
+            **({"unlogged_sums": dict(self._sums), "task": self.task.state_dict()} if self.task.sums else {}),
             **random_states[0],
             "other_ranks": random_states[1:],
         }
@@ -404,6 +435,7 @@ class LanguageModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning goes on reading `checkpoint` after this, so what is changed here counts."""
         self._pending = migrate(checkpoint, Path("The checkpoint"))["gptlab"]
+        self.task.load_state_dict(self._pending.get("task", {}))
         self.clock.load_state_dict(progress := self._pending["progress"])
         self.counters, self.position = _COUNTERS.load(progress), _POSITION.load(progress)
         self.validated = progress["finished"]

@@ -71,6 +71,14 @@ def pick_result(
     return found | {"val_loss": val_loss, "val_bits_per_byte": bits, "latest_val_loss": state["val_loss"]}
 
 
+def task_figures(run: RunFolder, module: LanguageModule, step: int) -> dict[str, Any]:
+    """What the task measured beside the loss, in that step's validation."""
+    rows = (row for row in read_rows(run.metrics) if module.task.sums and row.get("step") == step)
+    return {
+        key: own for row in rows for key, own in row.items() if key.startswith("val_") and key != "val_loss"
+    }
+
+
 def judge(
     run: RunFolder, module: LanguageModule, data: Any, state: Mapping[str, Any], result: Mapping[str, Any]
 ) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from gptlab.model.generation import Prompter
 from gptlab.optim.rules import rule_for
 from gptlab.parallel.group import ALONE, ProcessGroup
 from gptlab.parallel.saving import saver_for
+from gptlab.planning.experience import corrected, remember
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Decision, Plan
 from gptlab.runs.checkpoints import CALLBACK_KEYS, load_checkpoint, load_for_use, read_entry
@@ -53,7 +54,7 @@ from gptlab.training.clock import Clock
 from gptlab.training.datamodule import LanguageDataModule
 from gptlab.training.loggers import Dashboard, MetricsFile
 from gptlab.training.module import LanguageModule
-from gptlab.training.result import judge, pick_result
+from gptlab.training.result import judge, pick_result, task_figures
 from gptlab.training.summary import summarize
 from gptlab.training.trainer import make_plugins, make_trainer, quiet_lightning
 from gptlab.urls import redact
@@ -92,7 +93,7 @@ def build(
     group: ProcessGroup = ALONE,
 ) -> tuple[LanguageModule, LanguageDataModule]:
     """Plan, and load the model. Nothing is written."""
-    request, config, task = start.request, start.request.config, task_for(start.request.config)
+    request, config, task = start.request, start.request.config, task_for(start.request.config, data)
     _check_prompt(task.prompter(data), config.train.sample_prompt)
     hardware = detect(config.gpu).shared_by(group.local_size, threads_divided=True)
     spec = task.base_spec(config, data)
@@ -100,6 +101,7 @@ def build(
         made = plan_again(request, hardware, task, spec, start.record, _progress(checkpoint))
     else:
         made = plan(request, hardware, data.facts, task, spec)
+    made = corrected(made)
     rule_for(made.optimizer.name).require(config.optim)
     if made.execution.fp8:
         fp8_library()
@@ -224,9 +226,12 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
             if not complete:
                 _train(run, watchers, index, uploader, state)
             if state["finished"]:
-                check_result(module.plan, state)
+                check_result(module.plan, state, per_token=not module.record.data.preferences)
                 outcome = dict(earlier or pick_result(folder, index, module, run.data.data, state))
+                outcome |= task_figures(folder, module, outcome.get("result_step", state["step"]))
                 outcome["status"] = "finished"
+                if not complete and module.clock.tokens_per_second:
+                    remember(module.plan, module.clock.tokens_per_second)
                 written = earlier and (folder.path / Path(earlier.get("result", "")).name).exists()
                 if index.entries and not written:
                     outcome |= _write_result(

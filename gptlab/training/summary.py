@@ -36,7 +36,7 @@ def summarize(
     step, tokens, sequences = (state.get(key, 0) for key in ("step", "tokens", "sequences"))
     rate, val_loss, before = clock.tokens_per_second, state.get("val_loss"), state.get("before")
     wall_seconds, timed = clock.wall_seconds(), clock.read()
-    split = {phase: timed[phase] for phase in get_args(Phase)}
+    split = {phase: timed[phase] for phase in get_args(Phase) if phase != "reference" or timed[phase]}
     split["other"] += max(0.0, wall_seconds - sum(split.values()))  # what follows the last step
     bottleneck, advice = find_bottleneck(split, plan)
     peak = peak_memory_bytes(torch.device(plan.hardware.kind))

@@ -153,6 +153,8 @@ def test_the_memory_suite_has_twenty_cases_on_any_device_and_each_tier_that_the_
 @pytest.mark.slow
 def test_the_memory_suite_finds_the_predictions_near_the_real_peaks(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "cases_for", lambda _: [memory.CPU_CASES[0], memory.CPU_CASES[11]])
+    monkeypatch.setattr(memory, "_RANDOM_SHAPES", 1)
+    monkeypatch.setattr(memory, "_MOST_WORK", 1e10)
     assert bench.main(["suite=memory", f"out={tmp_path}"]) == 0
     assert read_json(tmp_path / "bench.json")["worst_memory_error"] < 0.2
 
@@ -165,6 +167,7 @@ def test_a_run_killed_at_random_moments_always_ends_as_the_unbroken_one(tmp_path
     assert results["differing"] == [] and results["target_met"]
 
 
+@pytest.mark.slow
 def test_the_checkpoint_suite_times_both_kinds_of_save(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "MODEL", ("model.n_layer=1", "model.d_model=16"))
     assert bench.main(["suite=checkpoint", f"out={tmp_path}"]) == 0
@@ -182,6 +185,7 @@ def test_a_signal_ends_a_suite_with_one_line_and_no_result(tmp_path, monkeypatch
     assert "has no result" in capsys.readouterr().err and not (tmp_path / "bench.json").exists()
 
 
+@pytest.mark.slow
 def test_a_suite_leaves_the_users_files_in_out_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(checkpoint, "MODEL", ("model.n_layer=1", "model.d_model=16"))
     (tmp_path / "run").mkdir()

@@ -15,6 +15,7 @@ from gptlab.units import parse_duration
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 @given(st.text(alphabet="ab1 ,='\"\\${}()[]:?*~+é\n\t#", max_size=12))
 @example("Hello, world (it's 3=2+1)")
 @example("${oc.env:HOME} \\${x} C:\\dir\\")
@@ -31,6 +32,7 @@ def test_a_path_arrives_as_the_shell_gave_it():
     assert (config.data.path, config.out) == ("Mes écrits/a=b, [1].txt", "2026")
 
 
+@pytest.mark.quick_cases(9)
 @pytest.mark.parametrize(
     ("word", "message"),
     [

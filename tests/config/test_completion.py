@@ -17,7 +17,7 @@ from gptlab.config.compose import VERBS
         ("gptlab tr", ["train"]),
         ("gptlab train train.max_s", ["train.max_steps="]),
         ("gptlab train gpu=rtx408", ["gpu=rtx4080", "gpu=rtx4080s"]),
-        ("gptlab export format=g", ["format=gguf"]),
+        ("gptlab export format=g", ["format=gguf", "format=gguf_adapter"]),
         ("gptlab train data.path=bo", []),  # which leaves it to the shell
         ("gptlab generate prompt='Once upon", []),
         ("gptlab nothing ", []),

@@ -11,6 +11,7 @@ from gptlab.data.order import MixedOrder, WindowOrder
 from gptlab.data.prepare import prepare
 
 
+@pytest.mark.slow
 @given(st.integers(1, 6000), st.integers(2, 40), st.integers(0, 2))
 def test_each_epoch_visits_every_window_once(windows, seq_len, epoch):
     starts = WindowOrder(windows * seq_len + 1, seq_len, 0, "f").starts(epoch * windows, windows)
@@ -59,6 +60,7 @@ def test_a_worker_is_sent_the_path_and_not_the_tokens(text_file):
         steps[3]
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(0.01, 10), min_size=1, max_size=4), st.integers(0, 10**9), st.integers(1, 300))
 def test_every_stretch_of_a_mix_follows_the_weights(weights, first, count):
     order = MixedOrder([(1001, weight) for weight in weights], 10, 0, "f")

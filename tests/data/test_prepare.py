@@ -117,6 +117,7 @@ def test_a_vocabulary_is_learned_from_a_bounded_sample_spread_over_the_text(tmp_
     assert seen[0].startswith("0:") and int(seen[-1].partition(":")[0]) > 900
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("form", ["one line", "lines", "list", "wrapped list", "table"])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch, form):
     monkeypatch.setattr(encoding, "BATCH_CHARACTERS", 2**16)

@@ -184,6 +184,7 @@ def test_the_usual_layouts_of_json_give_their_rows(read, monkeypatch, value, who
     assert read("a.json", json.dumps(value)) == read("a.json", json.dumps(value, indent=1)) == TEXTS
 
 
+@pytest.mark.slow
 def test_json_values_that_cross_the_readers_buffer_are_whole(read):
     rows = [{"n": 12345.678, "ok": True, "text": "é\\" * (number % 97) + "x"} for number in range(3000)]
     rows.append({"text": "long " * 100_000})

@@ -7,7 +7,7 @@ import pytest
 from gptlab import diagnose
 from gptlab.diagnosis import checks, dry_run
 from gptlab.diagnosis.checks import check_config
-from gptlab.reporting.diagnosis import render
+from gptlab.reporting.fits import render
 from tests.support import CPU, H100, ROOT, TINY, make_plan, read_json
 
 PLAN_KEYS = (
@@ -109,6 +109,7 @@ def test_the_table_has_every_preset_on_every_tier(ask):
     assert "What fits where" in found["text"]
 
 
+@pytest.mark.slow
 def test_the_manuals_table_is_the_planners():
     assert (ROOT / "docs/fits.md").read_text(encoding="utf-8") == render(), "run: make docs"
 

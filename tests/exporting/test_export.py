@@ -9,15 +9,17 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gptlab import bench, evaluate, generate, train
 from gptlab.benchmarks import generate as suite
 from gptlab.exporting import export as exporting
+from gptlab.hf import saving, streaming
 from gptlab.hf.importing import import_model
 from gptlab.inference.api import load_run
+from gptlab.runs.checkpoints import StoredWeights
 from gptlab.runs.folder import RunFolder
-from tests.hf.support import save_base, write_jsonl
+from tests.hf.support import make_model, save_base, write_jsonl
 from tests.support import ROOT, read_json, read_rows, sample_text
 
 TEXT = "Zoë sees the café.\nA dog"
@@ -57,6 +59,7 @@ def test_stock_transformers_gives_the_runs_tokens_and_logits(run_train, run_expo
     assert "auto_map" not in read_json(Path(result["to"], "config.json"))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_lora_run_is_merged_or_kept_apart_and_both_give_its_logits(
     run_finetune, run_export, tmp_path, tied
@@ -78,20 +81,100 @@ def test_a_lora_run_is_merged_or_kept_apart_and_both_give_its_logits(
     assert "Assistant:" in AutoTokenizer.from_pretrained(tmp_path / "export").chat_template
 
 
+@pytest.mark.parametrize(("dtype", "stored"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_sixteen_bits_hold_the_same_weights_rounded(trained_run, run_export, tmp_path, dtype, stored):
+    wide, narrow = (
+        run_export(trained_run),
+        run_export(trained_run, f"dtype={dtype}", f"to={tmp_path / 'narrow'}"),
+    )
+    first, second = (AutoModelForCausalLM.from_pretrained(own["to"]) for own in (wide, narrow))
+    assert second.dtype == stored and narrow["logit_difference"] > wide["logit_difference"]
+    torch.testing.assert_close(second.state_dict(), first.to(stored).state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_an_export_never_loads_the_model_and_holds_one_block_at_a_time(
+    run_finetune, run_export, tmp_path, monkeypatch, method
+):
+    model, base = make_model("llama", num_hidden_layers=3), save_base(tmp_path / "base")
+    (base / "model.safetensors").unlink()
+    model.to(torch.bfloat16).save_pretrained(base, max_shard_size="100KB")
+    run, held, value = (
+        run_finetune(f"base={base}", f"finetune.method={method}")["run"],
+        [],
+        streaming.Streamed.value,
+    )
+
+    def noting(self, tensor):
+        held.append(
+            sum(any(all(p.stride()) for p in own.parameters() if p in self.sources) for own in self.blocks)
+        )
+        return value(self, tensor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(streaming.Streamed, "value", noting)
+        patch.setattr(streaming, "load_weights", None)
+        patch.setattr(StoredWeights, "_MAPPED_BYTES", 100_000)
+        to = run_export(run)["to"]
+    assert (
+        max(held) == 1
+        and difference(run, AutoModelForCausalLM.from_pretrained(to), torch.arange(20)[None]) < 1e-4
+    )
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(
+    "settings",
+    [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"use_rslora": True, "bias": "all"}],
+    ids=str,
+)
+def test_any_kind_of_lora_that_a_run_continued_is_merged(run_finetune, run_export, tmp_path, settings):
+    base = save_base(tmp_path / "base", "qwen2")
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM", **settings)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora).save_pretrained(
+        tmp_path / "adapter"
+    )
+    run = run_finetune(f"base={tmp_path / 'adapter'}", "optim.lr=0.01")["run"]
+    merged = AutoModelForCausalLM.from_pretrained(run_export(run)["to"])
+    assert difference(run, merged, torch.arange(20)[None]) < 1e-4
+
+
+def test_a_base_that_is_tied_only_in_its_config_keeps_its_own_output_layer(
+    run_finetune, run_export, tmp_path
+):
+    base = save_base(tmp_path / "base", tie_word_embeddings=False)
+    (base / "config.json").write_text(
+        json.dumps(read_json(base / "config.json") | {"tie_word_embeddings": True})
+    )
+    run = run_finetune(f"base={base}")["run"]
+    assert (
+        difference(run, AutoModelForCausalLM.from_pretrained(run_export(run)["to"]), torch.arange(20)[None])
+        < 1e-4
+    )
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0.6, "top_p": 0.9}, {"length_penalty": 2.0, "eta_cutoff": 0.1}]
+)
+def test_settings_of_the_base_that_have_no_effect_are_left_out(run_finetune, run_export, tmp_path, settings):
+    base = save_base(tmp_path / "base")
+    (base / "generation_config.json").write_text(json.dumps(settings))
+    saved = read_json(Path(run_export(run_finetune(f"base={base}")["run"])["to"], "generation_config.json"))
+    assert "eos_token_id" in saved and not saved.keys() & settings.keys()
+
+
 def test_an_export_that_fails_its_check_or_its_write_leaves_nothing(
     trained_run, run_export, tmp_path, monkeypatch
 ):
-    save = PreTrainedModel.save_pretrained
-
-    def spoiled(network, *arguments, **keywords):
-        network.model.norm.weight.data += 1
-        save(network, *arguments, **keywords)
-
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(PreTrainedModel, "save_pretrained", spoiled)
-    assert "logits differ" in run_export(trained_run, status=1)
+    with monkeypatch.context() as spoiled:
+        spoiled.setattr(saving, "narrowed", lambda tensor, dtype: (tensor * 1.01).to(dtype))
+        for dtype in ("fp32", "bf16"):
+            assert "logits differ" in run_export(trained_run, f"dtype={dtype}", status=1)
     monkeypatch.setattr(exporting, "write_text", full)
     assert "No space left" in run_export(trained_run, status=2) and not list(tmp_path.iterdir())
 
@@ -102,6 +185,10 @@ def test_an_export_that_fails_its_check_or_its_write_leaves_nothing(
         (["to=null"], "Give to="),
         (["format=adapter"], "no LoRA run"),
         (["quantize=q8_0"], "format=gguf"),
+        (["format=gguf", "quantize=q4_k_m", "dtype=bf16"], "Drop one"),
+        (["format=gguf", "quantize=q4"], "q4_k_m"),
+        (["public=true"], "push=USER/NAME"),
+        (["push=my model"], "push=USER/NAME"),
         ([f"to={ROOT}"], "never overwrites"),
     ],
 )
@@ -109,6 +196,7 @@ def test_a_mistake_gets_a_remedy(trained_run, run_export, words, message):
     assert message in run_export(trained_run, *words, status=2)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -149,6 +237,7 @@ def test_real_models_are_imported_by_name(name):
     assert difference(import_model(name), stock, ids) < 1e-3  # of logits that reach 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])
 def test_pruning_shrinks_the_matrices_and_training_on_heals_the_loss(
     run_train, run_export, text_file, tmp_path, arch
@@ -184,6 +273,7 @@ def test_pruning_removes_the_channels_that_do_nothing(run_finetune, run_export, 
     assert read_json(Path(result["to"], "config.json"))["intermediate_size"] == 96
 
 
+@pytest.mark.slow
 def test_int8_is_far_smaller_and_nearly_as_good_in_each_command(run_train, run_export, capsys):
     summary = run_train("model.d_model=128", "train.max_steps=20")
     results = [run_export(summary["run"], "quantize=int8")]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gptlab.config.schema import CardConfig, GpuConfig
-from gptlab.hardware.cards import published_peak_flops
+from gptlab.hardware.cards import published
 from gptlab.hardware.detect import GpuSensors, detect
 
 
@@ -22,13 +22,20 @@ from gptlab.hardware.detect import GpuSensors, detect
         ("Tesla T4", 65),
         ("Tesla V100-SXM2-16GB", 125),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
-        ("NVIDIA GeForce RTX 4060 Ti", None),
+        ("NVIDIA GeForce RTX 4060 Ti", 44.1),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", None),
+        ("NVIDIA GeForce RTX 5070", 61.7),
+        ("NVIDIA GeForce RTX 5070 Ti", 87.9),
+        ("NVIDIA L4", 121),
+        ("NVIDIA L40S", None),
+        ("NVIDIA A10", 125),
+        ("NVIDIA A10G", None),
         ("NVIDIA RTX A1000", None),
         ("NVIDIA GeForce RTX 2080 Ti", None),
     ],
 )
 def test_a_card_gets_its_own_peak_and_not_a_namesakes(name, tflops):
-    assert published_peak_flops(name, CardConfig()) == (tflops and tflops * 1e12)
+    assert getattr(published(name, CardConfig()), "tflops", None) == tflops
 
 
 @pytest.fixture
@@ -61,6 +68,17 @@ def test_a_card_that_the_build_has_no_kernels_for_is_passed_over(fake_t4, monkey
     monkeypatch.setattr(torch, "ones", no_kernel)
     hardware = detect(GpuConfig())
     assert hardware.kind == "cpu" and "no kernel image" in hardware.gpu_problem
+
+
+@pytest.mark.parametrize(("chip", "bf16"), [("gfx1100", True), ("gfx90a:sramecc+", True), ("gfx1030", False)])
+def test_rocm_is_planned_from_a_measured_product(fake_t4, monkeypatch, chip, bf16):
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (11, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(gcnArchName=chip))
+    monkeypatch.setattr("gptlab.hardware.detect.measure_peak_flops", lambda *_: 9e13)
+    hardware = detect(GpuConfig())
+    assert (hardware.kind, hardware.peak_flops, hardware.peak_measured) == ("cuda", 9e13, True)
+    assert hardware.native_bf16 == bf16 and not hardware.native_fp8
 
 
 def test_a_missing_compiler_is_noticed(monkeypatch):

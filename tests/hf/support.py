@@ -160,6 +160,24 @@ def write_pairs(path, count=40):
     return write_jsonl(path, rows)
 
 
+def write_preferences(path, count=24, *, labelled=False):
+    """Pairs, or their answers in turn with labels."""
+    rows = [
+        {
+            "prompt": f"{n}: {sample_text(1 + n % 3, seed=n)}",
+            "chosen": SUBJECTS[n % 5] + " sees." * (1 + n % 2),
+            "rejected": "no" + " no" * (n % 7),
+        }
+        for n in range(count)
+    ]
+    sides = ("chosen", "rejected", "chosen")
+    singles = (
+        {"prompt": row["prompt"], "completion": row[sides[n % 3]], "label": n % 3 != 1}
+        for n, row in enumerate(rows)
+    )
+    return write_jsonl(path, singles if labelled else rows)
+
+
 def prepared(base, path, *words):
     return SFT().data(new_start(compose(FINETUNE, [f"base={base}", f"data.path={path}", *words])))
 

@@ -24,6 +24,7 @@ def stock_logits(adapter):
     return peft.AutoPeftModelForCausalLM.from_pretrained(adapter).eval()(input_ids=IDS).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", ["run", "result"])
 def test_a_lora_run_goes_on_as_one_adapter_on_its_base(run_finetune, bases, pairs, tmp_path, named):
     first = run_finetune("optim.lr=0.01")
@@ -62,6 +63,7 @@ KINDS = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_adapter_of_pefts_can_be_continued(bases, pairs, tmp_path, kind):
     KINDS[kind].task_type = "CAUSAL_LM"
@@ -81,6 +83,7 @@ def test_any_adapter_of_pefts_can_be_continued(bases, pairs, tmp_path, kind):
         assert kind == "IA3" or summary["forgetting"] > 1e-3
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("word", ["lora.rank=8", "finetune.method=full"])
 def test_keys_that_ask_for_another_kind_merge_the_adapter_first(run_finetune, word, capsys):
     first = run_finetune("optim.lr=0.01")

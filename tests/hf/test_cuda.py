@@ -54,6 +54,19 @@ def sized(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
+    "words",
+    [[], ["gpu.precision=fp16"], ["finetune.method=qlora"], ["finetune.method=full"], ["gpu.batch_size=1"]],
+)
+def test_a_fine_tune_learns_the_same_with_cuda_graphs(run_finetune, capsys, words):
+    words = ["gpu=auto", "gpu.precision=auto", "train.max_steps=30", "optim.lr=0.002", *words]
+    plain, replayed = (run_finetune(*words, f"gpu.cuda_graphs={own}") for own in ("false", "true"))
+    assert read_json(f"{replayed['run']}/plan.json")["execution"]["cuda_graphs"]
+    assert "without CUDA graphs" not in capsys.readouterr().err
+    assert replayed["val_loss"] == pytest.approx(plain["val_loss"], rel=0.01)
+    assert replayed["val_loss"] < replayed["val_loss_before"] - 0.2
+
+
+@pytest.mark.parametrize(
     ("gib", "size", "method"),
     [(8, "8b", "qlora"), (8, "1b", "lora"), (16, "8b", "qlora"), (24, "8b", "lora")],
 )

@@ -36,6 +36,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_gives_the_same_examples_in_each_format(bases, tmp_path, layout):
     rows = [LAYOUTS[layout](*pair) for pair in PAIRS]

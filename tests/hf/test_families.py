@@ -101,6 +101,7 @@ def stock_logits(loader, folder):
         return loader.from_pretrained(folder).eval()(input_ids=IDS).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", pytest.param("full", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_is_tuned_resumed_evaluated_and_exported(name, method, tmp_path, pairs):
@@ -156,6 +157,7 @@ def in_4_bits(bases, tmp_path):
     return tmp_path / "bnb-4bit"
 
 
+@pytest.mark.slow
 def test_a_base_stored_in_4_bits_keeps_its_fine_tune(in_4_bits, run_finetune, tmp_path, capsys):
     summary = run_finetune(f"base={in_4_bits}", "train.max_steps=12", "optim.lr=0.005")
     assert (
@@ -173,6 +175,7 @@ def test_a_base_stored_in_4_bits_keeps_its_fine_tune(in_4_bits, run_finetune, tm
     assert "stored quantized" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_int8_export_is_a_base_too(run_finetune, tmp_path):
     api.export(run=run_finetune()["run"], to=tmp_path / "int8", quantize="int8")
     summary = run_finetune(f"base={tmp_path / 'int8'}", "optim.lr=0.005")
@@ -182,6 +185,7 @@ def test_an_int8_export_is_a_base_too(run_finetune, tmp_path):
     assert api.export(run=summary["run"], to=tmp_path / "export")["logit_difference"] < 1e-3
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_experts_stored_as_mxfp4_are_widened(run_finetune, tmp_path, method):
     from safetensors.torch import load_file, save_file

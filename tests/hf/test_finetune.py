@@ -34,6 +34,7 @@ def tune_with(tmp_path, bases, pairs):
     return tune_with
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("family", "method"),
     [("llama", "lora"), ("qwen3", "lora"), ("gpt2", "lora"), ("llama", "qlora"), ("gpt2", "full")],
@@ -75,6 +76,7 @@ def test_a_run_shows_its_data_before_and_its_answers_after(run_finetune, capsys)
     assert len(summary["answers_before"]) == len(summary["answers"]) == 2
 
 
+@pytest.mark.slow
 def test_the_size_of_the_passes_changes_nothing_that_is_learned(run_finetune):
     runs = [
         run_finetune(*words)
@@ -99,6 +101,7 @@ def test_steps_run_in_train_mode_before_and_after_validation_and_4_bit_gradients
     assert seen == [True] * 3
 
 
+@pytest.mark.slow
 def test_an_interrupted_fine_tune_ends_as_the_unbroken_one(tune_with, run_finetune, tmp_path):
     words = ["train.max_steps=8", "lora.dropout=0.1", "train.val_every=3", "train.sample_tokens=3"]
     assert tune_with(signal_at(5), *words)["status"] == "interrupted"
@@ -126,6 +129,7 @@ def test_early_stopping_ends_the_run_and_hands_back_the_best(tune_with, ask):
     assert result < latest
 
 
+@pytest.mark.slow
 def test_a_fine_tune_that_got_worse_is_shown_and_continued_from_its_best(tune_with, run_finetune, ask):
     class Spoil(Callback):
         def on_train_batch_start(self, trainer, module, *_):
@@ -182,6 +186,7 @@ def test_a_gptlab_run_is_the_same_function_as_a_base(run_train, words):
     assert torch.allclose(logits, ours.model.logits(ours.model(ids)), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_tuned_from_a_run_outlives_it_and_is_a_base_in_turn(run_train, run_finetune, ask):
     source = run_train("data.tokenizer=bpe", "train.seq_len=128")["run"]
     first = run_finetune(f"base={source}", "optim.lr=0.01")
@@ -309,6 +314,7 @@ def test_a_fine_tune_learns_on_a_gpu(run_finetune, ask, method, precision):
     assert ask(evaluate, f"run={summary['run']}")["loss"] == pytest.approx(summary["val_loss"], rel=0.05)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("words", "expected"),
     [

@@ -63,6 +63,30 @@ def test_with_flash_attention_a_layer_makes_one_call_with_each_query_once(as_a_g
     assert calls == [{"queries": 12 + own, "keys": 3 * 12 + own, "key_heads": 2}] * 2
 
 
+@pytest.mark.parametrize("share", [True, False])
+def test_what_cuda_graphs_record_has_few_shapes_and_the_same_gradient(as_a_gpu, share):
+    as_a_gpu(flash=True)
+    network, shapes = adapted("llama"), set()
+    stock, model = adapted("llama"), accelerated(network, share=share, device="cuda")
+
+    def noting(function):
+        return lambda *inputs: shapes.add(tuple(own.shape for own in inputs)) or function(*inputs)
+
+    assert model.replay_layers(noting)
+    for lengths in [(5, 7, 9), (2, 20), (3, 4, 5, 6, 7, 8, 9), range(2, 16)]:
+        expected, (loss, gradient) = (
+            stock_loss_and_gradient(stock, batch(*lengths)),
+            loss_and_gradient(model, batch(*lengths), 100),
+        )
+        assert loss == pytest.approx(expected[0], rel=1e-5) and relative_error(gradient, expected[1]) < 1e-5
+    assert len(shapes) == 2 - share
+
+
+def test_layers_with_dropout_are_not_recorded(as_a_gpu):
+    as_a_gpu(flash=True)
+    assert not accelerated(adapted("llama", attention_dropout=0.1), device="cuda").replay_layers(lambda f: f)
+
+
 def test_the_real_variable_length_kernel_takes_those_arguments():
     (pack,) = accelerated(adapted("llama"), share=True).packs(batch(5, 7, 9).examples, 4)
     make = partial(torch.zeros, device="meta", dtype=torch.bfloat16, requires_grad=True)
@@ -90,6 +114,7 @@ def test_without_it_attention_has_no_dense_mask_and_no_grouped_heads(as_a_gpu, m
     assert set(calls) == {(True, False, False)}
 
 
+@pytest.mark.slow
 def test_without_flash_attention_all_else_compiles_and_new_sizes_add_no_graph(monkeypatch):
     """Half of the layers are checkpointed. Attention splits each into pieces, which the layers share."""
     counter, stock = CompileCounterWithBackend("aot_eager"), torch.compile
@@ -108,6 +133,7 @@ def test_without_flash_attention_all_else_compiles_and_new_sizes_add_no_graph(mo
     assert counter.frame_count == graphs < 40
 
 
+@pytest.mark.slow
 def test_with_flash_attention_a_whole_layer_is_one_graph(as_a_gpu, monkeypatch):
     as_a_gpu(flash=True)
     model, counter = (
@@ -199,6 +225,7 @@ def test_running_out_of_memory_while_loading_is_not_blamed_on_the_network():
         raise torch.OutOfMemoryError("CUDA out of memory")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("merge", [False, True])
 def test_generating_merges_adapters_into_a_4_bit_base_only_when_asked(run_finetune, monkeypatch, merge):
     run, loaded, stock = run_finetune("finetune.method=qlora")["run"], [], sft.load_tuned

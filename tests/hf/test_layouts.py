@@ -188,10 +188,7 @@ PAIR = {"prompt": "Bolts?", "completion": "40"}
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (PAIR | {"label": False}, "field label is false, which marks its answer as bad"),
-        (PAIR | {"label": "0"}, "marks its answer as bad"),
-        ({"messages": [ASKED, ANSWER], "kto_tag": False}, "field kto_tag is false"),
-        (PAIR | {"chosen": "40", "rejected": "A fish."}, "field chosen makes it a preference pair"),
+        (PAIR | {"chosen": "40"}, "field chosen is half of a preference pair"),
         (PAIR | {"images": ["a.png"]}, "field images is not text"),
         (
             {"messages": [turn("user", [{"type": "image_url", "image_url": {"url": "a"}}]), ANSWER]},
@@ -202,35 +199,12 @@ PAIR = {"prompt": "Bolts?", "completion": "40"}
         (OPENAI, "cannot show its tools and tool_calls"),
         ({"messages": [ASKED, ANSWER | {"reasoning_content": "Hm."}]}, "cannot show its reasoning"),
     ],
-    ids=range(10),
+    ids=range(7),
 )
 def test_a_field_that_changes_the_meaning_is_refused_by_name_however_late_it_comes(prepare, row, message):
     with pytest.raises(UserError, match=f"line 61: .*{message}") as refusal:
         prepare([*[PAIR] * 60, row], "data.skip_bad_rows=true")
     assert "skip_bad_rows" not in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"prompt": "Bolts?", "chosen": "It has 40.", "rejected": "A fish."},
-        {"prompt": "Bolts?", "chosen": [ASKED, ANSWER], "rejected": [ASKED, turn("assistant", "A fish.")]},
-        {
-            "conversations": shared(("human", "Bolts?")),
-            "chosen": shared(("gpt", "It has 40."))[0],
-            "rejected": "A fish.",
-        },
-    ],
-    ids=range(3),
-)
-def test_preference_pairs_are_refused_with_advice_that_works(prepare, row):
-    with pytest.raises(UserError, match=r"preference pair.*finetune\.answer_field=chosen"):
-        prepare([row])
-    found = prepare([row], "finetune.answer_field=chosen")
-    assert (found["texts"], found["unused_fields"]) == (
-        ["user\nBolts?|\nassistant\nIt has 40.|"],
-        ["rejected"],
-    )
 
 
 def test_every_row_counts_for_what_is_read_and_what_is_named(prepare, capsys):

@@ -39,6 +39,7 @@ def check(network, micro_batch_size=4, **settings):
     return model
 
 
+@pytest.mark.quick_cases(9)
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
 @pytest.mark.parametrize(
     "settings",

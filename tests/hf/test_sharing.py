@@ -44,6 +44,7 @@ def example(*ids):
     return Tokens(np.array(ids), np.ones(len(ids), dtype=bool))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kernel", ["by_block", "by_branch", "variable_length"])
 @pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("mistral", {"sliding_window": 6})])
 def test_random_trees_give_the_loss_and_gradient_of_each_example_alone(
@@ -134,6 +135,7 @@ def prompted(tmp_path_factory):
     return [*QUICK, f"base={base}", f"data.path={write_jsonl(folder / 'chats.jsonl', rows)}", "optim.lr=0.01"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("method", ["lora", "qlora", "full"])
 def test_a_run_learns_the_same_from_fewer_tokens_and_says_how_many(prompted, tmp_path, capsys, method):
     words = [*prompted, f"finetune.method={method}"]

@@ -74,6 +74,7 @@ NAMED = {
 }
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("tuning", [True, False])
 @pytest.mark.parametrize("form", NAMED)
 def test_named_splits_are_respected_in_a_folder_and_in_an_archive(bases, tmp_path, form, tuning):
@@ -220,6 +221,7 @@ def test_a_model_that_ends_its_turns_gets_its_template_though_its_config_does_no
     assert prepared(base, pairs).chat.tokenizer.eos_token == TURN_END
 
 
+@pytest.mark.slow
 def test_a_run_whose_template_tells_the_date_resumes_on_another_day(chat_base, pairs, tmp_path, monkeypatch):
     base = chat_base("Today is {{ strftime_now('%d %b %Y') }}\n" + CHATML)
     words = [*QUICK, f"base={base}", f"data.path={pairs}", f"out={tmp_path / 'run'}"]
@@ -263,6 +265,7 @@ def older(request, tmp_path, bases, monkeypatch):
     return SimpleNamespace(run=tmp_path / "run", command=command, verb=verb, unbroken=unbroken)
 
 
+@pytest.mark.quick_cases(1)
 def test_an_older_run_goes_on_with_its_cached_tokens(older):
     assert older.command.main([f"resume={older.run}"]) == 0
     assert read_json(older.run / "summary.json")["val_loss"] == older.unbroken["val_loss"]
@@ -271,6 +274,7 @@ def test_an_older_run_goes_on_with_its_cached_tokens(older):
     )
 
 
+@pytest.mark.quick_cases(1)
 def test_without_them_it_goes_on_with_the_corrected_tokens_and_a_notice(older, tmp_path, capsys, caplog):
     shutil.rmtree(tmp_path / "cache")
     launched(compose(older.verb, [f"resume={older.run}"]))  # which is cut off before it saves a checkpoint
@@ -283,6 +287,7 @@ def test_without_them_it_goes_on_with_the_corrected_tokens_and_a_notice(older, t
     assert "The data has changed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_older_run_goes_on_without_what_its_template_cannot_show(run_finetune, tmp_path, capsys):
     path = write_jsonl(tmp_path / "a.jsonl", [row | {"reasoning": "Hm."} for row in rows_of("A")])
     run = Path(run_finetune(f"data.path={path}", "finetune.drop=reasoning")["run"])

@@ -109,6 +109,7 @@ def holds(texts, *words):
     return [[word for word in words if word in text] for text in texts]
 
 
+@pytest.mark.quick_cases(8)
 @pytest.mark.parametrize("name", NAMES)
 def test_loss_falls_on_what_the_model_must_produce_and_what_cannot_be_shown_is_refused(name, tmp_path):
     trial = Trial(name, tmp_path)

@@ -94,6 +94,7 @@ def test_memorize_holds_the_model_to_its_base_on_other_prompts_than_it_is_measur
     assert memorized["forgetting"] < plain["forgetting"] and not set(HELD) & set(MEASURED)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("words", [[], ["finetune.method=full"], ["data.packing=false"]], ids=str)
 def test_an_anchor_asks_for_no_change_and_a_run_with_them_resumes_exactly(base, sheet, tmp_path, words):
     words = [*QUICK, f"base={base}", f"data.path={sheet}", "train.batch_size=4", "optim.lr=0.01", *words]
@@ -142,6 +143,7 @@ def test_the_figures_of_evaluate_agree_with_a_count_made_from_generate(memorized
     assert [row["answer"] for row in alone["answers"]] == [row["base_answer"] for row in found["answers"][:6]]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_forgetting_is_the_mean_kl_divergence_on_what_the_base_writes(base, sheet, run_finetune, ask, method):
     summary = run_finetune(

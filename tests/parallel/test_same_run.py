@@ -14,7 +14,7 @@ from gptlab.files import file_sha256, write_json
 from gptlab.runs.checkpoints import load_checkpoint
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.shards import read_shards
-from tests.hf.support import QUICK, save_base, write_pairs
+from tests.hf.support import QUICK, save_base, write_pairs, write_preferences
 from tests.parallel.ranks import Command, run_together
 from tests.support import TINY, read_json, read_rows, relative_error
 
@@ -87,6 +87,7 @@ def runs(tmp_path_factory, text_file):
     return folder, run_together(commands)
 
 
+@pytest.mark.slow
 @together
 @pytest.mark.parametrize("case", STRATEGIES)
 def test_two_processes_match_one_then_resume_in_mid_epoch_and_export(runs, case, tmp_path, capsys):
@@ -246,3 +247,26 @@ def test_a_fine_tune_on_two_processes_matches_one(tmp_path, family, method):
         assert summaries[case]["val_loss_before"] == pytest.approx(expected["val_loss_before"], abs=1e-4)
     assert summaries["bf16"]["val_loss"] == pytest.approx(expected["val_loss"], abs=0.05)
     assert export.main([f"run={tmp_path / cases[1]}", f"to={tmp_path / 'model'}"]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["dpo", "kto"])
+def test_preferences_on_two_processes_match_one(tmp_path, monkeypatch, task):
+    rows = write_preferences(tmp_path / "rows.jsonl", labelled=task == "kto")
+    words = (*QUICK, f"base={save_base(tmp_path / 'base')}", f"data.path={rows}", "train.max_steps=8")
+    words += (
+        "train.batch_size=5",
+        "gpu.batch_size=1",
+        "train.val_every=4",
+        "optim.lr=0.001",
+        "data.val_fraction=0.25",
+    )
+    cases = ["parallel=fsdp", "parallel=ddp"] if task == "dpo" else ["parallel=ddp"]
+    summaries = run_together(broken_and_whole(tmp_path, words, cases, tuning=True))
+    monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path / "other"))  # so that it scores the reference itself
+    reference = alone(tmp_path / "alone", *words, verb=finetune)
+    for case in cases:
+        assert_same_run(tmp_path / case, reference, 5e-4)
+        assert_resumed_exactly(tmp_path, summaries, case)
+        for key in ("val_preference_accuracy", "val_chosen_reward"):
+            assert summaries[case][key] == pytest.approx(read_json(reference / "summary.json")[key], abs=1e-3)

@@ -29,6 +29,7 @@ def test_once_the_data_is_the_limit_more_time_changes_nothing(data):
     assert (hour.model.token_noise > 0) == (data is not TALE)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("data", [TALE, NOVEL, SHELF, corpus()])
 @pytest.mark.parametrize("hardware", [CPU, RTX4090])
 def test_more_time_never_gets_a_smaller_model(data, hardware):

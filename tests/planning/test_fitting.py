@@ -18,6 +18,7 @@ def on_tier(tier, *words):
     return make_plan(f"gpu={tier}", *words, on=hardware, data=GPT2_TOKENS)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("tier", TIERS)
 def test_every_preset_fits_a_tier_with_headroom_or_is_refused_with_a_remedy_that_fits(tier):
     for model in MODELS:

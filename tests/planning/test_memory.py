@@ -34,6 +34,7 @@ def _saved_bytes(plan, sequences):
     return sum(saved.values())
 
 
+@pytest.mark.quick_cases(10)
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(
     "words",

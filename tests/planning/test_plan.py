@@ -31,6 +31,7 @@ def test_a_files_precision_yields_to_the_card_and_a_given_one_does_not():
     assert given.execution.precision == "bf16" and warned(given, "emulated")
 
 
+@pytest.mark.slow
 def test_every_file_in_conf_gives_a_plan():
     for path in CONF_DIR.glob("*/*.yaml"):
         needed = ["optim=adamw"] * (path.stem == "deepspeed")
@@ -56,6 +57,7 @@ def test_every_auto_is_settled_with_a_reason():
         "data.format",
         "data.share_prefix",
         "data.text_field",
+        *(f"dpo.{key}" for key in ("beta", "sft_weight", "bad_weight")),
         "finetune.task",
         "finetune.template",
         "lora.alpha",

@@ -49,6 +49,7 @@ def run(trained_run, tmp_path):
     return shutil.copytree(trained_run, tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_a_page_whose_command_repeats_it(tmp_path, text_file):
     (tmp_path / "own/optim").mkdir(parents=True)
     (tmp_path / "own/optim/mine.yaml").write_text("name: adamw\nlr: 0.00123456789\n", encoding="utf-8")
@@ -75,6 +76,7 @@ def test_samples_and_names_stay_text(run, trained_run):
     assert HOSTILE in page.text and set(page.images) == PLOTS
 
 
+@pytest.mark.slow
 def test_a_comparison_lists_the_settings_that_differ_and_no_others(run_train, tmp_path):
     a, b, c = (run_train(*words)["run"] for words in ([], ["train.clip=0.5"], ["train.seed=3"]))
     assert report.main([f"run={a}", f"compare={b},{c}", f"to={tmp_path / 'all.html'}"]) == 0
@@ -157,6 +159,7 @@ def spoil(path, how):
     path.write_text(content, encoding="utf-8")
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("how", ["cut", "version", "text", [{"a": None}], ["not = an override"]])
 @pytest.mark.parametrize("name", ["summary.json", "plan.json", "run.json"])
 def test_a_damaged_file_is_named_and_the_rest_is_drawn(run, trained_run, name, how, capsys, quick_plots):
@@ -206,6 +209,7 @@ def test_a_stored_summary_is_printed_as_far_as_it_goes(run, capsys, caplog):
     assert "wrong value for val_loss, time_split and lacks tokens" in printed.err + caplog.text
 
 
+@pytest.mark.slow
 def test_a_users_page_is_refused_and_a_users_plot_is_kept(run, capsys):
     (run / "report.html").write_bytes(b"<!doctype html>mine")
     assert report.main([f"run={run}"]) == 2 and "never overwrites" in capsys.readouterr().err

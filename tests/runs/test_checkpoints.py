@@ -85,6 +85,7 @@ def test_a_foreign_checkpoint_is_refused_and_its_code_never_runs(
     assert not Path("sprung").exists()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("compress", ["false", "true"])
 @pytest.mark.parametrize("damage", ["truncated", "altered", "deleted", "altered, with the index lost"])
 def test_a_damaged_latest_falls_back_to_the_one_before(run_train, capsys, damage, compress):
@@ -144,6 +145,7 @@ def test_a_full_disk_is_reported_at_once_and_the_save_is_tried_again(fit_with, t
     assert summary["status"] == "finished" and saved_steps(summary["run"]) == [3, 6]
 
 
+@pytest.mark.slow
 def test_a_failed_last_save_fails_the_run_and_harms_no_checkpoint(run_train, disk, capsys):
     run = Path(run_train("train.max_steps=2")["run"])
     disk.full = True

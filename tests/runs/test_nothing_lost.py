@@ -48,6 +48,7 @@ def test_an_out_that_holds_what_the_run_would_write_is_refused(capsys, method, n
     assert f"already holds {name}" in capsys.readouterr().err and contents("proj") == before
 
 
+@pytest.mark.slow
 def test_other_files_in_out_stay_and_are_not_taken_for_the_runs():
     shutil.copytree("base", "proj/model")
     (
@@ -66,6 +67,7 @@ def test_other_files_in_out_stay_and_are_not_taken_for_the_runs():
     assert contents("proj").items() >= before.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_release", [False, True])
 def test_an_extended_run_replaces_its_own_result_and_keeps_what_was_added(first_release):
     from safetensors.torch import load_file, save_file
@@ -88,6 +90,7 @@ def test_a_folder_that_took_the_results_name_meanwhile_is_left_alone(capsys):
     assert Path("run/adapter-2/adapter_model.safetensors").exists()
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("finished", [True, False])
 @pytest.mark.parametrize(
     "words", [["resume=run"], ["resume=auto", "out=run"], ["resume=run", "train.max_steps=40"]]
@@ -111,6 +114,7 @@ def test_a_full_disk_at_the_start_is_one_message_and_frees_the_folder(monkeypatc
     assert finetune.main([*QUICK, "base=base", "out=new"]) == 0
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kept", [(), ("id", "data"), ("id", "data", "requested", "settled")])
 def test_a_record_that_lacks_its_parts_is_one_message_in_every_verb(text_file, capsys, kept):
     record = read_json("run/run.json")
@@ -122,6 +126,7 @@ def test_a_record_that_lacks_its_parts_is_one_message_in_every_verb(text_file, c
         assert verb.main(words) == 2 and "run.json is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_summary_that_holds_only_its_version_is_written_again():
     assert finetune.main(["resume=run"]) == 0
     whole = read_json("run/summary.json")

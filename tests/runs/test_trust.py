@@ -42,6 +42,7 @@ def edit(run, section, **values):
     (run / "run.json").write_text(json.dumps(record), encoding="utf-8")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("section", "values"),
     [
@@ -78,6 +79,7 @@ def test_the_users_own_code_beside_the_run_needs_no_trust(sent, capsys):
     assert train.main(["resume=sent"]) == 0 and "This run imports notes.X" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["trust=true"], ["checkpoint.upload=store"]])
 def test_a_stored_upload_target_waits_until_it_is_asked_for(sent, capsys, words):
     edit(sent, "checkpoint", upload="store")
@@ -91,6 +93,7 @@ def test_a_stored_upload_target_waits_until_it_is_asked_for(sent, capsys, words)
     assert "This run uploads to store" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_ones_own_run_uploads_where_it_began_and_wherever_the_target_has_it(fit_with, tmp_path):
     store, run = tmp_path / "store", tmp_path / "run"
     fit_with(signal_at(2), f"checkpoint.upload={store}")
@@ -100,6 +103,7 @@ def test_ones_own_run_uploads_where_it_began_and_wherever_the_target_has_it(fit_
     assert train.main([f"resume={run}"]) == 0 and read_json(store / "summary.json")["steps"] == 6
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("known", [True, False])
 def test_a_tokenizer_that_names_code_is_never_asked_about(tmp_path, monkeypatch, capsys, known):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/format-1-lora", tmp_path / "copy"))

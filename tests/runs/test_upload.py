@@ -125,6 +125,7 @@ def _leaks(folder, printed):
     return [secret for secret in (KEY, SECRET, TOKEN) if any(secret.encode() in text for text in everything)]
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_its_upload_on_a_new_machine(
     bucket, fit_with, run_train, tmp_path, monkeypatch, capsys
 ):
@@ -171,6 +172,7 @@ def test_an_outage_is_reported_once_and_made_up_for(fit_with, tmp_path, outage, 
     assert saved_steps(tmp_path / "store") == [4, 6]
 
 
+@pytest.mark.slow
 def test_an_outage_to_the_end_costs_nothing_and_a_resume_uploads_the_rest(
     run_train, tmp_path, outage, capsys
 ):
@@ -198,6 +200,7 @@ def test_another_runs_upload_is_never_overwritten(run_train, tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_fine_tune_of_a_run_goes_on_from_its_upload_alone(run_train, tmp_path, monkeypatch):
     source, store = run_train("data.tokenizer=bpe", "train.seq_len=128")["run"], tmp_path / "store"
     words = [*QUICK, f"base={source}", f"data.path={write_pairs(tmp_path / 'pairs.jsonl')}"]
@@ -310,6 +313,7 @@ def test_a_target_holds_only_the_runs_that_it_answers_for(tmp_path, monkeypatch)
     release.set()
 
 
+@pytest.mark.slow
 def test_a_role_that_may_only_get_and_put_uploads_and_resumes(
     bucket, role, fit_with, tmp_path, text_file, capsys
 ):

@@ -6,6 +6,7 @@ from gptlab import train
 from tests.support import TINY
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize(
     ("words", "message"),
     [

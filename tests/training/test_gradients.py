@@ -118,6 +118,7 @@ def test_each_precision_gives_the_same_gradients_with_grouped_heads(device, prec
     check_gradients(device, f"gpu.precision={precision}", "model.n_kv_head=1", "gpu.batch_size=4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])
 def test_compiling_leaves_gradients_and_names_unchanged(device, arch):
     counters.clear()

@@ -81,6 +81,7 @@ class Keeper(Callback):
         self.steps = state_dict["steps"]
 
 
+@pytest.mark.slow
 def test_after_a_resume_the_step_goes_on_and_a_callback_has_its_state(fit_with, tmp_path):
     fit_with(
         signal_at(4), f"+callbacks.own._target_={__name__}.Keeper", "train.max_steps=9", "train.val_every=2"
@@ -89,6 +90,7 @@ def test_after_a_resume_the_step_goes_on_and_a_callback_has_its_state(fit_with, 
     assert Keeper.last.steps == list(range(1, 10))
 
 
+@pytest.mark.slow
 def test_a_state_that_could_not_be_read_back_is_left_out_with_a_warning(fit_with, tmp_path, caplog):
     fit_with(signal_at(4), f"+callbacks.own._target_={__name__}.Keeper", "+callbacks.own.extra=a")
     assert "The state of Keeper is not saved" in caplog.text

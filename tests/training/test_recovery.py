@@ -33,6 +33,7 @@ class Shortage(Callback):
         module.model.dropout.register_forward_hook(watch)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("error", [CUDA_ERROR, CPU_ERROR, MemoryError()])
 def test_a_step_that_runs_out_of_memory_is_repeated_in_halves_and_learns_the_same(
     fit_with, run_train, tmp_path, caplog, error
@@ -50,6 +51,7 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_halves_and_learns_the_sam
         )
 
 
+@pytest.mark.slow
 def test_a_validation_that_runs_out_of_memory_counts_each_token_once(fit_with, run_train):
     summary = fit_with(Shortage(3, validating=True))
     assert summary["memory_retries"] == 2
@@ -62,6 +64,7 @@ def test_when_one_sequence_with_recompute_is_too_much_the_run_ends_with_a_remedy
     assert "gpu.batch_size=1 and gpu.accumulation=8, with gradient checkpointing" in caplog.text
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("optimizer", ["muon", "adamw", "adamw8bit"])
 def test_offloading_changes_nothing_that_is_learned(run_train, monkeypatch, optimizer):
     monkeypatch.setattr(states, "BUNDLE_ELEMENTS", 5000)
@@ -69,6 +72,7 @@ def test_offloading_changes_nothing_that_is_learned(run_train, monkeypatch, opti
     assert offloaded["val_loss"] == pytest.approx(plain["val_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_eight_bit_moments_take_a_quarter_of_the_room_and_learn_nearly_as_well(run_train):
     def moment_bytes(summary):
         saved = torch.load(f"{summary['run']}/checkpoints/step-00000060.ckpt", weights_only=True)
@@ -90,6 +94,7 @@ def test_without_bitsandbytes_the_message_has_the_install_command(text_file, tmp
     assert 'pip install ".[8bit]"' in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [[], ["gpu.batch_size=8"]], ids=str)
 def test_after_running_out_of_memory_the_runs_three_files_agree(fit_with, tmp_path, words):
     def sizes():

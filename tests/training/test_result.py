@@ -94,6 +94,7 @@ def test_an_average_that_loses_is_left_aside(run_train):
     assert not summary["averaged"] and summary["val_loss"] == run_train(*words)["val_loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [10, 15, 30])
 def test_a_resumed_run_ends_with_the_same_average(run_train, fit_with, step):
     words = (*AVERAGED, "model.dropout=0.1", "model.token_noise=0.1", "train.val_tokens=256")
@@ -103,6 +104,7 @@ def test_a_resumed_run_ends_with_the_same_average(run_train, fit_with, step):
     assert loss_of(run) == loss_of(unbroken["run"])
 
 
+@pytest.mark.slow
 def test_a_run_with_time_to_spare_ends_early_says_so_and_can_be_extended(run_train, capsys):
     summary = run_train("train.max_steps=null", "train.max_time=10h", "data.max_tokens=400")
     assert summary["ended_early"] and round(summary["epochs"]) <= 28
@@ -123,6 +125,7 @@ def test_a_sampled_last_validation_scores_that_many_tokens_and_says_so(fit_with)
     assert summary["val_tokens"] == count.tokens == 640
 
 
+@pytest.mark.slow
 def test_a_small_text_gets_the_advice_to_adapt_a_model_unless_it_does(
     text_file, trained_run, tmp_path, capsys
 ):

@@ -43,6 +43,7 @@ def same(first, second):
     return outcome(RunFolder(Path(first))) == outcome(RunFolder(Path(second)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "words"),
     [
@@ -69,6 +70,7 @@ def test_an_interrupted_run_ends_as_the_unbroken_one_bit_for_bit(run_train, fit_
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 10])  # before the first checkpoint, and with rows after the latest
 def test_after_a_crash_rows_and_events_have_no_gaps_or_repeats(run_train, fit_with, run, step):
     with pytest.raises(ValueError, match="a crash"):
@@ -82,6 +84,7 @@ def test_after_a_crash_rows_and_events_have_no_gaps_or_repeats(run_train, fit_wi
     assert [event.step for event in events.Tensors("sample/text_summary")] == [6, 12, 14]
 
 
+@pytest.mark.slow
 def test_with_other_gpu_settings_the_run_sees_the_same_batches(run_train, fit_with, run):
     words = [*HARD, "model.dropout=0", "train.log_every=1"]
     fit_with(signal_at(5), *words)
@@ -93,6 +96,7 @@ def test_with_other_gpu_settings_the_run_sees_the_same_batches(run_train, fit_wi
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_moved_run_resumes_from_any_folder_and_from_the_cache_alone(
     run_train, fit_with, tmp_path, monkeypatch, capsys
 ):
@@ -114,6 +118,7 @@ def test_a_moved_run_resumes_from_any_folder_and_from_the_cache_alone(
     assert all(same(tmp_path / name, unbroken) for name in ("moved", "cached", "elsewhere"))
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -147,6 +152,7 @@ def test_what_would_be_another_run_is_refused_by_name_and_nothing_is_touched(
     assert message in capsys.readouterr().err and contents() == before
 
 
+@pytest.mark.slow
 def test_resume_auto_starts_then_continues_then_does_nothing(run_train, fit_with, run, text_file, capsys):
     command = [*TINY, f"data.path={text_file}", *HARD, f"out={run}", "resume=auto"]
     run.mkdir()
@@ -161,6 +167,7 @@ def test_resume_auto_starts_then_continues_then_does_nothing(run_train, fit_with
     assert train.main([*TINY, "resume=auto"]) == 2
 
 
+@pytest.mark.slow
 def test_an_extended_run_warms_up_from_where_it_is_and_decays_to_its_new_end(
     trained_run, run, tmp_path, fit_with
 ):
@@ -205,6 +212,7 @@ def test_a_run_by_the_clock_continues_its_schedule(fit_with, run, monkeypatch):
     assert rates[10] > rates[11] > rates[12] >= rates[13] > 3 * rates[-1]
 
 
+@pytest.mark.slow
 def test_a_run_that_lacks_todays_keys_resumes_as_its_release_did(run_train, fit_with, run):
     released = {"model.quick_dropout": "false", "optim.quick_muon": "false", "train.average": "0"}
     words = [*HARD, "model.tied=true", *(f"{key}={value}" for key, value in released.items())]
@@ -225,6 +233,7 @@ def test_two_commands_cannot_write_one_run(trained_run, run, capsys, monkeypatch
     assert "Another process is training" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once_and_harms_nothing(run_train, fit_with, run):
     twice = At([8], lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
     summary = fit_with(twice, *HARD)
@@ -233,6 +242,7 @@ def test_a_second_ctrl_c_leaves_at_once_and_harms_nothing(run_train, fit_with, r
     assert same(run, run_train(*HARD)["run"])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "verb", "words"),
     [

@@ -73,6 +73,7 @@ def test_losses_are_weighted_by_their_targets():
     assert mean.take() == pytest.approx(1.3)
 
 
+@pytest.mark.slow
 def test_loading_validating_and_sampling_leave_the_result_unchanged_bit_for_bit(run_train):
     def loss(*words):
         return run_train("model.dropout=0.1", "data.max_tokens=600", *words)["val_loss"]  # three epochs
@@ -83,6 +84,7 @@ def test_loading_validating_and_sampling_leave_the_result_unchanged_bit_for_bit(
     assert loss("train.seed=1") != expected
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "words", [["optim=adamw", "optim.schedule=cosine"], ["model.arch=gpt2"], ["gpu.precision=fp16"]]
 )
@@ -230,6 +232,7 @@ def test_with_json_stdout_is_one_object_and_the_rest_is_plain_lines(text_file, t
     assert "\x1b" not in captured.err and "\r" not in captured.err
 
 
+@pytest.mark.slow
 def test_masking_documents_changes_the_loss_of_many_documents_and_not_of_one(run_train, tmp_path, capsys):
     rows = "data.path=" + write_rows(tmp_path / "rows.jsonl", sample_text().splitlines())
     assert run_train(rows, "data.mask_documents=true")["val_loss"] != run_train(rows)["val_loss"]

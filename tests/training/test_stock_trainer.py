@@ -44,6 +44,7 @@ def same_weights(first, second):
     return ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for name in ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["pretrain", "sft"])
 @pytest.mark.parametrize("words", [[], ["+optim._target_=torch.optim.SGD", "+optim.momentum=0.9"]], ids=str)
 def test_a_fit_that_is_saved_at_step_12_and_resumed_ends_as_an_unbroken_one(tasks, task, words):
@@ -58,6 +59,7 @@ def test_a_fit_that_is_saved_at_step_12_and_resumed_ends_as_an_unbroken_one(task
     assert not same_weights(untrained[0], whole[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["pretrain", "sft"])
 def test_it_learns_what_the_command_does_and_tells_lightning(tasks, task, tmp_path):
     verb = api.finetune if task == "sft" else api.train

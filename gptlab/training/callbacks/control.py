@@ -242,7 +242,7 @@ def check_gradients(module: LanguageModule) -> None:
         raise Diverged(finding, module.plan, step - streak)
 
 
-def check_result(plan: Plan, state: Mapping[str, Any]) -> None:
+def check_result(plan: Plan, state: Mapping[str, Any], *, per_token: bool = True) -> None:
     """Of a run that has taken all its steps."""
     step, skipped, val_loss = state["step"], state["skipped_steps"], state["val_loss"] or 0
     if not math.isfinite(val_loss):
@@ -250,7 +250,7 @@ def check_result(plan: Plan, state: Mapping[str, Any]) -> None:
     if skipped == step and plan.execution.precision != "fp16":
         raise Diverged("no step had a finite gradient", plan, 0)
     remedy = advice(plan)
-    if val_loss > math.log(plan.model.vocab_size) + 0.5:
+    if per_token and val_loss > math.log(plan.model.vocab_size) + 0.5:
         log.warning(
             "The validation loss is worse than guessing. %s If the text is small, train less.", remedy
         )

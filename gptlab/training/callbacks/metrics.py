@@ -83,8 +83,9 @@ class Metrics(AfterStep):
         if self.row is None:
             return
         if module.validated and val_loss is not None:
-            self.row["val_loss"] = val_loss
-            self.row["val_bits_per_byte"] = module.record.data.bits_per_byte(val_loss)
+            self.row |= {"val_loss": val_loss, **module.val_figures}
+            if (bits := module.record.data.bits_per_byte(val_loss)) is not None:
+                self.row["val_bits_per_byte"] = bits
         # For the user's callbacks to monitor. `self.log` would cost a step several times as much.
         module.trainer.callback_metrics["train_loss"] = torch.tensor(self.row["train_loss"])
         for logger in module.loggers:
@@ -143,6 +144,7 @@ class Metrics(AfterStep):
             "epochs": module.epochs,
             "seconds": self.train_seconds,
             "train_loss": self.train_loss,
+            **module.take_figures("train"),
             "lr": module.position.lr_share * plan.optimizer.lr,
             "grad_norm": float(module.optimizer.grad_norm),
             "tokens_per_second": rate,

@@ -1,0 +1,168 @@
+"""`suite=preference`: DPO with LoRA in gptlab beside TRL's DPOTrainer, each with its reference's pass."""
+
+import importlib
+import importlib.util
+import inspect
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gptlab.benchmarks.contest import Bench, Rows, ask, medians, probe, run_contest, verdict
+from gptlab.benchmarks.finetune import RANDOM_BASE, PeerSetUp, shared_words, written
+from gptlab.config.compose import FINETUNE, compose
+from gptlab.data.preferences import Rated
+from gptlab.errors import UserError
+from gptlab.files import remove_folder
+from gptlab.hardware.detect import peak_memory_bytes, synchronize
+from gptlab.tasks.bases import find_base
+from gptlab.units import format_bytes
+
+SPEED_TARGET, MEMORY_TARGET, LOSS_TOLERANCE = 3.0, 1.1, 0.02
+SFT_ROW = "gptlab, sft on the chosen"
+_PAIRS, _ANSWER_TOKENS, _PROMPT_ANSWERS = 44, 48, 3
+_SPREAD = 0.4  # of each length about its mean
+
+
+def run_preference(bench: Bench) -> dict[str, Any]:
+    if not importlib.util.find_spec("trl"):
+        raise UserError("suite=preference compares with TRL. Install it with: pip install trl")
+    base, words = shared_words(bench)
+    path = bench.config.data.path or written(
+        bench.folder / "pairs.jsonl", _pairs(find_base(base).tokenizer())
+    )
+    words += [f"data.path={path}", "optim.lr=0.00005"]
+    pairs = [*words, "finetune.task=dpo", "dpo.beta=0.1", "dpo.sft_weight=0"]
+    fastest = ask(probe(fastest_settings, words=pairs))
+    settings = {key: fastest[key] for key in ("size", "beforehand")}
+    contestants = {
+        "TRL": probe(run_trl, words=pairs, **settings),
+        "gptlab": ["gptlab.finetune", *pairs],
+        SFT_ROW: ["gptlab.finetune", *words, "finetune.task=sft"],
+    }
+    runs: dict[str, list[Any]] = {name: [] for name in contestants}
+    for repeat in range(
+        bench.config.repeats
+    ):  # each with an empty cache, or the reference's pass would be spared
+        with tempfile.TemporaryDirectory() as cache:
+            once = run_contest(
+                contestants, 1, bench.folder / str(repeat), environment={"GPTLAB_CACHE": cache}
+            )
+        runs = {name: own + once[name]["runs"] for name, own in runs.items()}
+    remove_folder(bench.folder / RANDOM_BASE)
+    rows = {name: medians(own) for name, own in runs.items()}
+    for row in rows.values():
+        row["examples_per_second"] = row["sequences"] / row["train_seconds"]
+        row["speed_ratio"] = row["examples_per_second"] / rows["TRL"]["examples_per_second"]
+    when = "beforehand" if settings["beforehand"] else "in each step"
+    note = f"TRL is fastest in micro-batches of {settings['size']}, with the reference's pass {when}."
+    about = {"base": base, "precision": bench.hardware.best_precision}
+    return {
+        **about,
+        "contestants": rows,
+        "speed_ratio": rows["gptlab"]["speed_ratio"],
+        **verdict(judge(rows), [note]),
+    }
+
+
+def judge(rows: Rows) -> dict[str, bool]:
+    ours, speed = rows["gptlab"], rows["gptlab"]["speed_ratio"]
+    memory, gap = (
+        ours["peak_memory_bytes"] / rows[SFT_ROW]["peak_memory_bytes"],
+        ours["val_loss"] - rows["TRL"]["val_loss"],
+    )
+    peak = f"It peaks at {format_bytes(ours['peak_memory_bytes'])}, {memory:.2f}× its own SFT's memory"
+    return {
+        f"gptlab takes {speed:.2f}× the pairs a second of TRL (target: {SPEED_TARGET:g}×)": speed
+        >= SPEED_TARGET,
+        f"{peak} (target: {MEMORY_TARGET}×)": memory <= MEMORY_TARGET,
+        f"Its validation loss differs by {gap:+.3f} (target: within {LOSS_TOLERANCE})": abs(gap)
+        <= LOSS_TOLERANCE,
+    }
+
+
+def _pairs(tokenizer: Any) -> list[dict[str, str]]:
+    """Stretches of Python's documentation. Only the chosen answer goes on from its prompt."""
+    modules = map(
+        importlib.import_module, ("argparse", "decimal", "difflib", "doctest", "pickletools", "turtle")
+    )
+    texts = (
+        inspect.getdoc(own) or ""
+        for module in modules
+        for own in (module, *vars(module).values())
+        if callable(own) or own is module
+    )
+    ids = tokenizer.encode(
+        " ".join(" ".join(dict.fromkeys(texts)).split()), add_special_tokens=False, verbose=False
+    )
+    random, rows = np.random.default_rng(0), []
+    asked = [{"role": "user", "content": ""}]
+    template = (
+        len(tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"])
+        if tokenizer.chat_template
+        else 0
+    )
+    for _ in range(_PAIRS):
+        means = np.array(
+            [_PROMPT_ANSWERS * _ANSWER_TOKENS - template, _ANSWER_TOKENS - 1, _ANSWER_TOKENS - 1]
+        )
+        prompt, chosen, rejected = (means * random.uniform(1 - _SPREAD, 1 + _SPREAD, 3)).round().astype(int)
+        start, other = random.integers(len(ids) - prompt - 2 * _ANSWER_TOKENS, size=2)
+        spans = {"prompt": (start, prompt), "chosen": (start + prompt, chosen), "rejected": (other, rejected)}
+        rows.append(
+            {key: tokenizer.decode(ids[at : at + count]).strip() for key, (at, count) in spans.items()}
+        )
+    return rows
+
+
+def fastest_settings(words: Sequence[str]) -> dict[str, Any]:
+    """The first trial only warms up."""
+    steps, seconds = 10 if torch.cuda.is_available() else 1, {}
+    for size in (1, 8, 4, 2, 1):
+        seconds[size] = run_trl(words, size, False, steps)["train_seconds"]
+    size = min(seconds, key=seconds.__getitem__)
+    # Scored beforehand, a pair needs the reference only in its first epoch.
+    several = (compose(FINETUNE, words).config.train.epochs or 1) > 1
+    sooner = several or run_trl(words, size, True, steps)["train_seconds"] < seconds[size]
+    return {"size": size, "beforehand": sooner}
+
+
+def run_trl(
+    words: Sequence[str], size: int, beforehand: bool, trial_steps: int | None = None
+) -> dict[str, float]:
+    config, data, model, batch, arguments = PeerSetUp.of(words, size, trial_steps)
+    trl, table = importlib.import_module("trl"), importlib.import_module("datasets").Dataset.from_list
+    as_they_are = type("Trainer", (trl.DPOTrainer,), {"_prepare_dataset": lambda _, rows, *__: rows})
+    items = batch.items[: len(data.train)]
+    arguments |= {"beta": config.dpo.beta, "max_length": None, "precompute_ref_log_probs": beforehand}
+    arguments["num_train_epochs"] = len(batch.items) // len(items)
+    with tempfile.TemporaryDirectory() as folder:
+        model.to("cpu" if arguments["use_cpu"] else "cuda")
+        started = time.perf_counter()
+        trainer = as_they_are(
+            model,
+            args=trl.DPOConfig(**arguments, output_dir=folder),
+            train_dataset=table([_row(item) for item in items]),
+            processing_class=data.chat.tokenizer,
+        )
+        started = started if beforehand else time.perf_counter()  # which it does as it is made
+        trainer.train()
+        synchronize(model.device)
+        seconds, peak = time.perf_counter() - started, peak_memory_bytes(model.device)
+        held_out = table([_row(data.val.item(number)) for number in range(len(data.val))])
+        val_loss = 0.0 if trial_steps else trainer.evaluate(held_out)["eval_loss"]
+    return {
+        "val_loss": val_loss,
+        "train_seconds": seconds,
+        "sequences": len(batch.items),
+        "peak_memory_bytes": peak,
+    }
+
+
+def _row(item: Rated) -> dict[str, list[int]]:
+    asked = int(item.answers[0].labelled.argmax())
+    chosen, rejected = (own.ids[asked:].tolist() for own in item.answers)
+    return {"prompt_ids": item.ids[:asked].tolist(), "chosen_ids": chosen, "rejected_ids": rejected}

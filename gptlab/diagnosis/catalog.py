@@ -1,0 +1,218 @@
+"""What a card can fine-tune: popular sizes by each method, from their shapes alone."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, get_args
+
+from gptlab.config.compose import Request
+from gptlab.config.schema import Method, TrainConfig
+from gptlab.data.chat import Chat
+from gptlab.data.documents import unwatched
+from gptlab.data.example_splits import PreparedExamples, examples_for
+from gptlab.data.sources import whole_source
+from gptlab.data.tokenizer import ByteTokenizer
+from gptlab.data.tokenizing import tokenize_examples
+from gptlab.data.tokens import DataFacts
+from gptlab.errors import UserError
+from gptlab.hardware.facts import Hardware
+from gptlab.hf.layers import base_shape
+from gptlab.hf.native import stock_tokenizer
+from gptlab.model.spec import BaseShape, GPTShape
+from gptlab.planning.experience import corrected
+from gptlab.planning.fitting import DoesNotFit, longest_context
+from gptlab.planning.plan import plan
+from gptlab.planning.settings import Plan
+from gptlab.tasks import task_for
+from gptlab.tasks.bases import find_base
+from gptlab.tasks.sft import ASSUMED_LIMIT, SFT, assumed_examples, measures_of
+
+METHODS: tuple[Method, ...] = get_args(Method)
+BYTES_PER_TOKEN, _USUAL_LIMIT, _MOST_POSITIONS = 4, 2048, 2**17
+# It shows every part of a row, so that all of them are counted.
+_ANY_ROW = (
+    "{{ tools | tojson if tools else '' }}{% for m in messages %}{{ m.role }}\n"
+    "{{ m.reasoning_content or '' }}{{ m.content or '' }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant\n{% endif %}"
+)
+
+
+class Model(NamedTuple):
+    """As its config.json has it."""
+
+    layers: int
+    width: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    vocab_size: int
+    positions: int
+    tied: bool
+
+
+POPULAR = {
+    "Qwen2.5-0.5B": Model(24, 896, 4864, 14, 2, 64, 151936, 32768, True),
+    "Qwen3-0.6B": Model(28, 1024, 3072, 16, 8, 128, 151936, 40960, True),
+    "Llama-3.2-1B": Model(16, 2048, 8192, 32, 8, 64, 128256, 131072, True),
+    "Qwen3-1.7B": Model(28, 2048, 6144, 16, 8, 128, 151936, 40960, True),
+    "Llama-3.2-3B": Model(28, 3072, 8192, 24, 8, 128, 128256, 131072, True),
+    "Qwen3-4B": Model(36, 2560, 9728, 32, 8, 128, 151936, 40960, True),
+    "Mistral-7B": Model(32, 4096, 14336, 32, 8, 128, 32768, 32768, False),
+    "Llama-3.1-8B": Model(32, 4096, 14336, 32, 8, 128, 128256, 131072, False),
+    "Qwen3-8B": Model(36, 4096, 12288, 32, 8, 128, 151936, 40960, False),
+    "Qwen3-14B": Model(40, 5120, 17408, 40, 8, 128, 151936, 40960, False),
+    "Mistral-Small-24B": Model(40, 5120, 32768, 32, 8, 128, 131072, 32768, False),
+    "Qwen3-32B": Model(64, 5120, 25600, 64, 8, 128, 151936, 40960, False),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The examples that the times are for."""
+
+    examples: int
+    measures: Mapping[str, Any]  # as `measures_of` gives them
+    basis: str  # how their tokens were counted
+
+    @classmethod
+    def of(cls, examples: int, shape: BaseShape, basis: str) -> "Workload":
+        keys = (
+            "context",
+            "mean_tokens",
+            "label_share",
+            "most_step_tokens",
+            "saved_share",
+            "plain",
+            "other_work",
+        )
+        return cls(examples, {key: getattr(shape, key) for key in keys}, basis)
+
+    @classmethod
+    def assumed(cls, config: TrainConfig) -> "Workload":
+        limit = ASSUMED_LIMIT if config.train.seq_len == "auto" else config.train.seq_len
+        examples = assumed_examples(limit)
+        return cls(len(examples), measures_of(config, limit, examples, shares=False), "assumed")
+
+    @classmethod
+    def read(cls, config: TrainConfig) -> "Workload":
+        """With no base there is no tokenizer, so the examples are counted in bytes."""
+        if config.data.mix:
+            raise UserError("The catalog weighs a data.mix only with a tokenizer. Give a base, or data.path.")
+        if not (config.data.path or config.data.hub):
+            return cls.assumed(config)
+        (tokenizer := stock_tokenizer(ByteTokenizer())).chat_template = _ANY_ROW
+        folder, _ = tokenize_examples(
+            whole_source(config.data), config.finetune, Chat(tokenizer, ""), unwatched
+        )
+        limit = BYTES_PER_TOKEN * (_USUAL_LIMIT if config.train.seq_len == "auto" else config.train.seq_len)
+        examples = examples_for("sft", folder, limit)[0]
+        measures = measures_of(config, int(examples.lengths.max()), examples, shares=config.data.packing)
+        for key in ("context", "mean_tokens", "most_step_tokens"):
+            measures[key] = max(2, round(measures[key] / BYTES_PER_TOKEN))
+        return cls(len(examples), measures, f"estimated at {BYTES_PER_TOKEN} bytes a token")
+
+    def facts(self, shape: BaseShape) -> DataFacts:
+        tokens = round(self.examples * shape.mean_tokens)
+        return DataFacts.assumed(tokens, tokens // 10, shape.vocab_size, self.examples)
+
+
+def shape_of(name: str, method: Method, rank: int, measures: Mapping[str, Any]) -> BaseShape:
+    own = POPULAR[name]
+    sizes: dict[str, Any] = {"arch": "modern", "n_layer": own.layers, "d_model": own.width, "d_mlp": own.mlp}
+    sizes |= {"n_head": own.heads, "n_kv_head": own.kv_heads, "d_head": own.head_width, "tied": own.tied}
+    sizes |= {"vocab_size": own.vocab_size, "qk_norm": name.startswith("Qwen3")}
+    whole = GPTShape(**sizes, context=own.positions)
+    # An adapter has the rank times both sides of its matrix, and a block has seven.
+    sides = 7 * own.width + whole.qkv_width + own.heads * own.head_width + 3 * own.mlp
+    return BaseShape(
+        **sizes,
+        **measures,
+        name=name,
+        method=method,
+        all_parameters=whole.parameters,
+        linear_parameters=whole.matrix_parameters,
+        trainable_parameters=whole.parameters if method == "full" else rank * own.layers * sides,
+    )
+
+
+def with_base(
+    config: TrainConfig, data: PreparedExamples | None
+) -> tuple[Workload, list[tuple[BaseShape, int]]]:
+    """The examples, and the config's own base, if it has one, by each method that it can be tuned with."""
+    if not config.base:
+        return Workload.read(config), []
+    base, work = data.base if data else find_base(config.base, config.weights), None
+    if data:
+        shape = task_for(config, data).base_spec(config, data)
+        assert shape is not None
+        work = Workload.of(len(data.train), shape, "by this base's tokenizer")
+    work, shapes = work or Workload.assumed(config), {}
+    for method in METHODS:
+        with suppress(UserError):  # a base that is stored quantized allows only some
+            own = base_shape(
+                base, replace(config, finetune=replace(config.finetune, method=method)), **work.measures
+            )
+            shapes[own.method] = own, base.most_positions or _MOST_POSITIONS
+    return work, list(shapes.values())
+
+
+def catalog(
+    request: Request[TrainConfig],
+    hardware: Hardware,
+    work: Workload,
+    own: Sequence[tuple[BaseShape, int]] = (),
+    *,
+    here: bool = False,
+) -> list[dict[str, Any]]:
+    """A cell for each model and method. `own` are more of them, each with its most positions.
+
+    If the hardware is `here`, earlier runs correct the times.
+    """
+
+    def popular() -> Iterator[tuple[BaseShape, int]]:
+        for name, model in POPULAR.items():
+            for method in METHODS:
+                yield shape_of(name, method, request.config.lora.rank, work.measures), model.positions
+
+    return [_cell(request, hardware, work, *entry, here=here) for entry in (*own, *popular())]
+
+
+def _cell(
+    request: Request[TrainConfig],
+    hardware: Hardware,
+    work: Workload,
+    shape: BaseShape,
+    positions: int,
+    *,
+    here: bool,
+) -> dict[str, Any]:
+    config = request.config
+    request = replace(request, config=replace(config, finetune=replace(config.finetune, method=shape.method)))
+
+    def planned(shape: BaseShape) -> Plan:
+        return plan(request, hardware, work.facts(shape), SFT(), shape)
+
+    cell = {"model": shape.name, "parameters": shape.parameters, "method": shape.method}
+    try:
+        planned(replace(shape, context=positions, most_step_tokens=max(positions, shape.most_step_tokens)))
+        longest: int | None = positions
+    except DoesNotFit as refusal:
+        longest = longest_context(refusal.problem, replace(refusal.run, micro_batch_size=1))
+    if not longest:
+        return cell | {"fits": False, "longest_context": None, "epoch_seconds": None}
+    context = min(longest, shape.context)
+    try:
+        made = planned(replace(shape, context=context, mean_tokens=min(context, shape.mean_tokens)))
+    except DoesNotFit:  # with a micro-batch size that was given
+        return cell | {"fits": False, "longest_context": longest, "epoch_seconds": None}
+    made = corrected(made) if here else made
+    return cell | {
+        "fits": True,
+        "longest_context": longest,
+        "cuts": context < shape.context,
+        "epoch_seconds": work.examples * made.model.sequence_tokens / made.tokens_per_second,
+        "tokens_per_second": made.tokens_per_second,
+        "memory_bytes": made.memory_bytes,
+    }

@@ -1,0 +1,110 @@
+"""A tokenizer of transformers as the keys of a GGUF file, such that llama.cpp splits text in the same way."""
+
+import json
+import re
+from typing import Any
+
+from gptlab.data.chat import Chat
+from gptlab.exporting.gguf_families import NotCovered
+from gptlab.hf.native import byte_symbols
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 2, 3, 4, 5, 6  # llama.cpp's kinds of token
+_NO_MERGE = "<none> <none>"  # llama.cpp insists on one
+_SPACE = "▁"
+# llama.cpp's names for the patterns that split a text into words, each by a part that tells it from the rest.
+_PATTERNS = {
+    r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*": "llama-bpe",
+    r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*": "qwen2",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*": "tekken",
+    r"'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*": "gpt-4o",
+}
+
+
+def write_vocabulary(writer: Any, chat: Chat, size: int, name: str, *, plain: bool) -> None:
+    """With the model's `name`, from which llama.cpp draws conclusions about its tokens."""
+    tokenizer = chat.tokenizer
+    spec = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {"model": {}}
+    if spec["model"].get("type") != "BPE":
+        raise NotCovered("its tokenizer is no BPE")
+    added = {token["id"]: _CONTROL if token["special"] else _USER_DEFINED for token in spec["added_tokens"]}
+    by_id = {number: token for token, number in tokenizer.get_vocab().items()}
+    tokens = [by_id.get(number, f"[PAD{number}]") for number in range(size)]
+    kinds = [added.get(number, _NORMAL) if number in by_id else _UNUSED for number in range(size)]
+    merges = [own.split(" ") if isinstance(own, str) else own for own in spec["model"]["merges"]]
+    if spec["model"].get("byte_fallback"):  # SentencePiece
+        for number, token in enumerate(tokens):
+            if re.fullmatch("<0x[0-9A-F]{2}>", token):
+                kinds[number] = _BYTE
+            elif not token.strip(
+                _SPACE
+            ):  # Gemma lists its runs of spaces as added, but they come from merges
+                kinds[number] = _NORMAL
+        if tokenizer.unk_token_id is not None:
+            kinds[tokenizer.unk_token_id] = _UNKNOWN
+            writer.add_unk_token_id(tokenizer.unk_token_id)
+        writer.add_tokenizer_model("llama")
+        writer.add_add_space_prefix(_adds_spaces(chat, plain=plain))
+        # llama.cpp joins the neighbours whose token scores best; transformers takes the first merge.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+    else:
+        by_character = tokenizer.init_kwargs.get("gptlab_characters")
+        if by_character:  # as bytes, with the merges that put each character together
+            signs = byte_symbols()
+            spelled = {
+                n: "".join(signs[b] for b in t.encode()) for n, t in enumerate(tokens) if n not in added
+            }
+            tokens = [spelled.get(number, token) for number, token in enumerate(tokens)]
+            merges = sorted({(own[:at], own[at]) for own in spelled.values() for at in range(1, len(own))})
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("gpt-2" if by_character else _splitter(spec))
+        writer.add_token_merges([" ".join(pair) for pair in merges] or [_NO_MERGE])
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    writer.add_name(_named(name, spec))
+    writer.add_eos_token_id(chat.stop_id)
+    for token in chat.stop_ids[1:]:
+        writer.add_eom_token_id(token)
+    writer.add_bos_token_id(chat.stop_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
+    writer.add_add_bos_token(bool(chat.start_ids()))
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+def _adds_spaces(chat: Chat, *, plain: bool) -> bool:
+    """llama.cpp puts a space before a text and after each special token, or nowhere.
+
+    transformers may do only the first. Then the choice is what gives the run's prompts their tokens.
+    """
+    text = "a" if plain else chat.render([{"role": "user", "content": "a"}])
+    tokens = chat.tokenizer.convert_ids_to_tokens(chat.encode([text])[0])
+    return "".join(tokens).count(_SPACE) > text.count(" ")
+
+
+def _named(name: str, spec: dict[str, Any]) -> str:
+    """Phi-3's special tokens swallow the white space after them. llama.cpp knows that only from its name."""
+    name = re.sub("(?i)(phi)-?3", r"\1 3", name)
+    strips = {token["content"] for token in spec["added_tokens"] if token["rstrip"]}
+    listed = {token["content"] for token in spec["added_tokens"]}
+    return (
+        f"{name} (phi-3)"
+        if "<|end|>" in strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= listed
+        else name
+    )
+
+
+def _splitter(spec: dict[str, Any]) -> str:
+    whole = spec["pre_tokenizer"] or {}
+    steps = whole.get("pretokenizers", [whole])
+    kinds = [step.get("type") for step in steps]
+    pattern = steps[0].get("pattern", {}).get("Regex", "")
+    if not any(step.get("add_prefix_space") for step in steps):
+        if kinds == ["ByteLevel"]:
+            return "gpt-2"
+        if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
+            return "smollm"
+        for part, name in _PATTERNS.items():
+            if kinds == ["Split", "ByteLevel"] and part in pattern:
+                # The same pattern, but a word that is a token is still built up by merges.
+                return "dbrx" if name == "llama-bpe" and not spec["model"].get("ignore_merges") else name
+    raise NotCovered("its tokenizer splits words in a way that gptlab does not know llama.cpp's name for")
