@@ -1,13 +1,9 @@
 """From rows, in any usual layout, to conversations and texts. No field is dropped without a word."""
 
-import json
 import re
-import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, groupby
-from operator import itemgetter
+from itertools import chain
 from typing import Any, NamedTuple
 
 from gptlab.config.schema import FinetuningConfig
@@ -33,12 +29,12 @@ from gptlab.data.readers.fields import (
     is_blank,
     lookup,
 )
-from gptlab.data.readers.json_rows import loads
+from gptlab.data.turn_rows import are_turns, conversation_rows
 from gptlab.data.turns import (
-    CONTENT_FIELDS,
+    ANSWER_FIELDS,
     MEDIA_FIELDS,
     REASONING_FIELDS,
-    SPEAKER_FIELDS,
+    SYSTEM_FIELDS,
     Record,
     TurnReader,
     as_flag,
@@ -46,10 +42,8 @@ from gptlab.data.turns import (
     is_chat,
     parsed,
     refuse_media,
-    role_of,
     text_in,
 )
-from gptlab.errors import UserError
 
 # Each in order of preference.
 _MESSAGE_FIELDS = (
@@ -64,22 +58,7 @@ _MESSAGE_FIELDS = (
 )
 _PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "input", "problem", "inputs", "user", "human")
 _INPUT_FIELDS = ("input", "context")
-_ANSWER_FIELDS = ("output", "completion", "answer", "response", "assistant", "solution", "reply", "targets")
-_HALVES = (*_PROMPT_FIELDS[:5], *_ANSWER_FIELDS[:5])  # the names that can hardly mean anything else
-_SYSTEM_FIELDS = (
-    "system",
-    "system_prompt",
-    "system_message",
-    "systemprompt",
-    "system_instruction",
-    "systeminstruction",
-)
-_CHAT_IDS = tuple(
-    f"{name}{end}"
-    for end in ("_id", "id", "")
-    for name in ("conversation", "conv", "chat", "dialog", "dialogue", "thread", "session", "ticket")
-)
-_ORDER_FIELDS = ("turn", "turn_id", "turn_index", "turn_number", "message_index", "position", "order")
+_HALVES = (*_PROMPT_FIELDS[:5], *ANSWER_FIELDS[:5])  # the names that can hardly mean anything else
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight")
 _PAIRS = "preference pairs"
 # What `finetune.drop` covers with one word, besides the field of that name.
@@ -126,7 +105,7 @@ class ExampleFields(TextOrChat):
     def __init__(self, keys: FinetuningConfig, text_field: str) -> None:
         named = (keys.messages_field, keys.prompt_field, keys.answer_field, text_field)
         chosen = (name for name, _ in PAIR_FIELDS if "_" in name or name == "chosen")
-        usual = (*_MESSAGE_FIELDS, *_PROMPT_FIELDS, *_ANSWER_FIELDS, *USUAL_FIELDS, "role", *chosen)
+        usual = (*_MESSAGE_FIELDS, *_PROMPT_FIELDS, *ANSWER_FIELDS, *USUAL_FIELDS, "role", *chosen)
         super().__init__(",".join([*filter(None, named), *usual]))
 
 
@@ -139,9 +118,9 @@ def read_examples(
         return
     reader = _Reader(name, keys, text_field, tally, columnar=kind in ("Parquet", "a stream"))
     values = [row.value for row in sample]
-    if text_field == "auto" and not reader.has_keys and _are_turns(values):
+    if text_field == "auto" and not reader.has_keys and are_turns(values):
         layout = Layout("a turn to a row", _Reader.grouped, ("turns",))
-        rows, title = _grouped(name, sample, rows, tally), layout.title
+        rows, title = conversation_rows(name, sample, rows, tally), layout.title
     else:
         layout, rows = reader.layout_of(sample), chain(sample, rows)
         title = str(layout)
@@ -164,7 +143,7 @@ def read_texts(name: str, kind: str, rows: Iterator[Row], text_field: str, tally
     records = [Record(value) for value in values if isinstance(value, dict)]
     chats = any(own.has("mapping") or any(is_chat(own.peek(f)) for f in _MESSAGE_FIELDS) for own in records)
     if text_field != "auto" or not (
-        _are_turns(values, surely=True) or (chats and not any(r.find(*USUAL_FIELDS) for r in records))
+        are_turns(values, surely=True) or (chats and not any(r.find(*USUAL_FIELDS) for r in records))
     ):
         return TextField(text_field).texts(name, kind, rows, tally)
     examples = read_examples(
@@ -241,7 +220,7 @@ class _Reader(TurnReader):
             return Layout("text", _Reader.text, _names(self._text_field))
         if not self.has_keys and first(["mapping"], lambda own: isinstance(own, dict)):
             return Layout("ChatGPT's export", lambda reader, row, _: [reader.kept_branch(row)], ("mapping",))
-        answer = keys.answer_field or first(_ANSWER_FIELDS)
+        answer = keys.answer_field or first(ANSWER_FIELDS)
         if keys.rejected_field:
             chosen = keys.answer_field or first([name for name, _ in PAIR_FIELDS]) or answer
             return Layout(_PAIRS, _Reader.preferred, (*filter(None, [chosen]), keys.rejected_field))
@@ -372,7 +351,7 @@ class _Reader(TurnReader):
 
     def _conversation(self, turns: list[Turn], row: Record) -> Conversation | None:
         if not any(turn.role == "system" and turn.text for turn in turns):
-            if (name := row.find(*_SYSTEM_FIELDS)) and name not in self._named:
+            if (name := row.find(*SYSTEM_FIELDS)) and name not in self._named:
                 own = row.take(name)
                 own = own if isinstance(own, dict) else {"content": own}  # Gemini's has parts
                 turns = self.turn(Record(own | {"role": "system"}), name) + turns
@@ -407,7 +386,7 @@ class _Reader(TurnReader):
             self._keys.messages_field and turns and turns[-1].role == "assistant"
         ):
             return [_followed(turns, self._answer(row, self._keys.answer_field))]
-        if turns and turns[-1].role != "assistant" and (name := row.find(*_ANSWER_FIELDS)):
+        if turns and turns[-1].role != "assistant" and (name := row.find(*ANSWER_FIELDS)):
             turns += self._answer(row, name)
         return [turns]
 
@@ -527,74 +506,3 @@ def _with_inner(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return records + [
         item for items in lists if isinstance(items, list) for item in items if isinstance(item, dict)
     ]
-
-
-def _are_turns(values: Sequence[Any], *, surely: bool = False) -> bool:
-    """Unless it must be `surely` so, a speaker beside a conversation's id is enough, whoever that is."""
-    records = [Record(value) for value in values if isinstance(value, dict)]
-    if any(own.find(*_ANSWER_FIELDS) for own in records) or not any(
-        own.find(*CONTENT_FIELDS) for own in records
-    ):
-        return False
-    roles = [role_of(value) for value in values]
-    named = any(own.find(*SPEAKER_FIELDS[:3]) and own.find(*_CHAT_IDS) for own in records)
-    known = "assistant" in roles and 2 * sum(map(bool, roles)) > len(roles)
-    return known and not any(own.find("parent_id") for own in records) if surely else known or named
-
-
-def _grouped(name: str, sample: list[Row], rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
-    """A row for each conversation. Their turns may be mixed up in the file, so they are sorted on disk."""
-    records = [Record(row.value) for row in sample if isinstance(row.value, dict)]
-    if any(own.find("parent_id") for own in records):
-        raise UserError(
-            f"The field parent_id in {name} makes its turns a tree, which gptlab does not read. Give each "
-            "conversation as one row, with a list of messages."
-        )
-    ids = [str(own.peek("id")) for own in records if own.find("id")]
-    names = (*_CHAT_IDS, *["id"] * (len(set(ids)) < len(ids)))
-    column = next((own for own in names if any(record.find(own) for record in records)), None)
-    if not column:
-        notice = f"{name} has no conversation_id, so a new conversation begins only at a system turn."
-        tally.notices.setdefault("no id", notice)
-    with closing(sqlite3.connect("")) as table:
-        table.execute("CREATE TABLE turns (number, chat, position, place, turn)")
-        chat = ""
-        for number, (place, value, _) in enumerate(chain(sample, rows)):
-            own = {fold(str(key)): key for key in value} if isinstance(value, dict) else {}
-            if column in own and not is_blank(
-                given := value.pop(own[column])
-            ):  # a sheet may give it only once
-                chat = str(given).strip()
-            elif not column and role_of(value) == "system":
-                chat = str(number)
-            order = next(
-                (own[key] for key in _ORDER_FIELDS if key in own and str(value[own[key]]).isdecimal()), None
-            )
-            position = min(int(value.pop(order)), 2**62) if order and column else 0
-            stored = (
-                number,
-                json.dumps(chat),
-                position,
-                place,
-                as_json(value).encode(errors="surrogatepass"),
-            )
-            table.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", stored)
-        query = (
-            "SELECT chat, place, turn FROM turns "
-            "ORDER BY MIN(number) OVER (PARTITION BY chat), position, number"
-        )
-        for _, group in groupby(table.execute(query), itemgetter(0)):
-            found = [(place, loads(turn.decode(errors="surrogatepass"))) for _, place, turn in group]
-            turns = [turn for _, turn in found]
-            # What belongs to the whole conversation stands on its first turn, or on each.
-            shared = {key: turn.pop(key) for turn in reversed(turns) for key in _of_the_conversation(turn)}
-            yield Row(f"the conversation from {found[0][0]}", shared | {"turns": turns})
-
-
-def _of_the_conversation(turn: Any) -> list[str]:
-    names = (*_SYSTEM_FIELDS, "tools", "functions", *LABEL_FIELDS)
-    return (
-        [key for key, own in turn.items() if fold(key) in names and not is_blank(own)]
-        if isinstance(turn, dict)
-        else []
-    )

@@ -17,6 +17,15 @@ from gptlab.data.readers.json_rows import loads
 
 SPEAKER_FIELDS = ("role", "from", "speaker", "sender", "author")
 CONTENT_FIELDS = ("content", "value", "text", "parts", "message", "utterance")
+ANSWER_FIELDS = ("output", "completion", "answer", "response", "assistant", "solution", "reply", "targets")
+SYSTEM_FIELDS = (
+    "system",
+    "system_prompt",
+    "system_message",
+    "systemprompt",
+    "system_instruction",
+    "systeminstruction",
+)
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "chain_of_thought", "complex_cot")
 MEDIA_FIELDS = ("images", "image", "image_url", "image_path", "videos", "video", "audios", "audio")
 _WEIGHT_FIELDS = ("weight", "train", "training", "loss", "loss_mask", "step_loss_mask")

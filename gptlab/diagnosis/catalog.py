@@ -25,7 +25,8 @@ from gptlab.planning.plan import plan
 from gptlab.planning.settings import Plan
 from gptlab.tasks import task_for
 from gptlab.tasks.bases import find_base
-from gptlab.tasks.sft import ASSUMED_LIMIT, SFT, assumed_examples, measures_of
+from gptlab.tasks.sft import SFT
+from gptlab.tasks.sft_planning import ASSUMED_LIMIT, assumed_examples, measures_of
 
 METHODS: tuple[Method, ...] = get_args(Method)
 BYTES_PER_TOKEN, _USUAL_LIMIT, _MOST_POSITIONS = 4, 2048, 2**17

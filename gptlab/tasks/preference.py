@@ -38,7 +38,8 @@ from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import RunRecord
 from gptlab.runs.resume import Start
-from gptlab.tasks.sft import SFT, marked, read_other, spec_for
+from gptlab.tasks.sft import SFT, marked, read_other
+from gptlab.tasks.sft_planning import spec_for
 from gptlab.tasks.task import MicroBatch, Scorer
 
 if TYPE_CHECKING:

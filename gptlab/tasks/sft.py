@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,20 +11,16 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gptlab.config.compose import Request
 from gptlab.config.schema import (
     DataConfig,
     DiagnoseConfig,
     EvaluateConfig,
     FinetuningConfig,
-    OptimConfig,
     Precision,
     TrainConfig,
-    TrainingConfig,
     Which,
 )
 from gptlab.data.batches import ExampleSteps, Steps, Validation, ValidationExamples
@@ -42,14 +37,14 @@ from gptlab.data.example_splits import (
 )
 from gptlab.data.examples import ExampleBatch, Examples, Tokens
 from gptlab.data.layouts import dropped_fields
-from gptlab.data.packing import dealt, empty_pack, tree_tokens
+from gptlab.data.packing import dealt, empty_pack
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.sources import whole_source
 from gptlab.data.tokenizing import tokenize_examples
 from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
-from gptlab.hf.layers import add_adapters, base_shape, may_share, text_part
+from gptlab.hf.layers import add_adapters, text_part
 from gptlab.hf.results import (
     base_of,
     keep_base,
@@ -64,8 +59,6 @@ from gptlab.hf.weights import choose_chat, load_weights
 from gptlab.model.causal_lm import DTYPES, CausalLM
 from gptlab.model.generation import TextModel
 from gptlab.model.spec import BASE_SHAPE, BaseShape, Execution
-from gptlab.optim.rules import rule_for
-from gptlab.planning.hyperparameters import ENDS_EARLY, has_length, may_end_early, rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
 from gptlab.runs.checkpoints import StoredWeights
@@ -73,7 +66,15 @@ from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start, same_data
-from gptlab.tasks.bases import base_to_tune, find_base, may_be_copied
+from gptlab.tasks.bases import base_to_tune, may_be_copied
+from gptlab.tasks.sft_planning import (
+    assumed_inputs,
+    sft_global_batch_size,
+    sft_length,
+    sft_optimizer,
+    shares_prefixes,
+    spec_for,
+)
 from gptlab.tasks.task import DataReport, MicroBatch, NeedsWiderType, Task, spread, unused_line
 from gptlab.units import format_count
 
@@ -82,10 +83,6 @@ if TYPE_CHECKING:  # it brings torch's compiler, a second that `prepare` should 
 
 log = logging.getLogger(__name__)
 
-EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 6, 50
-_PLAIN_EPOCHS, _PLAIN_EPOCH_STEPS = 2, 16  # on raw text, a third epoch overfits
-_TRIAL_STEPS = 3
-_ASSUMED_EXAMPLES, ASSUMED_LIMIT = 500, 1024
 _QUESTIONS, _PROBED_EXAMPLES, _SHOWN_CHARACTERS = 2, 4, 400
 
 
@@ -204,11 +201,7 @@ class SFT(Task):
     def assumed_inputs(self, config: TrainConfig) -> tuple[DataFacts, BaseShape] | None:
         if config.data.path or config.data.hub or config.data.mix:
             return None
-        base, asked = find_base(config.base or "", config.weights), config.train.seq_len
-        limit = min(ASSUMED_LIMIT, base.most_positions or ASSUMED_LIMIT) if asked == "auto" else asked
-        spec = spec_for(base, config, limit, assumed_examples(limit))
-        tokens = round(_ASSUMED_EXAMPLES * spec.mean_tokens)
-        return DataFacts.assumed(tokens, tokens // 10, spec.vocab_size, _ASSUMED_EXAMPLES), spec
+        return assumed_inputs(config)
 
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
         config, base, examples = situation.request.config, situation.base, situation.data.examples
@@ -225,8 +218,8 @@ class SFT(Task):
             notes.warn(f"{base.name} is stored in 4 bits, so its adapters are trained as in qlora.")
         for key, value in base.adapter_keys:
             notes.decide(f"lora.{key}", value, "as the adapter that is continued has it")
-        optim = _sft_optimizer(situation.request, base, notes)
-        train, data = _sft_length(situation, examples, notes), config.data
+        optim = sft_optimizer(situation.request, base, notes)
+        train, data = sft_length(situation, examples, notes), config.data
         if data.share_prefix is True and not data.packing:
             notes.warn("data.share_prefix=true has no effect with data.packing=false.")
         data = replace(
@@ -282,7 +275,7 @@ class SFT(Task):
             cast(BaseShape, plan.model),
             plan.execution,
             packing=config.data.packing,
-            share=_shares(config),
+            share=shares_prefixes(config),
             device=plan.hardware.kind,
         )
         return model
@@ -386,123 +379,6 @@ class SFT(Task):
     def origin(self, record: RunRecord) -> tuple[str, str | None]:
         from_hub = record.base.name if record.base and record.base.digest is None else None
         return f"fine-tuned ({record.config.finetune.method})", from_hub
-
-
-def sft_global_batch_size(examples: int, plain: bool = False) -> int:
-    """Every token of raw text carries loss, so a step can do with few examples."""
-    most = max(1, examples // _PLAIN_EPOCH_STEPS) if plain else examples
-    return min(most, 8 if examples < 2000 else 16 if examples < 20_000 else 32)
-
-
-def _sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingConfig:
-    train, plain = situation.request.config.train, bool(situation.base and situation.base.plain)
-    usual_size = sft_global_batch_size(examples, plain)
-    global_batch_size = usual_size if train.batch_size == "auto" else train.batch_size
-    if situation.trial:
-        notes.warn(
-            "With no length given, this is a SHORT TRIAL of the set-up. Use gpu=auto, or give train.epochs."
-        )
-        train = replace(train, max_steps=notes.decide("train.max_steps", _TRIAL_STEPS, "for a short trial"))
-    elif not has_length(train):
-        enough = max(EPOCHS, math.ceil(FEWEST_STEPS * global_batch_size / examples))
-        epochs = 1 if examples >= 50_000 else _PLAIN_EPOCHS if plain else min(MOST_EPOCHS, enough)
-        train = replace(train, epochs=notes.decide("train.epochs", float(epochs), "suits this many examples"))
-    elif may_end_early(train):
-        train = replace(train, epochs=notes.decide("train.epochs", float(MOST_EPOCHS), ENDS_EARLY))
-    if train.val_every == "auto" and train.epochs and not (train.val_every_minutes or train.val_every_epochs):
-        every = 1.0 if train.epochs > 1 and examples < 2000 else 0.25
-        notes.decide("train.val_every_epochs", every, "to find the best")
-        train = replace(train, val_every_epochs=every)
-    base = situation.base
-    answer = (
-        64
-        if plain or not base
-        else min(256, max(64, 32 * math.ceil(base.mean_tokens * base.label_share / 16)))
-    )
-    sample_tokens = notes.settle("train.sample_tokens", train.sample_tokens, answer, "room for most answers")
-    return replace(train, sample_tokens=sample_tokens)
-
-
-def _sft_optimizer(request: Request[TrainConfig], base: BaseShape, notes: Notes) -> OptimConfig:
-    optim = request.config.optim
-    if not rule_for(optim.rule_name).finetunes:
-        if request.given("optim") or request.given("optim.name"):
-            raise UserError(f"Fine-tuning does not support optim={optim.name}. Use optim=adamw or adamw8bit.")
-        optim = replace(optim, name=notes.decide("optim.name", "adamw", "as pretrained models were trained"))
-    usual = rule_for(optim.rule_name).defaults(base.d_model)
-    lr, reason = usual.lr / 10, f"{usual.reason}; a tenth of it, for trained weights"
-    if usual.adam_scale:
-        lr = (2e-5 if base.method == "full" else 3e-4) * (2048 / max(256, base.d_model)) ** 0.5
-        reason = f"usual for {base.method}, and lower for wider models"
-    lr = notes.settle("optim.lr", optim.lr, rounded(lr), reason)
-    decay = notes.settle("optim.weight_decay", optim.weight_decay, 0.0, "the pretrained weights should stay")
-    return replace(optim, lr=lr, weight_decay=decay)
-
-
-def spec_for(
-    base: Base,
-    config: TrainConfig,
-    seq_len: int,
-    examples: Sequence[Tokens] | Examples,
-    rejected: Callable[[int], Tokens] | None = None,
-) -> BaseShape:
-    shares = _shares(config) and may_share(base, config)
-    return base_shape(base, config, **measures_of(config, seq_len, examples, rejected, shares=shares))
-
-
-def measures_of(
-    config: TrainConfig,
-    seq_len: int,
-    examples: Sequence[Tokens] | Examples,
-    rejected: Callable[[int], Tokens] | None = None,
-    *,
-    shares: bool,
-) -> dict[str, Any]:
-    """What a `BaseShape` says of its examples.
-
-    What sharing saves is measured on some steps of random examples, as the run's own will be.
-    `rejected` gives the other side of each, if they are pairs.
-    """
-    size = most = config.train.batch_size
-    plain = isinstance(examples, Examples) and bool(examples.index["plain"].all())
-    if size == "auto" or most == "auto":  # which `gpu` keys may yet raise
-        size = sft_global_batch_size(len(examples), plain)
-        most = size if config.gpu.accumulation == "auto" else len(examples)
-    lengths = examples.totals if isinstance(examples, Examples) else [len(own.ids) for own in examples]
-    drawn = np.random.default_rng(0).permutation(len(examples))[: min(4096, max(size, 256))]
-    sides = [examples.__getitem__, *filter(None, [rejected])]
-    sample, size = [side(number) for number in drawn for side in sides], size * len(sides)
-    tokens = computed = sum(len(own.ids) for own in sample)
-    if shares:
-        computed = sum(tree_tokens(sample[at : at + size]) for at in range(0, len(sample), size))
-    longest, saved_share = np.sort(lengths)[-most:], 1 - computed / tokens
-    least, paired = int(longest[-1]), 0.0
-    if rejected and isinstance(examples, Examples):
-        least = int((lengths - examples.index["parting"]).max()) if saved_share else 2 * seq_len
-        paired = float(examples.index["parting"].mean())
-    # A step that shares less than the sample suggests takes one more micro-batch, and no more memory.
-    step_tokens = int(longest.sum() - saved_share * np.mean(lengths) * (len(longest) - 1))
-    return {
-        "context": seq_len,
-        "mean_tokens": float(np.mean(lengths)),
-        "label_share": sum(int(own.labelled.sum()) for own in sample) / tokens,
-        "most_step_tokens": max(step_tokens, least),
-        "least_tokens": least * bool(rejected),
-        "paired_tokens": paired,
-        "saved_share": saved_share,
-        "plain": plain,
-    }
-
-
-def assumed_examples(limit: int = ASSUMED_LIMIT) -> list[Tokens]:
-    """For a plan without data: nine in ten are a quarter of the limit, and half of each is its answer."""
-    log.info("With no examples to read, the plan is for %d of up to %d tokens.", _ASSUMED_EXAMPLES, limit)
-    lengths = np.where(np.arange(_ASSUMED_EXAMPLES) % 10, max(2, limit // 4), limit)
-    return [Tokens(np.broadcast_to(n, size), np.arange(size) % 2 > 0) for n, size in enumerate(lengths)]
-
-
-def _shares(config: TrainConfig) -> bool:
-    return config.data.packing and config.data.share_prefix is not False
 
 
 @torch.no_grad()
