@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ class _StepLoader:
             pin_memory=settings.pin_memory,
             # Python 3.14's default, a fork server, takes seconds, and its workers outlive a killed run.
             multiprocessing_context="fork" if settings.workers and sys.platform == "linux" else None,
-            worker_init_fn=_shield_from_signals,
+            worker_init_fn=_start_worker,
             generator=torch.Generator(),  # or the loader would draw from the generator that dropout uses
         )
         return self._counted(iter(loader))  # which starts the workers now, as part of the start-up
@@ -99,7 +100,18 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def _shield_from_signals(_worker: int) -> None:
+def _start_worker(_worker: int) -> None:
+    _shield_from_signals()
+    sys.excepthook = _unless_hung_up
+
+
+def _unless_hung_up(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """A run that is killed while it takes a batch breaks the worker's connection. That is not the cause."""
+    if not isinstance(error, ConnectionError | EOFError):
+        sys.__excepthook__(kind, error, trace)
+
+
+def _shield_from_signals() -> None:
     """A signal often goes to every process of a job, and a worker's death would end the run unsaved."""
     for number in set(STOP_SIGNALS) - {signal.SIGTERM}:
         signal.signal(number, signal.SIG_IGN)

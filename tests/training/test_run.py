@@ -3,6 +3,9 @@
 import json
 import math
 import signal
+import sys
+from multiprocessing.connection import Client
+from multiprocessing.resource_sharer import DupFd
 
 import pytest
 import torch
@@ -82,6 +85,20 @@ def test_loading_validating_and_sampling_leave_the_result_unchanged_bit_for_bit(
     assert loss("data.preload=false") == loss("data.preload=false", "data.workers=2") == expected
     assert loss("train.val_every=2", "train.sample_tokens=5", "train.log_every=4") == expected
     assert loss("train.seed=1") != expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do workers hand batches over as descriptors")
+def test_a_worker_is_silent_when_the_run_breaks_off_taking_a_batch(run_train, monkeypatch, capfd):
+    detach, taken = DupFd.detach, []
+
+    def hang_up_first(shared):  # as a run does that is killed at this moment
+        Client(shared._id[0]).close()
+        taken.append(shared)
+        return detach(shared)
+
+    monkeypatch.setattr(DupFd, "detach", hang_up_first)
+    run_train("data.preload=false", "data.workers=1")
+    assert taken and "Traceback" not in capfd.readouterr().err
 
 
 @pytest.mark.quick_cases(1)
