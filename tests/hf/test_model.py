@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.data.examples import ExampleBatch, Tokens
 from gptlab.data.packing import packed
@@ -118,6 +119,14 @@ def test_prompts_that_are_decoded_together_get_the_texts_that_they_get_alone(fam
     network.register_forward_hook(lambda *_: calls.append(1))
     assert [own.token_ids for own in model.continue_all(prompts, sampling)] == alone
     assert len(alone[0]) <= 6 < len(alone[2]) and (len(calls) <= 20 or family in ("gpt2", "mamba"))
+
+
+def test_a_batch_of_prompts_meets_the_output_layer_in_one_product():
+    model = HFModel(make_model("llama").eval().requires_grad_(False))
+    with model.decoding(3, 8) as decoder, FlopCounterMode(display=False) as counter:
+        decoder.prefill([0, 1, 2], [[1, 2, 3], [4, 5], [6, 7, 8]])
+    (of_head,) = (own for name, own in counter.get_flop_counts().items() if name.endswith("lm_head"))
+    assert of_head == {torch.ops.aten.mm: 2 * 3 * model.output_weight.numel()}
 
 
 def test_each_tokens_log_probability_adds_up_to_the_loss_with_its_gradient():
