@@ -94,16 +94,16 @@ def catalog_rows(cells: list[dict[str, Any]]) -> tuple[list[str], list[list[str]
     return ["model", "parameters", *METHODS], rows
 
 
-def catalog_legend(work: Workload) -> str:
+def catalog_legend(work: Workload, *, cuts: bool = True) -> str:
     mean, longest = (f"{work.measures[key]:,.0f}" for key in ("mean_tokens", "context"))
     return (
         "Estimates of the longest example that fits, in tokens, and of the time for one epoch.\n"
         f"That is of {work.examples:,} examples with {mean} tokens on average and up to {longest} "
-        f"({work.basis}).\n*: the longest of them would be cut."
+        f"({work.basis})." + "\n*: the longest of them would be cut." * cuts
     )
 
 
 def print_catalog(cells: list[dict[str, Any]], work: Workload, hardware: Hardware) -> None:
     print(f"\nWhat can be fine-tuned on {hardware.name}")
     print_table(*catalog_rows(cells))
-    print(catalog_legend(work))
+    print(catalog_legend(work, cuts=any(cell["fits"] and cell["cuts"] for cell in cells)))
