@@ -60,7 +60,7 @@ def sized(tmp_path_factory):
 def test_a_fine_tune_learns_the_same_with_cuda_graphs(run_finetune, capsys, words):
     words = ["gpu=auto", "gpu.precision=auto", "train.max_steps=30", "optim.lr=0.002", *words]
     plain, replayed = (run_finetune(*words, f"gpu.cuda_graphs={own}") for own in ("false", "true"))
-    assert read_json(f"{replayed['run']}/plan.json")["execution"]["cuda_graphs"]
+    assert read_json(f"{replayed['run']}/plan.json")["cuda_graphs"]
     assert "without CUDA graphs" not in capsys.readouterr().err
     assert replayed["val_loss"] == pytest.approx(plain["val_loss"], rel=0.01)
     assert replayed["val_loss"] < replayed["val_loss_before"] - 0.2
