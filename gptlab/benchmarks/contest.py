@@ -20,7 +20,7 @@ from typing import Any
 
 from gptlab.config.schema import BenchConfig
 from gptlab.errors import GptlabError
-from gptlab.hardware.facts import Hardware
+from gptlab.hardware.facts import KERNEL_CACHE_VARIABLES, Hardware
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,9 @@ def run_folder(folder: Path, contestant: int, repeat: int = 0) -> Path:
 def ask(command: Command, environment: Mapping[str, str] | None = None) -> dict[str, Any]:
     """What a module prints as JSON, and how long its process took."""
     words, started = [sys.executable, "-m", *command], time.perf_counter()
-    variables = {**os.environ, **(environment or {})}
+    # gptlab has set some for itself, and a peer keeps its own defaults.
+    variables = {name: own for name, own in os.environ.items() if name not in KERNEL_CACHE_VARIABLES}
+    variables |= environment or {}
     done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace", env=variables)
     if done.returncode:
         raise GptlabError(f"{command[0]} failed with exit status {done.returncode}:\n{done.stderr[-2000:]}")

@@ -23,6 +23,7 @@ _BF16_CHIPS = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 
 def detect(gpu: GpuConfig) -> Hardware:
     """The device that `gpu` asks for if it works, else the best one that does."""
+    facts.keep_few_kernels()
     kind, gpu_problem = choose_device(gpu)
     if kind == "cuda":
         name, free_bytes = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]

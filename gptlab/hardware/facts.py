@@ -1,6 +1,7 @@
 """What can be known of a machine without torch: the facts that a plan needs, and the host's memory."""
 
 import ctypes
+import os
 import re
 import sys
 from contextlib import suppress
@@ -16,6 +17,7 @@ from gptlab.units import MIB
 DeviceKind = Literal["cuda", "mps", "cpu"]
 MEASURED_CEILING = 0.8  # against one large product, which has lost part of the peak already
 CUDA_CONTEXT_BYTES = 600 * MIB  # the driver's own share, which the allocator does not count
+KERNEL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")  # oneDNN's, and torch's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +81,16 @@ def return_freed_memory() -> None:
     if sys.platform == "linux":
         with suppress(AttributeError, OSError):
             ctypes.CDLL(None).mallopt(-3, 2**20)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN builds a CPU kernel for each shape of product, and keeps 1,024 of up to a megabyte each.
+
+    A fine-tune's micro-batches all differ in size, so it would fill that with kernels that never run again.
+    The limits are read at the first product. A step needs a few dozen kernels.
+    """
+    for name in KERNEL_CACHE_VARIABLES:
+        os.environ.setdefault(name, "96")
 
 
 def resident_bytes() -> int:

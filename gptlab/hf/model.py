@@ -245,8 +245,8 @@ class HFModel(CausalLM):
     @contextmanager
     def decoding(self, rows: int, most_tokens: int) -> Iterator[Decoder]:
         self._use(self._stock)
-        # transformers hands the output layer a strided slice. Torch then multiplies row by row, and in 16 bits
-        # a CPU copies the whole matrix for each row.
+        # transformers hands the output layer a strided slice. Torch then multiplies row by row, and in
+        # 16 bits a CPU copies the whole matrix for each row.
         head = self.network.get_output_embeddings()
         hook = head.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(), *inputs[1:]))
         try:

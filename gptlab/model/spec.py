@@ -279,7 +279,7 @@ class GPTShape:
             return max(update, kept + max(loss, int(layer * (0.5 + again))))
         # Every layer's passing tensors leave gaps in the C library's heap, between those that are kept, and
         # the gaps stay resident. glibc gives a tensor from 32 MiB up its own pages, which leave none.
-        tokens, heap = self.micro_batch_tokens(run.micro_batch_size), self._heap_shares
+        tokens, heap = self.micro_batch_tokens(run.micro_batch_size), self._heap_shares(run)
         in_heap = float(4 * tokens * self.d_model < _OWN_PAGES_BYTES)
         scores = tokens * self._score_bytes(device) * (self.dropped_attention > 0)
         if 3 * _OWN_PAGES_BYTES <= scores < layer:
@@ -292,8 +292,7 @@ class GPTShape:
         outside = min(0.85, max(0.0, 1.5 * (4 * self.matrix_parameters / _OWN_PAGES_BYTES - 2.3)))
         return int(max(training + outside * update, update))
 
-    @property
-    def _heap_shares(self) -> "_HeapShares":
+    def _heap_shares(self, run: Execution) -> "_HeapShares":
         return _HeapShares(0.48 if self.arch == "modern" else 0.23, 0.45, 0.55, 1.8, 1.0)
 
 
@@ -441,14 +440,11 @@ class BaseShape(GPTShape):
         peak += (kept + layer) * run.cuda_graphs
         return kept, loss, peak + _LIBRARIES_BYTES * (device == "cpu")
 
-    @property
-    def _heap_shares(self) -> _HeapShares:
-        """Micro-batches of many sizes fill each other's gaps, and a frozen output layer is read in slices."""
-        return (
-            _HeapShares(0.0, 0.4, 1.3, 1.3, 0.65)
-            if self.method == "full"
-            else _HeapShares(0.2, 0.5, 1.3, 1.3, 0.3)
-        )
+    def _heap_shares(self, run: Execution) -> _HeapShares:
+        """Micro-batches of many sizes fill each other's gaps. In fp32 a frozen head is read in slices."""
+        if self.method == "full":
+            return _HeapShares(0.0, 0.4, 1.3, 1.3, 0.65)
+        return _HeapShares(0.2, 0.5, 1.3, 1.3, 0.3 if run.precision == "fp32" else 1.0)
 
     def layer_bytes_per_token(self, run: Execution, device: str) -> int:
         size, width, heads_width = run.value_bytes, self.d_model, self.n_head * self.head_dim

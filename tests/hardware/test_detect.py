@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pynvml
@@ -7,6 +10,7 @@ import torch
 from gptlab.config.schema import CardConfig, GpuConfig
 from gptlab.hardware.cards import published
 from gptlab.hardware.detect import GpuSensors, detect
+from gptlab.hardware.facts import KERNEL_CACHE_VARIABLES
 
 
 @pytest.mark.parametrize(
@@ -96,3 +100,25 @@ def test_a_sensor_that_a_card_lacks_is_left_out(fake_t4, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda *_: 60)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", unsupported)
     assert GpuSensors(torch.device("cuda")).read() == {"gpu_utilization": 0.97, "gpu_celsius": 60}
+
+
+PRODUCTS = """
+import torch
+from gptlab.config.schema import GpuConfig
+from gptlab.hardware.detect import detect
+from gptlab.model.cpu import times_transposed
+detect(GpuConfig(device="cpu"))
+for rows in [*range(2, 50), 2, *range(50, 250), 3]:
+    times_transposed(torch.ones(rows, 48), torch.ones(80, 48), onednn=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_steps_cpu_kernels_are_kept_and_those_of_earlier_shapes_are_not():
+    variables = {name: own for name, own in os.environ.items() if name not in KERNEL_CACHE_VARIABLES}
+    said = subprocess.check_output(
+        [sys.executable, "-c", PRODUCTS], env=variables | {"ONEDNN_VERBOSE": "profile_create"}, text=True
+    )
+    built = [line for line in said.splitlines() if "cache_miss" in line]
+    assert [sum(f",mb{rows}ic48oc80," in line for line in built) for rows in (2, 3)] == [1, 2]
