@@ -23,6 +23,8 @@ GATHERED_KEYS = 8  # the most keys that attention may gather for each token of a
 _NF4_BYTES = 0.52  # four bits, and the blocks' scales
 _OWN_PAGES_BYTES = 32 * MIB
 _LIBRARIES_BYTES = 80 * MIB  # peft and bitsandbytes, which are imported after the plan is made
+_NARROW_KERNELS_BYTES = 100 * MIB  # that oneDNN builds for 16-bit micro-batches of many sizes
+_LOGIT_GAPS = 16  # in chunks of 16-bit logits: what training the output layer leaves in a CPU's heap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,7 +295,8 @@ class GPTShape:
         return int(max(training + outside * update, update))
 
     def _heap_shares(self, run: Execution) -> "_HeapShares":
-        return _HeapShares(0.48 if self.arch == "modern" else 0.23, 0.45, 0.55, 1.8, 1.0)
+        again = 1.8 if run.precision == "fp32" else 0.5
+        return _HeapShares(0.48 if self.arch == "modern" else 0.23, 0.45, 0.55, again, 1.0)
 
 
 class _HeapShares(NamedTuple):
@@ -438,6 +441,11 @@ class BaseShape(GPTShape):
             peak += 4 * run.value_bytes * GATHERED_KEYS * tokens * self.n_kv_head * self.head_dim
         # The graphs keep their memory, and a shape that has none yet needs as much again.
         peak += (kept + layer) * run.cuda_graphs
+        if device == "cpu" and run.value_bytes == 2:
+            logits = 2 * self.vocab_size * min(tokens, run.loss_chunk_tokens)
+            # Logits that are too large for the heap leave no gaps, but the loss then finds none to use.
+            head = _LOGIT_GAPS * logits if logits < _OWN_PAGES_BYTES else loss // 3
+            peak += _NARROW_KERNELS_BYTES + head * full
         return kept, loss, peak + _LIBRARIES_BYTES * (device == "cpu")
 
     def _heap_shares(self, run: Execution) -> _HeapShares:

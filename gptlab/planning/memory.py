@@ -86,6 +86,7 @@ class Problem:
             largest = max(shape.padded_vocab_size, shape.up_width) * shape.d_model  # never cut into bundles
             update = max(update, 10 * max(largest, min(BUNDLE_ELEMENTS, shape.matrix_parameters)))
         activations, loss, peak = shape.working_bytes(run, self.hardware.kind, update)
+        loss = min(loss, peak - activations)  # on a CPU, part of it lies in memory that was freed
         libraries = self.hardware.resident_bytes + (155 if run.compile else 45) * MIB
         whole = Memory(
             weights=shape.frozen_bytes(run) + shape.trained_bytes,
