@@ -25,6 +25,7 @@ WORDS = (
 )
 STRATEGIES = ["parallel=ddp", "parallel=fsdp", "parallel.tensor=2", "parallel.pipeline=2"]
 ZERO = ["parallel.zero_stage=2", "parallel.zero_stage=3", "gpu.offload=true"]
+pytestmark = pytest.mark.slow
 together = pytest.mark.xdist_group("ranks")
 
 
@@ -87,7 +88,6 @@ def runs(tmp_path_factory, text_file):
     return folder, run_together(commands)
 
 
-@pytest.mark.slow
 @together
 @pytest.mark.parametrize("case", STRATEGIES)
 def test_two_processes_match_one_then_resume_in_mid_epoch_and_export(runs, case, tmp_path, capsys):
@@ -161,7 +161,6 @@ def test_reading_shards_runs_no_pickled_code(runs, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.slow
 def test_deepspeed_matches_one_process_then_resumes_and_exports(tmp_path, text_file):
     words = (*WORDS, f"data.path={text_file}", "optim=adamw")
     commands = broken_and_whole(tmp_path, (*words, "parallel=deepspeed"), ZERO)
@@ -176,7 +175,6 @@ def test_deepspeed_matches_one_process_then_resumes_and_exports(tmp_path, text_f
     assert_same_run(tmp_path / "bf16", reference, 0.02)
 
 
-@pytest.mark.slow
 def test_the_strategies_combine_on_four_processes(tmp_path, text_file):
     words = (*WORDS, f"data.path={text_file}", "model.n_layer=5", "parallel.devices=4", "gpu.batch_size=1")
     cases = ["parallel=fsdp parallel.tensor=2", "parallel.pipeline=2", "parallel.pipeline=4"]
@@ -188,7 +186,6 @@ def test_the_strategies_combine_on_four_processes(tmp_path, text_file):
         assert_resumed_exactly(tmp_path, summaries, case)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "tolerance"),
     [
@@ -206,7 +203,6 @@ def test_every_strategy_takes_the_other_settings(tmp_path, text_file, more, tole
         assert_same_run(tmp_path / case, reference, tolerance)
 
 
-@pytest.mark.slow
 def test_a_resume_is_exact_with_dropout(tmp_path, text_file):
     words = (*WORDS, f"data.path={text_file}", "model.dropout=0.2")
     summaries = run_together(broken_and_whole(tmp_path, words, STRATEGIES))
@@ -214,7 +210,6 @@ def test_a_resume_is_exact_with_dropout(tmp_path, text_file):
         assert_resumed_exactly(tmp_path, summaries, case)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("family", "method"), [("llama", "lora"), ("gpt2", "full")])
 def test_a_fine_tune_on_two_processes_matches_one(tmp_path, family, method):
     base, pairs = save_base(tmp_path / "base", family), write_pairs(tmp_path / "pairs.jsonl")
@@ -249,7 +244,6 @@ def test_a_fine_tune_on_two_processes_matches_one(tmp_path, family, method):
     assert export.main([f"run={tmp_path / cases[1]}", f"to={tmp_path / 'model'}"]) == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("task", ["dpo", "kto"])
 def test_preferences_on_two_processes_match_one(tmp_path, monkeypatch, task):
     rows = write_preferences(tmp_path / "rows.jsonl", labelled=task == "kto")
