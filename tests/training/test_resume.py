@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 import signal
@@ -8,7 +9,7 @@ import torch
 from lightning.pytorch import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gptlab import finetune, train
+from gptlab import api, evaluate, finetune, train
 from gptlab.benchmarks.faults import outcome
 from gptlab.errors import GptlabError
 from gptlab.files import write_json
@@ -250,21 +251,30 @@ def test_a_second_ctrl_c_leaves_at_once_and_harms_nothing(run_train, fit_with, r
         ("format-1-lora", finetune, []),
         ("format-1-sharded", train, ["parallel.devices=1"]),
         pytest.param("format-1-sharded", train, [], marks=pytest.mark.slow),
+        ("format-2-averaged", train, []),
+        ("format-2-dpo", finetune, []),
+        ("format-2-memorize", finetune, []),
     ],
 )
-def test_a_run_that_the_first_release_saved_still_resumes(run, monkeypatch, name, verb, words):
-    """The fixtures are as that release wrote them, but for the paths in `run.json`, which are relative."""
+def test_a_run_that_an_earlier_release_saved_still_resumes(
+    run, tmp_path, monkeypatch, capsys, name, verb, words
+):
+    """The fixtures are as their releases wrote them, but for the paths in the record, which are relative."""
     fixture = ROOT / "tests/fixtures" / name
     monkeypatch.chdir(fixture)
+    monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path / "empty cache"))
     assert verb.main([f"resume={shutil.copytree(fixture / 'run', run)}", *words]) == 0
-    summary = read_json(run / "summary.json")
-    expected = read_json(fixture / "unbroken.json")
-    assert [row["step"] for row in read_rows(run)] == [row["step"] for row in expected["rows"]]
+    summary, expected = read_json(run / "summary.json"), read_json(fixture / "unbroken.json")
+    rows, expected_rows = read_rows(run), expected.pop("rows")
+    assert [row["step"] for row in rows] == [row["step"] for row in expected_rows]
     # Rounding differs between processors. Other batches or lost moments would differ by far more.
-    assert [r["train_loss"] for r in read_rows(run)] == pytest.approx(
-        [r["train_loss"] for r in expected["rows"]], rel=1e-3
-    )
-    assert summary["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
+    for found, unbroken in zip([*rows, summary], [*expected_rows, expected], strict=True):
+        assert {key: found[key] for key in unbroken} == pytest.approx(unbroken, rel=1e-3)
+    capsys.readouterr()
+    assert evaluate.main([f"run={run}", "json=true"]) == 0
+    scored = json.loads(capsys.readouterr().out)
+    assert scored.get("preference_loss", scored["loss"]) == pytest.approx(expected["val_loss"], rel=1e-3)
+    assert api.load(run, device="cpu").generate("The cat", max_tokens=4, temperature=0)
 
 
 class TestInit:
