@@ -27,6 +27,8 @@ hydra:
         faults       kill a run 100 times, and compare it with an unbroken one
         checkpoint   how long a save holds training up
         finetune     LoRA beside TRL and transformers' Trainer; takes base and data.path
+        chat         LoRA on chat rows beside TRL and Unsloth; takes base and data.path
+        host         operations and host time of a step and of a decoded token
         preference   DPO beside TRL; takes base and data.path
         export       the peak memory of exporting a fine-tune of 1.1B parameters
         generate     decoding beside transformers, and what int8 costs

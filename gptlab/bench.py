@@ -23,7 +23,10 @@ from gptlab.staging import staged, write_errors
 
 FORMAT_VERSION = 1
 _ON_THE_CPU = ("baseline", "faults", "overhead")
-_TAKE_A_TEXT = ("ablation", "baseline", "budget", "data", "finetune", "generate", "preference", "recipe")
+_TAKE_A_TEXT = (
+    *("ablation", "baseline", "budget", "chat", "data"),
+    *("finetune", "generate", "preference", "recipe"),
+)
 # A suite is the function `run_NAME` in `benchmarks/NAME.py`, but for these.
 _MODULES = {"gpu": "baseline", "peers": "baseline"}
 _MODULES |= dict.fromkeys(("batch", "overhead", "scaling"), "throughput")
@@ -69,6 +72,8 @@ def _set_up(config: BenchConfig) -> tuple[Hardware, tuple[str, str]]:
         raise UserError(f"suite={name} makes its own text. Drop data.path.")
     if (config.data.large_path or config.release) and name != "budget":
         raise UserError("data.large_path and release are for suite=budget. Drop them.")
+    if (config.steps or config.only or config.unsloth_python) and name != "chat":
+        raise UserError("steps, only and unsloth_python are for suite=chat. Drop them.")
     hardware = detect(GpuConfig(device="cpu" if name in _ON_THE_CPU else "auto"))
     if name == "gpu" and hardware.kind != "cuda":
         cause = hardware.gpu_problem or "none is present; use suite=baseline on a CPU"

@@ -97,12 +97,15 @@ def run_folder(folder: Path, contestant: int, repeat: int = 0) -> Path:
     return folder / f"{contestant}-{repeat}"
 
 
+def peer_environment() -> dict[str, str]:
+    """gptlab has set some variables for itself, and a peer keeps its own defaults."""
+    return {name: value for name, value in os.environ.items() if name not in KERNEL_CACHE_VARIABLES}
+
+
 def ask(command: Command, environment: Mapping[str, str] | None = None) -> dict[str, Any]:
     """What a module prints as JSON, and how long its process took."""
     words, started = [sys.executable, "-m", *command], time.perf_counter()
-    # gptlab has set some for itself, and a peer keeps its own defaults.
-    variables = {name: own for name, own in os.environ.items() if name not in KERNEL_CACHE_VARIABLES}
-    variables |= environment or {}
+    variables = peer_environment() | dict(environment or {})
     done = subprocess.run(words, capture_output=True, encoding="utf-8", errors="replace", env=variables)
     if done.returncode:
         raise GptlabError(f"{command[0]} failed with exit status {done.returncode}:\n{done.stderr[-2000:]}")

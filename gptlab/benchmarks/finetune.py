@@ -16,7 +16,7 @@ import torch
 from gptlab.benchmarks.contest import Bench, Command, Rows, ask, probe, verdict
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.data.batches import ExampleSteps
-from gptlab.data.examples import Tokens
+from gptlab.data.examples import ExampleBatch, Tokens
 from gptlab.data.tokenizer import ByteTokenizer
 from gptlab.files import remove_folder, write_text
 from gptlab.hardware.detect import peak_memory_bytes, synchronize
@@ -29,7 +29,7 @@ from gptlab.tasks.sft import SFT
 from gptlab.units import GIB, format_bytes
 
 PLAIN, PROMPTED = "Plain tasks", "Under a system prompt"
-TARGETS = {"cpu": {PLAIN: 2.1, PROMPTED: 6.0}, "gpu": {PLAIN: 2.0, PROMPTED: 6.0}}  # against TRL
+TARGETS = {"cpu": {PLAIN: 2.2, PROMPTED: 6.0}, "gpu": {PLAIN: 2.0, PROMPTED: 6.0}}  # against TRL
 CAPPED_TARGET, CAP_SHARE, LOSS_TOLERANCE = 1.5, 0.4, 0.02  # the cap and its target are against Trainer
 GLOBAL_BATCH_SIZE, TRAINER_MICRO_BATCH = 8, 4
 RANDOM_BASE = "random-tinyllama"
@@ -49,10 +49,15 @@ def shared_words(bench: Bench) -> tuple[str, list[str]]:
     base, hardware = bench.config.base, bench.hardware
     if base == RANDOM_BASE:
         write_random_base(Path(base := str(bench.folder / RANDOM_BASE)))
-    return base, [
-        *(f"base={base}", f"gpu.precision={hardware.best_precision}", "lora.rank=16", "train.seq_len=512"),
-        *(f"train.batch_size={GLOBAL_BATCH_SIZE}", "optim.lr=0.0002", "optim.warmup=0"),
-        *(f"train.epochs={_GPU_EPOCHS if hardware.kind == 'cuda' else 1}", "optim.decay_fraction=1"),
+    length = ["train.seq_len=512", f"train.epochs={_GPU_EPOCHS if hardware.kind == 'cuda' else 1}"]
+    return base, [*recipe_words(base, hardware.best_precision, GLOBAL_BATCH_SIZE), *length]
+
+
+def recipe_words(base: str, precision: str, global_batch_size: int) -> list[str]:
+    """The keys with which gptlab learns as transformers' Trainer does, and does nothing else."""
+    return [
+        *(f"base={base}", f"gpu.precision={precision}", "lora.rank=16", "optim.lr=0.0002"),
+        *(f"train.batch_size={global_batch_size}", "optim.warmup=0", "optim.decay_fraction=1"),
         *("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "json=true"),
     ]
 
@@ -172,27 +177,39 @@ class PeerSetUp(NamedTuple):
             r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
         )
         count = GLOBAL_BATCH_SIZE * (trial_steps or 0) or round(config.train.epochs * len(data.train))
-        order: Any = {"seed": config.train.seed, "fingerprint": data.facts.fingerprint}
-        steps = ExampleSteps(data.train, **order, global_batch_size=count, sequences=count)
-        arguments = {
+        arguments = peer_arguments(config) | {
             "per_device_train_batch_size": size,
             "gradient_accumulation_steps": GLOBAL_BATCH_SIZE // size,
-            "num_train_epochs": 1,
-            "train_sampling_strategy": "sequential",
-            "gradient_checkpointing": False,
-            **{"learning_rate": config.optim.lr, "warmup_steps": 0, "adam_beta2": config.optim.beta2},
-            **{"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16},
-            **{"save_strategy": "no", "report_to": [], "disable_tqdm": True},
-            "use_cpu": not torch.cuda.is_available(),
         }
         tokenizer = data.chat.tokenizer
         tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
-        return cls(config, data, peft.get_peft_model(model, lora), steps[0], arguments)
+        batch = examples_in_order(config, data, count)
+        return cls(config, data, peft.get_peft_model(model, lora), batch, arguments)
+
+
+def examples_in_order(config: Any, data: Any, count: int) -> ExampleBatch:
+    """The first that gptlab trains on, as one batch."""
+    order: Any = {"seed": config.train.seed, "fingerprint": data.facts.fingerprint}
+    return ExampleSteps(data.train, **order, global_batch_size=count, sequences=count)[0]
+
+
+def peer_arguments(config: Any) -> dict[str, Any]:
+    """For transformers' TrainingArguments, all but the batch's size and `output_dir`."""
+    dtype = DTYPES[config.gpu.precision]
+    return {
+        "num_train_epochs": 1,
+        "train_sampling_strategy": "sequential",
+        "gradient_checkpointing": False,
+        **{"learning_rate": config.optim.lr, "warmup_steps": 0, "adam_beta2": config.optim.beta2},
+        **{"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16},
+        **{"save_strategy": "no", "report_to": [], "disable_tqdm": True},
+        "use_cpu": not torch.cuda.is_available(),
+    }
 
 
 def run_peer(name: str, words: Sequence[str], size: int, trial_steps: int | None = None) -> dict[str, float]:
     _, data, model, batch, arguments = PeerSetUp.of(words, size, trial_steps)
-    rows = [_row(example) for example in batch.examples]
+    rows = [peer_row(example) for example in batch.examples]
     with tempfile.TemporaryDirectory() as folder:
         trainer = _trainer(name, model, data.chat.tokenizer, rows, arguments | {"output_dir": folder})
         started = time.perf_counter()
@@ -203,13 +220,13 @@ def run_peer(name: str, words: Sequence[str], size: int, trial_steps: int | None
     with torch.no_grad():
         for example in () if trial_steps else data.val:
             logits = model.eval()(input_ids=torch.tensor(example.ids[None], device=device)).logits[0, :-1]
-            labels = torch.tensor(_row(example)["labels"][1:], device=device)
+            labels = torch.tensor(peer_row(example)["labels"][1:], device=device)
             total += float(torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum"))
     val_loss = total / (data.facts.val_targets or 1)
     return {"val_loss": val_loss, "train_seconds": seconds, "sequences": len(rows), "peak_memory_bytes": peak}
 
 
-def _row(example: Tokens) -> dict[str, list[int]]:
+def peer_row(example: Tokens) -> dict[str, list[int]]:
     return {
         "input_ids": example.ids.tolist(),
         "labels": np.where(example.labelled, example.ids, -100).tolist(),

@@ -19,6 +19,7 @@ StrategyName = Literal["ddp", "fsdp", "deepspeed"]
 SuiteName = Literal[
     "baseline", "ablation", "batch", "peers", "overhead", "recipe", "scaling", "gpu",
     "data", "memory", "faults", "checkpoint", "finetune", "generate", "budget", "preference", "export",
+    "chat", "host",
 ]  # fmt: skip
 Which = Literal["auto", "latest", "best"]
 ScheduleName = Literal["linear", "cosine", "constant"]
@@ -359,9 +360,12 @@ class BenchConfig:
     data: BenchDataConfig = BenchDataConfig()
     base: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "For finetune and preference; or random-tinyllama.",
+        "For finetune, preference and chat; or random-tinyllama. For chat also random-qwen3-0.6b or -8b.",
         verbatim=True,
     )
+    steps: int | None = option(None, "Of suite=chat; one epoch, or 25 at Qwen3 8B's size.", 2, _STEPS)
+    only: Literal["gptlab", "TRL", "Unsloth"] | None = option(None, "One contestant of suite=chat.")
+    unsloth_python: str | None = option(None, "A Python that has Unsloth, for suite=chat.", verbatim=True)
     release: str | None = option(None, "For suite=budget outside a clone: 82e78a5's source.", verbatim=True)
     kills: int = option(100, "How often suite=faults kills a run.", 1, 10**5)
     repeats: int = option(1, "Runs of each contestant; the median is reported.", 1, 1000)

@@ -16,6 +16,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "train_seconds": ("training", "{:.1f}s".format),
     "command_seconds": ("command", "{:.2f}s".format),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
+    "overall_tokens_per_second": ("with the first steps", "{:,.0f}".format),
     "speed_ratio": ("against the first", "{:.2f}×".format),
     "speed_change": ("change", "{:+.0%}".format),
     "share_of_peak": ("of the matmul peak", "{:.0%}".format),

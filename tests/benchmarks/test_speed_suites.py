@@ -4,10 +4,11 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gptlab import bench
-from gptlab.benchmarks import ablation, ablation_loop, baseline, budget, recipe, throughput
+from gptlab.benchmarks import ablation, ablation_loop, baseline, budget, chat, chat_peers, recipe, throughput
 from gptlab.benchmarks.contest import against_first
 from gptlab.hardware.detect import detect
 from tests.support import CPU, H100, ROOT, read_json
@@ -141,3 +142,48 @@ def test_the_recipe_suite_sweeps_around_each_default(tmp_path, text_file, monkey
         assert len(set(losses)) == len(losses) >= 3
         assert row["above_best"] == pytest.approx(row["val_loss"] / min(losses) - 1)
     assert [len(rows) for rows in tables] == [2] * 5
+
+
+def test_chat_rows_begin_differently_and_have_the_lengths_of_real_ones():
+    tokenizer, rows = chat.chat_tokenizer(), chat.chat_rows()
+    texts = ([row["messages"][turn]["content"] for row in rows] for turn in (0, 1))
+    prompts, answers = (tokenizer(turns)["input_ids"] for turns in texts)
+    assert len({ids[0] for ids in prompts}) == len(rows) == 2222
+    for turns, median, mean in ((prompts, 30, 49), (answers, 32, 62)):
+        lengths = [len(ids) for ids in turns]
+        assert [np.median(lengths), np.mean(lengths)] == pytest.approx([median, mean], rel=0.1)
+    assert chat.chat_rows(tokenizer, 20) == chat.chat_rows(count=20) != chat.chat_rows(count=20, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "device_name", "rate", "met"),
+    [
+        (chat.SMALL, "NVIDIA H100", 100_000, [True, True]),
+        (chat.SMALL, "NVIDIA H100", 90_000, [True, False]),
+        (chat.SMALL, "RTX 4090", 89_000, [False]),
+        (chat.LARGE, "NVIDIA H100", 30_000, [True]),
+        (chat.LARGE, "NVIDIA H100", 29_000, [False]),
+    ],
+)
+def test_the_chat_suite_is_judged_against_the_faster_peer(shape, device_name, rate, met):
+    rates = {"gptlab": rate, "TRL": 20_000, "Unsloth": 30_000}
+    rows = {name: {"tokens_per_second": value} for name, value in rates.items()}
+    assert list(chat.judge(rows, shape, device_name).values()) == met
+
+
+def test_a_peers_steady_rate_leaves_out_the_first_steps_and_those_that_compile():
+    assert chat_peers.steady_rate([10] * 8, [9, 2, 2, 1, 1, 30, 1, 1]) == 10
+    assert chat_peers.steady_rate([10, 10], [9, 2]) == 5
+
+
+@pytest.mark.slow
+def test_the_chat_suite_gives_trl_the_same_tokens_and_outlasts_a_peer_that_fails(tmp_path, monkeypatch):
+    tiny = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 12000}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    monkeypatch.setitem(chat.QWEN3, chat.SMALL, tiny | heads)
+    monkeypatch.setattr(chat, "ROWS", 60)
+    words = ("suite=chat", f"base={chat.SMALL}", "steps=2", f"unsloth_python={tmp_path / 'missing'}")
+    (rows,) = tables_of(tmp_path, *words)
+    assert list(rows) == ["gptlab", "TRL"] and rows["TRL"]["tokens"] == rows["gptlab"]["tokens"]
+    assert rows["TRL"]["val_loss"] == pytest.approx(rows["gptlab"]["val_loss"], rel=0.002)
+    assert "Unsloth failed to start" in read_json(tmp_path / "bench.json")["verdict"]
