@@ -31,24 +31,30 @@ bench: .venv/.installed
 
 # A rented machine often has its own torch and no network. Without a .venv, use its Python if that has
 # all that is needed.
-NEEDED := torch, lightning, hydra, tensorboard, tokenizers, filelock, psutil, pynvml, rich, platformdirs, pytest, hypothesis
+NEEDED := torch, lightning, hydra, tensorboard, tokenizers, filelock, psutil, pynvml, rich, platformdirs, pytest, xdist, hypothesis
 ifneq ($(filter gpu-check,$(MAKECMDGOALS)),)
 OWN_PYTHON := $(if $(wildcard .venv),,$(shell $(PYTHON) -c "import $(NEEDED)" 2>/dev/null && echo $(PYTHON)))
 endif
 GPU_PYTHON := $(or $(OWN_PYTHON),$(BIN)/python)
 
-# The most valuable first. Each is meant to take under 8 minutes. Choose with: make gpu-check PARTS="finetune resume"
-PARTS ?= finetune resume finetune-tiers tiers finetune-speed pretrain pretrain-speed memory
+# The most valuable first. The first is meant to take under 5 minutes, and each other under 8.
+# Choose with: make gpu-check PARTS="first pretrain"
+PARTS ?= first finetune finetune-tiers large pretrain tiers pretrain-speed memory
 FIGURES ?= outputs/gpu-check/$(shell $(GPU_PYTHON) -c "import time; print(time.strftime('%Y-%m-%d_%H-%M-%S'))")
-CUDA_TESTS = $(GPU_PYTHON) -m pytest -m cuda -v -s
-part-finetune = $(CUDA_TESTS) tests/hf -k "not tiers"
-part-resume = $(CUDA_TESTS) tests/training -k "resume or out_of_memory"
-part-finetune-tiers = $(CUDA_TESTS) tests/hf -k tiers
-part-tiers = $(CUDA_TESTS) tests/training -k tiers
-part-finetune-speed = $(GPU_PYTHON) -m gptlab.bench suite=finetune base=random-tinyllama out=$$figures/finetune $(ARGS)
-part-pretrain = $(CUDA_TESTS) --ignore tests/hf -k "not (resume or out_of_memory or tiers)"
-part-pretrain-speed = $(GPU_PYTHON) -m gptlab.bench suite=gpu out=$$figures/pretrain $(ARGS)
-part-memory = $(GPU_PYTHON) -m gptlab.bench suite=memory out=$$figures/memory $(ARGS)
+BENCH = $(GPU_PYTHON) -m gptlab.bench
+# Tiny models leave the card nearly idle, so their tests share it. Those that fill it go one at a time.
+CUDA_TESTS = OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -m cuda -v -n logical --maxprocesses 8
+TIER_TESTS = $(GPU_PYTHON) -m pytest -m cuda -v -s -k tiers
+FIRST_TESTS := tests/hf/test_recorded.py tests/training/test_stand_in.py
+part-first = ($(BENCH) suite=chat base=random-qwen3-0.6b out=$$figures/chat $(ARGS); status=$$?; \
+	$(BENCH) suite=host out=$$figures/host && $(CUDA_TESTS) $(FIRST_TESTS) && exit $$status)
+part-finetune = $(CUDA_TESTS) tests/hf $(addprefix --ignore ,$(FIRST_TESTS)) -k "not tiers"
+part-finetune-tiers = $(TIER_TESTS) tests/hf
+part-large = $(BENCH) suite=chat base=random-qwen3-8b out=$$figures/large $(ARGS)
+part-pretrain = $(CUDA_TESTS) $(addprefix --ignore ,tests/hf $(FIRST_TESTS)) -k "not tiers"
+part-tiers = $(TIER_TESTS) tests/training
+part-pretrain-speed = $(BENCH) suite=gpu out=$$figures/pretrain $(ARGS)
+part-memory = $(BENCH) suite=memory out=$$figures/memory $(ARGS)
 
 # A part that fails does not stop the next. Each writes its log as it goes, so a machine that is lost loses little.
 gpu-check: SHELL := bash
@@ -80,4 +86,6 @@ docs: .venv/.installed
 
 .venv/.installed-test-all: .venv/.installed-test
 	$(INSTALL) -e ".[test-all]"
+	@# Apart, since other libraries would take Triton for a sign of a GPU. Its kernels' tests need none.
+	$(INSTALL) --no-deps --upgrade --target .venv/triton "triton==3.6.0; sys_platform == 'linux'"
 	@touch $@

@@ -144,7 +144,7 @@ def _train(load: Loader, job: Job, set_up: SetUp, rows: list[Row]) -> tuple[Any,
     torch.manual_seed(0)
     model, tokenizer = load()
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
-    size, moments = job.global_batch_size, []
+    size, moments = job.global_batch_size, list[float]()
     tokens = [sum(len(row["input_ids"]) for row in rows[n : n + size]) for n in range(0, len(rows), size)]
 
     def mark(*_: object, **__: object) -> None:

@@ -9,7 +9,7 @@ beginning that it has in common with the one before, and that lays out their pre
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise, takewhile
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -17,11 +17,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+from torch.utils._pytree import register_pytree_node, tree_map_only
 
 from gptlab.data.examples import Tokens, common_length
-
-_FILLED_MULTIPLE = 256
 
 
 class Targeted(Tokens):
@@ -63,17 +61,18 @@ class _HasIds(Protocol):
 
 
 Example = TypeVar("Example", bound=_HasIds)
+Tree = TypeVar("Tree")  # tensors, in any tuples or packs
 
 
 @dataclass(frozen=True)
 class Branches:
     """Who attends to whom in a packed row. A branch is the tokens that one example adds to it."""
 
-    lengths: tuple[int, ...]
+    lengths: tuple[int, ...]  # this and the next are empty once a pack is filled for a CUDA graph
     shared: tuple[int, ...]  # how many tokens come before each branch in its example
     paths: Tensor  # the places in the row of each example's tokens, one example after the other
     bounds: Tensor  # (2, branches + 1): where the branches begin in the row, and their examples in `paths`
-    longest: int  # of the examples
+    longest: int  # no example is longer
     shares: bool
 
     @cached_property
@@ -102,14 +101,33 @@ class Pack:
     owners: np.ndarray  # on the host: the number of the example that each target is of
 
     def to(self, device: torch.device) -> "Pack":
-        return replace(_moved(self, device), branches=_moved(self.branches, device))
+        return replace(to_device(self, device), saved_tokens=self.saved_tokens, owners=self.owners)
 
 
-def _moved(holder: Any, device: torch.device) -> Any:
-    cuda, values = device.type == "cuda", {own.name: getattr(holder, own.name) for own in fields(holder)}
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    pinned = {name: tensor.pin_memory() if cuda else tensor for name, tensor in tensors.items()}
-    return replace(holder, **{name: own.to(device, non_blocking=cuda) for name, own in pinned.items()})
+# As arguments of a CUDA graph. What a pack knows only for the host's sake is left behind.
+register_pytree_node(
+    Branches,
+    lambda branches: ([branches.paths, branches.bounds], _plain_values(branches)),
+    lambda tensors, plain: Branches(*plain[:2], *tensors, *plain[2:]),
+)
+register_pytree_node(
+    Pack,
+    lambda pack: ([pack.ids, pack.positions, pack.branches, pack.labelled, pack.targets], None),
+    lambda parts, _: Pack(*parts, saved_tokens=0, owners=np.arange(0)),  # type: ignore[misc]
+)
+
+
+def _plain_values(branches: Branches) -> tuple[Any, ...]:
+    return branches.lengths, branches.shared, branches.longest, branches.shares
+
+
+def to_device(tensors: Tree, device: torch.device) -> Tree:
+    """From pinned memory, so that the host does not wait for the device to finish the step before."""
+    if device.type == "cuda":
+        return tree_map_only(
+            Tensor, lambda tensor: tensor.pin_memory().to(device, non_blocking=True), tensors
+        )
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), tensors)
 
 
 def in_tree_order(examples: Sequence[Example]) -> tuple[list[Example], list[int]]:
@@ -132,16 +150,12 @@ def _units(examples: Sequence[Tokens], together: int, *, trimmed: bool = False) 
 def packed(
     examples: Sequence[Tokens],
     budget: int,
-    multiple: int = 1,
     *,
     share: bool = False,
     most_keys: int = 2**62,
     together: int = 1,
 ) -> Iterator[Pack]:
-    """`multiple` rounds a pack up, for few shapes. `most_keys` limits its tokens as if none were shared.
-
-    Each run of `together` examples stays in one pack.
-    """
+    """`most_keys` limits a pack's tokens as if none were shared. Each run of `together` stays in one pack."""
     units = _units(examples, together, trimmed=share)
     ordered, common = in_tree_order(units) if share else (units, [0] * len(units))
     keys = [sum(len(own.ids) for own in unit.members) for unit in ordered]
@@ -168,37 +182,8 @@ def packed(
             packs.append(group)
         else:
             packs[room] = joined(packs[room], group, by_all)
-    for own, _, _ in packs:
-        own, shared = in_tree_order(own) if share else (own, [0] * len(own))
-        lengths = [len(example.ids) for example in own]
-        # Filler is examples with no label, short enough for any model's positions.
-        spare, longest = (sum(shared) - sum(lengths)) % multiple, max(lengths)
-        fillers = [_blank(min(longest, spare - done)) for done in range(0, spare, longest)]
-        yield _pack([*own, *fillers], shared + [0] * len(fillers))
-
-
-def filled(pack: Pack) -> Pack:
-    """With filler at the end of its row, so that it has one of the few shapes that CUDA graphs record.
-
-    Filler branches make up the number of branches, of tokens and of keys. No example sees them.
-    """
-    branches, real = pack.branches, pack.ids.numel()
-    fillers = max(16, 2 ** (len(branches.lengths) + 1).bit_length()) - len(branches.lengths)  # at least two
-    step = max(_FILLED_MULTIPLE, 2 ** (real + fillers).bit_length() // 16)
-    tokens = -(-(real + fillers) // step) * step
-    spare, spare_keys = tokens - real, -(len(branches.paths) - real) % tokens
-    lengths, shared = ([(total + n) // fillers for n in range(fillers)] for total in (spare, spare_keys))
-    added = torch.tensor([lengths, np.add(lengths, shared).tolist()]).cumsum(1).int()
-    branches = Branches(
-        (*branches.lengths, *lengths),
-        (*branches.shared, *shared),
-        torch.cat([branches.paths, torch.arange(real, tokens + spare_keys) % tokens]),
-        torch.cat([branches.bounds, branches.bounds[:, -1:] + added], dim=1),
-        tokens,
-        branches.shares,
-    )
-    ids, positions = (F.pad(own, (0, spare)) for own in (pack.ids, pack.positions))
-    return replace(pack, ids=ids, positions=positions, branches=branches)
+    for members, _, _ in packs:
+        yield _pack(*in_tree_order(members)) if share else _pack(members, [0] * len(members))
 
 
 def padded(examples: Sequence[Tokens], budget: int, together: int = 1) -> Iterator[Pack]:
@@ -250,7 +235,7 @@ def _pack(examples: Sequence[_Inputs], shared: Sequence[int], rows: int = 1) -> 
     saved = sum(shared)
     tokens, positions, paths, shared = zip(*branches, strict=True)
     sizes = [[len(own) for own in parts] for parts in (tokens, paths)]
-    bounds = torch.tensor([[0, *accumulate(own)] for own in sizes], dtype=torch.int32)
+    bounds = torch.from_numpy(np.array([[0, *accumulate(row)] for row in sizes], dtype=np.int32))
     return Pack(
         ids=_joined(tokens).view(rows, -1),
         positions=_joined(positions).view(rows, -1),

@@ -67,7 +67,7 @@ def detect(gpu: GpuConfig) -> Hardware:
         resident_bytes=facts.resident_bytes(),
         faster_onednn=kind == "cpu" and _onednn_is_faster(capabilities),
         windows=sys.platform == "win32",
-        compiler_problem=_compiler_problem(kind),
+        compiler_problem=compiler_problem(kind),
         gpu_problem=gpu_problem,
     )
 
@@ -121,7 +121,7 @@ def _onednn_is_faster(capabilities: dict[str, Any]) -> bool:
     return amd and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def _compiler_problem(kind: DeviceKind) -> str | None:
+def compiler_problem(kind: DeviceKind) -> str | None:
     if kind == "cuda":
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed; install triton (on Windows, triton-windows)"

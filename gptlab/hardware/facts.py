@@ -44,6 +44,10 @@ class Hardware:
     gpu_problem: str | None = None  # why a GPU that is there cannot be used, and the remedy
 
     @property
+    def has_cuda_graphs(self) -> bool:
+        return self.kind == "cuda"
+
+    @property
     def best_precision(self) -> Precision:
         return "bf16" if self.native_bf16 else "fp16" if self.native_fp16 else "fp32"
 

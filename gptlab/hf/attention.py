@@ -1,6 +1,6 @@
 """Attention over a packed row, in which each token sees only those before it in its own example.
 
-A mask over the row would score every pair of its tokens. These three kernels compute the same without one.
+A mask over the row would score every pair of its tokens. These kernels compute the same without one.
 transformers calls them with queries (1, heads, time, head_dim), and takes (1, time, heads, head_dim) back.
 """
 
@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gptlab.data.packing import Branches
 from gptlab.hf.base import library
+from gptlab.model.spec import KEPT_KEYS
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Any, float, float | None, int | None], Tensor]
 
@@ -25,6 +26,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Any, float, float | None, int | None]
 _GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _UNKNOWN = ("softcap", "s_aux", "position_bias")  # changes to the scores that some models ask for
 _SMALLEST_HALVED = 128
+_CAUSAL_FROM_BOTTOM_RIGHT = 2
 # Before torch 2.12 it takes grouped heads without being told.
 _GROUPED: Any = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
@@ -73,20 +75,60 @@ def variable_length(
     scale: float | None,
     window: int | None,
 ) -> Tensor:
-    """One call of flash attention: the queries once, and keys and values gathered for each branch."""
+    """One call of flash attention."""
     if dropout:
         return by_branch(q, k, v, branches, dropout, scale, window)
-    starts, key_starts, longest, shares = *branches.bounds, branches.longest, branches.shares
+    starts, key_starts, longest = *branches.bounds, branches.longest
     seen = ((window or 0) - 1, 0)  # aligned at the bottom right, where a branch has more keys than queries
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, paths: Tensor) -> Any:
-        k, v = (k[paths], v[paths]) if shares else (k, v)
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
         return varlen.varlen_attn(
             q, k, v, starts, key_starts, longest, longest, scale=scale, window_size=seen, **_GROUPED
         )
 
-    q, k, v = (own[0].transpose(0, 1) for own in (q, k, v))  # (time, heads, head_dim)
-    return _called(attend, q, k, v, branches.paths, keeps=not shares)[None]
+    return _with_gathered_keys(attend, q, k, v, branches)
+
+
+def variable_length_efficient(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    branches: Branches,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    """One call of the memory-efficient kernel, for a card that has no flash attention, and for fp32.
+
+    No example may be longer than the window, of which PyTorch would not tell the backward pass.
+    """
+    if dropout:
+        return by_branch(q, k, v, branches, dropout, scale, window)
+    starts, key_starts, longest = *branches.bounds, branches.longest
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if (group := q.size(1) // k.size(1)) > 1:  # it takes no grouped heads
+            k, v = (heads[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for heads in (k, v))
+        sizes = (starts, key_starts, longest, longest)
+        return torch.ops.aten._efficient_attention_forward(
+            q[None], k[None], v[None], None, *sizes, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True, scale=scale
+        )[0].squeeze(0)
+
+    return _with_gathered_keys(attend, q, k, v, branches)
+
+
+def _with_gathered_keys(
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor, branches: Branches
+) -> Tensor:
+    """Each query once, and for each branch the keys and values of its whole example."""
+    q, k, v = (heads.squeeze(0).transpose(0, 1) for heads in (q, k, v))  # (time, heads, head_dim)
+    if not branches.shares:
+        return attend(q, k, v)[None]
+
+    def gathering(q: Tensor, k: Tensor, v: Tensor, paths: Tensor) -> Tensor:
+        return attend(q, k.index_select(0, paths), v.index_select(0, paths))
+
+    return _called(gathering, q, k, v, branches.paths, keeps=len(branches.paths) <= KEPT_KEYS * len(q))[None]
 
 
 @torch.compiler.disable  # its loop would be compiled anew for each set of lengths

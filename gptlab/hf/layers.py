@@ -20,6 +20,12 @@ _MAMBA_BYPASSES = ("out_proj", "dt_proj")
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
+def has_llama_layers(config: Any) -> bool:
+    """Whether `LlamaLayer` computes what its layers do. A few tokens cannot show that, so they are listed."""
+    families = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite")
+    return config.model_type in families and config.hidden_act == "silu"
+
+
 def outline(base: Base) -> Any:
     """The model with no weights."""
     with loading(f"base={base.name}"), torch.device("meta"):
@@ -183,6 +189,9 @@ def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape
         d_mlp=d_mlp + active // (3 * width * n_layer),
         qk_norm=any(name.endswith("q_norm") for name, _ in model.named_modules()),
         dropout=max(lora.dropout * (method != "full"), getattr(text, "resid_pdrop", 0)),
+        attention_dropout=max(getattr(text, key, 0) or 0 for key in ("attention_dropout", "attn_pdrop")),
+        llama_layers=has_llama_layers(base.config) and config.data.packing,
+        attends_only=_attends_only(text),
         all_parameters=parameters,
         linear_parameters=sum(layer.weight.numel() for layer in layers.values()),
         active_expert_parameters=active,
@@ -209,8 +218,11 @@ def may_share(base: Base, config: TrainConfig) -> bool:
     """Whether shared prefixes can be exact, as far as the configs show. The model itself is probed later."""
     text = base.config.get_text_config()
     rates = [rate for key, rate in text.to_dict().items() if key.endswith(("_pdrop", "attention_dropout"))]
-    attends = all(
-        kind in ("full_attention", "sliding_attention") for kind in getattr(text, "layer_types", None) or ()
-    )
     drops = any(rates) or (config.lora.dropout and config.finetune.method != "full")
-    return attends and bool(_setting(text, "num_attention_heads")) and not drops
+    return _attends_only(text) and not drops
+
+
+def _attends_only(config: Any) -> bool:
+    """Whether tokens meet only in attention, and in no convolution or recurrence."""
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return kinds <= {"full_attention", "sliding_attention"} and bool(_setting(config, "num_attention_heads"))

@@ -1,12 +1,12 @@
-"""A transformers model as a `CausalLM`: packed examples, logits at labels only, and batched decoding."""
+"""A transformers model as a `CausalLM`: packed examples, logits at labels only, and fast paths."""
 
-import inspect
+import importlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,36 +15,43 @@ from torch.autograd.graph import save_on_cpu
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.data.examples import Tokens, common_length
-from gptlab.data.packing import Branches, Pack, filled, packed, padded
+from gptlab.data.examples import Tokens
+from gptlab.data.filling import Filling
+from gptlab.data.packing import Branches, Pack, packed, padded
+from gptlab.hardware.detect import compiler_problem
+from gptlab.hf.attention import by_branch, register
 from gptlab.hf.base import Base, most_positions
-from gptlab.hf.kernels import fuse_adapters, fuse_norms
+from gptlab.hf.compiling import compiler, for_any_size
+from gptlab.hf.decoding import CachedDecoder, forward_arguments
+from gptlab.hf.joining import Adapters
+from gptlab.hf.kernels import fuse_adapters, fuse_norms, plain_norms
+from gptlab.hf.layers import has_llama_layers
+from gptlab.hf.llama_layer import LlamaLayer
 from gptlab.hf.probing import Probe, Route
 from gptlab.hf.weights import load_weights
-from gptlab.model.causal_lm import DTYPES, CausalLM, Decoder
+from gptlab.model.causal_lm import DTYPES, UNCHECKED, CausalLM, Decoder
 from gptlab.model.cpu import times_transposed
 from gptlab.model.loss import ChunkedLoss, score_chunk
 from gptlab.model.spec import GATHERED_KEYS, BaseShape, Execution, checkpointed_layers
 
 log = logging.getLogger(__name__)
 
-_WORTH_SHARING, _ALL_FULL_ATTENTION = (
-    8,
-    ("llama", "granite", "gpt2"),
-)  # tokens; families with no `layer_types`
 _SCORED_TOKENS = 1024  # in a micro-batch of `at_labels`
-COMPILED_MULTIPLE = 64  # micro-batches are filled up to this, so that few shapes are met
 
 
 class HFModel(CausalLM):
     weights_prefix, saves_every_weight, takes_narrow_gains = "network.", False, False
+    spec: BaseShape
 
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network, self.loss = network, ChunkedLoss(len(network.get_output_embeddings().weight))
         self.route = self._stock = Route(network.config._attn_implementation)
         self.gradient_checkpointing = self.offload_activations = False
-        self._replayed: Callable[..., Tensor] | None = None
+        self.filling: Filling | None = None  # for CUDA graphs
+        self._fast_paths: dict[str, str | None] = {}
+        self._llama_layers: list[LlamaLayer] = []
+        self._adapters_on = True
 
     def accelerate(
         self,
@@ -54,29 +61,37 @@ class HFModel(CausalLM):
         packing: bool,
         share: bool = False,
         device: str | None = None,
+        strategy: str = "single",
     ) -> None:
         """`device` is the kind that it will train on, if it is not there yet."""
         network, self.spec, self.loss.chunk_tokens = self.network, spec, run.loss_chunk_tokens
+        device, onednn = device or network.device.type, run.onednn and not run.compile
         self._dtype = DTYPES[run.precision] if network.dtype == torch.float32 else network.dtype
-        self._multiple = COMPILED_MULTIPLE if run.compile else 1
-        probe = Probe(network, self._stock.attention, spec, run, device or network.device.type)
-        self.route = probe.best_route(packing=packing, share=share)
-        self._use(self.route)
+        probe = Probe(network, self._stock.attention, spec, run, device)
+        self.route = self._best_route = probe.best_route(packing=packing, share=share)
         if not self.route.shares:
             self.spec = replace(spec, saved_share=0.0)
-        fuse_adapters(network, onednn=run.onednn and not run.compile)
-        if (device or network.device.type) == "cpu" and run.precision == "fp32" and not run.compile:
+        fuse_adapters(network, onednn=onednn)
+        if device == "cpu" and run.precision == "fp32" and not run.compile:
             self.loss.cpu_product = partial(times_transposed, onednn=run.onednn)
-            fuse_norms(network)
-        compiled: Any = lambda function: function  # noqa: E731
-        if run.compile:
-            torch.compiler.reset()
-            mode = "max-autotune-no-cudagraphs" if run.compile == "max-autotune" else "default"
-            compiled = torch.compile(mode=mode)
-        self.loss.score_chunk = compiled(score_chunk)
-        self._layers = len(self.blocks)
+        self._compiles, compiled = bool(run.compile), compiler(run)
+        self._plain_score_chunk, self._llama_forward = compiled(score_chunk), compiled(LlamaLayer.__call__)
+        self._norms, self._layers = plain_norms(network), len(self.blocks)
         for number, layer in enumerate(self.blocks):
             layer.forward = partial(self._run_layer, number, compiled(layer.forward))
+        self._fast_paths = {
+            "variable_length_attention": self._why_not_variable_length(device, packing),
+            "fused_norms": None if self._norms else "this model's norms are of another kind",
+            "joined_matrices": self._why_not_joined(strategy),
+            "triton_kernels": _why_no_triton(device),
+        }
+        if not self._fast_paths["joined_matrices"]:
+            self._llama_layers = [LlamaLayer(layer, onednn=onednn) for layer in self.blocks]
+            products = [product for layer in self._llama_layers for product in layer.products]
+            self._adapters = Adapters(products, hooked=strategy != "single")
+        self._apply_fast_paths()
+        if self._llama_layers and not probe.gives_the_same(self.at_targets):
+            self.switch("joined_matrices", "transformers computes this model's layers in another way")
         self.gradient_checkpointing = run.gradient_checkpointing
         self.offload_activations = run.offload_activations
         if run.offload_activations:
@@ -85,25 +100,97 @@ class HFModel(CausalLM):
             log.warning("This model names no layers to checkpoint, so it may need more memory than planned.")
         self.train()  # transformers loads in eval mode, which turns dropout off
 
-    def replay_layers(self, wrap: Callable[..., Callable[..., Tensor]] | None) -> bool:
-        can = self.route.gathers and self.route.plain_head and not self.route.random
-        self._replayed = wrap(self._filled_states) if wrap and can else None
-        return can
+    # Fast paths
 
-    def _filled_states(self, ids: Tensor, positions: Tensor, paths: Tensor, bounds: Tensor) -> Tensor:
-        """All that a graph cannot read from tensors follows from their shapes."""
-        branches = Branches((), (), paths, bounds, ids.numel(), len(paths) > ids.numel())
-        return self.network.base_model(**self.route.inputs(ids, positions, branches))[0]
+    def fast_paths(self) -> dict[str, str | None]:
+        return dict(self._fast_paths)
+
+    def switch(self, fast_path: str, why_off: str | None) -> None:
+        self._fast_paths[fast_path] = why_off
+        self._apply_fast_paths()
+
+    def _uses(self, fast_path: str) -> bool:
+        return self._fast_paths.get(fast_path, "it is not accelerated") is None
+
+    def _apply_fast_paths(self) -> None:
+        self.route = self._best_route
+        if self.route.gathers and not self._uses("variable_length_attention"):
+            self.route = replace(self.route, attention=register(by_branch), kernel=by_branch)
+        self._use(self.route)
+        fuse_norms(self._norms, fused=self._uses("fused_norms"))
+        kernels = None
+        if self._uses("triton_kernels"):
+            kernels = importlib.import_module("gptlab.hf.triton_kernels")
+        self.loss.score_chunk = kernels.score_chunk if kernels else self._plain_score_chunk
+        for layer in self._llama_layers:
+            layer.triton = kernels
+
+    def _why_not_variable_length(self, device: str, packing: bool) -> str | None:
+        if self.route.gathers:
+            return None
+        if device != "cuda":
+            return "it needs an NVIDIA GPU"
+        return "it would not be exact in this model on this card" if packing else "data.packing=false"
+
+    def _why_not_joined(self, strategy: str) -> str | None:
+        if not has_llama_layers(self.network.config):
+            return "this model's layers are not of Llama's kind"
+        if strategy not in ("single", "ddp"):
+            return "the weights are sharded"
+        return None if self.route.packs and self.route.kernel else "the examples are not packed"
+
+    def prepare_for_graphs(self, micro_batch_size: int | None, *, largest: bool = False) -> str | None:
+        self.filling, route, spec = None, self.route, self.spec
+        if not route.gathers:
+            return "they need variable-length attention"
+        if route.random and self.gradient_checkpointing:
+            return "a graph cannot replay dropout for gradient checkpointing"
+        if micro_batch_size:
+            budget = spec.micro_batch_tokens(micro_batch_size)
+            self.filling = Filling(
+                budget=budget,
+                least_tokens=budget if largest else 0,
+                context=spec.context,
+                label_share=spec.label_share / (1 - spec.saved_share),
+                shares=route.shares,
+            )
+        return None
+
+    def mode(self) -> Hashable:
+        return self.training, self._adapters_on
+
+    def _apply(self, *arguments: Any, **named: Any) -> Self:
+        """Moving it to another device gives each weight memory of its own again."""
+        super()._apply(*arguments, **named)
+        for product in (product for layer in self._llama_layers for product in layer.products):
+            if product.frozen:
+                product.frozen.join()
+        return self
 
     def _run_layer(self, number: int, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
         """Gradient checkpointing goes round the compiled layer. Inside, it would keep it from compiling."""
-        count = checkpointed_layers(self.gradient_checkpointing, self._layers)
-        if not torch.is_grad_enabled() or number >= count:
+        if (adapters := named.pop("joined_adapters", None)) is not None:
+            layer = self._llama_layers[number]
+            forward, named = (
+                partial(self._llama_forward, layer),
+                {
+                    "angles": named["position_embeddings"],
+                    "branches": named["branches"],
+                    "kernel": self.route.kernel,
+                    "adapters": [adapters.get(product) for product in layer.products],
+                },
+            )
+        if not torch.is_grad_enabled():
+            return forward(*inputs, **named)
+        if self._compiles and inputs and named.get("branches"):
+            inputs, named = for_any_size(inputs, named)
+        if number >= checkpointed_layers(self.gradient_checkpointing, self._layers):
             return forward(*inputs, **named)
         with (
             save_on_cpu(pin_memory=self.output_weight.is_cuda) if self.offload_activations else nullcontext()
         ):
-            return checkpoint(partial(forward, **named), *inputs, use_reentrant=False)
+            again = partial(forward, **named)
+            return checkpoint(again, *inputs, use_reentrant=False, preserve_rng_state=self.route.random)
 
     def _offload_embedding(self) -> None:
         """A frozen table that the output layer does not share stays on the host, which looks its rows up."""
@@ -152,8 +239,15 @@ class HFModel(CausalLM):
             positions = most_positions(self.network.config)
             budget = min(budget, max(positions or budget, self.spec.context))
         most_keys = GATHERED_KEYS * budget if route.gathers else 2**62
-        pack = partial(packed, examples, budget, share=route.shares, most_keys=most_keys, together=together)
-        return map(filled, pack()) if self._replayed and torch.is_grad_enabled() else pack(self._multiple)
+        return packed(examples, budget, share=route.shares, most_keys=most_keys, together=together)
+
+    def placed(self, pack: Pack) -> Pack:
+        """On the model's device, and in one of few shapes if CUDA graphs are in use."""
+        return (self.filling(pack) if self.filling else pack).to(self.output_weight.device)
+
+    def at_targets(self, pack: Pack) -> Tensor:
+        """The hidden states that predict a pack's targets."""
+        return self(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
 
     def forward(
         self,
@@ -164,11 +258,11 @@ class HFModel(CausalLM):
         keep: Tensor | None = None,
     ) -> Tensor:
         inputs = self.route.inputs(ids, positions, branches)
-        if self._replayed and branches and torch.is_grad_enabled():
-            states = self._replayed(ids, positions, branches.paths, branches.bounds)
-        elif self.route.plain_head:
+        if branches and self._uses("joined_matrices"):
+            inputs["joined_adapters"] = self._adapters.gather() if self._adapters_on else {}
+        if self.route.plain_head:
             states = self.network.base_model(**inputs)[0]
-        elif keep is not None and len(ids) == 1 and "logits_to_keep" in _arguments(self.network):
+        elif keep is not None and len(ids) == 1 and "logits_to_keep" in forward_arguments(self.network):
             return self.network(**inputs, logits_to_keep=keep).logits[0]
         else:
             states = self.network(**inputs).logits
@@ -203,7 +297,7 @@ class HFModel(CausalLM):
             owners.append(torch.from_numpy(pack.owners))  # packing changes their order
             pack = pack.to(device)
             with torch.autocast(device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
-                hidden = self(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
+                hidden = self.at_targets(pack)
                 parts += (reduce(self.logits(own).float()).cpu() for own in hidden.split(256))
         return (
             list(torch.cat(parts)[torch.cat(owners).argsort(stable=True)].split(counts)) if examples else []
@@ -222,10 +316,12 @@ class HFModel(CausalLM):
                 yield
             return
         try:
+            self._adapters_on = False
             for layer in layers:  # peft's own switch would also change which weights are trained
                 layer._disable_adapters = True
             yield
         finally:
+            self._adapters_on = True
             for layer in layers:
                 layer._disable_adapters = False
 
@@ -252,7 +348,7 @@ class HFModel(CausalLM):
         try:
             # Not inference mode: some layers keep tensors from their first call, which training cannot use.
             with torch.no_grad():
-                yield _CachedHFModel(self.network, self.output_weight.device)
+                yield CachedDecoder(self.network, self.output_weight.device)
         finally:
             hook.remove()
             self._use(self.route)
@@ -261,69 +357,6 @@ class HFModel(CausalLM):
         self.network.config._attn_implementation = route.attention
 
 
-def _arguments(network: Any) -> Mapping[str, Any]:
-    return inspect.signature(network.forward).parameters
-
-
-class _CachedHFModel:
-    """Prompts that are prefilled together share one KV cache, padded on the left, and are decoded together.
-
-    A model that takes no positions may not honour padding, so each of its prompts has a cache of its own.
-    """
-
-    def __init__(self, network: Any, device: torch.device) -> None:
-        self._network, self._device, names = network, device, _arguments(network)
-        self.context = most_positions(network.config) or 2**62
-        self._key = next((key for key in ("cache", "cache_params") if key in names), "past_key_values")
-        self._pads = "position_ids" in names and self._key != "cache_params"
-        # A window, a convolution or a recurrence would count padding that stands between two tokens.
-        config = network.config.get_text_config()
-        kinds = getattr(config, "layer_types", None) or [
-            config.model_type in _ALL_FULL_ATTENTION and "full_attention"
-        ]
-        self._sees_all = set(kinds) == {"full_attention"}
-        self._batches: dict[int, dict[str, Any]] = {}  # that each row is in
-
-    def prefill(self, rows: list[int], prompts: list[list[int]]) -> Tensor:
-        if len(rows) > 1 and not self._pads:
-            return torch.cat([self.prefill([row], [ids]) for row, ids in zip(rows, prompts, strict=True)])
-        batch: dict[str, Any] = {
-            "rows": rows,
-            "kv_cache": None,
-            "mask": torch.zeros(len(rows), 0, dtype=torch.long),
-        }
-        self._batches |= dict.fromkeys(rows, batch)
-        # What all prompts begin with is computed once. The padding then comes after it.
-        ordered = sorted(prompts)
-        shared = min(common_length(np.array(ordered[0]), np.array(ordered[-1])), min(map(len, prompts)) - 1)
-        if len(rows) > 1 and self._sees_all and shared >= _WORTH_SHARING:
-            self._forward(batch, [prompts[0][:shared]])
-            batch["kv_cache"].batch_repeat_interleave(len(rows))
-            batch["mask"], prompts = torch.ones(len(rows), shared).long(), [ids[shared:] for ids in prompts]
-        return self._forward(batch, prompts)
-
-    def decode(self, rows: list[int], tokens: list[int]) -> Tensor:
-        new, scores = dict(zip(rows, tokens, strict=True)), dict[int, Tensor]()
-        for row in rows:
-            if row not in scores:  # a row that has ended, or has left for another batch, is dropped or padded
-                batch = self._batches[row]
-                kept = [at for at, r in enumerate(batch["rows"]) if r in new and self._batches[r] is batch]
-                if self._sees_all and len(kept) < len(batch["rows"]):
-                    batch["kv_cache"].batch_select_indices(torch.tensor(kept, device=self._device))
-                    batch["rows"], batch["mask"] = [batch["rows"][at] for at in kept], batch["mask"][kept]
-                own = [[new[r]] if r in new and self._batches[r] is batch else [] for r in batch["rows"]]
-                results = zip(batch["rows"], own, self._forward(batch, own), strict=True)
-                scores |= {r: result for r, ids, result in results if ids}
-        return torch.stack([scores[row] for row in rows])
-
-    def _forward(self, batch: dict[str, Any], texts: list[list[int]]) -> Tensor:
-        width = max(map(len, texts))
-        inputs = {"input_ids": torch.tensor([[0] * (width - len(ids)) + ids for ids in texts])}
-        if len(texts) > 1 or batch["mask"].numel():
-            real = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in texts])
-            mask = batch["mask"] = torch.cat([batch["mask"], real], dim=1)
-            inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1)[:, -width:] - 1).clamp(min=0)}
-        inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
-        output = self._network(**inputs, **{self._key: batch["kv_cache"]}, use_cache=True, logits_to_keep=1)
-        batch["kv_cache"] = getattr(output, self._key)
-        return output.logits[:, -1]
+def _why_no_triton(device: str) -> str:
+    """Building them fails on many machines, so only a run's check turns them on."""
+    return (compiler_problem("cuda") or UNCHECKED) if device == "cuda" else "they need an NVIDIA GPU"

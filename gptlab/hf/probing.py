@@ -2,7 +2,7 @@
 
 import importlib.util
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,7 +34,7 @@ class Route:
 
     @property
     def gathers(self) -> bool:
-        return self.kernel is attention.variable_length
+        return self.kernel in (attention.variable_length, attention.variable_length_efficient)
 
     def inputs(self, ids: Tensor, positions: Tensor | None, branches: Branches | None) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
@@ -60,7 +60,7 @@ class Probe:
             if not (plain_head := self._head_is_plain()):
                 log.info("This model adjusts its logits, so they are taken by its own code, not in chunks.")
             route = next(filter(self._is_exact, self._candidates(packing)), self._stock)
-            random = route.packs and bool(route.kernel) and self._drops_values(route)
+            random = self._drops_values(route)
             shares = share and route.packs and bool(route.kernel) and not random
             shares = shares and self._is_exact(replace(route, shares=True))
         if packing and not route.packs:
@@ -72,10 +72,27 @@ class Probe:
             )
         return replace(route, shares=shares, plain_head=plain_head, random=random)
 
+    @torch.no_grad()
+    def gives_the_same(self, forward: Callable[[Pack], Tensor]) -> bool:
+        """Whether another way to the hidden states at a pack's labels agrees with transformers' own."""
+        cuda, mixed = self._network.eval().device.type == "cuda", self._dtype != torch.float32
+        with torch.autocast("cuda", self._dtype, cuda and mixed), torch.compiler.set_stance("force_eager"):
+            try:
+                return self._agree(forward(self._pack(1)), self._alone)
+            except (AttributeError, KeyError, TypeError):  # a newer transformers has changed the layer
+                return False
+
     def _candidates(self, packing: bool) -> Iterator[Route]:
         device, own = self._network.device, self._kernels_apply()
         flash = attention.has_flash_attention(device, self._dtype, self._spec.head_dim)
-        fastest = [attention.by_block] if self._destination == "cpu" else [attention.variable_length] * flash
+        window = getattr(self._config, "sliding_window", None)
+        fastest: list[Kernel] = []
+        if flash:
+            fastest = [attention.variable_length]
+        elif self._destination == "cpu":
+            fastest = [attention.by_block]
+        elif device.type == "cuda" and not (window and window < self._spec.context):
+            fastest = [attention.variable_length_efficient]
         for kernel in [*fastest, attention.by_branch] * (own and packing):
             yield Route(attention.register(kernel), kernel, packs=True)
         if packing and flash and importlib.util.find_spec("flash_attn"):
@@ -108,7 +125,7 @@ class Probe:
         device = self._network.train().device
         state = torch.get_rng_state if device.type == "cpu" else torch.get_device_module(device).get_rng_state
         before = state()
-        self._hidden(route, self._pack(1))
+        self._hidden(route, self._pack(1 if route.packs else None))
         self._network.eval()
         return not before.equal(state())
 

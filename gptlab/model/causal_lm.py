@@ -1,8 +1,9 @@
 """What tasks, parallel strategies and generation see of a model, be it the native GPT or a Hub model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from gptlab.model.loss import ChunkedLoss
 from gptlab.model.spec import GPTShape
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+UNCHECKED = "it has not been checked on this card"  # as the reason why a fast path is off
 
 
 class Decoder(Protocol):
@@ -73,9 +75,24 @@ class CausalLM(nn.Module, ABC):
     @abstractmethod
     def decoding(self, rows: int, most_tokens: int) -> AbstractContextManager[Decoder]: ...
 
-    def replay_layers(self, wrap: Callable[..., Callable[..., Tensor]] | None) -> bool:
-        """For micro-batches that vary: run the layers through `wrap`, in few shapes. Whether it can."""
-        return False
+    def fast_paths(self) -> dict[str, str | None]:
+        """Its own, in the order in which they build on each other. Each has why it is off, or None."""
+        return {}
+
+    def switch(self, fast_path: str, why_off: str | None) -> None:
+        """Turn one of those off, or with no reason on."""
+        raise KeyError(fast_path)
+
+    def prepare_for_graphs(self, micro_batch_size: int | None, *, largest: bool = False) -> str | None:
+        """Give micro-batches few shapes, or only the `largest`, or with None leave them as they come.
+
+        Returns why the model cannot be recorded, if it cannot.
+        """
+        return None
+
+    def mode(self) -> Hashable:
+        """Whatever changes the kernels of a forward pass, apart from its inputs."""
+        return self.training
 
     def logit_gains(self) -> list[str]:
         """The names of any trained weights that, scaled together, scale the logits."""
@@ -101,4 +118,5 @@ class CausalLM(nn.Module, ABC):
 
         size = self.loss.chunk_tokens
         chunks = zip(hidden.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
-        return torch.cat([checkpoint(of_chunk, *own, use_reentrant=False) for own in chunks]).view_as(targets)
+        recomputed = partial(checkpoint, of_chunk, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([recomputed(*chunk) for chunk in chunks]).view_as(targets)

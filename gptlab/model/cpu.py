@@ -88,6 +88,8 @@ class _Gelu(torch.autograd.Function):
 
 
 class RmsNorm(torch.autograd.Function):
+    """The gain is (width,), or (heads, width) with one row for each head."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, _shape: object, gain: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
@@ -99,7 +101,9 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         unit, scale, gain = ctx.saved_tensors
-        products = (gradient * unit).flatten(0, -2)
-        along = (products @ gain).view_as(scale)
-        x_gradient = (gradient * gain).addcmul_(unit, along, value=-1 / len(gain)).mul_(scale)
-        return x_gradient, None, products.sum(0), None
+        products = gradient * unit
+        gain = gain.to(products.dtype)
+        along = products @ gain if gain.ndim == 1 else torch.linalg.vecdot(products, gain)
+        x_gradient = (gradient * gain).addcmul_(unit, along[..., None], value=-1 / unit.size(-1)).mul_(scale)
+        gain_gradient = products.flatten(0, -1 - gain.ndim).sum(0) if ctx.needs_input_grad[2] else None
+        return x_gradient, None, gain_gradient, None

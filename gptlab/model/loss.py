@@ -59,7 +59,7 @@ class ChunkedLoss:
         self.vocab_size = vocab_size
         self.chunk_tokens = chunk_tokens
         self.score_chunk = score_chunk  # replaced by its compiled form where that pays
-        # x @ weight.T. It is given for fp32 on a CPU, where every target carries loss.
+        # x @ weight.T. It is given for fp32 on a CPU.
         self.cpu_product: Product | None = None
 
     def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -141,9 +141,9 @@ class _VocabularySlices(torch.autograd.Function):
             if with_gradient:
                 mean.lerp_(product(logits, rows.T).div_(total), (log_part - log_total).sigmoid_())
             log_total = torch.logaddexp(log_total, log_part)
-        right = weight[targets]
-        ctx.save_for_backward(mean.sub_(right))
-        return log_total.squeeze(1) - (hidden * right).sum(dim=1)
+        right, counted = weight[targets.clamp(min=0)], targets != IGNORE
+        ctx.save_for_backward(mean.sub_(right).mul_(counted[:, None]))
+        return (log_total.squeeze(1) - (hidden * right).sum(dim=1)) * counted
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:

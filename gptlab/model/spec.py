@@ -20,7 +20,9 @@ Feature = Literal["fp8", "cuda_graphs", "model_parallel", "sharding", "offload_a
 VOCAB_MULTIPLE = 64
 FP8_TILE = 16  # its kernels take only multiples of this, in every dimension
 GATHERED_KEYS = 8  # the most keys that attention may gather for each token of a micro-batch
+KEPT_KEYS = 2  # up to this many are kept for the backward pass, and more are gathered again
 _NF4_BYTES = 0.52  # four bits, and the blocks' scales
+_POOL_GAPS = 0.1  # an estimate, as a share of the activations: what graphs of other sizes cannot use again
 _OWN_PAGES_BYTES = 32 * MIB
 _LIBRARIES_BYTES = 80 * MIB  # peft and bitsandbytes, which are imported after the plan is made
 _NARROW_KERNELS_BYTES = 100 * MIB  # that oneDNN builds for 16-bit micro-batches of many sizes
@@ -92,6 +94,7 @@ class GPTShape:
     tied: bool = True
     norm_eps: float = 1e-5
     rope_theta: float = 10_000.0
+    llama_layers: bool = False  # whether it is a pretrained model that `LlamaLayer` computes
 
     @property
     def head_dim(self) -> int:
@@ -189,6 +192,10 @@ class GPTShape:
         """How many a usual step of that many sequences takes."""
         tokens = sequences * (self.sequence_tokens - self.saved_tokens)
         return max(1, math.ceil(tokens / self.micro_batch_tokens(micro_batch_size)))
+
+    def sharded(self) -> Self:
+        """As it is computed when no device holds all of its weights."""
+        return self
 
     def obstacle(self, feature: Feature) -> str | None:
         """Why the model cannot use it, if it cannot."""
@@ -330,6 +337,8 @@ class BaseShape(GPTShape):
     plain: bool = False  # whether they are all raw text
     least_tokens: int = 0  # of a micro-batch, if examples that must stay together can exceed the context
     paired_tokens: float = 0.0  # what such examples share, which no other micro-batch has to compute again
+    step_examples: int = 0  # that `most_step_tokens` is for
+    attends_only: bool = True  # it has no convolutional or recurrent layer
     other_work: float = 0.0  # in a step, as a share of the work on its examples
     active_expert_parameters: int = 0  # of a mixture of experts: those that one token passes
     trained_parts: str = ""  # in words, where that is not simply every layer
@@ -384,13 +393,25 @@ class BaseShape(GPTShape):
         return size * self.linear_parameters
 
     def micro_batch_tokens(self, micro_batch_size: int) -> int:
+        if 0 < self.step_examples <= micro_batch_size:  # pairs and anchors can exceed that many contexts
+            return self.most_step_tokens
         return min(max(micro_batch_size * self.context, self.least_tokens), self.most_step_tokens)
+
+    def sharded(self) -> Self:
+        return replace(self, llama_layers=False)
+
+    def unshared(self) -> Self:
+        """With every example computed whole."""
+        most = self.most_step_tokens + round(self.saved_tokens * max(0, self.step_examples - 1))
+        return replace(self, saved_share=0.0, most_step_tokens=most)
 
     def obstacle(self, feature: Feature) -> str | None:
         if feature == "model_parallel":
             return "is for pretraining. Fine-tune with parallel=ddp, fsdp or deepspeed"
-        if feature == "cuda_graphs" and self.random_blocks:
-            return "dropout needs attention that is computed example by example"
+        if feature == "cuda_graphs" and self.attention_dropout:
+            return "this model drops attention's scores, which is computed example by example"
+        if feature == "cuda_graphs" and not self.attends_only:
+            return "this model's convolutional or recurrent layers take no packed examples"
         if feature == "fp8":
             return "the micro-batches of a fine-tune vary in size"
         if feature == "sharding" and self.method == "qlora":
@@ -436,11 +457,14 @@ class BaseShape(GPTShape):
         loss = 8 * self.vocab_size * (min(tokens, run.loss_chunk_tokens) + full * self.d_model)
         peak = self._peak(run, device, kept, layer, loss, update * full)
         # One matrix at a time is widened from 4 bits, and one layer's keys and values are gathered.
-        peak += run.value_bytes * self.d_model * self.d_mlp * (self.method == "qlora")
+        if self.method == "qlora":
+            peak += run.value_bytes * self.d_model * (self.up_width if self.llama_layers else self.d_mlp)
+        if self.llama_layers and not full:  # the joined adapters, whose B matrices are partly zeros
+            peak += int(1.5 * run.value_bytes * self.trainable_parameters)
         if self.saved_share and device == "cuda":
             peak += 4 * run.value_bytes * GATHERED_KEYS * tokens * self.n_kv_head * self.head_dim
-        # The graphs keep their memory, and a shape that has none yet needs as much again.
-        peak += (kept + layer) * run.cuda_graphs
+        if run.cuda_graphs:  # which keep their memory, so the first validation and any sample need their own
+            peak += loss + layer // 2 + int(_POOL_GAPS * kept)
         if device == "cpu" and run.value_bytes == 2:
             logits = 2 * self.vocab_size * min(tokens, run.loss_chunk_tokens)
             # Logits that are too large for the heap leave no gaps, but the loss then finds none to use.
@@ -456,13 +480,19 @@ class BaseShape(GPTShape):
 
     def layer_bytes_per_token(self, run: Execution, device: str) -> int:
         size, width, heads_width = run.value_bytes, self.d_model, self.n_head * self.head_dim
-        kept = 2 * width * (4 + size) + size * heads_width  # the norms' inputs in fp32, and the layers'
+        # transformers' own norms keep their inputs in fp32, and its MLP one more tensor.
+        norm_size = size if self.llama_layers and self.method != "full" else 4
+        mlp_tensors = 3 if self.llama_layers else 4 if self.arch == "modern" else 5
+        kept = 2 * width * (norm_size + size) + size * heads_width
         if run.attention == "ungrouped":  # keys and values are repeated for each head
             kept += size * 4 * heads_width + 4 * self.n_head * self.context * (device == "mps")
         else:
             kept += (4 if device == "cpu" else size) * (self.qkv_width + heads_width)
-        kept += size * self.d_mlp * (4 if self.arch == "modern" else 5)
-        kept += 4 * self.qk_norm * (self.n_head + self.n_kv_head) * self.head_dim
+        kept += size * self.d_mlp * mlp_tensors
+        if self.qk_norm:
+            kept += norm_size * (self.n_head + self.n_kv_head) * self.head_dim
+        if self.saved_share and device == "cuda":  # the keys and values that were gathered
+            kept += size * KEPT_KEYS * 2 * self.n_kv_head * self.head_dim
         if self.method == "full":
             return kept + 2 * size * width
         if self.dropout:  # peft copies each adapter's input

@@ -153,6 +153,14 @@ class GPTOptimizer(torch.optim.Optimizer):
             for name, tensor in self.state[parameter].items():
                 tensor.copy_(state_dict["state"][index][name])
 
+    def moment_tensors(self) -> list[Tensor]:
+        return [tensor for state in self.state.values() for name, tensor in state.items() if name != "step"]
+
+    def reset(self) -> None:
+        """As before the first step. In place, since a CUDA graph may hold the addresses."""
+        counts = [state["step"] for state in self.state.values() if "step" in state]
+        torch._foreach_zero_([*self.moment_tensors(), *counts, self.skipped_steps, self.skipped_in_a_row])
+
     def _gradients(self) -> list[Tensor]:
         return [self._local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
 

@@ -47,8 +47,9 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     run = replace(run, cpu_forms=problem.hardware.kind == "cpu" and own_layers and not run.compile)
     if run.fp8 and (not run.compile or problem.shape.d_model < _FP8_WIDTH):
         notes.warn(f"fp8 repays its conversions only compiled and from width {_FP8_WIDTH:,} up. Try bf16.")
-    # Graphs that were asked for get their room before the batch does.
-    run = replace(run, cuda_graphs=_graphs_wanted(gpu, run) and problem.cuda)
+    # Graphs get their room before the batch does.
+    if problem.hardware.has_cuda_graphs:
+        run = replace(run, cuda_graphs=_graphs_wanted(gpu, run) or _graphs_repay_their_room(problem, run))
     run = settle_savings(problem, run, notes)
     run, global_batch_size = settle_batching(problem, run, notes)
     run = replace(run, cuda_graphs=False)
@@ -81,8 +82,9 @@ def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMo
     if asked == "auto":
         if not problem.cuda and not problem.shape.own_layers:
             return notes.decide("gpu.compile", False, "the uncompiled path has faster attention here")
-        # Micro-batches that vary are compiled again, for any size.
-        cost = COMPILE_SECONDS[hardware.kind] * (3 if problem.shape.varying_batches else 1)
+        # Compiling for any size of micro-batch takes longer.
+        cost = COMPILE_SECONDS[hardware.kind] * (2 if problem.shape.varying_batches else 1)
+        run = replace(run, cuda_graphs=_graphs_repay_their_room(problem, run))
         run, sequences = settle_batching(problem, run, Notes())
         run = replace(run, cuda_graphs=_settle_graphs(problem, run, sequences, Notes()))
         eager = problem.step_time(run, sequences).seconds
@@ -109,40 +111,68 @@ def _settle_graphs(problem: Problem, run: Execution, global_batch_size: int, not
     if asked is False:
         return False
     wanted = _graphs_wanted(problem.gpu, run)
-    if not problem.cuda:
-        obstacle = "they need an NVIDIA GPU"
-    elif problem.layout.strategy != "single":
-        obstacle = "a graph cannot hold the exchanges between devices"
-    elif unsupported := problem.shape.obstacle("cuda_graphs"):
-        obstacle = unsupported
-    elif problem.shape.varying_batches and (
-        run.attention != "fastest" or not problem.request.config.data.packing
-    ):
-        obstacle = "a fine-tune needs flash attention and packing for them"
-    elif problem.shape.varying_batches and run.gradient_checkpointing:
-        obstacle = "a fine-tune with gradient checkpointing has no memory to spare"
-    elif problem.request.config.train.sampled_softmax not in ("auto", 0):
-        obstacle = "a sampled softmax changes the step in mid-run"
-    elif not problem.rule.sync_free:
-        obstacle = "this optimizer's step waits for the device"
-    elif run.gradient_checkpointing and problem.shape.random_blocks:
-        obstacle = "a graph cannot replay dropout for gradient checkpointing"
-    elif run.offload or problem.rule.eight_bit:
-        obstacle = "the optimizer's state is offloaded or quantised"
-    elif not problem.fits(replace(run, cuda_graphs=True)):
+    obstacle = _graphs_obstacle(problem, run)
+    if not obstacle and not problem.fits(replace(run, cuda_graphs=True)):
         obstacle = "their memory does not fit"
-    elif wanted:
-        return notes.settle("gpu.cuda_graphs", asked, True, f"part of gpu.compile={run.compile}")
-    elif problem.shape.varying_batches:
-        return notes.decide("gpu.cuda_graphs", False, "in a fine-tune they have yet to be tried on a GPU")
-    else:
-        time = problem.step_time(run, global_batch_size)
-        useful = time.host_seconds > time.device_seconds / 2
+    if not obstacle:
+        if wanted:
+            return notes.settle("gpu.cuda_graphs", asked, True, f"part of gpu.compile={run.compile}")
+        useful = _host_holds_up(problem, run, global_batch_size)
         reason = "launching kernels would hold the GPU up" if useful else "the GPU stays busy without them"
         return notes.decide("gpu.cuda_graphs", useful, reason)
     if wanted:
         notes.warn(f"The run uses no CUDA graphs: {obstacle}.")
     return notes.decide("gpu.cuda_graphs", False, obstacle)
+
+
+def _graphs_repay_their_room(problem: Problem, run: Execution) -> bool:
+    """Whether a fine-tune is faster with them, though they may leave room only for a smaller micro-batch."""
+    if (
+        problem.gpu.cuda_graphs != "auto"
+        or not problem.shape.varying_batches
+        or _graphs_obstacle(problem, run)
+    ):
+        return False
+    (plain, size), (recorded, recorded_size) = (
+        settle_batching(problem, settle_savings(problem, replace(run, cuda_graphs=graphs), Notes()), Notes())
+        for graphs in (False, True)
+    )
+    return (
+        recorded_size == size  # which gpu.accumulation may set
+        and problem.fits(recorded)
+        and not _graphs_obstacle(problem, recorded)
+        and _host_holds_up(problem, recorded, size)
+        and problem.step_time(recorded, size).seconds < problem.step_time(plain, size).seconds
+    )
+
+
+def _host_holds_up(problem: Problem, run: Execution, global_batch_size: int) -> bool:
+    time = problem.step_time(replace(run, cuda_graphs=False), global_batch_size)
+    return time.host_seconds > time.device_seconds / 2
+
+
+def _graphs_obstacle(problem: Problem, run: Execution) -> str | None:
+    shape, config = problem.shape, problem.request.config
+    if not problem.hardware.has_cuda_graphs:
+        return "they need an NVIDIA GPU"
+    if problem.layout.strategy != "single":
+        return "a graph cannot hold the exchanges between devices"
+    if not problem.recordable:
+        return "this task's loss does not say that it can be recorded"
+    if run.gradient_checkpointing and shape.random_blocks:
+        return "a graph cannot replay dropout for gradient checkpointing"
+    if config.train.sampled_softmax not in ("auto", 0):
+        return "a sampled softmax changes the step in mid-run"
+    if shape.varying_batches:  # whose passes are worth recording even if the optimizer's step cannot be
+        if not config.data.packing:
+            return "a fine-tune needs data.packing for them"
+        if run.offload_activations:
+            return "activations are offloaded"
+    elif not problem.rule.sync_free:
+        return "this optimizer's step waits for the device"
+    elif run.offload or problem.rule.eight_bit:
+        return "the optimizer's state is offloaded or quantised"
+    return shape.obstacle("cuda_graphs")
 
 
 def settle_layout(problem: Problem, layouts: list[Layout], notes: Notes) -> Layout:

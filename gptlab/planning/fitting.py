@@ -17,6 +17,7 @@ from gptlab.units import format_bytes, format_count
 _USEFUL_TOKENS = {"cuda": 2**16, "mps": 2**14, "cpu": 2**12}
 _USEFUL_PACK_TOKENS = {"cuda": 2**13, "mps": 2**11, "cpu": 2**10}  # the same for packed examples
 _PREFIXES = 10  # each micro-batch computes a shared prefix again, so it should be that many times as long
+_STEP_MARGIN = 2  # few steps have more tokens than this many times the mean
 _MICRO_BATCHES_PER_STAGE = 4
 _CONTEXT_MULTIPLE = 64
 _SCANNED = 1024  # larger sizes are found by bisection
@@ -46,6 +47,10 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
     step, count = request.config.train.batch_size, gpu.accumulation
     exact = gpu.batch_size if gpu.batch_size != "auto" and request.given("gpu.batch_size") else None
     ceiling = max(1, (_USEFUL_PACK_TOKENS if packed else _USEFUL_TOKENS)[kind] // shape.context)
+    if packed and kind == "cuda":  # a usual step that fits is one micro-batch, which a graph replays at once
+        usual_step = layout.share(problem.default_global_batch_size if step == "auto" else step)
+        usual_tokens = _STEP_MARGIN * usual_step * (shape.sequence_tokens - shape.saved_tokens)
+        ceiling = max(ceiling, ceil(min(usual_tokens, _USEFUL_TOKENS[kind]) / shape.context))
     ceiling = max(ceiling, ceil(_PREFIXES * shape.prefix_tokens / shape.context))
     if gpu.batch_size != "auto":
         ceiling = min(ceiling, gpu.batch_size) if packed else gpu.batch_size
@@ -92,7 +97,8 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
     batch = exact or _largest_fitting(problem, run, min(ceiling, share)) or 1
     if not exact:
         limit = "fits in memory" if batch < min(ceiling, share) else "is useful on this device"
-        batch = _even_out(share, batch)
+        if not (packed and kind == "cuda"):  # where packs differ in size anyway
+            batch = _even_out(share, batch)
         reason = f"the {whole}" if batch == share else f"about the most that {limit}"
         notes.decide("gpu.batch_size", batch, reason)
     notes.decide("gpu.accumulation", ceil(share / batch), "the micro-batches that a step takes")

@@ -50,6 +50,7 @@ class Problem:
     capacity_bytes: int
     token_bytes: int  # of the corpus, in the device's memory
     task_bytes: int  # the task's footprint
+    recordable: bool = True  # the task's loss, as a CUDA graph
     layout: Layout = ONE_DEVICE
 
     @property
@@ -79,7 +80,7 @@ class Problem:
 
     def memory(self, run: Execution) -> Memory:
         """Of the rank that holds the most."""
-        shape, rule = self.shape, self.rule
+        shape, rule = self.shape if self.layout.holds_whole_model else self.shape.sharded(), self.rule
         state = rule.state_bytes(shape.trained_bytes, shape.matrix_parameters)
         update = rule.workspace_bytes(shape.matrix_parameters)
         if run.offload or rule.eight_bit:

@@ -17,7 +17,7 @@ from gptlab.planning.execution import settle_execution, settle_layout
 from gptlab.planning.layout import ONE_DEVICE, Layout, candidates, count_devices
 from gptlab.planning.memory import Problem, capacity_bytes, checkpoint_bytes
 from gptlab.planning.settings import VALIDATION_SPEEDUP, Closing, Interval, Loader, Monitoring, Notes, Plan
-from gptlab.planning.speed import COMPILE_SECONDS
+from gptlab.planning.speed import COMPILE_SECONDS, RECORDING_SECONDS
 from gptlab.units import MIB, format_bytes, format_duration, parse_duration
 
 PRELOAD_SHARE = 0.05  # of the capacity
@@ -51,6 +51,8 @@ class TaskDefaults(NamedTuple):
 
 class Recipe(Protocol):
     """What the planner asks of a task."""
+
+    recordable: bool
 
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
         """`notes` takes the reason for each choice."""
@@ -104,6 +106,7 @@ def plan(
         capacity_bytes=capacity,
         token_bytes=token_bytes if loader.preload and not apart else 0,
         task_bytes=task.footprint(config, shape) + shape.trained_bytes * bool(average),
+        recordable=task.recordable,
     )
     if kept and kept_layout in layouts and replace(problem, layout=kept_layout).fits(kept):
         layouts = [kept_layout]
@@ -125,6 +128,8 @@ def plan(
     step_tokens = round(global_batch_size * shape.sequence_tokens)
     throughput = step_tokens / step_seconds
     compile_seconds = COMPILE_SECONDS[hardware.kind] if execution.compile else 0
+    if execution.cuda_graphs and shape.varying_batches:
+        compile_seconds += RECORDING_SECONDS
     seen = min(data.examples or 0, length.max_sequences or inf)
     warm_up_seconds = compile_seconds + first_sight * seen / global_batch_size * step_seconds
     by_steps = length.max_steps * step_seconds + warm_up_seconds if length.max_steps else inf

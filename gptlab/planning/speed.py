@@ -10,12 +10,17 @@ from gptlab.planning.layout import Layout
 
 # With an empty cache. One block is compiled, so the depth does not matter.
 COMPILE_SECONDS = {"cuda": 20, "cpu": 40, "mps": 40}
+RECORDING_SECONDS = 5  # an estimate for a fine-tune: the check at its start, and all its CUDA graphs
 _BUS_BYTES_PER_SECOND = 1e10  # about what PCIe 3.0 carries on 16 lanes, or 4.0 on 8
 # What a compiled pass moves through a GPU's memory for each token: for a channel of a block, and for a logit.
 # They were fitted on an H100, as was how many times that an uncompiled pass moves.
 _CHANNEL_BYTES, _LOGIT_BYTES, _EAGER_PASSES = 124, 9, 3.1
 _SCORE_BYTES, _UPDATE_BYTES = 40, 80  # estimates: for a score of attention, and for a weight's update
 _FOREIGN_LAUNCHES = 1.5  # an estimate: a layer of transformers, with adapters, has more kernels than ours
+# Estimates for `LlamaLayer`: its passes with Triton's kernels and without, and its launches against ours.
+_TRITON_PASSES, _JOINED_PASSES, _JOINED_LAUNCHES = 1.15, 2.2, 0.6
+_ADAPTER_SECONDS = 1.5e-4  # an estimate for a layer: its adapters' products are too small to fill a card
+_FILLER = 1.08  # a fine-tune's tokens under CUDA graphs, for each that is real
 _FLOPS_PER_BYTE = {"cuda": 200, "mps": 35}  # usual, for a device whose bandwidth is not known
 # In bytes a second: inside a machine, and between machines.
 DATACENTRE_LINKS = (2e11, 4e10)  # NVLink; InfiniBand at 400 Gb/s
@@ -69,6 +74,8 @@ def _gpu_seconds(shape: ModelSpec, hardware: Hardware, *, compiled: bool) -> tup
         shape.scored_share * shape.vocab_size * _LOGIT_BYTES,
     )
     passes = 1 if compiled else _EAGER_PASSES
+    if shape.llama_layers and hardware.kind == "cuda" and not compiled:
+        passes = _JOINED_PASSES if hardware.compiler_problem else _TRITON_PASSES
     if hardware.kind == "mps":  # its attention writes every score out, and all is in fp32
         blocks = 2 * blocks + int(
             shape.n_layer * shape.n_head * shape.sequence_tokens * _SCORE_BYTES / passes
@@ -112,6 +119,9 @@ def step_time(
         passes *= 1 + again * blocks / (blocks + head)
         # However few its tokens, a micro-batch reads every weight in each pass.
         moved = count * shape.moved_bytes(run) * (2 + run.gradient_checkpointing) / layout.model_ranks
+        if shape.varying_batches:
+            passes *= _FILLER if run.cuda_graphs else 1
+            passes += count * shape.n_layer * _ADAPTER_SECONDS * (1 + again)
         passes += moved / _bandwidth(hardware)
     each = 2e-9 if on_cpu else _UPDATE_BYTES / _bandwidth(hardware)
     update = shape.trained_bytes / 4 * each * (4 if rule.eight_bit else 1)
@@ -124,6 +134,8 @@ def step_time(
     if on_cpu:
         return StepTime(passes + 0.002 * shape.n_layer, update, 0, exchange)
     layer = (0.0012 if run.compile else 0.003) * (1 + again) * (1 if shape.own_layers else _FOREIGN_LAUNCHES)
+    if shape.llama_layers and not run.compile:
+        layer *= _JOINED_LAUNCHES / _FOREIGN_LAUNCHES
     launches = count * (shape.n_layer / layout.pipeline + 2) * layer + 0.004
     return StepTime(passes, update + 0.001, 0.001 if run.cuda_graphs else launches, exchange)
 

@@ -24,6 +24,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "above_best": ("above the best", "{:.1%}".format),
     "best": ("the best", str),
     "count": ("count", str),
+    "operations": ("operations", "{:,.0f}".format),
+    "host_seconds": ("the host's time", lambda seconds: f"{1000 * seconds:.1f} ms"),
     "state_bytes": ("weights and optimizer", format_bytes),
     "text_bytes_per_second": ("tokenizing", lambda rate: f"{rate / 1e6:.1f} MB/s"),
     "share_of_tokenizers": ("of tokenizers alone", "{:.0%}".format),
@@ -44,7 +46,16 @@ _PLOTTED = (
     "val_bits_per_byte",
     *("above_best", "overhead", "memory_error", "speed_error", "train_seconds", "command_seconds"),
     *("tokens_per_second", "examples_per_second", "text_bytes_per_second", "start_seconds"),
-    *("blocked_seconds", "state_bytes", "peak_memory_bytes", "size_bytes", "loss", "count"),
+    *(
+        "blocked_seconds",
+        "state_bytes",
+        "peak_memory_bytes",
+        "size_bytes",
+        "loss",
+        "count",
+        "operations",
+        "host_seconds",
+    ),
 )
 Rows = dict[str, dict[str, Any]]
 

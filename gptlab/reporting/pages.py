@@ -18,6 +18,7 @@ from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage, RunView
 from gptlab.runs.sweep_table import swept_keys
 from gptlab.tasks import verb_for
+from gptlab.training.titles import fast_path_title
 from gptlab.units import GIB, format_count, format_duration
 
 _STATUS = {
@@ -77,6 +78,7 @@ def run_page(views: Sequence[RunView]) -> Page:
             "Learning", results if first.rows else ["No step has been logged yet."], _learning_plots(named)
         ),
         Section("Speed and memory", advice, _cost_plots(named)),
+        *(_fast_paths(of(name, "Fast paths"), view.summary) for name, view in named.items()),
         Section("Samples", blocks=samples),
         Section(plan, warnings, headings=["setting", "value", "why"], rows=reasons),
         Section(
@@ -96,6 +98,22 @@ def _verdict(title: str, summary: Mapping[str, Any]) -> Section:
     (headings, rows), lines = verdict_table(summary, 12), verdict_lines(summary)
     notes = [lines.pop("verdict"), *(f"{label.capitalize()}: {line}" for label, line in lines.items())]
     return Section(title, notes, headings=headings, rows=rows)
+
+
+def _fast_paths(title: str, summary: Mapping[str, Any]) -> Section:
+    rows = [
+        [fast_path_title(name), "yes" if path["used"] else "no", path.get("why") or _how_it_compared(path)]
+        for name, path in summary.get("fast_paths", {}).items()
+    ]
+    return Section(title, headings=["", "used", "notes"], rows=rows)
+
+
+def _how_it_compared(path: Mapping[str, Any]) -> str:
+    difference, speedup = path.get("gradient_difference"), path.get("speedup")
+    if not isinstance(difference, float):
+        return ""
+    checked = f"checked at the start: its gradient differs by {difference:.2%}"
+    return f"{checked}, and a pass is {speedup:.2f}× as fast" if isinstance(speedup, float) else checked
 
 
 def _names(views: Sequence[RunView]) -> list[str]:

@@ -12,6 +12,7 @@ from gptlab.reporting.verdict import SIDES, preference_line, print_verdict
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
 from gptlab.runs.sweep_table import swept_keys
+from gptlab.training.titles import fast_path_title
 from gptlab.units import format_bytes, format_count, format_duration, format_number, format_size
 
 FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -70,10 +71,13 @@ def print_summary(stored: dict[str, Any]) -> None:
         scored += ", on training data, since nothing is held out"
     if "val_tokens" in summary:
         scored += f", on {format_count(summary['val_tokens'])} of the held-out tokens"
+    paths = summary.get("fast_paths", {})
+    checked = [name for name, path in paths.items() if path["used"] and "gradient_difference" in path]
     lines = {
         "validation": f"loss {shown('val_loss')}{before}{bits}{scored}",
         "preference": not judged and preference_line(summary, "val_"),
         "speed": f"{shown('tokens_per_second')} tokens/s, MFU {shown('mfu')} of {shown('mfu_against', str)}",
+        "fast paths": ", ".join(map(fast_path_title, checked)),
         "shared": saved >= 0.005
         and f"{format_count(summary['computed_tokens'])} tokens computed; shared prefixes saved {saved:.0%}",
         "memory": f"{shown('peak_memory_bytes')} at the peak",

@@ -54,6 +54,7 @@ _SUMMARY = {
     **dict.fromkeys(("overfit", "averaged", "ended_early"), bool),
     **{"result_step": int, "val_tokens": int, "latest_val_loss": float, "epochs": float, "suggestion": str},
     **{"forgetting": float, "held_out": bool, "verdict": {"examples": int, "memorized": bool}},
+    "fast_paths": {str: {"used": bool}},
     "profile": {"steps": int, "trace": str, "operators": _OPERATORS},
 }
 _PLAN = {

@@ -10,7 +10,7 @@ import logging
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from gptlab.data.cache import build_once, cache_key
 from gptlab.data.example_splits import PreparedExamples
 from gptlab.data.examples import ExampleBatch, Tokens
 from gptlab.data.general import HELD, general_prompts
-from gptlab.data.packing import Targeted
+from gptlab.data.packing import Pack, Targeted, to_device
 from gptlab.files import check_version
 from gptlab.model.causal_lm import CausalLM
 from gptlab.model.generation import Sampling, TextModel
@@ -48,8 +48,17 @@ _WORTH_CHECKING = 0.1  # with a higher loss, some answer is likely still wrong
 _ANCHORS_FILE, _ANCHORS_VERSION = "anchors.pt", 1
 
 
+class _AnchorTargets(NamedTuple):
+    """One row for each labelled token of the anchors in a pack."""
+
+    places: Tensor  # in the pack
+    tokens: Tensor  # the base's likeliest
+    log_chances: Tensor  # of those, and last of all others together
+    counted: Tensor  # false for filler
+
+
 class Memorize(SFT):
-    stops_when_learned = True
+    stops_when_learned = recordable = True
 
     def base_spec(self, config: TrainConfig, data: PreparedExamples) -> BaseShape:
         spec, size = super().base_spec(config, data), config.train.batch_size
@@ -93,25 +102,41 @@ class Memorize(SFT):
             return super().micro_batches(model, batch, size, rank, ranks)
         first, count = int(ANCHOR_SHARE * batch.first), _anchor_count(batch.sequences)
         anchors = [self._anchors[at % len(self._anchors)] for at in range(first, first + count)]
-        micro_batches = super().micro_batches(
-            model, ExampleBatch([*batch.examples, *anchors]), size, rank, ranks
+        packs = self.packs(model, [*batch.examples, *anchors], size, rank, ranks)
+        self.saved_tokens -= sum(len(anchor.ids) for anchor in anchors)  # they are no examples
+        most_targets = count * (ANCHOR_TOKENS + 1) if model.filling else 0
+        return [self._split_off_anchors(model, pack, most_targets) for pack in packs]
+
+    def _split_off_anchors(
+        self, model: HFModel, pack: Pack, least_targets: int
+    ) -> tuple[Pack, _AnchorTargets]:
+        """Their targets are negative, and number the stored distributions. Filler makes `least_targets`."""
+        labelled, targets = pack.labelled.numpy(), pack.targets.numpy()
+        held = targets < 0
+        filler = (0, max(0, least_targets - int(held.sum())))
+        rows = np.pad(-1 - targets[held], filler)
+        anchors = _AnchorTargets(
+            places=torch.from_numpy(np.pad(labelled[held], filler)),
+            tokens=torch.from_numpy(self._likeliest.numpy()[rows]),
+            log_chances=torch.from_numpy(self._chances.numpy()[rows]),
+            counted=torch.from_numpy(np.pad(held[held], filler)),
         )
-        self.saved_tokens -= sum(len(own.ids) for own in anchors)  # they are computed, and are no examples
-        return micro_batches
+        pack = replace(
+            pack, labelled=torch.from_numpy(labelled[~held]), targets=torch.from_numpy(targets[~held])
+        )
+        return model.placed(pack), to_device(anchors, model.output_weight.device)
 
     def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
-        (pack,) = micro_batch
-        hidden, held = (
-            model(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled),
-            pack.targets < 0,
-        )
-        loss = model.cross_entropy(hidden[~held], pack.targets[~held], smoothing)
-        if not held.any():
-            return loss
-        rows = (-1 - pack.targets[held]).cpu()
-        tokens, wanted = self._likeliest[rows].to(hidden.device), self._chances[rows].to(hidden.device)
-        found = _with_the_rest(model.logits(hidden[held]).float().log_softmax(-1).gather(-1, tokens))
-        return loss + ANCHOR_WEIGHT * (wanted.exp() * (wanted - found)).sum()
+        if len(micro_batch) == 1:
+            return super().loss(model, micro_batch, smoothing)
+        pack, anchors = micro_batch
+        keep = torch.cat([pack.labelled, anchors.places])
+        hidden = model(pack.ids, pack.positions, branches=pack.branches, keep=keep)
+        learned, held = hidden.split([len(pack.labelled), len(anchors.places)])
+        found = _with_the_rest(model.logits(held).float().log_softmax(-1).gather(-1, anchors.tokens))
+        divergences = (anchors.log_chances.exp() * (anchors.log_chances - found)).sum(-1)
+        anchor_loss = (divergences * anchors.counted).sum()
+        return model.cross_entropy(learned, pack.targets, smoothing) + ANCHOR_WEIGHT * anchor_loss
 
     def has_learned(self, model: HFModel, data: PreparedExamples, loss: float) -> bool:
         """Greedy decoding gives an answer back just if each of its tokens is the likeliest there."""

@@ -24,7 +24,7 @@ from torch.nn import functional as F
 from gptlab.config.schema import DpoConfig, EvaluateConfig, TrainConfig
 from gptlab.data.cache import build_once, cache_folder, cache_key
 from gptlab.data.example_splits import PreparedExamples
-from gptlab.data.packing import Pack, dealt, empty_pack
+from gptlab.data.packing import Pack, dealt, to_device
 from gptlab.data.preferences import PreferenceBatch, Preferences
 from gptlab.errors import UserError
 from gptlab.files import check_version
@@ -86,19 +86,22 @@ def _lead(values: Tensor) -> Tensor:
 
 
 class _Items(NamedTuple):
-    """What a micro-batch's loss needs of the items in its pack."""
+    """What a micro-batch's loss needs. It has a row for each item of the batch, so it has one shape."""
 
-    slots: Tensor  # for each target, its answer's place in the flattened (items, answers)
-    places: Tensor  # of the items in their batch
+    slots: Tensor  # for each target of the pack, its answer's place in the flattened (items, answers)
+    present: Tensor  # whether the item is in this pack
     counts: Tensor  # (items, answers): of the tokens
     reference: Tensor  # the same; NaN where the loss needs none
     good: Tensor
+    kl: Tensor  # KTO's estimate
+    scoring: bool  # whether the answers' scores are wanted, in place of a loss
 
 
 class Preference(SFT):
     """A batch of plain examples, as `evaluate` scores the good answers in, is left to SFT."""
 
     keeps_dropout = False  # or the model would differ from its reference before the first step
+    recordable = needs_sharing = True
     trained_sides: tuple[int, ...]  # which of an item's two answers
     sums = ("right", "items", "chosen", "chosen_reward", "rejected", "rejected_reward", "gain", "tokens")
 
@@ -182,7 +185,7 @@ class Preference(SFT):
         base, items = self._data.base, getattr(self._data, split)
         weights = [
             base.digest() or (base.place, base.revision),
-            cast(BaseShape, model.spec).method == "qlora",
+            model.spec.method == "qlora",
         ]
         weights += [base.adapter, *(own.double().sum().item() for own in (self._first or {}).values())]
         rounding = (self._plan.execution.precision, self._plan.hardware.kind, model.network.dtype)
@@ -221,36 +224,29 @@ class Preference(SFT):
         if not isinstance(batch, PreferenceBatch):
             return super().micro_batches(model, batch, size, rank, ranks)
         sides, device = batch.scored or self.trained_sides, model.output_weight.device
-        hands = dealt(batch.items, ranks, share=model.route.shares)
-        shares = [
-            list(model.packs([item.answers[side] for item in own for side in sides], size, len(sides)))
-            for own in hands
-        ]
-        self.saved_tokens = sum(pack.saved_tokens for own in shares for pack in own)
-        packs = shares[rank] + [empty_pack() for _ in range(max(map(len, shares)) - len(shares[rank]))]
+        shards = dealt(batch.items, ranks, share=model.route.shares)
+        answers = [[item.answers[side] for item in shard for side in sides] for shard in shards]
+        packs = self.in_step([list(model.packs(texts, size, len(sides))) for texts in answers], rank)
         place_of = {id(item): place for place, item in enumerate(batch.items)}
+        places = np.array([place_of[id(item)] for item in shards[rank]], dtype=np.int64)
+        counts = [[item.answers[side].labelled[1:].sum() for side in sides] for item in batch.items]
+        reference = self._scores[batch.source].numpy()[[item.number for item in batch.items]][:, list(sides)]
+        good = [item.good for item in batch.items]
+        of_batch = to_device([torch.from_numpy(np.array(rows)) for rows in (counts, reference, good)], device)
+        kl = batch.kl if isinstance(batch.kl, Tensor) else torch.full((), batch.kl, device=device)
         micro_batches: list[MicroBatch] = []
-        for pack in packs:
-            answers, slots, counts = np.unique(pack.owners, return_inverse=True, return_counts=True)
-            own = [hands[rank][at] for at in answers[:: len(sides)] // len(sides)]
-            items = _Items(
-                slots=torch.from_numpy(slots),
-                places=torch.tensor([place_of[id(item)] for item in own], dtype=torch.long),
-                counts=torch.from_numpy(counts).view(-1, len(sides)),
-                reference=self._scores[batch.source][[item.number for item in own]][:, list(sides)],
-                good=torch.tensor([item.good for item in own], dtype=torch.bool),
-            )
-            moved = (
-                t.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else t.to(device)
-                for t in items
-            )
-            micro_batches.append((pack.to(device), _Items(*moved), _Whole.of(batch)))
+        for pack in map(model.placed, packs):
+            in_shard, side = np.divmod(pack.owners, len(sides))
+            slots = np.pad(places[in_shard] * len(sides) + side, (0, len(pack.targets) - len(pack.owners)))
+            present = np.isin(np.arange(len(batch.items)), places[in_shard])
+            of_pack = to_device([torch.from_numpy(slots), torch.from_numpy(present)], device)
+            micro_batches.append((pack, _Items._make([*of_pack, *of_batch, kl, bool(batch.scored)])))
         return micro_batches
 
     def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
         if len(micro_batch) == 1:
             return super().loss(model, micro_batch, smoothing)
-        pack, items, whole = cast(tuple[Pack, _Items, _Whole], micro_batch)
+        pack, items = cast(tuple[Pack, _Items], micro_batch)
         hidden = model(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
         logprobs = model.token_logprobs(hidden, pack.targets)
         # In fp32, a sum of a thousand would round away the small differences that the loss is about.
@@ -259,22 +255,25 @@ class Preference(SFT):
             0, items.slots, logprobs.to(wide)
         )
         scores = scores.view_as(items.counts).float()
-        if whole.scoring:
-            return scores.new_zeros(whole.items, scores.size(1)).index_copy(0, items.places, scores)
-        gains = scores - items.reference.nan_to_num()
-        losses, right, rewards = self.judged(scores, gains, items, whole.kl)
-        likelihood = (scores[:, 0] * items.good).sum() / whole.good_tokens * whole.items
+        if items.scoring:
+            return scores
+        present, referenced = items.present, items.present[:, None] & ~items.reference.isnan()
+        gains = scores - torch.where(referenced, items.reference, scores.detach())
+        losses, right, rewards = self.judged(scores, gains, items)
+        good_tokens = (items.counts[:, 0] * items.good).sum().clamp(min=1)
+        likelihood = (scores[:, 0] * items.good).sum() / good_tokens * len(present)
         chosen = torch.stack([items.good, ~items.good], dim=1)[:, : scores.size(1)]
-        known = items.good & ~items.reference[:, 0].isnan()
-        sums = [right.sum(), (~items.reference[:, 0].isnan()).sum()]
-        sums += [chosen.sum(), (rewards * chosen).sum(), (~chosen).sum(), (rewards * ~chosen).sum()]
+        chosen, rejected = chosen & present[:, None], ~chosen & present[:, None]
+        known = items.good & referenced[:, 0]
+        sums = [(right & present).sum(), referenced[:, 0].sum()]
+        sums += [chosen.sum(), (rewards * chosen).sum(), rejected.sum(), (rewards * rejected).sum()]
         sums += [(gains[:, 0] * known).sum(), (items.counts[:, 0] * known).sum()]
         if self._loss_name(self.keys) != "orpo":  # it is learned, but the loss that is shown stays comparable
             likelihood = likelihood - likelihood.detach()
-        loss = losses.sum() - float(self.keys.sft_weight) * likelihood
-        return torch.stack([loss, *(own.detach().float() for own in sums)])
+        loss = torch.where(present, losses, 0).sum() - float(self.keys.sft_weight) * likelihood
+        return torch.stack([loss, *(total.detach().float() for total in sums)])
 
-    def judged(self, scores: Tensor, gains: Tensor, items: _Items, kl: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def judged(self, scores: Tensor, gains: Tensor, items: _Items) -> tuple[Tensor, Tensor, Tensor]:
         """Each item's loss, whether the model has it right, and the rewards of its answers."""
         raise NotImplementedError
 
@@ -328,20 +327,6 @@ class Preference(SFT):
         return f"tuned on preferences ({loss}, {record.config.finetune.method})", super().origin(record)[1]
 
 
-class _Whole(NamedTuple):
-    """What a micro-batch's loss needs of the whole batch."""
-
-    items: int
-    good_tokens: int
-    scoring: bool
-    kl: Any
-
-    @classmethod
-    def of(cls, batch: PreferenceBatch) -> _Whole:
-        tokens = sum(int(item.answers[0].labelled[1:].sum()) for item in batch.items if item.good)
-        return cls(len(batch.items), max(1, tokens), bool(batch.scored), batch.kl)
-
-
 class DPO(Preference):
     name, trained_sides = "dpo", (0, 1)
     title = "dpo, which learns to prefer the chosen answers (finetune.task=sft would learn only those)"
@@ -350,7 +335,7 @@ class DPO(Preference):
         pairs = cast(Preferences, data.train)
         return spec_for(data.base, config, data.seq_len, pairs, lambda number: pairs.item(number).answers[1])
 
-    def judged(self, scores: Tensor, gains: Tensor, items: _Items, kl: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def judged(self, scores: Tensor, gains: Tensor, items: _Items) -> tuple[Tensor, Tensor, Tensor]:
         losses, rewards = pair_losses(self.keys, scores, gains, items.counts)
         return losses, _lead(scores - items.reference) > 0, rewards
 
@@ -380,11 +365,11 @@ class KTO(Preference):
         reference = self._scores[batch.source][[item.number for item in batch.items], 1].mean().item()
         return batch._replace(kl=(score(batch._replace(scored=(1,))).mean() - reference).clamp(min=0))
 
-    def judged(self, scores: Tensor, gains: Tensor, items: _Items, kl: Any) -> tuple[Tensor, Tensor, Tensor]:
-        losses = kto_losses(self.keys, gains[:, 0], items.good, kl)
+    def judged(self, scores: Tensor, gains: Tensor, items: _Items) -> tuple[Tensor, Tensor, Tensor]:
+        losses = kto_losses(self.keys, gains[:, 0], items.good, items.kl)
         return (
             losses,
-            torch.where(items.good, gains[:, 0] > kl, gains[:, 0] < kl),
+            torch.where(items.good, gains[:, 0] > items.kl, gains[:, 0] < items.kl),
             float(self.keys.beta) * gains,
         )
 

@@ -112,7 +112,7 @@ class PlainPrompter:
 
 
 class Pretrain(Task):
-    has_dry_run = True
+    has_dry_run = recordable = True
 
     def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> PreparedData:
         config, record, source = start.request.config.data, start.record, start.source

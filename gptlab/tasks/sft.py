@@ -37,7 +37,7 @@ from gptlab.data.example_splits import (
 )
 from gptlab.data.examples import ExampleBatch, Examples, Tokens
 from gptlab.data.layouts import dropped_fields
-from gptlab.data.packing import dealt, empty_pack
+from gptlab.data.packing import Pack, dealt, empty_pack
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.sources import whole_source
 from gptlab.data.tokenizing import tokenize_examples
@@ -84,6 +84,7 @@ if TYPE_CHECKING:  # it brings torch's compiler, a second that `prepare` should 
 log = logging.getLogger(__name__)
 
 _QUESTIONS, _PROBED_EXAMPLES, _SHOWN_CHARACTERS = 2, 4, 400
+_WORTH_GATHERING = 0.08  # of the tokens; to share them, a GPU copies every key and value
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,10 @@ class ChatPrompter:
 
 
 class SFT(Task):
-    name, starts_trained = "sft", True
+    name, starts_trained, recordable = "sft", True, True
     title = ""  # for the checklist
     keeps_dropout = True  # the base's own
+    needs_sharing = False  # whether the size of its micro-batches counts on shared prefixes
 
     def written_names(self, config: TrainConfig) -> tuple[str, ...]:
         return "tokenizer", result_name(config), *["base"] * may_be_copied(config.base or "")
@@ -222,9 +224,14 @@ class SFT(Task):
         train, data = sft_length(situation, examples, notes), config.data
         if data.share_prefix is True and not data.packing:
             notes.warn("data.share_prefix=true has no effect with data.packing=false.")
+        shares, reason = True, "wherever it is exact"
+        slight = 0 < base.saved_share < _WORTH_GATHERING and not self.needs_sharing
+        if data.share_prefix == "auto" and situation.hardware.kind == "cuda" and slight:
+            shares, reason = False, f"it would save {base.saved_share:.0%}, and cost a GPU as much"
+            base = base.unshared()
         data = replace(
             data,
-            share_prefix=notes.settle("data.share_prefix", data.share_prefix, True, "wherever it is exact"),
+            share_prefix=notes.settle("data.share_prefix", data.share_prefix, shares, reason),
             drop_last=notes.settle("data.drop_last", data.drop_last, False, "every example counts"),
             preload=notes.settle("data.preload", data.preload, False, "a step reads only a few examples"),
             workers=notes.settle("data.workers", data.workers, 0, "a step reads only a few examples"),
@@ -277,6 +284,7 @@ class SFT(Task):
             packing=config.data.packing,
             share=shares_prefixes(config),
             device=plan.hardware.kind,
+            strategy=plan.layout.strategy,
         )
         return model
 
@@ -302,11 +310,19 @@ class SFT(Task):
     def micro_batches(
         self, model: HFModel, batch: ExampleBatch, size: int, rank: int = 0, ranks: int = 1
     ) -> list[MicroBatch]:
-        hands = dealt(batch.examples, ranks, share=model.route.shares)
-        shares = [list(model.packs(own, size)) for own in hands]
-        self.saved_tokens = sum(pack.saved_tokens for own in shares for pack in own)
-        packs = shares[rank] + [empty_pack() for _ in range(max(map(len, shares)) - len(shares[rank]))]
-        return [(pack.to(model.output_weight.device),) for pack in packs]
+        return [(model.placed(pack),) for pack in self.packs(model, batch.examples, size, rank, ranks)]
+
+    def packs(
+        self, model: HFModel, examples: Sequence[Tokens], size: int, rank: int, ranks: int
+    ) -> list[Pack]:
+        shards = dealt(examples, ranks, share=model.route.shares)
+        return self.in_step([list(model.packs(shard, size)) for shard in shards], rank)
+
+    def in_step(self, packs_by_rank: list[list[Pack]], rank: int) -> list[Pack]:
+        """That rank's packs, and empty ones until it has as many as any other."""
+        self.saved_tokens = sum(pack.saved_tokens for packs in packs_by_rank for pack in packs)
+        lacking = max(map(len, packs_by_rank)) - len(packs_by_rank[rank])
+        return packs_by_rank[rank] + [empty_pack() for _ in range(lacking)]
 
     def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
         (pack,) = micro_batch

@@ -136,6 +136,7 @@ def measures_of(
         "mean_tokens": float(np.mean(lengths)),
         "label_share": sum(int(own.labelled.sum()) for own in sample) / tokens,
         "most_step_tokens": max(step_tokens, least),
+        "step_examples": len(longest),
         "least_tokens": least * bool(rejected),
         "paired_tokens": paired,
         "saved_share": saved_share,

@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # describing data must not wait for torch
     from gptlab.model.generation import Prompter, TextModel
     from gptlab.runs.checkpoints import StoredWeights
 
-MicroBatch = tuple[Any, ...]  # what `Task.loss` takes; a CUDA graph needs it to be tensors
+MicroBatch = tuple[Any, ...]  # what `Task.loss` takes: tensors, packs and plain values, in any tuples
 Scorer = Callable[[Any], "Tensor"]  # `Task.loss` of a batch with no gradient, summed over all ranks
 
 
@@ -70,6 +70,13 @@ class Task(ABC):
     saved_tokens = 0
     # What `loss` adds up besides the loss, for `figures`.
     sums: tuple[str, ...] = ()
+    # Whether `loss` can be replayed as a CUDA graph: it reads no value back, depends on no Python value that
+    # changes, and takes targets of IGNORE. A class with a `loss` of its own has to say so anew.
+    recordable = False
+
+    def __init_subclass__(cls) -> None:
+        if "loss" in vars(cls) and "recordable" not in vars(cls):
+            cls.recordable = False
 
     # Planning
 

@@ -1,140 +1,46 @@
 """CUDA graphs: record a function's kernels once, then launch them all with one call."""
 
-import logging
-from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+import time
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-log = logging.getLogger(__name__)
-
-# Compiling, tuning and making the gradient buffers must all be over before anything is recorded.
-PLAIN_CALLS = 2
+from gptlab.hardware.detect import synchronize
 
 
-@dataclass(frozen=True)
-class _Recording:
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
-    output: Tensor
-    backward: "_Recording | None" = None
-
-    def replay(self, *inputs: Tensor) -> Tensor:
-        for fixed, tensor in zip(self.inputs, inputs, strict=True):
-            fixed.copy_(tensor)
-        self.graph.replay()
-        return self.output.clone()
+class RecordingFailed(RuntimeError):
+    """Nothing ran, so the function can simply be called plainly."""
 
 
-class _Replayed(torch.autograd.Function):
-    """The backward graph adds to the weights' gradients by itself. `handle` only makes autograd come here."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, handle: Tensor, recording: _Recording, open_: list[object], *inputs: Tensor
-    ) -> Tensor:
-        ctx.recording, ctx.open = recording, open_
-        open_.append(recording)
-        return recording.replay(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ctx.recording.backward.replay(gradient)
-        ctx.open.clear()
-        return (None,) * len(ctx.needs_input_grad)
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for good, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
-class CudaGraphs:
-    """Wraps functions of CUDA tensors that return one tensor. Each shape of input gets its own graph.
-
-    Anything else that a function reads or writes, such as weights and gradients, must keep its address.
-    The graphs share their memory, which is safe since they run one at a time and outputs are copied out.
-    """
+class Recorder:
+    """All that is particular to CUDA. Its graphs share their memory, so they must run one at a time."""
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        self._stream = _side_stream(torch.cuda.current_device())
         self._pool = torch.cuda.graph_pool_handle()
-        self._recordings: list[dict[tuple, _Recording]] = []  # of each function
-        self._open: list[object] = []  # a forward pass whose activations are still needed
-        self.failed = False
 
-    def abandon(self) -> None:
-        """Free the graphs and their memory, and record no more."""
-        self.failed = True
-        self._open.clear()
-        for recordings in self._recordings:
-            recordings.clear()
-
-    def wrap(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        find = self._recorder(partial(self._record, function), lambda calls, _: calls > PLAIN_CALLS)
-
-        def replayed(*inputs: Tensor) -> Tensor:
-            recording = find(inputs)
-            return recording.replay(*inputs) if recording else self._call_plainly(function, inputs)
-
-        return replayed
-
-    def wrap_with_backward(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """For a model's layers, which take no input with a gradient. What follows them may vary in shape."""
-
-        def record(inputs: tuple[Tensor, ...]) -> _Recording:
-            forward = self._record(function, inputs)
-
-            def differentiate(gradient: Tensor) -> Tensor:
-                with torch.autocast("cuda", enabled=False):
-                    forward.output.backward(gradient)
-                return gradient.new_empty(0)
-
-            backward = self._record(differentiate, (forward.output.detach(),))
-            return replace(forward, output=forward.output.detach(), backward=backward)
-
-        # A shape that comes only once would not repay its recording.
-        find = self._recorder(record, lambda calls, in_all: calls > 1 and in_all > PLAIN_CALLS)
-        handle = torch.empty(0, device="cuda", requires_grad=True)
-
-        def replayed(*inputs: Tensor) -> Tensor:
-            if not self._open and (recording := find(inputs)):
-                return _Replayed.apply(handle, recording, self._open, *inputs)
-            return self._call_plainly(function, inputs)
-
-        return replayed
-
-    def _recorder(
-        self, record: Callable[[tuple[Tensor, ...]], _Recording], is_due: Callable[[int, int], bool]
-    ) -> Callable[[tuple[Tensor, ...]], _Recording | None]:
-        """Finds the recording for some inputs. `is_due` is given the calls with those shapes, and in all."""
-        calls: Counter[tuple] = Counter()
-        recordings: dict[tuple, _Recording] = {}
-        self._recordings.append(recordings)
-
-        def find(inputs: tuple[Tensor, ...]) -> _Recording | None:
-            shapes = tuple(tensor.shape for tensor in inputs)
-            calls[shapes] += 1
-            if shapes not in recordings and not self.failed and is_due(calls[shapes], calls.total()):
-                try:
-                    recordings[shapes] = record(inputs)
-                except RuntimeError as error:  # nothing ran, so the call can simply be made again
-                    self.failed = True
-                    log.warning("The run goes on without CUDA graphs: %s", str(error).splitlines()[0])
-            return recordings.get(shapes)
-
-        return find
-
-    def _call_plainly(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tensor:
+    def warm_up(self, work: Callable[[], Tensor]) -> Tensor:
         """On the stream that will record, since cuBLAS and autograd keep state for each stream."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            output = function(*inputs)
+            output = work()
         torch.cuda.current_stream().wait_stream(self._stream)
         return output
 
-    def _record(self, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> _Recording:
-        graph, fixed = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in inputs]
+    def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        """What replays it, and the tensor that each replay fills."""
+        graph = torch.cuda.CUDAGraph()
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         random_state = generator.clone_state()
         try:
@@ -144,11 +50,88 @@ class CudaGraphs:
                 torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
             ):
-                output = function(*fixed)
-        except RuntimeError:
+                output = work()
+        except Exception:
             # A recording that breaks off leaves the generator and the allocator still recording.
             generator.graphsafe_set_state(random_state)
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
             raise
-        return _Recording(graph, fixed, output)
+        return graph.replay, output
+
+
+class _Recording(NamedTuple):
+    replay: Callable[[], None]
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class Replayed:
+    """A function that returns one tensor, with a graph for each shape of its arguments.
+
+    Arguments are tensors and plain values, in any tuples. Another plain value gets another graph, and so
+    does another `mode()`. All else that the function reads or writes, such as weights and gradients, must
+    keep its address, and any other Python value stays as it was when it was recorded.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        recorder: Recorder,
+        mode: Callable[[], Hashable] = tuple,
+        while_recording: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self._function, self._recorder, self._mode = function, recorder, mode
+        self._while_recording = while_recording
+        self.recording_seconds = 0.0
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._is_warm = False
+
+    @property
+    def count(self) -> int:
+        """Of its graphs."""
+        return len(self._recordings)
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        if not self._is_warm:
+            return self.warm_up(*arguments)
+        recording, tensors = self.record(*arguments)
+        for fixed, tensor in zip(recording.inputs, tensors, strict=True):
+            fixed.copy_(tensor)
+        recording.replay()
+        return recording.output.clone()  # the next graph may use the same memory
+
+    def warm_up(self, *arguments: Any) -> Tensor:
+        """A plain call, which builds the kernels and makes the gradients' buffers. A recording cannot."""
+        output = self._recorder.warm_up(lambda: self._function(*arguments))
+        self._is_warm = True
+        return output
+
+    def record(self, *arguments: Any) -> tuple[_Recording, list[Tensor]]:
+        """Unless that shape has been. Nothing runs. Returns the arguments' tensors too."""
+        leaves, structure = tree_flatten(arguments)
+        shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        if (key := (self._mode(), structure, shapes)) not in self._recordings:
+            # On zeros, so that nothing of one micro-batch can find its way into the graph unnoticed.
+            blank = [leaf.new_zeros(leaf.shape) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            self._recordings[key] = self._new_recording(tree_unflatten(blank, structure), _tensors(blank))
+        return self._recordings[key], _tensors(leaves)
+
+    def _new_recording(self, arguments: tuple[Any, ...], inputs: list[Tensor]) -> _Recording:
+        def work() -> Tensor:
+            return self._function(*arguments)
+
+        synchronize(inputs[0].device)
+        began = time.perf_counter()
+        try:
+            with self._while_recording():
+                replay, output = self._recorder.record(work)
+        except Exception as error:
+            first = error.__context__ or error  # ending a broken recording raises an error of its own
+            raise RecordingFailed(str(first)) from error
+        self.recording_seconds += time.perf_counter() - began
+        return _Recording(replay, inputs, output)
+
+
+def _tensors(leaves: list[Any]) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

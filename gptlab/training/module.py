@@ -21,7 +21,7 @@ from gptlab.config.compose import Request
 from gptlab.config.options import parse
 from gptlab.config.schema import GpuConfig, ParallelConfig, TrainConfig
 from gptlab.data.batches import Batch
-from gptlab.errors import UserError
+from gptlab.errors import UserError, one_line
 from gptlab.files import Serializer, to_json
 from gptlab.hardware.detect import detect, is_out_of_memory
 from gptlab.model.accelerate import accelerate_optimizer
@@ -37,7 +37,9 @@ from gptlab.runs.resume import check_room, is_extended, plan_again
 from gptlab.tasks import task_for
 from gptlab.tasks.task import MicroBatch, Task
 from gptlab.training.clock import Clock
-from gptlab.training.cuda_graphs import CudaGraphs
+from gptlab.training.cuda_graphs import RecordingFailed
+from gptlab.training.fast_paths import COMPILED, GRAPHS, FastPaths
+from gptlab.training.self_check import check_fast_paths
 
 log = logging.getLogger(__name__)
 
@@ -128,11 +130,10 @@ class LanguageModule(LightningModule):
         self.step_loss = torch.zeros(())
         self._sums: dict[str, Tensor] = {}  # the task's, of training and of validation
         self.val_figures: dict[str, float] = {}
-        self.compile_failed = False
-        self.cuda_graphs: CudaGraphs | None = None
+        self.fast_paths = FastPaths(model, plan)
+        self.recording_seconds = 0.0  # of CUDA graphs, inside steps
         self.parallel = strategy_for(plan, group)
         self.parallel.cut(model)
-        self._run_micro_batch: Callable[..., Tensor] = self._forward_and_backward
         self._step_ended: float | None = None
         self._step_before_seconds = 0.0
         # Put in place just before the first step, whatever has drawn random numbers by then.
@@ -169,14 +170,14 @@ class LanguageModule(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self.optimizer = self.parallel.make_optimizer(self.model, DTYPES[self.plan.execution.precision])
         accelerate_optimizer(self.optimizer, self.plan.execution)
-        if self.plan.execution.cuda_graphs:
-            self.cuda_graphs = CudaGraphs()
-            if not self.plan.model.varying_batches:
-                self._run_micro_batch = self.cuda_graphs.wrap(self._forward_and_backward)
-            elif not self.model.replay_layers(self.cuda_graphs.wrap_with_backward):
-                log.warning("The layers run without CUDA graphs: they have dropout, or kernels of their own.")
-            self.optimizer.update = self.cuda_graphs.wrap(self.optimizer.update)
         return self.optimizer.inner
+
+    def on_fit_start(self) -> None:
+        data = getattr(self.trainer.datamodule, "data", None)  # type: ignore[attr-defined]
+        if data is not None and self.plan.hardware.has_cuda_graphs:
+            check_fast_paths(self, data)
+        elif self.fast_paths.uses(GRAPHS):
+            self.fast_paths.turn_off(GRAPHS, "checking them takes gptlab's DataModule")
 
     def on_train_start(self) -> None:
         own, self._pending = self._pending, {}
@@ -187,8 +188,12 @@ class LanguageModule(LightningModule):
             self._sums = {side: sums.to(self.device) for side, sums in own.get("unlogged_sums", {}).items()}
         if own:
             self._restore_random_state([own, *own.get("other_ranks", ())])
+        self.clock.add("compile", self.fast_paths.check_seconds)
         self.clock.start()
         self.on_train_batch_end()
+
+    def on_train_end(self) -> None:
+        self.fast_paths.release_graphs()
 
     def _restore_random_state(self, states: list[dict[str, Any]]) -> None:
         """Ranks drop different values, unless they share a layer's tensors."""
@@ -204,10 +209,7 @@ class LanguageModule(LightningModule):
 
     def forward(self, *micro_batch: Any, smoothing: float = 0.0) -> Tensor:
         """The summed loss of one micro-batch."""
-        # DeepSpeed and a stock Trainer leave the plan's precision to the module.
-        narrow = self.plan.execution.precision == "bf16" and not torch.is_autocast_enabled(self.device.type)
-        cast = torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if narrow else None
-        with cast or nullcontext():
+        with self.mixed_precision():
             return self.task.loss(self.model, micro_batch, smoothing)
 
     def training_step(self, batch: Batch) -> Tensor:
@@ -258,15 +260,24 @@ class LanguageModule(LightningModule):
 
     def _accumulate(self, batch: Batch, weight: Tensor) -> Tensor:
         """Leave the gradient of the step's mean loss in the parameters, and return the summed loss."""
+        self.fast_paths.restore_gradients()
         self.optimizer.zero_grad()
-        with self.uncompiled() if self.compile_failed else nullcontext():
-            return self.parallel.accumulate(self._run_micro_batch, self._micro_batches(batch), weight)
+        graphs = self.fast_paths.graphs
+        run = graphs.micro_batch if graphs else self.forward_and_backward
+        recorded_before = graphs.micro_batch.recording_seconds if graphs else 0.0
+        with nullcontext() if self.fast_paths.uses(COMPILED) else self.uncompiled():
+            loss = self.parallel.accumulate(run, self.micro_batches(batch), weight)
+        if graphs and (seconds := graphs.micro_batch.recording_seconds - recorded_before):
+            self.recording_seconds += seconds
+            self.clock.add("compile", seconds)
+            self.clock.add("forward_backward", -seconds)
+        return loss
 
-    def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
+    def micro_batches(self, batch: Batch) -> list[MicroBatch]:
         size, ranks = self.plan.execution.micro_batch_size, self.plan.layout.data_ranks
         return self.task.micro_batches(self.model, batch, size, self.parallel.data_rank, ranks)
 
-    def _forward_and_backward(self, weight: Tensor, *micro_batch: Any) -> Tensor:
+    def forward_and_backward(self, weight: Tensor, *micro_batch: Any) -> Tensor:
         loss = self.parallel.wrapped(self)(*micro_batch, smoothing=self.plan.label_smoothing)
         with self.full_precision():
             self.manual_backward(loss.flatten()[0] * weight)
@@ -282,24 +293,23 @@ class LanguageModule(LightningModule):
                 alone = self.plan.layout.strategy == "single"
                 lighter = self.plan.execution.lighter() if alone and is_out_of_memory(error) else None
                 compiling = isinstance(error, TorchDynamoException | FailOnRecompileLimitHit)
-                if not lighter and (self.compile_failed or not compiling or is_out_of_memory(error)):
+                failed = GRAPHS if isinstance(error, RecordingFailed) else COMPILED if compiling else None
+                if not lighter and (is_out_of_memory(error) or not (failed and self.fast_paths.uses(failed))):
                     raise
-                cause = (str(error).strip().splitlines() or [""])[0]
+                cause = one_line(error)[:200]
             # Only out here has the traceback let go of the failed micro-batch's tensors.
             if lighter:
                 self._lighten(lighter)
-            else:
-                self.compile_failed = True
-                log.warning("Compiling failed, so the run goes on without it: %s", cause)
+            elif failed:
+                self.fast_paths.turn_off(failed, f"it failed with: {cause}")
 
     def _lighten(self, execution: Execution) -> None:
         self.plan = self.plan.with_execution(execution, "after running out of memory")
         self.record = self.record.following(self.plan, self.record.config)
         self.counters.memory_retries += 1
         self.model.gradient_checkpointing = execution.gradient_checkpointing
-        if self.cuda_graphs:
-            self.cuda_graphs.abandon()
-            self.model.replay_layers(None)
+        if self.fast_paths.uses(GRAPHS):
+            self.fast_paths.switch(GRAPHS, "the memory ran out")
         if execution.compile:
             torch.compiler.reset()  # the old shapes would count against the limit on recompiles
         gc.collect()
@@ -313,12 +323,23 @@ class LanguageModule(LightningModule):
             ", with gradient checkpointing" * bool(execution.gradient_checkpointing),
         )
 
+    def mixed_precision(self) -> AbstractContextManager[object]:
+        """DeepSpeed and a stock Trainer leave the plan's precision to the module."""
+        if self.plan.execution.precision == "bf16" and not torch.is_autocast_enabled(self.device.type):
+            return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+        return nullcontext()
+
     def full_precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, enabled=False)
 
     def uncompiled(self) -> AbstractContextManager[object]:
         """Validation and sampling are too short to repay compiling their own graphs."""
         return torch.compiler.set_stance("force_eager") if self.plan.execution.compile else nullcontext()
+
+    def without_new_compiling(self) -> AbstractContextManager[object]:
+        """For recording a CUDA graph. What no compiled graph serves runs uncompiled."""
+        compiled = self.fast_paths.uses(COMPILED)
+        return torch.compiler.set_stance("eager_on_recompile") if compiled else nullcontext()
 
     # The learning rate's schedule
 
@@ -370,8 +391,12 @@ class LanguageModule(LightningModule):
 
     @torch.no_grad()
     def _scored(self, batch: Batch) -> Tensor:
+        def score() -> Tensor:
+            graphs = self.fast_paths.graphs
+            return self.parallel.score((graphs and graphs.score) or self, self.micro_batches(batch))
+
         with self.uncompiled():
-            return self._with_fallbacks(lambda: self.parallel.score(self, self._micro_batches(batch)))
+            return self._with_fallbacks(score)
 
     @torch.no_grad()
     def mean_loss(self, batches: Iterable[Batch], *, alone: bool = False) -> float:
@@ -396,7 +421,7 @@ class LanguageModule(LightningModule):
             self.log("val_loss", loss, prog_bar=True, logger=None if self.standalone else False)
 
     def on_validation_model_zero_grad(self) -> None:
-        """Lightning would free the gradients, whose addresses a CUDA graph holds."""
+        """Lightning would free the gradients, and the next step would have to make them again."""
 
     # Checkpoints
 

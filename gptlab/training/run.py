@@ -249,7 +249,7 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
         outcome["error"] = str(error)
         raise
     finally:
-        facts = module.record.data
+        facts, outcome["fast_paths"] = module.record.data, module.fast_paths.report()
         summary = earlier or summarize(folder, module.plan, facts, module.clock, state, index) | outcome
         try:
             if module.plan is not planned:  # it ran out of memory, and a resume should start with what worked

@@ -1,10 +1,9 @@
 import json
 
 import pytest
-import torch
-from torch.nn import functional as F
 
 from gptlab import finetune
+from gptlab.benchmarks.stand_in import provide_flash_attention
 from gptlab.hf import attention
 from tests.hf.support import QUICK, save_base, write_pairs
 
@@ -46,24 +45,13 @@ def ask(capsys):
 
 @pytest.fixture
 def as_a_gpu(monkeypatch):
-    """Take a GPU's attention paths on a CPU. Flash attention is stood in for by its documented arithmetic."""
-    calls = []
+    """Take a GPU's attention paths on a CPU, with a stand-in for flash attention. It lists the calls."""
+    calls, stock = [], attention.varlen.varlen_attn
+    provide_flash_attention()
 
-    def varlen_attn(q, k, v, starts, key_starts, most_queries, most_keys, *, scale, window_size, enable_gqa):
+    def varlen_attn(q, k, *others, **named):
         calls.append({"queries": len(q), "keys": len(k), "key_heads": k.size(1)})
-        assert starts.dtype == key_starts.dtype == torch.int32 and window_size[1] == 0 and enable_gqa
-        parts = []
-        for own in zip(
-            *(t.split(at.diff().tolist()) for t, at in ((q, starts), (k, key_starts), (v, key_starts))),
-            strict=True,
-        ):
-            queries, keys = len(own[0]), len(own[1])
-            assert queries <= most_queries and keys <= most_keys
-            behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
-            seen = (behind >= 0) & ((behind <= window_size[0]) | (window_size[0] < 0))
-            heads = (t.transpose(0, 1)[None] for t in own)
-            parts.append(F.scaled_dot_product_attention(*heads, seen, scale=scale, enable_gqa=True)[0])
-        return torch.cat(parts, dim=1).transpose(0, 1)
+        return stock(q, k, *others, **named)
 
     def become(*, flash):
         monkeypatch.setattr(attention, "has_flash_attention", lambda *_: flash)

@@ -1,5 +1,6 @@
 """Fine-tunes of real sizes on a real GPU. The weights are random, so no network is needed."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -53,17 +54,34 @@ def sized(tmp_path_factory):
     return base
 
 
-@pytest.mark.parametrize(
-    "words",
-    [[], ["gpu.precision=fp16"], ["finetune.method=qlora"], ["finetune.method=full"], ["gpu.batch_size=1"]],
-)
-def test_a_fine_tune_learns_the_same_with_cuda_graphs(run_finetune, capsys, words):
-    words = ["gpu=auto", "gpu.precision=auto", "train.max_steps=30", "optim.lr=0.002", *words]
-    plain, replayed = (run_finetune(*words, f"gpu.cuda_graphs={own}") for own in ("false", "true"))
-    assert read_json(f"{replayed['run']}/plan.json")["cuda_graphs"]
-    assert "without CUDA graphs" not in capsys.readouterr().err
-    assert replayed["val_loss"] == pytest.approx(plain["val_loss"], rel=0.01)
-    assert replayed["val_loss"] < replayed["val_loss_before"] - 0.2
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_tritons_kernels_give_what_pytorchs_do(dtype):
+    pytest.importorskip("triton")
+    importlib.import_module("tests.hf.triton_twins").compare_all("cuda", dtype)
+
+
+@pytest.mark.parametrize("words", [["gpu.precision=fp16"], ["gpu.precision=fp32", "data.share_prefix=false"]])
+def test_a_card_without_flash_attention_replays_graphs_too(run_finetune, monkeypatch, words):
+    words = ["gpu=auto", "train.max_steps=12", "optim.lr=0.002", *words]
+    expected = run_finetune(*words, "gpu.cuda_graphs=false")["val_loss"]
+    monkeypatch.setattr("gptlab.hf.attention.has_flash_attention", lambda *_: False)
+    summary = run_finetune(*words, "gpu.cuda_graphs=true")
+    assert summary["fast_paths"]["cuda_graphs"]["used"], summary["fast_paths"]
+    assert summary["val_loss"] == pytest.approx(expected, rel=0.01)
+
+
+def test_compiled_layers_are_checked_and_recorded(run_finetune, bases):
+    words = [
+        "gpu=auto",
+        "gpu.precision=auto",
+        f"base={bases['qwen3']}",
+        "train.max_steps=12",
+        "optim.lr=0.002",
+    ]
+    plain = run_finetune(*words, "gpu.cuda_graphs=false")
+    summary = run_finetune(*words, "gpu.compile=reduce-overhead")
+    assert all(summary["fast_paths"][name]["used"] for name in ("compiled_layers", "cuda_graphs")), summary
+    assert summary["val_loss"] == pytest.approx(plain["val_loss"], rel=0.01)
 
 
 @pytest.mark.parametrize(

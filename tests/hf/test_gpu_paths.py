@@ -1,8 +1,12 @@
 """Fine-tuning's GPU branches, on a CPU: kernels asked for, graphs compiled, and what backward keeps."""
 
-from contextlib import nullcontext
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,15 +14,22 @@ import torch
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
+from torch.utils._pytree import tree_flatten
 
-from gptlab import api, generate
+from gptlab import api, bench, generate
+from gptlab.benchmarks import host
+from gptlab.benchmarks.chat import QWEN3, SMALL, chat_rows, chat_tokenizer
+from gptlab.benchmarks.stand_in import standing_in
 from gptlab.config.schema import LoraConfig
 from gptlab.data.examples import ExampleBatch, Tokens
+from gptlab.data.filling import Filling
+from gptlab.data.packing import packed
 from gptlab.errors import UserError
 from gptlab.hf import attention
 from gptlab.hf.base import Base, loading
 from gptlab.hf.model import HFModel
 from gptlab.hf.weights import load_weights
+from gptlab.model.loss import score_chunk
 from gptlab.model.spec import Execution
 from gptlab.tasks import sft
 from gptlab.units import GIB
@@ -30,8 +41,9 @@ from tests.hf.support import (
     add_adapters,
     loss_and_gradient,
     stock_loss_and_gradient,
+    write_jsonl,
 )
-from tests.support import relative_error
+from tests.support import ROOT, relative_error
 
 
 def batch(*lengths, prefix=12):
@@ -63,28 +75,71 @@ def test_with_flash_attention_a_layer_makes_one_call_with_each_query_once(as_a_g
     assert calls == [{"queries": 12 + own, "keys": 3 * 12 + own, "key_heads": 2}] * 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("interpreted", ["1", "0"], ids=["they compute the same", "they build"])
+def test_tritons_kernels_without_a_gpu(tmp_path, interpreted):
+    apart = Path(sys.prefix) / "triton"  # where `make test-all` installs it
+    if not (find_spec("triton") or apart.exists()):
+        pytest.skip("needs Triton")
+    variables = {"TRITON_INTERPRET": interpreted, "TRITON_CACHE_DIR": str(tmp_path)}
+    variables["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, apart)))
+    command = [sys.executable, "-m", "tests.hf.triton_twins"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 @pytest.mark.parametrize("share", [True, False])
-def test_what_cuda_graphs_record_has_few_shapes_and_the_same_gradient(as_a_gpu, share):
+def test_filler_changes_neither_the_loss_nor_the_gradient(as_a_gpu, share):
     as_a_gpu(flash=True)
-    network, shapes = adapted("llama"), set()
-    stock, model = adapted("llama"), accelerated(network, share=share, device="cuda")
-
-    def noting(function):
-        return lambda *inputs: shapes.add(tuple(own.shape for own in inputs)) or function(*inputs)
-
-    assert model.replay_layers(noting)
-    for lengths in [(5, 7, 9), (2, 20), (3, 4, 5, 6, 7, 8, 9), range(2, 16)]:
-        expected, (loss, gradient) = (
-            stock_loss_and_gradient(stock, batch(*lengths)),
-            loss_and_gradient(model, batch(*lengths), 100),
-        )
-        assert loss == pytest.approx(expected[0], rel=1e-5) and relative_error(gradient, expected[1]) < 1e-5
-    assert len(shapes) == 2 - share
+    stock, model = adapted("llama"), accelerated(adapted("llama"), share=share, device="cuda")
+    assert model.prepare_for_graphs(100) is None
+    for lengths in [(5, 7, 9), (2, 20), (3, 4, 5, 6, 7, 8, 9), range(2, 16), (2,)]:
+        expected_loss, expected_gradient = stock_loss_and_gradient(stock, batch(*lengths))
+        loss, gradient = loss_and_gradient(model, batch(*lengths), 100)
+        assert loss == pytest.approx(expected_loss, rel=1e-5)
+        assert relative_error(gradient, expected_gradient) < 1e-5
 
 
-def test_layers_with_dropout_are_not_recorded(as_a_gpu):
-    as_a_gpu(flash=True)
-    assert not accelerated(adapted("llama", attention_dropout=0.1), device="cuda").replay_layers(lambda f: f)
+@pytest.mark.parametrize(("rows", "prefix"), [(8, 0), (16, 0), (32, 0), (16, 30)])
+def test_chat_rows_take_few_shapes_and_little_filler(rows, prefix):
+    examples, shapes, real, filled = [], set(), 0, 0
+    for number, row in enumerate(chat_rows(count=2000)):
+        prompt, answer = (len(turn["content"].split()) + 5 for turn in row["messages"])
+        ids = np.concatenate([np.zeros(prefix, dtype=np.int64), np.full(prompt + answer, 1 + number)])
+        examples.append(Tokens(ids, np.arange(len(ids)) >= prefix + prompt))
+    filling = Filling(budget=8192, context=1024, label_share=0.55, shares=bool(prefix))
+    for first in range(0, len(examples), rows):
+        (pack,) = packed(examples[first : first + rows], 8192, share=bool(prefix))
+        leaves, structure = tree_flatten(full := filling(pack))
+        shapes.add((structure, *(leaf.shape for leaf in leaves)))
+        real, filled = real + pack.ids.numel(), filled + full.ids.numel()
+    assert 1 - real / filled < 0.1 and len(shapes) <= 16
+
+
+def test_the_default_plans_for_a_small_model_choose_graphs_and_count_their_memory(tmp_path):
+    tokenizer = chat_tokenizer()
+    sizes = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, **QWEN3[SMALL]}
+    transformers.Qwen3Config(**sizes, eos_token_id=tokenizer.eos_token_id).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    words = [f"base={tmp_path / 'base'}", f"data.path={write_jsonl(tmp_path / 'a.jsonl', chat_rows())}"]
+    plan = partial(api.diagnose, *words, "measure=false")
+    for keys in (["gpu=h100", "finetune.method=qlora"], ["gpu=h100", "gpu.recompute=true"], ["gpu=rtx4090"]):
+        assert plan(*keys)["cuda_graphs"]
+    recorded, plain = plan("gpu=h100"), plan("gpu=h100", "gpu.cuda_graphs=false")
+    assert recorded["cuda_graphs"] and recorded["batch_size"] == plain["batch_size"]
+    assert recorded["memory_bytes"] > plain["memory_bytes"] + GIB
+    # They get their room before the micro-batch does.
+    capped, capped_plain = (
+        plan("gpu=h100", "gpu.memory_gb=8", *keys) for keys in ([], ["gpu.cuda_graphs=false"])
+    )
+    assert capped["cuda_graphs"] and capped["batch_size"] < capped_plain["batch_size"]
+
+
+@pytest.mark.slow
+def test_a_step_of_28_layers_asks_little_of_the_host(tmp_path, ask):
+    results = ask(bench, "suite=host", f"out={tmp_path}")["contestants"]
+    assert 28 * 32 < results[host.PLAIN]["operations"] <= 3000
+    assert 0 < results[host.RECORDED]["operations"] <= 50 and results[host.DECODED]["operations"] > 28
 
 
 def test_the_real_variable_length_kernel_takes_those_arguments():
@@ -134,29 +189,21 @@ def test_without_flash_attention_all_else_compiles_and_new_sizes_add_no_graph(mo
 
 
 @pytest.mark.slow
-def test_with_flash_attention_a_whole_layer_is_one_graph(as_a_gpu, monkeypatch):
-    as_a_gpu(flash=True)
-    model, counter = (
-        accelerated(adapted("llama"), share=True, device="cuda"),
-        CompileCounterWithBackend("aot_eager"),
-    )
-    monkeypatch.undo()  # the real kernel traces on the meta device
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which that device lacks
-    layer = model.to("meta", torch.bfloat16).blocks[1]
-    layer.forward = partial(
-        model._run_layer,
-        1,
-        torch.compile(type(layer).forward.__get__(layer), backend=counter, fullgraph=True),
-    )
-    model.gradient_checkpointing, sizes = (
-        True,
-        [(5, 7, 9), (6, 8, 10, 12), (4, 9, 13, 14, 20), (3, 4, 5, 6, 7, 8)],
-    )
-    torch.compiler.reset()
-    for lengths in sizes:
-        (pack,) = (own.to(torch.device("meta")) for own in model.packs(batch(*lengths).examples, 8))
-        model(pack.ids, pack.positions, branches=pack.branches).sum().backward()
-    assert counter.frame_count == 2  # for the first sizes, and then for any
+@pytest.mark.parametrize("family", ["qwen3", "gemma"])
+def test_with_flash_attention_one_graph_serves_every_layer_and_size(monkeypatch, family):
+    counter, stock = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda **_: partial(stock, backend=counter, fullgraph=True))
+    sizes = [(5, 7, 9), (6, 8, 10, 12), (4, 9, 13, 14, 20), range(3, 14)]
+    expected = [stock_loss_and_gradient(adapted(family), batch(*lengths, prefix=4)) for lengths in sizes]
+    with standing_in():
+        settings = {"compile": "default", "gradient_checkpointing": 0.5, "loss_chunk_tokens": 512}
+        model = accelerated(adapted(family), share=True, device="cuda", **settings)
+        model.loss.score_chunk = score_chunk
+        for lengths, (expected_loss, expected_gradient) in zip(sizes, expected, strict=True):
+            loss, gradient = loss_and_gradient(model, batch(*lengths, prefix=4), 8)
+            assert loss == pytest.approx(expected_loss, rel=1e-5)
+            assert relative_error(gradient, expected_gradient) < 1e-5
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("where", ["cpu", "cuda"])
@@ -174,9 +221,11 @@ def test_a_layers_formula_covers_what_the_real_layer_keeps(as_a_gpu, family, ker
     where, kept = "cpu" if kernel == "fp32" else "cuda", []
     for layers in (2, 3):
         model = accelerated(adapted(family, num_hidden_layers=layers), device=where)
-        kept.append(kept_bytes(model, batch(20, 30, 14, prefix=0)) / 64)
+        kept.append(kept_bytes(model, batch(200, 210, 102, prefix=0)) / 512)
     run = Execution(precision="fp32", micro_batch_size=1, compile=False, attention=kernel)
-    formula = replace(SHAPE, qk_norm=family == "qwen3").layer_bytes_per_token(run, where)
+    formula = replace(
+        SHAPE, qk_norm=family == "qwen3", llama_layers=True, saved_share=0
+    ).layer_bytes_per_token(run, where)
     assert kept[1] - kept[0] == pytest.approx(formula, rel=0.1)
 
 
@@ -185,8 +234,8 @@ def test_gradient_checkpointing_covers_only_its_share_of_the_layers():
         model = accelerated(adapted("llama", num_hidden_layers=4), gradient_checkpointing=share)
         return kept_bytes(model, batch(20, 30, prefix=0))
 
-    none, quarter, half, whole = map(kept, (False, 0.25, 0.5, True))
-    assert half - whole == pytest.approx(2 * (quarter - half), rel=0.05) and whole < none / 8
+    none, quarter, half, most, whole = map(kept, (False, 0.25, 0.5, 0.75, True))
+    assert quarter - most == pytest.approx(2 * (quarter - half), rel=0.05) and whole < none / 8
 
 
 def test_adapters_on_4_bit_layers_are_fused_and_keep_no_widened_weight(bases):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from gptlab.config.schema import LoraConfig
 from gptlab.data.examples import ExampleBatch, Tokens
 from gptlab.data.packing import packed
 from gptlab.hf.attention import by_block
@@ -15,6 +16,7 @@ from gptlab.model.generation import Sampling, TextModel
 from tests.hf.support import (
     accelerated,
     adapted,
+    add_adapters,
     gradient_of,
     loss_and_gradient,
     make_model,
@@ -61,6 +63,38 @@ def test_packing_changes_neither_the_loss_nor_the_gradient(family, settings, dev
     assert model.route.kernel and model.route.packs == settings.get("packing", True)
 
 
+@pytest.mark.quick_cases(3)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+        ("smollm3", {"no_rope_layers": [1, 0], "pad_token_id": 0}),
+        ("granite", {"residual_multiplier": 0.3, "attention_multiplier": 0.1}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral", {"sliding_window": 8}),
+    ],
+)
+@pytest.mark.parametrize("targets", ["all", "k_proj,v_proj,up_proj", None])
+def test_joined_matrices_give_each_familys_own_gradient(family, changes, targets, device):
+    network = make_model(family, **changes).to(device)
+    if targets:
+        add_adapters(network, LoraConfig(rank=4, targets=targets))
+    for name, weight in network.named_parameters():
+        if "lora_B" in name or name.endswith(("bias", "norm.weight")):
+            torch.nn.init.normal_(weight, std=0.3)
+    model = check(network, micro_batch_size=1)
+    assert model.fast_paths()["joined_matrices"] is None
+
+
+def test_joined_weights_are_held_once_also_after_a_move():
+    model = accelerated(adapted("llama"))
+    attention = model.blocks[0].self_attn
+    for moved in (model, model.double()):
+        layers = (attention.q_proj, attention.k_proj, attention.v_proj)
+        assert len({layer.base_layer.weight.untyped_storage().data_ptr() for layer in layers}) == 1
+        assert moved._llama_layers[0].products[0].frozen.weight().dtype == attention.q_proj.weight.dtype
+
+
 def test_a_sliding_window_is_kept_by_packing():
     assert check(adapted("mistral", sliding_window=8)).route.kernel is by_block
 
@@ -95,12 +129,12 @@ def test_changing_one_packed_example_leaves_the_next_unchanged():
     assert one[30:].equal(two[30:]) and not one[:30].allclose(two[:30])
 
 
-@pytest.mark.parametrize(("budget", "multiple"), [(30, 1), (50, 1), (200, 1), (200, 64)])
-def test_passes_hold_every_token_once_within_their_budget(budget, multiple):
-    packs = list(packed(BATCH.examples, budget, multiple))
-    assert all(pack.ids.numel() <= budget and pack.ids.numel() % multiple == 0 for pack in packs)
+@pytest.mark.parametrize("budget", [30, 50, 200])
+def test_passes_hold_every_token_once_within_their_budget(budget):
+    packs = list(packed(BATCH.examples, budget))
+    assert all(pack.ids.numel() <= budget for pack in packs)
     assert sum(len(pack.targets) for pack in packs) == BATCH.loss_tokens
-    assert multiple > 1 or sum(pack.ids.numel() for pack in packs) == BATCH.tokens
+    assert sum(pack.ids.numel() for pack in packs) == BATCH.tokens
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def moved_step(base, path, *words):
 
 def our_loss_and_gradient(module, batch):
     module.zero_grad()
-    loss = sum(module(*own)[0] for own in module._micro_batches(module._ready(batch))) / batch.sequences
+    loss = sum(module(*own)[0] for own in module.micro_batches(module._ready(batch))) / batch.sequences
     loss.backward()
     return loss.item(), gradient_of(module.model.network)
 
@@ -163,11 +163,11 @@ def test_kto_gives_trls_loss_and_gradient_in_any_micro_batch(bases, rows, tmp_pa
     module, before, batch, tokenizer = moved_step(bases["llama"], rows["kto"], f"gpu.batch_size={size}")
     optimizer = torch.optim.Adam(module.model.trained_weights().values(), 0.01)
     for _ in range(3):  # until the KL term is above zero, where it counts
-        mismatched = module._micro_batches(batch._replace(scored=(1,)))
+        mismatched = module.micro_batches(batch._replace(scored=(1,)))
         (-sum(module(*own).sum() for own in mismatched)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert module._ready(batch).kl > 1 and (len(module._micro_batches(batch)) > 8) == (size == 1)
+    assert module._ready(batch).kl > 1 and (len(module.micro_batches(batch)) > 8) == (size == 1)
     models = [stock(own, bases["llama"]) for own in (module.model.network, before)]
     examples = [
         {
@@ -190,7 +190,7 @@ def test_kto_gives_trls_loss_and_gradient_in_any_micro_batch(bases, rows, tmp_pa
 
 def test_a_pairs_prompt_is_computed_once_and_no_micro_batch_splits_a_pair(bases, rows):
     module, _, batch, _ = moved_step(bases["llama"], rows["dpo"], "gpu.batch_size=1")
-    micro_batches = module._micro_batches(batch)
+    micro_batches = module.micro_batches(batch)
     assert len(micro_batches) > 4 and isinstance(batch, PreferenceBatch)
     assert all({*(pack.owners ^ 1)} == {*pack.owners} for pack, *_ in micro_batches)
     prompts = sum(len(parts(item.answers[0])[0]) for item in batch.items)

@@ -87,17 +87,16 @@ def test_random_trees_give_the_same_on_a_real_gpu(precision):
     check()
 
 
-@given(trees(), st.sampled_from([32, 50, 400]), st.sampled_from([1, 16]), st.integers(1, 3))
-def test_every_label_is_in_one_micro_batch_of_one_rank_within_the_budget(batch, budget, multiple, ranks):
+@given(trees(), st.sampled_from([32, 50, 400]), st.integers(1, 3))
+def test_every_label_is_in_one_micro_batch_of_one_rank_within_the_budget(batch, budget, ranks):
     hands = dealt(batch.examples, ranks, share=True)
-    packs = [pack for hand in hands for pack in packed(hand, budget, multiple, share=True)]
+    packs = [pack for hand in hands for pack in packed(hand, budget, share=True)]
     assert sum(len(pack.targets) for pack in packs) == batch.loss_tokens
-    assert all(pack.ids.numel() < budget + multiple and pack.ids.numel() % multiple == 0 for pack in packs)
+    assert all(pack.ids.numel() <= budget for pack in packs)
     # An example's inputs end before its last target.
     inputs = [ids[: max(np.flatnonzero(labelled), default=0) or None] for ids, labelled in batch.examples]
-    if multiple == 1:
-        assert sum(pack.ids.numel() + pack.saved_tokens for pack in packs) == sum(map(len, inputs))
-    if (budget, multiple, ranks) == (400, 1, 1):
+    assert sum(pack.ids.numel() + pack.saved_tokens for pack in packs) == sum(map(len, inputs))
+    if (budget, ranks) == (400, 1):
         prefixes = {tuple(ids[: n + 1]) for ids in inputs for n in range(len(ids))}
         assert packs[0].ids.numel() == len(prefixes) == tree_tokens([example(*ids) for ids in inputs])
 

@@ -197,7 +197,7 @@ def test_the_strategies_combine_on_four_processes(tmp_path, text_file):
 def test_every_strategy_takes_the_other_settings(tmp_path, text_file, more, tolerance, capfd):
     words = (*WORDS, f"data.path={text_file}", *more.split())
     run_together({case: Command((*words, case, f"out={tmp_path / case}")) for case in STRATEGIES})
-    assert "Compiling failed" not in capfd.readouterr().err
+    assert "without compiled layers" not in capfd.readouterr().err
     reference = alone(tmp_path / "alone", *words, "gpu.compile=false")
     for case in STRATEGIES:
         assert_same_run(tmp_path / case, reference, tolerance)

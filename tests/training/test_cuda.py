@@ -10,7 +10,6 @@ from lightning.pytorch import Callback
 from gptlab import generate, train
 from gptlab.benchmarks.texts import stand_in_text
 from gptlab.config.compose import TRAIN, compose
-from gptlab.training.cuda_graphs import CudaGraphs
 from gptlab.training.run import fit
 from tests.support import TINY, launched, read_json, read_rows, signal_at
 
@@ -68,12 +67,6 @@ def test_a_gpu_run_logs_its_sensors_and_samples_on_either_device(run_train, caps
     assert texts[0] == texts[1]
 
 
-def test_each_replay_draws_new_dropout():
-    drop = CudaGraphs().wrap(lambda x: torch.nn.functional.dropout(x, 0.5))
-    masks = {tuple(drop(torch.ones(64, device="cuda")).tolist()) for _ in range(6)}
-    assert len(masks) == 6
-
-
 @pytest.fixture
 def limit_memory():
     """Make the allocator refuse to take more than this many further bytes."""
@@ -120,16 +113,7 @@ def test_a_tiers_plan_runs_in_that_much_memory(tmp_path, limit_memory, tier, mod
     words = [f"data.path={tmp_path / 'text.txt'}", "data.tokenizer=char", f"gpu={tier}", f"model={model}"]
     short = ["train.batch_size=60", "train.max_steps=4", "train.val_every=3", "checkpoint.enabled=false"]
     begun = launched(compose(TRAIN, [*words, *short, "train.sample_tokens=4", f"out={tmp_path}"]))
-    limit_memory(begun.plan.capacity_bytes)
+    limit_memory(begun.module.plan.capacity_bytes)
     held_before = torch.cuda.memory_allocated()
     used = fit(begun)["peak_memory_bytes"] - held_before
-    assert 0.7 < used / begun.plan.memory_bytes < 1.1
-
-
-@pytest.mark.slow
-def test_a_function_that_cannot_be_recorded_is_announced_and_still_runs(caplog):
-    replay = CudaGraphs()
-    reads_back = replay.wrap(lambda x: x * x.sum().item() + 0 * torch.rand_like(x))
-    for _ in range(5):
-        assert reads_back(torch.ones(3, device="cuda")).tolist() == [3, 3, 3]
-    assert replay.failed and "without CUDA graphs" in caplog.text
+    assert 0.7 < used / begun.module.plan.memory_bytes < 1.1

@@ -9,15 +9,15 @@ import torch
 from lightning.pytorch import Callback
 from torch._dynamo.utils import counters
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
 
 from gptlab.config.schema import GpuConfig
-from gptlab.data.batches import Windows
+from gptlab.data.batches import Steps, Windows
 from gptlab.hardware.detect import detect
 from gptlab.model.accelerate import accelerate, use_fp8
 from gptlab.model.loss import IGNORE
 from gptlab.runs.record import RunRecord
 from gptlab.tasks.pretrain import Pretrain
+from gptlab.training.datamodule import LanguageDataModule
 from gptlab.training.module import LanguageModule
 from gptlab.training.trainer import make_trainer, quiet_lightning
 from tests.support import corpus, make_plan, randomised, relative_error, small_shape
@@ -51,6 +51,25 @@ class Capture(Callback):
         self.loss = module.train_loss.take()
 
 
+class RandomSteps(Steps):
+    def read(self, first, count):
+        return random_batch(first // SEQUENCES)
+
+    def on_device(self, item, device):
+        return item.to(device)
+
+
+class RandomBatches(Pretrain):
+    def __init__(self, count):
+        self.count = count
+
+    def steps(self, data, plan, first_sequence):
+        return RandomSteps(global_batch_size=SEQUENCES, sequences=self.count * SEQUENCES)
+
+    def validation(self, data, plan):
+        return []
+
+
 def run_steps(device, *words, steps=1, chunk_tokens=None):
     """The module, the model as it began, and the last step's gradients. The weights never change."""
     sizes = ["model.n_layer=2", "model.d_model=64", "model.n_head=2", f"train.seq_len={TIME}"]
@@ -68,14 +87,12 @@ def run_steps(device, *words, steps=1, chunk_tokens=None):
     model = randomised(plan.model)
     accelerate(trained := copy.deepcopy(model), plan.execution, device)
     record = RunRecord(id="", requested={}, settled={}, data=corpus(10**6, VOCAB))
-    module, capture = LanguageModule(Pretrain(), trained, plan, record), Capture()
+    task = RandomBatches(steps)
+    module, capture = LanguageModule(task, trained, plan, record), Capture()
     with quiet_lightning():
-        batches = DataLoader(
-            [random_batch(step) for step in range(steps)], batch_size=None, generator=torch.Generator()
-        )
         trainer = make_trainer(plan, [capture])
         trainer.limit_val_batches = 0
-        trainer.fit(module, batches)
+        trainer.fit(module, datamodule=LanguageDataModule(task, record, plan, module.clock))
     return module, model, capture
 
 
@@ -86,7 +103,7 @@ def check_gradients(device, *words, steps=1, chunk_tokens=None):
     assert capture.loss == pytest.approx(loss, rel=tolerance)
     for name, gradient in expected.items():
         assert relative_error(capture.gradients[name], gradient) < tolerance, name
-    assert not module.compile_failed
+    assert module.fast_paths.uses("compiled_layers") == bool(module.plan.execution.compile)
     return module
 
 
@@ -140,14 +157,14 @@ def test_each_compile_mode_works_with_accumulation_and_recompute(device, mode, b
         "gpu.recompute=true",
     ]
     module = check_gradients(device, *words, f"gpu.batch_size={batch_size}", steps=5)
-    assert (module.cuda_graphs is not None and not module.cuda_graphs.failed) == (device == "cuda")
+    assert module.fast_paths.uses("cuda_graphs") == (device == "cuda")
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_cuda_graphs_leave_gradients_unchanged(precision):
     words = ["gpu.cuda_graphs=true", "gpu.batch_size=3", f"gpu.precision={precision}"]
-    assert not check_gradients("cuda", *words, steps=5).cuda_graphs.failed
+    assert check_gradients("cuda", *words, steps=5).fast_paths.uses("cuda_graphs")
 
 
 def test_a_compiler_that_fails_is_announced_and_the_step_is_still_right(monkeypatch, caplog):
@@ -156,8 +173,8 @@ def test_a_compiler_that_fails_is_announced_and_the_step_is_still_right(monkeypa
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", broken)
     module, model, capture = run_steps("cpu", "gpu.compile=default", "gpu.batch_size=3", steps=2)
-    assert module.compile_failed
-    assert caplog.text.count("Compiling failed") == 1
+    assert not module.fast_paths.uses("compiled_layers")
+    assert caplog.text.count("goes on without compiled layers") == 1
     torch.testing.assert_close(
         capture.gradients, plain_gradients(model, random_batch(1), 0)[1], check_dtype=False
     )

@@ -18,12 +18,11 @@ from gptlab.hardware.detect import GpuSensors, memory_bytes, peak_memory_bytes, 
 from gptlab.runs.checkpoints import METRICS_KEY
 from gptlab.training.callbacks.control import AfterStep, Control, check_gradients
 from gptlab.training.clock import Phase
-from gptlab.training.cuda_graphs import PLAIN_CALLS
 
 log = logging.getLogger(__name__)
 
-# These steps compile, tune kernels and record CUDA graphs, so the steady throughput leaves them out.
-UNSTEADY_STEPS = PLAIN_CALLS + 1
+# These steps compile and tune kernels, so the steady throughput leaves them out, as it does recording.
+UNSTEADY_STEPS = 3
 PROFILED_STEPS, TOP_OPERATORS = 3, 12
 _SENSOR_SECONDS = 1.0  # NVML takes milliseconds, while the GPU stands idle
 
@@ -56,7 +55,8 @@ class Metrics(AfterStep):
     def on_train_start(self, *_: object) -> None:
         counters, self._sensors = self.module.counters, GpuSensors(self.module.device)
         self._first_step, self._before = counters.step, self.module.clock.read()
-        self._steady_from = self._row_from = (counters.tokens, self.train_seconds)
+        self.train_seconds += self.module.fast_paths.check_seconds  # which compiles and records
+        self._steady_from = self._row_from = self._mark()
         self._resumed_at = None if self.control.validating else time.perf_counter()
 
     def on_train_batch_start(self, *_: object, **__: object) -> None:
@@ -69,7 +69,7 @@ class Metrics(AfterStep):
         if logged or unsteady or control.stop_signal:
             self._read_time()
         if unsteady and not (module.position.at_end or control.stop_signal):
-            self._steady_from = (module.counters.tokens, self.train_seconds)
+            self._steady_from = self._mark()
             self._unsteady = module.clock.read()
         elif logged or control.stop_signal:
             module.clock.tokens_per_second = self._throughput_since(self._steady_from)
@@ -100,7 +100,7 @@ class Metrics(AfterStep):
     def _tell_compiling_apart(self) -> None:
         """It happens inside the first steps, and is what they took beyond the others."""
         clock, run = self.module.clock, self.module.plan.execution
-        if not (run.compile or run.cuda_graphs):
+        if not run.compile:
             return
         steps, seconds = self.module.counters.step - self._first_step, clock.read()
         first = min(UNSTEADY_STEPS, steps - 1)
@@ -127,14 +127,18 @@ class Metrics(AfterStep):
             now = time.perf_counter()
             self.train_seconds, self._resumed_at = self.train_seconds + now - self._resumed_at, now
 
+    def _mark(self) -> tuple[int, float]:
+        return self.module.counters.tokens, self.train_seconds - self.module.recording_seconds
+
     def _throughput_since(self, mark: tuple[int, float]) -> float:
-        return (self.module.counters.tokens - mark[0]) / (self.train_seconds - mark[1])
+        tokens, seconds = self._mark()
+        return (tokens - mark[0]) / (seconds - mark[1])
 
     def _new_row(self) -> dict[str, float]:
         module, counters, plan = self.module, self.module.counters, self.module.plan
         steady = self._steady_from[0] < counters.tokens
         rate = self._throughput_since(max(self._row_from, self._steady_from) if steady else self._row_from)
-        self._row_from = (counters.tokens, self.train_seconds)
+        self._row_from = self._mark()
         if time.monotonic() - self._read_at > _SENSOR_SECONDS:
             self._readings, self._read_at = self._sensors.read(), time.monotonic()
         self.train_loss, samples = module.train_loss.take(), rate / plan.model.sequence_tokens
