@@ -39,7 +39,7 @@ GPU_PYTHON := $(or $(OWN_PYTHON),$(BIN)/python)
 
 # The most valuable first. The first is meant to take under 5 minutes, and each other under 8.
 # Choose with: make gpu-check PARTS="first pretrain"
-PARTS ?= first finetune finetune-tiers large pretrain tiers pretrain-speed memory
+PARTS ?= first finetune resume large finetune-tiers tiers pretrain pretrain-speed finetune-speed memory
 FIGURES ?= outputs/gpu-check/$(shell $(GPU_PYTHON) -c "import time; print(time.strftime('%Y-%m-%d_%H-%M-%S'))")
 BENCH = $(GPU_PYTHON) -m gptlab.bench
 # Tiny models leave the card nearly idle, so their tests share it. Those that fill it go one at a time.
@@ -51,7 +51,9 @@ part-first = ($(BENCH) suite=chat base=random-qwen3-0.6b out=$$figures/chat $(AR
 part-finetune = $(CUDA_TESTS) tests/hf $(addprefix --ignore ,$(FIRST_TESTS)) -k "not tiers"
 part-finetune-tiers = $(TIER_TESTS) tests/hf
 part-large = $(BENCH) suite=chat base=random-qwen3-8b out=$$figures/large $(ARGS)
-part-pretrain = $(CUDA_TESTS) $(addprefix --ignore ,tests/hf $(FIRST_TESTS)) -k "not tiers"
+part-pretrain = $(CUDA_TESTS) $(addprefix --ignore ,tests/hf $(FIRST_TESTS)) -k "not (resume or out_of_memory or tiers)"
+part-resume = $(CUDA_TESTS) tests/training -k "resume or out_of_memory"
+part-finetune-speed = $(BENCH) suite=finetune base=random-tinyllama out=$$figures/finetune $(ARGS)
 part-tiers = $(TIER_TESTS) tests/training
 part-pretrain-speed = $(BENCH) suite=gpu out=$$figures/pretrain $(ARGS)
 part-memory = $(BENCH) suite=memory out=$$figures/memory $(ARGS)

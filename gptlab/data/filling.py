@@ -14,8 +14,7 @@ from torch import Tensor
 from gptlab.data.packing import Branches, Pack
 from gptlab.model.loss import IGNORE
 
-_FILLER_BRANCHES = 4  # that have tokens; any others are empty
-_MULTIPLE = 32
+_FEWEST_FILLER_BRANCHES, _MULTIPLE = 4, 32
 _SIZES_PER_DOUBLING = 4  # which makes about 8% of the tokens filler
 _LABEL_MARGIN, _LEAST_LABEL_SHARE = 1.3, 0.125
 
@@ -26,12 +25,13 @@ class Filling:
     context: int  # the most in one example
     label_share: float  # of a usual pack's tokens
     shares: bool  # whether any pack of the run may have shared prefixes
-    least_tokens: int = 0
+    largest: bool = False  # whether every pack is filled as one of the whole budget is
 
-    def tokens(self, real: int) -> int:
-        needed = max(real, self.least_tokens) + _FILLER_BRANCHES
+    def tokens(self, needed: int) -> int:
+        if self.largest:
+            needed = max(needed, self.budget + _MULTIPLE)
         step = max(_MULTIPLE, 2 ** (needed.bit_length() - 1) // _SIZES_PER_DOUBLING)
-        largest = _rounded_up(max(needed, self.budget + _FILLER_BRANCHES), _MULTIPLE)
+        largest = _rounded_up(max(needed, self.budget + _MULTIPLE), _MULTIPLE)
         return min(_rounded_up(needed, step), largest)
 
     def targets(self, real: int, tokens: int) -> int:
@@ -47,17 +47,16 @@ class Filling:
 
     def __call__(self, pack: Pack) -> Pack:
         real, branches = pack.ids.numel(), pack.branches
-        tokens = self.tokens(real)
+        examples = len(branches.lengths)
+        fillers = max(8, 2 ** (examples - 1).bit_length()) + _FEWEST_FILLER_BRANCHES - examples
+        tokens = self.tokens(real + fillers)  # so that no branch is empty
         filler = tokens - real
         filler_keys = self.keys(len(branches.paths) + filler, tokens) - len(branches.paths)
-        count = max(8, 2 ** (len(branches.lengths) - 1).bit_length()) + _FILLER_BRANCHES
-        sizes = np.zeros((2, count - len(branches.lengths)), dtype=np.int32)
-        for row, total in enumerate((filler, filler_keys)):
-            sizes[row, :_FILLER_BRANCHES] = (total + np.arange(_FILLER_BRANCHES)) // _FILLER_BRANCHES
+        sizes = (np.array([[filler], [filler_keys]]) + np.arange(fillers)) // fillers  # (2, fillers)
         bounds = branches.bounds.numpy()
         bounds = np.concatenate([bounds, bounds[:, -1:] + sizes.cumsum(1, dtype=np.int32)], axis=1)
         # Attention's kernel is launched for examples of this length, so it must not follow the pack's own.
-        longest = max(self.context, tokens // _FILLER_BRANCHES)
+        longest = max(self.context, tokens // _FEWEST_FILLER_BRANCHES)
         while longest < max(branches.longest, sizes.max()):
             longest *= 2
         paths = _followed_by(branches.paths, np.arange(real, real + filler_keys) % tokens)

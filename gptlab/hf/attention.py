@@ -109,7 +109,7 @@ def variable_length_efficient(
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if (group := q.size(1) // k.size(1)) > 1:  # it takes no grouped heads
             k, v = (heads[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for heads in (k, v))
-        sizes = (starts, key_starts, longest, longest)
+        sizes = (starts, key_starts, min(longest, len(q)), min(longest, len(k)))  # it refuses looser bounds
         return torch.ops.aten._efficient_attention_forward(
             q[None], k[None], v[None], None, *sizes, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True, scale=scale
         )[0].squeeze(0)

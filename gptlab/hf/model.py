@@ -146,10 +146,9 @@ class HFModel(CausalLM):
         if route.random and self.gradient_checkpointing:
             return "a graph cannot replay dropout for gradient checkpointing"
         if micro_batch_size:
-            budget = spec.micro_batch_tokens(micro_batch_size)
             self.filling = Filling(
-                budget=budget,
-                least_tokens=budget if largest else 0,
+                budget=spec.micro_batch_tokens(micro_batch_size),
+                largest=largest,
                 context=spec.context,
                 label_share=spec.label_share / (1 - spec.saved_share),
                 shares=route.shares,

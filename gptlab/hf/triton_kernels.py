@@ -78,18 +78,19 @@ def _launch_rotate(
     gain: Tensor | None,
     angles: tuple[Tensor, Tensor],
     eps: float,
+    trained_gain: bool = False,
 ) -> Tensor | None:
     """Forward, or with a `gradient` backward. Returns the gain's gradient, if that is trained."""
     tokens, heads, head_dim = result.shape
     groups, gain_gradient = triton.cdiv(heads, _HEADS_AT_ONCE), None
-    if gradient is not None and gain is not None and gain.requires_grad:
+    if trained_gain:
         gain_gradient = result.new_empty(tokens * groups, head_dim, dtype=torch.float32)
     _rotate[tokens, groups](
         *(source, result, gradient, gain, gain_gradient, *angles, source.stride(0), result.stride(0)),
         *(heads, eps, head_dim // 2, triton.next_power_of_2(head_dim // 2), _HEADS_AT_ONCE),
         NORM=gain is not None,
         BACKWARD=gradient is not None,
-        TRAINED_GAIN=gain_gradient is not None,
+        TRAINED_GAIN=trained_gain,
         num_warps=2,
     )
     return None if gain_gradient is None else gain_gradient.sum(0)
@@ -127,9 +128,9 @@ class RotatedHeads(torch.autograd.Function):
         results = joined_gradient.split(ctx.heads, 1)
         sources = results if joined is None else joined.split(ctx.heads, 1)
         gain_gradients = [
-            _launch_rotate(source, result, gradient.contiguous(), gain, (cos, sin), ctx.eps)
-            for source, result, gradient, gain in zip(
-                sources, results, gradients, (query_gain, key_gain), strict=False
+            _launch_rotate(source, result, gradient.contiguous(), gain, (cos, sin), ctx.eps, trained)
+            for source, result, gradient, gain, trained in zip(
+                sources, results, gradients, (query_gain, key_gain), ctx.needs_input_grad[1:3], strict=False
             )
         ]
         results[2].copy_(gradients[2])

@@ -188,7 +188,8 @@ class Preference(SFT):
             model.spec.method == "qlora",
         ]
         weights += [base.adapter, *(own.double().sum().item() for own in (self._first or {}).values())]
-        rounding = (self._plan.execution.precision, self._plan.hardware.kind, model.network.dtype)
+        kernels = [name for name, why_off in model.fast_paths().items() if not why_off]
+        rounding = (self._plan.execution.precision, self._plan.hardware.kind, model.network.dtype, kernels)
         key = cache_key(f"{weights} {rounding} {self._data.facts.fingerprint} {split} {numbers.tolist()}")
         cached = None
         if group.is_rank_zero:

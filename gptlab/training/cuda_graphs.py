@@ -1,5 +1,6 @@
 """CUDA graphs: record a function's kernels once, then launch them all with one call."""
 
+import gc
 import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -43,6 +44,8 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         random_state = generator.clone_state()
+        collecting = gc.isenabled()
+        gc.disable()  # freeing another graph, or pinned memory, would break the recording off
         try:
             # The outer context restores the current stream even if recording fails. "thread_local" lets
             # the loader's thread go on pinning memory meanwhile.
@@ -57,6 +60,9 @@ class Recorder:
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
             raise
+        finally:
+            if collecting:
+                gc.enable()
         return graph.replay, output
 
 

@@ -174,7 +174,8 @@ class LanguageModule(LightningModule):
 
     def on_fit_start(self) -> None:
         data = getattr(self.trainer.datamodule, "data", None)  # type: ignore[attr-defined]
-        if data is not None and self.plan.hardware.has_cuda_graphs:
+        hardware = self.plan.hardware
+        if data is not None and (hardware.has_cuda_graphs or hardware.kind == "mps"):
             check_fast_paths(self, data)
         elif self.fast_paths.uses(GRAPHS):
             self.fast_paths.turn_off(GRAPHS, "checking them takes gptlab's DataModule")

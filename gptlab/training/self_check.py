@@ -6,6 +6,7 @@ random numbers are left as they were.
 
 from __future__ import annotations
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -55,6 +56,7 @@ class Outcome(NamedTuple):
 def check_fast_paths(module: LanguageModule, data: Any) -> None:
     """`data` is what the task prepared. Lightning must not yet have loaded the optimizer's state."""
     began, training = time.perf_counter(), module.training
+    gc.collect()  # freed later, an earlier run's graphs would take cuBLAS's workspace with them
     devices = [module.device] if module.device.type == "cuda" else []
     with torch.random.fork_rng(devices), module.trainer.precision_plugin.forward_context():
         if module.model.fast_paths() and module.plan.layout.strategy in ("single", "ddp"):
@@ -72,7 +74,7 @@ class _LayerCheck:
 
     def __init__(self, module: LanguageModule, examples: Sequence[Tokens]) -> None:
         self._module, self._paths = module, module.fast_paths
-        self._model = cast("HFModel", module.model)
+        self._model, self._cannot_record = cast("HFModel", module.model), False
         size = module.plan.execution.micro_batch_size
         # The plain twin takes more memory for a token than the plan has counted.
         tokens = min(_PROBE_TOKENS, self._model.spec.micro_batch_tokens(size) // 2)
@@ -136,9 +138,12 @@ class _LayerCheck:
         """Under graphs the host's time does not count. A failure to record is for their own check to find."""
         if replayed is None:
             return seconds_of(partial(self._pass, pack), self._module.device)
+        if self._cannot_record:
+            return None
         try:
             replayed.record(pack)
         except cuda_graphs.RecordingFailed:
+            self._cannot_record = True
             return None
         return seconds_of(partial(replayed, pack), self._module.device)
 

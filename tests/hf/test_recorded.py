@@ -1,7 +1,9 @@
 """Whole fine-tunes through the recorded step: under the stand-in on a CPU, and for real on a GPU."""
 
+import re
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -196,10 +198,13 @@ def test_a_kernel_that_is_wrong_on_this_card_is_turned_off(run_finetune, monkeyp
         monkeypatch.setattr(llama_layer._Rotated, "backward", lambda _, gradient: (-gradient, None, None))
         wanted = {"joined_matrices": "the gradient differs"}
     with standing_in():
-        summary = run_finetune("optim.lr=0.01", "gpu.cuda_graphs=true")
+        summary = run_finetune("optim.lr=0.01", "gpu.cuda_graphs=true", "report=true")
+    page, said = (Path(summary["run"]) / "report.html").read_text(encoding="utf-8"), capsys.readouterr()
+    assert "<td>fused norms</td><td>yes</td><td>checked at the start" in page
+    assert all(why in page for why in wanted.values()) and re.search("fast paths .*fused norms", said.out)
     assert unused(summary).keys() == wanted.keys()
     assert all(why in unused(summary)[name] for name, why in wanted.items())
-    assert capsys.readouterr().err.count("The run goes on without") == len(wanted)
+    assert said.err.count("The run goes on without") == len(wanted)
     assert losses(summary) == pytest.approx(expected, rel=1e-4)
 
 
@@ -238,7 +243,7 @@ def test_a_shape_that_cannot_be_recorded_in_mid_run_costs_no_step(
             raise error
 
         module.fast_paths.graphs.micro_batch._recorder.record = record
-        module.model.filling = replace(module.model.filling, least_tokens=999)
+        module.model.filling = replace(module.model.filling, budget=999, largest=True)
 
     words = [*QUICK, f"base={bases['llama']}", f"data.path={pairs}", "optim.lr=0.01", "gpu.cuda_graphs=true"]
     with standing_in():
