@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from hydra._internal.hydra import Hydra
-from hydra.core.config_store import ConfigStore
 from hypothesis import settings
 
 from gptlab import train
 from gptlab.config.compose import TRAIN, compose
 from gptlab.reporting import plots
 from gptlab.training.run import fit
+from tests.forking import forking
+from tests.quick_hydra import quicken_hydra
 from tests.support import TINY, launched, sample_text
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -47,16 +47,15 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True, scope="session")
 def _quicker_hydra():
-    """Half of a tiny run is Hydra's. Commands in processes of their own run it as it is."""
-    get_mode = Hydra.get_mode
-
-    def mode(self, config_name, overrides):  # which composes the whole config to read one key
-        return get_mode(self, config_name, overrides) if any("hydra" in own for own in overrides) else None
-
+    """Commands in processes of their own run it as it is."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Hydra, "get_mode", mode)
-        # Each composition copies every verb's defaults, though the store hands out copies by itself.
-        patch.setattr(ConfigStore, "__deepcopy__", lambda self, _: self, raising=False)
+        quicken_hydra(patch)
+        yield
+
+
+@pytest.fixture
+def forked_children():
+    with forking():
         yield
 
 

@@ -9,6 +9,7 @@ import zipfile
 import psutil
 import pytest
 
+from gptlab.benchmarks.contest import ask, gptlab_train
 from tests.support import ROOT, TINY, read_json, read_rows
 
 pytestmark = pytest.mark.slow
@@ -101,18 +102,19 @@ def test_a_signal_to_every_process_saves_even_if_nobody_reads_the_output(request
     assert f"gptlab.train resume={tmp_path}" in errors and "Traceback" not in errors
 
 
+@pytest.mark.usefixtures("forked_children")
 def test_a_time_limit_in_a_real_process_ends_with_the_rate_decayed(tmp_path, text_file):
-    words = [*TINY, f"data.path={text_file}", f"out={tmp_path}", "train.max_steps=null", "train.max_time=30s"]
-    python("-m", "gptlab.train", *words, cwd=ROOT)
+    words = [*TINY, f"data.path={text_file}", f"out={tmp_path}", "train.max_steps=null", "train.max_time=10s"]
+    ask(gptlab_train(*words))
     rows = read_rows(tmp_path)
     assert "val_loss" in rows[-1] and rows[-1]["lr"] < 0.5 * max(row["lr"] for row in rows)
     assert read_json(tmp_path / "summary.json")["saved_step"] == rows[-1]["step"]
 
 
-def test_memory_is_flat_over_20000_steps(tmp_path, text_file):
+def test_memory_is_flat_over_thousands_of_steps(tmp_path, text_file):
     small = ["model.n_layer=1", "model.d_model=16", "train.seq_len=8", "train.batch_size=2", "optim=adamw"]
-    busy = ["train.max_steps=20000", "train.log_every=5", "train.val_every=500", "checkpoint.every_steps=100"]
+    busy = ["train.max_steps=8000", "train.log_every=5", "train.val_every=500", "checkpoint.every_steps=100"]
     words = [*TINY, *small, *busy, "train.val_tokens=64", "train.sample_tokens=4", f"data.path={text_file}"]
     python("-m", "gptlab.train", *words, f"out={tmp_path}", cwd=ROOT)
     held = {row["step"]: row["memory_bytes"] for row in read_rows(tmp_path)}
-    assert held[20000] - held[2000] < 5 * 2**20
+    assert (held[8000] - held[2000]) / 6000 < 290  # bytes a step

@@ -40,7 +40,13 @@ def difference(run, model, ids):
         pytest.param(["gpu.compile=default"], marks=pytest.mark.slow),
     ],
 )
-def test_stock_transformers_gives_the_runs_tokens_and_logits(run_train, run_export, words):
+def test_stock_transformers_gives_the_runs_tokens_and_logits(run_train, run_export, monkeypatch, words):
+    def without_kernels(*function, **options):
+        """Compiling could change the weights' names, whichever backend runs the graphs."""
+        return stock_compile(*function, **options | {"backend": "eager", "mode": None})
+
+    stock_compile = torch.compile
+    monkeypatch.setattr(torch, "compile", without_kernels)
     run = run_train(*words)["run"]
     result = run_export(run)
     tokenizer, model = (
@@ -311,6 +317,7 @@ def test_lm_evaluation_harness_runs_the_manuals_task_on_an_export(trained_run, r
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_children")
 def test_the_generate_suite_reports_both_contestants_and_int8(tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text(sample_text(3000), encoding="utf-8")
     monkeypatch.setattr(suite, "MODELS", {"gpt_nano": (1.5, 4)})

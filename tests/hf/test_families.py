@@ -217,6 +217,7 @@ def test_a_run_says_what_it_trains_of_a_mixture_of_experts(run_finetune, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_children")
 def test_a_model_that_also_takes_images_trains_on_two_processes(tmp_path, pairs):
     words = [*QUICK, f"base={save_family(tmp_path / 'base', 'Gemma 3')}", f"data.path={pairs}"]
     assert finetune.main([*words, "parallel.devices=2", f"out={tmp_path / 'run'}"]) == 0

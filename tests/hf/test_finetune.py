@@ -280,6 +280,7 @@ def test_by_default_a_base_model_learns_a_form_from_a_hundred_examples_and_stops
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_children")
 def test_a_sweep_over_ranks_runs_each_job(bases, pairs, tmp_path, ask):
     jobs = ask(
         finetune,
@@ -294,6 +295,7 @@ def test_a_sweep_over_ranks_runs_each_job(bases, pairs, tmp_path, ask):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_children")
 def test_the_suite_reaches_trainers_loss_on_the_same_examples(tmp_path, ask):
     base = save_base(tmp_path / "base", max_position_embeddings=512)
     results = ask(bench, "suite=finetune", f"base={base}", f"out={tmp_path / 'out'}")

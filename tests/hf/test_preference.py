@@ -368,6 +368,7 @@ def test_preferences_are_learned_on_a_gpu(run_finetune, rows, task, words):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_children")
 def test_the_suite_reaches_trls_loss_on_the_same_pairs(tmp_path, ask):
     base = save_base(tmp_path / "base", max_position_embeddings=512)
     results = ask(bench, "suite=preference", f"base={base}", f"out={tmp_path / 'out'}")["contestants"]

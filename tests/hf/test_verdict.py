@@ -253,6 +253,7 @@ def test_pretraining_too_can_hold_nothing_out(run_train, text_file):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_children")
 def test_memorize_on_two_processes_ends_as_on_one(memorized, base, sheet, tmp_path):
     words = [
         "finetune.memorize=true",

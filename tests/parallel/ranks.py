@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from unittest import mock
 
+import pytest
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from gptlab import job
@@ -17,6 +18,8 @@ from gptlab.parallel import group
 from gptlab.parallel.ddp import DDP
 from gptlab.parallel.launcher import run_ranks
 from gptlab.training.module import LanguageModule
+from tests.forking import forking
+from tests.quick_hydra import quicken_hydra
 from tests.support import ROOT
 
 
@@ -30,11 +33,12 @@ class Command:
 
 def run_together(commands, size=2):
     """Each command's summary, by its name."""
-    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1"):
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1"), forking():
         return run_ranks(partial(_on_rank, commands), size, to_stderr=False)
 
 
 def _on_rank(commands, member):
+    quicken_hydra(pytest.MonkeyPatch())
     with group.joined(member, GpuConfig(device="cpu")) as ranks:
         group.joined, job.external_member = lambda *_: nullcontext(ranks), lambda _: member
         return {

@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from gptlab import train
 from tests.support import ROOT, TINY, read_json
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="signals and loopback")]
@@ -138,9 +139,9 @@ def test_a_sweep_goes_over_device_counts(words, tmp_path, launcher):
     assert read_json(tmp_path / "run/0/summary.json")["devices"] == 2
 
 
+@pytest.mark.usefixtures("forked_children")
 def test_a_time_limit_ends_all_ranks_at_the_same_step(words, tmp_path):
-    clock = ("train.max_steps=null", "train.max_time=40s", "checkpoint.every_minutes=0.02")
-    with start(*TRAIN, *words, "parallel.pipeline=2", *clock) as process:
-        errors = process.communicate(timeout=180)[1]
+    clock = ("train.max_steps=null", "train.max_time=6s", "checkpoint.every_minutes=0.02")
+    assert train.main([*words, "parallel.pipeline=2", *clock]) == 0
     summary = read_json(tmp_path / "run/summary.json")
-    assert process.returncode == 0 and summary["saved_step"] == summary["steps"], errors
+    assert summary["saved_step"] == summary["steps"]

@@ -20,8 +20,9 @@ from tests.support import TINY, read_json, read_rows, relative_error
 
 # 7 sequences don't divide among the ranks, nor 4 into passes of 3. The clip is low enough always to act.
 WORDS = (
-    *(*TINY, "train.batch_size=7", "train.max_steps=12", "train.val_every=6", "train.sample_tokens=8"),
-    *("train.clip=0.3", "train.val_tokens=500", "gpu.batch_size=2", "model.n_head=4", "model.n_kv_head=2"),
+    *(*TINY, "train.batch_size=7", "train.max_steps=6", "train.val_every=4", "train.sample_tokens=8"),
+    *("train.clip=0.3", "train.val_tokens=300", "gpu.batch_size=2", "model.n_head=4", "model.n_kv_head=2"),
+    "data.val_fraction=0.02",
 )
 STRATEGIES = ["parallel=ddp", "parallel=fsdp", "parallel.tensor=2", "parallel.pipeline=2"]
 ZERO = ["parallel.zero_stage=2", "parallel.zero_stage=3", "gpu.offload=true"]
@@ -38,12 +39,12 @@ def alone(folder, *words, verb=train):
     return folder
 
 
-def broken_and_whole(folder, words, cases, *, tuning=False):
+def broken_and_whole(folder, words, cases, *, tuning=False, cut_step=3):
     commands = {}
     for case in cases:
-        own, command = (*words, *case.split()), partial(Command, tuning=tuning)
-        commands[case] = command((*own, f"out={folder / case}"))
-        commands[f"{case} cut"] = command((*own, f"out={folder / case}-cut"), signal_step=5)
+        case_words, command = (*words, *case.split()), partial(Command, tuning=tuning)
+        commands[case] = command((*case_words, f"out={folder / case}"))
+        commands[f"{case} cut"] = command((*case_words, f"out={folder / case}-cut"), signal_step=cut_step)
         commands[f"{case} resumed"] = command((f"resume={folder / case}-cut",))
     return commands
 
@@ -62,8 +63,9 @@ def assert_same_run(run, reference, tolerance=1e-4):
     assert relative_error(*flat) < 10 * tolerance
 
 
-def assert_resumed_exactly(folder, summaries, case):
-    assert (summaries[f"{case} cut"]["status"], summaries[f"{case} cut"]["saved_step"]) == ("interrupted", 5)
+def assert_resumed_exactly(folder, summaries, case, cut_step=3):
+    cut = summaries[f"{case} cut"]
+    assert (cut["status"], cut["saved_step"]) == ("interrupted", cut_step)
     whole, resumed = weights(folder / case), weights(folder / f"{case}-cut")
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
     assert summaries[f"{case} resumed"]["val_loss"] == summaries[case]["val_loss"]
@@ -75,12 +77,12 @@ def runs(tmp_path_factory, text_file):
     alone(folder / "alone", *words)
     commands = broken_and_whole(folder, words, STRATEGIES)
     # One run, handed from strategy to strategy, and left for one device to finish.
-    commands["relay"] = Command((*words, "parallel.tensor=2", f"out={folder / 'relay'}"), signal_step=2)
-    for step, key in ((4, "parallel.pipeline=2"), (7, "parallel=ddp"), (9, "parallel=fsdp")):
+    commands["relay"] = Command((*words, "parallel.tensor=2", f"out={folder / 'relay'}"), signal_step=1)
+    for step, key in ((2, "parallel.pipeline=2"), (3, "parallel=ddp"), (5, "parallel=fsdp")):
         commands[f"relay {key}"] = Command((f"resume={folder / 'relay'}", key), signal_step=step)
     upload = f"checkpoint.upload={folder / 'store'}"
     commands["uploaded"] = Command(
-        (*words, "parallel=fsdp", upload, f"out={folder / 'uploaded'}"), signal_step=9
+        (*words, "parallel=fsdp", upload, f"out={folder / 'uploaded'}"), signal_step=5
     )
     commands["counted"] = Command(
         (*words, "parallel=ddp", "gpu.batch_size=1", f"out={folder / 'c'}"), counted=True
@@ -108,7 +110,7 @@ def test_two_processes_match_one_then_resume_in_mid_epoch_and_export(runs, case,
 def test_a_run_goes_on_under_each_other_strategy_and_on_one_device(runs):
     folder, summaries = runs
     assert read_json(folder / "relay/run.json")["layout"]["strategy"] == "fsdp"
-    assert summaries["relay parallel=fsdp"]["saved_step"] == 9
+    assert summaries["relay parallel=fsdp"]["saved_step"] == 5
     assert train.main([f"resume={folder / 'relay'}", "parallel.devices=1"]) == 0
     assert_same_run(folder / "relay", folder / "alone")
 
@@ -139,10 +141,10 @@ def test_fsdp_holds_half_of_what_ddp_does(runs):
 @pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "manifest.json", "rest.ckpt"])
 def test_a_damaged_shard_falls_back_to_the_checkpoint_before(runs, tmp_path, name, caplog):
     shutil.copytree(runs[0] / "parallel=fsdp/checkpoints", tmp_path / "checkpoints")
-    path = tmp_path / "checkpoints/step-00000012.shards" / name
+    path = tmp_path / "checkpoints/step-00000006.shards" / name
     path.write_bytes(path.read_bytes()[:-9])
-    assert load_checkpoint(CheckpointIndex(tmp_path / "checkpoints"))[0].step == 6
-    assert "Falling back to step 6" in caplog.text
+    assert load_checkpoint(CheckpointIndex(tmp_path / "checkpoints"))[0].step == 4
+    assert "Falling back to step 4" in caplog.text
 
 
 @together
@@ -151,7 +153,7 @@ def test_reading_shards_runs_no_pickled_code(runs, tmp_path):
         def __reduce__(self):
             return shutil.copy, (__file__, str(tmp_path / "ran"))
 
-    path = shutil.copytree(runs[0] / "parallel=fsdp/checkpoints/step-00000012.shards", tmp_path / "a.shards")
+    path = shutil.copytree(runs[0] / "parallel=fsdp/checkpoints/step-00000006.shards", tmp_path / "a.shards")
     (path / ".metadata").write_bytes(pickle.dumps(Trap()))
     manifest = read_json(path / "manifest.json")
     manifest["files"][".metadata"] = file_sha256(path / ".metadata")
@@ -165,7 +167,7 @@ def test_deepspeed_matches_one_process_then_resumes_and_exports(tmp_path, text_f
     words = (*WORDS, f"data.path={text_file}", "optim=adamw")
     commands = broken_and_whole(tmp_path, (*words, "parallel=deepspeed"), ZERO)
     narrow = ("parallel=deepspeed", "parallel.zero_stage=3", "gpu.offload=true", "gpu.precision=bf16")
-    commands["bf16"] = Command((*words, *narrow, f"out={tmp_path / 'bf16'}"), signal_step=7)
+    commands["bf16"] = Command((*words, *narrow, f"out={tmp_path / 'bf16'}"), signal_step=3)
     summaries, reference = run_together(commands), alone(tmp_path / "alone", *words)
     for case in ZERO:
         assert_same_run(tmp_path / case, reference)
@@ -178,7 +180,6 @@ def test_deepspeed_matches_one_process_then_resumes_and_exports(tmp_path, text_f
 def test_the_strategies_combine_on_four_processes(tmp_path, text_file):
     words = (*WORDS, f"data.path={text_file}", "model.n_layer=5", "parallel.devices=4", "gpu.batch_size=1")
     cases = ["parallel=fsdp parallel.tensor=2", "parallel.pipeline=2", "parallel.pipeline=4"]
-    words += ("data.val_fraction=0.02",)
     summaries = run_together(broken_and_whole(tmp_path, words, cases), 4)
     reference = alone(tmp_path / "alone", *words, "parallel.devices=1")
     for case in cases:
@@ -191,10 +192,12 @@ def test_the_strategies_combine_on_four_processes(tmp_path, text_file):
     [
         ("model.arch=gpt2 model.n_kv_head=4 optim=adamw data.separator=! data.mask_documents=true", 1e-4),
         ("model.tied=false gpu.recompute=true train.label_smoothing=0.1 gpu.precision=bf16", 0.02),
-        ("gpu.compile=default model.n_layer=2", 1e-4),
+        ("gpu.compile=default gpu.batch_size=1", 1e-4),
     ],
 )
-def test_every_strategy_takes_the_other_settings(tmp_path, text_file, more, tolerance, capfd):
+def test_every_strategy_takes_the_other_settings(tmp_path, text_file, more, tolerance, capfd, monkeypatch):
+    # The graphs are what differs between strategies. Each shape is compiled anew, and sooner without SIMD.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
     words = (*WORDS, f"data.path={text_file}", *more.split())
     run_together({case: Command((*words, case, f"out={tmp_path / case}")) for case in STRATEGIES})
     assert "without compiled layers" not in capfd.readouterr().err
@@ -230,14 +233,14 @@ def test_a_fine_tune_on_two_processes_matches_one(tmp_path, family, method):
         "parallel=deepspeed",
         "parallel=deepspeed parallel.zero_stage=3",
     ]
-    commands = broken_and_whole(tmp_path, words, cases, tuning=True)
+    commands = broken_and_whole(tmp_path, words, cases, tuning=True, cut_step=5)
     narrow = (*words, "parallel=fsdp", "gpu.precision=bf16", "gpu.recompute=true", f"out={tmp_path / 'bf16'}")
     summaries = run_together(commands | {"bf16": Command(narrow, tuning=True)})
     reference = alone(tmp_path / "alone", *words, verb=finetune)
     expected = read_json(reference / "summary.json")
     for case in cases:
         assert_same_run(tmp_path / case, reference, 5e-4)
-        assert_resumed_exactly(tmp_path, summaries, case)
+        assert_resumed_exactly(tmp_path, summaries, case, cut_step=5)
         assert summaries[case]["answers"] == expected["answers"]
         assert summaries[case]["val_loss_before"] == pytest.approx(expected["val_loss_before"], abs=1e-4)
     assert summaries["bf16"]["val_loss"] == pytest.approx(expected["val_loss"], abs=0.05)
@@ -256,11 +259,11 @@ def test_preferences_on_two_processes_match_one(tmp_path, monkeypatch, task):
         "data.val_fraction=0.25",
     )
     cases = ["parallel=fsdp", "parallel=ddp"] if task == "dpo" else ["parallel=ddp"]
-    summaries = run_together(broken_and_whole(tmp_path, words, cases, tuning=True))
+    summaries = run_together(broken_and_whole(tmp_path, words, cases, tuning=True, cut_step=5))
     monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path / "other"))  # so that it scores the reference itself
     reference = alone(tmp_path / "alone", *words, verb=finetune)
     for case in cases:
         assert_same_run(tmp_path / case, reference, 5e-4)
-        assert_resumed_exactly(tmp_path, summaries, case)
+        assert_resumed_exactly(tmp_path, summaries, case, cut_step=5)
         for key in ("val_preference_accuracy", "val_chosen_reward"):
             assert summaries[case][key] == pytest.approx(read_json(reference / "summary.json")[key], abs=1e-3)

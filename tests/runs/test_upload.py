@@ -391,6 +391,7 @@ def test_a_credential_that_a_library_quotes_is_hidden():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_children")
 def test_a_sweep_uploads_each_job_apart_stores_no_credentials_and_can_go_on(
     bucket, text_file, tmp_path, capfd
 ):
