@@ -18,11 +18,11 @@ def torch_words() -> list[str]:
     if sys.platform == "darwin" or not (driver := builds.find_driver()):
         return []
     build = builds.build_for(driver)
-    if not build or driver.version < build.least_driver:
+    if not build or not driver.runs(build):
         print(f"warning: the GPU will not be used: {builds.problem(None, driver)}.", file=sys.stderr)
     if not build or (build == builds.CUDA_13 and sys.platform == "linux"):
         return []
-    print(f"Taking torch's {build.name} build, for the {driver.card} with driver {driver.version:g}.")
+    print(f"Taking torch's {build.name} build, for the {driver.card} with driver {driver.version}.")
     return build.pip_words()
 
 

@@ -24,14 +24,18 @@ _INDEX = "https://download.pytorch.org/whl"
 
 
 class Driver(NamedTuple):
-    version: float
+    version: str  # such as 525.105.17
     card: str
     capability: float | None  # drivers before 510 do not say
+    uuid: str = ""
+
+    def runs(self, build: Build) -> bool:
+        return tuple(map(int, self.version.split("."))) >= build.least_driver
 
 
 class Build(NamedTuple):
     name: str
-    least_driver: float
+    least_driver: tuple[int, ...]
     capabilities: tuple[float, float]  # that it has kernels for: the first, and the first that it has not
 
     def has_kernels(self, driver: Driver) -> bool:
@@ -41,45 +45,67 @@ class Build(NamedTuple):
         return [f"torch=={TORCH}+{self.name}", "--extra-index-url", f"{_INDEX}/{self.name}"]
 
 
-CUDA_13, CUDA_12 = Build("cu130", 580, (7.5, 100)), Build("cu126", 525.6, (5.0, 10))
+CUDA_13 = Build("cu130", (580,), (7.5, 100))
+CUDA_12_6 = Build("cu126", (525, 60), (5.0, 10))
+CUDA_12_9 = Build("cu129", (570,), (7.5, 100))  # PyTorch publishes it for Linux only
+_CARD = re.compile(r"^(\d+(?:\.\d+)+), ([^,\n]+)(?:, (\d+\.\d+))?(?:, (GPU-\S+))?", re.MULTILINE)
 
 
 def find_driver() -> Driver | None:
-    """With the first card, which is the one that a run takes."""
-    for fields in ("driver_version,name,compute_cap", "driver_version,name"):
+    """With the card that a run takes."""
+    for fields in ("driver_version,name,compute_cap,uuid", "driver_version,name,uuid"):
         try:
             words = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
             said = subprocess.run(words, capture_output=True, text=True, timeout=20).stdout
         except (OSError, subprocess.TimeoutExpired):
             return None
-        if found := re.match(r"(\d+\.\d+)[\d.]*, ([^,\n]+)(?:, (\d+\.\d+))?", said):
-            return Driver(float(found[1]), found[2].strip(), float(found[3]) if found[3] else None)
+        cards = [
+            Driver(version, name.strip(), float(capability) if capability else None, uuid)
+            for version, name, capability, uuid in _CARD.findall(said)
+        ]
+        if cards:
+            return _first_for_cuda(cards)
     return None
+
+
+def _first_for_cuda(cards: list[Driver]) -> Driver:
+    """nvidia-smi lists every card, in the order of their slots.
+
+    CUDA puts the fastest first, which is taken here to be the newest, and then applies CUDA_VISIBLE_DEVICES.
+    """
+    if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        fastest = max(cards, key=lambda card: card.capability or 0)
+        cards = [fastest, *(card for card in cards if card is not fastest)]
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0].strip()
+    if wanted.isdecimal() and int(wanted) < len(cards):
+        return cards[int(wanted)]
+    return next((card for card in cards if card.uuid.startswith(wanted)), cards[0])
 
 
 def build_for(driver: Driver) -> Build | None:
     """The newest that works. Failing that, the one that will after the driver is updated."""
-    able = [own for own in (CUDA_13, CUDA_12) if own.has_kernels(driver)]
-    return next((own for own in able if driver.version >= own.least_driver), able[0] if able else None)
+    published = (CUDA_13, CUDA_12_6) if sys.platform == "win32" else (CUDA_13, CUDA_12_6, CUDA_12_9)
+    able = [build for build in published if build.has_kernels(driver)]
+    return next(filter(driver.runs, able), able[0] if able else None)
 
 
 def problem(cuda: str | None, driver: Driver) -> str | None:
     """Why a torch for that version of CUDA cannot use the card, and after a semicolon the remedy."""
     if not (wanted := build_for(driver)):
         return f"torch no longer supports the {driver.card}; use gpu=cpu"
-    if driver.version < wanted.least_driver:
+    if not driver.runs(wanted):
         return (
-            f"the {driver.card}'s driver, {driver.version:g}, is too old for torch; update it to 580 or newer"
+            f"the {driver.card}'s driver, {driver.version}, is too old for torch; update it to 580 or newer"
         )
     remedy = f"run `{command(sys.executable, '-m', 'pip', 'install', *wanted.pip_words())}`"
     if cuda is None:
         return f"this build of torch has no CUDA; {remedy}"
     version = tuple(map(int, cuda.split(".")[:2]))
-    # CUDA 12.8 and 12.9 have the newer cards' kernels, and work with the older drivers.
-    if not (CUDA_13 if version >= (12, 8) else CUDA_12).has_kernels(driver):
+    installed = CUDA_13 if version >= (13, 0) else CUDA_12_9 if version >= (12, 8) else CUDA_12_6
+    if not installed.has_kernels(driver):
         return f"this torch, for CUDA {cuda}, has no kernels for the {driver.card}; {remedy}"
-    if version >= (13, 0) and driver.version < CUDA_13.least_driver:
-        return f"this torch, for CUDA {cuda}, needs driver 580, and this one is {driver.version:g}; {remedy}"
+    if installed is CUDA_13 and not driver.runs(CUDA_13):
+        return f"this torch, for CUDA {cuda}, needs driver 580, and this one is {driver.version}; {remedy}"
     return None
 
 

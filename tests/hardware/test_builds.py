@@ -24,6 +24,7 @@ def driver(tmp_path, monkeypatch):
 
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
     return says
 
 
@@ -50,6 +51,9 @@ def installed(monkeypatch, platform="linux", *, index_in_reach=True):
     [
         ("linux", OLD_DRIVER, "cu126"),
         ("linux", V100, "cu126"),
+        ("linux", "525.105.17, NVIDIA GeForce RTX 3060, 8.6", "cu126"),
+        ("linux", "570.86.16, NVIDIA GeForce RTX 5090, 12.0", "cu129"),
+        ("linux", "575.57, NVIDIA GeForce RTX 4090, 8.9", "cu126"),
         ("linux", RTX_5090, None),  # the default index has CUDA 13 for Linux
         ("win32", RTX_5090, "cu130"),
         ("win32", "560.94, NVIDIA GeForce RTX 4060, 8.9", "cu126"),
@@ -62,6 +66,23 @@ def installed(monkeypatch, platform="linux", *, index_in_reach=True):
 def test_the_build_follows_the_driver_and_the_card(driver, monkeypatch, platform, line, build):
     driver(line)
     assert installed(monkeypatch, platform) == [f"torch=={builds.TORCH}+{build}"] * bool(build)
+
+
+@pytest.mark.parametrize(
+    ("variables", "card"),
+    [
+        ({}, "RTX 5090"),
+        ({"CUDA_VISIBLE_DEVICES": "1,0"}, "GTX 1080"),
+        ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "GTX 1080"),
+        ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "1"}, "RTX 5090"),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-aa"}, "GTX 1080"),
+    ],
+)
+def test_the_card_is_the_one_that_cuda_takes(driver, monkeypatch, variables, card):
+    driver("580.65.06, GTX 1080, 6.1, GPU-aa11\n580.65.06, RTX 5090, 12.0, GPU-bb22")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert builds.find_driver().card == card
 
 
 def test_without_a_driver_or_pytorchs_index_the_pinned_torch_is_installed(driver, monkeypatch, capsys):
@@ -84,7 +105,10 @@ def test_the_installer_needs_no_package():
         (OLD_DRIVER, "13.0", ("needs driver 580", "+cu126")),
         (V100, "13.0", ("no kernels for the Tesla V100", "+cu126")),
         (RTX_5090, "12.6", ("no kernels", "+cu130")),
-        ("575.57, NVIDIA GeForce RTX 5090, 12.0", "13.0", ("too old", "update it to 580")),
+        ("575.57, NVIDIA GeForce RTX 5090, 12.0", "13.0", ("needs driver 580", "+cu129")),
+        ("575.57, NVIDIA GeForce RTX 5090, 12.0", "12.9", ()),
+        ("525.105.17, NVIDIA GeForce RTX 3060, 8.6", "12.6", ()),
+        ("525.53, NVIDIA GeForce RTX 3060, 8.6", "12.6", ("too old", "update it to 580")),
         ("470.256.02, NVIDIA GeForce RTX 3060", "12.6", ("too old", "update it to 580")),
         (V100, "12.6", ()),
         (RTX_5090, "13.0", ()),
