@@ -5,6 +5,7 @@ defaults:
   - gpu: auto
   - optim: adamw
   - parallel: auto
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

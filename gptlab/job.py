@@ -14,6 +14,7 @@ from gptlab.reporting.advice import small_text_advice
 from gptlab.reporting.data import data_in_view
 from gptlab.reporting.reports import try_report
 from gptlab.runs.resume import Start, find_start
+from gptlab.runs.sweep_table import update_sweep
 from gptlab.startup import import_lightning
 from gptlab.tasks import check_verb, task_for, with_import
 
@@ -61,6 +62,8 @@ def _lead(start: Start, started: float, group: "ProcessGroup | None" = None) -> 
         summary = fit(run, [LiveProgress])
     finally:  # the page of a run that failed is the one most wanted
         page = try_report(run.folder.path) if start.request.config.report else None
+        if start.record and (sweep := update_sweep(run.folder)) and start.request.config.report:
+            try_report(sweep)
     call_scheduler_handlers(list(run.signals))
     return summary | {"report": page, "suggestion": small_text_advice(start.request.config, data.facts)}
 

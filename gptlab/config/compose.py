@@ -47,7 +47,7 @@ class Verb(Generic[C]):
 
 TRAIN = Verb("train", schema.TrainConfig, ("gpu", "model", "data", "optim", "parallel", "experiment"))
 PREPARE = Verb("prepare", schema.PrepareConfig, TRAIN.groups)  # with train's keys, so one line serves both
-FINETUNE = Verb("finetune", schema.TrainConfig, ("gpu", "optim", "parallel"))
+FINETUNE = Verb("finetune", schema.TrainConfig, ("gpu", "optim", "parallel", "experiment"))
 EXPORT = Verb("export", schema.ExportConfig)
 EVALUATE = Verb("evaluate", schema.EvaluateConfig, ("gpu",))
 DIAGNOSE = Verb("diagnose", schema.DiagnoseConfig, TRAIN.groups)

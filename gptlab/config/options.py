@@ -146,7 +146,9 @@ def choices(field: dataclasses.Field[Any]) -> list[str]:
 
 
 def _words(kind: Any, rule: Rule) -> Collection[str]:
-    return ("true", "false") if kind is bool else get_args(kind) or rule.among
+    if kind is bool:
+        return "true", "false"
+    return rule.among if kind is str else get_args(kind)
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:

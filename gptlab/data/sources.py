@@ -127,7 +127,7 @@ def find_corpus(data: DataConfig) -> Corpus:
         return Corpus((_without(_source(data, "data.path"), held),), validation)
     if data.path is not None:
         raise UserError(f"data.path and data.mix cannot both be given. {_MIX_REMEDY}")
-    weights = _parse_mix(data.mix)
+    weights = parse_mix(data.mix)
     sources = []
     for name, weight in weights:
         share = weight / sum(weight for _, weight in weights)
@@ -168,7 +168,7 @@ def absolute_places(data: DataConfig) -> dict[str, str | None]:
         "path": data.path and anchored(data.path, surely_a_path=True),
         "val_path": data.val_path and anchored(data.val_path, surely_a_path=True),
         "hub": data.hub and anchored(data.hub),
-        "mix": data.mix and ",".join(f"{anchored(name)}:{weight!r}" for name, weight in _parse_mix(data.mix)),
+        "mix": data.mix and ",".join(f"{anchored(name)}:{weight!r}" for name, weight in parse_mix(data.mix)),
     }
 
 
@@ -189,7 +189,7 @@ def _source(data: DataConfig, key: str) -> Source:
     return Source("Python's standard library", Listing(python_library()), settings, data.max_tokens)
 
 
-def _parse_mix(mix: str) -> list[tuple[str, float]]:
+def parse_mix(mix: str) -> list[tuple[str, float]]:
     weights: list[tuple[str, float]] = []
     position = 0
     while position < len(mix.rstrip()) or not weights:

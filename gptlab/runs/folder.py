@@ -23,7 +23,7 @@ _FIGURES = ("steps", "tokens", "val_loss", "val_bits_per_byte", "tokens_per_seco
 FIRST_FILES = (_LOCK, "vocabulary.json", "config.yaml", "plan.json")
 # What a command writes once it is under way.
 _LATER_FILES = ("run.json", "metrics.jsonl", "sweep.csv", "multirun.yaml", "bench.json")
-_OUR_NAMES = (
+OUR_NAMES = (
     *(RUN_MARK, *FIRST_FILES, *_LATER_FILES),
     *("samples.jsonl", "summary.json", "profile.trace.json", "checkpoints", "tensorboard", "report.html"),
 )
@@ -39,7 +39,7 @@ def check_out(out: str | None, also_written: Collection[str] = ()) -> None:
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"Cannot write to {nearest}: permission denied. Give another folder as out.")
         # By asking for each, since some file systems take `Model` for `model`. A broken link counts too.
-        found = [name for name in (*_OUR_NAMES, *also_written) if os.path.lexists(path / name)]
+        found = [name for name in (*OUR_NAMES, *also_written) if os.path.lexists(path / name)]
     except OSError as error:
         raise _unwritable(path, error) from error
     if out and RUN_MARK in found:
@@ -49,6 +49,16 @@ def check_out(out: str | None, also_written: Collection[str] = ()) -> None:
             f"out={path} already holds {max(found)}, which this run would write, and nothing is ever "
             f"overwritten. Give another folder as out, such as {path / 'run'}."
         )
+    if out and _holds_a_model(path):
+        raise UserError(
+            f"out={path} holds a model, and base={path} would mean this run from then on. Give a new folder "
+            "as out."
+        )
+
+
+def _holds_a_model(path: Path) -> bool:
+    described = any((path / name).is_file() for name in ("config.json", "adapter_config.json"))
+    return described and any(any(path.glob(pattern)) for pattern in ("*.safetensors", "*_model*.bin"))
 
 
 def claim_out(out: str | None) -> Path:

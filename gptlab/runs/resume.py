@@ -24,6 +24,7 @@ from gptlab.runs.checkpoints import rewind_checkpoints
 from gptlab.runs.folder import FIRST_FILES, RunFolder, check_out, claim_out, is_abandoned, release_out
 from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.inheriting import initialised_request, resumed_requests
+from gptlab.runs.inputs import check_inputs
 from gptlab.runs.journal import read_rows, rewind_rows
 from gptlab.runs.record import RunRecord
 from gptlab.runs.remote import Remote
@@ -103,6 +104,7 @@ def find_start(request: Request[TrainConfig], also_written: Collection[str] = ()
         if run is None or not run.has_begun:
             if run is None:
                 check_out(config.out, also_written)
+                check_inputs(config, config.out)
             yield replace(new_start(request), run=run, locks=locks)
             return
         record = run.record()

@@ -9,16 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import QuotedString
 from omegaconf import DictConfig
 
 from gptlab.config.arguments import Arguments, key_name, quote, unquote
 from gptlab.config.command import run_hydra
 from gptlab.config.compose import TRAIN, Request, Verb, to_request
+from gptlab.config.options import parse, unflatten
 from gptlab.config.schema import TrainConfig
 from gptlab.errors import GptlabError, Interrupted, UserError
 from gptlab.files import RUN_MARK, user_path, write_text
 from gptlab.processes import call_scheduler_handlers, supervise
 from gptlab.runs.folder import claim_out, release_out
+from gptlab.runs.inputs import INPUT_KEYS, check_inputs
 from gptlab.runs.sweep_table import gather_rows, record_job, write_csv
 from gptlab.urls import join_url, redact
 
@@ -31,6 +35,7 @@ def run_sweep(
     arguments: Arguments, job: Job, verb: Verb[TrainConfig] = TRAIN
 ) -> tuple[Path, list[dict[str, Any]]]:
     """The sweep's folder and its rows. A signal ends the sweep, and the rows so far are returned."""
+    _check_inputs(arguments)
     folder = _claim_folder(arguments)
 
     def task(composed: DictConfig, overrides: list[str]) -> None:
@@ -60,6 +65,18 @@ def check_outcome(rows: list[dict[str, Any]]) -> None:
         error = GptlabError("No job of the sweep finished. The table gives each one's cause.")
         error.exit_status = min((row["exit_status"] for row in rows), default=1)
         raise error
+
+
+def _check_inputs(arguments: Arguments) -> None:
+    """Of every job, before the sweep's folder is marked as a run's."""
+    for word in arguments.overrides:
+        if (key := key_name(word)) in INPUT_KEYS:
+            override = OverridesParser.create().parse_override(word)
+            values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
+            for value in values:
+                text = value.text if isinstance(value, QuotedString) else value
+                if isinstance(text, str):
+                    check_inputs(parse(TrainConfig, unflatten({key: text})), arguments.out)
 
 
 def _claim_folder(arguments: Arguments) -> Path:

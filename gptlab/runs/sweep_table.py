@@ -2,16 +2,21 @@
 
 import csv
 import io
+import logging
 import re
+import signal
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from gptlab.config.arguments import key_name, unquote
+from gptlab.errors import GptlabError
 from gptlab.files import to_json
 from gptlab.runs.folder import FORMAT_VERSION, RunFolder
 from gptlab.runs.reading import MEASURES, OVERRIDES, Damage, unrecorded_status
 from gptlab.staging import staged
+
+log = logging.getLogger(__name__)
 
 _JOB = {"overrides": OVERRIDES, "exit_status": int, "error": str}
 _JOB_FILE = "job.json"
@@ -22,6 +27,21 @@ def record_job(folder: Path, overrides: list[str], exit_status: int, error: str)
     record = {"overrides": overrides, "exit_status": exit_status, "error": error}
     text = to_json({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n"
     _write(folder / _JOB_FILE, text, rb'\{\s*"format_version": \d+,\s*"overrides"')
+
+
+def update_sweep(run: RunFolder) -> Path | None:
+    """After a run has been resumed. Returns the folder of the sweep that it is a job of, if any."""
+    folder, summary = run.path.resolve(), run.stored_summary()
+    if not (folder.name.isdecimal() and is_sweep(folder.parent)):
+        return None
+    statuses = {"finished": 0, "interrupted": 128 + summary.get("signal", signal.SIGINT)}
+    try:
+        overrides = (_job_in(run, Damage()) or {}).get("overrides", [])
+        record_job(folder, overrides, statuses.get(summary.get("status", ""), 1), summary.get("error", ""))
+        write_csv(folder.parent, gather_rows(folder.parent))
+    except GptlabError as failure:
+        log.warning("The sweep's table is not up to date. %s", failure)
+    return folder.parent
 
 
 def _write(path: Path, text: str, our_start: bytes) -> None:

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gptlab.__main__ import VERBS, main
-from gptlab.config.compose import CONF_DIR, GENERATE, TRAIN, compose
+from gptlab.config.compose import CONF_DIR, EXPORT, FINETUNE, GENERATE, TRAIN, compose
 from gptlab.config.reference import render
 from gptlab.errors import UserError
 from gptlab.units import parse_duration
@@ -71,6 +71,16 @@ def test_a_mistake_is_named_with_its_remedy(word, message):
 )
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds
+
+
+def test_finetune_takes_an_experiment():
+    assert compose(FINETUNE, ["experiment=quickstart"]).config.train.max_time == "60s"
+
+
+def test_a_key_lists_each_of_its_values_once():
+    with pytest.raises(UserError) as refusal:
+        compose(EXPORT, ["quantize=q9"])
+    assert str(refusal.value).count("q4_k_m") == 1 and "q2_k or null" in str(refusal.value)
 
 
 def test_the_command_line_beats_an_experiment_which_beats_a_group():

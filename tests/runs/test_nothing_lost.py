@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gptlab import evaluate, export, finetune, generate, train
+from gptlab.data.readers.streams import list_files
 from tests.support import ROOT, TINY, read_json
 
 QUICK = ("gpu=cpu", "data.path=pairs.jsonl", "train.max_steps=2", "train.sample_tokens=0", "report=false")
@@ -46,6 +47,38 @@ def test_an_out_that_holds_what_the_run_would_write_is_refused(capsys, method, n
     before = contents("proj")
     assert finetune.main([*QUICK, f"base=proj/{name}", f"finetune.method={method}", "out=proj"]) == 2
     assert f"already holds {name}" in capsys.readouterr().err and contents("proj") == before
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["base=base", "out=base"], "holds a model"),
+        (["base=org/name", "out=base"], "holds a model"),
+        (["base=org/name", "out=org/name/run"], "base=org/name would mean this run"),
+        (["data.path=rows", "out=rows/../rows"], "would take the run's files for data"),
+        (["data.path=rows/*.jsonl", "out=rows"], "would take the run's files for data"),
+        (["data.mix=rows:1,pairs.jsonl:1", "out=rows"], "would take the run's files for data"),
+        (["data.val_path=rows", "out=rows/more"], "would lose rows/more/b.jsonl"),
+        (["data.path=rows/**/*.jsonl", "out=rows/more"], "would lose rows/more/b.jsonl"),
+        (["-m", "data.path=pairs.jsonl,rows", "out=rows"], "would take the run's files for data"),
+    ],
+)
+def test_an_out_that_would_change_what_a_base_or_data_means_is_refused(capsys, words, cause):
+    put("rows/a.jsonl"), put("rows/more/b.jsonl")
+    before = sorted(Path().rglob("*"))
+    assert finetune.main(["base=base", *words]) == 2
+    assert cause in capsys.readouterr().err.replace("\\", "/") and sorted(Path().rglob("*")) == before
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(
+    ("path", "out"), [("rows/**/*.jsonl", "rows/run"), ("rows/a.jsonl", "rows"), ("rows", "base/run")]
+)
+def test_an_out_among_the_data_or_inside_the_base_changes_neither(path, out):
+    Path("rows").mkdir()
+    shutil.copy("pairs.jsonl", "rows/a.jsonl")
+    assert finetune.main([*QUICK, "base=base", f"data.path={path}", f"out={out}"]) == 0
+    assert list_files("data.path", path).files == (Path("rows/a.jsonl"),)
 
 
 @pytest.mark.slow

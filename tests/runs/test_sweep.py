@@ -7,8 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from gptlab import processes, train
+from gptlab.config.compose import TRAIN, compose
+from gptlab.runs.sweep_table import gather_rows, record_job, write_csv
+from gptlab.training.run import fit
 from tests.runs.quick_job import quick_job
-from tests.support import ROOT, TINY, read_json
+from tests.support import ROOT, TINY, launched, read_json, signal_at
 
 pytestmark = pytest.mark.slow  # each job is a process
 
@@ -107,3 +110,13 @@ def test_a_batch_size_sweep_shares_no_memory_peak(tmp_path, text_file):
     large, small = read_csv(tmp_path)
     assert (int(large["tokens"]), int(small["tokens"])) == (4 * 512 * 128, 4 * 16 * 128)
     assert int(small["peak_memory_bytes"]) < int(large["peak_memory_bytes"]) - 10**8
+
+
+def test_a_job_that_is_resumed_by_itself_brings_the_table_up_to_date(tmp_path, text_file):
+    words = [*TINY, f"data.path={text_file}", f"out={tmp_path / '0'}"]
+    fit(launched(compose(TRAIN, words)), [lambda _: signal_at(2)])
+    record_job(tmp_path / "0", ["train.seed=0"], 143, "interrupted")
+    write_csv(tmp_path, gather_rows(tmp_path))
+    assert train.main([f"resume={tmp_path / '0'}", "report=false"]) == 0
+    (row,) = read_csv(tmp_path)
+    assert [row[key] for key in ("status", "steps", "exit_status", "error")] == ["finished", "6", "0", ""]

@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain, takewhile
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
@@ -163,7 +164,11 @@ def _matches(pattern: Path) -> list[Path]:
     # The folders that exist are no part of the pattern: "Books [old]/*.txt" means that folder.
     root = next(folder for folder in pattern.parents if folder.is_dir())
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return sorted(root / name for name in names)
+    in_a_run = cache(lambda folder: _is_ours(root / folder))
+    # A pattern passes over runs, as a folder does. The last of the parents is `root` itself.
+    return sorted(
+        root / name for name in names if not any(map(in_a_run, [Path(name), *Path(name).parents][:-1]))
+    )
 
 
 def _walk(path: Path, hidden: list[Path], seen: set[Path]) -> Iterator[Path]:
