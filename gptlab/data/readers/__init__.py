@@ -13,7 +13,7 @@ from gptlab.errors import UserError
 T = TypeVar("T")
 
 # Raise it with any change that gives some file other tokens. Runs record it, and the cache's keys hold it.
-RULES_VERSION = 2
+RULES_VERSION = 3
 MAX_RECORD_CHARACTERS = 2**26  # twenty times War and Peace
 MAX_NESTING = 100
 SURROGATE = re.compile("[\ud800-\udfff]")  # half a character, as a text cut in UTF-16 may end with
