@@ -12,6 +12,7 @@ from gptlab.data.layouts import TextOrChat, read_texts
 from gptlab.data.readers import (
     EMPTY,
     HIDDEN,
+    HIDDEN_COLUMNS,
     NO_TEXT_FIELD,
     SURROGATE,
     NotText,
@@ -107,14 +108,21 @@ class Documents:
                     yield item
                 elif (ahead := ahead + 1) > _ROWS_AHEAD:
                     break
-        except UserError:
+        except UserError as refusal:
             if not tally.broken:
+                self._mention_hidden_column(refusal)
                 raise
         if tally.broken:
             raise tally.refusal()
         if not count and tally.splits and self._split == "train":  # a test split that is given alone is meant
             self._split, self._done_bytes = None, 0
             yield from self.read(field, from_rows, from_text)
+
+    def _mention_hidden_column(self, refusal: UserError) -> None:
+        """The field that a refusal misses may be in the sheet, out of sight."""
+        column = self._tally.first_skipped.get(HIDDEN_COLUMNS, "")
+        if column and column.rpartition(", ")[0] in str(refusal):
+            refusal.args = (f"{refusal} {column} is hidden, and not read. If it is needed, show it.",)
 
     def _read(self, field: TextField, from_rows: FromRows[T], from_text: FromText[T]) -> Iterator[T]:
         origin, data, tally = self._source.origin, self._source.settings, self._tally
@@ -127,9 +135,11 @@ class Documents:
                     for opened in open_contents(stream, data, field, tally):
                         with self._skipping(opened.name):
                             if not isinstance(opened, Decoded):
-                                yield from from_rows(opened.name, opened.kind, self._own_rows(stream, opened))
+                                yield from from_rows(
+                                    opened.name, opened.kind, self._rows_of_split(stream, opened)
+                                )
                             elif self._takes(stream.split, stream.name):
-                                for number, chunks in enumerate(read_plain(opened, data.separator, tally), 1):
+                                for number, chunks in enumerate(read_plain(opened, data, tally), 1):
                                     yield from_text(stream.name, number, chunks)
 
     @contextmanager
@@ -139,6 +149,7 @@ class Documents:
         except NotText as refusal:
             self._tally.skip_file(refusal.kind, name, str(refusal))
             if self.refusal is None or (refusal.kind == NO_TEXT_FIELD != self.refusal.kind):
+                self._mention_hidden_column(refusal)
                 self.refusal = refusal
 
     def _takes(self, split: str | None, where: str) -> bool:
@@ -147,7 +158,7 @@ class Documents:
         self._tally.splits.setdefault(split, where)
         return False
 
-    def _own_rows(self, stream: Stream, table: Table) -> Iterator[Row]:
+    def _rows_of_split(self, stream: Stream, table: Table) -> Iterator[Row]:
         """A row's split is that of its list or sheet, of its own field `split`, or of its file."""
         column: Any = MISSING
         for row in table.rows:
@@ -155,8 +166,8 @@ class Documents:
             if isinstance(row.value, dict):
                 if column is MISSING:
                     column = next((key for key in row.value if fold(str(key)) == "split"), None)
-                if column and (own := split_named(row.value.get(column))):
-                    split = split or own
+                if column and (named := split_named(row.value.get(column))):
+                    split = split or named
                     del row.value[column]
             split = split or stream.split
             if (self._split == "train" and not split) or self._takes(split, f"{table.name}, {row.place}"):
@@ -167,7 +178,7 @@ class Documents:
             self._tally.skip(HIDDEN, str(path))
         for path in listing.about:
             pass_over(str(path), self._tally)
-        files = [own for own in listing.files if own not in listing.splits or self._wants(listing, own)]
+        files = [path for path in listing.files if path not in listing.splits or self._wants(listing, path)]
         sizes = [path.stat().st_size for path in files]
         self._total_bytes = sum(sizes)
         for path, size in zip(files, sizes, strict=True):

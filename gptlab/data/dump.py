@@ -13,6 +13,7 @@ from gptlab.data.example_splits import PreparedExamples
 from gptlab.data.examples import Tokens
 from gptlab.data.preferences import Preferences
 from gptlab.data.readers.streams import Listing
+from gptlab.data.seal import is_unchanged, write_sealed
 from gptlab.data.sources import find_corpus
 from gptlab.data.tokenizer import END_OF_TEXT, Tokenizer
 from gptlab.data.tokens import NOTHING_HELD_OUT, PreparedData, TaskData
@@ -20,34 +21,23 @@ from gptlab.files import user_path
 from gptlab.staging import staged
 
 ROW_TOKENS = 2**20  # a longer document takes several rows
-_START = b'{"split": "train", "text": '
+# Python's `splitlines` and some editors would break a row at these.
+_ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def write_dump(name: str, rows: Iterable[dict[str, Any]], data: DataConfig) -> int:
-    """It replaces an earlier dump, and no other file. Returns the number of rows."""
+    """It replaces a dump that no one has edited, and no other file. Returns the number of rows."""
 
-    def is_a_dump(path: Path) -> bool:
+    def is_replaceable(path: Path) -> bool:
         corpus = find_corpus(data)
-        listings = (own.origin for own in (*corpus.sources, corpus.validation) if own)
-        read = any(
-            path.samefile(own) for files in listings if isinstance(files, Listing) for own in files.files
-        )
-        with path.open("rb") as file:
-            return not read and file.read(len(_START)) in (_START, b"")
+        origins = (source.origin for source in (*corpus.sources, corpus.validation) if source)
+        files = (file for origin in origins if isinstance(origin, Listing) for file in origin.files)
+        return not any(map(path.samefile, files)) and (not path.stat().st_size or is_unchanged(path))
 
-    count = 0
-    with (
-        staged(user_path(name), ours=is_a_dump) as partial,
-        partial.open("w", encoding="utf-8", newline="") as file,
-    ):
-        for row in rows:
-            # Python's `splitlines` and some editors would break a row at these.
-            line = json.dumps(row, ensure_ascii=False).translate(
-                {at: f"\\u{at:04x}" for at in (0x85, 0x2028, 0x2029)}
-            )
-            file.write(line + "\n")
-            count += 1
-    return count
+    with staged(user_path(name), ours=is_replaceable) as partial:
+        return write_sealed(
+            partial, (json.dumps(row, ensure_ascii=False).translate(_ESCAPES) for row in rows)
+        )
 
 
 def text_rows(data: PreparedData) -> Iterator[dict[str, Any]]:
@@ -56,7 +46,8 @@ def text_rows(data: PreparedData) -> Iterator[dict[str, Any]]:
     end = getattr(tokenizer, "eos_token", END_OF_TEXT)
     for split, tokens in (("train", data.train()), ("val", data.val()))[: _sides(data)]:
         for ids in _documents(tokens, tokenizer):
-            yield {"split": split, "text": tokenizer.decode(ids) + end * (ids[-1] == tokenizer.eos_id)}
+            ending = end if ids[-1] == tokenizer.eos_id else ""
+            yield {"split": split, "text": tokenizer.decode(ids) + ending}
 
 
 def _sides(data: TaskData) -> int:

@@ -96,7 +96,7 @@ def read_prompts(source: str) -> list[str]:
         remedy = "Give a file, or - for stdin."
         raise UserError(f"Cannot read prompts={source}: {error.strerror}. {remedy}") from error
     prompts, stream = [], Stream(source, content, io.BytesIO(content))
-    for number, line in Decoded(stream, "auto", Tally()).lines(Tally()):
+    for number, line in Decoded(stream, "auto").lines(Tally()):
         if UNDECODABLE in line:
             raise UserError(f"prompts={source}, line {number}: it is not UTF-8 text. Save it as that.")
         prompt = line.removesuffix("\n")

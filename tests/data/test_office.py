@@ -1,6 +1,5 @@
 """Spreadsheets and documents, written here by the libraries and the layouts that real programs use."""
 
-import datetime
 import gzip
 import io
 import zlib
@@ -11,8 +10,18 @@ import pypdf
 import pytest
 
 from gptlab.data import readers
-from gptlab.data.readers import Tally
+from gptlab.data.readers import DELETED_TEXT, HIDDEN_TEXT, MENUS, OBJECTS, Tally
 from gptlab.errors import UserError
+from tests.data.office_files import (
+    PAGES,
+    REPORT_LINES,
+    REPORTS,
+    e_book,
+    open_document,
+    run,
+    saved,
+    word_document,
+)
 from tests.data.test_readers import as_zip
 from tests.support import read_documents
 
@@ -21,14 +30,9 @@ ESCAPED = ["Cr&#232;me &amp; br&#251;l&#233;e", "The second &lt;line&gt;."]
 WORD = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
 
 
-def saved(document):
-    document.save(file := io.BytesIO())
-    return file.getvalue()
-
-
 def as_docx(lines=ESCAPED):
     body = "".join(
-        f"<w:p><w:r><w:t>{own[:3]}</w:t></w:r><w:r><w:t>{own[3:]}</w:t></w:r></w:p>" for own in lines[1:]
+        f"<w:p><w:r><w:t>{line[:3]}</w:t></w:r><w:r><w:t>{line[3:]}</w:t></w:r></w:p>" for line in lines[1:]
     )
     body = f"<w:p><w:r><w:t>{lines[0]}</w:t></w:r></w:p>{body}"
     xml = f'<w:document xmlns:w="{WORD}"><w:body>{body}</w:body></w:document>'
@@ -113,8 +117,8 @@ def test_a_document_gives_its_text_whatever_its_name_or_its_packing(read, kind):
         f"a.{kind}.gz": gzip.compress(content),
         "a.zip": as_zip({"b": content}),
     }
-    for name, own in forms.items():
-        (text,) = read(name, own)
+    for name, packed in forms.items():
+        (text,) = read(name, packed)
         assert list(filter(None, text.splitlines())) == LINES, name
 
 
@@ -160,9 +164,8 @@ def as_xlsx(sheets):
         sheet = book.create_sheet(title)
         sheet.sheet_state = "hidden" if title == "hidden" else "visible"
         for number, row in enumerate(rows, 1):
-            for column, own in enumerate(row, 1):
-                value, shown_as = own if isinstance(own, tuple) else (own, "General")
-                sheet.cell(number, column, value).number_format = shown_as
+            for column, value in enumerate(row, 1):
+                sheet.cell(number, column, value)
     return saved(book)
 
 
@@ -192,27 +195,10 @@ def test_a_spreadsheet_is_a_table_for_each_sheet(read, write):
     assert list(tally.unused) == ["Id"] and list(tally.splits) == ["test"]
 
 
-def test_a_number_in_a_sheet_is_spelled_as_the_sheet_shows_it(read):
-    cells = {
-        "1.50": (1.5, "0.00"),
-        "007": (7, "000"),
-        "25.6%": (0.256, "0.0%"),
-        "€1,499.00": (1499, "[$€-407]#,##0.00"),
-        "-2.68 kg": (-2.675, '0.00" kg"'),
-        "0.3": 0.1 + 0.2,
-        "42": 42.0,
-        "12345678901234": 12345678901234,
-        "2025-03-01": (datetime.date(2025, 3, 1), "dd/mm/yyyy"),
-        "TRUE": True,
-    }
-    sheets = {
-        "One": [["text"], *([own] for own in cells.values()), ["#N/A"]],
-        "hidden": [["text"], ["Secret"]],
-    }
-    assert read("a.xlsx", as_xlsx(sheets), tally=(tally := Tally())) == list(cells)
-    assert all(
-        any(words in line for line in tally.warnings()) for words in ("#N/A", "hidden is hidden", "dates")
-    )
+def test_a_hidden_sheet_is_left_out_and_named(read):
+    sheets = {"One": [["text"], ["Open"]], "hidden": [["text"], ["Secret"]]}
+    assert read("a.xlsx", as_xlsx(sheets), tally=(tally := Tally())) == ["Open"]
+    assert "sheet hidden is hidden" in tally.warnings()[0]
 
 
 @pytest.mark.parametrize("kind", ["docx", "epub", "odt", "xlsx", "ods"])
@@ -235,3 +221,69 @@ def test_a_document_that_unpacks_to_more_than_the_limit_is_refused_unread(read):
     writer.write(file := io.BytesIO())
     with pytest.raises(UserError, match="more than the limit of"):
         read("a.pdf", file.getvalue())
+
+
+def lines_of(documents):
+    (text,) = documents
+    return [line.strip(" |") for line in text.splitlines() if line]
+
+
+@pytest.mark.parametrize("kind", REPORTS)
+def test_a_document_keeps_its_fields_and_footnotes_and_counts_its_hidden_and_deleted_text(read, kind):
+    assert lines_of(read(f"a.{kind}", REPORTS[kind], tally=(tally := Tally()))) == REPORT_LINES
+    assert tally.skipped == {HIDDEN_TEXT: 2, DELETED_TEXT: 1}
+    assert len(tally.warnings()) == 2
+
+
+def test_an_equation_is_written_on_one_line_or_counted(read):
+    def part(name, text):
+        return f"<m:{name}><m:r><m:t>{text}</m:t></m:r></m:{name}>"
+
+    power = f"<m:sSup>{part('e', 'c')}{part('sup', '2')}</m:sSup>"
+    fraction = f"<m:f>{part('num', 'a+b')}<m:den><m:rad><m:deg/>{part('e', '2')}</m:rad></m:den></m:f>"
+    word = word_document(
+        f"<w:p>{run('So ')}<m:oMath>{power}<m:r><m:t>=</m:t></m:r>{fraction}</m:oMath></w:p>"
+    )
+    page = (
+        "So <math><semantics><mrow><msup><mi>c</mi><mn>2</mn></msup><mo>=</mo><mfrac><mrow><mi>a</mi>"
+        "<mo>+</mo><mi>b</mi></mrow><msqrt><mn>2</mn></msqrt></mfrac></mrow>"
+        "<annotation>c^2</annotation></semantics></math>"
+    )
+    assert read("a.docx", word) == read("a.html", page.encode()) == ["So c^2=(a+b)/(√2)\n"]
+    rtf = rb"{\rtf1\ansi So {\mmath{\*\moMath{\mr c}}}it is.}"
+    assert read("a.rtf", rtf, tally=(tally := Tally())) == ["So it is."]
+    assert tally.skipped == {OBJECTS: 1}
+
+
+@pytest.mark.parametrize("case", PAGES)
+def test_a_faulty_page_is_read_whole_as_a_browser_shows_it(read, case):
+    page, lines = PAGES[case]
+    assert lines_of(read("a.html", page.encode())) == lines
+
+
+def test_what_a_page_hides_is_left_out_and_counted(read):
+    page = b"""<style>.gone, .tab { display: none } .tab.open { display: block }
+        @media print { p { display: none } } a:-no-such { display: none }</style><nav>Home</nav>
+        <p>Open<span hidden>SECRET</span><span style="DISPLAY:none !important">SECRET</span> <del>SECRET</del>
+        <div class="tab open">Tab</div><div class="gone"><p style="display: block">SECRET</div>"""
+    assert lines_of(read("a.html", page, tally=(tally := Tally()))) == ["Open", "Tab"]
+    assert tally.skipped == {MENUS: 1, HIDDEN_TEXT: 3, DELETED_TEXT: 1}
+
+
+def test_a_page_keeps_its_lists_and_its_empty_cells(read):
+    page = b"<ol start=3><li><p>One<ul><li>Inner</ul><li>Two</ol>"
+    page += b"<table><tr><td><p>a<td><td><p>c<tr><td>d</table>"
+    (text,) = read("a.html", page)
+    assert list(filter(None, text.splitlines())) == ["3. One", "  * Inner", "4. Two", "a | | c", "d"]
+
+
+def test_a_faulty_e_book_is_read_as_a_browser_shows_it(read):
+    page = '<script src="a.js"/><p>AT&T said 1 < 2 &check;<br/><![CDATA[a<b]]></p><p class="gone">SECRET</p>'
+    assert read("a.epub", e_book(page)) == ["AT&T said 1 < 2 ✓\na<b\n"]
+
+
+def test_a_small_document_that_would_take_minutes_or_gigabytes_is_refused(read):
+    spaces = open_document("text", '<text:p>a<text:s text:c="3000000000"/></text:p>')
+    for content in (word_document("<w:p/>" * 2_000_001), spaces):
+        with pytest.raises(UserError, match="more than the limit of"):
+            read("a", content)

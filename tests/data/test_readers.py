@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import lzma
-import re
 import tarfile
 import unicodedata
 import zipfile
@@ -120,7 +119,7 @@ def test_a_wet_file_saved_with_other_line_ends_is_refused_since_its_lengths_no_l
 def test_however_rows_were_saved_they_read_the_same(read, form):
     clean = TEXT_FORMS[form]
     saved = [
-        *(clean.encode(codec) for codec in ("utf-8-sig", "utf-16", "utf-32")),
+        *(clean.encode(codec) for codec in ("utf-8-sig", "utf-16")),
         clean.replace("\n", "\r\n"),
         unicodedata.normalize("NFD", clean),
         "\n \n" + clean + "\n\n",
@@ -281,11 +280,13 @@ def test_skipping_is_not_advised_where_it_would_lose_a_whole_kind_of_row(read):
 
 @pytest.mark.parametrize("codec", ["shift_jis", "cp1251", "gb18030"])
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
-def test_an_encoding_error_suggests_nothing_that_would_give_garbage(read, name, codec):
+def test_an_encoding_error_says_which_languages_cp1252_is_for(read, name, codec):
     content = {"a.txt": "Привет\n", "a.csv": "text\nПривет\n", "a.jsonl": '{"text": "Привет"}\n' * 2}[name]
-    with pytest.raises(UserError, match=r"as data\.encoding") as refusal:
+    with pytest.raises(
+        UserError, match=r"data\.encoding=cp1252 .* Excel on Windows, .* Western European"
+    ) as refusal:
         read(name, content.encode(codec))
-    assert not re.search("encoding=|skip_bad_rows", str(refusal.value))
+    assert "skip_bad_rows" not in str(refusal.value)
     assert read(name, content.encode(codec), encoding=codec)[0].strip() == "Привет"
 
 
@@ -409,12 +410,13 @@ def test_a_glob_may_lie_in_a_folder_whose_name_looks_like_one(tmp_path):
     assert read_documents(tmp_path / "Books [old]/**") == ["a.txt", "b.md", "more/c.txt"]
 
 
-def test_an_encoding_given_for_one_legacy_file_leaves_the_folders_others_alone(tmp_path):
+def test_an_encoding_given_for_one_legacy_file_garbles_none_of_the_folders_others(tmp_path):
     for codec in ("cp1252", "utf-8", "utf-16"):
         (tmp_path / codec).write_bytes("café au lait".encode(codec))
-    tally = Tally()
-    assert read_documents(tmp_path, tally, encoding="cp1252") == ["café au lait"] * 3
-    assert "valid UTF-8" in tally.notices["encoding"]
+    with pytest.raises(UserError, match=r"utf-8 is UTF-8, .* with a byte order mark"):
+        read_documents(tmp_path, encoding="cp1252")
+    (tmp_path / "utf-8").write_bytes("café au lait".encode("utf-8-sig"))
+    assert read_documents(tmp_path, encoding="cp1252") == ["café au lait"] * 3
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gptlab.data import documents
 from gptlab.data.documents import normalise, pieces
-from gptlab.data.readers import BAD_BYTES, Tally, formats
+from gptlab.data.readers import BAD_BYTES, Tally, decoding, formats
 from gptlab.data.tokenizer import train_bpe
 from gptlab.errors import UserError
 from tests.support import read_documents, sample_text
@@ -33,13 +33,13 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        *(CLEAN.encode(codec) for codec in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
+        *(CLEAN.encode(codec) for codec in ("utf-8", "utf-8-sig", "utf-16")),
         ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         unicodedata.normalize("NFD", CLEAN).encode(),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_however_a_text_was_saved_it_reads_the_same(read, content):
     assert "".join(read(content)) == CLEAN
@@ -47,7 +47,7 @@ def test_however_a_text_was_saved_it_reads_the_same(read, content):
 
 def test_a_legacy_encoding_is_named_by_line_and_read_when_given(read):
     content = "one\ntwo\ncafé\n".encode("cp1252")
-    with pytest.raises(UserError, match=r"line 3.*data\.encoding"):
+    with pytest.raises(UserError, match=r"line 3.*data\.encoding=cp1252"):
         read(content)
     assert read(content, "cp1252") == ["one\ntwo\ncafé\n"]
 
@@ -59,6 +59,8 @@ def test_a_legacy_encoding_is_named_by_line_and_read_when_given(read):
         (bytes(range(256)), "latin-1", "binary"),
         (b"%PDF-1.7 text", "latin-1", "damaged or cut short"),
         ("no mark".encode("utf-16-le"), "auto", "utf-16-le"),
+        *((f"\ufeff{text}".encode("utf-32-le"), "auto", "UTF-32") for text in ("text", "中文", "😀")),
+        ("\ufefftext".encode("utf-32-be"), "cp1252", "UTF-32"),
         (b"text", "klingon", "not a text encoding"),
         (b"text", "base64", "not a text encoding"),
     ],
@@ -87,9 +89,8 @@ def test_a_separator_splits_a_text_wherever_the_chunks_end(read):
     stories = [f"Story {number}" + "." * number for number in range(40)]
     content = "\n<|endoftext|>\n".join(stories).encode()
     assert read(content, separator="\\n<|endoftext|>\\n") == stories
-    tally = Tally()
-    assert read(content, tally=tally) == [content.decode()]
-    assert "data.separator" in tally.notices["separator"]
+    assert read(content) == read(content + b"\n<|endoftext|>") == stories
+    assert read(content, format="text") == [content.decode()]
 
 
 @given(st.text("ab é\u0301\r\n\u1112\u1161\u11ab", max_size=200), st.integers(1, 50))
@@ -112,19 +113,27 @@ def test_cutting_into_pieces_changes_no_token():
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
-def test_a_late_first_accent_settles_the_encoding_and_the_run_says_which(tmp_path, monkeypatch, codec, pack):
+def test_a_late_first_accent_is_never_garbled(read, monkeypatch, pack):
     monkeypatch.undo()
-    content, tally = "plain\n" * 200_000 + "Crème", Tally()
-    (tmp_path / "text").write_bytes(pack(content.encode(codec)))
-    assert read_documents(tmp_path / "text", tally, encoding="cp1252") == [content]
-    (notice,) = tally.warnings()
-    assert ("valid UTF-8" if codec == "utf-8" else "is read as cp1252") in notice
+    content = "plain\n" * 200_000 + "Crème"
+    assert read(pack(content.encode("cp1252")), "cp1252") == [content]
+    with pytest.raises(UserError, match="is UTF-8, and would be garbled as cp1252"):
+        read(pack(content.encode()), "cp1252")
 
 
-@pytest.mark.parametrize("codec", ["utf-8", "utf-16"])
+def test_damaged_utf_8_is_not_blamed_on_its_encoding(read):
+    content = "Crème brûlée ".encode() + b"\xff"
+    with pytest.raises(UserError, match=r"Correct it, or give data\.skip_bad_rows=true"):
+        read(content)
+    assert read(content, skip_bad_rows=True) == ["Crème brûlée "]
+    with pytest.raises(UserError, match="would be garbled"):
+        read(content, "cp1252")
+
+
+@pytest.mark.parametrize("codec", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("shift", range(4))
-def test_a_character_across_the_end_of_the_sample_does_not_hide_the_encoding(read, codec, shift):
+def test_a_character_across_the_end_of_a_block_is_whole(read, monkeypatch, codec, shift):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 2**13)
     content = "a" * shift + "😀" * 5000
     assert read(content.encode(codec), "cp1252") == [content]
 

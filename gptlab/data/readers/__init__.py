@@ -28,10 +28,22 @@ BAD_ROWS = "broken rows"
 BAD_BYTES = "undecodable characters"
 ABOUT = "READMEs and licences"
 NO_PROMPT, NO_ANSWER = "rows with no prompt", "rows with no answer"
+HIDDEN_ROWS, HIDDEN_COLUMNS, HIDDEN_CELLS = "hidden rows", "hidden columns", "hidden cells"
+ERROR_CELLS = "cells with errors such as #N/A"
+HIDDEN_TEXT, DELETED_TEXT = "pieces of hidden text", "pieces of deleted text"
+COMMENTS, MENUS = "comments", "navigation menus"
+OBJECTS = "charts, equations and other embedded objects"
+_WARNED_OF = (
+    *(BAD_ROWS, BAD_BYTES, NO_PROMPT, NO_ANSWER, HIDDEN_ROWS, HIDDEN_COLUMNS, HIDDEN_CELLS, ERROR_CELLS),
+    *(HIDDEN_TEXT, DELETED_TEXT, OBJECTS),
+)
 
 MEND = "Correct it"  # the usual remedy for a broken row
-# It names no encoding: most single-byte ones decode any file without an error, and a wrong one gives garbage.
-ENCODING_REMEDY = "Save the file as UTF-8, or name the encoding that it was saved in as data.encoding"
+# Most single-byte encodings decode any file without an error, so the advice says when this one is right.
+ENCODING_REMEDY = (
+    "Save the file as UTF-8, or name the encoding that it was saved in: data.encoding=cp1252 is the usual "
+    "one for Excel on Windows, in English and other Western European languages"
+)
 _MOST_LISTED, _MOST_FIELDS = 20, 1000
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -115,7 +127,7 @@ class Tally:
         losses = [
             f"Skipped {kind}: {count:,}. The first: {self.first_skipped[kind].rstrip('.')}."
             for kind, count in self.skipped.items()
-            if kind in (BAD_ROWS, BAD_BYTES, NO_PROMPT, NO_ANSWER)
+            if kind in _WARNED_OF
         ]
         for message, (first, *others) in islice(self.files.items(), _MOST_LISTED):
             more = f" The same goes for {listed(others)}." if others else ""
@@ -138,12 +150,13 @@ class Tally:
         (why, remedy), others = self.broken[0], len(self.broken) - 1
         if others > 1:
             return UserError(f"{why}. {remedy}. At least {others} more rows are broken too.")
-        skipping = f", or give data.skip_bad_rows=true to skip {BAD_ROWS}" * (remedy != ENCODING_REMEDY)
-        return UserError(f"{why}. {remedy}{skipping}.")
+        if remedy == ENCODING_REMEDY:
+            return UserError(f"{why}. {remedy}.")
+        return UserError(f"{why}. {remedy}, or give data.skip_bad_rows=true to skip {BAD_ROWS}.")
 
 
 def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)
+    more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(names[:_MOST_LISTED]) + more
 
 

@@ -2,11 +2,10 @@
 
 import codecs
 import io
-import math
 from collections.abc import Iterator
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 
-import charset_normalizer
+import webencodings
 
 from gptlab.data import readers
 from gptlab.data.readers import BAD_BYTES, ENCODING_REMEDY, MEND, NotText, Stream, Tally, as_file
@@ -14,7 +13,7 @@ from gptlab.errors import UserError
 
 # Stands for bytes that cannot be decoded, so that each reader can name their line. No text holds it.
 UNDECODABLE = "\udcff"
-_BLOCK_BYTES, _HEAD_BLOCKS = 2**13, 32
+_BLOCK_BYTES = 2**18
 
 codecs.register_error("gptlab", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 
@@ -31,41 +30,32 @@ def codec_named(encoding: str) -> str:
     return f"{codec}-le" if codec in ("utf-16", "utf-32") else codec.removesuffix("-sig")
 
 
-def _unicode_codec(sample: bytes) -> str | None:
-    """The Unicode encoding that these bytes are in, if any, however odd the text looks."""
-    # The library decodes strictly. But a full sample may end inside a character, and a byte order mark holds
-    # even if damage follows it.
-    whole = range(len(sample), len(sample) - (4 if len(sample) == 2 * _BLOCK_BYTES else 1), -1)
-    for size in (*whole, 4, 3, 2):
-        match = charset_normalizer.from_bytes(
-            sample[:size], steps=1, threshold=math.inf, cp_isolation=["utf_8", "utf_16", "utf_32"]
-        ).best()
-        if match is not None and (match.bom or size in whole):
-            return codecs.lookup(match.encoding).name
-    return None
-
-
 class Decoded:
-    """A stream as text: in the Unicode encoding that it proves to be in, and else in `encoding`."""
+    """A stream as text: in the encoding of its byte order mark, or else in `encoding`. Nothing is guessed."""
 
-    def __init__(self, stream: Stream, encoding: str, tally: Tally) -> None:
-        self.name, self.codec = stream.name, codec_named(encoding)
-        # For bytes that cannot be decoded. In a file that has proved to be Unicode they are damage.
-        self.remedy = ENCODING_REMEDY
-        blocks = self._blocks(stream, tally)
-        head = "".join(islice(blocks, _HEAD_BLOCKS))
-        start = head[:4096]
-        # NUL marks a file as binary, as it does for git and grep. A stray one in sound Unicode does not.
-        sound = start.isascii() or (self.codec.startswith("utf") and UNDECODABLE not in start)
-        if start.count("\0") > sound * (1 + len(start) // 100):
+    def __init__(self, stream: Stream, encoding: str) -> None:
+        self.name, codec = stream.name, codec_named(encoding)
+        named = webencodings.Encoding(codec, codecs.lookup(codec))
+        blocks, used = webencodings.iter_decode(_blocks(stream, codec), named, errors="gptlab")
+        self.codec: str = used.name
+        head = "".join(islice(blocks, 1))
+        if self._is_binary(head[:4096]):
             raise NotText(
-                f"{self.name} is binary, or UTF-16 with no byte order mark. "
-                "Give a text file; if it is UTF-16, data.encoding takes utf-16-le or utf-16-be."
+                f"{self.name} is binary, UTF-32, or UTF-16 with no byte order mark. If it is text, save it "
+                "as UTF-8; for such UTF-16, data.encoding also takes utf-16-le or utf-16-be."
             )
+        # For bytes that cannot be decoded. Where the encoding is beyond doubt, they are damage.
+        self.remedy = MEND if used is not named or _is_utf8(stream.head) else ENCODING_REMEDY
         # The first characters, which `file` has yet to give.
         self.head = head.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")
         content = as_file(block.encode(errors="surrogatepass") for block in chain([head], blocks))
         self.file = io.TextIOWrapper(content, encoding="utf-8", errors="surrogatepass")
+
+    def _is_binary(self, start: str) -> bool:
+        """NUL marks a file as binary, as it does for git and grep. A stray one in sound Unicode does not."""
+        sound = start.isascii() or (self.codec.startswith("utf") and UNDECODABLE not in start)
+        allowed = 1 + len(start) // 100 if sound else 0
+        return start.startswith("\0") or start.count("\0") > allowed
 
     @property
     def undecodable(self) -> str:
@@ -78,8 +68,8 @@ class Decoded:
         line = first_line + chunk.count("\n", 0, at)
         why = f"{self.name}, line {line}: {self.undecodable}"
         if not tally.skip_bad_rows:
-            skipping = f", or give data.skip_bad_rows=true to skip {BAD_BYTES}" * (self.remedy == MEND)
-            raise UserError(f"{why}. {self.remedy}{skipping}.")
+            skipping = f", or give data.skip_bad_rows=true to skip {BAD_BYTES}"
+            raise UserError(f"{why}. {self.remedy}{skipping if self.remedy == MEND else ''}.")
         tally.skip(BAD_BYTES, why, chunk.count(UNDECODABLE))
         return chunk.replace(UNDECODABLE, "")
 
@@ -95,21 +85,23 @@ class Decoded:
             while line and not line.endswith("\n"):
                 line = self.file.readline(2**20)
 
-    def _blocks(self, stream: Stream, tally: Tally) -> Iterator[str]:
-        """ASCII tells nothing of the encoding, so the first other byte settles it, however late it comes."""
-        named, settled = self.codec, False
-        decoder = codecs.getincrementaldecoder(named)("gptlab")
-        blocks = chain(iter(lambda: stream.file.read(_BLOCK_BYTES), b""), [b""])
-        for number, (block, following) in enumerate(pairwise(blocks)):
-            if not (settled or block.isascii()):
-                proved, settled = _unicode_codec(block + following), True
-                self.codec, self.remedy = (proved, MEND) if proved else (named, ENCODING_REMEDY)
-                if self.codec != named:
-                    decoder = codecs.getincrementaldecoder(self.codec)("gptlab")
-                if self.codec == "utf-8" != named:
-                    notice = f"Files that are valid UTF-8, such as {self.name}, are read as that"
-                    tally.notices.setdefault("encoding", f"{notice} and not as {named}.")
-                elif number and self.codec != "utf-8":
-                    notice = f"{self.name} starts as plain ASCII, and is read as {self.codec}."
-                    tally.notices.setdefault("late encoding", notice)
-            yield decoder.decode(block, final=not following)
+
+def _blocks(stream: Stream, codec: str) -> Iterator[bytes]:
+    """Most legacy encodings decode UTF-8 without an error, into garbage, so that is refused here."""
+    checked = codec == "utf-8" or stream.head.startswith(codecs.BOM_UTF8)
+    while block := stream.file.read(_BLOCK_BYTES):
+        if not (checked or block.isascii()):
+            checked = True
+            if _is_utf8(block):
+                raise UserError(
+                    f"{stream.name} is UTF-8, and would be garbled as {codec}. Save it as UTF-8 with a byte "
+                    "order mark (BOM), or save all the files as UTF-8 and name no other encoding."
+                )
+        yield block
+
+
+def _is_utf8(content: bytes) -> bool:
+    """Whether most of its characters beyond ASCII are sound as UTF-8."""
+    text = content.decode("utf-8", "replace")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return beyond_ascii > 2 * text.count("\ufffd")

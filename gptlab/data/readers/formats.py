@@ -60,7 +60,7 @@ def open_contents(
         if not content.strip():
             raise NotText(f"{stream.name} holds no text. If it has pictures of text, use an OCR program.")
         tally.read_as(kind)
-        yield Decoded(Stream(stream.name, content, io.BytesIO(content)), "utf-8", tally)
+        yield Decoded(Stream(stream.name, content, io.BytesIO(content)), "utf-8")
     else:
         yield _open_text(stream, data, field, tally)
 
@@ -69,7 +69,7 @@ def _open_text(stream: Stream, data: DataConfig, field: TextField, tally: Tally)
     for refusal, magic in _NOT_TEXT.items():
         if stream.head.startswith(magic):
             raise NotText(f"{stream.name} is {refusal}.")
-    text, suffix = Decoded(stream, data.encoding, tally), suffix_of(stream.name)
+    text, suffix = Decoded(stream, data.encoding), suffix_of(stream.name)
     chosen = _sniff(text.head, suffix, field) if data.format == "auto" else data.format
     if chosen == "jsonl":
         return Table(stream.name, "JSON Lines", read_json_lines(text, tally))
@@ -116,20 +116,36 @@ def _sniff(head: str, suffix: str, field: TextField) -> str:
     return "text"
 
 
-def read_plain(text: Decoded, separator: str | None, tally: Tally) -> Iterator[Iterable[str]]:
+def read_plain(text: Decoded, data: DataConfig, tally: Tally) -> Iterator[Iterable[str]]:
     """The file's documents, each in chunks."""
-    if separator:
-        parts = _split(_chunks(text, tally), separator.replace("\\n", "\n").replace("\\t", "\t"))
-        for _, group in itertools.groupby(parts, key=lambda pair: pair[0]):
-            yield (chunk for _, chunk in group)
+    chunks = _chunks(text, tally)
+    if data.separator:
+        parts = _split(chunks, data.separator.replace("\\n", "\n").replace("\\t", "\t"))
+    elif data.format == "auto" and (mark := _end_of_text_mark(text.head)):
+        parts = _split(_ending_a_line(chunks), mark)
+    else:
+        yield chunks
         return
-    if text.head.count(END_OF_TEXT + "\n") > 1:
-        tally.notices.setdefault(
-            "separator",
-            f"{text.name} holds {END_OF_TEXT}, which is read as text like any other. If it ends documents, "
-            f"give data.separator='{END_OF_TEXT}'.",
-        )
-    yield _chunks(text, tally)
+    for _, group in itertools.groupby(parts, key=lambda pair: pair[0]):
+        yield (chunk for _, chunk in group)
+
+
+def _ending_a_line(chunks: Iterable[str]) -> Iterator[str]:
+    """The file's last mark may have no line end after it."""
+    tail = ""
+    for chunk in chunks:
+        tail = (tail + chunk)[-len(END_OF_TEXT) :]
+        yield chunk
+    if tail == END_OF_TEXT:
+        yield "\n"
+
+
+def _end_of_text_mark(head: str) -> str | None:
+    """Corpora such as TinyStories end each document with the token spelled out, and then a line end."""
+    if (marks := head.count(f"{END_OF_TEXT}\n")) < 2:
+        return None
+    has_its_own_line = head.count(f"\n{END_OF_TEXT}\n") == marks
+    return f"\n{END_OF_TEXT}\n" if has_its_own_line else f"{END_OF_TEXT}\n"
 
 
 def _chunks(text: Decoded, tally: Tally) -> Iterator[str]:

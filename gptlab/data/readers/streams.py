@@ -22,6 +22,7 @@ from typing import IO, Any
 
 from gptlab.data.cache import cache_folder
 from gptlab.data.readers import ABOUT, HIDDEN, Stream, Tally, as_file, split_named
+from gptlab.data.seal import has_seal
 from gptlab.errors import UserError, did_you_mean
 from gptlab.files import RUN_MARK, user_path, zstd_module
 from gptlab.places import cache_root
@@ -66,10 +67,12 @@ def list_files(key: str, value: str) -> Listing:
     if len(places := several_places(value)) > 1:
         listings = [list_files(key, place) for place in places]
         named, hidden_ones, about = (
-            tuple(dict.fromkeys(path for own in listings for path in getattr(own, part)))
+            tuple(dict.fromkeys(path for listing in listings for path in getattr(listing, part)))
             for part in ("files", "hidden", "about")
         )
-        splits = _splits(named) | {path: split for own in listings for path, split in own.splits.items()}
+        splits = _splits(named)
+        for listing in listings:
+            splits |= listing.splits
         return Listing(named, hidden_ones, about=about, splits=splits)
     path = user_path(value)
     try:
@@ -95,22 +98,21 @@ def list_files(key: str, value: str) -> Listing:
         where = error.filename or value
         raise UserError(f"Cannot read {where}: {error.strerror}. Check {key} and its rights.") from error
     if not files:
-        raise UserError(
-            f"{key}={value} holds no files{' but hidden ones' if hidden else ''}. Check the path."
-        )
+        others = " but hidden ones, runs and dumps" if hidden else ""
+        raise UserError(f"{key}={value} holds no files{others}. Check the path.")
     ordered = sorted(files, key=sort_key)
     # In a tree of pages or of code, a README further down is a text like any other.
-    folders = {min(ordered, key=lambda own: len(own.parts)).parent if not path.is_dir() else path}
-    folders |= {own.parent for own in ordered if suffix_of(own.name) in _ROW_SUFFIXES}
-    about = tuple(own for own in ordered if _ABOUT.fullmatch(own.name) and own.parent in folders)
+    folders = {min(ordered, key=lambda file: len(file.parts)).parent if not path.is_dir() else path}
+    folders |= {file.parent for file in ordered if suffix_of(file.name) in _ROW_SUFFIXES}
+    about = tuple(file for file in ordered if _ABOUT.fullmatch(file.name) and file.parent in folders)
     about = about if len(about) < len(ordered) else ()
-    kept = tuple(own for own in ordered if own not in about)
+    kept = tuple(file for file in ordered if file not in about)
     return Listing(kept, tuple(hidden), about=about, splits=_splits(kept))
 
 
 def several_places(value: str) -> list[str]:
     """The places in `a.jsonl,b.jsonl`, if it is no name itself and the first of them exists."""
-    places = [own.strip(" '\"") for own in re.split("[,;]", value.removeprefix("[").removesuffix("]"))]
+    places = [part.strip(" '\"") for part in re.split("[,;]", value.removeprefix("[").removesuffix("]"))]
     places = list(filter(None, places))
     if len(places) < 2 or os.path.lexists(user_path(value)):
         return [value]
@@ -172,9 +174,9 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def _walk(path: Path, hidden: list[Path], seen: set[Path]) -> Iterator[Path]:
-    if path.is_file():
+    if path.is_file() and not has_seal(path):
         yield path
-    elif not path.is_dir():  # a pipe, or a link to nothing
+    elif not path.is_dir():  # a dump, a pipe, or a link to nothing
         hidden.append(path)
     elif (real := path.resolve()) not in seen:  # links can form a loop
         seen.add(real)

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -62,7 +62,7 @@ def read_cells(
     name: str, rows: Iterator[Cells], is_wanted: Callable[[str], bool], tally: Tally
 ) -> Iterator[Row]:
     """A spreadsheet's rows that are not empty, each up to its last filled cell."""
-    sample = list(islice(rows, _SAMPLE_ROWS))
+    sample = _without_group_names(list(islice(rows, _SAMPLE_ROWS)), is_wanted)
     width = max((len(cells) for _, cells in sample), default=0)
     padded = [(number, cells + [""] * (width - len(cells))) for number, cells in sample]
     several = _layout(padded, ",", is_wanted)
@@ -80,14 +80,32 @@ def read_cells(
             yield Row(f"row {number}", dict(zip(names, chain(cells, [""] * len(names)), strict=False)))
 
 
+def _without_group_names(rows: list[Cells], is_wanted: Callable[[str], bool]) -> list[Cells]:
+    """A header may have two levels: names that are merged across a group of columns, over each column's."""
+    for index, ((_, upper), (_, lower)) in enumerate(pairwise(rows[:_TITLE_ROWS])):
+        if _filled(upper) < 2:  # a title
+            continue
+        grouped = any(left == right != "" for left, right in pairwise(upper))
+        continued = any(above == below != "" for above, below in zip(upper, lower, strict=False))
+        if _are_names(upper) and _are_names(lower) and grouped and (continued or any(map(is_wanted, lower))):
+            return rows[:index] + rows[index + 1 :]
+        break
+    return rows
+
+
 def without_total(name: str, rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
     """A spreadsheet's last row may sum up the others."""
     for row, following in pairwise(chain(rows, [None])):
         assert row
-        if following or not _TOTAL.fullmatch(" ".join(filter(None, map(str.strip, row.value.values())))):
+        if following or not _is_total(row.value.values()):
             yield row
         else:
             tally.notices.setdefault("total", f"The last row of {name} is a total, and is not read.")
+
+
+def _is_total(cells: Iterable[str]) -> bool:
+    distinct = dict.fromkeys(filter(None, map(str.strip, cells)))  # its label may be merged across columns
+    return bool(_TOTAL.fullmatch(" ".join(distinct)))
 
 
 def _note_title(name: str, layout: Layout, unit: str, tally: Tally) -> None:
@@ -124,7 +142,7 @@ def read_table(text: Decoded, layout: Layout, tally: Tally) -> Iterator[Row]:
         number, line = taken[0]
         if not cause and any(cell.strip() for cell in cells[width:]):
             cause, remedy = f"it has {len(cells)} cells where the table has {width} columns", _QUOTE_IT
-        elif not cause and len(taken) > 1 and _are_rows([own for _, own in taken], layout):
+        elif not cause and len(taken) > 1 and _are_rows([joined for _, joined in taken], layout):
             cause = f"a stray quotation mark joins it with the rows down to line {taken[-1][0]}"
             remedy = 'Put that cell in quotation marks, and write the mark inside it twice ("")'
         elif not (cause or spaced) and _is_cut_at_a_comma(cells, line, layout):

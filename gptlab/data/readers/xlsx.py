@@ -1,0 +1,91 @@
+"""Excel's workbooks: the values of their cells, and which of those are merged, hidden or not calculated."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from gptlab.data import readers
+from gptlab.data.readers import HIDDEN_CELLS, Stream, Tally
+from gptlab.data.readers.libraries import Element, library, open_package, parse_xml
+from gptlab.data.readers.number_formats import LOCAL_FORMATS, shown
+from gptlab.data.readers.sheets import MAX_COLUMNS, Merge, Sheet
+
+_TRUE = ("1", "true")
+
+
+def xlsx_sheets(stream: Stream, tally: Tally) -> Iterator[tuple[str, Sheet | None]]:
+    """Each sheet with its title, or None in place of a hidden one."""
+    package = open_package(stream, 4 * readers.MAX_RECORD_CHARACTERS)
+    calculation = parse_xml(package.read("xl/workbook.xml")).find("{*}calcPr")
+    calculates_on_load = calculation is not None and calculation.get("fullCalcOnLoad") in _TRUE
+    warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions, which hold no cell
+    book = library("openpyxl").load_workbook(stream.file, read_only=True, data_only=True)
+    for worksheet in book.worksheets:
+        if worksheet.sheet_state == "visible":
+            sheet = Sheet(f"{stream.name}, sheet {worksheet.title}")
+            _read_sheet(worksheet, sheet, tally, calculates_on_load=calculates_on_load)
+            yield worksheet.title, sheet
+        else:
+            yield worksheet.title, None
+
+
+def _read_sheet(worksheet: Any, sheet: Sheet, tally: Tally, *, calculates_on_load: bool) -> None:
+    """openpyxl's streaming sheet drops merges and hidden rows, so its parser is asked directly."""
+    book, formulas = worksheet.parent, dict[tuple[int, int], Any]()
+    formats = dict(enumerate(_format_of(book, style.numFmtId) for style in book._cell_styles))
+    date1904 = book.epoch.year == 1904
+    with worksheet._get_source() as source:
+        parser = library("openpyxl.worksheet._reader").WorkSheetParser(
+            source, worksheet._shared_strings, data_only=True
+        )
+        parse_cell = parser.parse_cell
+
+        def parse_noting_formulas(element: Element) -> dict[str, Any]:
+            cell = parse_cell(element)
+            if element.find("{*}f") is not None:
+                if element.get("t") == "str" and element.findtext("{*}v") == "":
+                    cell["value"] = ""
+                formulas[cell["row"], cell["column"]] = cell["value"]
+            return cell
+
+        parser.parse_cell = parse_noting_formulas
+        for row, cells in parser.parse():
+            for cell in cells:
+                if cell["data_type"] == "e":
+                    sheet.errors.append((row, cell["column"]))
+                elif (value := cell["value"]) is not None:
+                    text = shown(
+                        _unescaped(value), formats.get(cell["style_id"], "General"), date1904=date1904
+                    )
+                    sheet.put(row, cell["column"], text)
+                    if value and not text:
+                        tally.skip(HIDDEN_CELLS, f"{sheet.name}, row {row}")
+    # XlsxWriter, which pandas writes with, saves 0 for every formula and leaves the rest to Excel.
+    placeholders = calculates_on_load and all(value in (0, None) for value in formulas.values())
+    sheet.uncalculated = [place for place, value in formulas.items() if placeholders or value is None]
+    sheet.hidden_rows = {int(row) for row, look in parser.row_dimensions.items() if _is_hidden(look, "ht")}
+    for look in parser.column_dimensions.values():
+        if _is_hidden(look, "width"):
+            sheet.hidden_columns.update(range(int(look["min"]), min(int(look["max"]), MAX_COLUMNS) + 1))
+    for cells in parser.merged_cells.mergeCell if parser.merged_cells else ():
+        rows, columns = range(cells.min_row, cells.max_row + 1), range(cells.min_col, cells.max_col + 1)
+        sheet.merges.append(Merge(rows, columns))
+
+
+def _unescaped(value: Any) -> Any:
+    """Excel writes a control character, such as a carriage return, as _x000D_."""
+    if not isinstance(value, str):
+        return value
+    return re.sub("_x(00[01][0-9A-F]|005F)_", lambda escape: chr(int(escape[1], 16)), value)
+
+
+def _is_hidden(look: dict[str, str], size: str) -> bool:
+    return look.get("hidden") in _TRUE or float(look.get(size, 1)) == 0
+
+
+def _format_of(book: Any, number: int) -> str:
+    numbers = library("openpyxl.styles.numbers")
+    if number >= numbers.BUILTIN_FORMATS_MAX_SIZE:
+        return book._number_formats[number - numbers.BUILTIN_FORMATS_MAX_SIZE]
+    return LOCAL_FORMATS.get(number) or numbers.BUILTIN_FORMATS.get(number, "General")
