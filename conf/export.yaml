@@ -18,6 +18,7 @@ hydra:
 
         format      hf, ollama, gguf, adapter or gguf_adapter
         push        also upload it to the Hub as USER/NAME, private unless public=true
-        check       false does not run a GGUF file in llama.cpp to compare it with the run
+        check       false does not serve a GGUF file to compare its answers with the run's
+        temperature that it is served with; auto is the run's own, as in generate
         weights     auto for its result, or latest or best
         json=true   print what was written as JSON

@@ -19,10 +19,10 @@ hydra:
         prompt  system  the text to continue, or the question; a chat model's system prompt
         raw=true        do not wrap it in a fine-tuned run's template
         max_tokens      the most tokens to add (200)
-        temperature     higher is more varied; 0 takes the likeliest token (0.8)
+        temperature     higher is more varied; auto is 0 for labels, JSON or answers by heart, else 0.8
         top_k  top_p    draw from the k likeliest tokens, or from those that add up to p
         min_p  repetition_penalty  stop   a floor on a token's chance; fewer repeats; a text to end at
-        prompts         a file with a prompt on each line, or - for stdin
+        prompts         a file with a prompt on each line or row, or - for stdin
         chat=true       keep a conversation
         quantize=int8   hold the weights in 8 bits
         seed            makes the text repeatable

@@ -18,17 +18,20 @@ def generate(request: Request[GenerateConfig]) -> Result:
         raise UserError("prompts cannot be given with prompt or chat. Drop one.")
     # Torch takes seconds to import, which --help and a wrong path should not wait for.
     from gptlab.inference.api import complete_all, sampling_of, with_system
+    from gptlab.inference.prompts import read_prompts
     from gptlab.reporting.talking import (
         batch_size_given,
         chat,
         device_for,
         open_base,
         open_model,
-        read_prompts,
         show_text,
+        warn_of_cuts,
     )
 
-    prompts, sampling = None if config.prompts is None else read_prompts(config.prompts), sampling_of(config)
+    prompt_field = run.record().config.finetune.prompt_field if run else None
+    prompts = None if config.prompts is None else read_prompts(config.prompts, prompt_field)
+    sampling = sampling_of(config, run)
     hardware = device_for(request)
     model, change = open_model(run, request, hardware) if run else (open_base(request, hardware)[1], {})
     model = with_system(model, config)
@@ -37,15 +40,18 @@ def generate(request: Request[GenerateConfig]) -> Result:
         return {"messages": chat(model, sampling, config.prompt, show), **change}
     if prompts is None:
         ids = model.prompter.prompt_ids(config.prompt, raw=config.raw)
-        show(config.prompt * echo)
+        if echo:
+            show(config.prompt)
         (completion,) = model.continue_all([ids], sampling, show)
-        print()
+        print(flush=True)
+        warn_of_cuts(model, [completion], sampling)
         return asdict(completion) | change
     completions = complete_all(model, prompts, sampling, raw=config.raw, batch_size=batch_size_given(request))
     rows = []
     for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
         show(f"--- {number}\n{prompt}" + ("" if echo else "\n") + completion.text + "\n")
         rows.append({"prompt": prompt, **asdict(completion)})
+    warn_of_cuts(model, completions, sampling)
     return {"completions": rows, **change}
 
 

@@ -271,11 +271,15 @@ class GenerateConfig:
     weights: Which = auto("Which of its weights to load; auto is the run's result.")
     system: str | None = option(None, "The system prompt, in place of the template's own.", verbatim=True)
     prompt: str = option("", "The text to continue; empty starts a document.", verbatim=True)
-    prompts: str | None = option(None, "A file with a prompt on each line; - for stdin.", verbatim=True)
+    prompts: str | None = option(None, "A prompt on each line or row of a file; - for stdin.", verbatim=True)
     chat: bool = option(False, "Keep a conversation, with a turn on each line of stdin.")
     raw: bool = option(False, "Do not wrap the prompt in a fine-tuned run's template.")
     max_tokens: int = option(200, "The most tokens to add.", 0, 10**9)
-    temperature: float = option(0.8, "Higher is more varied; 0 takes the likeliest token.", 0, 10**6)
+    temperature: Auto | float = auto(
+        "Higher is more varied, and 0 is greedy; auto is 0 for labels, JSON or answers by heart, else 0.8.",
+        0,
+        10**6,
+    )
     top_k: int | None = option(None, "Draw from this many likeliest tokens; 0 for all.", 0, 10**9)
     top_p: float = option(1.0, "Draw from the likeliest tokens that add up to this.", above=0, at_most=1)
     min_p: float = option(0.0, "Drop tokens below this share of the likeliest's chance.", 0, 1)
@@ -315,8 +319,11 @@ class ExportConfig:
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = auto(
         "Of unquantized weights: fp32 for hf, fp16 in GGUF."
     )
+    temperature: Auto | float = auto(
+        "That it is served with; auto is the run's own, as in generate.", 0, 10**6
+    )
     check: bool = option(
-        True, "Run a GGUF file in llama.cpp, if that is on PATH, and compare it with the run."
+        True, "Serve a GGUF file in llama.cpp and Ollama, if they are on PATH, and compare it with the run."
     )
     push: str | None = option(None, "Also upload it to the Hugging Face Hub, as USER/NAME.", verbatim=True)
     public: bool = option(False, "Let everyone see that upload.")

@@ -1,167 +1,270 @@
-"""Run a GGUF file in llama.cpp, and compare its tokens and its greedy answers with the run's.
+"""Serve a GGUF file as the user will, and compare its prompts, tokens and answers with the run's.
 
-The run's model does not decode, which would read all its weights for each token. It scores llama.cpp's
-answers in one pass instead: an answer is the run's own if each of its tokens is the run's first choice.
+What the file computes is read from llama.cpp a token at a time, and scored by the run. What a user gets is
+read from each server's chat endpoint, and must be the text of those tokens.
 """
 
 import logging
+import math
+import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.error import HTTPError
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from gptlab.data.chat import Chat
-from gptlab.data.documents import composed
+from gptlab.data.conversations import END_THINK, THINK, Turn
 from gptlab.data.examples import Tokens, common_length
 from gptlab.data.general import MEASURED
 from gptlab.errors import GptlabError, one_line
+from gptlab.exporting import llama_cpp, ollama
+from gptlab.exporting.frame import shared_start
 from gptlab.exporting.gguf_families import lost_window
-from gptlab.exporting.llama_cpp import Server, serving
+from gptlab.exporting.probes import Probe, Reply, known, probes_from, servable, text_of
+from gptlab.exporting.programs import ProgramFailed
+from gptlab.exporting.scoring import Answer, scored
+from gptlab.exporting.shipped import Shipped
 from gptlab.hf.streaming import Streamed
+from gptlab.units import format_number
 
 log = logging.getLogger(__name__)
 
-_MOST_EXAMPLES, _FEWEST_EXAMPLES, _ANSWER_TOKENS, _OPENING_TOKENS, _MOST_PROMPT_TOKENS = 16, 4, 48, 24, 1024
+_FEWEST_PROBES, _MOST_TEXTS, _ANSWER_TOKENS, _CALL_TOKENS = 4, 64, 48, 128
 _WORK = 1e13  # parameters times tokens: a minute or two on a laptop
-_MOST_LOGITS, _MOST_PASS_TOKENS = 2**25, 2048
 _ALTERNATIVES, _ANSWERING_SECONDS = 20, 45
+_NEAR_TIE = 1.0  # in nats. Two servers, or two batch sizes, may round such a choice differently
+_MOST_UNQUANTIZED_DIVERGENCE = 0.1  # nats a token; rounding to 16 bits gives under a hundredth of that
 _PROSE_AND_CODE = (
     "It's 2024, and the naïve café sells 1,250 rolls.\n\n"
     "def area(side):\n    if side:\n        return side**2\n\treturn 0"
 )
 
 
-class _Answer(NamedTuple):
-    prompt: list[int]
-    tokens: list[int]
-    likeliest: list[dict[int, float]]  # for each token, the log-probabilities of the best few
+@dataclass
+class Check:
+    """`in_llama_cpp` comes first, where it can, since `in_ollama` compares with its answers."""
 
+    path: Path
+    model: Streamed
+    shipped: Shipped
+    samples: Sequence[Tokens]
+    context: int
+    _answers: list[Answer] = field(default_factory=list)
+    _are_the_runs: list[bool] = field(default_factory=list)
 
-def compare(
-    path: Path, model: Streamed, chat: Chat, samples: Sequence[Tokens], context: int, *, plain: bool
-) -> dict[str, Any]:
-    """A tokenizer that differs is an error. Answers that differ are counted."""
-    exact = min(context, lost_window(model.network.config.get_text_config()) or context)
-    room = min(_ANSWER_TOKENS, exact // 2)
-    prompts = _prompts(chat, samples, min(_MOST_PROMPT_TOKENS, exact - room), plain=plain)
-    work = sum(own.numel() for own in model.network.parameters()) * (max(map(len, prompts)) + room)
-    prompts = prompts[: max(_FEWEST_EXAMPLES, int(_WORK / work))]
-    if path.stat().st_size > 0.8 * psutil.virtual_memory().available:
-        log.warning("The file is larger than the free memory, so only its tokens are checked.")
-        prompts = []
-    log.info("Checking the file in llama.cpp")
-    with serving(path, context, "--threads", str(torch.get_num_threads())) as server:
-        try:
-            report = {"texts": _compare_tokens(server, chat, samples, plain=plain)}
-            answers, deadline = list[_Answer](), time.monotonic() + _ANSWERING_SECONDS
-            for ids in prompts:
-                if len(answers) < _FEWEST_EXAMPLES or time.monotonic() < deadline:
-                    answers.append(_answer(server, chat, ids, room))
-        except (OSError, LookupError) as error:
-            raise GptlabError(
-                f"llama-server failed on the file: {one_line(error)}. Try a newer llama.cpp, or write the "
-                "file unchecked with check=false."
-            ) from error
-    return report | (_compare_answers(model, answers) if answers else {})
+    def __post_init__(self) -> None:
+        self._chat, network = self.shipped.chat, self.model.network
+        self._exact = min(self.context, lost_window(network.config.get_text_config()) or self.context)
+        room = min(_ANSWER_TOKENS, self._exact // 2)
+        probes = probes_from(self.shipped, self.samples, self._exact - room - 1)
+        longest = max((len(probe.ids) for probe in probes), default=0) + room
+        work = longest * sum(parameter.numel() for parameter in network.parameters())
+        self._probes = probes[: max(_FEWEST_PROBES, int(_WORK / work))]
+        if self.path.stat().st_size > 0.8 * psutil.virtual_memory().available:
+            log.warning("The file is larger than the free memory, so its answers are not checked.")
+            self._probes = []
 
-
-def _prompts(chat: Chat, samples: Sequence[Tokens], most_tokens: int, *, plain: bool) -> list[list[int]]:
-    """What comes before each example's answer, or the opening of a plain text."""
-    prompts = [
-        ids[: int(marks.argmax()) if marks.argmax() > 1 else _OPENING_TOKENS].tolist()
-        for ids, marks in samples
-    ]
-    prompts = prompts or [chat.prompt_ids(_known(chat, own), raw=plain) for own in MEASURED]
-    return [list(own[-most_tokens:]) for own in dict.fromkeys(map(tuple, prompts))][:_MOST_EXAMPLES]
-
-
-def _known(chat: Chat, text: str) -> str:
-    """Without the characters that a char tokenizer lacks."""
-    lacking = {own for own in set(text) if chat.lacks([own])}
-    return composed("".join(own for own in text if own not in lacking))
-
-
-def _compare_tokens(server: Server, chat: Chat, samples: Sequence[Tokens], *, plain: bool) -> int:
-    """Returns the number of texts."""
-    texts = [
-        chat.tokenizer.decode(own.ids, skip_special_tokens=True) for own in samples[: 4 * _MOST_EXAMPLES]
-    ]
-    texts = [own for text in (*texts, _PROSE_AND_CODE) if (own := _known(chat, text).strip())]
-    turns = [
-        {"role": role, "content": text}
-        for role, text in zip(("user", "assistant", "user"), MEASURED, strict=False)
-    ]
-    for text in texts:
-        whole = text if plain else chat.render([*turns[:2], {"role": "user", "content": text}])
-        ours, theirs = chat.start_ids() * plain + chat.encode([whole])[0], server.tokens(whole, start=plain)
-        if ours != theirs:
-            at = common_length(np.array(ours), np.array(theirs))
-            ours_here, theirs_here = (
-                chat.tokenizer.convert_ids_to_tokens(own[at : at + 4]) for own in (ours, theirs)
+    def in_llama_cpp(self, *, quantized: bool) -> dict[str, Any]:
+        log.info("Checking the file in llama.cpp")
+        options = [*llama_cpp.server_options(self.context), "--threads", str(torch.get_num_threads())]
+        with _failures_of("llama-server"), llama_cpp.serving(self.path, *options) as server:
+            report: dict[str, Any] = {"texts": self._compare_tokens(server)}
+            for probe in (*self._general_probes(), *self._probes):
+                prompt = server.ask("/apply-template", **probe.request)["prompt"]
+                if server.tokens(prompt, start=True) != probe.ids and not probe.tools:
+                    raise self._other_prompt("llama-server", prompt, probe)
+            replies_agree, deadline = [], time.monotonic() + _ANSWERING_SECONDS
+            for probe in self._probes:
+                if len(self._answers) < _FEWEST_PROBES or time.monotonic() < deadline:
+                    self._answers.append(answer := self._greedy_answer(server, probe))
+                    replies_agree.append(self._llama_server_says(server, answer))
+        if not self._answers:
+            return report
+        scores = scored(self.model, self._answers)
+        self._are_the_runs = [bool(score.is_first_choice.all()) for score in scores]
+        divergence = float(np.mean([nats for score in scores for nats in score.divergences]))
+        if not quantized and divergence > _MOST_UNQUANTIZED_DIVERGENCE:
+            raise _not_written(
+                f"In llama.cpp the model is not the run's: they diverge by {divergence:.2f} nats a token",
+                "Try quantize=bf16 or a newer llama.cpp",
             )
-            raise GptlabError(
-                f"llama.cpp's tokenizer differs from the run's: it gives {theirs_here} where training had "
-                f"{ours_here}. So nothing was written. Use format=hf, or accept that with check=false."
+        return report | {
+            "answers": len(scores),
+            "same_answers": sum(map(all, zip(self._are_the_runs, replies_agree, strict=True))),
+            "same_token_share": float(torch.cat([score.is_first_choice for score in scores]).float().mean()),
+            "kl_divergence": divergence,
+        }
+
+    def in_ollama(self, modelfile: Path, scratch: Path) -> dict[str, Any] | None:
+        """`scratch` is a folder for its store."""
+        if not self._probes:
+            return None
+        if shutil.disk_usage(scratch).free < 2.1 * self.path.stat().st_size:
+            log.warning("Ollama was not tried, since the disk has no room for its copy of the file.")
+            return None
+        log.info("Checking the Modelfile in a private Ollama")
+        with _failures_of("Ollama"), ollama.serving(scratch) as server:
+            version = server.ask("/api/version")["version"]
+            server.create("check", modelfile)
+            for probe in self._general_probes():
+                self._compare_ollamas_prompt(server, probe)
+            if not self._answers:
+                return {"version": version, **self._score_ollamas_answers(server)}
+            agree = [self._ollama_says(server, answer) for answer in self._answers]
+        if other_tokens := agree.count(None):
+            log.warning(
+                "Ollama %s gives %s other tokens than training did. Before 0.30 it splits text in its own "
+                "way for this family, and it leaves out the parts of a tool's schema that it does not know. "
+                "llama-server does neither.",
+                version,
+                format_number(other_tokens, "prompt"),
             )
-    if not (plain or chat.date) and not _prompts_alike(server, chat, turns):
-        log.warning("llama-server reads the chat template differently, so its answers to a chat may differ.")
-    return len(texts)
+        same = sum(map(all, zip(self._are_the_runs, agree, strict=True)))
+        return {"version": version, "answers": len(agree), "same_answers": same}
 
+    # Prompts and tokens
 
-def _prompts_alike(server: Server, chat: Chat, turns: list[dict[str, str]]) -> bool:
-    try:
-        prompt = server.ask("/apply-template", messages=turns)["prompt"]
-    except HTTPError:
+    def _general_probes(self) -> list[Probe]:
+        """A question alone, and a chat of three turns with and without a system prompt."""
+        first, second, third, fourth = (known(self._chat, text).strip() or "a" for text in MEASURED[:4])
+        chat = [Turn("user", first), Turn("assistant", second), Turn("user", third)]
+        chats = [chat[:1]] if self.shipped.plain else [chat[:1], chat, [Turn("system", fourth), *chat]]
+        return [Probe.of(self.shipped, turns) for turns in chats]
+
+    def _compare_tokens(self, server: llama_cpp.Server) -> int:
+        """Returns the number of texts."""
+        chat, samples = self._chat, self.samples[:_MOST_TEXTS]
+        texts = [chat.tokenizer.decode(sample.ids, skip_special_tokens=True) for sample in samples]
+        texts = list(filter(None, (known(chat, text).strip() for text in (*texts, _PROSE_AND_CODE))))
+        earlier = self._general_probes()[-1].turns[:-1]
+        for probe in (Probe.of(self.shipped, [*earlier, Turn("user", text)]) for text in texts):
+            if (theirs := server.tokens(probe.text, start=self.shipped.plain)) != probe.ids:
+                at = common_length(np.array(probe.ids), np.array(theirs))
+                trained, served = (
+                    chat.tokenizer.convert_ids_to_tokens(ids[at : at + 4]) for ids in (probe.ids, theirs)
+                )
+                raise _not_written(
+                    f"llama.cpp's tokenizer differs from the run's: it gives {served} where training had "
+                    f"{trained}",
+                    "Use format=hf",
+                )
+        return len(texts)
+
+    def _compare_ollamas_prompt(self, server: ollama.Server, probe: Probe) -> None:
+        if len(probe.ids) >= self.context:  # it would drop the first turns
+            return
+        reply = self._ask_ollama(server, probe, 1, _debug_render_only=True)
+        prompt = reply.get("_debug_info", {}).get("rendered_template")  # an old Ollama answers instead
+        start = self._chat.tokenizer.bos_token if self._chat.start_ids() else ""
+        if prompt is not None and probe.text not in (prompt, start + prompt):
+            raise self._other_prompt("Ollama", prompt, probe)
+
+    def _other_prompt(self, program: str, prompt: str, probe: Probe) -> GptlabError:
+        start = self._chat.tokenizer.bos_token if self._chat.start_ids() else ""
+        served, trained = prompt.removeprefix(start), probe.text.removeprefix(start)
+        at = max(0, len(shared_start(served, trained)) - 10)
+        served, trained = served[at : at + 60], trained[at : at + 60]
+        return _not_written(
+            f"{program} prompts the model with {served!r} where training had {trained!r}",
+            f"Try a newer {program}, or format=hf",
+        )
+
+    # Answers
+
+    def _most_tokens(self, probe: Probe) -> int:
+        return min(_CALL_TOKENS if probe.tools else _ANSWER_TOKENS, self._exact - len(probe.ids) - 1)
+
+    def _greedy_answer(self, server: llama_cpp.Server, probe: Probe) -> Answer:
+        answer = Answer(probe, [], [])
+        while len(answer.tokens) < self._most_tokens(probe) and not self._has_ended(answer.tokens):
+            listed = server.likeliest(probe.ids + answer.tokens, _ALTERNATIVES, self._chat.stop_id)
+            answer.likeliest.append(listed)
+            answer.tokens.append(next(iter(listed)))
+        return answer
+
+    def _has_ended(self, tokens: list[int]) -> bool:
+        return bool(tokens) and tokens[-1] in self._chat.stop_ids
+
+    def _comparable(self, answer: Answer) -> list[int]:
+        """None of them, if they may hold half a call, which a server would refuse to send."""
+        tokens = servable(self._chat, answer.tokens)
+        return [] if answer.probe.tools and not self._has_ended(tokens) else tokens
+
+    def _sampling(self) -> dict[str, float]:
+        """A model that ships greedy is asked as it ships."""
+        return {"temperature": 0} if self.shipped.temperature else {}
+
+    def _llama_server_says(self, server: llama_cpp.Server, answer: Answer) -> bool:
+        if not (tokens := self._comparable(answer)):
+            return True
+        request = answer.probe.request | self._sampling()
+        reply = server.ask("/v1/chat/completions", **request, max_tokens=len(tokens))
+        return self._says("llama-server", Reply.served(reply["choices"][0]["message"]), answer, tokens)
+
+    def _ask_ollama(self, server: ollama.Server, probe: Probe, most_tokens: int, **more: Any) -> Any:
+        options = {"num_predict": most_tokens, "num_thread": torch.get_num_threads(), **self._sampling()}
+        return server.ask("/api/chat", model="check", **probe.request, stream=False, options=options, **more)
+
+    def _ollama_says(self, server: ollama.Server, answer: Answer) -> bool | None:
+        """None if it splits the prompt into other tokens, which no Modelfile can mend."""
+        tokens = self._comparable(answer)
+        reply = self._ask_ollama(server, answer.probe, len(tokens) or 1)
+        if reply.get("prompt_eval_count", len(answer.probe.ids)) != len(answer.probe.ids):
+            return None
+        return not tokens or self._says("Ollama", Reply.served(reply["message"]), answer, tokens)
+
+    def _says(self, program: str, reply: Reply, answer: Answer, tokens: list[int]) -> bool:
+        """Whether the reply is the text of those tokens. If it is not, that must come from a near tie."""
+        expected = Reply.written(text_of(self._chat, tokens), answer.probe.tools)
+        if reply.says(expected):
+            return True
+        starts = (Reply.written(text_of(self._chat, tokens[: at + 1])).text for at in range(len(tokens)))
+        shared = sum(reply.text.startswith(start.rstrip("\ufffd")) for start in starts)
+        leads = [_lead(listed) for listed in answer.likeliest[max(0, shared - 2) : shared + 1]]
+        # With tools, a server holds the answer to a grammar, and Ollama may list them otherwise.
+        if min(leads) > _NEAR_TIE and not answer.probe.tools:
+            raise _not_written(
+                f"{program} answers {reply.text!r} where the model writes {expected.text!r}",
+                f"Try a newer {program}, or format=hf",
+            )
         return False
-    return server.tokens(prompt, start=True) == chat.encode([chat.render(turns)])[0]
+
+    def _score_ollamas_answers(self, server: ollama.Server) -> dict[str, int]:
+        """With no llama.cpp to give the file's tokens, those of Ollama's text stand in."""
+        answers = []
+        for probe in (Probe.of(self.shipped, probe.turns) for probe in self._probes):
+            reply = self._ask_ollama(server, probe, self._most_tokens(probe))
+            text, ended = reply["message"]["content"], reply.get("done_reason") == "stop"
+            if thought := reply["message"].get("thinking"):
+                opening = "" if probe.text.rstrip().endswith(THINK) else f"{THINK}\n"
+                text = opening + thought + (f"{END_THINK}\n\n{text}" if text else "")
+            tokens = self._chat.encode([probe.text + text])[0][len(self._chat.encode([probe.text])[0]) :]
+            if ended or not tokens:
+                tokens.append(self._chat.stop_id)
+            answers.append(Answer(probe, tokens[: self._most_tokens(probe)], []))
+        same = sum(bool(score.is_first_choice.all()) for score in scored(self.model, answers))
+        return {"answers": len(answers), "same_answers": same}
 
 
-def _answer(server: Server, chat: Chat, prompt: list[int], most_tokens: int) -> _Answer:
-    answer = _Answer(prompt, [], [])
-    while len(answer.tokens) < most_tokens and not set(answer.tokens[-1:]) & set(chat.stop_ids):
-        answer.likeliest.append(
-            listed := server.likeliest(prompt + answer.tokens, _ALTERNATIVES, chat.stop_id)
-        )
-        answer.tokens.append(next(iter(listed)))
-    return answer
+def _lead(likeliest: dict[int, float]) -> float:
+    best, second, *_ = *likeliest.values(), -math.inf
+    return best - second
 
 
-def _compare_answers(model: Streamed, answers: Sequence[_Answer]) -> dict[str, Any]:
-    longest = max(len(own.prompt) + len(own.tokens) for own in answers)
-    logits = _ANSWER_TOKENS * model.network.config.get_text_config().vocab_size
-    size, same, divergences = (
-        max(1, min(_MOST_PASS_TOKENS // longest, _MOST_LOGITS // logits)),
-        [],
-        list[float](),
-    )
-    for at in range(0, len(answers), size):
-        batch = answers[at : at + size]
-        ids = pad_sequence([torch.tensor(own.prompt + own.tokens[:-1]) for own in batch], batch_first=True)
-        firsts = (row * ids.size(1) + len(own.prompt) - 1 for row, own in enumerate(batch))
-        keep = torch.cat(
-            [first + torch.arange(len(own.tokens)) for first, own in zip(firsts, batch, strict=True)]
-        )
-        scores = model.logits(ids, keep)[0].split([len(own.tokens) for own in batch])
-        for own, ours in zip(batch, scores, strict=True):
-            same.append(ours.argmax(-1) == torch.tensor(own.tokens))
-            divergences += map(_divergence, ours, own.likeliest)
-    return {
-        "answers": len(same),
-        "same_answers": sum(bool(own.all()) for own in same),
-        "same_token_share": float(torch.cat(same).float().mean()),
-        "kl_divergence": sum(divergences) / len(divergences),
-    }
+def _not_written(cause: str, remedy: str) -> GptlabError:
+    return GptlabError(f"{cause}. So nothing was written. {remedy}, or accept that with check=false.")
 
 
-def _divergence(logits: Tensor, theirs: dict[int, float]) -> float:
-    """Of the file from the run, over the file's likeliest tokens and all the rest as one."""
-    listed = logits.double().softmax(0)[list(theirs)], torch.tensor(list(theirs.values())).double().exp()
-    run, file = (torch.cat([own, 1 - own.sum(0, keepdim=True)]).clamp(min=1e-6) for own in listed)
-    return max(0.0, float((run * (run / file).log()).sum()))
+@contextmanager
+def _failures_of(program: str) -> Iterator[None]:
+    try:
+        yield
+    except (ProgramFailed, OSError, LookupError) as error:
+        raise _not_written(
+            f"{program} failed on the file: {one_line(error)}", f"Try a newer {program}"
+        ) from error

@@ -1,7 +1,10 @@
 """Write a run for other tools, whole or not at all, and check it before it gets its name."""
 
+import json
 import logging
 import shutil
+import textwrap
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +15,15 @@ from torch import Tensor
 
 from gptlab.config.schema import ExportConfig
 from gptlab.data.chat import Chat
-from gptlab.errors import GptlabError, UserError
-from gptlab.exporting import agreement, hub, llama_cpp, ollama
+from gptlab.errors import GptlabError, UserError, printable
+from gptlab.exporting import hub, llama_cpp, programs
+from gptlab.exporting.agreement import Check
+from gptlab.exporting.card import CARD, model_card
 from gptlab.exporting.gguf_families import NotCovered, context_for, lost_window
 from gptlab.exporting.gguf_file import OWN_TYPES, write_gguf, write_gguf_adapter
+from gptlab.exporting.modelfile import model_name, modelfile
+from gptlab.exporting.settings_files import TEMPLATE_FILE, hub_name, name_base, write_settings
+from gptlab.exporting.shipped import Shipped
 from gptlab.files import user_path, write_text
 from gptlab.hardware.builds import command
 from gptlab.hardware.facts import return_freed_memory
@@ -26,6 +34,7 @@ from gptlab.hf.results import base_of, with_adapters, write_adapter
 from gptlab.hf.saving import generation_config, narrowed, write_model
 from gptlab.hf.streaming import Stock, StoredModel, Streamed, stored_file
 from gptlab.inference.compression import measure, prune, quantize, run_samples, validation_samples
+from gptlab.inference.temperature import run_temperature
 from gptlab.model.causal_lm import DTYPES
 from gptlab.model.generation import TextModel
 from gptlab.runs.checkpoints import StoredWeights
@@ -37,10 +46,9 @@ from gptlab.tasks.sft import ChatPrompter
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4  # on logits, as a share of the largest
-_MOST_UNQUANTIZED_DIVERGENCE = 0.1  # nats a token; rounding to 16 bits gives under a hundredth of that
 _CHECKED_TOKENS = 16
 _A_BUG = "so nothing was written. Please report this."
-_MODEL_FILE = "model.gguf"
+_MODEL_FILE, _MODELFILE = "model.gguf", "Modelfile"
 _GGUF_TYPES = {"int8": "q8_0", "fp32": "f32", "fp16": "f16", "auto": "f16"}  # for the other formats' words
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256)
 
@@ -49,8 +57,13 @@ def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
     job = _Export(run, config, _target(config))
     job.check_keys()
     return_freed_memory()
-    if config.push:
-        hub.check_push(config.push, public=config.public)
+    if config.push and hub.check_push(config.push, public=config.public):
+        for prompt in job.shipped.system_prompts:  # before the work, while there is time to stop
+            log.warning(
+                "The upload is public, and its chat template holds the system prompt of the training "
+                "examples. Press Ctrl-C if this is not for everyone:\n%s",
+                textwrap.indent(printable(prompt), "  | "),
+            )
     try:
         job.write()
     except NotCovered as cause:
@@ -65,15 +78,23 @@ def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
             cause,
         )
         job.write_for_converter()
-    files = sorted(job.target.iterdir()) if job.target.is_dir() else [job.target]
-    written = {"files": [path.name for path in files], "size_bytes": sum(p.stat().st_size for p in files)}
-    if config.push and config.format == "adapter" and Path(job.base.place).is_dir():
+    if config.format == "adapter" and not job.hub_base:
         log.warning(
-            "The adapter names its base by a folder here, so others cannot load it. format=hf merges it."
+            "The base is a folder on this machine, so the adapter does not name it. Give it when you load "
+            "the adapter, as its README.md shows. format=hf needs no base."
         )
+    files = job.files()
     if config.push:
-        job.report["url"] = hub.push(config.push, job.target, job.card, public=config.public)
-    return {"to": str(job.target), "format": job.config.format, **written, **job.report}
+        job.report["url"] = hub.push(config.push, job.target, files, job.card, public=config.public)
+    return {
+        "to": str(job.target),
+        "format": job.config.format,
+        "files": [path.name for path in files],
+        "size_bytes": sum(path.stat().st_size for path in files),
+        "temperature": job.shipped.temperature,
+        "system_prompts": job.shipped.system_prompts,
+        **job.report,
+    }
 
 
 @dataclass
@@ -85,7 +106,6 @@ class _Export:
 
     def __post_init__(self) -> None:
         self.record = self.run.record()
-        self.plain = not self.record.base or self.record.base.plain
         self.name = self.target.resolve().name.removesuffix(".gguf")
         asked = self.config.quantize or self.config.dtype
         self.kind = _GGUF_TYPES.get(asked, asked)  # in a GGUF file
@@ -113,21 +133,30 @@ class _Export:
 
     def write(self) -> None:
         form = self.config.format
-        with staged(self.target, folder=not form.startswith("gguf"), label="export") as partial:
+        with ExitStack() as stack:
+            if form == "gguf_adapter":  # the base's file has the base's template, so the run's goes beside it
+                template = stack.enter_context(staged(self.target.with_suffix(".jinja"), label="export"))
+                write_text(template, self.shipped.gguf_template)
+            partial = stack.enter_context(
+                staged(self.target, folder=not form.startswith("gguf"), label="export")
+            )
             if form == "hf":
                 self._write_hf(partial)
             elif form == "adapter":
                 write_adapter(self.run, self.config.weights, partial)
+                write_settings(partial, self.shipped)
+                name_base(partial, self.base)
             elif form == "gguf_adapter":
                 model = with_adapters(StoredModel(self.base), self.base, self.record.config, self.weights)
                 write_gguf_adapter(partial, self.name, model.network, self.kind)
-            else:
-                self._write_gguf(partial / _MODEL_FILE if form == "ollama" else partial)
-            self.report["commands"] = self._commands(self.target)
-            if form == "ollama":
+            elif form == "ollama":
                 self._write_modelfile(partial)
+                self._write_gguf(partial / _MODEL_FILE)
+            else:
+                self._write_gguf(partial)
+            self.report["commands"] = self._commands(self.target)
             if partial.is_dir():
-                write_text(partial / hub.CARD, self.card)
+                write_text(partial / CARD, self.card)
 
     def write_for_converter(self) -> None:
         asked, folder = self.config.format, self.target.with_name(self.target.name.removesuffix(".gguf"))
@@ -139,14 +168,21 @@ class _Export:
                 "python", "llama.cpp/convert_hf_to_gguf.py", folder, "--outtype", kind, "--outfile", first
             )
         ]
-        commands += [command("llama-quantize", first, file, self.kind)] * (first != file)
-        self.report["commands"] = commands + self._commands(self.target)
+        if first != file:
+            commands.append(command("llama-quantize", first, file, self.kind))
+        self.report["commands"] = commands + self._commands(self.target, file_has_sampling=False)
         self.config, self.target = replace(self.config, format="hf", quantize=None), folder
         with staged(folder, folder=True, label="export") as partial:
             self._write_hf(partial)
+            write_text(partial / TEMPLATE_FILE, self.shipped.gguf_template)  # which the converter copies
             if asked == "ollama":
                 self._write_modelfile(partial)
-            write_text(partial / hub.CARD, self.card)
+            write_text(partial / CARD, self.card)
+
+    def files(self) -> list[Path]:
+        if self.config.format == "gguf_adapter":
+            return [self.target, self.target.with_suffix(".jinja")]
+        return sorted(self.target.iterdir()) if self.target.is_dir() else [self.target]
 
     # What is written
 
@@ -159,8 +195,17 @@ class _Export:
         return base_of(self.run)[0]
 
     @cached_property
-    def chat(self) -> Chat:
-        return Chat(self.stock.tokenizer, "", self.record.base.date if self.record.base else None)
+    def hub_base(self) -> str | None:
+        named = hub_name(self.base) if self.record.base else None
+        return named[0] if named else None
+
+    @cached_property
+    def shipped(self) -> Shipped:
+        asked, base = self.config.temperature, self.record.base
+        temperature = run_temperature(self.run) if asked == "auto" else asked
+        if base:
+            return Shipped(base_of(self.run)[1], base.plain, temperature)
+        return Shipped(Chat(self.stock.tokenizer, ""), True, temperature)
 
     @cached_property
     def context(self) -> int:
@@ -193,10 +238,8 @@ class _Export:
     @cached_property
     def card(self) -> str:
         network = outline(self.base) if self.config.format.endswith("adapter") else self.stock.model.network
-        commands = self._commands(
-            Path("." if self.config.format == "ollama" else self.target.name), shared=True
-        )
-        return hub.model_card(self.run, self.name, network, self.config, commands)
+        commands = self._commands(Path("." if self.config.format == "ollama" else self.target.name))
+        return model_card(self.run, self.name, network, self.config, self.shipped, commands, self.hub_base)
 
     def _some_ids(self, stock: Stock) -> Tensor:
         size = (1, min(_CHECKED_TOKENS, int(self.record.config.train.seq_len)))
@@ -209,11 +252,13 @@ class _Export:
             stock.model.network.generation_config = generation_config(stock)
             for part in (stock.model.network, stock.tokenizer):
                 part.save_pretrained(folder)
+            write_settings(folder, self.shipped)
             reloaded = Streamed(
                 pretrained("AutoModelForCausalLM", folder, dtype=dtype, device_map={"": "cpu"})
             )
         else:
             write_model(stock, folder, dtype)
+            write_settings(folder, self.shipped)
             reloaded = StoredModel(Base(self.name, str(folder), pretrained("AutoConfig", folder))).streamed()
         # llama.cpp's converter reads it for some families, and transformers no longer saves it.
         if self.record.base and (vocabulary := stored_file(self.base, "tokenizer.model")):
@@ -230,22 +275,26 @@ class _Export:
         _compare(actual, expected)
 
     def _write_gguf(self, path: Path) -> None:
-        model, own = self.stock.model, self.kind in OWN_TYPES
-        first = path if own else path.with_name("unquantized.gguf")
-        write_gguf(first, self.name, model, self.chat, self.kind if own else "f16", plain=self.plain)
+        model, is_direct = self.stock.model, self.kind in OWN_TYPES
+        first = path if is_direct else path.with_name("unquantized.gguf")
+        write_gguf(first, self.name, model, self.shipped, self.kind if is_direct else "f16")
         _compare(model.logits(ids := self._some_ids(self.stock)), self.stock.run_logits(ids))
-        if not own:
+        if not is_direct:
             log.info("Quantizing to %s", self.kind)
             llama_cpp.quantize(first, path, self.kind)
             first.unlink()
-        if window := lost_window(model.network.config.get_text_config()):
+        if 0 < (window := lost_window(model.network.config.get_text_config()) or 0) < self.context:
             log.warning(
                 "llama.cpp has no sliding window for this family, so answers differ past %d tokens.", window
             )
         self.report["quantize"] = self.kind
-        if not self.config.check:
-            return
-        if not llama_cpp.find("llama-server"):
+        if self.config.check:
+            self._check(path)
+
+    def _check(self, path: Path) -> None:
+        has_llama_cpp = programs.find("llama-server")
+        has_ollama = self.config.format == "ollama" and programs.find("ollama")
+        if not (has_llama_cpp or has_ollama):
             log.warning("The file was not run, since llama.cpp is not on PATH. %s.", llama_cpp.HOW_TO_GET)
             return
         try:
@@ -254,47 +303,41 @@ class _Export:
             log.warning("The answers are compared on general prompts, for want of the run's data. %s", error)
             train = val = []
         samples = [*val, *train]  # a small run holds out only one or two
-        found = agreement.compare(path, model, self.chat, samples, self.context, plain=self.plain)
-        if self.kind in ("f32", "f16") and found.get("kl_divergence", 0) > _MOST_UNQUANTIZED_DIVERGENCE:
-            raise GptlabError(
-                f"In llama.cpp the model is not the run's: they diverge by {found['kl_divergence']:.2f} "
-                "nats a token. So nothing was written. Try quantize=bf16 or a newer llama.cpp, or accept "
-                "that with check=false."
-            )
+        check = Check(path, self.stock.model, self.shipped, samples, self.context)
+        found = check.in_llama_cpp(quantized=self.kind not in ("f32", "f16")) if has_llama_cpp else {}
+        # Its store is in the scratch folder, which the next export clears if this one is killed.
+        if has_ollama and (in_ollama := check.in_ollama(path.with_name(_MODELFILE), path.parent.parent)):
+            found["ollama"] = in_ollama
         self.report["check"] = found
 
     def _write_modelfile(self, folder: Path) -> None:
-        write_text(
-            folder / "Modelfile", ollama.modelfile(_MODEL_FILE, self.chat, self.context, plain=self.plain)
-        )
+        write_text(folder / _MODELFILE, modelfile(_MODEL_FILE, self.shipped, self.context))
 
-    def _commands(self, place: Path, *, shared: bool = False) -> list[str]:
-        """That serve it to an OpenAI client. Those that are `shared` name nothing else on this machine."""
-        form, name = self.config.format, ollama.model_name(self.name)
+    def _commands(self, place: Path, *, file_has_sampling: bool = True) -> list[str]:
+        """That serve it to an OpenAI client, from the export at `place`."""
+        form, name, temperature = self.config.format, model_name(self.name), self.shipped.temperature
         if form == "ollama":
             return [
-                command("ollama", "create", name, "-f", place / "Modelfile"),
+                command("ollama", "create", name, "-f", place / _MODELFILE),
                 command("ollama", "run", name),
             ]
+        if form.startswith("gguf"):
+            options = llama_cpp.server_options(self.context)
+            if form == "gguf_adapter" or not file_has_sampling:
+                options += llama_cpp.sampling_options(temperature)
+            if form == "gguf":
+                return [command("llama-server", "-m", place, *options)]
+            options += ["--chat-template-file", str(place.with_suffix(".jinja"))]
+            return [command("llama-server", "-m", "BASE.gguf", "--lora", place, *options)]
+        # vLLM heeds neither `do_sample` nor an adapter's generation config.
+        sampling = ["--generation-config", "vllm", "--override-generation-config"]
+        sampling.append(json.dumps({"temperature": temperature}))
         if form == "hf":
-            return [command("vllm", "serve", place)]
-        if form == "adapter":
-            rank = next(
-                (own for own in _VLLM_RANKS if own >= self.record.config.lora.rank),
-                self.record.config.lora.rank,
-            )
-            adapter = ("--enable-lora", "--lora-modules", f"{name}={place}", "--max-lora-rank", rank)
-            return [command("vllm", "serve", self.base.place, *adapter, "--tokenizer", place)]
-        if form == "gguf":
-            return [command("llama-server", "-m", place, "-c", self.context, "--jinja")]
-        template = ("--chat-template-file", self.run.tokenizer / "chat_template.jinja") * (
-            not (shared or self.plain)
-        )
-        return [
-            command(
-                "llama-server", "-m", "BASE.gguf", "--lora", place, "-c", self.context, "--jinja", *template
-            )
-        ]
+            return [command("vllm", "serve", place, *sampling)]
+        rank = self.record.config.lora.rank
+        rank = min((allowed for allowed in _VLLM_RANKS if allowed >= rank), default=rank)
+        adapter = ("--enable-lora", "--lora-modules", f"{name}={place}", "--max-lora-rank", rank)
+        return [command("vllm", "serve", self.base.place, *adapter, "--tokenizer", place, *sampling)]
 
 
 def _rounded(model: Streamed, dtype: torch.dtype) -> Streamed:

@@ -161,14 +161,19 @@ def lost_window(config: Any) -> int | None:
     slides = (
         window and (not kinds or "sliding_attention" in kinds) and window < config.max_position_embeddings
     )
-    return window if slides and not family_of(config).slides else None
+    return window if slides and not FAMILIES[config.model_type].slides else None
 
 
 def context_for(config: Any, seq_len: int) -> int:
-    """To serve it with. Given more than its unscaled context, llama.cpp stretches every position of a Phi."""
+    """To serve it with. It stays within what llama.cpp computes as transformers does, if the examples did.
+
+    Given more than its unscaled context, llama.cpp stretches every position of a Phi.
+    """
     most = most_positions(config) or 2**31
     if _rope(config).get("rope_type") == "longrope" and seq_len <= _unscaled_context(config):
         most = _unscaled_context(config)
+    if config.model_type in FAMILIES and seq_len <= (window := lost_window(config) or 0):
+        most = min(most, window)
     return min(most, max(seq_len, _USUAL_CONTEXT))
 
 

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptlab.config.schema import GenerateConfig
-from gptlab.data.chat import Chat
 from gptlab.errors import UserError
 from gptlab.exporting.gguf_families import NotCovered, converted, describe, family_of, with_rows_converted
 from gptlab.exporting.gguf_vocabulary import write_vocabulary
+from gptlab.exporting.shipped import Shipped
 from gptlab.extras import require
 from gptlab.hf.layers import text_prefix
 from gptlab.hf.results import adapted_layers
@@ -43,28 +42,32 @@ def _gguf() -> Any:
     return require("gguf", "A GGUF file", extra="export")
 
 
-def write_gguf(path: Path, name: str, model: Streamed, chat: Chat, kind: str, *, plain: bool) -> None:
+def write_gguf(path: Path, name: str, model: Streamed, shipped: Shipped, kind: str) -> None:
     """If it raises NotCovered, it does so before anything is written."""
     gguf, network = _gguf(), model.network
     config = network.config.get_text_config()
     writer = gguf.GGUFWriter(path, (family := family_of(config)).arch)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    tensors = {key: _Tensor(own.shape, "f32", own.float) for key, own in describe(writer, config).items()}
-    write_vocabulary(writer, chat, config.vocab_size, name, plain=plain)
-    writer.add_sampling_temp(GenerateConfig.temperature)
-    writer.add_sampling_top_k(GenerateConfig.top_k or 0)
-    writer.add_sampling_top_p(GenerateConfig.top_p)
-    writer.add_sampling_min_p(GenerateConfig.min_p)
+    tensors = {
+        key: _Tensor(value.shape, "f32", value.float) for key, value in describe(writer, config).items()
+    }
+    write_vocabulary(writer, shipped.chat, config.vocab_size, name, plain=shipped.plain)
+    writer.add_chat_template(shipped.gguf_template)
+    writer.add_sampling_temp(shipped.temperature)
+    writer.add_sampling_top_k(0)
+    writer.add_sampling_top_p(1.0)
+    writer.add_sampling_min_p(0.0)
 
     def read(key: str, parameter: Tensor) -> Tensor:
         return converted(config, key, model.value(parameter))
 
     for key, stored, parameter in _named(network, dict(network.named_parameters())):
         shape = parameter.shape[:: -1 if family.transposed and key.startswith("h.") else 1]
-        own = "f32" if len(shape) == 1 or stored.startswith("position_embd") else kind
-        own = "f16" if own == "q8_0" and shape[1] % _Q8_BLOCK else own
-        tensors[stored] = _Tensor(shape, own, partial(read, key, parameter))
+        stored_as = "f32" if len(shape) == 1 or stored.startswith("position_embd") else kind
+        if stored_as == "q8_0" and shape[1] % _Q8_BLOCK:
+            stored_as = "f16"
+        tensors[stored] = _Tensor(shape, stored_as, partial(read, key, parameter))
     _write(writer, tensors)
 
 

@@ -26,7 +26,9 @@ def write_vocabulary(writer: Any, chat: Chat, size: int, name: str, *, plain: bo
     spec = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {"model": {}}
     if spec["model"].get("type") != "BPE":
         raise NotCovered("its tokenizer is no BPE")
-    added = {token["id"]: _CONTROL if token["special"] else _USER_DEFINED for token in spec["added_tokens"]}
+    # A server leaves control tokens out of an answer, where `generate` shows all but the one that ends it.
+    added_ids = (token["id"] for token in spec["added_tokens"])
+    added = {number: _CONTROL if number in chat.stop_ids else _USER_DEFINED for number in added_ids}
     by_id = {number: token for token, number in tokenizer.get_vocab().items()}
     tokens = [by_id.get(number, f"[PAD{number}]") for number in range(size)]
     kinds = [added.get(number, _NORMAL) if number in by_id else _UNUSED for number in range(size)]
@@ -67,8 +69,6 @@ def write_vocabulary(writer: Any, chat: Chat, size: int, name: str, *, plain: bo
         writer.add_eom_token_id(token)
     writer.add_bos_token_id(chat.stop_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
     writer.add_add_bos_token(bool(chat.start_ids()))
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)
 
 
 def _adds_spaces(chat: Chat, *, plain: bool) -> bool:

@@ -1,73 +1,44 @@
-"""An export's model card, and its upload to the Hugging Face Hub."""
+"""An export's upload to the Hugging Face Hub. It replaces an earlier export, and nothing else."""
 
+import hashlib
+import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from gptlab import __version__
-from gptlab.config.schema import ExportConfig
 from gptlab.errors import UserError, is_network_error, one_line
+from gptlab.exporting.card import CARD
 from gptlab.hardware.builds import command
 from gptlab.hf.base import library
-from gptlab.runs.folder import RunFolder
-from gptlab.runs.reading import Damage
-from gptlab.tasks import task_for
-from gptlab.units import format_count
 
 log = logging.getLogger(__name__)
 
-CARD = "README.md"
-_LIBRARIES = {"hf": "transformers", "adapter": "peft"}
-_LOADERS = {"hf": ("transformers", "AutoModelForCausalLM"), "adapter": ("peft", "AutoPeftModelForCausalLM")}
+MANIFEST = (
+    ".gptlab-export.json"  # lists an upload's files, so that the next one can tell them from the user's
+)
+SPARE_CARD = "MODEL_CARD.md"  # where the README is the user's
+_ADAPTER_CONFIG = "adapter_config.json"  # transformers loads an adapter wherever it finds this
+# An export that came with no manifest is known by its card, and its files by the card's `library_name`.
+_OUR_CARD = re.compile(
+    r"library_name: (?P<library>\w+)\n.*?\n# (?P<name>[^\n]+)\n\nAn? [^\n]+ with gptlab [\d.]+\.\n", re.DOTALL
+)
+_UNEDITED_CARD = re.compile(
+    r"---\n(?:(?:base_model|library_name|pipeline_tag): .+\n|tags:\n- gptlab\n)+---\n\n# .+\n\n.+\n\n"
+    r"(?:\|.+\|\n)+\n```\w+\n[^`]+```\n"
+)
+_TOKENIZER_FILES = {
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json"),
+}
 
 
-def model_card(run: RunFolder, name: str, network: Any, config: ExportConfig, commands: list[str]) -> str:
-    """It names no local path, since an export is often shared."""
-    record, damage = run.record(), Damage()
-    summary = damage.summary(run)
-    damage.warn()
-    ended = summary if summary.get("status") == "finished" else {}
-    described = config.weights in ("auto", ended.get("result_weights", "latest"))
-    front = {
-        "library_name": _LIBRARIES.get(config.format, "gguf"),
-        "pipeline_tag": "text-generation",
-        "tags": ["gptlab"],
-    }
-    origin, hub_base = task_for(record.config).origin(record)
-    if hub_base:
-        front["base_model"] = hub_base
-    changes = [f"{config.prune:.0%} of the MLP channels pruned"] * bool(config.prune)
-    changes += [
-        f"{kind} weights" for kind in [config.quantize or config.dtype] if kind not in ("auto", "fp32")
-    ]
-    facts = {
-        "architecture": network.config.model_type,
-        "parameters": format_count(sum(parameter.numel() for parameter in network.parameters())),
-        "context in training": f"{record.config.train.seq_len:,} tokens",
-        "tokens trained on": "tokens" in ended and format_count(ended["tokens"]),
-        "validation loss": described and "val_loss" in ended and f"{ended['val_loss']:.4f}",
-        "changed after training": ", ".join(changes),
-    }
-    table = "".join(f"| {label} | {value} |\n" for label, value in facts.items() if value)
-    use = "sh\n" + "\n".join(commands)
-    if config.format in _LOADERS:
-        (package, loader), place = _LOADERS[config.format], config.push or name
-        use = f"python\nimport {', '.join(dict.fromkeys([package, 'transformers']))}\n\n"
-        use += f"model = {package}.{loader}.from_pretrained({place!r})\n"
-        use += f"tokenizer = transformers.AutoTokenizer.from_pretrained({place!r})"
-    kind = "An adapter for a language model," if config.format.endswith("adapter") else "A language model"
-    return (
-        f"---\n{yaml.safe_dump(front)}---\n\n# {name}\n\n"
-        f"{kind} {origin} with gptlab {__version__}.\n\n| | |\n|---|---|\n{table}\n```{use}\n```\n"
-    )
-
-
-def check_push(repository: str, *, public: bool) -> None:
-    """Before the work, so that a wrong name or a missing login costs no time."""
+def check_push(repository: str, *, public: bool) -> bool:
+    """Before the work, so that a wrong name or a missing login costs no time. Whether all will see it."""
     hub = library("huggingface_hub")
     try:
         hub.utils.validate_repo_id(repository)
@@ -78,26 +49,83 @@ def check_push(repository: str, *, public: bool) -> None:
         raise UserError("push= needs a login to the Hub. Run `hf auth login`, with a token that may write.")
     with _talking(repository, "Nothing was written"):
         (api := hub.HfApi()).whoami()
-        is_public = api.repo_exists(repository) and not api.repo_info(repository).private
-        if public and not is_public and api.repo_exists(repository):
-            log.warning("%s exists and stays private. Its settings on the Hub make it public.", repository)
+        if not api.repo_exists(repository):
+            return public
+        is_public = not api.repo_info(repository).private
+    if public and not is_public:
+        log.warning("%s exists and stays private. Its settings on the Hub make it public.", repository)
     if is_public and not public:
         raise UserError(
             f"{repository} exists and is public. Give public=true to upload there, or another name."
         )
+    return is_public
 
 
-def push(repository: str, target: Path, card: str, *, public: bool) -> str:
+def push(repository: str, target: Path, files: Sequence[Path], card: str, *, public: bool) -> str:
     """As one commit. Returns the repository's address."""
-    hub, files = library("huggingface_hub"), sorted(target.iterdir()) if target.is_dir() else [target]
-    contents: dict[str, Any] = {CARD: card.encode()} | {path.name: path for path in files}
-    again = command("hf", "upload", repository, target, *["--private"] * (not public))
+    hub = library("huggingface_hub")
+    api, contents = hub.HfApi(), dict[str, Any]({path.name: path for path in files if path.name != CARD})
     log.info("Uploading to %s", repository)
-    with _talking(repository, f"The export is whole, and `{again}` uploads it"):
-        url = (api := hub.HfApi()).create_repo(repository, private=not public, exist_ok=True)
-        additions = [hub.CommitOperationAdd(name, own) for name, own in contents.items()]
-        api.create_commit(repository, additions, commit_message=f"Upload with gptlab {__version__}")
+    with _talking(repository, "The export is whole. To upload it, export again with another to="):
+        present = set(api.list_repo_files(repository)) if api.repo_exists(repository) else set()
+        earlier = _earlier_export(api, repository, present)
+    users_files = present - earlier
+    card_name = SPARE_CARD if CARD in users_files else CARD
+    contents[card_name] = card.encode()
+    if in_the_way := sorted(users_files & {*contents, _ADAPTER_CONFIG}):
+        raise UserError(
+            f"{repository} has {', '.join(in_the_way)}, which gptlab did not upload and will not replace. "
+            f"The export in {target} is whole. Export again with another to=, and another name in push=."
+        )
+    manifest = {"files": sorted(contents), "card_sha256": _digest(card)}
+    contents[MANIFEST] = json.dumps(manifest, indent=2).encode()
+    operations = [
+        hub.CommitOperationDelete(name, is_folder=False) for name in sorted(earlier - contents.keys())
+    ]
+    operations += [hub.CommitOperationAdd(name, content) for name, content in contents.items()]
+    state = "The export is whole. To upload it, export again with another to="
+    if not present - {".gitattributes"} and target.is_dir():  # a plain upload would remove no earlier file
+        privacy = [] if public else ["--private"]
+        state = (
+            f"The export is whole, and `{command('hf', 'upload', repository, target, *privacy)}` uploads it"
+        )
+    with _talking(repository, state):
+        url = api.create_repo(repository, private=not public, exist_ok=True)
+        api.create_commit(repository, operations, commit_message=f"Upload with gptlab {__version__}")
+    if card_name != CARD:
+        log.warning("The %s in %s is yours, so it stays. The model card is %s.", CARD, repository, card_name)
     return str(url)
+
+
+def _earlier_export(api: Any, repository: str, present: set[str]) -> set[str]:
+    """The repository's files that came from gptlab. A card that has been edited is the user's."""
+
+    def text_of(name: str) -> str:
+        if name not in present:
+            return ""
+        with tempfile.TemporaryDirectory(prefix="gptlab-") as folder:
+            path = api.hf_hub_download(repository, name, cache_dir=folder)
+            return Path(path).read_bytes().decode("utf-8", errors="replace")
+
+    readme, listing = text_of(CARD), text_of(MANIFEST)
+    with suppress(ValueError, KeyError, TypeError):
+        manifest = json.loads(listing)
+        names = {*manifest["files"], MANIFEST}
+        return present & (names if manifest["card_sha256"] == _digest(readme) else names - {CARD})
+    if not (card := _OUR_CARD.search(readme)):
+        return present & {MANIFEST}
+    names = {
+        "transformers": {"config.json", "model.safetensors", "Modelfile", *_TOKENIZER_FILES},
+        "peft": {_ADAPTER_CONFIG, "adapter_model.safetensors", *_TOKENIZER_FILES},
+        "gguf": {"model.gguf", "Modelfile"} if "ollama create" in readme else {f"{card['name']}.gguf"},
+    }.get(card["library"], set())
+    if _UNEDITED_CARD.fullmatch(readme):
+        names.add(CARD)
+    return present & {*names, MANIFEST}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 @contextmanager

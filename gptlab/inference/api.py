@@ -21,6 +21,7 @@ from gptlab.config.schema import (
 )
 from gptlab.errors import UserError
 from gptlab.hardware.detect import choose_device
+from gptlab.inference.temperature import base_temperature, run_temperature
 from gptlab.model.causal_lm import DTYPES
 from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.runs.checkpoints import load_for_use
@@ -88,9 +89,13 @@ def with_system(model: TextModel, config: GenerateConfig) -> TextModel:
     return replace(model, prompter=replace(prompter, system=config.system))
 
 
-def sampling_of(config: GenerateConfig) -> Sampling:
-    keys = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
-    return Sampling(**{key: getattr(config, key) for key in keys}, stop=config.stop_strings)
+def sampling_of(config: GenerateConfig, run: RunFolder | None) -> Sampling:
+    """With no `run`, it is for `config.base`."""
+    if (temperature := config.temperature) == "auto":
+        temperature = run_temperature(run) if run else base_temperature(config.base or "")
+    keys = ("max_tokens", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
+    settings = {key: getattr(config, key) for key in keys}
+    return Sampling(**settings, temperature=temperature, stop=config.stop_strings)
 
 
 def complete_all(
@@ -114,7 +119,7 @@ class Model:
     ) -> Any:
         """The continuation, or a list of them for a list of prompts. `keys` are those of the command."""
         config, stops = parse(GenerateConfig, keys), (stop,) if isinstance(stop, str) else tuple(stop)
-        sampling = replace(sampling_of(config), stop=tuple(filter(None, stops)))
+        sampling = replace(sampling_of(config, self.run), stop=tuple(filter(None, stops)))
         prompts = [prompt] if isinstance(prompt, str) else prompt
         texts = [
             own.text

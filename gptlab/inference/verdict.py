@@ -21,12 +21,14 @@ from gptlab.data.general import MEASURED, general_prompts
 from gptlab.hf.model import HFModel
 from gptlab.inference.matching import final, kind_of, matches, tally, words
 from gptlab.model.generation import Completion, Sampling, TextModel
+from gptlab.tasks.bases import continues_text
 from gptlab.tasks.sft import ChatPrompter
 
 GENERAL_TOKENS = _SHOWN_TOKENS = 16  # that the base writes for a general prompt, and for a question at least
 _READ_TOKENS = 24
 BATCH_ROWS, _BATCH_TOKENS = 32, 8192
 FEWEST_ROWS, MOST_ROWS = 8, 64  # of each side, in a run's verdict
+_TYPICAL_ROWS = 500  # enough for each of 200 labels to come twice
 _ROW_COST = 40  # a row takes about as long as its tokens do in training, so this keeps all rows near 5%
 
 
@@ -138,30 +140,42 @@ def run_verdict(
     model: HFModel, data: PreparedExamples, *, limit: int, trained_tokens: int, every_row: bool
 ) -> dict[str, Any]:
     """Keys of a finished run's summary. `limit` is on an answer's tokens, and 0 asks for no answers."""
-    began, text_model = time.perf_counter(), TextModel(model, ChatPrompter(data.chat, data.plain))
+    began, prompter = time.perf_counter(), ChatPrompter(data.chat, continues_text(data))
+    text_model = TextModel(model, prompter)
     affordable = trained_tokens / _ROW_COST / float(data.train.lengths.mean())
     count = MOST_ROWS if every_row else int(min(MOST_ROWS, max(FEWEST_ROWS, affordable / 2)))
     count = FEWEST_ROWS if data.facts.preferences else count
     sides = {"trained": data.train.good(), **({"held_out": data.val.good()} if data.holds_out else {})}
     asked = {name: _sample(own, data.chat, count, limit) for name, own in sides.items() if limit}
     questions = [question for own in asked.values() for question in own]
-    typical = questions and (_sample(sides["trained"], data.chat, 200, 2**16) or questions)
-    expected = [own.expected for own in typical]
-    kind = kind_of(expected) if questions else ""
-    brief = kind in ("short", "labels") and all(final(own) == own for own in expected)  # with no reasoning
+    expected = _typical_answers(data)
+    kind = kind_of(expected) if expected else ""
+    brief = kind in ("short", "labels") and all(final(text) == text for text in expected)  # with no reasoning
     if data.facts.preferences:  # its answers are to be read, not matched
         fewest, brief = min(limit, _READ_TOKENS), False
         questions = [own._replace(most_tokens=max(own.most_tokens, fewest)) for own in questions]
     with model.as_base(data.base):
         before = ask_base(text_model, questions, brief=brief)
     moved, rows = forgetting(text_model, before), iter(answer_rows(text_model, before))
-    verdict: dict[str, Any] = {"examples": len(data.train), "memorized": every_row}
+    verdict: dict[str, Any] = {"examples": len(data.train), "memorized": every_row, "kind": kind}
+    if data.plain and not prompter.plain:
+        verdict["text_in_chat_model"] = True
     for name, own in asked.items():
         if own:
             verdict[name] = judged([next(rows) for _ in own], kind)
             if brief:  # it would be of answers that were cut short
                 del verdict[name]["base_overlap"]
     return {"forgetting": moved, "verdict": verdict | {"seconds": time.perf_counter() - began}}
+
+
+def kind_of_answers(data: PreparedExamples) -> str:
+    """As `kind_of` names it. Empty for plain text."""
+    expected = _typical_answers(data)
+    return kind_of(expected) if expected else ""
+
+
+def _typical_answers(data: PreparedExamples) -> list[str]:
+    return [question.expected for question in _sample(data.train.good(), data.chat, _TYPICAL_ROWS, 2**16)]
 
 
 def _sample(examples: Examples, chat: Chat, count: int, limit: int) -> list[Question]:

@@ -157,15 +157,36 @@ def print_export(result: dict[str, Any]) -> None:
     print(f"Wrote {result['to']} ({kind}{format_size(result['size_bytes'])})")
     if "logit_difference" in result:
         print(f"Read back, its logits differ from the run's by at most {result['logit_difference']:.1e}.")
-    if check := result.get("check"):
-        print(f"llama.cpp gives the run's tokens for {format_number(check['texts'], 'text')}.")
-    if check and "answers" in check:
-        print(f"{check['same_answers']} of its {check['answers']} greedy answers are the run's.")
-        print(f"{check['same_token_share']:.1%} of their tokens are the run's first choice.")
-        print(f"It is {check['kl_divergence']:.4f} nats a token from the run (KL divergence).")
-        if check["same_answers"] < check["answers"] and result["quantize"][0] in "qi":
-            finer = "f16" if result["quantize"] == "q8_0" else "q8_0"
-            print(f"Quantizing changed some answers. quantize={finer} is larger, and keeps more of them.")
+    _print_check(result.get("check", {}), result.get("quantize", ""))
+    temperature = result["temperature"]
+    print(
+        f"It samples at temperature {temperature:g}."
+        if temperature
+        else "It answers greedily (temperature 0)."
+    )
+    for prompt in result["system_prompts"]:
+        print("Its chat template holds the system prompt of the training examples, for anyone to read:")
+        print(quoted(prompt))
     if "url" in result:
         print(f"Uploaded to {result['url']}")
     print("To run it, and serve it to an OpenAI client:", *result["commands"], sep="\n  ")
+    if result["format"] == "ollama" and temperature:
+        print(f"Ollama's OpenAI endpoint has a temperature of its own, so send temperature={temperature:g}.")
+
+
+def _print_check(check: dict[str, Any], stored_as: str) -> None:
+    if "texts" in check:
+        print(
+            f"llama.cpp gives the run's tokens for {format_number(check['texts'], 'text')}, and its prompts."
+        )
+    if "answers" in check:
+        print(f"{check['same_answers']} of its {check['answers']} greedy answers in a chat are the run's.")
+        print(f"{check['same_token_share']:.1%} of their tokens are the run's first choice.")
+        print(f"It is {check['kl_divergence']:.4f} nats a token from the run (KL divergence).")
+        if check["same_token_share"] < 1 and stored_as[0] in "qi":
+            finer = "f16" if stored_as == "q8_0" else "q8_0"
+            print(f"Quantizing changed some answers. quantize={finer} is larger, and keeps more of them.")
+    if ollama := check.get("ollama"):
+        print(
+            f"In Ollama {ollama['version']}, {ollama['same_answers']} of {ollama['answers']} are the run's."
+        )

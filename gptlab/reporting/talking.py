@@ -1,29 +1,25 @@
 """A trained model at the terminal: opening it, reading prompts, and keeping a conversation."""
 
-import io
-import json
 import logging
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any
 
 from gptlab.config.compose import Request
 from gptlab.config.output import verbatim
 from gptlab.data.conversations import Message
-from gptlab.data.readers import Stream, Tally
-from gptlab.data.readers.decoding import UNDECODABLE, Decoded
 from gptlab.errors import UserError, printable
-from gptlab.files import user_path
 from gptlab.hardware.detect import detect
 from gptlab.hardware.facts import Hardware
 from gptlab.inference.api import load_base, load_run
 from gptlab.inference.compression import quantize, quantize_and_measure, validation_samples
-from gptlab.model.generation import Sampling, TextModel
+from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.planning.device import absence
 from gptlab.reporting.results import print_change
 from gptlab.runs.folder import RunFolder
+from gptlab.units import format_number
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +46,8 @@ def open_base(request: Request[Any], hardware: Hardware) -> tuple[Any, TextModel
     base = find_base(config.base, config.weights)
     template = choose_chat(base, config.finetune.template if hasattr(config, "finetune") else "auto")
     if template.origin.startswith("a plain") and not getattr(config, "raw", False):
-        log.info(
-            "The template is %s.%s", template.origin, " raw=true leaves it out." * hasattr(config, "raw")
-        )
+        remedy = " raw=true leaves it out." if hasattr(config, "raw") else ""
+        log.info("The template is %s.%s", template.origin, remedy)
     narrow = hardware.kind != "cpu" and hardware.native_bf16
     model = TextModel(
         load_base(base, hardware.kind, "bf16" if narrow else "fp32"), ChatPrompter(template, False)
@@ -88,27 +83,12 @@ def show_text(text: str, *, is_result: bool) -> None:
         print(printable(text), end="", flush=True)
 
 
-def read_prompts(source: str) -> list[str]:
-    """One to a line: as it stands, or as a JSON string, or as a JSON object with `prompt`."""
-    try:
-        content = sys.stdin.buffer.read() if source == "-" else user_path(source).read_bytes()
-    except OSError as error:
-        remedy = "Give a file, or - for stdin."
-        raise UserError(f"Cannot read prompts={source}: {error.strerror}. {remedy}") from error
-    prompts, stream = [], Stream(source, content, io.BytesIO(content))
-    for number, line in Decoded(stream, "auto").lines(Tally()):
-        if UNDECODABLE in line:
-            raise UserError(f"prompts={source}, line {number}: it is not UTF-8 text. Save it as that.")
-        prompt = line.removesuffix("\n")
-        with suppress(ValueError, RecursionError):
-            value = json.loads(line)
-            value = value.get("prompt") if isinstance(value, dict) else value
-            prompt = value if isinstance(value, str) else prompt
-        if line.strip():
-            prompts.append(prompt)
-    if not prompts:
-        raise UserError(f"prompts={source} holds no prompt. Put one on each line.")
-    return prompts
+def warn_of_cuts(model: TextModel, completions: Sequence[Completion], sampling: Sampling) -> None:
+    """A server would let these answers go on. A model that continues text has no end to miss."""
+    cut = sum(completion.stop == "length" for completion in completions)
+    if cut and not model.prompter.plain:
+        what = format_number(cut, "answer")
+        log.warning("max_tokens=%d cut %s short. Raise it to see the rest.", sampling.max_tokens, what)
 
 
 def chat(model: TextModel, sampling: Sampling, opening: str, show: Callable[[str], None]) -> list[Message]:
@@ -135,4 +115,5 @@ def chat(model: TextModel, sampling: Sampling, opening: str, show: Callable[[str
                 continue
             (answer,) = model.continue_all([ids], sampling, show, len(messages))
             print(flush=True)
+            warn_of_cuts(model, [answer], sampling)
             messages = [*asked, {"role": "assistant", "content": answer.text}]

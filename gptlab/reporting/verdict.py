@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gptlab.errors import printable
+from gptlab.inference.matching import has_exact_answers
 from gptlab.reporting.advice import COLLAPSE
 from gptlab.reporting.terminal import command, print_table
 
@@ -82,7 +83,8 @@ def match_line(side: Mapping[str, Any], *, with_base: bool = True) -> str:
 
 def rule_line(*sides: Mapping[str, Any]) -> str:
     cut = sum(row["cut"] for side in sides for row in side["answers"])
-    return _RULES[sides[0]["kind"]] + f" Of {cut} long ones, only the beginning was compared." * bool(cut)
+    rule = _RULES[sides[0]["kind"]]
+    return f"{rule} Of {cut} long ones, only the beginning was compared." if cut else rule
 
 
 def forgetting_line(nats: float) -> str:
@@ -112,10 +114,17 @@ def verdict_lines(summary: Mapping[str, Any]) -> dict[str, str]:
         "verdict": finding,
         **({"preference": preference} if preference else {}),
         **{SIDES[name]: match_line(side) for name, side in sides.items()},
-        **({"judged": rule_line(*sides.values())} if sides else {}),
+        **({"judged": rule_line(*sides.values()), "sampling": _sampling_line(verdict)} if sides else {}),
         "forgetting": forgetting_line(summary["forgetting"]),
         "next step": step,
     }
+
+
+def _sampling_line(verdict: Mapping[str, Any]) -> str:
+    kind = verdict.get("kind") or verdict.get("trained", {}).get("kind", "")
+    if verdict["memorized"] or has_exact_answers(kind):
+        return "These answers are greedy, and so are those of generate and of an export."
+    return "These answers are greedy. generate and an export vary theirs, unless given temperature=0."
 
 
 def _finding(summary: Mapping[str, Any]) -> tuple[str, str]:
@@ -138,6 +147,10 @@ def _finding(summary: Mapping[str, Any]) -> tuple[str, str]:
         if accuracy < _PREFERS:
             finding = f"The preference is NOT learned: it is followed in only {accuracy:.0%} of the {rows}."
         step = use if accuracy >= _PREFERS else "Add rows that differ in one clear way, or train for longer."
+    elif verdict.get("text_in_chat_model"):
+        finding = f"It predicts text like yours {'better' if improved else 'no better'} than before, and is "
+        finding += "still a chat model. Plain text teaches a manner and not facts."
+        step = "To have it answer questions on these texts, train on questions with their answers."
     elif not trained or trained["kind"] == "long":
         finding = f"It predicts text like yours {'better' if improved else 'no better'} than before."
         if trained and trained["match"] > 0.5:

@@ -11,6 +11,7 @@ import torch
 from gptlab.config.compose import Request
 from gptlab.config.schema import LoraConfig, TrainConfig, Which
 from gptlab.data.cache import build_once, cache_key, content_digest
+from gptlab.data.example_splits import PreparedExamples
 from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.base import Base, loading
@@ -48,10 +49,29 @@ def find_base(name: str, which: Which = "auto") -> Base:
                 write_adapter(run, which, folder)
             else:
                 write_model(task.as_stock(run, weights), folder)
+            if record.base and record.base.plain and record.base.template.startswith("a plain one"):
+                (folder / "chat_template.jinja").unlink(missing_ok=True)  # which it never learned
 
     if task.has_adapter(record.config):
         return _with_adapter(name, build_once("adapters", cache_key(identity), write)[0], base_of(run)[0])
     return replace(Base.open(name, str(build_once("bases", cache_key(identity), write)[0])), copied=True)
+
+
+def run_behind(name: str) -> RunFolder | None:
+    """The run that `base=` names, itself or by the folder of its result."""
+    path = user_path(name)
+    is_result = path.is_dir() and path.name.partition("-")[0] in ("adapter", "model")
+    run = RunFolder(path.parent if is_result and not is_a_run(name) else path)
+    return run if run.has_begun else None
+
+
+def continues_text(data: PreparedExamples) -> bool:
+    """Whether prompts are to go unwrapped. A chat model stays one, though it is tuned on plain text."""
+    if not data.plain or data.chat.origin.startswith("a plain one"):
+        return data.plain
+    # The result of a run on plain text has a template too, which it never learned.
+    earlier = run_behind(data.base.adapter_place or data.base.name)
+    return bool(earlier and (stored := earlier.record().base) and stored.plain)
 
 
 def may_be_copied(name: str) -> bool:

@@ -31,6 +31,7 @@ from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import RunRecord
+from gptlab.tasks.bases import continues_text
 from gptlab.tasks.sft import SFT
 from gptlab.tasks.task import MicroBatch
 
@@ -178,7 +179,7 @@ def _with_the_rest(log_chances: Tensor) -> Tensor:
 def _anchors_of(model: HFModel, data: PreparedExamples, plan: Plan) -> tuple[list[Tokens], Tensor, Tensor]:
     """The texts, and for each of their labelled tokens the base's likeliest tokens and their log-chances."""
     base, prompter = data.base, SFT().prompter(data)
-    prompts = general_prompts(HELD, data.chat, plain=data.plain)
+    prompts = general_prompts(HELD, data.chat, plain=continues_text(data))
 
     @torch.no_grad()
     def write(folder: Path) -> None:

@@ -66,7 +66,7 @@ from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start, same_data
-from gptlab.tasks.bases import base_to_tune, may_be_copied
+from gptlab.tasks.bases import base_to_tune, continues_text, may_be_copied
 from gptlab.tasks.sft_planning import (
     assumed_inputs,
     sft_global_batch_size,
@@ -166,7 +166,10 @@ class SFT(Task):
     def describe(self, data: PreparedExamples) -> DataReport:
         provenance, stop = data.provenance, data.chat.tokenizer.eos_token
         skipped = "".join(f", {kind}: {count:,}" for kind, count in provenance.skipped.items())
-        template = "none, for plain text" if data.plain else data.chat.origin
+        template, lesson = "none, for plain text" if data.plain else data.chat.origin, ""
+        if data.plain and not continues_text(data):
+            template = f"none round the texts, and {data.chat.origin} round a prompt"
+            lesson = "plain text teaches a manner and not facts; for facts, give questions with their answers"
         dropped = f"dropped: {provenance.dropped:,}"
         sources = zip(data.facts.sources, data.mix, strict=True)
         lines = {
@@ -185,6 +188,7 @@ class SFT(Task):
             * (len(data.mix) > 1),
             "limit": f"{data.seq_len:,} tokens; cut: {provenance.cut:,}, {dropped}{skipped}",
             "template": f"{template}; answers end with {stop}",
+            "note": lesson,
             "system": "every row has the same prompt, which is now the template's default"
             * (data.habits.system is not None),
         }
@@ -248,7 +252,7 @@ class SFT(Task):
             revision=base.revision,
             digest=base.digest(),
             template=data.chat.origin,
-            plain=data.plain,
+            plain=continues_text(data),
             copied=base.copied,
             adapter=base.adapter,
             adapter_place=base.adapter_place,
@@ -330,7 +334,7 @@ class SFT(Task):
         return model.cross_entropy(hidden, pack.targets, smoothing)
 
     def prompter(self, data: PreparedExamples) -> ChatPrompter:
-        return ChatPrompter(data.chat, data.plain)
+        return ChatPrompter(data.chat, continues_text(data))
 
     def questions(self, data: PreparedExamples) -> list[list[int]]:
         """Held-out prompts, the shortest first; of a plain text, its opening."""

@@ -74,8 +74,9 @@ def test_a_lora_run_is_merged_or_kept_apart_and_both_give_its_logits(
         "run"
     ]
     merged = AutoModelForCausalLM.from_pretrained(run_export(run)["to"])
-    apart = peft.AutoPeftModelForCausalLM.from_pretrained(
-        run_export(run, "format=adapter", f"to={tmp_path / 'a'}")["to"]
+    apart = peft.PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "base"),
+        run_export(run, "format=adapter", f"to={tmp_path / 'a'}")["to"],
     )
     ids = torch.arange(20)[None]
     assert difference(run, merged, ids) < 1e-4 and difference(run, apart, ids) < 1e-4
@@ -164,11 +165,17 @@ def test_a_base_that_is_tied_only_in_its_config_keeps_its_own_output_layer(
 @pytest.mark.parametrize(
     "settings", [{"temperature": 0.6, "top_p": 0.9}, {"length_penalty": 2.0, "eta_cutoff": 0.1}]
 )
-def test_settings_of_the_base_that_have_no_effect_are_left_out(run_finetune, run_export, tmp_path, settings):
+def test_the_sampling_of_the_base_gives_way_to_the_runs(run_finetune, run_export, tmp_path, settings):
     base = save_base(tmp_path / "base")
     (base / "generation_config.json").write_text(json.dumps(settings))
     saved = read_json(Path(run_export(run_finetune(f"base={base}")["run"])["to"], "generation_config.json"))
-    assert "eos_token_id" in saved and not saved.keys() & settings.keys()
+    sampling = {key: value for key, value in saved.items() if not key.endswith(("_token_id", "_version"))}
+    assert "eos_token_id" in saved and sampling == {
+        "do_sample": True,
+        "temperature": 0.8,
+        "top_k": 0,
+        "top_p": 1,
+    }
 
 
 def test_an_export_that_fails_its_check_or_its_write_leaves_nothing(

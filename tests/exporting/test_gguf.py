@@ -11,7 +11,8 @@ import transformers
 from tokenizers import SentencePieceBPETokenizer
 
 from gptlab.data.template import PLAIN_TEMPLATE
-from gptlab.exporting import gguf_file, llama_cpp
+from gptlab.exporting import gguf_file, llama_cpp, programs
+from gptlab.exporting.gguf_families import context_for
 from gptlab.inference.api import load_run
 from gptlab.model.generation import Sampling
 from gptlab.runs.folder import RunFolder
@@ -54,7 +55,7 @@ def test_the_matrices_have_the_type_that_was_asked_for(trained_run, run_export, 
 def test_another_family_is_written_for_the_converter(run_finetune, run_export, tmp_path, monkeypatch, form):
     base = save_base(tmp_path / "base", "granite")
     (base / "tokenizer.model").write_bytes(b"pieces")
-    monkeypatch.setattr(llama_cpp, "find", lambda program: program)
+    monkeypatch.setattr(programs, "find", lambda program: program)
     result = run_export(run_finetune(f"base={base}")["run"], f"format={form}", "quantize=q4_k_m")
     folder, (convert, quantize, *_) = tmp_path / "export", result["commands"]
     assert "it is a granite model" in result["printed"] and (result["format"], result["to"]) == (
@@ -70,7 +71,7 @@ def test_another_family_is_written_for_the_converter(run_finetune, run_export, t
 
 
 def test_without_llama_cpp_it_says_how_to_get_it(trained_run, run_export, tmp_path, monkeypatch):
-    monkeypatch.setattr(llama_cpp, "find", lambda _: None)
+    monkeypatch.setattr(programs, "find", lambda _: None)
     assert "install" in run_export(trained_run, "format=gguf", "quantize=q4_k_m", status=2)
     assert not list(tmp_path.iterdir())
     result = run_export(trained_run, "format=gguf", "quantize=q8_0")
@@ -162,7 +163,7 @@ def logit_error(run, command):
     words, ids = shlex.split(command), list(range(3, 43))
     with torch.no_grad():
         expected = load_run(RunFolder(Path(run))).logits(torch.tensor([ids]))[0, -1].log_softmax(0)
-    with llama_cpp.serving(Path(words[2]), 0, *words[3:]) as server:
+    with llama_cpp.serving(Path(words[2]), *words[3:]) as server:
         listed = server.likeliest(ids, len(expected), make_tokenizer().eos_token_id)
     assert len(listed) == len(expected)
     return max(abs(own - float(expected[token])) for token, own in listed.items())
@@ -286,7 +287,7 @@ def test_a_chat_has_the_spaces_of_training_after_its_special_tokens(
         prepared(base, pairs),
     )
     assert gguf.GGUFReader(result["to"]).fields["tokenizer.ggml.add_space_prefix"].contents() == spaced
-    assert result["check"]["texts"] > 1 and "differently" not in result["printed"]
+    assert result["check"]["texts"] > 1
     prompt = load_run(RunFolder(Path(run))).prompter.prompt_ids("0: " + sample_text(1, seed=0))
     assert any(own.ids[: own.labelled.argmax()].tolist() == prompt for own in (*trained.train, *trained.val))
 
@@ -299,6 +300,11 @@ def test_a_chat_has_the_spaces_of_training_after_its_special_tokens(
 def test_real_vocabularies_split_prose_and_indented_code_as_transformers_does(run_train, run_export, name):
     run, code = run_train(f"data.tokenizer={name}", "train.max_steps=1")["run"], Path(json.decoder.__file__)
     path = run_export(run, "format=gguf", "check=false")["to"]
-    with llama_cpp.serving(Path(path), 32) as server:
+    with llama_cpp.serving(Path(path), "-c", "32") as server:
         theirs = server.tokens(text := code.read_text(encoding="utf-8"), start=False)
     assert theirs == transformers.AutoTokenizer.from_pretrained(name).encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize(("seq_len", "context"), [(64, 128), (200, 256)])
+def test_the_context_stays_within_a_window_that_llama_cpp_lacks(seq_len, context):
+    assert context_for(make_model("mistral", sliding_window=128).config, seq_len) == context

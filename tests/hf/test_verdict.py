@@ -13,7 +13,9 @@ from gptlab.config.compose import FINETUNE, compose
 from gptlab.data.chat import Chat
 from gptlab.data.conversations import Turn
 from gptlab.data.general import HELD, MEASURED
+from gptlab.inference.api import load_run
 from gptlab.inference.matching import matches
+from gptlab.inference.temperature import run_temperature
 from gptlab.inference.verdict import GENERAL_TOKENS
 from gptlab.reporting.verdict import verdict_lines
 from gptlab.runs.folder import RunFolder
@@ -282,3 +284,33 @@ def test_memorize_keeps_its_last_step_though_a_validation_file_gets_worse(base, 
     ]
     summary = api.finetune(*FREE, f"base={base}", f"data.path={sheet}", *words, out=tmp_path / "run")
     assert summary["verdict"]["trained"]["match"] == 1 and summary["result_step"] == summary["steps"] < 200
+
+
+def test_a_run_ships_greedy_if_it_learned_by_heart_or_gives_json_even_with_no_verdict(
+    memorized, base, sheet, run_finetune, tmp_path
+):
+    rows = write_jsonl(
+        tmp_path / "a.jsonl", [row | {"answer": f'{{"bin": {n}}}'} for n, row in enumerate(ROWS)]
+    )
+    as_json, prose = (
+        RunFolder(Path(run_finetune(f"base={base}", f"data.path={path}")["run"])) for path in (rows, sheet)
+    )
+    runs = [RunFolder(Path(memorized["run"])), as_json, prose]
+    assert list(map(run_temperature, runs)) == [0, 0, 0.8]
+    as_json.summary.unlink()
+    assert run_temperature(as_json) == 0
+
+
+def test_a_chat_model_that_is_tuned_on_plain_text_stays_a_chat_model(
+    base, bases, run_finetune, text_file, capsys
+):
+    def is_wrapped(summary):
+        prompter = load_run(RunFolder(Path(summary["run"]))).prompter
+        return prompter.decode(prompter.prompt_ids("Who?")) != "Who?"
+
+    words = [f"data.path={text_file}", "train.max_steps=1"]
+    assert is_wrapped(run_finetune(f"base={base}", *words))
+    assert capsys.readouterr().out.count("teaches a manner and not facts") == 2  # in the plan and the verdict
+    continuing = run_finetune(f"base={bases['llama']}", *words)
+    assert not is_wrapped(continuing) and not is_wrapped(run_finetune(f"base={continuing['run']}", *words))
+    assert "a manner" not in capsys.readouterr().out

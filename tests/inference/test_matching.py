@@ -48,3 +48,23 @@ def test_answers_are_judged_by_their_kind():
         for own in ('{"a": 2}', '{"a": 1}', "{", "")
     ]
     assert [tally(rows, "json")[key] for key in ("match", "parses", "base_parses")] == [0.25, 0.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "share"),
+    [
+        ("薄荷每两天浇一次水。", "薄荷每三天浇一次水", 8 / 9),
+        ("種は四月にまく。", "種は五月にまく。", 6 / 7),
+        ("用GPU训练，很快", "用 GPU 训练", 2 * 4 / 10),
+        ("กินขาว", "กินขาม", 5 / 6),
+    ],
+)
+def test_in_a_script_with_no_spaces_the_overlap_is_of_characters(answer, expected, share):
+    assert overlap(answer, expected) == pytest.approx(share) and not matches(answer, expected)
+
+
+def test_labels_may_be_many_or_phrases_and_length_counts_in_any_script():
+    many = [f"intent_{n}" for n in range(77)] * 3
+    phrases = ["Refund for a late delivery", "Question on an invoice"] * 5
+    kinds = [many, phrases, ["非常满意", "不满意"] * 2, ["薄荷喜欢湿润的土壤" * 8, "罗勒需要阳光" * 12]]
+    assert list(map(kind_of, kinds)) == ["labels", "labels", "labels", "long"]

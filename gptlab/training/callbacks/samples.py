@@ -72,7 +72,7 @@ def answers_of(module: LanguageModule, data: Any, *, alone: bool = False) -> lis
     """Greedy ones, to the user's prompt or the task's questions. `alone` is as in `mean_loss`."""
     monitoring, prompter = module.plan.monitoring, module.task.prompter(data)
     prompt, sampling = monitoring.sample_prompt, Sampling(max_tokens=monitoring.sample_tokens, temperature=0)
-    by_the_verdict = has_verdict(module.plan) and not prompter.plain
+    by_the_verdict = has_verdict(module.plan) and not data.plain
     prompts = (
         [prompter.prompt_ids(prompt)] if prompt else [] if by_the_verdict else module.task.questions(data)
     )

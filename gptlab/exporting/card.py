@@ -1,0 +1,108 @@
+"""An export's model card. It names no local path, since an export is often shared."""
+
+import re
+from typing import Any
+
+import yaml
+
+from gptlab import __version__
+from gptlab.config.schema import ExportConfig
+from gptlab.errors import printable
+from gptlab.exporting.shipped import Shipped
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.reading import Damage
+from gptlab.tasks import task_for
+from gptlab.units import format_count
+
+CARD = "README.md"
+_LIBRARIES = {"hf": "transformers", "adapter": "peft"}
+
+
+def model_card(
+    run: RunFolder,
+    name: str,
+    network: Any,
+    config: ExportConfig,
+    shipped: Shipped,
+    commands: list[str],
+    hub_base: str | None,
+) -> str:
+    """`hub_base` is the name of the model that it was made from, if that is on the Hub."""
+    record = run.record()
+    front = {
+        "library_name": _LIBRARIES.get(config.format, "gguf"),
+        "pipeline_tag": "text-generation",
+        "tags": ["gptlab"],
+    }
+    if hub_base:
+        front["base_model"] = hub_base
+    kind = "An adapter for a language model," if config.format.endswith("adapter") else "A language model"
+    facts = _facts(run, network, config) | {"temperature": f"{shipped.temperature:g}"}
+    parts = [
+        f"---\n{yaml.safe_dump(front)}---",
+        f"# {name}",
+        f"{kind} {task_for(record.config).origin(record)[0]} with gptlab {__version__}.",
+        "\n".join(["| | |", "|---|---|", *(f"| {label} | {value} |" for label, value in facts.items())]),
+    ]
+    if config.format in _LIBRARIES:
+        parts.append(_fenced(_loading_code(config, config.push or name, hub_base), "python"))
+    else:
+        parts.append(_fenced("\n".join(commands), "sh"))
+    for prompt in shipped.system_prompts:
+        parts.append("Its chat template holds this system prompt, which all of the training examples had:")
+        parts.append(_fenced(printable(prompt), "text"))
+    return "\n\n".join(parts) + "\n"
+
+
+def _facts(run: RunFolder, network: Any, config: ExportConfig) -> dict[str, str]:
+    damage = Damage()
+    summary = damage.summary(run)
+    damage.warn()
+    ended = summary if summary.get("status") == "finished" else {}
+    facts = {
+        "architecture": network.config.model_type,
+        "parameters": format_count(sum(parameter.numel() for parameter in network.parameters())),
+        "context in training": f"{run.record().config.train.seq_len:,} tokens",
+    }
+    if "tokens" in ended:
+        facts["tokens trained on"] = format_count(ended["tokens"])
+    if "val_loss" in ended and config.weights in ("auto", ended.get("result_weights", "latest")):
+        facts["validation loss"] = f"{ended['val_loss']:.4f}"
+    changes = []
+    if config.prune:
+        changes.append(f"{config.prune:.0%} of the MLP channels pruned")
+    if (stored_as := config.quantize or config.dtype) not in ("auto", "fp32"):
+        changes.append(f"{stored_as} weights")
+    if changes:
+        facts["changed after training"] = ", ".join(changes)
+    return facts
+
+
+def _loading_code(config: ExportConfig, place: str, hub_base: str | None) -> str:
+    if config.format == "hf":
+        lines = [
+            "import transformers\n",
+            f"model = transformers.AutoModelForCausalLM.from_pretrained({place!r})",
+        ]
+    elif hub_base:
+        lines = [
+            "import peft, transformers\n",
+            f"model = peft.AutoPeftModelForCausalLM.from_pretrained({place!r})",
+        ]
+    else:
+        lines = [
+            "import peft, transformers\n",
+            "# BASE is the folder of the model that it was tuned from.",
+            "base = transformers.AutoModelForCausalLM.from_pretrained('BASE')",
+            f"model = peft.PeftModel.from_pretrained(base, {place!r})",
+        ]
+    lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({place!r})")
+    if config.format == "adapter":  # peft keeps the base's
+        lines.append(f"model.generation_config = transformers.GenerationConfig.from_pretrained({place!r})")
+    return "\n".join(lines)
+
+
+def _fenced(text: str, language: str) -> str:
+    """The fence is longer than any run of backticks in the text, which therefore stays text."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text}\n{fence}"

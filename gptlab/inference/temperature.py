@@ -1,0 +1,56 @@
+"""`temperature=auto`: a model whose answers are right or wrong gives them as they were judged, greedily."""
+
+import json
+import logging
+from contextlib import suppress
+
+from gptlab.errors import UserError
+from gptlab.files import user_path
+from gptlab.inference.matching import has_exact_answers
+from gptlab.runs.folder import RunFolder
+from gptlab.runs.reading import Damage
+from gptlab.runs.resume import Start
+from gptlab.tasks import task_for
+from gptlab.tasks.bases import run_behind
+
+log = logging.getLogger(__name__)
+
+USUAL_TEMPERATURE = 0.8
+
+
+def run_temperature(run: RunFolder) -> float:
+    record = run.record()
+    if not record.base:
+        return USUAL_TEMPERATURE
+    return 0.0 if record.config.finetune.memorize or has_exact_answers(_kind(run)) else USUAL_TEMPERATURE
+
+
+def base_temperature(name: str) -> float:
+    """Of what `base=` names: a run, its result, an export or any other model."""
+    if run := run_behind(name):
+        return run_temperature(run)
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        settings = json.loads((user_path(name) / "generation_config.json").read_bytes())
+        if settings["do_sample"] is False:
+            return 0.0
+    return USUAL_TEMPERATURE
+
+
+def _kind(run: RunFolder) -> str:
+    """Of its answers. A run that has no verdict, as one that is not finished, is known by its examples."""
+    verdict = Damage().summary(run).get("verdict", {})
+    for judged in (verdict, verdict.get("trained", {})):
+        if isinstance(kind := judged.get("kind"), str):
+            return kind
+    from gptlab.inference.verdict import kind_of_answers  # it brings transformers
+
+    try:
+        return kind_of_answers(task_for(run.record().config).data(Start.as_stored(run)))
+    except UserError as error:
+        log.warning(
+            "The run has no verdict, and its examples cannot be read, so temperature=auto is %g. If its "
+            "answers are labels or JSON, give temperature=0. %s",
+            USUAL_TEMPERATURE,
+            error,
+        )
+        return ""
