@@ -51,6 +51,7 @@ def workbook(rows, merges=(), hidden=()):
         for column, cell in enumerate(row, 1):
             value, number_format = cell if isinstance(cell, tuple) else (cell, "General")
             book.active.cell(number, column, value).number_format = number_format
+    book.active.column_dimensions["A"].width = 30  # or a wide number would be shown as ###
     for cells in merges:
         book.active.merge_cells(cells)
     for key in hidden:
@@ -126,7 +127,7 @@ def e_book(page):
     )
 
 
-# One text in three formats. It has two hidden pieces and a deleted one, each of which says SECRET.
+# One text in three formats. It has two hidden pieces that say SECRET, and a deleted one that says STRUCK.
 REPORT_LINES = [
     "Open AT&T &lt; text in a field.[1]",
     "It holds 10³ litres 😀",
@@ -137,8 +138,8 @@ REPORTS = {
     "docx": word_document(
         f"<w:p>{run('Open AT&amp;T &amp;lt; ')}{run('SECRET', '<w:vanish/>')}"
         + run("SECRET", '<w:rStyle w:val="Child"/>')
-        + '<w:del w:id="1" w:author="A"><w:r><w:delText>SECRET</w:delText></w:r></w:del>'
-        + run("text ", '<w:rStyle w:val="Child"/><w:vanish w:val="0"/>')
+        + '<w:del w:id="1" w:author="A"><w:r><w:delText>STRUCK</w:delText></w:r></w:del>'
+        + run("text ", '<w:vanish w:val="0"/>')
         + f'<w:fldSimple w:instr="MERGEFIELD place">{run("in a field.")}</w:fldSimple>'
         + '<w:r><w:footnoteReference w:id="2"/></w:r></w:p><w:p/>'
         + f"<w:p>{run('It holds 10')}"
@@ -153,7 +154,7 @@ REPORTS = {
     ),
     "odt": open_document(
         "text",
-        '<text:tracked-changes><text:changed-region text:id="c"><text:deletion><text:p>SECRET</text:p>'
+        '<text:tracked-changes><text:changed-region text:id="c"><text:deletion><text:p>STRUCK</text:p>'
         "</text:deletion></text:changed-region></text:tracked-changes>"
         '<text:p>Open AT&amp;T &amp;lt; <text:span text:style-name="Gone">SECRET</text:span>'
         '<text:change text:change-id="c"/>text<text:s/>in a field.<text:note text:note-class="footnote">'
@@ -169,7 +170,7 @@ REPORTS = {
         '<style:text-properties style:text-position="super 58%"/></style:style>',
     ),
     "rtf": (
-        rb"{\rtf1\ansi Open AT&T &lt; {\v SECRET}{\deleted SECRET}text \v SECRET\'e9\v0 "
+        rb"{\rtf1\ansi Open AT&T &lt; {\v SECRET}{\deleted STRUCK}text \v SECRET\'e9\v0 "
         rb'{\field{\*\fldinst{HYPERLINK "https://example.com"}}{\fldrslt{in a field.}}}'
         rb"{\super\chftn{\*\footnote\pard\plain\chftn  A footnote.}}\par "
         rb"It holds 10{\super 3} litres \u-10179?\u-8704?\par "
