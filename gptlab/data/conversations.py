@@ -1,6 +1,7 @@
 """One typed conversation, which every layout of rows is read into and every chat template is given."""
 
 import json
+import shlex
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -31,6 +32,15 @@ class Unsupported(Exception):
 
 class Refusal(UserError):
     drop = ""
+
+    def keeping(self, dropped: str | None) -> "Refusal":
+        """With advice that adds to the `finetune.drop` that was given, since a second would replace it."""
+        if not dropped:
+            return self
+        given = shlex.quote(dropped.strip("[],"))
+        refusal = Refusal(str(self).replace("finetune.drop=", f"finetune.drop={given},"))
+        refusal.drop = self.drop
+        return refusal
 
 
 class Call(NamedTuple):

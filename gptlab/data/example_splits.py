@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from gptlab.config.schema import TrainConfig
 from gptlab.data.cache import cache_folder
 from gptlab.data.chat import Chat
 from gptlab.data.documents import Watcher, normalise, unwatched
+from gptlab.data.doubts import TOPICS
 from gptlab.data.examples import (
     FACTS_FILE,
     FORMAT_VERSION,
@@ -33,7 +34,7 @@ from gptlab.units import format_number
 
 log = logging.getLogger(__name__)
 
-USUAL_LIMIT = 2048
+USUAL_LIMIT = 2048  # of a window of plain text
 _WINDOWS, _SHORTEST_WINDOW, _FEWEST_TOKENS = 32, 128, 16
 VAL_FRACTION, MOST_VAL_EXAMPLES = 0.1, 500
 
@@ -75,13 +76,19 @@ class _Part(NamedTuple):
 def prepare_examples(
     config: TrainConfig, base: Any, chat: Chat, watcher: Watcher = unwatched, *, settled: bool = False
 ) -> PreparedExamples:
-    """Unless it is `settled`, as a resumed run's is, the template takes the examples' habits as defaults."""
+    """Unless it is `settled`, as a resumed run's is, the template takes the examples' habits as defaults.
+
+    A settled run also reads what it began with, where a new one would be refused for a doubt.
+    """
     if not (config.data.path or config.data.hub or config.data.mix):
         raise UserError("Fine-tuning takes its examples from data.path or data.hub. Give one of them.")
     corpus, keys = find_corpus(config.data), config.finetune
 
-    def read(sources: Sequence[Source]) -> list[_Part]:
-        return [_Part(*tokenize_examples(own, keys, chat, watcher), own.name, own.weight) for own in sources]
+    def read(sources: Sequence[Source], accepted: Collection[str] = TOPICS if settled else ()) -> list[_Part]:
+        return [
+            _Part(*tokenize_examples(source, keys, chat, watcher, accepted), source.name, source.weight)
+            for source in sources
+        ]
 
     habits = _habits(parts := read(corpus.sources))
     if not settled and habits.chats:
@@ -90,7 +97,11 @@ def prepare_examples(
     elif keys.system is not None and not habits.chats:
         log.warning("finetune.system has no effect, since plain texts are learned with no template.")
     held = corpus.held_out([part.stored["splits"] for part in parts])
-    data = _split(config, base, chat, parts, read(held.sources), held)
+    val_parts, test_parts = read(held.sources), list[_Part]()
+    for source in held.others:
+        with suppress(UserError):  # a test split may come without its answers, and then has no copies
+            test_parts += read([source], TOPICS)
+    data = _split(config, base, chat, parts, val_parts, held, never_trained=val_parts + test_parts)
     for warning in data.provenance.warnings:
         log.warning(warning)
     return data
@@ -100,14 +111,22 @@ def cached_examples(
     config: TrainConfig, base: Any, chat: Chat, name: str, fingerprint: str
 ) -> PreparedExamples | None:
     """Those that an earlier release left in the cache under that name, if they are still there."""
-    folder, named = cache_folder("examples") / name, HeldOut([], "data.val_path", [])
+    folder, named = (
+        cache_folder("examples") / name,
+        HeldOut([], "data.val_path" if config.data.val_path else "the split that the data names", []),
+    )
     with suppress(OSError, ValueError, KeyError, UserError):
         part, val_parts = _Part(folder, open_examples(folder) | {"cached": True}), []
-        # A run does not name the folder of its `data.val_path`, but only one gives its fingerprint.
-        for path in folder.parent.glob(f"*/{FACTS_FILE}") if config.data.val_path else ():
+        # A run does not name the folder of its validation files, but only one gives its fingerprint.
+        for path in (
+            folder.parent.glob(f"*/{FACTS_FILE}") if config.data.val_path or part.stored.get("splits") else ()
+        ):
             with suppress(KeyError, UserError):
                 checksum = read_versioned(path, FORMAT_VERSION)["checksum"]
-                if _fingerprint([part], checksum, int(config.train.seq_len)) == fingerprint:
+                splits = (checksum, f"{checksum} {config.finetune.task}")
+                if fingerprint in (
+                    _fingerprint([part], split, int(config.train.seq_len)) for split in splits
+                ):
                     val_parts = [_Part(path.parent, open_examples(path.parent))]
         if (data := _split(config, base, chat, [part], val_parts, named)).facts.fingerprint == fingerprint:
             return data
@@ -126,11 +145,22 @@ def _fingerprint(parts: Sequence[_Part], split: str, seq_len: int) -> str:
     return hashlib.sha256(f"{checksums} {split} {seq_len}".encode()).hexdigest()[:16]
 
 
-def _length_limit(config: TrainConfig, base: Any, index: np.ndarray) -> int:
+def _length_limit(config: TrainConfig, base: Any, index: np.ndarray, val_index: np.ndarray) -> int:
+    """By default no answer is cut, since it would lose its conclusion and its stop token."""
     most, seq_len = base.most_positions, config.train.seq_len
     if seq_len == "auto":
-        limit = _plain_limit(int(index["length"].sum())) if index["plain"].all() else USUAL_LIMIT
-        return min(most or limit, limit, -(-_longest(index) // 64) * 64)
+        both = np.concatenate([index, val_index])
+        whole = both[(both["plain"] == 0) | (both["rejected_length"] > 0)]  # the others can be cut anywhere
+        if most and (needed := _longest(whole)) > most:
+            too_long = np.count_nonzero(np.maximum(whole["length"], whole["rejected_length"]) > most)
+            raise UserError(
+                f"base={base.name} has {most:,} positions, too few for {too_long:,} of the "
+                f"{format_number(len(whole), 'example')}: the longest has {needed:,} tokens. Shorten those "
+                f"or use another base, or give train.seq_len={most} to train on them without their ends."
+            )
+        window = _plain_limit(int(index["length"].sum())) if index["plain"].all() else USUAL_LIMIT
+        limit = max(min(window, _longest(index)), _longest(whole))
+        return min(most or 2**31, -(-limit // 64) * 64)
     if most and seq_len > most:
         raise UserError(
             f"train.seq_len={seq_len} is more than the positions of base={base.name}. Give {most} or less."
@@ -142,24 +172,46 @@ def _longest(index: np.ndarray) -> int:
     return int(max(index["length"].max(initial=1), index["rejected_length"].max(initial=1)))
 
 
-def examples_for(task: str, folder: Path, seq_len: int) -> tuple[Examples, dict[str, int]]:
-    """A folder's examples as that task takes them, and counts of what it leaves out."""
-    index, left_out = rows_for(task, read_index(folder), seq_len)
+def _copies(index: np.ndarray, held: Sequence[_Part]) -> np.ndarray:
+    """Which examples are among the held-out ones. None, if all are: the same data was given twice."""
+    hashes = np.concatenate([index["hash"][:0], *(read_index(part.folder)["hash"] for part in held)])
+    copies = np.isin(index["hash"], hashes)
+    return np.zeros_like(copies) if copies.all() else copies
+
+
+def examples_for(
+    task: str, folder: Path, seq_len: int, taken: np.ndarray | None = None
+) -> tuple[Examples, dict[str, int]]:
+    """A folder's examples, or those `taken`, as that task takes them, and counts of what it leaves out."""
+    index = read_index(folder)
+    index, left_out = rows_for(task, index if taken is None else index[taken], seq_len)
     if task in ("dpo", "kto"):
         return Preferences(folder, index, seq_len), left_out
     return Examples(folder, windowed(index, seq_len), seq_len), left_out
 
 
 def _split(
-    config: TrainConfig, base: Any, chat: Chat, parts: list[_Part], val_parts: list[_Part], named: HeldOut
+    config: TrainConfig,
+    base: Any,
+    chat: Chat,
+    parts: list[_Part],
+    val_parts: list[_Part],
+    named: HeldOut,
+    never_trained: Sequence[_Part] = (),
 ) -> PreparedExamples:
+    """Copies of the examples that are `never_trained` are left out of the training split."""
     data, name = config.data, " and ".join(part.name for part in parts)
     share = 0.0 if config.finetune.memorize and data.val_fraction == "auto" else data.val_fraction
     whole = read_index(folder := joined([part.folder for part in parts]))
     asked = "sft" if config.finetune.memorize else config.finetune.task
-    whole = rows_for(task := task_of(whole, asked, name), whole, 2**31)[0]
-    seq_len = _length_limit(config, base, whole)
-    train, left_out = examples_for(task, folder, seq_len)
+    task = task_of(whole, asked, name)
+    copies = _copies(whole, never_trained)
+    whole = rows_for(task, whole[~copies], 2**31)[0]
+    val_index = np.concatenate([whole[:0], *(read_index(part.folder) for part in val_parts)])
+    seq_len = _length_limit(config, base, whole, rows_for(task, val_index, 2**31)[0])
+    train, left_out = examples_for(task, folder, seq_len, ~copies)
+    if copies.any():
+        left_out["copies of held-out examples"] = int(copies.sum())
     kind = type(train)
     if (
         len(train) == 1
@@ -182,27 +234,23 @@ def _split(
         *named.notices,
     ]
     counts_left_out = ", ".join(f"{key}: {count:,}" for key, count in left_out.items())
-    warnings += [f"Left out of {task}: {counts_left_out}."] * bool(left_out)
+    if left_out:
+        warnings.append(f"Left out of {task}: {counts_left_out}.")
     warnings += filter(None, [length_warning(train)])
     if len(train) < (1 if val_parts or not share else 2):
         remedy = f"train.seq_len={seq_len} leaves {dropped:,} with no answer, so raise it."
-        raise UserError(
-            f"{name} has {format_number(len(train), 'usable example')}, too few to train and "
-            f"validate on. {remedy if dropped else 'Give more.'}"
-            + f" Left out: {counts_left_out}."
-            * bool(left_out)
+        problem = (
+            f"{name} has {format_number(len(train), 'usable example')}, too few to train and validate on."
         )
+        raise UserError(" ".join([problem, remedy if dropped else "Give more.", *warnings]))
 
     if val_parts:
         val_folder = joined([part.folder for part in val_parts])
         val = examples_for(task, val_folder, seq_len)[0]
         dropped, cut = dropped + val.dropped, cut + val.cut
         split = " ".join(part.stored["checksum"] for part in val_parts)
-        if copies := len(np.intersect1d(val.index["hash"], train.index["hash"])):
-            warnings.append(
-                f"The training data has copies of {format_number(copies, 'validation example')}, which "
-                "flatters the validation loss. Remove them from one side."
-            )
+        if np.isin(train.index["hash"], val.index["hash"]).any():
+            warnings.append("The validation examples are trained on too, so their loss says little.")
     elif not share:
         val, split = kind(folder, train.index[:: -(-len(train) // MOST_VAL_EXAMPLES)], seq_len), "none"
     else:
@@ -210,6 +258,8 @@ def _split(
         held = held_out(train.index, max(1, round(share * len(train))), data.split_seed)
         train, val = (kind(folder, train.index[side], seq_len) for side in (~held, held))
         split = hashlib.sha256(held.tobytes()).hexdigest()
+    if copies.any():
+        split += " " + hashlib.sha256(copies.tobytes()).hexdigest()
     if not len(val):
         raise UserError(
             f"{named.title} has no preference pair to validate on. Give pairs there too."

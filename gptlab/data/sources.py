@@ -86,21 +86,18 @@ class Corpus:
 
     def held_out(self, left_out: Sequence[Mapping[str, str]]) -> "HeldOut":
         """`left_out` has, for each source, the other splits that reading it met, with their first places."""
-        data, places = self.sources[0].settings, [place for own in left_out for place in own.values()]
-        splits = [next((split for split in ("val", "test") if split in own), None) for own in left_out]
-        named = f"Held out by name, and never trained on: {'; '.join(places)}."
-        notices = [named] * bool(places)
-        if self.validation:
-            return HeldOut([self.validation], "data.val_path", notices)
-        if not all(splits) or data.val_fraction != "auto":
-            return HeldOut([], "", notices)
-        own = [_split_of(s, split) for s, split in zip(self.sources, splits, strict=True)]
-        title = (
-            "the test split, since there is no validation split"
-            if "test" in splits
-            else "the validation split"
+        data, places = self.sources[0].settings, [place for splits in left_out for place in splits.values()]
+        notices = [f"Held out by name, and never trained on: {'; '.join(places)}."] if places else []
+        met = list(zip(self.sources, left_out, strict=True))
+        val, test = (
+            [_split_of(source, split) for source, splits in met if split in splits]
+            for split in ("val", "test")
         )
-        return HeldOut(own, title, notices)
+        if self.validation:
+            return HeldOut([self.validation], "data.val_path", notices, val + test)
+        if len(val) < len(met) or data.val_fraction != "auto":
+            return HeldOut([], "", notices, val + test)
+        return HeldOut(val, "the validation split", notices, test)
 
 
 def _split_of(source: Source, split: str | None) -> Source:
@@ -115,6 +112,7 @@ class HeldOut(NamedTuple):
     sources: list[Source]  # to validate on; with none, a share of the training data is held out
     title: str
     notices: list[str]
+    others: Sequence[Source] = ()  # the named splits that are neither trained on nor validated on
 
 
 def find_corpus(data: DataConfig) -> Corpus:

@@ -5,8 +5,8 @@ import json
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
@@ -18,8 +18,9 @@ from jinja2 import TemplateError
 from gptlab.config.schema import FinetuningConfig
 from gptlab.data.cache import build_once, cache_key, content_digest
 from gptlab.data.chat import Chat
-from gptlab.data.conversations import Conversation, Unsupported
+from gptlab.data.conversations import Conversation, Refusal, Unsupported
 from gptlab.data.documents import Documents, Watcher, normalise
+from gptlab.data.doubts import LABEL, Doubts
 from gptlab.data.examples import (
     FACTS_FILE,
     FORMAT_VERSION,
@@ -42,6 +43,11 @@ from gptlab.files import read_versioned, to_json, write_json
 
 BATCH_CHARACTERS = 2**18
 _ANCHOR_CHARACTERS = 32
+# What data that was written for another model ends its answers with.
+_USUAL_ENDS = (
+    *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>"),
+    "<｜end▁of▁sentence｜>",
+)
 _INDEX_ROW = struct.Struct("<QIIQB")  # as `INDEX_ROW`
 _RATING_ROW = struct.Struct("<BIII")
 
@@ -74,9 +80,9 @@ class Habits:
 
 
 def tokenize_examples(
-    source: Source, keys: FinetuningConfig, chat: Chat, watcher: Watcher
+    source: Source, keys: FinetuningConfig, chat: Chat, watcher: Watcher, accepted: Collection[str] = ()
 ) -> tuple[Path, dict[str, Any]]:
-    """The folder of the tokens, uncut, and the facts about them."""
+    """The folder of the tokens, uncut, and the facts about them. Doubts on the `accepted` topics pass."""
     tokenizer = chat.tokenizer
     model = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     fields = [
@@ -90,13 +96,20 @@ def tokenize_examples(
     ]
     template = [chat.template.bare, chat.date, chat.prompt_ids("a", raw=True), chat.stop_id]
     identity = to_json([FORMAT_VERSION, source_identity(source, reread=False), fields, model, template])
-    folder, cached = build_once(
-        "examples",
-        cache_key(identity),
-        lambda into: _write(into, source, keys, chat, watcher),
-        check=open_examples,
-    )
-    return folder, read_versioned(folder / FACTS_FILE, FORMAT_VERSION) | {"cached": cached}
+    doubts = Doubts((*accepted, LABEL) if keys.task == "kto" else accepted)
+    try:
+        folder, cached = build_once(
+            "examples",
+            cache_key(identity),
+            lambda into: _write(into, source, keys, chat, watcher, doubts),
+            check=open_examples,
+        )
+        stored = read_versioned(folder / FACTS_FILE, FORMAT_VERSION)
+        for topic, message in stored.get("doubts", {}).items():  # which an earlier command accepted
+            doubts.add(topic, message)
+    except Refusal as refusal:
+        raise refusal.keeping(keys.drop) from None
+    return folder, stored | {"cached": cached}
 
 
 def open_examples(folder: Path) -> dict[str, Any]:
@@ -134,12 +147,14 @@ def joined(folders: Sequence[Path]) -> Path:
     return build_once("examples", key, write, check=open_examples)[0]
 
 
-def _write(folder: Path, source: Source, keys: FinetuningConfig, chat: Chat, watcher: Watcher) -> None:
+def _write(
+    folder: Path, source: Source, keys: FinetuningConfig, chat: Chat, watcher: Watcher, doubts: Doubts
+) -> None:
     tally, habits, rows, characters, start = Tally(source.settings.skip_bad_rows), Habits(), 0, 0, 0
     documents, text_field = Documents(source, tally), source.settings.text_field
     examples = documents.read(
         ExampleFields(keys, text_field),
-        lambda name, kind, rows: read_examples(name, kind, rows, keys, text_field, tally),
+        lambda name, kind, rows: read_examples(name, kind, rows, keys, text_field, tally, doubts),
         lambda name, number, chunks: Example(name, f"document {number}", normalise("".join(chunks))),
     )
     rated = False
@@ -182,6 +197,7 @@ def _write(folder: Path, source: Source, keys: FinetuningConfig, chat: Chat, wat
             f"{source.name} holds no example with an answer.{skipped} Check the file and its fields."
         )
     read = {"formats": tally.formats, "skipped": tally.skipped, "warnings": tally.warnings()}
+    read |= {"doubts": doubts.found}
     read |= {"unused_fields": list(tally.unused), "splits": tally.splits, "habits": vars(habits)}
     facts = {"rows": rows, "characters": characters, **read, "checksum": _checksum(folder)}
     write_json(folder / FACTS_FILE, {"format_version": FORMAT_VERSION, **facts})
@@ -198,6 +214,7 @@ class _Encoder:
         self._joins_system = SYSTEM_AS_USER in chat.template.bare
         # Most pieces follow one of these texts, and nothing before its last special token bears on them.
         ends = (self._template.ending.stop, self._template.call_ending.stop, chat.tokenizer.eos_token)
+        self._ends = tuple({*filter(None, ends), *_USUAL_ENDS})
         self._anchors = {
             own: own[max((found.start() for found in self._template.special.finditer(own)), default=0) :]
             for own in (self._template.opening, *ends)
@@ -322,8 +339,37 @@ class _Encoder:
             return []
         return sequences
 
+    def _without_ends(self, conversation: Conversation) -> Conversation:
+        """The template ends each answer, so an end that its text has already would be learned twice."""
+        turns = list(conversation.turns)
+        for at, turn in enumerate(turns):
+            while turn.role == "assistant" and (text := turns[at].text.rstrip()).endswith(self._ends):
+                end = max(filter(text.endswith, self._ends), key=len)
+                if end == "</s>" != self._chat.tokenizer.eos_token and "<s>" in text:  # it is HTML
+                    break
+                turns[at] = turn._replace(text=text.removesuffix(end).rstrip())
+        return replace(conversation, turns=turns)
+
+    def _written_out(self, conversation: Conversation) -> Pieces | None:
+        """A prompt that is in the template already is not put into it again."""
+        opening, turns, tokenizer = self._template.opening, conversation.turns, self._chat.tokenizer
+        if [turn.role for turn in turns] != ["user", "assistant"] or not conversation.answers():
+            return None
+        prompt, answer = turns[0].text.rstrip(), turns[1]
+        if not (prompt.endswith(opening.rstrip()) and self._template.special.search(opening)):
+            return None
+        if conversation.tools or answer.calls:
+            return None
+        if self._start and not prompt.startswith(tokenizer.bos_token):
+            prompt = tokenizer.bos_token + prompt
+        spacing = opening.removeprefix(opening.rstrip())
+        return [prompt + spacing, answer.thought_inline().text + tokenizer.eos_token]
+
     def _chat_text(self, conversation: Conversation, where: str) -> list[Pieces]:
         template, notices = self._template, self._tally.notices
+        conversation = self._without_ends(conversation)
+        if written_out := self._written_out(conversation):
+            return [written_out]
         conversation, lost = template.adapted(conversation)
         if lost:
             notices.setdefault(

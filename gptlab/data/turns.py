@@ -3,21 +3,25 @@
 A fault raises ValueError with the reason why the row is broken.
 """
 
-import ast
-import json
 import re
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection
 from typing import Any
 
 from gptlab.data.conversations import Call, Role, Turn, Unsupported
-from gptlab.data.readers import SURROGATE, Number, Tally, composed
-from gptlab.data.readers.fields import MISSING, fold, is_blank, lookup, note_unused
-from gptlab.data.readers.json_rows import loads
+from gptlab.data.parts import PartReader, refuse_media
+from gptlab.data.readers import Tally
+from gptlab.data.readers.fields import MISSING, fold
+from gptlab.data.records import Record, as_flag, parsed, text_in
+from gptlab.data.tool_calls import read_calls
 
+# Each in order of preference.
 SPEAKER_FIELDS = ("role", "from", "speaker", "sender", "author")
 CONTENT_FIELDS = ("content", "value", "text", "parts", "message", "utterance")
-ANSWER_FIELDS = ("output", "completion", "answer", "response", "assistant", "solution", "reply", "targets")
+PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "input", "problem", "inputs", "user", "human")
+ANSWER_FIELDS = (
+    *("output", "completion", "answer", "response", "assistant", "solution", "reply", "targets", "answers"),
+)
+CONTEXT_FIELDS = ("context", "contexts", "passage", "passages")
 SYSTEM_FIELDS = (
     "system",
     "system_prompt",
@@ -36,82 +40,12 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "environment"), "tool"),
     **dict.fromkeys(("tool_response", "function_response", "function-response"), "tool"),
+    "function_call_output": "tool",
 }
-_MEDIA = re.compile("image|audio|video|file|document|inline_?data")
+_ASKING = (*PROMPT_FIELDS, "customer", "q")
+_ANSWERING = (*ANSWER_FIELDS[:-1], "bot", "gpt", "ai", "agent", "chatgpt", "a")
 _LIST_OF_TURNS = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1""", re.IGNORECASE)
-
-
-class Record:
-    """An object whose fields are found in any letter case. It knows which of them were read."""
-
-    __slots__ = ("_fields", "_read", "_value")
-
-    def __init__(
-        self, value: dict[str, Any], dropped: Collection[str] = (), outer: "Record | None" = None
-    ) -> None:
-        """It has the fields of the `outer` record too, where it lacks them itself."""
-        self._value = value
-        self._read: set[str] = outer._read if outer else set()
-        self._fields: dict[str, Any] = {fold(str(key)): own for key, own in value.items()}
-        if outer:
-            self._fields = outer._fields | self._fields
-        for name in dropped:
-            self._fields.pop(name, None)
-
-    def find(self, *names: str) -> str | None:
-        """The first of these folded names that has a value."""
-        for name in filter(self._fields.__contains__, names):
-            if not is_blank(self._fields[name]):
-                return name
-        return None
-
-    def take(self, *names: str) -> Any:
-        """The first of them that has a value, or None."""
-        if (name := self.find(*names)) is None:
-            return None
-        self._read.add(name)
-        return self._fields[name]
-
-    def get(self, path: str) -> Any:
-        """By a name as a user gives it, or a dotted path. MISSING if there is no such field."""
-        self._read.add(name := fold(path))
-        return (
-            self._fields[name]
-            if name in self._fields
-            else lookup(self._fields, path)
-            if "." in path
-            else MISSING
-        )
-
-    def peek(self, name: str) -> Any:
-        return self._fields.get(name)
-
-    def has(self, name: str) -> bool:
-        return name in self._fields
-
-    def was_read(self, name: str) -> bool:
-        return name in self._read
-
-    def note_unused(self, tally: Tally, prefix: str = "") -> None:
-        if len(self._fields) != len(self._value) or not self._read.issuperset(self._fields):
-            note_unused(self._value, self._read, tally, prefix)
-
-
-def parsed(value: Any) -> Any:
-    """A table holds a list in one cell: as JSON, or as Python prints it, which is how pandas saves one."""
-    if isinstance(value, str) and value[:20].lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return loads(value)
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            # numpy puts no commas between an array's lines. A string's own line ends are escaped.
-            source = re.sub(r"(?<=[}\])'\"])\n(?=\s*[\[{'\"a])", ",", value.strip())
-            return ast.literal_eval(_Arrays().visit(ast.parse(source, mode="eval")))
-    return value
-
-
-class _Arrays(ast.NodeTransformer):
-    def visit_Call(self, node: ast.Call) -> Any:
-        return self.visit(node.args[0]) if getattr(node.func, "id", "") == "array" and node.args else node
+_SPOKEN = re.compile(r"\s*(\w+): ?(.*)", re.DOTALL)
 
 
 def role_of(turn: Any) -> Role | None:
@@ -121,7 +55,15 @@ def role_of(turn: Any) -> Role | None:
 def _speaker(turn: Any) -> Any:
     if not isinstance(turn := parsed(turn), dict):
         return None
-    return turn["role"] if turn.get("role") else Record(turn).take(*SPEAKER_FIELDS)
+    return turn["role"] if turn.get("role") else _take_speaker(Record(turn))
+
+
+def _take_speaker(turn: Record) -> Any:
+    if (speaker := turn.take(*SPEAKER_FIELDS)) is not None:
+        return speaker
+    if fold(str(turn.peek("type"))) in _ROLES:  # LangChain's messages, and the calls of OpenAI's Responses
+        return turn.take("type")
+    return "user" if turn.find("parts") else None  # as Gemini's API has it
 
 
 def is_chat(value: Any, *, any_speaker: bool = False) -> bool:
@@ -131,103 +73,119 @@ def is_chat(value: Any, *, any_speaker: bool = False) -> bool:
     first = parsed(value[0]) if isinstance(value, list) and value else value
     if any_speaker:
         return isinstance(value, list) and _speaker(first) is not None
-    return role_of(first) is not None and any(map(Record(first).has, (*CONTENT_FIELDS, "tool_calls")))
+    if role_of(first) is None:
+        return False
+    record = Record(first)
+    if not record.find(*SPEAKER_FIELDS):  # `parts` and `type` are common keys, so more must fit
+        return isinstance(value, list) and any(role_of(turn) == "assistant" for turn in value[1:])
+    return any(map(record.has, (*CONTENT_FIELDS, "tool_calls")))
 
 
-def text_in(value: Any, field: str) -> str:
-    if isinstance(value, str):
-        return composed(value if value.isascii() else SURROGATE.sub("\ufffd", value))
-    if value is MISSING:
-        raise ValueError(f"it has no field {field}")
-    if value is None or value != value:
-        return ""
-    if isinstance(value, bool | int | float):  # as the answer to a sum may be
-        return as_json(value)
-    kind = "an object" if isinstance(value, dict) else "bytes" if isinstance(value, bytes) else "a list"
-    raise ValueError(f"its field {field} is {kind}, not text")
+def is_exchanges(value: Any) -> bool:
+    """Whether it is a list whose items each hold a prompt and its answer."""
+    if not (isinstance(value := parsed(value), list) and value):
+        return False
+    if isinstance(first := value[0], dict):
+        return _is_exchange(Record(first))
+    return isinstance(first, list | tuple) and len(first) == 2 and isinstance(first[0], str)
 
 
-def as_json(value: Any) -> str:
-    """With each number as it was written."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{as_json(str(key))}: {as_json(own)}" for key, own in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(as_json, value)) + "]"
-    return value.spelling if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
+def is_alternating(value: Any) -> bool:
+    """Whether it is a list of texts, which two speakers may have said in turn."""
+    value = parsed(value)
+    return isinstance(value, list) and len(value) > 1 and all(isinstance(text, str) for text in value)
 
 
-def as_flag(value: Any) -> bool | None:
-    """True or false however a file spells them, or None for anything else."""
-    word = fold(str(value)).removesuffix(".0") if isinstance(value, str | int | float) else ""
-    return True if word in ("1", "true", "yes") else False if word in ("0", "false", "no") else None
+def _is_exchange(item: Record) -> bool:
+    return not item.find(*SPEAKER_FIELDS) and any(map(item.has, _ASKING)) and any(map(item.has, _ANSWERING))
 
 
-def refuse_media(field: str, key: str = "images") -> Unsupported:
-    return Unsupported(
-        f"its {field} is not text, and gptlab trains only on text. To train on the rest, give "
-        f"finetune.drop={key}",
-        key,
-    )
-
-
-class TurnReader:
-    """`columnar` rows come from Parquet or the Hub, where an object has a null for each key of any other."""
-
-    def __init__(self, tally: Tally, dropped: Collection[str], *, columnar: bool) -> None:
-        self.tally, self.dropped, self._columnar = tally, dropped, columnar
+class TurnReader(PartReader):
+    def __init__(self, tally: Tally, dropped: Collection[str]) -> None:
+        super().__init__(tally, dropped)
+        self.unread: list[tuple[str, Any]] = []  # the fields of the row's turns that nothing read
 
     def turns(self, value: Any, field: str, *, nested: bool = True) -> list[Turn]:
         """Unless they are `nested` in a field, each turn was a row of its file."""
         if value is MISSING:
             raise ValueError(f"it has no field {field}")
         if not isinstance(listed := [value] if isinstance(value := parsed(value), dict) else value, list):
-            raise ValueError(f"its field {field} is not a {'whole ' * isinstance(value, str)}list of turns")
+            kind = "whole list" if isinstance(value, str) else "list"
+            raise ValueError(f"its field {field} is not a {kind} of turns")
+        if is_alternating(listed) and not isinstance(parsed(listed[0]), dict):
+            return _alternating(listed, field)
         turns: list[Turn] = []
-        for index, own in enumerate(listed):
-            if not isinstance(own := parsed(own), dict):  # datasets' Json feature gives each as a string
-                raise ValueError(f"its field {field}[{index}] is not a turn with a role")
-            turns += self.turn(record := Record(own, self.dropped), f"{field}[{index}]")
+        for index, item in enumerate(map(parsed, listed)):  # datasets' Json feature gives each as a string
+            path = f"{field}[{index}]"
+            if isinstance(item, list | tuple) and len(item) == 2:
+                first_is_role = fold(str(item[0])) in _ROLES
+                item = dict(zip(("role", "content") if first_is_role else ("user", "bot"), item, strict=True))
+            if not isinstance(item, dict):
+                raise ValueError(f"its field {path} is not a turn with a role")
+            record = Record(item, self.dropped)
+            turns += self._exchange(record, path) if _is_exchange(record) else self.turn(record, path)
             record.note_unused(self.tally, f"{field}." if field and nested else "")
+            self.unread += record.unread()
+        return turns
+
+    def _exchange(self, item: Record, path: str) -> list[Turn]:
+        # Where `user` is not the only one that asks, it is likely an id.
+        asked = [
+            item.take(*sorted(_ASKING, key="user".__eq__)),
+            item.take("input"),
+            item.take(*CONTEXT_FIELDS),
+        ]
+        prompt = "\n\n".join(filter(None, dict.fromkeys(text_in(part, path) for part in asked)))
+        answer = self._as_answer(Turn("assistant", text_in(item.take(*_ANSWERING), path)), item, path)
+        turns = [Turn("user", prompt), answer]
+        if system := item.take(*SYSTEM_FIELDS):
+            turns.insert(0, Turn("system", text_in(system, path)))
         return turns
 
     def turn(self, record: Record, path: str) -> list[Turn]:
         """More than one, if it holds tools' results as parts."""
-        speaker = record.take(*SPEAKER_FIELDS)
+        speaker = _take_speaker(record)
         if (role := _ROLES.get(fold(str(speaker)))) is None:
             found = "has no role" if speaker is None else f"has the role {speaker!r}"
             raise ValueError(f"its field {path} {found}, where system, user, assistant or tool is expected")
         if name := record.find(*MEDIA_FIELDS):
             raise refuse_media(f"field {path}.{name}", name)
-        key = record.find(*CONTENT_FIELDS) or next(filter(record.has, CONTENT_FIELDS), "content")
-        content, turn, results = record.take(key), Turn(role, ""), list[Turn]()
-        if isinstance(record.peek(key), str):
-            content = record.peek(key)  # even if it is only spaces
+        names = (*CONTENT_FIELDS, "output") if role == "tool" else CONTENT_FIELDS
+        key = record.find(*names) or next(filter(record.has, names), "content")
+        content, where = record.get(key), f"{path}.{key}"
+        if content is MISSING or content != content:
+            content = None
         if fold(speaker) in _CALLERS:
-            turn = self._called(turn, content, f"{path}.{key}")
-        elif isinstance(content, list) and (role != "tool" or all(map(_is_text_part, content))):
-            turn = self._with_parts(turn, content, f"{path}.{key}", results)
-        elif role == "tool" and isinstance(content, list | dict):
-            turn = turn._replace(text=text_in(as_json(content), key))
+            call = content or {name: record.take(name) for name in ("name", "arguments", "call_id")}
+            turns = [self._called(call, where)]
+        elif role == "tool":
+            name, call_id = record.take("name", "tool_name"), record.take("tool_call_id", "call_id")
+            call = Call(str(name or ""), {}, str(call_id or "")) if name or call_id else None
+            results = self.parts(role, content, where) if key == "parts" and isinstance(content, list) else []
+            return results or [Turn(role, self.result_text(content, where), answers=call)]
+        elif isinstance(content, list):
+            turns = self.parts(role, content, where)
+            record.take("text")  # Claude's export has the same as one string
         else:
-            turn = Turn(role, text_in(content, f"{path}.{key}"))
-        if role == "tool":
-            named = (record.take("name", "tool_name"), record.take("tool_call_id", "call_id"))
-            turn = turn._replace(
-                answers=Call(str(named[0] or ""), {}, str(named[1] or "")) if any(named) else None
-            )
-        elif role == "assistant":
-            turn = self._as_answer(turn, record, path)
-            if content is None and not (turn.text or turn.calls or turn.reasoning or self.dropped):
-                raise ValueError(f"its field {path}.content is {'null' if record.has(key) else 'missing'}")
-        else:
+            turns = [Turn(role, text_in(content, where))]
+        if role != "assistant":
             self._check_context(record)
-        return [*results, *[turn] * (not results or not turn.is_empty)]
+            if attached := self.attached(record, path):
+                turns.append(Turn(role, f"{attached}\n\n{turns.pop().text}".rstrip()))
+            return turns
+        last = self._as_answer(turns.pop() if turns[-1].role == role else Turn(role, ""), record, path)
+        if content is None and not (last.text or last.calls or last.reasoning or self.dropped):
+            raise ValueError(f"its field {path}.content is {'null' if record.has(key) else 'missing'}")
+        turns = [turn._replace(learned=last.learned) if turn.role == role else turn for turn in turns]
+        return turns if turns and last.is_empty else [*turns, last]
 
     def _as_answer(self, turn: Turn, record: Record, path: str) -> Turn:
         if name := record.find(*REASONING_FIELDS):
             turn = turn._replace(reasoning=text_in(record.take(name), f"{path}.{name}"))
         if name := record.find("tool_calls", "function_call", "function_calls"):
-            turn = turn._replace(calls=turn.calls + self.calls(record.take(name), f"{path}.{name}"))
+            turn = turn._replace(
+                calls=turn.calls + read_calls(record.take(name), f"{path}.{name}", self.tools)
+            )
         if not turn.text and record.find("refusal"):
             turn = turn._replace(text=text_in(record.take("refusal"), f"{path}.refusal"))
         if name := record.find(*_WEIGHT_FIELDS, "masked"):
@@ -246,130 +204,18 @@ class TurnReader:
         if name and as_flag(record.peek(name)) == (name == "masked"):
             record.take(name)
 
-    def _with_parts(self, turn: Turn, parts: list[Any], path: str, results: list[Turn]) -> Turn:
-        """OpenAI's, Anthropic's and Gemini's parts of a turn's content."""
-        for index, part in enumerate(parts):
-            if not isinstance(part, dict):
-                turn = turn._replace(text=turn.text + text_in(part, f"{path}[{index}]"))
-                continue
-            own, where = Record(part), f"{path}[{index}]"
-            present = (fold(key) for key, value in part.items() if not is_blank(value))
-            kind = fold(str(own.take("type", "content_type") or next(present, "text")))
-            if _MEDIA.search(kind) and kind != "audio_transcription":
-                if "images" not in self.dropped:
-                    raise refuse_media(f"field {where}, of the type {kind},")
-                self.tally.not_read(f"parts of the type {kind}")
-                continue
-            if kind in ("thinking", "reasoning") or as_flag(own.take("thought")):
-                thought = text_in(own.take("thinking", "reasoning", *CONTENT_FIELDS), where)
-                turn = turn._replace(reasoning=turn.reasoning + thought)
-            elif kind in ("tool_use", "tool_call", "function_call", "functioncall"):
-                turn = turn._replace(calls=turn.calls + self.calls(own.take(kind, "value") or part, where))
-                continue
-            elif kind in ("tool_result", "function_response", "functionresponse"):
-                own = Record(inner) if isinstance(inner := own.take(kind), dict) else own
-                call = Call(str(own.take("name") or ""), {}, str(own.take("tool_use_id", "id") or ""))
-                (result,) = self.turn(
-                    Record({"role": "tool", "content": own.take("content", "response")}), where
-                )
-                results.append(result._replace(answers=call))
-            elif (name := next(filter(own.has, ("text", "value", "content", "refusal")), None)) is not None:
-                name = own.find("text", "value", "content", "refusal") or name
-                turn = turn._replace(text=turn.text + text_in(own.get(name), where))
-            else:
-                raise ValueError(f"its field {where} is a part of the type {kind}, with no text")
-            own.note_unused(self.tally, re.sub(r"\[\d+\]", "", path) + ".")
-        return turn
-
-    def _called(self, turn: Turn, content: Any, path: str) -> Turn:
+    def _called(self, content: Any, path: str) -> Turn:
         """LLaMA-Factory may put a think block before the call."""
-        if isinstance(content, str) and (turn := Turn("assistant", content).thought_apart()).text != content:
+        turn = Turn("assistant", "")
+        if isinstance(content, str):
+            turn = Turn("assistant", content).thought_apart()
             content = turn.text
-        return turn._replace(text="", calls=self.calls(content, path))
-
-    def calls(self, value: Any, path: str) -> tuple[Call, ...]:
-        calls = []
-        for own in map(parsed, value if isinstance(value := parsed(value), list) else [value]):
-            outer = Record(own if isinstance(own, dict) else {})
-            call = Record(inner) if isinstance(inner := parsed(outer.take("function")), dict) else outer
-            if not isinstance(name := call.take("name"), str):
-                raise ValueError(f"its field {path} is not a call with a name and arguments")
-            arguments = parsed(call.take("arguments", "parameters", "input", "args")) or {}
-            if not isinstance(arguments, dict):
-                raise ValueError(f"the arguments in its field {path} are not a JSON object")
-            calls.append(Call(name, self._plain(arguments), str(outer.take("id", "call_id") or "")))
-        return tuple(calls)
-
-    def tools(self, value: Any, field: str) -> list[dict[str, Any]] | None:
-        """Templates expect each function wrapped as OpenAI wraps it."""
-        tools, listed = [], list(map(parsed, value if isinstance(value := parsed(value), list) else [value]))
-        declared = (  # Gemini's lie one level down
-            Record(own).take("functiondeclarations", "function_declarations")
-            if isinstance(own, dict)
-            else None
-            for own in listed
-        )
-        for own in (one for outer, inner in zip(listed, declared, strict=True) for one in inner or [outer]):
-            if not isinstance(own := self._plain(own), dict):
-                raise ValueError(f"its field {field} is not a list of JSON schemas")
-            bare = {"parameters" if k == "input_schema" else k: v for k, v in own.items() if k != "type"}
-            function = inner if isinstance(inner := own.get("function"), dict) else bare
-            # Many print it as JSON, so its keys go in the order in which programs send them.
-            first = {key: function[key] for key in ("name", "description", "parameters") if key in function}
-            tools.append({"type": "function", "function": first | function})
-            if function is inner:
-                note_unused(own, ("type", "function"), self.tally, f"{field}.")
-        return tools or None
-
-    def _plain(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {k: self._plain(v) for k, v in value.items() if not (self._columnar and v is None)}
-        if isinstance(value, list | tuple):
-            return [self._plain(own) for own in value]
-        return text_in(value, "") if isinstance(value, str) else value
-
-    def kept_branch(self, row: Record) -> list[Turn]:
-        """ChatGPT's export has a tree, with a branch for each edit and each regenerated answer."""
-        nodes, branch = row.get("mapping"), dict[Any, Any]()
-        if not (isinstance(nodes, dict) and all(isinstance(node, dict) for node in nodes.values())):
-            raise ValueError("its field mapping is not a tree of messages")
-        at = row.take("current_node") or next(reversed(nodes), None)
-        while isinstance(at, str) and at in nodes and at not in branch:
-            branch[at], at = nodes[at].get("message"), nodes[at].get("parent")
-        if len(branch) < len(nodes):
-            notice = "Of a ChatGPT conversation with edits, only the branch that was kept is read."
-            self.tally.notices.setdefault("branches", notice)
-        return [
-            turn for own in reversed(branch.values()) if isinstance(own, dict) for turn in self._exported(own)
-        ]
-
-    def _exported(self, message: dict[str, Any]) -> Iterator[Turn]:
-        role, content = lookup(message, "author.role"), message.get("content")
-        content = content if isinstance(content, dict) else {}
-        kind, said = (
-            content.get("content_type"),
-            content.get("parts") or content.get("text") or content.get("result"),
-        )
-        if kind == "thoughts":
-            thoughts = (text_in(lookup(own, "content"), "thoughts") for own in content.get("thoughts") or ())
-            yield Turn("assistant", "", "\n\n".join(thoughts))
-        elif not said or lookup(message, "metadata.is_visually_hidden_from_conversation") is True:
-            if said != [""] and kind not in ("text", None):
-                self.tally.not_read(f"mapping.{kind}")
-        else:
-            record = Record({"role": role, "content": said, "name": lookup(message, "author").get("name")})
-            for turn in self.turn(record, "mapping.message"):
-                if role == "assistant" and (tool := message.get("recipient")) not in ("all", None):
-                    arguments = own if isinstance(own := parsed(turn.text), dict) else {"input": turn.text}
-                    yield Turn("assistant", "", calls=(Call(str(tool), arguments),))
-                elif not turn.is_empty:
-                    yield turn
+        return turn._replace(text="", calls=read_calls(content, path, self.tools))
 
 
-def _is_text_part(part: Any) -> bool:
-    """A tool's result may be any list."""
-    return isinstance(part, str) or (
-        isinstance(part, dict)
-        and bool({"type", "content_type"} & part.keys())
-        and ("text" in part or bool(_MEDIA.search(str(part.get("type") or part.get("content_type")))))
-    )
+def _alternating(texts: list[str], field: str) -> list[Turn]:
+    """The user speaks first, unless each text names its speaker."""
+    spoken = [found for text in texts if (found := _SPOKEN.match(text)) and fold(found[1]) in _ROLES]
+    if len(spoken) == len(texts):
+        return [Turn(_ROLES[fold(found[1])], text_in(found[2], field)) for found in spoken]
+    return [Turn("assistant" if at % 2 else "user", text_in(text, field)) for at, text in enumerate(texts)]

@@ -9,7 +9,8 @@ from gptlab.config.compose import Request
 from gptlab.config.schema import Method, TrainConfig
 from gptlab.data.chat import Chat
 from gptlab.data.documents import unwatched
-from gptlab.data.example_splits import PreparedExamples, examples_for
+from gptlab.data.example_splits import USUAL_LIMIT, PreparedExamples, examples_for
+from gptlab.data.examples import read_index
 from gptlab.data.sources import whole_source
 from gptlab.data.tokenizer import ByteTokenizer
 from gptlab.data.tokenizing import tokenize_examples
@@ -29,7 +30,7 @@ from gptlab.tasks.sft import SFT
 from gptlab.tasks.sft_planning import ASSUMED_LIMIT, assumed_examples, measures_of
 
 METHODS: tuple[Method, ...] = get_args(Method)
-BYTES_PER_TOKEN, _USUAL_LIMIT, _MOST_POSITIONS = 4, 2048, 2**17
+BYTES_PER_TOKEN, _MOST_POSITIONS = 4, 2**17
 # It shows every part of a row, so that all of them are counted.
 _ANY_ROW = (
     "{{ tools | tojson if tools else '' }}{% for m in messages %}{{ m.role }}\n"
@@ -107,7 +108,9 @@ class Workload:
         folder, _ = tokenize_examples(
             whole_source(config.data), config.finetune, Chat(tokenizer, ""), unwatched
         )
-        limit = BYTES_PER_TOKEN * (_USUAL_LIMIT if config.train.seq_len == "auto" else config.train.seq_len)
+        if (seq_len := config.train.seq_len) == "auto":
+            seq_len = USUAL_LIMIT if read_index(folder)["plain"].all() else _MOST_POSITIONS
+        limit = BYTES_PER_TOKEN * seq_len
         examples = examples_for("sft", folder, limit)[0]
         measures = measures_of(config, int(examples.lengths.max()), examples, shares=config.data.packing)
         for key in ("context", "mean_tokens", "most_step_tokens"):

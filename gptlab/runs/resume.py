@@ -11,6 +11,7 @@ from gptlab.config.compose import Request
 from gptlab.config.options import flatten, parse
 from gptlab.config.schema import DataConfig, GpuConfig, TrainConfig
 from gptlab.data.readers import RULES_VERSION
+from gptlab.data.readers.fields import LeavesOutText
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.tokenizer import UnknownCharacters
 from gptlab.data.tokens import DataFacts, TaskData
@@ -229,7 +230,7 @@ def same_data(
     missing, changes, corrected = [], "", None
     for attempt in dict.fromkeys([anchored, config]):
         try:
-            if not (changes := _differences(record.data, (data := prepare(attempt)).facts)):
+            if not (changes := _differences(record.data, (data := _as_it_began(prepare, attempt)).facts)):
                 return data
             corrected = corrected or data
         except MissingData as error:
@@ -250,6 +251,14 @@ def same_data(
         f"The data has changed since {start.run.path} began: {changes}. Restore it, or start a new run from "
         f"this one's weights with {restart_key}={start.run.path}."
     )
+
+
+def _as_it_began(prepare: Callable[[DataConfig], D], config: DataConfig) -> D:
+    """Earlier rules took the usual text field, however much the others held."""
+    try:
+        return prepare(config)
+    except LeavesOutText as refusal:
+        return prepare(replace(config, text_field=refusal.usual_field))
 
 
 def reads_as_before(start: Start) -> bool:

@@ -130,5 +130,6 @@ def test_a_row_of_20_mb_is_prepared_in_under_1_gib(tmp_path):
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     words = [f"base={save_base(tmp_path / 'base')}", f"data.path={write_jsonl(tmp_path / 'a.jsonl', rows)}"]
+    words.append("train.seq_len=256")
     printed = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, check=True).stdout
     assert int(printed.split()[-1]) < 2**20

@@ -117,6 +117,15 @@ def test_the_length_limit_cuts_and_drops_with_a_count_and_never_leaves_nothing(b
         prepared(bases["llama"], path, "train.seq_len=4")
 
 
+def test_by_default_no_answer_is_cut_and_one_that_the_model_has_no_room_for_is_refused(bases, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [turns("a", "b"), turns("c", "x " * 2100 + "So.")])
+    data = prepared(save_base(tmp_path / "base", max_position_embeddings=8192), path)
+    assert data.seq_len > 2048 and marked(data)[1].endswith(f"So.{END}]")
+    with pytest.raises(UserError, match=r"too few for 1 of the 2 examples.*train\.seq_len=256"):
+        prepared(bases["llama"], path)
+    assert prepared(bases["llama"], path, "train.seq_len=256").provenance.cut == 1
+
+
 def test_two_turns_in_a_row_by_one_speaker_are_merged(bases, tmp_path, caplog):
     rows = [turns("a", "b", "c", roles=("user", "user", "assistant")), turns("d", "e")]
     assert marked(prepared(bases["llama"], write_jsonl(tmp_path / "a.jsonl", rows)))[0].startswith(

@@ -283,3 +283,208 @@ def test_a_number_keeps_its_spelling(prepare, name):
 def test_a_text_in_the_template_already_gets_no_second_end_token(prepare, end):
     text = "<|im_start|>user\nBolts?<|im_end|>\n<|im_start|>assistant\n40<|im_end|>"
     assert [row["text"] for row in prepare([{"text": text + end}])["rows"]] == [text]
+
+
+@pytest.mark.parametrize("end", [TURN_END, f" {TURN_END}\n", f"{TURN_END}<|endoftext|>", "</s>"])
+def test_an_answer_that_has_its_stop_marker_already_gets_one(prepare, end):
+    found = prepare(
+        [{"messages": [ASKED, turn("assistant", f"Which?{end}"), ASKED, turn("assistant", f"40{end}")]}]
+    )
+    assert found["texts"] == ["user\nBolts?|\nassistant\nWhich?|\nuser\nBolts?|\nassistant\n40|"]
+
+
+def test_a_prompt_in_the_template_already_is_not_put_into_it_again(prepare):
+    prompt = f"<|im_start|>user\nBolts?{TURN_END}\n<|im_start|>assistant\n"
+    assert prepare([{"prompt": prompt, "completion": f"40{TURN_END}"}])["rows"] == prepare([PAIR])["rows"]
+    assert prepare([PAIR | {"completion": "<s>39</s>"}])["learned"] == [["<s>39</s>"]]
+
+
+def test_a_null_is_padding_unless_the_schema_allows_it_or_it_stands_in_a_string(prepare):
+    def calling(arguments, **properties):
+        schema = SCHEMA | {
+            "parameters": {"type": "object", "properties": {"bin": {"type": "integer"}, **properties}}
+        }
+        call = {"type": "function", "function": {"name": "count", "arguments": arguments}}
+        return {"tools": [schema], "messages": [ASKED, turn("assistant", "", tool_calls=[call])]}
+
+    padded = {"bin": 3, "shelf": None}
+    rows = [calling({"bin": 3}), calling(padded, shelf=None)]
+    rows += [calling(padded, shelf={"type": ["string", "null"]}), calling(json.dumps(padded))]
+    clean, unpadded, *meant = prepare(rows, template="qwen2_5")["rows"]
+    assert unpadded == clean and all(json.dumps(padded) in row["learned"][0] for row in meant)
+
+
+TWO_EXCHANGES = "user\nA|\nassistant\nB|\nuser\nC|\nassistant\nD|"
+FOUR_TURNS = [turn(role, text) for role, text in zip(["user", "assistant"] * 2, "ABCD", strict=True)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        FOUR_TURNS,
+        list("ABCD"),
+        {"dialog": list("ABCD")},
+        {"chat": ["User: A", "Bot: B", "User: C", "Bot: D"]},
+        {"conversation": [{"human": "A", "assistant": "B"}, {"human": "C", "assistant": "D"}]},
+        {"turns": [{"input": "A", "output": "B"}, {"input": "C", "output": "D"}]},
+        {"conversation": [["A", "B"], ["C", "D"]]},
+        {"log": [{"user": "A", "bot": "B"}, {"user": "C", "bot": "D"}]},
+        [{"user": "A", "bot": "B"}, {"user": "C", "bot": "D"}],
+        {"messages": FOUR_TURNS[:2], "prompt": "C", "response": ["D"]},
+        {
+            "messages": [
+                {"type": kind, "content": text}
+                for kind, text in zip(["human", "ai"] * 2, "ABCD", strict=True)
+            ]
+        },
+        {
+            "contents": [
+                {"parts": [{"text": text}]} | ({"role": "model"} if text in "BD" else {}) for text in "ABCD"
+            ]
+        },
+    ],
+    ids=range(12),
+)
+def test_each_line_is_one_chat_however_it_lists_its_turns(prepare, row):
+    assert prepare([row] * 3)["texts"] == [TWO_EXCHANGES] * 3
+
+
+@pytest.mark.parametrize(("column", "cells"), [("Case", "77778888"), ("turn", "12341234")])
+def test_turns_in_rows_are_parted_by_any_id_or_where_their_count_starts_again(prepare, column, cells):
+    rows = [message | {column: cell} for message, cell in zip(FOUR_TURNS * 2, cells, strict=True)]
+    assert prepare(rows)["texts"] == [TWO_EXCHANGES] * 2
+
+
+def test_numbered_exchanges_of_one_conversation_are_one_chat(prepare):
+    found = prepare("chat_id,turn,question,answer\n7,2,C,D\n7,1,A,B\n8,1,E,F\n", name="a.csv")
+    assert found["texts"] == [TWO_EXCHANGES, "user\nE|\nassistant\nF|"]
+
+
+def test_of_several_answers_the_best_is_learned(prepare):
+    answers = [{"text": "A fish.", "pm_score": 0}, {"text": "40", "pm_score": 5}]
+    assert prepare([{"question": "Bolts?", "answers": answers}])["learned"] == [["40"]]
+
+
+def test_what_stands_beside_a_list_of_rows_belongs_to_each(prepare):
+    wrapped = json.dumps({"system": "Count.", "bolts": [PAIR], "nuts": [PAIR]})
+    assert prepare(wrapped, name="a.json")["rows"] == prepare([PAIR | {"system": "Count."}] * 2)["rows"]
+
+
+def test_questions_on_a_passage_are_read_with_it(prepare):
+    qas = [
+        {
+            "id": "1",
+            "question": "Bolts?",
+            "answers": [{"text": "40", "answer_start": 4}, {"text": "40 bolts"}],
+        },
+        {"id": "2", "question": "Nuts?", "answers": [], "is_impossible": True},
+    ]
+    squad = {
+        "version": "2",
+        "data": [{"title": "Bins", "paragraphs": [{"context": "Has 40 bolts", "qas": qas}]}],
+    }
+    found = prepare(json.dumps(squad), name="a.json")
+    assert found["texts"] == ["user\nBolts?\n\nHas 40 bolts|\nassistant\n40|"]
+    assert found["skipped"] == {"rows with no answer": 1}
+    flat = {"context": "Has 40 bolts", "question": "Bolts?", "answers": {"text": ["40"], "answer_start": [4]}}
+    wrapped = {"context": "Has 40 bolts", "qas": qas[:1]}
+    assert prepare([flat])["texts"] == prepare([wrapped])["texts"] == found["texts"]
+
+
+def test_choices_follow_their_question_and_an_apis_options_do_not(prepare):
+    found = prepare([PAIR | {"choices": ["40", "41"]}, PAIR | {"options": {"temperature": 0.5}}])
+    assert found["texts"] == ["user\nBolts?\n\n40\n41|\nassistant\n40|", "user\nBolts?|\nassistant\n40|"]
+
+
+def test_a_tree_of_replies_is_read_along_the_best_and_a_shared_answer_is_learned_once(prepare):
+    def said(role, text, *replies, **more):
+        return {"message_id": text, "role": role, "text": text, "replies": list(replies), **more}
+
+    def flat(message, parent=None):
+        yield {key: cell for key, cell in message.items() if key != "replies"} | {"parent_id": parent}
+        for reply in message["replies"]:
+            yield from flat(reply, message["text"])
+
+    follow_ups = [said("prompter", asked, said("assistant", answer)) for asked, answer in ("CD", "EF")]
+    tree = said(
+        "prompter", "A", said("assistant", "Worse", rank=1), said("assistant", "B", *follow_ups, rank=0)
+    )
+    for rows in ([tree], [{"message_tree_id": "t", "prompt": tree}], list(flat(tree))):
+        found = prepare(rows)
+        assert (found["learned"], found["texts"][0]) == ([["B", "D"], ["F"]], TWO_EXCHANGES)
+
+
+def text_part(text, **more):
+    return {"type": "text", "text": text, **more}
+
+
+def test_claudes_export_is_read_along_the_kept_branch_in_order_with_attachments(prepare):
+    def message(uuid, parent, sender, *parts, **more):
+        return {"uuid": uuid, "parent_message_uuid": parent, "sender": sender, "content": list(parts), **more}
+
+    files = {
+        "attachments": [{"file_name": "a.txt", "extracted_content": "Bin 3"}],
+        "files": [{"file_name": "a.txt"}],
+    }
+    call = {"type": "tool_use", "id": None, "name": "count", "input": {"bin": 3}}
+    result = {"type": "tool_result", "name": "count", "content": [text_part("40")]}
+    messages = [
+        message("1", "0", "human", text_part("Bolts?"), text="Bolts?", **files),
+        message("2", "1", "assistant", text_part("A fish.")),
+        message("3", "1", "assistant", text_part("Let me look."), call, result, text_part("It has 40.")),
+    ]
+    export = {"uuid": "c", "summary": "A long account of what was said. " * 9, "chat_messages": messages}
+    plain = [
+        turn("user", "a.txt:\nBin 3\n\nBolts?"),
+        turn("assistant", "Let me look.", tool_calls=[CALL]),
+        RESULT,
+        ANSWER,
+    ]
+    rows = [export, {"messages": plain}, export | {"current_leaf_message_uuid": "2"}]
+    newest, expected, named = prepare(json.dumps(rows), name="a.json", template="qwen2_5")["rows"]
+    assert newest == expected and named["learned"] == [f"A fish.{TURN_END}"]
+    messages[0]["files"].append({"file_name": "bin.png"})
+    with pytest.raises(UserError, match=r"bin\.png, is not text.*finetune\.drop=images"):
+        prepare([export], template="qwen2_5")
+    assert prepare([export], "finetune.drop=images", template="qwen2_5")["rows"] == [expected]
+
+
+def test_blocks_are_paragraphs_unless_a_citation_cuts_a_sentence(prepare):
+    document = {"type": "document", "title": "Bins", "source": {"type": "text", "data": "Bin 3 has 40"}}
+    answer = [
+        {"type": "redacted_thinking", "data": "xyz"},
+        text_part("See **"),
+        text_part("Bin 3", citations=[{"cited_text": "Bin 3"}]),
+        text_part("**."),
+        text_part("It has 40."),
+    ]
+    messages = [turn("user", [document, text_part("Bolts?")]), turn("assistant", answer)]
+    assert prepare([{"system": [text_part("Count."), text_part("Be brief.")], "messages": messages}])[
+        "texts"
+    ] == [
+        "system\nCount.\n\nBe brief.|\nuser\nBins\n\nBin 3 has 40\n\nBolts?|\n"
+        "assistant\nSee **Bin 3**.\n\nIt has 40.|"
+    ]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [
+            {"type": "server_tool_use", "id": "c0", "name": "count", "input": {"bin": 3}},
+            {"type": "web_search_tool_result", "tool_use_id": "c0", "content": "40"},
+            text_part("It has 40."),
+        ],
+        [
+            {"thoughtSignature": "abc", "functionCall": {"name": "count", "args": {"bin": 3}}},
+            {"functionResponse": {"name": "count", "response": 40}},
+            {"text": "It has 40."},
+            {"text": "", "thoughtSignature": "abc"},
+        ],
+    ],
+    ids=["Anthropic", "Gemini"],
+)
+def test_a_call_that_the_api_runs_itself_comes_before_its_result(prepare, parts):
+    rows = [OPENAI, {"tools": TOOLS, "messages": [ASKED, turn("assistant", parts)]}]
+    expected, found = prepare(rows, template="qwen2_5")["rows"]
+    assert found == expected

@@ -40,6 +40,8 @@ def prepare(base, tmp_path):  # noqa: F811
         {"Question": "Bolts?", "Good_Answer": "It has 40.", "Bad_Answer": "A fish."},
         {"instruction": "Bolts?", "input": "", "output": "It has 40.", "rejected_response": "A fish."},
         {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
+        {"context": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
+        {"user": "u1", "Customer question": "Bolts?", "chosen": "It has 40.", "rejected": "A fish."},
         {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"prompt": "Bolts?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "messages": [ASKED, GOOD]},
         {
@@ -54,7 +56,7 @@ def prepare(base, tmp_path):  # noqa: F811
             "rejected": "Human: Bolts?\n\nAssistant: A fish.",
         },
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_every_form_of_a_pair_gives_the_same(prepare, row):
     text = "user\nBolts?|\nassistant\nIt has 40.|"
@@ -106,8 +108,16 @@ def test_a_bad_answer_is_never_learned_however_late_it_comes(prepare, field, goo
         *[{"messages": [*EARLIER, ASKED, GOOD], field: good}] * 60,
         {"messages": [*EARLIER, ASKED, BAD], field: bad},
     ]
-    assert [own[1:] for own in prepare(rows)["rows"][-2:]] == [(["It has 40.|"], None), ([], ["A fish.|"])]
-    learned = prepare(rows, "finetune.task=sft")
+    words = []
+    if field == "label" and str(bad) in ("0", "-1", "no"):
+        with pytest.raises(UserError, match=r"finetune\.label_field=label"):
+            prepare(rows)
+        words = ["finetune.label_field=label"]
+    assert [row[1:] for row in prepare(rows, *words)["rows"][-2:]] == [
+        (["It has 40.|"], None),
+        ([], ["A fish.|"]),
+    ]
+    learned = prepare(rows, "finetune.task=sft", *words)
     assert len(learned["rows"]) == 60 and learned["skipped"] == {"bad answers": 1}
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -38,7 +39,11 @@ SPLITS = {"train": "TRAIN", "valid": "VALID", "test": "TEST"}
 
 def rows_of(word, count=12):
     return [
-        {"prompt": f"Say {n}.", "completion": f"{word} {n}", "text": f"{word} {sample_text(2, n)}"}
+        {
+            "prompt": f"Say {n}.",
+            "completion": f"{word} {n}",
+            "text": f"Say {n}. {word} {n} {sample_text(2, n)}",
+        }
         for n in range(count)
     ]
 
@@ -97,11 +102,30 @@ def test_a_validation_file_is_never_trained_on_and_a_given_share_wins(bases, tmp
         {"TRAIN"},
         {"VALID"},
     ]
-    assert sides(dumped(tmp_path, *words)) == [{"TRAIN", "VALID"}, {"TEST"}]
+    trained, held = sides(dumped(tmp_path, *words))
+    assert trained == {"TRAIN", "VALID"} and held <= trained
     assert sides(dumped(tmp_path, *words, "data.val_fraction=0.5")) == [{"TRAIN", "VALID"}] * 2
     assert sides(dumped(tmp_path, words[0], f"data.path={tmp_path / 'data/te*'}")) == [{"TEST"}] * 2
     with pytest.raises(UserError, match=r"data\.val_path is never trained on"):
         api.prepare(*words, f"data.val_path={tmp_path / 'data'}")
+
+
+@pytest.mark.parametrize("split", ["test", "valid"])
+def test_copies_of_held_out_rows_are_not_trained_on_and_the_test_split_picks_nothing(bases, tmp_path, split):
+    (tmp_path / "data").mkdir()
+    write_jsonl(tmp_path / "data/train.jsonl", rows_of("TRAIN") + rows_of("TEST", 3))
+    write_jsonl(tmp_path / f"data/{split}.jsonl", rows_of("TEST", 4))
+    rows = dumped(tmp_path, f"base={bases['llama']}", f"data.path={tmp_path / 'data'}")
+    assert sides(rows) == [{"TRAIN"}, {"TRAIN" if split == "test" else "TEST"}]
+    assert sum("TRAIN" in row["text"] for row in rows) == 12
+
+
+def test_a_data_set_that_was_saved_to_disk_is_read_with_its_splits(bases, tmp_path):
+    splits = {split: datasets.Dataset.from_list(rows_of(word)) for split, word in SPLITS.items()}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda _: {"completion": "README"})  # which caches there
+    rows = dumped(tmp_path, f"base={bases['llama']}", f"data.path={tmp_path / 'saved'}")
+    assert sides(rows) == [{"TRAIN"}, {"VALID"}] and len(rows) == 24
 
 
 def test_source_code_has_no_splits_and_a_deeper_readme_is_a_text(tmp_path):

@@ -1,5 +1,7 @@
 """Find the field of a row that holds its text, and take the text from each row."""
 
+import re
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +11,8 @@ from typing import Any
 
 from gptlab.data import readers
 from gptlab.data.readers import SURROGATE, NoTextField, Row, Tally, batched
-from gptlab.errors import did_you_mean
+from gptlab.data.readers.prose import LARGE_SHARE, Said, strings_in
+from gptlab.errors import UserError, did_you_mean
 
 # In order of preference.
 USUAL_FIELDS = (
@@ -18,6 +21,14 @@ USUAL_FIELDS = (
 )
 _CLEAR_LEAD = 3  # how many times longer than any other a field must be to be taken for the text
 MISSING = object()
+
+
+class LeavesOutText(UserError):
+    """The usual field holds only a part of the rows' text."""
+
+    def __init__(self, message: str, usual_field: str = "") -> None:
+        super().__init__(message)
+        self.usual_field = usual_field
 
 
 class TextField:
@@ -37,7 +48,7 @@ class TextField:
         """The text of each row. `name` is the file's, and `kind` its format."""
         sample = first_rows(rows, 100, 2**22)
         records = [row.value for row in sample if isinstance(row.value, dict)]
-        bare = sum(isinstance(row.value, str | bytes) for row in sample) > len(records)
+        bare = sum(isinstance(row.value, str | bytes | list) for row in sample) > len(records)
         fields = [] if bare or not sample else self._choose(name, records, tally)
         tally.read_as(f"{kind}, field {', '.join(fields)}" if fields else kind)
         read = set(map(fold, fields))
@@ -70,6 +81,7 @@ class TextField:
             (key for key in lengths if self.is_wanted(key)), key=lambda k: USUAL_FIELDS.index(fold(k))
         )
         if usual:
+            _check_rest(name, usual[0], records)
             return usual[:1]
         (longest, most), (_, second), *_ = [*lengths.most_common(2), ("", 0), ("", 0)]
         if most > _CLEAR_LEAD * second and any(isinstance(lookup(r, longest), str) for r in records):
@@ -80,6 +92,48 @@ class TextField:
             f"It is not clear which field of {name} is the text. {listed} Name one, or several with commas "
             "between, in data.text_field; data.format=text reads the file as it stands."
         )
+
+
+def _check_rest(name: str, field: str, records: Sequence[dict[str, Any]]) -> None:
+    """Refuse to take that field alone, if the others hold much of the text. Copies count once."""
+    read, seen, rest = 0, set(), Counter[str]()
+    for record in records:
+        if not (texts := [text for _, text in strings_in(field, lookup(record, field))]):
+            continue
+        said, read = Said(texts), read + sum(map(len, texts))
+        for key, value in record.items():
+            for inner, text in strings_in(fold(str(key)), value) if isinstance(value, str | list) else ():
+                # A field such as `html` holds the same text in another form.
+                if text not in seen and not (len(said.last) > 200 and said.last[:40] in text):
+                    rest[str(key)] += said.lacks(inner, text)
+                seen.add(text)
+    if (share := rest.total() / max(1, rest.total() + read)) <= LARGE_SHARE:
+        return
+    others = [key for key, size in rest.items() if 10 * len(rest) * size > rest.total()]
+    ways = f"To train on {field} alone, give {setting('data.text_field', field)}."
+    if all(
+        isinstance(text, str) for row in records for key in others for text in as_list(row.get(key) or "")
+    ):
+        together = [key for key in fields_of(records)[0] if key == field or key in others]
+        ways = f"To join them, give {setting('data.text_field', *together)}. {ways}"
+    raise LeavesOutText(
+        f"In {name}, {share:.0%} of the text is not in {field} but in {', '.join(others)}. {ways}", field
+    )
+
+
+def names_speakers(value: Any) -> bool:
+    """Whether it is one exchange of a conversation, such as {"human": ..., "assistant": ...}."""
+    names = set(map(fold, map(str, value))) if isinstance(value, dict) else set()
+    return bool(names & {"human", "user"} and names & {"assistant", "bot", "gpt", "ai"})
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def setting(key: str, *fields: str) -> str:
+    """A key that names those fields, as it is typed in a shell."""
+    return f"{key}={shlex.quote(','.join(map(fold, fields)))}"
 
 
 def first_rows(rows: Iterator[Row], most: int, most_characters: int) -> list[Row]:
@@ -112,7 +166,8 @@ def _lengths(record: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str,
 @lru_cache(2**12)
 def fold(name: str) -> str:
     """A field's name in the form that is compared: `System Prompt` is `system_prompt`."""
-    return "_".join(unicodedata.normalize("NFKC", name).strip(' \t\n"\ufeff').casefold().split())
+    bare = unicodedata.normalize("NFKC", name).strip(' \t\n"\ufeff').casefold()
+    return "_".join(re.sub("[,;] ", " ", bare).split())  # since those marks part the names in a key
 
 
 def is_blank(value: Any) -> bool:

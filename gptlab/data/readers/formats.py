@@ -181,14 +181,11 @@ def read_parquet(stream: Stream, tally: Tally) -> Iterator[Row]:
         with seekable(stream) as file:
             table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             schema, facts = table.schema_arrow, table.metadata
-            columns = [field.name for field in schema if _PARQUET_TYPES.search(str(field.type))]
-            for field in schema:
-                if columns and field.name not in columns and not pyarrow.types.is_null(field.type):
-                    tally.not_read(field.name)
+            columns = text_columns(schema, tally)
             size = sum(facts.row_group(index).total_byte_size for index in range(facts.num_row_groups))
             rows = max(1, min(1024, _PARQUET_BATCH_BYTES * facts.num_rows // max(1, size)))
-            batches = table.iter_batches(rows, columns=columns or None, use_threads=False)
-            yield from numbered(value for batch in batches for value in _python_rows(batch))
+            batches = table.iter_batches(rows, columns=columns, use_threads=False)
+            yield from numbered(value for batch in batches for value in python_rows(batch))
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         cause = str(error).splitlines()[0].rstrip(". ")
         raise UserError(
@@ -196,7 +193,16 @@ def read_parquet(stream: Stream, tally: Tally) -> Iterator[Row]:
         ) from error
 
 
-def _python_rows(batch: Any) -> list[dict[str, Any]]:
+def text_columns(schema: Any, tally: Tally) -> list[str]:
+    """Those of an Arrow schema that can hold text or a number; failing that, all."""
+    columns = [field.name for field in schema if _PARQUET_TYPES.search(str(field.type))]
+    for field in schema:
+        if columns and field.name not in columns and str(field.type) != "null":
+            tally.not_read(field.name)
+    return columns or schema.names
+
+
+def python_rows(batch: Any) -> list[dict[str, Any]]:
     """Numbers keep the spelling that a viewer shows: as a Python float, a float32's 0.1 is 0.10000000149."""
     rows = batch.to_pylist()
     for field, column in zip(batch.schema, batch.columns, strict=True):

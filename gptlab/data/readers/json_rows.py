@@ -14,7 +14,7 @@ import ijson
 from gptlab.data import readers
 from gptlab.data.readers import FENCE, MAX_NESTING, MEND, SURROGATE, Number, Row, Tally, numbered, split_named
 from gptlab.data.readers.decoding import UNDECODABLE, Decoded
-from gptlab.data.readers.fields import fold, note_unused
+from gptlab.data.readers.fields import fold, names_speakers, note_unused
 from gptlab.errors import UserError
 
 # A list inside an object is streamed, not loaded, once it is longer than this.
@@ -37,6 +37,11 @@ _PIECE = re.compile(
 _IGNORED = re.compile(rf"[,\s\ufeff\0\x1a]|{FENCE.pattern}")
 _EXPONENT = re.compile(r"-?\d{1,40}(?:\.\d{1,40})?[eE][+-]?\d{1,6}")
 _NUMBERS = {"NaN": "0E+999999", "Infinity": "1E+999999"}
+
+# Of the members of an object that wraps a list of rows.
+_OF_EVERY_ROW = re.compile(r"system(_?(prompt|message|instruction))?|context|tools")
+_ABOUT_THE_FILE = re.compile("description|licen[cs]e|copyright|citation|readme|info|about|note|comment")
+_LONG_TEXT = 200  # characters
 
 IsRow = Callable[[dict[str, Any]], bool]
 
@@ -78,14 +83,7 @@ def read_json(text: Decoded, is_row: IsRow, tally: Tally) -> Iterator[Row]:
     """`is_row` tells an object that is one row from one that wraps the rows."""
     parser = _Parser(text, tally)
     try:
-        for event, value in parser.events:
-            if event == "start_array":
-                yield from parser.elements()
-            elif event == "start_map":
-                yield from _walk_object(parser, is_row, tally)
-            else:
-                yield Row(parser.place(), parser.build(event, value))
-            parser.record_start = parser.offset
+        yield from _values(parser, is_row, tally)
     except _Broken as broken:
         # Past a syntax error there is no telling where the next row starts.
         place, (cause, remedy) = parser.place(), broken.args
@@ -94,6 +92,43 @@ def read_json(text: Decoded, is_row: IsRow, tally: Tally) -> Iterator[Row]:
         tally.bad_row(text.name, place, cause)
         notice = f"{text.name} was read only up to {place}, where {cause}."
         tally.notices.setdefault("broken JSON", notice)
+
+
+def _values(parser: "_Parser", is_row: IsRow, tally: Tally) -> Iterator[Row]:
+    """A file's only list is its rows. Where there are several, a list of turns or texts is one row."""
+    held: list[Row] = []  # the items of the last list, until it is known which it is
+    place, count = "", 0
+
+    def released() -> list[Row]:
+        return [Row(place, [row.value for row in held])] if held and count > 1 else held
+
+    try:
+        for count, (event, value) in enumerate(parser.events, 1):  # noqa: B007
+            yield from released()
+            held, place, start = [], parser.place(), parser.offset
+            if event == "start_array":
+                for row in parser.elements():
+                    held.append(row)
+                    too_long = parser.offset - start > WHOLE_CHARACTERS
+                    if too_long or (len(held) == 1 and not _may_be_turn(row.value, is_row)):
+                        rows, held = chain(held, parser.elements(len(held))), []
+                        yield from rows
+                        break
+            elif event == "start_map":
+                yield from _walk_object(parser, is_row, tally)
+            else:
+                yield Row(place, parser.build(event, value))
+            parser.record_start = parser.offset
+    except _Broken:
+        yield from released() if count == 1 else ()
+        raise
+    yield from released()
+
+
+def _may_be_turn(value: Any, is_row: IsRow) -> bool:
+    if not isinstance(value, dict):
+        return isinstance(value, str)
+    return "parts" in value or names_speakers(value) or is_row({"": [value]})
 
 
 def _unwrap(row: Row, is_row: IsRow, tally: Tally) -> Iterable[Row]:
@@ -115,6 +150,7 @@ def _unwrap(row: Row, is_row: IsRow, tally: Tally) -> Iterable[Row]:
         others = {key: own for key, own in members.items() if key not in splits}
         return [*found, *_rows_in(others, is_row, tally)]
     if tables := [key for key, value in lists.items() if isinstance(value[0], dict)]:  # {"data": [...]}
+        tables = [key for key in tables if fold(key) != "tools"] or tables
         return _rows_in(members, is_row, tally, max(tables, key=lambda key: len(lists[key])))
     if len({len(column) for column in lists.values()}) == 1:  # {"text": [...], "id": [...]}
         note_unused(members, set(map(fold, lists)), tally)
@@ -151,12 +187,26 @@ def _walk_object(parser: "_Parser", is_row: IsRow, tally: Tally) -> Iterator[Row
 
 
 def _rows_in(members: dict[str, Any], is_row: IsRow, tally: Tally, fallback: str | None = None) -> list[Row]:
-    """Those of each list of rows in a wrapper, or failing that of the list named `fallback`."""
+    """Those of each list of rows in a wrapper, or failing that of the lists like `fallback`."""
     lists = {key: value for key, value in members.items() if isinstance(value, list) and value}
     keys = [k for k, own in lists.items() if split_named(k) or (isinstance(own[0], dict) and is_row(own[0]))]
-    keys = keys or ([] if fallback is None else [fallback])
-    note_unused(members, set(map(fold, keys)), tally)
-    return [row for key in keys for row in numbered(lists[key], split_named(key))]
+    if not keys and fallback is not None:
+        fields = lists[fallback][0].keys()
+        keys = [key for key, rows in lists.items() if isinstance(rows[0], dict) and rows[0].keys() == fields]
+    shared = {key: value for key, value in members.items() if _is_of_every_row(fold(key), value)}
+    keys = [key for key in keys if key not in shared] or keys
+    shared = {key: value for key, value in shared.items() if keys and key not in keys}
+    note_unused(members, set(map(fold, [*keys, *shared])), tally)
+    return [
+        row._replace(value=shared | row.value) if isinstance(row.value, dict) else row
+        for key in keys
+        for row in numbered(lists[key], split_named(key))
+    ]
+
+
+def _is_of_every_row(name: str, value: Any) -> bool:
+    long = isinstance(value, str) and len(value) > _LONG_TEXT and not _ABOUT_THE_FILE.search(name)
+    return long or bool(_OF_EVERY_ROW.fullmatch(name))
 
 
 class _Broken(Exception):

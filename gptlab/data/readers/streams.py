@@ -35,11 +35,15 @@ _MAGIC = ((rb"\x1f\x8b", gzip), (rb"\xfd7zXZ\x00", lzma), (rb"BZh[1-9](1AY&SY|\x
 # Office documents, e-books, Java archives and checkpoints are zip files too, but their members are not texts.
 _ZIPPED_DOCUMENT = re.compile(r"\[Content_Types\]\.xml|mimetype|META-INF/MANIFEST\.MF|[^/]+/data\.pkl")
 
-_ROW_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".ods")
+_ROW_SUFFIXES = (
+    *(".jsonl", ".ndjson", ".jsonlines", ".json", ".csv", ".tsv"),
+    *(".parquet", ".arrow", ".feather", ".xlsx", ".ods"),
+)
 _SPLIT_SUFFIXES = (*_ROW_SUFFIXES, ".txt", ".raw", ".tokens", "")  # test.py is no split
 _ABOUT = re.compile(
     r"((?i:read_?me|licen[cs]e|copying)|(README|LICEN[CS]E)[-_.][\w.-]+?)(?i:\.(md|markdown|txt|rst))?"
     r"|dataset_(infos?|dict)\.json|CITATION\.cff"
+    r"|state\.json|cache-\w+\.arrow"  # which `datasets` keeps beside a saved data set
 )
 
 
