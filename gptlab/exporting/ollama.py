@@ -12,6 +12,7 @@ from gptlab.exporting import programs
 class Server(programs.Client):
     def __init__(self, home: str) -> None:
         super().__init__(port := programs.free_port())
+        self.program = programs.find("ollama")
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")
         }
@@ -23,7 +24,7 @@ class Server(programs.Client):
         }
 
     def create(self, name: str, modelfile: Path) -> None:
-        programs.run([programs.find("ollama"), "create", name, "-f", modelfile], self.environment)
+        programs.run([self.program, "create", name, "-f", modelfile], self.environment)
 
 
 @contextmanager
@@ -33,5 +34,5 @@ def serving(parent: Path) -> Iterator[Server]:
         prefix="ollama-", dir=parent.absolute(), ignore_cleanup_errors=True
     ) as home:
         server = Server(home)
-        with programs.started([programs.find("ollama"), "serve"], server.environment, server, "/api/version"):
+        with programs.started([server.program, "serve"], server.environment, server, "/api/version"):
             yield server
