@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -26,10 +26,11 @@ from gptlab.data.readers.decoding import Decoded
 from gptlab.data.readers.fields import MISSING, TextField, fold
 from gptlab.data.readers.formats import Table, open_contents, read_plain
 from gptlab.data.readers.streams import Listing, open_streams, pass_over
-from gptlab.data.sources import HubSet, Source
+from gptlab.data.sources import HubSet, Source, split_of
 from gptlab.errors import UserError
 
 PIECE_CHARACTERS = 2**13
+COPIES = "copies of held-out documents"
 _ROWS_AHEAD = 200  # read past a broken row, to tell a slip from a kind of row
 
 # Tokenizers start a new word at these places anyway, so a cut there changes no token.
@@ -69,6 +70,21 @@ class Documents:
         self.refusal: NotText | None = None  # of a file that was skipped, to raise if no other gives anything
 
     def __iter__(self) -> Iterator[tuple[bool, str]]:
+        held_out = self._held_out()
+        for name, start, rest in self._documents():
+            if held_out and hash(start) in held_out:
+                self._tally.skip(COPIES, name)
+                continue
+            for index, piece in enumerate(chain(start, rest)):
+                yield index == 0, piece
+                self.characters += len(piece)
+                if self._most and self.characters >= self._most:
+                    return
+        if self.refusal and not self.characters:
+            raise self.refusal
+
+    def _documents(self) -> Iterator[tuple[str, tuple[str, ...], Iterator[str]]]:
+        """Each with its file's name, its first two pieces, and the others."""
         text_field, tally = self._source.settings.text_field, self._tally
 
         def from_rows(name: str, kind: str, rows: Iterator[Row]) -> Iterator[tuple[str, Iterable[str]]]:
@@ -78,17 +94,23 @@ class Documents:
             TextOrChat(text_field), from_rows, lambda name, _, chunks: (name, chunks)
         ):
             parts = pieces(chunks)
-            start = list(islice(parts, 2))
+            start = tuple(islice(parts, 2))
             if len(start) < 2 and not "".join(start).strip():
                 tally.skip(EMPTY, name)
-                continue
-            for index, piece in enumerate(chain(start, parts)):
-                yield index == 0, piece
-                self.characters += len(piece)
-                if self._most and self.characters >= self._most:
-                    return
-        if self.refusal and not self.characters:
-            raise self.refusal
+            else:
+                yield name, start, parts
+
+    def _held_out(self) -> set[int]:
+        """The hashes of how the documents begin that are in files named for another split."""
+        source, hashes = self._source, set[int]()
+        if source.split != "train" or not isinstance(source.origin, Listing):
+            return hashes
+        if any(source.origin.splits.get(path, "train") == "train" for path in source.origin.files):
+            for split in set(source.origin.splits.values()) - {"train"}:
+                with suppress(UserError):  # a fault in them is for whatever scores them to report
+                    documents = Documents(split_of(source, split), Tally(skip_bad_rows=True))
+                    hashes.update(hash(start) for _, start, _ in documents._documents())
+        return hashes
 
     def share_read(self) -> float:
         """Of the files' bytes. A stream's size is not known."""

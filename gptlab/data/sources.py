@@ -90,7 +90,7 @@ class Corpus:
         notices = [f"Held out by name, and never trained on: {'; '.join(places)}."] if places else []
         met = list(zip(self.sources, left_out, strict=True))
         val, test = (
-            [_split_of(source, split) for source, splits in met if split in splits]
+            [split_of(source, split) for source, splits in met if split in splits]
             for split in ("val", "test")
         )
         if self.validation:
@@ -100,7 +100,7 @@ class Corpus:
         return HeldOut(val, "the validation split", notices, test)
 
 
-def _split_of(source: Source, split: str | None) -> Source:
+def split_of(source: Source, split: str | None) -> Source:
     """If files are named for it, the others need not be read again."""
     origin = source.origin
     if isinstance(origin, Listing) and (files := [p for p in origin.files if origin.splits.get(p) == split]):

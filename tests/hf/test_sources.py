@@ -110,12 +110,16 @@ def test_a_validation_file_is_never_trained_on_and_a_given_share_wins(bases, tmp
         api.prepare(*words, f"data.val_path={tmp_path / 'data'}")
 
 
+@pytest.mark.parametrize("tuning", [True, False])
 @pytest.mark.parametrize("split", ["test", "valid"])
-def test_copies_of_held_out_rows_are_not_trained_on_and_the_test_split_picks_nothing(bases, tmp_path, split):
+def test_copies_of_held_out_rows_are_not_trained_on_and_the_test_split_picks_nothing(
+    bases, tmp_path, split, tuning
+):
     (tmp_path / "data").mkdir()
     write_jsonl(tmp_path / "data/train.jsonl", rows_of("TRAIN") + rows_of("TEST", 3))
     write_jsonl(tmp_path / f"data/{split}.jsonl", rows_of("TEST", 4))
-    rows = dumped(tmp_path, f"base={bases['llama']}", f"data.path={tmp_path / 'data'}")
+    base = [f"base={bases['llama']}"] if tuning else []
+    rows = dumped(tmp_path, *base, f"data.path={tmp_path / 'data'}")
     assert sides(rows) == [{"TRAIN"}, {"TRAIN" if split == "test" else "TEST"}]
     assert sum("TRAIN" in row["text"] for row in rows) == 12
 
