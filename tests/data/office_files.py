@@ -80,7 +80,7 @@ def open_document(kind, body, styles=""):
 
 
 def word_document(body, **parts):
-    """`parts` are the contents of `styles` and `footnotes`."""
+    """`parts` are the contents of `styles`, `numbering` and `footnotes`."""
     formats = "http://schemas.openxmlformats.org"
     spaces = f'xmlns:w="{formats}/wordprocessingml/2006/main" xmlns:m="{formats}/officeDocument/2006/math"'
 
@@ -112,6 +112,27 @@ def run(text, properties=""):
     return f'<w:r><w:rPr>{properties}</w:rPr><w:t xml:space="preserve">{text}</w:t></w:r>'
 
 
+def item(text, depth=0, list_id=1):
+    place = f'<w:numPr><w:ilvl w:val="{depth}"/><w:numId w:val="{list_id}"/></w:numPr>'
+    return f"<w:p><w:pPr>{place}</w:pPr>{run(text)}</w:p>"
+
+
+# The second list starts again, at 7.
+NUMBERING = (
+    '<w:abstractNum w:abstractNumId="0">'
+    + "".join(
+        f'<w:lvl w:ilvl="{depth}"><w:start w:val="1"/><w:numFmt w:val="{kind}"/>'
+        f'<w:lvlText w:val="{label}"/></w:lvl>'
+        for depth, (kind, label) in enumerate(
+            [("decimal", "%1."), ("lowerLetter", "%1(%2)"), ("upperRoman", "%3"), ("bullet", "o")]
+        )
+    )
+    + '</w:abstractNum><w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num>'
+    '<w:num w:numId="2"><w:abstractNumId w:val="0"/>'
+    '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="7"/></w:lvlOverride></w:num>'
+)
+
+
 def e_book(page):
     package = (
         '<package><item id="a" href="a.xhtml"/><item id="b" href="a.css"/><itemref idref="a"/></package>'
@@ -132,6 +153,9 @@ REPORT_LINES = [
     "Open AT&T &lt; text in a field.[1]",
     "It holds 10³ litres 😀",
     "Bolt | 1.50",
+    "1. Mix",
+    "Wait.",
+    "2. Bake",
     "[1] A footnote.",
 ]
 REPORTS = {
@@ -146,7 +170,9 @@ REPORTS = {
         + run("3", '<w:vertAlign w:val="superscript"/>')
         + f"{run(' litres 😀')}</w:p>"
         + f"<w:tbl><w:tr><w:tc><w:p>{run('Bolt')}</w:p></w:tc>"
-        + f"<w:tc><w:p>{run('1.50')}</w:p></w:tc></w:tr></w:tbl>",
+        + f"<w:tc><w:p>{run('1.50')}</w:p></w:tc></w:tr></w:tbl>"
+        + f"{item('Mix')}<w:p>{run('Wait.')}</w:p>{item('Bake')}",
+        numbering=NUMBERING,
         styles='<w:style w:type="character" w:styleId="Gone"><w:name w:val="Gone"/><w:rPr><w:vanish/></w:rPr>'
         '</w:style><w:style w:type="character" w:styleId="Child"><w:name w:val="Child"/>'
         '<w:basedOn w:val="Gone"/></w:style>',
@@ -164,7 +190,12 @@ REPORTS = {
         '<text:p>It holds 10<text:span text:style-name="Up">3</text:span> litres 😀</text:p>'
         '<table:table><table:table-column table:number-columns-repeated="2"/><table:table-row>'
         "<table:table-cell><text:p>Bolt</text:p></table:table-cell>"
-        "<table:table-cell><text:p>1.50</text:p></table:table-cell></table:table-row></table:table>",
+        "<table:table-cell><text:p>1.50</text:p></table:table-cell></table:table-row></table:table>"
+        '<text:list text:style-name="L"><text:list-item><text:p>Mix</text:p></text:list-item></text:list>'
+        '<text:p>Wait.</text:p><text:list text:style-name="L" text:continue-numbering="true">'
+        "<text:list-item><text:p>Bake</text:p></text:list-item></text:list>",
+        '<text:list-style style:name="L"><text:list-level-style-number text:level="1" style:num-format="1" '
+        'style:num-suffix="."/></text:list-style>'
         '<style:style style:name="Gone" style:family="text"><style:text-properties text:display="none"/>'
         '</style:style><style:style style:name="Up" style:family="text">'
         '<style:text-properties style:text-position="super 58%"/></style:style>',
@@ -174,7 +205,7 @@ REPORTS = {
         rb'{\field{\*\fldinst{HYPERLINK "https://example.com"}}{\fldrslt{in a field.}}}'
         rb"{\super\chftn{\*\footnote\pard\plain\chftn  A footnote.}}\par "
         rb"It holds 10{\super 3} litres \u-10179?\u-8704?\par "
-        rb"\trowd\cellx2000\cellx4000\intbl Bolt\cell 1.50\cell\row\pard}"
+        rb"\trowd\cellx2000\cellx4000\intbl Bolt\cell 1.50\cell\row\pard 1. Mix\par Wait.\par 2. Bake}"
     ),
 }
 
@@ -187,6 +218,7 @@ PAGES = {
         ["Before", "After"],
     ),
     "joined": ("<html><title>A</title><p>One</p></html><html><title>B</title><p>Two</html>", ["One", "Two"]),
+    "menu": ("<nav>Home<h1>Title</h1><p>Text", ["Home", "Title", "Text"]),
     "marks": ("<p>AT&T said 1 < 2 &check; &amp;lt; ?a&amp;copy=2", ["AT&T said 1 < 2 ✓ &lt; ?a&copy=2"]),
     "misnested": (
         "<b>One<p>Two</b> too</p><table>Stray<tr><td>Cell</table>",

@@ -13,10 +13,12 @@ from gptlab.data import readers
 from gptlab.data.readers import DELETED_TEXT, HIDDEN_TEXT, MENUS, OBJECTS, Tally
 from gptlab.errors import UserError
 from tests.data.office_files import (
+    NUMBERING,
     PAGES,
     REPORT_LINES,
     REPORTS,
     e_book,
+    item,
     open_document,
     run,
     saved,
@@ -235,6 +237,16 @@ def test_a_document_keeps_its_fields_and_footnotes_and_counts_its_hidden_and_del
     assert len(tally.warnings()) == 2
 
 
+def test_words_paragraphs_have_the_numbers_that_it_shows(read):
+    heading = '<w:style w:type="paragraph" w:styleId="H">'
+    heading += '<w:pPr><w:numPr><w:numId w:val="1"/></w:numPr></w:pPr></w:style>'
+    body = f'<w:p><w:pPr><w:pStyle w:val="H"/></w:pPr>{run("x")}</w:p>'
+    body += "".join(item("x", depth) for depth in (1, 1, 2, 2, 2, 2, 0, 1)) + item("x", list_id=2) * 2
+    lines = lines_of(read("a.docx", word_document(body + item("x", 3), numbering=NUMBERING, styles=heading)))
+    labels = ["1.", "1(a)", "1(b)", "I", "II", "III", "IV", "2.", "2(a)", "7.", "8.", "*"]
+    assert lines == [f"{label} x" for label in labels]
+
+
 def test_an_equation_is_written_on_one_line_or_counted(read):
     def part(name, text):
         return f"<m:{name}><m:r><m:t>{text}</m:t></m:r></m:{name}>"
@@ -249,7 +261,11 @@ def test_an_equation_is_written_on_one_line_or_counted(read):
         "<mo>+</mo><mi>b</mi></mrow><msqrt><mn>2</mn></msqrt></mfrac></mrow>"
         "<annotation>c^2</annotation></semantics></math>"
     )
-    assert read("a.docx", word) == read("a.html", page.encode()) == ["So c^2=(a+b)/(√2)\n"]
+    math = page.removeprefix("So ").replace("<math>", '<math xmlns="http://www.w3.org/1998/Math/MathML">')
+    odt = open_document("text", f'<text:p>So <d:object xmlns:d="urn:drawing">{math}</d:object></text:p>')
+    assert (
+        read("a.odt", odt) == read("a.docx", word) == read("a.html", page.encode()) == ["So c^2=(a+b)/(√2)\n"]
+    )
     rtf = rb"{\rtf1\ansi So {\mmath{\*\moMath{\mr c}}}it is.}"
     assert read("a.rtf", rtf, tally=(tally := Tally())) == ["So it is."]
     assert tally.skipped == {OBJECTS: 1}

@@ -78,10 +78,11 @@ def test_calcs_hidden_and_filtered_rows_and_its_merges_are_read_alike():
         ),
         calc_row("Why?", "2", calc_cell("So.", 'table:number-rows-spanned="2"')),
         calc_row("How?", "3", "<table:covered-table-cell><text:p>SECRET</text:p></table:covered-table-cell>"),
+        calc_row(calc_cell("", 'office:value="4711"')),
         columns='<table:table-column/><table:table-column table:visibility="collapse"/>',
     )
     assert rows_of(content, tally := Tally()) == [{"question": q, "answer": "So."} for q in ("Why?", "How?")]
-    assert tally.skipped == {HIDDEN_ROWS: 2, HIDDEN_COLUMNS: 1}
+    assert tally.skipped == {HIDDEN_ROWS: 2, HIDDEN_COLUMNS: 1, HIDDEN_CELLS: 1}
 
 
 def test_a_refusal_says_that_the_column_it_needs_may_be_hidden(tmp_path):

@@ -61,6 +61,7 @@ def test_a_legacy_encoding_is_named_by_line_and_read_when_given(read):
         ("no mark".encode("utf-16-le"), "auto", "utf-16-le"),
         *((f"\ufeff{text}".encode("utf-32-le"), "auto", "UTF-32") for text in ("text", "中文", "😀")),
         ("\ufefftext".encode("utf-32-be"), "cp1252", "UTF-32"),
+        (b"A line\n", "utf-16-le", "is UTF-8, and would be garbled"),
         (b"text", "klingon", "not a text encoding"),
         (b"text", "base64", "not a text encoding"),
     ],

@@ -89,10 +89,13 @@ class Decoded:
 def _blocks(stream: Stream, codec: str) -> Iterator[bytes]:
     """Most legacy encodings decode UTF-8 without an error, into garbage, so that is refused here."""
     checked = codec == "utf-8" or stream.head.startswith(codecs.BOM_UTF8)
+    is_wide = codec.startswith(
+        ("utf-16", "utf-32")
+    )  # in which a line end has a NUL, and ASCII is garbled too
     while block := stream.file.read(_BLOCK_BYTES):
-        if not (checked or block.isascii()):
+        if not checked and (is_wide or not block.isascii()):
             checked = True
-            if _is_utf8(block):
+            if _is_utf8(block) or (block.isascii() and b"\n" in block and b"\0" not in block):
                 raise UserError(
                     f"{stream.name} is UTF-8, and would be garbled as {codec}. Save it as UTF-8 with a byte "
                     "order mark (BOM), or save all the files as UTF-8 and name no other encoding."

@@ -3,6 +3,7 @@
 import io
 import re
 import zipfile
+from collections.abc import Iterator
 from itertools import count
 
 from gptlab.data import readers
@@ -16,26 +17,34 @@ from gptlab.data.readers.libraries import (
     open_package,
     parse_xml,
 )
+from gptlab.data.readers.numbering import Numbering, attribute
 from gptlab.data.readers.pages import page_text
 
+Styles = dict[str | None, Element]  # by their ids
+
 _TEXT_PART = re.compile(r"word/(document\d*|footnotes|endnotes)\.xml")
-_NOTE_START = re.compile(r'<li id="(?:foot|end)note-[^"]*">(?:<p> ?)?')
+_NOTE_START = re.compile(r'<li id="(?:foot|end)note-[^"]*">(?:<p>\s*)?')
 _WAY_BACK = re.compile(r' <a href="#[^"]*">↑</a>')  # the link that mammoth ends a footnote with
 
 
 def docx_text(stream: Stream, tally: Tally) -> str:
-    package, etree = open_package(stream, readers.MAX_RECORD_CHARACTERS), library("lxml.etree")
+    package = open_package(stream, readers.MAX_RECORD_CHARACTERS)
     names = package.namelist()
-    hiding = _hiding_styles(parse_xml(package.read("word/styles.xml"))) if "word/styles.xml" in names else {}
+    style_part, numbering_part = (
+        parse_xml(package.read(name) if name in names else b"<none/>")
+        for name in ("word/styles.xml", "word/numbering.xml")
+    )
+    styles = {attribute(style, "styleId"): style for style in style_part.iterfind("{*}style")}
     with zipfile.ZipFile(shown := io.BytesIO(), "w") as copy:
         for name in names:
             content = package.read(name) if name.endswith((".xml", ".rels")) else b""
             if _TEXT_PART.fullmatch(name):
                 check_elements(stream, content)
                 part = parse_xml(content)
-                _leave_out(part, hiding, stream.name, tally)
+                _leave_out(part, styles, stream.name, tally)
                 _spell_out(part)
-                content = etree.tostring(part)
+                _number_paragraphs(part, styles, Numbering(numbering_part))
+                content = library("lxml.etree").tostring(part)
             copy.writestr(name, content)
     mammoth = library("mammoth")
     no_images = mammoth.images.img_element(lambda _: {})
@@ -45,46 +54,36 @@ def docx_text(stream: Stream, tally: Tally) -> str:
     return page_text(f'<div style="white-space: pre">{page}</div>', stream.name, tally)
 
 
-def _attribute(element: Element | None, name: str = "val") -> str | None:
-    """Strict and transitional files have different namespaces."""
-    return (
-        None if element is None else element.get(element.tag.replace(f"}}{local_name(element)}", f"}}{name}"))
-    )
+def _with_styles(element: Element, path: str, styles: Styles) -> Iterator[Element]:
+    """The style that `path` names in a run or a paragraph, and then those that it is based on."""
+    style_id = attribute(element.find(path))
+    for _ in styles:  # styles can be based on each other in a circle
+        if style_id is None or (style := styles.get(style_id)) is None:
+            return
+        yield style
+        style_id = attribute(style.find("{*}basedOn"))
 
 
-def _vanishes(owner: Element) -> bool | None:
-    """What a run or a style says of itself, if anything."""
-    mark = owner.find("{*}rPr/{*}vanish")
-    return None if mark is None else _attribute(mark) not in ("0", "false", "off")
+def _first(owners: list[Element], path: str) -> Element | None:
+    return next((found for owner in owners if (found := owner.find(path)) is not None), None)
 
 
-def _hiding_styles(styles: Element) -> dict[str | None, bool]:
-    """Whether each style hides its text, for those that say so or are based on one that does."""
-    by_id = {_attribute(style, "styleId"): style for style in styles.iterfind("{*}style")}
-    hiding = {}
-    for style_id, style in by_id.items():
-        for _ in by_id:  # styles can be based on each other in a circle
-            if (vanishes := _vanishes(style)) is not None:
-                hiding[style_id] = vanishes
-            if vanishes is not None or (style := by_id.get(_attribute(style.find("{*}basedOn")))) is None:
-                break
-    return hiding
-
-
-def _is_hidden(run: Element, hiding: dict[str | None, bool]) -> bool:
-    if (vanishes := _vanishes(run)) is not None or not hiding:
-        return bool(vanishes)
+def _is_hidden(run: Element, styles: Styles) -> bool:
     paragraph = next(run.iterancestors("{*}p"), run)
-    styles = (_attribute(run.find("{*}rPr/{*}rStyle")), _attribute(paragraph.find("{*}pPr/{*}pStyle")))
-    return next((hiding[style] for style in styles if style and style in hiding), False)
+    run_styles = _with_styles(run, "{*}rPr/{*}rStyle", styles)
+    paragraph_styles = _with_styles(paragraph, "{*}pPr/{*}pStyle", styles)
+    mark = _first([run, *run_styles, *paragraph_styles], "{*}rPr/{*}vanish")
+    return mark is not None and attribute(mark) not in ("0", "false", "off")
 
 
-def _leave_out(part: Element, hiding: dict[str | None, bool], name: str, tally: Tally) -> None:
+def _leave_out(part: Element, styles: Styles, name: str, tally: Tally) -> None:
     """Remove hidden text, and count it with all else that is not read."""
-    for run in [run for run in part.iter("{*}r") if _is_hidden(run, hiding)]:
-        if any(text.text for text in run.iter("{*}t")):
-            tally.skip(HIDDEN_TEXT, name)
-        run.getparent().remove(run)
+    for run in list(part.iter("{*}r")):
+        is_empty = all(local_name(child) == "rPr" for child in run)
+        if is_empty or _is_hidden(run, styles):
+            if any(text.text for text in run.iter("{*}t")):
+                tally.skip(HIDDEN_TEXT, name)
+            run.getparent().remove(run)
     for kind, tags in (
         (DELETED_TEXT, ("delText",)),
         (COMMENTS, ("commentReference",)),
@@ -94,19 +93,44 @@ def _leave_out(part: Element, hiding: dict[str | None, bool], name: str, tally: 
             tally.skip(kind, name, found)
 
 
+def _run(text: str, word: str) -> Element:
+    """`word` is the document's namespace, in braces."""
+    etree = library("lxml.etree")
+    run = etree.Element(f"{word}r")
+    etree.SubElement(run, f"{word}t").text = text
+    return run
+
+
 def _spell_out(part: Element) -> None:
     """Put what mammoth passes over into the elements that it knows."""
-    etree, word = library("lxml.etree"), part.tag.removesuffix(local_name(part))
+    word = part.tag.removesuffix(local_name(part))
     for tag in ("oMathPara", "oMath"):
         for equation in list(part.iter(f"{{*}}{tag}")):
-            run = etree.Element(f"{word}r")
-            etree.SubElement(run, f"{word}t").text = omml_text(equation)
-            equation.getparent().replace(equation, run)
+            equation.getparent().replace(equation, _run(omml_text(equation), word))
     for line_end in part.iter(f"{word}cr", f"{word}br"):  # a page's or a column's too
         line_end.tag = f"{word}br"
         line_end.attrib.clear()
     for tab in part.iter(f"{word}ptab"):
         tab.tag = f"{word}tab"
-    etree.strip_tags(part, *(f"{word}{tag}" for tag in ("fldSimple", "dir", "bdo", "ruby", "rubyBase")))
-    for paragraph in [paragraph for paragraph in part.iter(f"{word}p") if len(paragraph) == 0]:
-        paragraph.getparent().remove(paragraph)
+    wrappers = (f"{word}{tag}" for tag in ("fldSimple", "dir", "bdo", "ruby", "rubyBase"))
+    library("lxml.etree").strip_tags(part, *wrappers)
+
+
+def _number_paragraphs(part: Element, styles: Styles, numbering: Numbering) -> None:
+    """mammoth numbers no heading, and starts a list again after each paragraph that interrupts it."""
+    word, etree = part.tag.removesuffix(local_name(part)), library("lxml.etree")
+    for paragraph in list(part.iter(f"{word}p")):
+        if len(paragraph) == 0:  # mammoth would take long to find that it is empty
+            paragraph.getparent().remove(paragraph)
+            continue
+        if (properties := paragraph.find("{*}pPr")) is None or properties.find("{*}rPr/{*}del") is not None:
+            continue
+        owners = [paragraph, *_with_styles(paragraph, "{*}pPr/{*}pStyle", styles)]
+        list_id, depth = (
+            attribute(_first(owners, f"{{*}}pPr/{{*}}numPr/{{*}}{key}")) for key in ("numId", "ilvl")
+        )
+        if (label := numbering.next_label(list_id, int(depth or 0))) is None:
+            continue
+        etree.strip_elements(properties, f"{word}numPr", f"{word}pStyle")
+        if label and paragraph.find(f".//{word}t") is not None:
+            properties.addnext(_run(f"{label} ", word))

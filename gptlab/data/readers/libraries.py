@@ -1,6 +1,5 @@
 """What the readers of documents share: libraries and their faults, limits, and zipped XML."""
 
-import logging
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +17,6 @@ MAX_ELEMENTS = 2_000_000  # of XML in a document: some thousands of pages
 
 
 def library(name: str) -> Any:
-    logging.getLogger(name).setLevel(logging.CRITICAL)  # pypdf tells of each flaw that it works round
     return require(name, "Reading documents and spreadsheets", extra="documents")
 
 
@@ -31,7 +29,7 @@ def faults(stream: Stream, kind: str, refusal: type[UserError] = NotText) -> Ite
     except Exception as error:  # each library has its own
         name = type(error).__name__
         if name == "FileNotDecryptedError":
-            raise _locked(stream) from error
+            raise locked(stream) from error
         if name == "LimitReachedError":
             raise too_large(stream, readers.MAX_RECORD_CHARACTERS) from error
         raise refusal(
@@ -39,7 +37,7 @@ def faults(stream: Stream, kind: str, refusal: type[UserError] = NotText) -> Ite
         ) from error
 
 
-def _locked(stream: Stream) -> NotText:
+def locked(stream: Stream) -> NotText:
     return NotText(f"{stream.name} needs a password. Save a copy that has none.")
 
 
@@ -55,7 +53,7 @@ def open_package(stream: Stream, limit: int) -> zipfile.ZipFile:
     package = zipfile.ZipFile(stream.file)
     parts = package.infolist()
     if any(part.flag_bits & 1 for part in parts):
-        raise _locked(stream)
+        raise locked(stream)
     # Pictures and fonts hardly shrink, so they do not count against the text.
     if sum(part.file_size for part in parts if part.file_size > 1.5 * part.compress_size) > limit:
         raise too_large(stream, limit)

@@ -1,5 +1,6 @@
 """What people write in: spreadsheets as cells, and documents, e-books and web pages as their text."""
 
+import logging
 import re
 import zipfile
 from collections.abc import Iterator
@@ -60,7 +61,7 @@ def text_of(stream: Stream, kind: str, encoding: str, tally: Tally) -> str:
 
 def sheets(stream: Stream, kind: str, tally: Tally) -> Iterator[tuple[str, Iterator[Cells]]]:
     """Each visible sheet's title, and its rows as the spreadsheet shows them."""
-    found = xlsx_sheets(stream, tally) if kind == "xlsx" else ods_sheets(stream)
+    found = xlsx_sheets(stream) if kind == "xlsx" else ods_sheets(stream)
     refusal: type[UserError] = NotText
     while True:
         with faults(stream, kind, refusal):
@@ -76,6 +77,7 @@ def sheets(stream: Stream, kind: str, tally: Tally) -> Iterator[tuple[str, Itera
 
 
 def _pdf_text(stream: Stream, tally: Tally) -> str:
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it tells of each flaw that it works round
     pages, size = list[str](), 0
     with seekable(stream) as file:
         for page in library("pypdf").PdfReader(file).pages:

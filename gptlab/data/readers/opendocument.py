@@ -6,12 +6,13 @@ import zipfile
 from collections.abc import Iterator
 
 from gptlab.data import readers
-from gptlab.data.readers import COMMENTS, DELETED_TEXT, HIDDEN_TEXT, OBJECTS, NotText, Stream, Tally
+from gptlab.data.readers import COMMENTS, DELETED_TEXT, HIDDEN_TEXT, OBJECTS, Stream, Tally
 from gptlab.data.readers.equations import mathml_text
 from gptlab.data.readers.libraries import (
     Element,
     check_elements,
     local_name,
+    locked,
     open_package,
     parse_xml,
     too_large,
@@ -32,10 +33,9 @@ _NOT_SHOWN = {
 
 
 def _content(stream: Stream, package: zipfile.ZipFile, limit: int) -> Element:
-    if "META-INF/manifest.xml" in package.namelist() and b"encryption-data" in package.read(
-        "META-INF/manifest.xml"
-    ):
-        raise NotText(f"{stream.name} needs a password. Save a copy that has none.")
+    manifest = "META-INF/manifest.xml"
+    if manifest in package.namelist() and b"encryption-data" in package.read(manifest):
+        raise locked(stream)
     content = parse_xml(package.read("content.xml"))
     if sum(map(_spaces, content.iter(f"{_TEXT}s"))) > limit:
         raise too_large(stream, limit)
@@ -88,6 +88,8 @@ def _read_sheet(table: Element, sheet: Sheet, stream: Stream) -> Sheet:
                 sheet.errors.append(first)
             elif (text := _cell_text(cell)) is None and cell.get(f"{_TABLE}formula"):
                 sheet.uncalculated.append(first)
+            elif text == "" and _cell_value(cell) not in (None, "", "0"):
+                sheet.masked.append(first)
             elif text and cell.tag == f"{_TABLE}table-cell":
                 cells += len(rows) * len(columns)
                 characters += len(rows) * len(columns) * len(text)
@@ -116,6 +118,10 @@ def _cell_text(cell: Element) -> str | None:
         text = "\n".join(map(_plain_text, paragraphs))
         is_text = cell.get(f"{_OFFICE}value-type", "string") == "string"
         return text if is_text else " ".join(filter(None, text.split(" ")))  # a number's format may pad it
+    return _cell_value(cell)
+
+
+def _cell_value(cell: Element) -> str | None:
     values = (cell.get(f"{_OFFICE}{kind}value") for kind in ("string-", "date-", "time-", "boolean-", ""))
     return next((value for value in values if value is not None), None)
 
@@ -142,6 +148,7 @@ class _HtmlWriter:
     def __init__(self, package: zipfile.ZipFile, content: Element, name: str, tally: Tally) -> None:
         self._package, self._name, self._tally = package, name, tally
         self.notes: list[str] = []  # footnotes and endnotes, which follow the text
+        self._next_numbers: dict[Element, int] = {}  # for each level of each style of list
         parts = [parse_xml(package.read("styles.xml"))] if "styles.xml" in package.namelist() else []
         self._styles = {
             style.get(f"{_STYLE}name"): style
@@ -169,10 +176,9 @@ class _HtmlWriter:
             return self._equation(element)
         inner = self._inner_html(element)
         if name == "list":
-            tag = "ol" if self._is_numbered(element) else "ul"
-        elif name == "span" and self._property(element, f"{_STYLE}text-position").startswith(
-            ("super", "33%")
-        ):
+            first = self._first_number(element)
+            return f"<ul>{inner}</ul>" if first is None else f'<ol start="{first}">{inner}</ol>'
+        if name == "span" and self._property(element, f"{_STYLE}text-position").startswith(("super", "33%")):
             tag = "sup"
         else:
             tag = _HTML_TAGS.get(name, "")
@@ -213,11 +219,20 @@ class _HtmlWriter:
             name = style.get(f"{_STYLE}parent-style-name")
         return ""
 
-    def _is_numbered(self, element: Element) -> bool:
+    def _first_number(self, element: Element) -> int | None:
+        """Of a list's items. None if they have bullets."""
         lists = [element, *element.iterancestors(f"{_TEXT}list")]
         style = self._styles.get(next(filter(None, (outer.get(f"{_TEXT}style-name") for outer in lists)), ""))
-        level = f"{_TEXT}list-level-style-number[@{_TEXT}level='{len(lists)}']"
-        return style is not None and style.find(level) is not None
+        path = f"{_TEXT}list-level-style-number[@{_TEXT}level='{len(lists)}']"
+        if style is None or (level := style.find(path)) is None:
+            return None
+        first, items = int(level.get(f"{_TEXT}start-value", 1)), element.findall(f"{_TEXT}list-item")
+        if element.get(f"{_TEXT}continue-numbering") == "true" or element.get(f"{_TEXT}continue-list"):
+            first = self._next_numbers.get(level, first)
+        if items:
+            first = int(items[0].get(f"{_TEXT}start-value", first))
+        self._next_numbers[level] = first + len(items)
+        return first
 
     def _equation(self, element: Element) -> str:
         """An embedded object's text, if it is an equation."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count, repeat
 from typing import Any
 
@@ -15,7 +16,7 @@ from gptlab.data.readers.libraries import library
 Node = Any  # of selectolax, which is imported only when a file needs it
 
 _NOT_TEXT = {
-    *("head", "title", "script", "style", "template", "noscript", "noframes", "noembed", "datalist"),
+    *("head", "title", "script", "style", "template", "noframes", "noembed", "datalist"),
     *("iframe", "svg", "canvas", "audio", "video"),
 }
 _PREFORMATTED = {"pre", "xmp", "listing", "plaintext", "textarea"}
@@ -24,7 +25,7 @@ _LINE_ENDS = {
     **dict.fromkeys(("p", "h1", "h2", "h3", "h4", "h5", "h6", "figure", "table", "hr"), 2),
     **dict.fromkeys(("address", "article", "aside", "blockquote", "caption", "center", "dd", "details"), 1),
     **dict.fromkeys(("dialog", "dir", "div", "dl", "dt", "fieldset", "figcaption", "footer", "form"), 1),
-    **dict.fromkeys(("header", "hgroup", "legend", "li", "main", "menu", "ol", "option", "search"), 1),
+    **dict.fromkeys(("header", "hgroup", "legend", "li", "main", "menu", "nav", "ol", "option", "search"), 1),
     **dict.fromkeys(("section", "summary", "tr", "ul", *_PREFORMATTED), 1),
 }
 _SPACES = re.compile("[ \t\n\r\f\xa0]+")
@@ -78,8 +79,10 @@ def page_text(html: str, name: str, tally: Tally, style_sheets: Iterable[str] = 
 
 
 def _why_left_out(node: Node, hidden: set[int]) -> str | None:
-    if node.tag in ("nav", "del"):
-        return MENUS if node.tag == "nav" else DELETED_TEXT
+    if node.tag == "nav" and not node.css_first("main, article, h1"):  # one that is not closed holds the page
+        return MENUS
+    if node.tag in ("del", "noscript"):
+        return DELETED_TEXT if node.tag == "del" else HIDDEN_TEXT
     if node.tag == "body":  # which is hidden only until a script has loaded
         return None
     attributes, style = node.attributes, _style(node)
@@ -95,8 +98,12 @@ def _is_raised(node: Node) -> bool:
 
 
 def _style(node: Node) -> dict[str, str]:
-    written = node.attributes.get("style")
-    return _declarations(written) if written else {}
+    return _inline_style(node.attributes.get("style") or "")
+
+
+@lru_cache(1024)
+def _inline_style(written: str) -> dict[str, str]:
+    return _declarations(written)
 
 
 def _declarations(css: Any) -> dict[str, str]:
@@ -146,7 +153,7 @@ class _Layout:
 
     def open(self, node: Node) -> None:
         tag = node.tag
-        if tag == "br":
+        if tag == "br" and not self._cell_is_empty:
             self._line_ends = min(2, self._line_ends + 1)
         elif tag in ("ul", "ol"):
             start = node.attributes.get("start") or ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gptlab.data.readers import ERROR_CELLS, HIDDEN_COLUMNS, HIDDEN_ROWS, Tally
+from gptlab.data.readers import ERROR_CELLS, HIDDEN_CELLS, HIDDEN_COLUMNS, HIDDEN_ROWS, Tally
 from gptlab.data.readers.tables import Cells
 from gptlab.errors import UserError
 
@@ -28,6 +28,7 @@ class Sheet:
     hidden_rows: set[int] = field(default_factory=set)
     hidden_columns: set[int] = field(default_factory=set)
     errors: list[tuple[int, int]] = field(default_factory=list)  # the rows and columns of #N/A and the like
+    masked: list[tuple[int, int]] = field(default_factory=list)  # those of values that their format hides
     uncalculated: list[tuple[int, int]] = field(default_factory=list)  # those of formulas with no value
 
     def put(self, row: int, column: int, text: str) -> None:
@@ -41,8 +42,9 @@ class Sheet:
                 f"{self.name} has formulas that were never calculated, as in {cells[0]}. Open it in Excel or "
                 "LibreOffice, recalculate it (Ctrl+Shift+F9 in LibreOffice), and save it."
             )
-        if cells := self._visible(self.errors):
-            tally.skip(ERROR_CELLS, f"{self.name}, {cells[0]}", len(cells))
+        for kind, places in ((ERROR_CELLS, self.errors), (HIDDEN_CELLS, self.masked)):
+            if cells := self._visible(places):
+                tally.skip(kind, f"{self.name}, {cells[0]}", len(cells))
         # A row or a column that would hold nothing but copies of merged values only gives those room.
         rows = sorted(self.texts)
         columns = sorted({column for texts in self.texts.values() for column in texts})

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gptlab.data import readers
-from gptlab.data.readers import HIDDEN_CELLS, Stream, Tally
+from gptlab.data.readers import Stream
 from gptlab.data.readers.libraries import Element, library, open_package, parse_xml
 from gptlab.data.readers.number_formats import LOCAL_FORMATS, shown
 from gptlab.data.readers.sheets import MAX_COLUMNS, Merge, Sheet
@@ -14,7 +14,7 @@ from gptlab.data.readers.sheets import MAX_COLUMNS, Merge, Sheet
 _TRUE = ("1", "true")
 
 
-def xlsx_sheets(stream: Stream, tally: Tally) -> Iterator[tuple[str, Sheet | None]]:
+def xlsx_sheets(stream: Stream) -> Iterator[tuple[str, Sheet | None]]:
     """Each sheet with its title, or None in place of a hidden one."""
     package = open_package(stream, 4 * readers.MAX_RECORD_CHARACTERS)
     calculation = parse_xml(package.read("xl/workbook.xml")).find("{*}calcPr")
@@ -24,13 +24,13 @@ def xlsx_sheets(stream: Stream, tally: Tally) -> Iterator[tuple[str, Sheet | Non
     for worksheet in book.worksheets:
         if worksheet.sheet_state == "visible":
             sheet = Sheet(f"{stream.name}, sheet {worksheet.title}")
-            _read_sheet(worksheet, sheet, tally, calculates_on_load=calculates_on_load)
+            _read_sheet(worksheet, sheet, calculates_on_load=calculates_on_load)
             yield worksheet.title, sheet
         else:
             yield worksheet.title, None
 
 
-def _read_sheet(worksheet: Any, sheet: Sheet, tally: Tally, *, calculates_on_load: bool) -> None:
+def _read_sheet(worksheet: Any, sheet: Sheet, *, calculates_on_load: bool) -> None:
     """openpyxl's streaming sheet drops merges and hidden rows, so its parser is asked directly."""
     book, formulas = worksheet.parent, dict[tuple[int, int], Any]()
     formats = dict(enumerate(_format_of(book, style.numFmtId) for style in book._cell_styles))
@@ -60,7 +60,7 @@ def _read_sheet(worksheet: Any, sheet: Sheet, tally: Tally, *, calculates_on_loa
                     )
                     sheet.put(row, cell["column"], text)
                     if value and not text:
-                        tally.skip(HIDDEN_CELLS, f"{sheet.name}, row {row}")
+                        sheet.masked.append((row, cell["column"]))
     # XlsxWriter, which pandas writes with, saves 0 for every formula and leaves the rest to Excel.
     placeholders = calculates_on_load and all(value in (0, None) for value in formulas.values())
     sheet.uncalculated = [place for place, value in formulas.items() if placeholders or value is None]
