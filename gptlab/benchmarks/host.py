@@ -86,7 +86,7 @@ def run_host(bench: Bench) -> dict[str, Any]:
     checks = {}
     for name, target in TARGETS.items():
         count = rows[name]["operations"]
-        checks[f"{name.capitalize()} takes {count:,} operations (target: {target:,})"] = count <= target
+        checks[f"{count:,} operations for {name} (target: {target:,})"] = count <= target
     notes = [] if on_gpu else ["A stand-in ran the graphs. On a GPU, each launch adds to the host's time."]
     return {"contestants": rows, **verdict(checks, notes)}
 
