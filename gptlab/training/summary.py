@@ -110,7 +110,9 @@ def _advice(phase: Phase, plan: Plan) -> tuple[str, str]:
         larger = f"A larger batch, such as train.batch_size={4 * plan.global_batch_size}, needs it less often"
         return "The optimizer", larger + ("; gpu.offload slows it" if plan.execution.offload else "")
     if phase == "compile":
-        return "Compiling", "For a run this short, try gpu.compile=false"
+        if plan.execution.compile:
+            return "Compiling", "For a run this short, try gpu.compile=false"
+        return "Checking and recording the fast paths", "A longer run spends no more time on it"
     if phase == "validation":
         if isinstance(plan.model, BaseShape):  # which holds out few rows, and whose verdict counts here
             return "Validation", "train.sample_tokens=0 leaves out the answers of the verdict"

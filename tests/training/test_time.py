@@ -60,6 +60,13 @@ def test_the_advice_is_about_the_phase_that_took_too_much(phase):
     assert found == phase and (advice is None) == (phase is None)
 
 
+@pytest.mark.parametrize("compiles", [True, False])
+def test_only_a_run_that_compiled_is_told_not_to(compiles):
+    seconds = defaultdict(float, forward_backward=10, compile=10)
+    _, advice = find_bottleneck(seconds, make_plan(f"gpu.compile={compiles}"))
+    assert ("gpu.compile=false" in advice) == compiles
+
+
 def test_profiling_writes_a_trace_and_names_the_top_operators(run_train, capsys):
     summary = run_train("train.profile=true", "train.max_steps=10")
     profile = summary["profile"]
