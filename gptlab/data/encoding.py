@@ -20,8 +20,9 @@ from gptlab.data.tokens import token_dtype
 BATCH_CHARACTERS = 2**21
 INDEX_ROW = np.dtype([("tokens", "<u8"), ("hash", "<u8")])
 MANY_DOCUMENTS = 10
+VAL_FRACTION = 0.1
+BUCKETS = 2**18
 
-_BUCKETS = 2**18
 _BLOCK_ROWS, _BLOCK_BYTES = 2**16, 2**20
 
 
@@ -35,6 +36,14 @@ class Written:
     characters: int = 0
     text_bytes: int = 0
     tokens: int = 0
+
+
+def text_hasher(source: Source) -> hashlib.blake2b:
+    return hashlib.blake2b(digest_size=8, key=str(source.settings.split_seed).encode())
+
+
+def bucket_of(digest: bytes) -> int:
+    return int.from_bytes(digest, "little") % BUCKETS
 
 
 def encode_source(
@@ -52,7 +61,7 @@ def encode_source(
     One text alone has no end to mark, unless `always_mark` is set.
     """
     limit, dtype = source.max_tokens or sys.maxsize, token_dtype(tokenizer.vocab_size)
-    seeded = hashlib.blake2b(digest_size=8, key=str(source.settings.split_seed).encode())
+    seeded = text_hasher(source)
     written, text_hash, started_at = Written(index.tell() // INDEX_ROW.itemsize), seeded.copy(), 0
 
     def end_document(*, marked: bool) -> None:
@@ -102,18 +111,18 @@ def _tokenized(documents: Documents, tokenizer: Tokenizer, size: int) -> Iterato
 
 def hold_out(
     file: BinaryIO, index: BinaryIO, spare: BinaryIO, parts: Sequence[Written], share: float, token_bytes: int
-) -> tuple[list[int], bool]:
+) -> tuple[list[int], np.ndarray | None]:
     """Move the validation tokens to the end of `file`, in place. `spare` holds them meanwhile.
 
-    Returns each source's training tokens, and whether whole documents were held out. Documents fall into
+    Returns each source's training tokens, and any buckets that were held out. Documents fall into
     buckets by a seeded hash of their text, and whole buckets are held out. So copies of a document are always
     on the same side, wherever they stand in the corpus.
     """
-    sizes = np.zeros(_BUCKETS, dtype=np.int64)
+    sizes = np.zeros(BUCKETS, dtype=np.int64)
     for part in parts:
         for lengths, buckets in _index_blocks(index, part) if part.rows >= MANY_DOCUMENTS else ():
             np.add.at(sizes, buckets, lengths)
-    chosen = _choose_buckets(sizes, share)
+    chosen = choose_buckets(sizes, share)
 
     def stretches(part: Written) -> Iterator[tuple[int, bool]]:
         """The length of each run of tokens on one side, and whether it is held out."""
@@ -143,7 +152,15 @@ def hold_out(
     file.seek(write_at)
     spare.seek(0)
     shutil.copyfileobj(spare, file)
-    return train_tokens, chosen is not None
+    return train_tokens, chosen
+
+
+def held_documents(index: BinaryIO, part: Written, chosen: np.ndarray, numbers: np.ndarray) -> list[int]:
+    """Those of that part's documents with these numbers that lie in the `chosen` buckets."""
+    held = []
+    for block, (_, buckets) in enumerate(_index_blocks(index, part)):
+        held += np.intersect1d(block * _BLOCK_ROWS + np.flatnonzero(chosen[buckets]), numbers).tolist()
+    return held
 
 
 def _index_blocks(index: BinaryIO, part: Written) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -151,10 +168,10 @@ def _index_blocks(index: BinaryIO, part: Written) -> Iterator[tuple[np.ndarray, 
     index.seek(part.first_row * INDEX_ROW.itemsize)
     for done in range(0, part.rows, _BLOCK_ROWS):
         block = np.frombuffer(index.read(min(_BLOCK_ROWS, part.rows - done) * INDEX_ROW.itemsize), INDEX_ROW)
-        yield block["tokens"].astype(np.int64), (block["hash"] % _BUCKETS).astype(np.int64)
+        yield block["tokens"].astype(np.int64), (block["hash"] % BUCKETS).astype(np.int64)
 
 
-def _choose_buckets(sizes: np.ndarray, share: float) -> np.ndarray | None:
+def choose_buckets(sizes: np.ndarray, share: float) -> np.ndarray | None:
     """None if whole documents cannot make a split of about that share."""
     total, used = int(sizes.sum()), np.flatnonzero(sizes)
     target, taken, chosen = share * total, 0, np.zeros(len(sizes), dtype=bool)

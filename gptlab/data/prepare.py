@@ -3,11 +3,13 @@
 import hashlib
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import BinaryIO
 
 import numpy as np
 
@@ -15,20 +17,29 @@ from gptlab.config.schema import DataConfig
 from gptlab.data import tokens
 from gptlab.data.cache import build_once, cache_folder, cache_key, content_digest
 from gptlab.data.documents import Watcher, reading_files, unwatched
-from gptlab.data.encoding import Written, encode_source, hold_out
+from gptlab.data.encoding import (
+    MANY_DOCUMENTS,
+    VAL_FRACTION,
+    Written,
+    encode_source,
+    held_documents,
+    hold_out,
+)
 from gptlab.data.readers import RULES_VERSION, Tally, added_readers
 from gptlab.data.readers.streams import list_files, suffix_of
 from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
 from gptlab.data.tokenizer import BUILT_IN, Tokenizer, load_pretrained, load_tokenizer
 from gptlab.data.tokens import DataFacts, PreparedData, Provenance, SourceFacts, token_dtype
-from gptlab.data.vocabulary import fit_vocabulary
+from gptlab.data.vocabulary import Vocabulary, fit_vocabulary
+from gptlab.data.vocabulary_sample import Sample
 from gptlab.errors import UserError
 from gptlab.files import file_sha256, to_json
 
 log = logging.getLogger(__name__)
 
+_END_MARGIN = 0.9  # the next vocabulary will cut the text at a slightly different place
 MIN_TRAIN_TOKENS, _COPIED_TOKENS = 256, 2**14
-VAL_FRACTION, MAX_VAL_TOKENS = 0.1, 2_000_000  # enough to know a loss within about 0.002
+MAX_VAL_TOKENS = 2_000_000  # enough to know a loss within about 0.002
 
 
 def prepare(
@@ -107,7 +118,17 @@ def source_identity(source: Source, *, reread: bool) -> list[object]:
 
 def _write(folder: Path, corpus: Corpus, data: DataConfig, given: Tokenizer | None, watcher: Watcher) -> None:
     log.info("Tokenizing %s (once; the tokens are cached)", corpus.name)
-    tokenizer, reason = (given, None) if given else fit_vocabulary(corpus, data, watcher)
+    vocabulary = Vocabulary(given) if given else fit_vocabulary(corpus, data, watcher)
+    while not _tokenize(folder, corpus, data, vocabulary, watcher):
+        watcher("Learning the vocabulary again, without the held-out text", None)
+        vocabulary.learn_again()
+
+
+def _tokenize(
+    folder: Path, corpus: Corpus, data: DataConfig, vocabulary: Vocabulary, watcher: Watcher
+) -> bool:
+    """False if the vocabulary proves to have seen held-out text, which its sample then no longer has."""
+    tokenizer, reason = vocabulary.tokenizer, vocabulary.reason
     started, tally = time.perf_counter(), Tally(data.skip_bad_rows)
     path, dtype = folder / tokens.TOKENS_FILE, token_dtype(tokenizer.vocab_size)
     with path.open("w+b") as file, TemporaryFile(dir=folder) as index, TemporaryFile(dir=folder) as spare:
@@ -129,8 +150,13 @@ def _write(folder: Path, corpus: Corpus, data: DataConfig, given: Tokenizer | No
         else:
             usual = min(VAL_FRACTION, MAX_VAL_TOKENS / max(1, sum(kept)))
             share = usual if data.val_fraction == "auto" else data.val_fraction
-            kept, by_document = hold_out(file, index, spare, written, share, dtype.itemsize)
-            validation = "whole documents" if by_document else "the end of the text"
+            kept, buckets = hold_out(file, index, spare, written, share, dtype.itemsize)
+            validation = "the end of the text" if buckets is None else "whole documents"
+            file.flush()
+            if vocabulary.sample and _forget_held_out(
+                vocabulary.sample, tokenizer, path, index, written, kept, buckets
+            ):
+                return False
         file.flush()
         os.fsync(file.fileno())
     seconds = time.perf_counter() - started
@@ -156,12 +182,41 @@ def _write(folder: Path, corpus: Corpus, data: DataConfig, given: Tokenizer | No
     warnings, unused = tally.warnings() + held.notices, list(tally.unused)
     provenance = Provenance(tally.formats, tally.skipped, warnings, validation, seconds, unused_fields=unused)
     PreparedData(folder, facts, provenance).save()
+    return True
 
 
-def _blocks(path: Path, dtype: np.dtype, first: int) -> Iterator[list[int]]:
+def _forget_held_out(
+    sample: Sample,
+    tokenizer: Tokenizer,
+    path: Path,
+    index: BinaryIO,
+    parts: list[Written],
+    kept: list[int],
+    buckets: np.ndarray | None,
+) -> bool:
+    """Take it out of the sample, and say whether there was any."""
+    found, first = False, sum(kept)
+    for source, (part, train_tokens) in enumerate(zip(parts, kept, strict=True)):
+        count = part.tokens - train_tokens
+        if buckets is not None and part.rows >= MANY_DOCUMENTS:
+            # By number too, since a document that a limit cuts short has another hash.
+            numbers = held_documents(index, part, buckets, sample.documents(source))
+            found |= sample.leave_out_documents(source, buckets, numbers)
+        else:
+            held = _blocks(path, token_dtype(tokenizer.vocab_size), first, count)
+            characters = part.characters - sum(len(tokenizer.decode(ids)) for ids in held)
+            if sample.reaches(source, characters):
+                sample.leave_out_end(source, int(_END_MARGIN * characters))
+                found = True
+        first += count
+    return found
+
+
+def _blocks(path: Path, dtype: np.dtype, first: int, count: int = sys.maxsize) -> Iterator[list[int]]:
     with path.open("rb") as file:
         file.seek(first * dtype.itemsize)
-        while block := file.read(2**18 * dtype.itemsize):
+        while block := file.read(min(count, 2**18) * dtype.itemsize):
+            count -= len(block) // dtype.itemsize
             yield np.frombuffer(block, dtype).tolist()
 
 

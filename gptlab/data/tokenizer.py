@@ -17,6 +17,11 @@ END_OF_TEXT = "<|endoftext|>"
 BUILT_IN = ("auto", "char", "byte", "bpe")
 # For models whose files don't name their end token, as GPT-2's don't.
 _USUAL_END_TOKENS = (END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
+# The default model is exported as a Qwen 3, whose text Ollama splits into these words whatever the file says.
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
 
 
 class UnknownCharacters(UserError):
@@ -117,9 +122,13 @@ class SubwordTokenizer(Tokenizer):
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> SubwordTokenizer:
-    """Byte-level BPE, as GPT-2's: every byte has a token, so any text can be encoded."""
+    """Byte-level BPE: every byte has a token, so any text can be encoded."""
     model = tokenizers.Tokenizer(tokenizers.models.BPE())
-    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    splitters = tokenizers.pre_tokenizers
+    words = splitters.Split(tokenizers.Regex(_QWEN_WORDS), "isolated")
+    model.pre_tokenizer = splitters.Sequence(
+        [words, splitters.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
     model.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size,

@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -115,6 +117,32 @@ def test_a_vocabulary_is_learned_from_a_bounded_sample_spread_over_the_text(tmp_
     prepare(DataConfig(path=write_rows(tmp_path / "a.jsonl", _stories(1001)), tokenizer="bpe"))
     assert 2000 < len("".join(seen).encode()) <= 5000
     assert seen[0].startswith("0:") and int(seen[-1].partition(":")[0]) > 900
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"val_fraction": 0.4}, {"max_tokens": 3000}, {"max_tokens": 3000, "split_seed": 3}],
+    ids=["usual", "large", "limit", "seed"],
+)
+@pytest.mark.parametrize("form", ["documents", "one text"])
+def test_a_vocabulary_has_not_seen_the_held_out_text(tmp_path, monkeypatch, form, keys):
+    samples, train_bpe = [], vocabulary.train_bpe
+    monkeypatch.setattr(
+        vocabulary, "train_bpe", lambda texts, size: samples.append([*texts]) or train_bpe(samples[-1], size)
+    )
+    texts = [f"<{number}> {sample_text(1 + number % 5, seed=number)}" for number in range(300)]
+    path = write_rows(tmp_path / "a.jsonl", texts if form == "documents" else ["".join(texts)])
+    data = prepare(DataConfig(path=path, tokenizer="bpe", vocab_size=300, **keys))
+    ids = np.fromfile(data.folder / "tokens.bin", "<u2").tolist()
+    sides = map(data.tokenizer().decode, (ids[: data.facts.train_tokens], ids[data.facts.train_tokens :]))
+    trained, held, seen = (set(re.findall(r"<\d+>", text)) for text in (*sides, "".join(samples[-1])))
+    assert held and not held & seen and len(trained & seen) > 0.7 * len(trained)
+    assert len(samples) == 1 or "max_tokens" in keys  # the corpus is tokenized once
+    # A run that has lost its cache finds the same split from its tokenizer alone.
+    tokenizer = data.tokenizer()
+    shutil.rmtree(data.folder)
+    again = prepare(DataConfig(path=path, tokenizer="bpe", vocab_size=300, **keys), tokenizer=tokenizer)
+    assert again.facts.fingerprint == data.facts.fingerprint
 
 
 @pytest.mark.quick_cases(1)

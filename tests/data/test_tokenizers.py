@@ -2,6 +2,7 @@ import json
 
 import pytest
 import tokenizers
+import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -29,6 +30,12 @@ def test_a_saved_tokenizer_is_the_same_tokenizer(tmp_path, tokenizer):
         tokenizer.eos_id,
     )
     assert list(loaded.encode(text)) == list(tokenizer.encode(text))
+
+
+def test_a_new_vocabulary_splits_words_as_transformers_splits_qwens():
+    text = "def f(x):\n\n    return 1234 + x_1  # It'S\tdone.\n"
+    ours, qwens = BPE.model, transformers.Qwen2Tokenizer().backend_tokenizer
+    assert ours.pre_tokenizer.pre_tokenize_str(text) == qwens.pre_tokenizer.pre_tokenize_str(text)
 
 
 @pytest.mark.parametrize("missing", ["A", "😀"])

@@ -13,7 +13,6 @@ import transformers
 
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.config.schema import LoraConfig
-from gptlab.data.tokenizer import train_bpe
 from gptlab.hf import layers
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
@@ -43,7 +42,10 @@ SUBJECTS = ["The cat", "A dog", "My neighbour", "Zoë", "The old sailor"]
 
 
 def make_tokenizer(template=None, *, adds_start=False, size=330):
-    model = tokenizers.Tokenizer.from_str(train_bpe([sample_text()], size).model.to_str())
+    trained = tokenizers.ByteLevelBPETokenizer()  # which splits words as GPT-2 does
+    trained.train_from_iterator([sample_text()], size, special_tokens=[END], show_progress=False)
+    model = tokenizers.Tokenizer.from_str(trained.to_str())
+    model.post_processor = None
     model.add_special_tokens([START, TURN, TURN_END])
     if adds_start:
         special = [(START, model.token_to_id(START))]
@@ -116,7 +118,7 @@ def accelerated(network, *, packing=True, share=False, device=None, spec=SHAPE, 
 
 
 def gradient_of(network):
-    return torch.cat([weight.grad.flatten() for weight in HFModel(network).trained_weights().values()])
+    return torch.cat([weight.grad.flatten() for weight in network.parameters() if weight.requires_grad])
 
 
 def stock_loss_and_gradient(network, batch):

@@ -1,0 +1,139 @@
+"""The text that a BPE vocabulary is learned from: a bounded sample, with none of the held-out text.
+
+The split is counted in tokens, so it is known only once there is a vocabulary. The sample therefore leaves
+out a little more than the split is expected to take, and is then checked against the real one.
+"""
+
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gptlab.data.encoding import BUCKETS, MANY_DOCUMENTS, bucket_of, choose_buckets, text_hasher
+from gptlab.data.sources import Source
+
+# The trainer's memory and time grow with the distinct words. In text without spaces every run is one.
+_LONG_RUN = re.compile(r"\S{64}")
+_UNSPACED_COST = 8
+_MARGIN = 1.3  # times the share that is to be held out
+_PLACE = np.dtype([("source", "i8"), ("document", "i8"), ("start", "i8"), ("bucket", "i8")])
+
+
+@dataclass
+class _Read:
+    """Of one source."""
+
+    bucket_sizes: np.ndarray  # in characters
+    documents: int = 0
+    characters: int = 0
+
+
+class Sample:
+    """Every n-th piece of a text of unknown length, with n doubling whenever there are too many."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._texts: list[bytes] = []
+        self._places = array("q")  # a `_PLACE` for each text
+        self._sources: list[_Read] = []
+        self._seen, self._stride, self._cost = 0, 1, 0
+
+    def reading(self, source: Source, pieces: Iterator[tuple[bool, str]]) -> Iterator[str]:
+        """Passes the pieces on. Each comes after whether a document starts with it."""
+        self._sources.append(read := _Read(np.zeros(BUCKETS, dtype=np.int64)))
+        seeded, document_start = text_hasher(source), 0
+        text_hash = seeded.copy()
+        for starts, piece in pieces:
+            if starts:
+                self._end_document(text_hash, read.characters - document_start)
+                text_hash, document_start = seeded.copy(), read.characters
+                read.documents += 1
+            text_hash.update(text := piece.encode("utf-8"))
+            if self._seen % self._stride == 0:
+                self._texts.append(text)
+                self._places.extend((len(self._sources) - 1, read.documents - 1, read.characters, -1))
+                self._cost += _cost(text)
+                self.thin(self._most_bytes)
+            self._seen += 1
+            read.characters += len(piece)
+            yield piece
+        self._end_document(text_hash, read.characters - document_start)
+
+    def _end_document(self, text_hash: Any, characters: int) -> None:
+        bucket, at = bucket_of(text_hash.digest()), len(self._places) - 1
+        self._sources[-1].bucket_sizes[bucket] += characters
+        while at > 0 and self._places[at] < 0:
+            self._places[at], at = bucket, at - len(_PLACE)
+
+    @property
+    def _table(self) -> np.ndarray:
+        return np.frombuffer(self._places.tobytes(), _PLACE)
+
+    def _keep(self, numbers: np.ndarray) -> None:
+        self._texts = [self._texts[number] for number in numbers]
+        self._places = array("q", self._table[numbers].tobytes())
+        self._cost = sum(map(_cost, self._texts))
+
+    def thin(self, most_bytes: int) -> None:
+        while self._cost > most_bytes and len(self._texts) > 1:
+            self._keep(np.arange(0, len(self._texts), 2))
+            self._stride *= 2
+
+    def leave_out_expected(self, share: float) -> None:
+        """What `encoding.hold_out` would take if each character were a token, and a margin."""
+        wider = min(_MARGIN * share, (1 + share) / 2)
+        many = [read.documents >= MANY_DOCUMENTS for read in self._sources]
+        sizes = sum(
+            (read.bucket_sizes for read in self._sources if read.documents >= MANY_DOCUMENTS), _no_sizes()
+        )
+        chosen, more = choose_buckets(sizes, share), choose_buckets(sizes, wider)
+        for number, read in enumerate(self._sources):
+            if chosen is not None and many[number]:
+                self.leave_out_documents(number, chosen if more is None else chosen | more, ())
+            else:
+                self.leave_out_end(number, int((1 - wider) * read.characters))
+
+    def documents(self, source: int) -> np.ndarray:
+        """The numbers of those that it has pieces of."""
+        table = self._table
+        return np.unique(table["document"][table["source"] == source])
+
+    def leave_out_documents(self, source: int, buckets: np.ndarray, numbers: Sequence[int]) -> bool:
+        """Those in the marked buckets, and those of these numbers. Whether it had any."""
+        table = self._table
+        held = (table["source"] == source) & (buckets[table["bucket"]] | np.isin(table["document"], numbers))
+        self._keep(np.flatnonzero(~held))
+        return bool(held.any())
+
+    def reaches(self, source: int, characters: int) -> bool:
+        """Whether it has any of the source's text after that many characters."""
+        table = self._table
+        numbers = np.flatnonzero(table["source"] == source)
+        return (
+            bool(len(numbers))
+            and table["start"][last := numbers[-1]] + len(self._texts[last].decode()) > characters
+        )
+
+    def leave_out_end(self, source: int, characters: int) -> None:
+        """All of the source's text after that many characters."""
+        table = self._table
+        self._keep(np.flatnonzero((table["source"] != source) | (table["start"] < characters)))
+        if self.reaches(source, characters):
+            last = np.flatnonzero((table := self._table)["source"] == source)[-1]
+            self._texts[last] = self._texts[last].decode()[: characters - table["start"][last]].encode()
+
+    def __iter__(self) -> Iterator[str]:
+        for text in self._texts:
+            yield from _LONG_RUN.sub("\\g<0>\ud800", text.decode("utf-8")).split("\ud800")
+
+
+def _no_sizes() -> np.ndarray:
+    return np.zeros(BUCKETS, dtype=np.int64)
+
+
+def _cost(piece: bytes) -> int:
+    spaced = 12 * (piece.count(b" ") + piece.count(b"\n") + 1)  # as many bytes as usual words would fill
+    return len(piece) + (_UNSPACED_COST - 1) * max(0, len(piece) - 2 * spaced)
