@@ -10,11 +10,14 @@ from gptlab.config.compose import EVALUATE, Request
 from gptlab.config.schema import EvaluateConfig
 from gptlab.errors import UserError
 from gptlab.runs.folder import RunFolder
+from gptlab.tasks import confirm_base
 
 
 def evaluate(request: Request[EvaluateConfig]) -> Result:
     config = request.config
     run = RunFolder.named(config.run, config.base)
+    if run and config.run:
+        confirm_base(run, config.base)
     other, tuned = config.data.path or config.data.hub, bool(run and run.record().base)
     if not (run or other):
         raise UserError("A base has no validation split. Give data.path, the examples to score it on.")

@@ -9,11 +9,13 @@ from gptlab.config.schema import ExportConfig
 from gptlab.hardware.builds import warn_of_unusable_gpu
 from gptlab.reporting.results import print_export
 from gptlab.runs.folder import RunFolder
+from gptlab.tasks import confirm_base
 
 
 def export(request: Request[ExportConfig]) -> Result:
     warn_of_unusable_gpu()
     run = RunFolder.open(request.config.run)
+    confirm_base(run, request.config.base)
     # Torch takes seconds to import, which --help and a wrong path should not wait for.
     from gptlab.exporting.export import export as write
 

@@ -9,11 +9,14 @@ from gptlab.config.compose import GENERATE, Request
 from gptlab.config.schema import GenerateConfig
 from gptlab.errors import UserError
 from gptlab.runs.folder import RunFolder
+from gptlab.tasks import confirm_base
 
 
 def generate(request: Request[GenerateConfig]) -> Result:
     config = request.config
     run = RunFolder.named(config.run, config.base)
+    if run and config.run:
+        confirm_base(run, config.base)
     if config.prompts is not None and (config.prompt or config.chat):
         raise UserError("prompts cannot be given with prompt or chat. Drop one.")
     # Torch takes seconds to import, which --help and a wrong path should not wait for.

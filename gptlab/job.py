@@ -16,7 +16,7 @@ from gptlab.reporting.reports import try_report
 from gptlab.runs.resume import Start, find_start
 from gptlab.runs.sweep_table import update_sweep
 from gptlab.startup import import_lightning
-from gptlab.tasks import check_verb, task_for, with_import
+from gptlab.tasks import check_verb, confirm_base, task_for, with_import
 
 if TYPE_CHECKING:
     from gptlab.parallel.group import ProcessGroup
@@ -42,6 +42,8 @@ def run_job(request: Request[TrainConfig], verb: Verb[TrainConfig], started: flo
 def begin(request: Request[TrainConfig], verb: Verb[TrainConfig]) -> Iterator[Start]:
     with find_start(with_import(request), task_for(request.config).written_names(request.config)) as start:
         check_verb(start.request.config, verb)
+        if start.run and start.record and request.config.base != start.request.config.base:
+            confirm_base(start.run, request.config.base)
         yield start
 
 

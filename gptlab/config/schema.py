@@ -199,6 +199,7 @@ class FinetuningConfig:
     drop: str | None = option(None, "Fields to leave out on purpose, such as tools,reasoning.", verbatim=True)
     template: str = option("auto", "The chat template: auto, model, plain or a Jinja file.", verbatim=True)
     system: str | None = option(None, "The system prompt of the rows that have none.", verbatim=True)
+    new_tokens: str | None = option(None, "Tokens to add and to train, as in <a>,<b>.", verbatim=True)
     memorize: bool = option(False, "Train on every row until its answer comes back, held to the base.")
 
 
@@ -266,7 +267,7 @@ class DiagnoseConfig(TrainConfig):
 class GenerateConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
     base: str | None = option(
-        None, "In place of run: a Hugging Face name, model folder or adapter.", verbatim=True
+        None, "A Hugging Face name, model folder or adapter; with run, its moved base.", verbatim=True
     )
     weights: Which = auto("Which of its weights to load; auto is the run's result.")
     system: str | None = option(None, "The system prompt, in place of the template's own.", verbatim=True)
@@ -308,6 +309,7 @@ _QUANTIZED = (
 @dataclass(frozen=True)
 class ExportConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
+    base: str | None = option(None, "Where a fine-tune's base is, if it has moved.", verbatim=True)
     to: str | None = option(None, "A new folder, or for gguf a new file.", verbatim=True)
     format: Literal["hf", "gguf", "ollama", "adapter", "gguf_adapter"] = option(
         "hf", "For transformers, llama.cpp or Ollama; or a LoRA adapter for peft or llama.cpp."
@@ -335,7 +337,7 @@ class ExportConfig:
 class EvaluateConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
     base: str | None = option(
-        None, "In place of run: a Hugging Face name, model folder or adapter.", verbatim=True
+        None, "A Hugging Face name, model folder or adapter; with run, its moved base.", verbatim=True
     )
     weights: Which = auto("Which of its weights to load; auto is the run's result.")
     answers: bool = option(False, "Also answer each question, and compare with the expected answer.")

@@ -19,7 +19,8 @@ from gptlab.data.sources import Source
 _LONG_RUN = re.compile(r"\S{64}")
 _UNSPACED_COST = 8
 _MARGIN = 1.3  # times the share that is to be held out
-_PLACE = np.dtype([("source", "i8"), ("document", "i8"), ("start", "i8"), ("bucket", "i8")])
+_FIELDS = ("source", "document", "start", "bucket")  # the start is in characters of its source
+_PLACE = np.dtype([(field, "i8") for field in _FIELDS])
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Sample:
         bucket, at = bucket_of(text_hash.digest()), len(self._places) - 1
         self._sources[-1].bucket_sizes[bucket] += characters
         while at > 0 and self._places[at] < 0:
-            self._places[at], at = bucket, at - len(_PLACE)
+            self._places[at], at = bucket, at - len(_FIELDS)
 
     @property
     def _table(self) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The pretrained model that a fine-tune starts from: its config and its tokenizer, without its weights."""
 
+import copy
+import json
 import sys
 import warnings
 from collections.abc import Iterator
@@ -18,6 +20,8 @@ from gptlab.startup import uncollected
 # Ways of storing weights that have no backward pass, so they are widened as they are loaded. For some,
 # a config of transformers does that.
 WIDENED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config", "torchao": None}
+# Keys of a config.json that change nothing that the model computes.
+_BOOKKEEPING = ("_name_or_path", "transformers_version", "use_cache")
 
 
 def library(name: str) -> Any:
@@ -83,8 +87,36 @@ def _remedy(error: BaseException) -> str:
     return "Use another model, or a newer transformers if it is a new one"
 
 
+def _refuse_an_adapter(what: str, place: str, revision: str | None) -> None:
+    try:
+        if not library("transformers").utils.hub.cached_file(place, "adapter_config.json", revision=revision):
+            return
+    except (OSError, ValueError):
+        return
+    if Path(place).is_dir():
+        raise UserError(f"{what} is an adapter, and not a whole model. Merge it into its base first.")
+    raise UserError(
+        f"{what} is an adapter on the Hub. Fetch it with `hf download {place} --local-dir adapter`, and give "
+        "that folder."
+    )
+
+
 def most_positions(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def weights_digest(place: str) -> str | None:
+    """Of a folder's weights. On the Hub the revision says the same."""
+    files = sorted([*Path(place).glob("*.safetensors"), *Path(place).glob("*.bin")])
+    return content_digest(files) if files else None
+
+
+def stored_config(place: str) -> dict[str, Any] | None:
+    """A folder's config.json as it is written, which no release of transformers has filled in."""
+    with suppress(OSError, ValueError, AttributeError):
+        stored = json.loads((Path(place) / "config.json").read_bytes())
+        return {key: stored[key] for key in sorted(stored.keys() - _BOOKKEEPING)}
+    return None
 
 
 @dataclass(frozen=True)
@@ -97,6 +129,8 @@ class Base:
     copied: bool = False  # whether a run must keep a copy, since `place` will not last
     adapter: dict[str, Any] | None = None  # peft's config of an adapter that comes with it
     adapter_place: str | None = None  # the folder with that adapter's weights, and maybe its tokenizer
+    vocab_size: int | None = None  # that its embeddings are resized to as they are loaded
+    trained_tokens: tuple[int, ...] = ()  # that it never learned, and whose rows a new run trains
 
     @classmethod
     def open(
@@ -108,7 +142,12 @@ class Base:
         place = str(path.absolute()) if path.exists() else place or name
         transformers = library("transformers")
         with loading(f"{key}={name}"):
-            config = pretrained("AutoConfig", place, revision=revision)
+            try:
+                config = pretrained("AutoConfig", place, revision=revision)
+            except (OSError, ValueError) as error:
+                if not is_network_error(error):
+                    _refuse_an_adapter(f"{key}={name}", place, revision)
+                raise
             if not (revision or path.exists()):  # the commit, so that a later change on the Hub does no harm
                 hub = transformers.utils.hub
                 revision = hub.extract_commit_hash(hub.cached_file(place, "config.json"), None)
@@ -160,10 +199,19 @@ class Base:
     def most_positions(self) -> int | None:
         return most_positions(self.config)
 
-    def digest(self) -> str | None:
-        """Of a folder's weights. On the Hub the revision says the same."""
-        files = sorted([*Path(self.place).glob("*.safetensors"), *Path(self.place).glob("*.bin")])
-        return content_digest(files) if files else None
+    @property
+    def sized_config(self) -> Any:
+        """With `vocab_size` in it."""
+        config = copy.deepcopy(self.config)
+        if self.vocab_size:
+            config.get_text_config().vocab_size = self.vocab_size
+        return config
+
+    def identity(self) -> str:
+        """All that its outputs depend on, without its adapter. For keys in the cache."""
+        digest = weights_digest(self.place)
+        files = (digest, stored_config(self.place)) if digest else (self.place, self.revision)
+        return f"{files} {self.vocab_size}"
 
     def tokenizer(self) -> Any:
         with loading(f"the tokenizer of base={self.name}"):

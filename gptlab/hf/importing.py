@@ -14,8 +14,9 @@ from gptlab.data.tokenizer import CharTokenizer, SubwordTokenizer, Tokenizer
 from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
-from gptlab.hf.native import native_weights
-from gptlab.hf.weights import load_weights
+from gptlab.hf.layers import is_tied
+from gptlab.hf.native import native_weights, streamed_stock_model
+from gptlab.hf.weights import load_weights, same_logits, some_ids
 from gptlab.model.spec import SHAPE, GPTShape
 from gptlab.runs.checkpoints import FORMAT_VERSION, write_checkpoint
 from gptlab.runs.folder import RunFolder
@@ -67,7 +68,7 @@ def import_model(name: str) -> Path:
     """The folder, in the cache."""
     base = Base.open(name, key="init")
     shape = native_shape(base)
-    key = cache_key(f"{base.place} {base.revision} {base.digest()} {shape}")
+    key = cache_key(f"{base.place} {base.identity()} {shape}")
     return build_once("imported", key, lambda folder: _write(RunFolder(folder), base, shape))[0]
 
 
@@ -79,7 +80,19 @@ def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
             f"The tokenizer of init={base.name} has more tokens than the model. Use another model."
         )
     shape = replace(shape, vocab_size=tokenizer.vocab_size)  # some models pad theirs
-    weights = native_weights(shape, load_weights(base, "full", torch.float32, "cpu"))
+    network = load_weights(base, "full", torch.float32, "cpu")
+    shape = replace(shape, tied=is_tied(network))  # its files may untie what its config ties
+    weights = native_weights(shape, network)
+    ids = some_ids(shape.vocab_size, shape.context)
+    with torch.no_grad():
+        expected = network(input_ids=ids, use_cache=False).logits[..., : shape.vocab_size]
+    if not same_logits(
+        streamed_stock_model(shape, weights.__getitem__, tokenizer.eos_id).logits(ids), expected
+    ):
+        raise UserError(
+            f"init={base.name} does not fit gptlab's GPT, which gives other logits with its weights. Use "
+            f"finetune base={base.name}."
+        )
     own = {"format_version": FORMAT_VERSION, "shape": SHAPE.dump(shape), "start_token": tokenizer.eos_id}
     checkpoint = {"gptlab": own, "state_dict": {f"model.{name}": tensor for name, tensor in weights.items()}}
     path = (index := CheckpointIndex(run.checkpoints)).path_for(0)

@@ -129,7 +129,8 @@ def is_frozen_matrix(layer: Any) -> bool:
 def is_plain_lora(layer: Any) -> bool:
     """A frozen matrix with an adapter that has no dropout and no bias, and is no variant such as DoRA."""
     return (
-        is_frozen_matrix(getattr(layer, "base_layer", None))
+        hasattr(layer, "lora_A")
+        and is_frozen_matrix(getattr(layer, "base_layer", None))
         and not (layer.lora_variant or layer.lora_bias["default"])
         and isinstance(layer.lora_dropout["default"], nn.Identity)
     )

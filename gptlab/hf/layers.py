@@ -11,7 +11,9 @@ from torch import nn
 
 from gptlab.config.schema import LoraConfig, TrainConfig
 from gptlab.errors import UserError, did_you_mean
+from gptlab.hf.balancing import balancing_coefficient, balancing_of
 from gptlab.hf.base import Base, library, loading
+from gptlab.hf.token_rows import is_token_rows, token_adapter, without_rows
 from gptlab.model.spec import BaseShape
 
 EXPERTS = "experts"  # as `lora.targets` names their matrices
@@ -30,7 +32,7 @@ def outline(base: Base) -> Any:
     """The model with no weights."""
     with loading(f"base={base.name}"), torch.device("meta"):
         model = getattr(library("transformers"), base.loader).from_config(
-            base.config, trust_remote_code=False
+            base.sized_config, trust_remote_code=False
         )
     return text_part(model) if base.text_only else model
 
@@ -47,6 +49,16 @@ def text_part(model: Any) -> Any:
         if name != "language_model" and own is not model.get_output_embeddings():
             setattr(model.base_model, name, None)
     return model
+
+
+def end_names(model: Any) -> tuple[str, str]:
+    """Of the embedding and of the output layer."""
+    names = {module: name for name, module in model.named_modules()}
+    return names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+
+
+def is_tied(model: Any) -> bool:
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 def linear_layers(model: nn.Module) -> dict[str, Any]:
@@ -107,12 +119,21 @@ def lora_keys(adapter: Mapping[str, Any]) -> dict[str, Any]:
     return keys | {"experts": bool(adapter.get("target_parameters"))}
 
 
+def changes_base_weights(adapter: Mapping[str, Any]) -> bool:
+    """PiSSA and its like take the adapter's first value out of the base, each time that it is loaded."""
+    return str(adapter.get("init_lora_weights")).lower().startswith(("pissa", "olora", "loftq"))
+
+
 def adapter_config(base: Base, lora: LoraConfig) -> Any:
-    if base.adapter:  # as it is, but for a first value that would change the base's own weights
-        own: dict[str, Any] = {"base_model_name_or_path": base.place, "revision": base.revision}
-        own |= {"init_lora_weights": True} if "init_lora_weights" in base.adapter else {}
+    if base.adapter:
+        changes: dict[str, Any] = {"base_model_name_or_path": base.place, "revision": base.revision}
+        # A run's own adapter was trained on the base as it is stored.
+        if "init_lora_weights" in base.adapter and not (
+            base.adapter_place and changes_base_weights(base.adapter)
+        ):
+            changes["init_lora_weights"] = True
         with loading("the adapter's config"):
-            return library("peft").PeftConfig.from_peft_type(**base.adapter | own)
+            return library("peft").PeftConfig.from_peft_type(**base.adapter | changes)
     model = outline(base)
     names, alpha = target_names(model, lora), 2 * lora.rank if lora.alpha == "auto" else lora.alpha
     stacks = sorted({".".join(name.split(".")[-2:]) for name in expert_matrices(model)}) * (EXPERTS in names)
@@ -120,6 +141,8 @@ def adapter_config(base: Base, lora: LoraConfig) -> Any:
     if layers and base.text_only and (prefix := text_prefix(model)):  # an image encoder has a q_proj too
         layers = rf"{re.escape(prefix)}(.*\.)?({'|'.join(layers)})"
     rank, causal = _expert_rank(model, lora), base.loader == "AutoModelForCausalLM"
+    ends = end_names(model)[: 1 if is_tied(model) else 2]  # peft ties the rows of tied ones itself
+    token_rows = {name: list(base.trained_tokens) for name in ends} if base.trained_tokens else None
     return library("peft").LoraConfig(
         task_type="CAUSAL_LM" if causal else None,
         auto_mapping=None
@@ -132,6 +155,7 @@ def adapter_config(base: Base, lora: LoraConfig) -> Any:
         lora_dropout=lora.dropout,
         target_modules=layers,
         target_parameters=stacks or None,
+        trainable_token_indices=token_rows,
         rank_pattern=dict.fromkeys(stacks, rank),
         alpha_pattern=dict.fromkeys(stacks, alpha * rank / lora.rank),
         fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in linear_layers(model).values()),
@@ -140,19 +164,60 @@ def adapter_config(base: Base, lora: LoraConfig) -> Any:
 
 def add_adapters(model: Any, base: Base, lora: LoraConfig) -> Any:
     """In place. Returns peft's wrapper, which is needed only to merge them."""
+    if model.device.type == "meta" or not (base.adapter_place and Path(base.adapter_place).is_dir()):
+        base = replace(base, adapter_place=None)
     config = adapter_config(base, lora)
     with loading("adapters for this model"):
-        wrapper = (peft := library("peft")).get_peft_model(model, config)
-        if base.adapter_place and Path(base.adapter_place).is_dir() and model.device.type != "meta":
-            weights = peft.load_peft_weights(base.adapter_place, device="cpu")
-            lacking = [
-                key
-                for key in peft.set_peft_model_state_dict(wrapper, weights).missing_keys
-                if ".default" in key
-            ]
-            if lacking:
-                raise ValueError(f"{base.adapter_place} has no weights for {lacking[0]}")
+        wrapper = library("peft").get_peft_model(model, config)
+    if base.adapter_place:
+        _load_adapter(wrapper, base.adapter_place)
     return wrapper
+
+
+def _load_adapter(wrapper: Any, folder: str) -> None:
+    """peft leaves what the file lacks at its first value, and passes over what it has no place for."""
+    peft, prefix = library("peft"), text_prefix(wrapper.get_base_model())
+    remedy = "Restore its files, or correct base_model_name_or_path in its adapter_config.json."
+    with loading(f"the adapter in {folder}"):
+        weights = peft.load_peft_weights(folder, device="cpu")
+        try:
+            report = peft.set_peft_model_state_dict(wrapper, weights)
+        except KeyError as error:
+            raise UserError(f"The adapter in {folder} has no weights for {error}. {remedy}") from error
+        except RuntimeError as error:
+            if not (clash := re.search(r"size mismatch for (\S+):", str(error))):
+                raise
+            raise UserError(
+                f"The adapter in {folder} was made for another model: {clash[1]} has another size. {remedy}"
+            ) from error
+    parameters = dict(wrapper.named_parameters(remove_duplicate=False))
+    loaded = {parameter for key, parameter in parameters.items() if key not in report.missing_keys}
+    if lacking := [
+        key for key in report.missing_keys if ".default" in key and parameters.get(key) not in loaded
+    ]:
+        raise UserError(f"The adapter in {folder} has no weights for {lacking[0]}. {remedy}")
+    # Those for an encoder of images have no effect on text.
+    if unused := [key for key in report.unexpected_keys if "lora_" in key and prefix in key]:
+        raise UserError(f"The adapter in {folder} has {unused[0]}, for which its base has no place. {remedy}")
+
+
+def merge_adapters(wrapper: Any) -> Any:
+    """The model, with no layer of peft's left. Tied embeddings that the adapters part are untied."""
+    model = wrapper.get_base_model()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if getattr(wrapper.active_peft_config, "layer_replication", None):  # whose copies share their weights
+        for module in set(model.modules()) - {*embedding.modules(), *head.modules()}:
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, nn.Parameter(weight.detach().clone(), requires_grad=False))
+    if not any(hasattr(end, name) for end in (embedding, head) for name in ("original_module", "base_layer")):
+        return wrapper.merge_and_unload()
+    if not ((rows := token_adapter(head)) and rows.tied_adapter):
+        layer = getattr(head, "base_layer", without_rows(head))
+        layer = getattr(layer, "original_module", layer)
+        layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+    model = wrapper.merge_and_unload()
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied(model)
+    return model
 
 
 def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape:
@@ -165,11 +230,16 @@ def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape
         trainable = lora.rank * sum(sum(layer.weight.shape) for layer in adapted)
         stacked = sum(len(own) * sum(own.shape[1:]) for own in stacks.values())
         trainable += _expert_rank(model, lora) * stacked * (EXPERTS in names)
+    vocab_size, width = model.get_output_embeddings().weight.shape
+    token_rows = 0 if method == "full" else len(base.trained_tokens)
+    trainable += token_rows * width * (1 if is_tied(model) else 2)
     if base.adapter:
         add_adapters(adapted_model := outline(base), base, lora)
-        trainable = sum(own.numel() for own in adapted_model.parameters() if own.requires_grad)
+        trained = {name: weight for name, weight in adapted_model.named_parameters() if weight.requires_grad}
+        trainable = sum(weight.numel() for weight in trained.values())
+        token_rows = max((len(weight) for name, weight in trained.items() if is_token_rows(name)), default=0)
         names, lora = [EXPERTS] * lora_keys(base.adapter)["experts"], replace(lora, **lora_keys(base.adapter))
-    vocab_size, width = model.get_output_embeddings().weight.shape
+    balanced = method == "full" and balancing_of(model)
     heads, n_layer = _setting(text, "num_attention_heads") or 1, text.num_hidden_layers
     active = _active_experts(model) * sum(own[0].numel() for own in stacks.values())
     # What an MLP's last matrix takes in. Some families derive that width, so their config does not have it.
@@ -195,22 +265,34 @@ def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape
         all_parameters=parameters,
         linear_parameters=sum(layer.weight.numel() for layer in layers.values()),
         active_expert_parameters=active,
+        balanced_experts=max(map(len, stacks.values()), default=1) if balanced else 0,
+        token_rows=token_rows,
         trainable_parameters=trainable,
         adapter_keys=tuple(lora_keys(base.adapter).items()) if base.adapter else (),
         trained_parts=_trained_parts(model, method, names, base),
-        tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+        tied=is_tied(model),
         **of_examples,
     )
 
 
 def _trained_parts(model: Any, method: str, names: list[str], base: Base) -> str:
     """In words, for a model of which that is not plain."""
-    parts = ["it goes on with the adapter that it was given"] * bool(base.adapter)
-    parts += ["only the language model"] * bool(base.text_only and base.config.sub_configs)
-    if expert_matrices(model):
-        adapted = f"the experts {'have' if EXPERTS in names else 'have no'} adapters"
-        parts += ["the experts and their routers too" if method == "full" else adapted]
-        parts += ["they are not held in 4 bits"] * (method == "qlora") + ["no load-balancing loss is added"]
+    parts = []
+    if base.adapter:
+        parts.append("it goes on with the adapter that it was given")
+    if base.text_only and base.config.sub_configs:
+        parts.append("only the language model")
+    if expert_matrices(model) and method == "full":
+        loss = (
+            "with the model's load-balancing loss"
+            if balancing_of(model)
+            else "which have no loss of their own"
+        )
+        parts.append(f"the experts and their routers too, {loss}")
+    elif expert_matrices(model):
+        parts.append(f"the experts {'have' if EXPERTS in names else 'have no'} adapters")
+        if method == "qlora":
+            parts.append("they are not held in 4 bits")
     return "; ".join(parts)
 
 
@@ -219,7 +301,8 @@ def may_share(base: Base, config: TrainConfig) -> bool:
     text = base.config.get_text_config()
     rates = [rate for key, rate in text.to_dict().items() if key.endswith(("_pdrop", "attention_dropout"))]
     drops = any(rates) or (config.lora.dropout and config.finetune.method != "full")
-    return _attends_only(text) and not drops
+    balances = config.finetune.method == "full" and balancing_coefficient(base.config)
+    return _attends_only(text) and not drops and not balances
 
 
 def _attends_only(config: Any) -> bool:

@@ -20,6 +20,7 @@ from gptlab.data.filling import Filling
 from gptlab.data.packing import Branches, Pack, packed, padded
 from gptlab.hardware.detect import compiler_problem
 from gptlab.hf.attention import by_branch, register
+from gptlab.hf.balancing import Balancing, balancing_of
 from gptlab.hf.base import Base, most_positions
 from gptlab.hf.compiling import compiler, for_any_size
 from gptlab.hf.decoding import CachedDecoder, forward_arguments
@@ -28,10 +29,11 @@ from gptlab.hf.kernels import fuse_adapters, fuse_norms, plain_norms
 from gptlab.hf.layers import has_llama_layers
 from gptlab.hf.llama_layer import LlamaLayer
 from gptlab.hf.probing import Probe, Route
+from gptlab.hf.token_rows import fuse_token_rows, is_token_rows, trained_rows, without_rows
 from gptlab.hf.weights import load_weights
 from gptlab.model.causal_lm import DTYPES, UNCHECKED, CausalLM, Decoder
 from gptlab.model.cpu import times_transposed
-from gptlab.model.loss import ChunkedLoss, score_chunk
+from gptlab.model.loss import ChunkedLoss, TrainedRows, score_chunk
 from gptlab.model.spec import GATHERED_KEYS, BaseShape, Execution, checkpointed_layers
 
 log = logging.getLogger(__name__)
@@ -45,13 +47,17 @@ class HFModel(CausalLM):
 
     def __init__(self, network: Any) -> None:
         super().__init__()
-        self.network, self.loss = network, ChunkedLoss(len(network.get_output_embeddings().weight))
+        self.network = network
+        self.loss = ChunkedLoss(len(self.output_weight))
+        fuse_token_rows(network)
         self.route = self._stock = Route(network.config._attn_implementation)
         self.gradient_checkpointing = self.offload_activations = False
         self.filling: Filling | None = None  # for CUDA graphs
         self._fast_paths: dict[str, str | None] = {}
         self._llama_layers: list[LlamaLayer] = []
         self._adapters_on = True
+        self._balancing: Balancing | None = None
+        self._router_logits: Sequence[Tensor] = ()  # of the last forward pass, until `balanced` takes them
 
     def accelerate(
         self,
@@ -68,7 +74,8 @@ class HFModel(CausalLM):
         device, onednn = device or network.device.type, run.onednn and not run.compile
         self._dtype = DTYPES[run.precision] if network.dtype == torch.float32 else network.dtype
         probe = Probe(network, self._stock.attention, spec, run, device)
-        self.route = self._best_route = probe.best_route(packing=packing, share=share)
+        self._balancing = balancing_of(network) if spec.balanced_experts else None
+        self.route = self._best_route = probe.best_route(packing=packing, share=share and not self._balancing)
         if not self.route.shares:
             self.spec = replace(spec, saved_share=0.0)
         fuse_adapters(network, onednn=onednn)
@@ -193,7 +200,7 @@ class HFModel(CausalLM):
 
     def _offload_embedding(self) -> None:
         """A frozen table that the output layer does not share stays on the host, which looks its rows up."""
-        table = self.network.get_input_embeddings()
+        table = without_rows(self.network.get_input_embeddings())
         if table.weight is not self.output_weight and not table.weight.requires_grad:
             table.cpu()._apply = lambda *_, **__: table  # or Lightning would move it back
             table.register_forward_pre_hook(lambda _, inputs: (inputs[0].cpu(),))
@@ -207,13 +214,18 @@ class HFModel(CausalLM):
 
     @property
     def output_weight(self) -> Tensor:
-        return self.network.get_output_embeddings().weight
+        return without_rows(self.network.get_output_embeddings()).weight
+
+    def trained_rows(self) -> TrainedRows | None:
+        return trained_rows(self.network.get_output_embeddings())
 
     def trained_weights(self) -> dict[str, Any]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     def matrices(self) -> dict[Any, list[int]]:
-        return {weight: [len(weight)] for weight in self.trained_weights().values() if weight.ndim == 2}
+        """Tokens' rows are left to the embeddings' learning rate."""
+        trained = (weight for name, weight in self.trained_weights().items() if not is_token_rows(name))
+        return {weight: [len(weight)] for weight in trained if weight.ndim == 2}
 
     def state_dict(self, *_: Any, destination: Any = None, prefix: str = "", **__: Any) -> Any:
         """Only what is trained, under transformers' names."""
@@ -259,16 +271,32 @@ class HFModel(CausalLM):
         inputs = self.route.inputs(ids, positions, branches)
         if branches and self._uses("joined_matrices"):
             inputs["joined_adapters"] = self._adapters.gather() if self._adapters_on else {}
+        if balances := bool(self._balancing) and self.training and torch.is_grad_enabled():
+            inputs["output_router_logits"] = True
         if self.route.plain_head:
-            states = self.network.base_model(**inputs)[0]
+            states = (outputs := self.network.base_model(**inputs))[0]
         elif keep is not None and len(ids) == 1 and "logits_to_keep" in forward_arguments(self.network):
-            return self.network(**inputs, logits_to_keep=keep).logits[0]
+            states, keep = (outputs := self.network(**inputs, logits_to_keep=keep)).logits[0], None
         else:
-            states = self.network(**inputs).logits
+            states = (outputs := self.network(**inputs)).logits
+        if self._balancing:
+            self._router_logits = outputs.router_logits if balances else ()
         return states if keep is None else states.flatten(0, 1).index_select(0, keep)
 
+    def balanced(self, loss: Tensor, pack: Pack, weights: Callable[[], Tensor] | None = None) -> Tensor:
+        """The loss keeps its value, so that it compares with the validation loss."""
+        if not (self._balancing and self._router_logits):
+            return loss
+        losses, self._router_logits = self._balancing.losses(self._router_logits, pack), ()
+        total = (losses * weights() if weights else losses).sum()
+        return loss + (total - total.detach())
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return super().logits(hidden) if self.route.plain_head else hidden
+        if not self.route.plain_head:
+            return hidden
+        if self.trained_rows():
+            return self.network.get_output_embeddings()(hidden)
+        return super().logits(hidden)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         if self.route.plain_head:

@@ -15,6 +15,7 @@ from gptlab.data.packing import Branches, Pack, packed
 from gptlab.hardware.detect import is_out_of_memory
 from gptlab.hf import attention
 from gptlab.hf.attention import Kernel
+from gptlab.hf.token_rows import without_rows
 from gptlab.model.causal_lm import DTYPES
 from gptlab.model.spec import BaseShape, Execution
 
@@ -161,9 +162,10 @@ class Probe:
         return ours.shape == theirs.shape and bool((ours.float() - theirs.float()).norm() <= most)
 
     def _head_is_plain(self) -> bool:
-        head, pack = self._network.get_output_embeddings(), self._pack(None)
+        whole_head, pack = self._network.get_output_embeddings(), self._pack(None)
+        head = without_rows(whole_head)
         if type(head) is not nn.Linear or head.bias is not None or self._alone.size(-1) != head.in_features:
             return False
         logits = self._network(input_ids=pack.ids, use_cache=False).logits[0, pack.labelled]
         capped = getattr(self._config, "final_logit_softcapping", None)  # which small logits do not show
-        return not capped and self._agree(head(self._alone.to(head.weight.dtype)), logits)
+        return not capped and self._agree(whole_head(self._alone.to(head.weight.dtype)), logits)

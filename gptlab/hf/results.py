@@ -15,11 +15,12 @@ from torch import Tensor
 
 from gptlab.config.schema import TrainConfig, Which
 from gptlab.data.chat import Chat, date_for
-from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.base import Base, library, loading, pretrained
-from gptlab.hf.layers import adapter_config, add_adapters, outline, text_part
+from gptlab.hf.base_places import open_recorded
+from gptlab.hf.layers import adapter_config, add_adapters, merge_adapters, outline, text_part
 from gptlab.hf.streaming import Stock, StoredModel, Streamed, as_stored
+from gptlab.hf.token_rows import token_adapter, without_rows
 from gptlab.hf.weights import as_causal_lm, dequantized, is_quantized, load_weights
 from gptlab.model.causal_lm import DTYPES
 from gptlab.runs.checkpoints import StoredWeights, load_for_use
@@ -54,12 +55,14 @@ def stored_base(record: RunRecord, run: RunFolder | None) -> Base:
     stored = record.base
     assert stored
     copied = run is not None and stored.copied and run.base.exists()
-    base = Base.open(stored.name, str(run.base) if run and copied else stored.place, stored.revision)
-    if stored.digest != base.digest():
-        raise UserError(
-            f"The weights in {base.place} have changed since the run was tuned on them. Restore them."
-        )
-    return replace(base, text_only=stored.text_only, copied=copied, adapter=stored.adapter)
+    return replace(
+        open_recorded(stored, str(run.base) if run and copied else stored.place),
+        text_only=stored.text_only,
+        copied=copied,
+        adapter=stored.adapter,
+        vocab_size=stored.vocab_size,
+        trained_tokens=tuple(stored.trained_tokens),
+    )
 
 
 def base_of(run: RunFolder) -> tuple[Base, Chat]:
@@ -95,7 +98,7 @@ def load_tuned(
         wrapper = add_adapters(network, base, record.config.lora)
         _put(network, state_dict)
         if merged or (merged is None and not is_quantized(network) and dtype == torch.float32):
-            network = wrapper.merge_and_unload()
+            network = merge_adapters(wrapper)
     network = as_causal_lm(network, base) if merged or method == "full" else network
     network.generation_config.eos_token_id = network.config.get_text_config().eos_token_id = _stops(chat)
     return network.eval(), chat
@@ -115,7 +118,7 @@ def stream_tuned(run: RunFolder, trained: StoredWeights) -> Stock:
     else:
         ours = with_adapters(stored, base, config, trained)
         merged = stored.streamed(_merging(ours))
-        if _has_more_than_layers(ours.network):  # peft may have to untie them, which it does to a whole model
+        if _has_more_than_layers(ours.network):  # the embeddings may have to be untied, in a whole model
             merged = Streamed(load_tuned(run, trained.all(), "cpu", merged=True)[0])
     if merged.sources:
         merged.network = as_causal_lm(merged.network, base)
@@ -139,11 +142,14 @@ def adapted_layers(network: Any) -> dict[str, Any]:
 
 
 def _has_more_than_layers(network: Any) -> bool:
-    """Whether an adapter has copies of whole modules, or changes the embeddings."""
-    ends = network.get_input_embeddings(), network.get_output_embeddings()
-    copies = library("peft").utils.other.AuxiliaryTrainingWrapper
-    return any(own in ends for own in adapted_layers(network).values()) or any(
-        isinstance(own, copies) for own in network.modules()
+    """Whether an adapter has copies of whole modules, LoRA on an embedding, or rows that part tied ones."""
+    ends = embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+    copies = library("peft").utils.other.ModulesToSaveWrapper
+    tied = without_rows(head).weight is without_rows(embedding).weight
+    if tied and (rows := token_adapter(head)) and not rows.tied_adapter:
+        return True
+    return any(layer in ends for layer in adapted_layers(network).values()) or any(
+        isinstance(module, copies) for module in network.modules()
     )
 
 
@@ -153,7 +159,7 @@ def _merging(model: Streamed) -> Callable[[str], Tensor]:
     for layer in adapted_layers(model.network).values():
         wrappers.setdefault(layer.get_base_layer(), []).append(layer)
     named = model.network.named_parameters()
-    parameters = {name.replace(".base_layer", ""): own for name, own in named}
+    parameters = {name.replace(".base_layer", "").replace(".token_adapter", ""): own for name, own in named}
     owners = {own: layer for layer in wrappers for own in layer.parameters()}
 
     @torch.no_grad()
@@ -194,7 +200,7 @@ def write_result(run: RunFolder, which: Which) -> Path:
     """
     record, name = run.record(), result_name(run.record().config)
     names = (run.path / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-    folder = next(own for own in names if not os.path.lexists(own) or _is_result_of(record, own))
+    folder = next(own for own in names if not os.path.lexists(own) or is_result_of(record, own))
     if folder.name != name:
         log.warning("%s is not this run's, so it is left alone. The result is %s.", run.path / name, folder)
     with staged(folder, folder=True, ours=lambda _: True) as partial:
@@ -202,7 +208,7 @@ def write_result(run: RunFolder, which: Which) -> Path:
     return folder
 
 
-def _is_result_of(record: RunRecord, folder: Path) -> bool:
+def is_result_of(record: RunRecord, folder: Path) -> bool:
     """Its weights carry the run's id."""
     for name in _WEIGHT_FILES:  # safetensors has errors of its own
         with suppress(Exception), library("safetensors").safe_open(folder / name, "pt") as file:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from gptlab.hf.base import Base, library, loading, pretrained
-from gptlab.hf.weights import dequantized, load_weights
+from gptlab.hf.weights import dequantized, load_weights, resized
 
 Reader = Callable[[str], Tensor]  # a weight by its name, in any type
 
@@ -136,6 +136,11 @@ class StoredModel:
             self._files = {} if base.quantization else _safetensors_files(base)
             network = from_config(base.config, base.loader)
         shapes = {name: own.to("meta") for name, own in network.state_dict().items()}
+        ends = network.get_input_embeddings(), network.get_output_embeddings()
+        tables = {table for end in ends for table in end.parameters()} if base.vocab_size else set()
+        self._resized = {
+            name for name, table in network.named_parameters(remove_duplicate=False) if table in tables
+        }
         stored = {id(own): name for name, own in as_stored(network, shapes).items()}
         self._keys = {
             name: key
@@ -145,7 +150,7 @@ class StoredModel:
             if key in self._files
         }
         # transformers unties the output layer of a model whose files hold one of its own.
-        distinct, self._config = dict(network.named_parameters()), copy.deepcopy(base.config)
+        distinct, self._config = dict(network.named_parameters()), base.sized_config
         owners = {own: name for name, own in distinct.items()}
         for name, own in network.named_parameters(remove_duplicate=False):
             if (
@@ -163,7 +168,8 @@ class StoredModel:
             loading(f"the weights of base={self._base.name}"),
             library("safetensors").safe_open(self._files[key], "pt", backend="pread") as file,
         ):
-            return file.get_tensor(key)
+            tensor, size = file.get_tensor(key), self._base.vocab_size
+        return resized(tensor, size) if size and name in self._resized else tensor
 
     def streamed(self, read: Reader | None = None) -> Streamed:
         """With other weights, if `read` gives them."""
@@ -180,6 +186,16 @@ def stored_file(base: Base, name: str) -> str | None:
     with suppress(OSError):
         return library("transformers").utils.hub.cached_file(base.place, name, revision=base.revision)
     return None
+
+
+def weights_are_here(base: Base) -> bool:
+    """Whether reading them would download nothing."""
+    if Path(base.place).is_dir():
+        return True
+    in_cache = partial(library("huggingface_hub").try_to_load_from_cache, base.place, revision=base.revision)
+    return any(
+        isinstance(in_cache(name), str) for name in ("model.safetensors", "model.safetensors.index.json")
+    )
 
 
 def _safetensors_files(base: Base) -> dict[str, str]:

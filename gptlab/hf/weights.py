@@ -2,10 +2,14 @@
 
 import copy
 import logging
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from gptlab.config.schema import Method
 from gptlab.data.cache import build_once, cache_key
@@ -17,6 +21,7 @@ from gptlab.hf.base import WIDENED, Base, library, loading, pretrained
 log = logging.getLogger(__name__)
 
 _PROBE_FILE, _PROBE_VERSION = "probe.json", 1
+_COMPARED_TOKENS, _TOLERANCE = 16, 1e-3  # the second as a share of the largest logit
 
 
 def load_weights(base: Base, method: Method, dtype: torch.dtype | str, device: str, **options: Any) -> Any:
@@ -34,14 +39,16 @@ def load_weights(base: Base, method: Method, dtype: torch.dtype | str, device: s
             bnb_4bit_compute_dtype=dtype,
         )
     with loading(f"the weights of base={base.name}"):
-        model = pretrained(
+        model, report = pretrained(
             base.loader,
             base.place,
             revision=base.revision,
             dtype=dtype,
             device_map={"": torch.cuda.current_device() if device == "cuda" else device},
+            output_loading_info=True,
             **options,
         )
+    _check_whole(base, model, report)
     if base.quantization == "torchao":
         del model.config.quantization_config
         model.hf_quantizer, model.is_quantized, model._weight_conversions = None, False, None
@@ -54,7 +61,66 @@ def load_weights(base: Base, method: Method, dtype: torch.dtype | str, device: s
         # A base that is stored in 4 bits names a type of its own, which the card may lack.
         if type(layer).__name__ == "Linear4bit" and isinstance(dtype, torch.dtype):
             layer.compute_dtype, layer.compute_type_is_set = dtype, True
+    if base.vocab_size:
+        _resize_embeddings(model, base.vocab_size)
     return model
+
+
+def _check_whole(base: Base, model: Any, report: Mapping[str, Any]) -> None:
+    """transformers fills what the files lack with random values, and passes over what it has no place for."""
+    missing, unexpected = (sorted(report[key]) for key in ("missing_keys", "unexpected_keys"))
+    if missing:
+        found = f" Its files have {_listed(unexpected)} instead." if unexpected else ""
+        raise UserError(
+            f"base={base.name} has no weights for {_listed(missing)}, so they would be random.{found} Save "
+            "the whole causal model with save_pretrained, outside any wrapper such as torch.compile."
+        )
+    if ignored := [key for key in unexpected if _belongs_to_the_model(model, key)]:
+        raise UserError(
+            f"base={base.name} has weights that its config.json gives no place: {_listed(ignored)}. Restore "
+            "the config.json that it was saved with, or save the model again with save_pretrained."
+        )
+
+
+def _belongs_to_the_model(model: Any, key: str) -> bool:
+    """A further layer, or a part of a matrix such as its bias. Other heads and old buffers are harmless."""
+    config, owner = model.config.get_text_config(), key.rpartition(".")[0]
+    with suppress(AttributeError):
+        return type(model.get_submodule(owner)) is torch.nn.Linear
+    # Layers that predict several tokens ahead are stored after the others.
+    predicts_ahead = any("nextn" in name or "mtp" in name for name in config.to_dict())
+    layer = re.match(r"(?:model\.(?:language_model\.)?layers|(?:transformer\.)?h)\.(\d+)\.", key)
+    return bool(layer and int(layer[1]) >= config.num_hidden_layers and not predicts_ahead)
+
+
+def _listed(keys: Sequence[str]) -> str:
+    return ", ".join(keys[:3]) + (f" and {len(keys) - 3:,} more" if len(keys) > 3 else "")
+
+
+@torch.no_grad()
+def _resize_embeddings(model: Any, size: int) -> None:
+    stored = len(model.get_input_embeddings().weight)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for table in end.parameters():
+            table[stored:] = table[:stored].mean(0, dtype=torch.float32)
+
+
+def resized(table: Tensor, size: int) -> Tensor:
+    """A table with a row for each token, as `load_weights` resizes it: each new row is the others' mean."""
+    if size <= len(table):
+        return table[:size]
+    mean = table.mean(0, dtype=torch.float32).to(table.dtype)
+    return torch.cat([table, mean.expand(size - len(table), *mean.shape)])
+
+
+def some_ids(vocab_size: int, most: int = _COMPARED_TOKENS) -> Tensor:
+    """A text on which to compare two models, with the last token of the vocabulary in it."""
+    return torch.linspace(0, vocab_size - 1, min(most, _COMPARED_TOKENS)).long()[None]
+
+
+def same_logits(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).abs().max() <= _TOLERANCE * expected.abs().max().clamp(min=1))
 
 
 def is_quantized(model: Any) -> bool:
@@ -87,8 +153,11 @@ def as_causal_lm(model: Any, base: Base) -> Any:
     return text
 
 
-def choose_chat(base: Base, template: str = "auto", *, download: bool = True) -> Chat:
-    """Without `download`, a model whose weights are not here is not asked whether it ends its turns."""
+def choose_chat(base: Base, template: str = "auto", *, download: bool = True, tokenizer: Any = None) -> Chat:
+    """Without `download`, a model whose weights are not here is not asked whether it ends its turns.
+
+    `tokenizer` stands in for the base's own.
+    """
 
     def ask(texts: list[list[int]]) -> float | None:
         @torch.no_grad()
@@ -106,7 +175,7 @@ def choose_chat(base: Base, template: str = "auto", *, download: bool = True) ->
             )
 
         try:
-            key = cache_key(f"{base.digest() or (base.place, base.revision)} {texts}")
+            key = cache_key(f"{base.identity()} {texts}")
             folder, _ = build_once(
                 "probes", key, write, check=lambda own: read_versioned(own / _PROBE_FILE, _PROBE_VERSION)
             )
@@ -115,7 +184,7 @@ def choose_chat(base: Base, template: str = "auto", *, download: bool = True) ->
             return None
         return read_versioned(folder / _PROBE_FILE, _PROBE_VERSION)["chance"]
 
-    chat = Chat.choose(base.tokenizer(), base.end_tokens(), template, ask)
+    chat = Chat.choose(tokenizer or base.tokenizer(), base.end_tokens(), template, ask)
     if chat.origin.startswith("a plain one"):
         _space_after_special_tokens(chat.tokenizer)
     return chat

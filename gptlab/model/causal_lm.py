@@ -1,7 +1,7 @@
 """What tasks, parallel strategies and generation see of a model, be it the native GPT or a Hub model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.model.loss import ChunkedLoss
+from gptlab.model.loss import ChunkedLoss, TrainedRows
 from gptlab.model.spec import GPTShape
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -98,19 +98,30 @@ class CausalLM(nn.Module, ABC):
         """The names of any trained weights that, scaled together, scale the logits."""
         return []
 
+    def trained_rows(self) -> TrainedRows | None:
+        """Those that replace some rows of a frozen `output_weight`."""
+        return None
+
+    def balanced(self, loss: Tensor, pack: Any, weights: Callable[[], Tensor] | None = None) -> Tensor:
+        """The loss of the pack that was just computed, with the gradient of any load-balancing loss.
+
+        That counts once for each target, or as `weights` gives for each.
+        """
+        return loss
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Scores of the real vocabulary, without its padding."""
         return F.linear(hidden, self.output_weight[: self.loss.vocab_size])
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         """Summed over the targets, in fp32."""
-        return self.loss(hidden, self.output_weight, targets, smoothing)
+        return self.loss(hidden, self.output_weight, targets, smoothing, self.trained_rows())
 
     def token_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Each target's log-probability, for a loss that is no plain sum. It holds one chunk's logits."""
         if self.output_weight.requires_grad and torch.is_grad_enabled():
             return self._recomputed_logprobs(hidden, targets)
-        return -self.loss.each(hidden, self.output_weight, targets)
+        return -self.loss.each(hidden, self.output_weight, targets, self.trained_rows())
 
     def _recomputed_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         def of_chunk(states: Tensor, wanted: Tensor) -> Tensor:

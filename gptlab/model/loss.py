@@ -6,15 +6,23 @@ backward pass and nothing is computed twice.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
 IGNORE = -100  # a target that carries no loss
 _SLICE_ROWS = 1024
+
+
+class TrainedRows(NamedTuple):
+    """They stand in for those rows of a frozen output layer."""
+
+    ids: Tensor  # (rows,)
+    weight: Tensor  # (rows, width)
 
 
 def score_chunk(
@@ -62,20 +70,37 @@ class ChunkedLoss:
         # x @ weight.T. It is given for fp32 on a CPU.
         self.cpu_product: Product | None = None
 
-    def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        return self._apply(hidden, weight, targets, smoothing).sum()
+    def __call__(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        smoothing: float = 0.0,
+        trained_rows: TrainedRows | None = None,
+    ) -> Tensor:
+        return self._apply(hidden, weight, targets, smoothing, trained_rows).sum()
 
-    def each(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    def each(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, trained_rows: TrainedRows | None = None
+    ) -> Tensor:
         """Unsummed. A weight's gradient is added up before the backward pass, so it must need none."""
         assert not (weight.requires_grad and torch.is_grad_enabled())
-        return self._apply(hidden, weight, targets, 0.0).view_as(targets)
+        return self._apply(hidden, weight, targets, 0.0, trained_rows).view_as(targets)
 
-    def _apply(self, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    def _apply(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float, rows: TrainedRows | None
+    ) -> Tensor:
         with_gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
+        if rows:
+            row_logits = F.linear(hidden, rows.weight.to(weight.dtype))
+            with_gradient = row_logits.requires_grad
+            return _Chunks.apply(
+                hidden, weight, targets, self, smoothing, with_gradient, rows.ids, row_logits
+            )
         if self.cpu_product and not (smoothing or weight.requires_grad or torch.is_autocast_enabled("cpu")):
             return _VocabularySlices.apply(hidden, weight, targets, self.cpu_product, with_gradient)
-        return _Chunks.apply(hidden, weight, targets, self, smoothing, with_gradient)
+        return _Chunks.apply(hidden, weight, targets, self, smoothing, with_gradient, None, None)
 
 
 class _Chunks(torch.autograd.Function):
@@ -88,6 +113,8 @@ class _Chunks(torch.autograd.Function):
         loss: ChunkedLoss,
         smoothing: float,
         with_gradient: bool,
+        given_ids: Tensor | None,
+        given_logits: Tensor | None,  # (tokens, ids): they replace those that `weight` gives for these ids
     ) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -95,29 +122,38 @@ class _Chunks(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden, dtype=dtype) if with_gradient else None
         trained = with_gradient and weight.requires_grad
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trained else None
+        given_grad = None if given_logits is None else torch.empty_like(given_logits, dtype=dtype)
         with torch.autocast(device, enabled=False):
             hidden, weight = hidden.to(dtype), weight.to(dtype)
             for start in range(0, len(hidden), loss.chunk_tokens):
                 rows = slice(start, start + loss.chunk_tokens)
+                logits = hidden[rows] @ weight.T
+                if given_ids is not None and given_logits is not None:
+                    logits.index_copy_(1, given_ids, given_logits[rows].to(dtype))
                 losses[rows], gradient = loss.score_chunk(
-                    hidden[rows] @ weight.T, targets[rows], loss.vocab_size, smoothing, with_gradient
+                    logits, targets[rows], loss.vocab_size, smoothing, with_gradient
                 )
+                del logits
+                if gradient is not None and given_ids is not None and given_grad is not None:
+                    given_grad[rows] = gradient.index_select(1, given_ids)
+                    gradient.index_fill_(1, given_ids, 0)
                 if gradient is not None and hidden_grad is not None:
                     torch.mm(gradient, weight, out=hidden_grad[rows])
                 if gradient is not None and weight_grad is not None:
                     _add_product(weight_grad, gradient.T, hidden[rows])
                 del gradient  # or it would outlive the next chunk's logits
-        ctx.save_for_backward(hidden_grad, weight_grad)
+        ctx.save_for_backward(hidden_grad, weight_grad, given_grad)
         return losses.sum() if trained else losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, weight_grad = ctx.saved_tensors
+        hidden_grad, weight_grad, given_grad = ctx.saved_tensors
         # As a vector the scale promotes the product to fp32, where 1/tokens cannot underflow.
         return (
             hidden_grad * scale.reshape(-1, 1),
             None if weight_grad is None else weight_grad * scale,
-            *[None] * 4,
+            *[None] * 5,
+            None if given_grad is None else given_grad * scale.reshape(-1, 1),
         )
 
 

@@ -341,6 +341,8 @@ class BaseShape(GPTShape):
     attends_only: bool = True  # it has no convolutional or recurrent layer
     other_work: float = 0.0  # in a step, as a share of the work on its examples
     active_expert_parameters: int = 0  # of a mixture of experts: those that one token passes
+    balanced_experts: int = 0  # in each layer, if their routers have a load-balancing loss
+    token_rows: int = 0  # of the embedding, that are trained beside adapters
     trained_parts: str = ""  # in words, where that is not simply every layer
     adapter_keys: tuple[tuple[str, Any], ...] = ()  # the `lora` keys of an adapter that is continued
 
@@ -455,6 +457,8 @@ class BaseShape(GPTShape):
         inputs = tokens * self.d_model * (4 if full else run.value_bytes) * (not run.offload_activations)
         kept = self._kept(run, layer, inputs)
         loss = 8 * self.vocab_size * (min(tokens, run.loss_chunk_tokens) + full * self.d_model)
+        loss += 8 * tokens * self.token_rows  # their logits and its gradient, for every target at once
+        kept += 8 * tokens * self.n_layer * self.balanced_experts  # the routers' logits and chances
         peak = self._peak(run, device, kept, layer, loss, update * full)
         # One matrix at a time is widened from 4 bits, and one layer's keys and values are gathered.
         if self.method == "qlora":
@@ -515,7 +519,8 @@ SHAPE = Serializer(GPTShape, _SHAPE_KEYS)
 BASE_SHAPE = Serializer(
     BaseShape,
     f"{_SHAPE_KEYS} name method all_parameters linear_parameters trainable_parameters mean_tokens "
-    "label_share most_step_tokens saved_share least_tokens paired_tokens other_work",
+    "label_share most_step_tokens saved_share least_tokens paired_tokens other_work balanced_experts "
+    "token_rows",
 )
 EXECUTION = Serializer(
     Execution,

@@ -123,10 +123,8 @@ class RunFolder:
 
     @classmethod
     def named(cls, run: str | None, base: str | None) -> Self | None:
-        """For a command that takes a run or a base. None if that base is no run."""
-        if run and base:
-            raise UserError("run and base each name the model. Drop one; a fine-tune knows its own base.")
-        return cls.open(run or base) if not base or cls(user_path(base)).has_begun else None
+        """For a command that takes a run or a base. None if there is only a base, which is no run."""
+        return cls.open(run or base) if run or not base or cls(user_path(base)).has_begun else None
 
     @property
     def has_begun(self) -> bool:

@@ -26,6 +26,7 @@ _FIXED_KEYS = (
     *("optim.name", "optim._target_"),
     *("base", "finetune.task", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
     *("lora.experts", "finetune.template", "finetune.system", "finetune.memorize", "dpo.loss"),
+    "finetune.new_tokens",
 )
 COMMAND_KEYS = ("out", "resume", "trust", "json", "report", "train.profile")  # of one command, not of the run
 
@@ -40,6 +41,9 @@ def resumed_requests(
     given = _keys_given(request, record.overrides)
     changes = {key: new[key] for key in given if redact(new[key]) != stored.get(key)}
     changes.pop("weights", None)  # it chose the first weights
+    if record.base and changes.get("base"):  # it may have moved, which `tasks.confirm_base` has to find out
+        del changes["base"]
+        request = replace(request, overrides=tuple(w for w in request.overrides if key_name(w) != "base"))
     changes |= _new_layout(request, new)
     if any(new[key] not in (None, settled[key]) for key in changes.keys() & LENGTH_KEYS):
         # Or a limit that is used up would end the extension at once.

@@ -42,6 +42,7 @@ class BaseRecord:
     place: str  # on the Hub, or a folder
     revision: str | None
     digest: str | None  # of a folder's weights
+    config: dict[str, Any] | None = None  # that folder's config.json
     template: str  # whose chat template it is, and why
     plain: bool  # the examples were plain text, so prompts are not wrapped
     copied: bool = True  # whether a `base/` in the run's folder is its copy
@@ -49,6 +50,8 @@ class BaseRecord:
     text_only: bool = False  # whether the parts for images and sound are left untrained
     adapter: dict[str, Any] | None = None  # peft's config of the adapter that the run continues
     adapter_place: str | None = None  # the folder with that adapter's first weights
+    vocab_size: int | None = None  # that its embeddings are resized to
+    trained_tokens: Sequence[int] = ()  # that it never learned, and whose rows the run trains
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +170,9 @@ _RECORD = Serializer(
     "id init overrides requested settled device trial data_places data_cache home unstamped_result "
     "reading_rules earlier_fingerprint",
     base=Serializer(
-        BaseRecord, "name place revision digest template plain copied date text_only adapter adapter_place"
+        BaseRecord,
+        "name place revision digest config template plain copied date text_only adapter adapter_place "
+        "vocab_size trained_tokens",
     ),
     data=FACTS,
     decisions=DECISION,

@@ -11,6 +11,7 @@ from gptlab.errors import UserError, did_you_mean
 from gptlab.files import user_path
 
 if TYPE_CHECKING:
+    from gptlab.runs.folder import RunFolder
     from gptlab.tasks.task import Task
 
 # By the name that `finetune.task` takes. A class that is given as text is imported when it is first used.
@@ -47,6 +48,17 @@ def check_verb(config: TrainConfig, verb: Verb[TrainConfig]) -> None:
             if config.base
             else "finetune needs a model to start from. Give base=, as in base=HuggingFaceTB/SmolLM2-135M."
         )
+
+
+def confirm_base(run: "RunFolder", base: str | None) -> None:
+    """A `base` that is given beside a run says where the run's own base is now."""
+    if not base:
+        return
+    if not (recorded := run.record().base):
+        raise UserError(f"{run.path} was not fine-tuned, so it has no base. Drop base={base}.")
+    from gptlab.tasks.bases import note_place
+
+    note_place(recorded, base)
 
 
 def with_import(request: Request[TrainConfig]) -> Request[TrainConfig]:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +14,19 @@ from gptlab.config.compose import Request
 from gptlab.config.schema import LoraConfig, TrainConfig, Which
 from gptlab.data.cache import build_once, cache_key, content_digest
 from gptlab.data.example_splits import PreparedExamples
-from gptlab.errors import UserError
+from gptlab.errors import UserError, one_line
 from gptlab.files import user_path
 from gptlab.hf.base import Base, loading
-from gptlab.hf.layers import add_adapters, lora_keys
-from gptlab.hf.results import base_of, is_a_run, write_adapter
+from gptlab.hf.base_places import remember_place
+from gptlab.hf.given_adapters import check_adapter, obstacles_to_continuing, vocab_size_for
+from gptlab.hf.layers import add_adapters, lora_keys, merge_adapters
+from gptlab.hf.results import is_a_run, is_result_of, stored_base, write_adapter
 from gptlab.hf.saving import write_model
-from gptlab.hf.weights import as_causal_lm, dequantized, load_weights
+from gptlab.hf.streaming import StoredModel
+from gptlab.hf.weights import as_causal_lm, dequantized, load_weights, same_logits, some_ids
 from gptlab.runs.checkpoints import StoredWeights
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.record import BaseRecord
 from gptlab.staging import write_errors
 from gptlab.tasks import task_for
 
@@ -53,7 +59,8 @@ def find_base(name: str, which: Which = "auto") -> Base:
                 (folder / "chat_template.jinja").unlink(missing_ok=True)  # which it never learned
 
     if task.has_adapter(record.config):
-        return _with_adapter(name, build_once("adapters", cache_key(identity), write)[0], base_of(run)[0])
+        folder = build_once("adapters", cache_key(identity), write)[0]
+        return _with_adapter(name, folder, stored_base(record, run))
     return replace(Base.open(name, str(build_once("bases", cache_key(identity), write)[0])), copied=True)
 
 
@@ -74,6 +81,13 @@ def continues_text(data: PreparedExamples) -> bool:
     return bool(earlier and (stored := earlier.record().base) and stored.plain)
 
 
+def note_place(recorded: BaseRecord, name: str) -> None:
+    """Refuses a `name` that is not that base."""
+    if recorded.digest is None and name in (recorded.name, recorded.place):
+        return
+    remember_place(recorded, find_base(name).place if is_a_run(name) else str(user_path(name)), name)
+
+
 def may_be_copied(name: str) -> bool:
     return is_a_run(name) or (user_path(name) / _ADAPTER_FILE).is_file()
 
@@ -84,19 +98,14 @@ def base_to_tune(request: Request[TrainConfig]) -> Base:
     base = find_base(config.base or "", config.weights)
     if not base.adapter:
         return base
-    own, asked = lora_keys(base.adapter), vars(config.lora)
+    stored, asked = lora_keys(base.adapter), vars(config.lora)
     given = (key for key in asked if request.given(f"lora.{key}") or asked[key] != getattr(LoraConfig, key))
-    other = [f"lora.{key}" for key in given if asked[key] not in ("auto", "all", own.get(key))]
-    other += ["finetune.method=full"] * (config.finetune.method == "full")
-    other += [f"its type, {base.adapter.get('peft_type')}"] * (base.adapter.get("peft_type") != "LORA")
-    if not other:
-        return replace(base, adapter=base.adapter | {"inference_mode": False})
-    log.warning(
-        "The adapter of %s cannot go on with %s. It is merged into a copy of its base, which the run keeps.",
-        config.base,
-        " and ".join(other),
-    )
-    return _merged(config.base or "", base)
+    obstacles = [f"lora.{key}" for key in given if asked[key] not in ("auto", "all", stored.get(key))]
+    if config.finetune.method == "full":
+        obstacles.append("finetune.method=full")
+    if obstacles := obstacles or obstacles_to_continuing(base):
+        return merged_copy(config.base or "", base, obstacles)
+    return replace(base, adapter=base.adapter | {"inference_mode": False})
 
 
 def _with_adapter(name: str, folder: Path, base: Base | None = None) -> Base:
@@ -104,28 +113,62 @@ def _with_adapter(name: str, folder: Path, base: Base | None = None) -> Base:
         stored: dict[str, Any] = json.loads((folder / _ADAPTER_FILE).read_bytes())
         if not any(folder.glob("adapter_model.*")):
             raise FileNotFoundError("it has no adapter_model.safetensors")
-    if base is None:
-        if not (named := stored.get("base_model_name_or_path")):
+    check_adapter(name, stored)
+    named = stored.get("base_model_name_or_path")
+    if not (base := base or _base_of_result(folder, named)):
+        if not named:
             raise UserError(
                 f"base={name} does not name its base. Add base_model_name_or_path to its {_ADAPTER_FILE}."
             )
         base = Base.open(
             named, revision=stored.get("revision"), key=f"the base of {name}, base_model_name_or_path"
         )
-    return replace(base, adapter=stored, adapter_place=str(folder.absolute()), text_only=True)
+    base = replace(base, text_only=True, vocab_size=None, trained_tokens=())
+    base = replace(base, adapter=stored, adapter_place=str(folder.absolute()))
+    return replace(base, vocab_size=vocab_size_for(base))
 
 
-def _merged(name: str, base: Base) -> Base:
+def _base_of_result(folder: Path, named: str | None) -> Base | None:
+    """If the adapter is a run's result, that run knows more of the base than its place."""
+    run = RunFolder(folder.resolve().parent)
+    if not (run.has_begun and (record := run.record()).base and is_result_of(record, folder)):
+        return None
+    if named and named != record.base.place:
+        with suppress(UserError):
+            note_place(record.base, named)
+    return stored_base(record, run)
+
+
+def merged_copy(name: str, base: Base, obstacles: Sequence[str]) -> Base:
+    """In the cache. It is checked to give the logits that peft gives."""
+    cause = " and ".join(obstacles)
+
+    @torch.no_grad()
     def write(folder: Path) -> None:
         network = dequantized(load_weights(base, "lora", torch.float32, "cpu"), base, torch.float32)
-        wrapper = add_adapters(network, replace(base, text_only=False), LoraConfig())
+        wrapper = add_adapters(network, replace(base, text_only=False), LoraConfig()).eval()
+        ids = some_ids(base.sized_config.get_text_config().vocab_size)
         with loading(f"the adapter in base={name}"):
-            network = as_causal_lm(wrapper.merge_and_unload(), base)
+            expected = wrapper(input_ids=ids, use_cache=False).logits
+        refusal = f"The adapter of {name} cannot go on with {cause}, and cannot be merged into its base"
+        remedy = f"Fine-tune that base, with base={base.place}."
+        try:
+            network = as_causal_lm(merge_adapters(wrapper), base)
+        except (RuntimeError, ValueError, NotImplementedError, AttributeError, TypeError) as error:
+            raise UserError(f"{refusal}: {one_line(error).rstrip('.')}. {remedy}") from error
         network.generation_config = type(network.generation_config)(eos_token_id=base.end_tokens())
         with write_errors(folder):
             for part in (network, base.tokenizer()):
                 part.save_pretrained(folder)
+        actual = StoredModel(Base.open(name, str(folder))).streamed().logits(ids)
+        if not same_logits(actual, expected):
+            raise UserError(f"{refusal} without changing what it computes. {remedy}")
 
     files = sorted(Path(base.adapter_place or "").glob("adapter_*"))
-    key = cache_key(f"{content_digest(files)} {base.digest() or base.revision}")
-    return replace(Base.open(name, str(build_once("bases", key, write)[0])), copied=True)
+    folder, _ = build_once("bases", cache_key(f"{content_digest(files)} {base.identity()}"), write)
+    log.warning(
+        "The adapter of %s cannot go on with %s. It is merged into a copy of its base, which the run keeps.",
+        name,
+        cause,
+    )
+    return replace(Base.open(name, str(folder)), copied=True)

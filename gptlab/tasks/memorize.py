@@ -137,7 +137,8 @@ class Memorize(SFT):
         found = _with_the_rest(model.logits(held).float().log_softmax(-1).gather(-1, anchors.tokens))
         divergences = (anchors.log_chances.exp() * (anchors.log_chances - found)).sum(-1)
         anchor_loss = (divergences * anchors.counted).sum()
-        return model.cross_entropy(learned, pack.targets, smoothing) + ANCHOR_WEIGHT * anchor_loss
+        loss = model.cross_entropy(learned, pack.targets, smoothing) + ANCHOR_WEIGHT * anchor_loss
+        return model.balanced(loss, pack)
 
     def has_learned(self, model: HFModel, data: PreparedExamples, loss: float) -> bool:
         """Greedy decoding gives an answer back just if each of its tokens is the likeliest there."""
@@ -216,7 +217,7 @@ def _anchors_of(model: HFModel, data: PreparedExamples, plan: Plan) -> tuple[lis
         return stored
 
     method = plan.model.method if isinstance(plan.model, BaseShape) else None
-    identity = (base.digest() or (base.place, base.revision), method == "qlora", prompts, ANCHOR_TOKENS)
+    identity = (base.identity(), method == "qlora", prompts, ANCHOR_TOKENS)
     stored = read(build_once("anchors", cache_key(str(identity)), write, check=read)[0])
     anchors, row = list[Tokens](), 0
     for ids, labelled in stored["texts"]:

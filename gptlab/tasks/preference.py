@@ -147,6 +147,9 @@ class Preference(SFT):
         self._scores = {name: torch.full((len(own), 2), torch.nan) for name, own in splits.items()}
         return model
 
+    def start_new_tokens(self, model: HFModel, data: PreparedExamples) -> None:
+        """They stay as the reference has them."""
+
     def state_dict(self) -> dict[str, Any]:
         return {"reference_scores": self._scores, "first_weights": self._first}
 
@@ -183,10 +186,7 @@ class Preference(SFT):
         self, model: HFModel, split: str, numbers: np.ndarray, score: Scorer, group: Any
     ) -> Tensor:
         base, items = self._data.base, getattr(self._data, split)
-        weights = [
-            base.digest() or (base.place, base.revision),
-            model.spec.method == "qlora",
-        ]
+        weights = [base.identity(), model.spec.method == "qlora"]
         weights += [base.adapter, *(own.double().sum().item() for own in (self._first or {}).values())]
         kernels = [name for name, why_off in model.fast_paths().items() if not why_off]
         rounding = (self._plan.execution.precision, self._plan.hardware.kind, model.network.dtype, kernels)
@@ -272,6 +272,8 @@ class Preference(SFT):
         if self._loss_name(self.keys) != "orpo":  # it is learned, but the loss that is shown stays comparable
             likelihood = likelihood - likelihood.detach()
         loss = torch.where(present, losses, 0).sum() - float(self.keys.sft_weight) * likelihood
+        # Each item counts once, whatever the length of its answers.
+        loss = model.balanced(loss, pack, lambda: 1 / (items.counts.flatten()[items.slots] * scores.size(1)))
         return torch.stack([loss, *(total.detach().float() for total in sums)])
 
     def judged(self, scores: Tensor, gains: Tensor, items: _Items) -> tuple[Tensor, Tensor, Tensor]:

@@ -43,8 +43,9 @@ from gptlab.data.sources import whole_source
 from gptlab.data.tokenizing import tokenize_examples
 from gptlab.data.tokens import DataFacts
 from gptlab.errors import UserError
-from gptlab.hf.base import Base
+from gptlab.hf.base import Base, stored_config, weights_digest
 from gptlab.hf.layers import add_adapters, text_part
+from gptlab.hf.new_tokens import add_tokens, start_from_spelling, token_names
 from gptlab.hf.results import (
     base_of,
     keep_base,
@@ -59,6 +60,7 @@ from gptlab.hf.weights import choose_chat, load_weights
 from gptlab.model.causal_lm import DTYPES, CausalLM
 from gptlab.model.generation import TextModel
 from gptlab.model.spec import BASE_SHAPE, BaseShape, Execution
+from gptlab.planning.hyperparameters import rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
 from gptlab.runs.checkpoints import StoredWeights
@@ -67,6 +69,7 @@ from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start, same_data
 from gptlab.tasks.bases import base_to_tune, continues_text, may_be_copied
+from gptlab.tasks.needed_tokens import with_needed_tokens
 from gptlab.tasks.sft_planning import (
     assumed_inputs,
     sft_global_batch_size,
@@ -84,6 +87,8 @@ if TYPE_CHECKING:  # it brings torch's compiler, a second that `prepare` should 
 log = logging.getLogger(__name__)
 
 _QUESTIONS, _PROBED_EXAMPLES, _SHOWN_CHARACTERS = 2, 4, 400
+_SHOWN_TOKENS = 8
+_TOKEN_LR_GAIN = 10  # an adapter's change is the product of two matrices, and a row's is its own steps alone
 _WORTH_GATHERING = 0.08  # of the tokens; to share them, a GPU copies every key and value
 
 
@@ -131,8 +136,11 @@ class SFT(Task):
         config = start.request.config
         if not (start.run and (record := start.record)):
             base, planning = base_to_tune(start.request), isinstance(config, DiagnoseConfig)
-            chat = choose_chat(base, config.finetune.template, download=not planning)
-            return prepare_examples(config, base, chat, watcher)
+            add_tokens(tokenizer := base.tokenizer(), token_names(config.finetune.new_tokens))
+            chat = choose_chat(base, config.finetune.template, download=not planning, tokenizer=tokenizer)
+            data = prepare_examples(config, base, chat, watcher)
+            trains = not (planning or reread)  # `prepare` rereads
+            return replace(data, base=with_needed_tokens(config, data, download=trains))
         base, chat = base_of(start.run)
         if record.base and not CheckpointIndex(start.run.checkpoints).entries:
             base = replace(base, adapter_place=record.base.adapter_place)
@@ -189,6 +197,7 @@ class SFT(Task):
             "limit": f"{data.seq_len:,} tokens; cut: {provenance.cut:,}, {dropped}{skipped}",
             "template": f"{template}; answers end with {stop}",
             "note": lesson,
+            "tokens": _new_tokens_line(data),
             "system": "every row has the same prompt, which is now the template's default"
             * (data.habits.system is not None),
         }
@@ -225,6 +234,12 @@ class SFT(Task):
         for key, value in base.adapter_keys:
             notes.decide(f"lora.{key}", value, "as the adapter that is continued has it")
         optim = sft_optimizer(situation.request, base, notes)
+        if base.token_rows and optim.embedding_lr == "auto":
+            lr, reason = (
+                rounded(_TOKEN_LR_GAIN * float(optim.lr)),
+                "higher, for tokens that are new to the model",
+            )
+            optim = replace(optim, embedding_lr=notes.decide("optim.embedding_lr", lr, reason))
         train, data = sft_length(situation, examples, notes), config.data
         if data.share_prefix is True and not data.packing:
             notes.warn("data.share_prefix=true has no effect with data.packing=false.")
@@ -250,7 +265,8 @@ class SFT(Task):
             name=base.name,
             place=base.place,
             revision=base.revision,
-            digest=base.digest(),
+            digest=weights_digest(base.place),
+            config=stored_config(base.place),
             template=data.chat.origin,
             plain=continues_text(data),
             copied=base.copied,
@@ -258,6 +274,8 @@ class SFT(Task):
             adapter_place=base.adapter_place,
             date=data.chat.date,
             text_only=base.text_only,
+            vocab_size=base.vocab_size,
+            trained_tokens=base.trained_tokens,
         )
 
     def keep(self, run: RunFolder, data: PreparedExamples) -> None:
@@ -297,6 +315,10 @@ class SFT(Task):
             raise UserError(
                 f"The run has no checkpoint, and the adapter of base={config.base} is gone. Start anew."
             )
+        self.start_new_tokens(model, data)
+
+    def start_new_tokens(self, model: HFModel, data: PreparedExamples) -> None:
+        start_from_spelling(model.network, data.chat.tokenizer, data.base.trained_tokens)
 
     def stored_spec(self, shape: dict[str, Any]) -> BaseShape:
         return BASE_SHAPE.load(shape)
@@ -331,7 +353,7 @@ class SFT(Task):
     def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
         (pack,) = micro_batch
         hidden = model(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
-        return model.cross_entropy(hidden, pack.targets, smoothing)
+        return model.balanced(model.cross_entropy(hidden, pack.targets, smoothing), pack)
 
     def prompter(self, data: PreparedExamples) -> ChatPrompter:
         return ChatPrompter(data.chat, continues_text(data))
@@ -413,6 +435,15 @@ def _check_against(network: Any, data: PreparedExamples, *, fp16: bool) -> None:
             output = network(input_ids=torch.from_numpy(ids[:256])[None].to(network.device), use_cache=False)
         if not output.logits.isfinite().all():
             raise NeedsWiderType
+
+
+def _new_tokens_line(data: PreparedExamples) -> str:
+    if not (names := data.chat.tokenizer.convert_ids_to_tokens(list(data.base.trained_tokens))):
+        return ""
+    more = f" and {len(names) - _SHOWN_TOKENS:,} more" if len(names) > _SHOWN_TOKENS else ""
+    return (
+        f"{', '.join(names[:_SHOWN_TOKENS])}{more}: the base has not learned them, so their rows are trained"
+    )
 
 
 def _without_dropout(network: Any) -> None:

@@ -150,8 +150,9 @@ def _new_record(start: Start, task: Task, data: Any) -> RunRecord:
         places |= earlier.unchanged_places(config.data)
     init = config.init and str(user_path(config.init).absolute())
     base, name = task.base_record(data), uuid.uuid4().hex[:12]
-    if earlier and earlier.base and base:  # the first release kept no date for the chat template
-        earlier = replace(earlier, base=replace(earlier.base, date=base.date))
+    # The base may have moved, and the first release kept no date for the chat template.
+    if earlier and earlier.base and base:
+        earlier = replace(earlier, base=replace(earlier.base, place=base.place, date=base.date))
     record = earlier or RunRecord(id=name, requested={}, settled={}, data=data.facts, init=init, base=base)
     record = replace(record, requested=redact(asdict(start.asked.config)), overrides=start.asked.overrides)
     return replace(record, data_places=places).with_data(data.facts, data.folder.name)

@@ -6,7 +6,6 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-import transformers
 
 from gptlab import api, finetune
 from gptlab.config.compose import FINETUNE, compose
@@ -50,39 +49,6 @@ def test_a_lora_run_goes_on_as_one_adapter_on_its_base(run_finetune, bases, pair
     )
 
 
-KINDS = {
-    "two layers": peft.LoraConfig(
-        r=2, target_modules=["q_proj", "v_proj"], layers_to_transform=[1], use_rslora=True
-    ),
-    "patterns": peft.LoraConfig(
-        r=4, target_modules=r".*mlp\.\w+_proj", rank_pattern={"up_proj": 2}, lora_dropout=0.1
-    ),
-    "DoRA": peft.LoraConfig(r=2, target_modules="all-linear", use_dora=True),
-    "whole modules": peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head", "norm"]),
-    "IA3": peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
-}
-
-
-@pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("kind", KINDS)
-def test_any_adapter_of_pefts_can_be_continued(bases, pairs, tmp_path, kind):
-    KINDS[kind].task_type = "CAUSAL_LM"
-    model = peft.get_peft_model(
-        transformers.AutoModelForCausalLM.from_pretrained(bases["llama"]), KINDS[kind]
-    )
-    for weight in (own for own in model.parameters() if own.requires_grad):
-        weight.data += 0.05 * torch.randn_like(weight)
-    model.save_pretrained(tmp_path / "adapter")
-    words = [*AS_IT_IS, f"base={tmp_path / 'adapter'}", f"data.path={pairs}"]
-    for lr, out in ((1e-9, "still"), (0.01, "moved")):
-        summary = api.finetune(*words, f"optim.lr={lr}", out=tmp_path / out)
-        ours = load_run(RunFolder(tmp_path / out)).logits(IDS)
-        torch.testing.assert_close(stock_logits(summary["result"]), ours, atol=1e-4, rtol=0)
-        assert torch.allclose(ours, model.eval()(input_ids=IDS).logits, atol=1e-4) == (out == "still")
-        assert (tmp_path / out / "base").exists() == (kind == "IA3")
-        assert kind == "IA3" or summary["forgetting"] > 1e-3
-
-
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("word", ["lora.rank=8", "finetune.method=full"])
 def test_keys_that_ask_for_another_kind_merge_the_adapter_first(run_finetune, word, capsys):
@@ -97,6 +63,7 @@ def test_keys_that_ask_for_another_kind_merge_the_adapter_first(run_finetune, wo
 
 def test_an_adapter_whose_base_is_gone_says_where_that_is_named(run_finetune, bases, pairs, tmp_path, capsys):
     result = run_finetune(f"base={shutil.copytree(bases['llama'], tmp_path / 'base')}")["result"]
+    result = shutil.move(result, tmp_path / "adapter")  # away from its run
     shutil.rmtree(tmp_path / "base")
     assert finetune.main([*AS_IT_IS, f"base={result}", f"data.path={pairs}", f"out={tmp_path / 'run'}"]) == 2
     assert "base_model_name_or_path" in capsys.readouterr().err

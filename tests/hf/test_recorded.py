@@ -59,6 +59,8 @@ def unused(summary):
 CASES = {
     "lora": [],
     "dpo": ["dpo"],
+    "new tokens": ["finetune.new_tokens=Zoë sees,neighbour"],
+    "dpo with new tokens": ["dpo", "finetune.new_tokens=neighbour"],
     "kto": ["kto"],
     "memorize": ["finetune.memorize=true"],
     "qlora": ["finetune.method=qlora"],
