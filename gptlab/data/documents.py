@@ -13,6 +13,7 @@ from gptlab.data.readers import (
     EMPTY,
     HIDDEN,
     HIDDEN_COLUMNS,
+    HIDDEN_ROWS,
     NO_TEXT_FIELD,
     SURROGATE,
     NotText,
@@ -132,7 +133,7 @@ class Documents:
                     break
         except UserError as refusal:
             if not tally.broken:
-                self._mention_hidden_column(refusal)
+                self._mention_hidden(refusal)
                 raise
         if tally.broken:
             raise tally.refusal()
@@ -140,11 +141,15 @@ class Documents:
             self._split, self._done_bytes = None, 0
             yield from self.read(field, from_rows, from_text)
 
-    def _mention_hidden_column(self, refusal: UserError) -> None:
-        """The field that a refusal misses may be in the sheet, out of sight."""
-        column = self._tally.first_skipped.get(HIDDEN_COLUMNS, "")
-        if column and column.rpartition(", ")[0] in str(refusal):
-            refusal.args = (f"{refusal} {column} is hidden, and not read. If it is needed, show it.",)
+    def _mention_hidden(self, refusal: UserError) -> None:
+        """The field or the rows that a refusal misses may be in the sheet, out of sight."""
+        for kind in (HIDDEN_COLUMNS, HIDDEN_ROWS):
+            place = self._tally.first_skipped.get(kind, "")
+            sheet, _, first = place.rpartition(", ")
+            if place and sheet in str(refusal):
+                refusal.args = (
+                    f"{refusal} Its {kind}, such as {first}, are not read: show any that it needs.",
+                )
 
     def _read(self, field: TextField, from_rows: FromRows[T], from_text: FromText[T]) -> Iterator[T]:
         origin, data, tally = self._source.origin, self._source.settings, self._tally
@@ -171,7 +176,7 @@ class Documents:
         except NotText as refusal:
             self._tally.skip_file(refusal.kind, name, str(refusal))
             if self.refusal is None or (refusal.kind == NO_TEXT_FIELD != self.refusal.kind):
-                self._mention_hidden_column(refusal)
+                self._mention_hidden(refusal)
                 self.refusal = refusal
 
     def _takes(self, split: str | None, where: str) -> bool:

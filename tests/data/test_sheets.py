@@ -85,10 +85,11 @@ def test_calcs_hidden_and_filtered_rows_and_its_merges_are_read_alike():
     assert tally.skipped == {HIDDEN_ROWS: 2, HIDDEN_COLUMNS: 1, HIDDEN_CELLS: 1}
 
 
-def test_a_refusal_says_that_the_column_it_needs_may_be_hidden(tmp_path):
+@pytest.mark.parametrize(("hidden", "place"), [("B", "column B"), (2, "row 2")])
+def test_a_refusal_says_that_what_it_misses_may_be_hidden(tmp_path, hidden, place):
     rows = [["id", "text"], [1, "A text"]]
-    (path := tmp_path / "a.xlsx").write_bytes(workbook(rows, hidden=["B"]))
-    with pytest.raises(UserError, match=r"column B is hidden.*show it"):
+    (path := tmp_path / "a.xlsx").write_bytes(workbook(rows, hidden=[hidden]))
+    with pytest.raises(UserError, match=f"such as {place}, are not read: show any"):
         read_documents(path)
     path.write_bytes(workbook(rows))
     assert read_documents(path) == ["A text"]

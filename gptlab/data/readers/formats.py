@@ -58,7 +58,7 @@ def open_contents(
     elif kind:
         content = office.text_of(stream, kind, data.encoding, tally).encode(errors="replace")
         if not content.strip():
-            raise NotText(f"{stream.name} holds no text. If it has pictures of text, use an OCR program.")
+            raise NotText(f"{stream.name} shows no text. If it has pictures of text, use an OCR program.")
         tally.read_as(kind)
         yield Decoded(Stream(stream.name, content, io.BytesIO(content)), "utf-8")
     else:
