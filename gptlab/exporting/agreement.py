@@ -65,7 +65,9 @@ class Check:
         longest = max((len(probe.ids) for probe in probes), default=0) + room
         work = longest * sum(parameter.numel() for parameter in network.parameters())
         self._probes = probes[: max(_FEWEST_PROBES, int(_WORK / work))]
-        if self.path.stat().st_size > 0.8 * psutil.virtual_memory().available:
+        if not probes:
+            log.warning("The template leaves no room for a question, so the file's answers are not checked.")
+        elif self.path.stat().st_size > 0.8 * psutil.virtual_memory().available:
             log.warning("The file is larger than the free memory, so its answers are not checked.")
             self._probes = []
 

@@ -17,7 +17,10 @@ from gptlab.data.conversations import Call, Turn
 from gptlab.exporting.shipped import Shipped, Tools
 
 # A `remark` is the text of an answer that also makes calls. A call is its `name`, then its `arguments`.
-Kind = Literal["start", "system", "question", "answer", "remark", "name", "arguments", "result", "end"]
+# `earlier` is any question but the last, where the template lists the tools before the last alone.
+Kind = Literal[
+    "start", "system", "question", "earlier", "answer", "remark", "name", "arguments", "result", "end"
+]
 TOOLS_MARK = "Xtools"  # in a gap, where the tools are listed
 _CALL_ID = "call00001"
 
@@ -84,6 +87,7 @@ class Frame:
     system_is_last: bool = False  # Mistral puts it before the last question, not the first
     default_system: str = ""
     listing: Listing | None = None  # in a frame for chats with tools
+    tools_are_last: bool = False
     quotes_results: bool = False
 
     @classmethod
@@ -99,13 +103,16 @@ class Frame:
     def with_tools(self, shipped: Shipped) -> "Frame | None":
         """None unless the template writes tools and the arguments of calls as JSON."""
         tools = [example_tool("Xone"), example_tool("Xtwo")]
-        *turns, result = conversation("QCR")
+        *turns, result = conversation("QAQCR")
         text = rendered(shipped, [*turns, result._replace(text='X"X')], tools)
         for listing in (Listing(), Listing(indent=4), Listing(indent=2), Listing(quote="'")):
             first, second = (re.escape(listing.of([tool])) for tool in tools)
             if found := re.search(f"{first}(.*?){second}", text, re.DOTALL):
                 listing = listing._replace(separator=found[1])
-                frame = replace(self, gaps={}, listing=listing, quotes_results=r'"X\"X"' in text)
+                are_last, quotes = found.start() > text.find(turns[1].text), r'"X\"X"' in text
+                frame = replace(
+                    self, gaps={}, listing=listing, tools_are_last=are_last, quotes_results=quotes
+                )
                 frame._ask(
                     shipped, tools, ["Q", "SQ", "QAQAQ", "SQAQ", "QCRCR", "QCRAQ", "QTRTR", "QDRR", "QCRQ"]
                 )
@@ -129,9 +136,9 @@ class Frame:
         return "".join(pieces)
 
     def _parts(self, turns: Sequence[Turn]) -> Iterator[tuple[Kind, str]]:
-        if self.system_is_last and turns[0].role == "system" and turns[-1].role == "user":
-            turns = [*turns[1:-1], turns[0], turns[-1]]
-        for turn in turns:
+        if self.system_is_last and turns[0].role == "system":  # and left out after a tool's result
+            turns = [*turns[1:-1], turns[0], turns[-1]] if turns[-1].role == "user" else turns[1:]
+        for at, turn in enumerate(turns):
             if turn.calls:
                 if turn.text:
                     yield "remark", turn.text
@@ -139,17 +146,21 @@ class Frame:
                     yield "name", call.name
                     yield "arguments", json.dumps(call.arguments, ensure_ascii=False)
             elif turn.role == "tool":
-                yield (
-                    "result",
-                    json.dumps(turn.text, ensure_ascii=False) if self.quotes_results else turn.text,
-                )
+                quoted = json.dumps(turn.text, ensure_ascii=False)
+                yield "result", quoted if self.quotes_results else turn.text
             elif turn.role == "system":
                 yield "system", turn.text
+            elif turn.role == "assistant":
+                yield "answer", turn.text
+            elif self.tools_are_last and any(later.role == "user" for later in turns[at + 1 :]):
+                yield "earlier", turn.text
             else:
-                yield "question" if turn.role == "user" else "answer", turn.text
+                yield "question", turn.text
 
     def _ask(self, shipped: Shipped, tools: Tools, patterns: Sequence[str]) -> None:
         """Note each gap in those conversations that is not known yet."""
+        if self.default_system:  # so no chat is without one
+            patterns = ["S" + pattern.removeprefix("S") for pattern in patterns]
         for turns in map(conversation, patterns):
             text = whole = rendered(shipped, turns, tools)
             if self.listing and tools:

@@ -100,6 +100,11 @@ def _turns(frame: Frame, start_token: str) -> list[str]:
 
     system_is_due = "(eq (len (slice $.Messages $at)) 1)" if frame.system_is_last else '(eq $last "start")'
     lines = ["{{- range $at, $message := .Messages }}", '  {{- if eq .Role "system" }}']
+    question = text("question")
+    if frame.tools_are_last:
+        finding = '{{ range $at, $message := .Messages }}{{ if eq .Role "user" }}{{ $newest = $at }}{{ end }}'
+        lines.insert(0, "{{- $newest := 0 }}" + finding + "{{ end }}")
+        question = "{{ if lt $at $newest }}" + text("earlier") + "{{ else }}" + question + "{{ end }}"
     if frame.listing:
         result = (
             part("result", '{{ template "spaced" json .Content }}')
@@ -118,7 +123,7 @@ def _turns(frame: Frame, start_token: str) -> list[str]:
         '  {{- else if eq .Role "assistant" }}' + text("answer"),
         "  {{- else }}",
         f"    {{{{- if and $system {system_is_due} }}}}" + text("system", "$system"),
-        "    {{- end }}" + text("question"),
+        "    {{- end }}" + question,
         "  {{- end }}",
         "{{- end }}",
         '{{- if eq $last "question" "result" }}' + part("end", "") + "{{ end }}",
@@ -132,7 +137,7 @@ def _trimmed(gap: Gap, action: str, value: str | None) -> str:
 
 def _call_tag(frame: Frame) -> str:
     """What the model writes before a call's JSON. With none, Ollama looks for the JSON itself."""
-    before_call, before_answer = frame.gaps["name"]["question"].text, frame.gaps["answer"]["question"].text
+    before_call, before_answer = (next(iter(frame.gaps[kind].values())).text for kind in ("name", "answer"))
     shared = shared_start(before_call, before_answer)
     tag = before_call.removeprefix(shared).partition("{")[0].strip()
     return tag if re.fullmatch(r"[ !#-~]*", tag) else ""

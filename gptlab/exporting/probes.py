@@ -91,10 +91,13 @@ def probes_from(shipped: Shipped, samples: Sequence[Tokens], most_tokens: int) -
     for questions in (_questions(shipped, samples), general):
         probes: dict[str, Probe] = {}
         for text, tools in questions:
-            if (text := known(shipped.chat, text).strip()) and len(probes) < _MOST_PROBES:
-                probe = Probe.of(shipped, [Turn("user", text)], tools)
-                if len(probe.ids) <= most_tokens:
-                    probes[probe.text] = probe
+            text = known(shipped.chat, text).strip()
+            while text and len((probe := Probe.of(shipped, [Turn("user", text)], tools)).ids) > most_tokens:
+                text = text[: len(text) // 2].strip()
+            if text:
+                probes[probe.text] = probe
+            if len(probes) == _MOST_PROBES:
+                break
         if probes:
             return list(probes.values())
     return []
@@ -142,9 +145,10 @@ def servable(chat: Chat, tokens: list[int]) -> list[int]:
             break
         count += 1
 
+    pieces = [text_of(chat, [token]).strip() for token in tokens[:count]]
+
     def is_whole(first: list[int]) -> bool:
-        pieces = (text_of(chat, [token]).strip() for token in first)
-        repeats = max((len(list(run)) for _, run in groupby(pieces)), default=0)
+        repeats = max((len(list(run)) for _, run in groupby(pieces[: len(first)])), default=0)
         return repeats <= _MOST_REPEATS and not {"\ufffd", "\0"} & set(text_of(chat, first))
 
     while not is_whole(tokens[:count]):

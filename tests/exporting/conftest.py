@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gptlab import export
-from gptlab.exporting import programs
+from gptlab.exporting import agreement, programs
 from tests.hf.conftest import bases, pairs, run_finetune  # noqa: F401
 
 
@@ -27,6 +27,12 @@ def without_ollama(monkeypatch, request):
     if "with_ollama" not in request.fixturenames:
         find = programs.find
         monkeypatch.setattr(programs, "find", lambda name: None if name == "ollama" else find(name))
+
+
+@pytest.fixture(autouse=True)
+def short_answers(monkeypatch):
+    """A random model never ends an answer, and the check asks for each of its tokens."""
+    monkeypatch.setattr(agreement, "_ANSWER_TOKENS", 12)
 
 
 @pytest.fixture

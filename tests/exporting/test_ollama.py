@@ -20,7 +20,17 @@ from tests.hf.support import CHATML, TEMPLATES, TURN_END, make_tokenizer, save_b
 needs_servers = pytest.mark.skipif(
     not (shutil.which("ollama") and shutil.which("llama-server")), reason="needs Ollama and llama.cpp on PATH"
 )
-WITH_TOOLS = ("llama3_1", "llama3_2", "qwen2_5", "qwen3")
+# As Mistral's do, it has the tools and the system prompt at the last question, and calls in a list.
+TOOLS_LAST = (
+    "{% set asked = messages | selectattr('role', 'eq', 'user') | list %}{% for m in messages %}"
+    "{% if m.role == 'user' %}{% if tools and m == asked[-1] %}[TOOLS]{{ tools | tojson }}{% endif %}[Q]"
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}|{% endif %}"
+    "{{ m.content }}[/Q]"
+    "{% elif m.tool_calls %}[CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}<|im_end|>"
+    "{% elif m.role == 'tool' %}[R]{{ m.content }}[/R]"
+    "{% elif m.role == 'assistant' %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+)
+WITH_TOOLS = ("llama3_1", "llama3_2", "qwen2_5", "qwen3", "tools_last")
 REAL = (
     *(*WITH_TOOLS, "llama3", "gemma", "gemma3", "mistral", "mistral_v2"),
     *("mistral_v3", "phi3", "phi3_5", "phi4", "phi4_mini", "smollm2"),
@@ -48,7 +58,8 @@ WATER = {
 
 
 def shipped_with(name, system=None):
-    source = CHATML if name == "chatml" else (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+    made_up = {"chatml": CHATML, "tools_last": TOOLS_LAST}
+    source = made_up.get(name) or (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
     tokenizer = make_tokenizer(source, adds_start=True)
     chat = Chat.choose(tokenizer, [tokenizer.eos_token_id], "model").with_defaults(system, thinking=False)
     return Shipped(chat, False, 0.8)
