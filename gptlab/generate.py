@@ -20,7 +20,7 @@ def generate(request: Request[GenerateConfig]) -> Result:
     if config.prompts is not None and (config.prompt or config.chat):
         raise UserError("prompts cannot be given with prompt or chat. Drop one.")
     # Torch takes seconds to import, which --help and a wrong path should not wait for.
-    from gptlab.inference.api import complete_all, sampling_of, with_system
+    from gptlab.inference.api import complete_all, prompt_ids, sampling_of, with_system
     from gptlab.inference.prompts import read_prompts
     from gptlab.reporting.talking import (
         batch_size_given,
@@ -42,7 +42,7 @@ def generate(request: Request[GenerateConfig]) -> Result:
     if config.chat:
         return {"messages": chat(model, sampling, config.prompt, show), **change}
     if prompts is None:
-        ids = model.prompter.prompt_ids(config.prompt, raw=config.raw)
+        ids = prompt_ids(model, config.prompt, raw=config.raw)
         if echo:
             show(config.prompt)
         (completion,) = model.continue_all([ids], sampling, show)

@@ -127,7 +127,7 @@ def _describe_positions(writer: Any, config: Any) -> dict[str, Tensor]:
     if scaling == "longrope":
         writer.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[scaling](config)[1])
         return {
-            f"rope_factors_{own}.weight": torch.tensor(rope[f"{own}_factor"]) for own in ("long", "short")
+            f"rope_factors_{span}.weight": torch.tensor(rope[f"{span}_factor"]) for span in ("long", "short")
         }
     return {}
 

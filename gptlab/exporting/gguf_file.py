@@ -79,36 +79,36 @@ def write_gguf_adapter(path: Path, name: str, network: Any, kind: str) -> None:
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 0.0)  # no scale, since each layer's own is in its second matrix
-    trained = {key for key, own in network.named_parameters() if own.requires_grad}
+    trained = {key for key, weight in network.named_parameters() if weight.requires_grad}
     ends = network.get_input_embeddings(), network.get_output_embeddings()
-    if any(own in ends for own in layers.values()) or not all(
+    if any(layer in ends for layer in layers.values()) or not all(
         key.endswith((".lora_A.default.weight", ".lora_B.default.weight")) for key in trained
     ):
         raise UserError(
             "llama.cpp takes plain LoRA on the blocks, and this adapter has more. Use format=gguf."
         )
     tensors = {}
-    for key, stored, layer in _named(network, {f"{key}.weight": own for key, own in layers.items()}):
-        first, second = (own["default"].weight.detach() for own in (layer.lora_A, layer.lora_B))
+    for key, stored, layer in _named(network, {f"{key}.weight": layer for key, layer in layers.items()}):
+        first, second = (side["default"].weight.detach() for side in (layer.lora_A, layer.lora_B))
         second = with_rows_converted(config, key, second * layer.scaling["default"])
-        for side, own in (("a", first), ("b", second)):
-            tensors[f"{stored}.lora_{side}"] = _Tensor(own.shape, kind, own.float)
+        for side, matrix in (("a", first), ("b", second)):
+            tensors[f"{stored}.lora_{side}"] = _Tensor(matrix.shape, kind, matrix.float)
     _write(writer, tensors)
 
 
 def _named(network: Any, parts: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
     """Those of the language model, each after its name within that and its name in llama.cpp."""
     gguf, config = _gguf(), network.config.get_text_config()
-    arch = next(own for own, name in gguf.MODEL_ARCH_NAMES.items() if name == family_of(config).arch)
+    arch = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == family_of(config).arch)
     names, outer = gguf.get_tensor_name_map(arch, config.num_hidden_layers), network.base_model_prefix
     prefix, found = text_prefix(network) or f"{outer}.", []
-    for name, own in parts.items():
+    for name, part in parts.items():
         if name.startswith((prefix, "lm_head.")):
             key = name.removeprefix(prefix)
             stored = names.get_name(name.replace(prefix, f"{outer}."), try_suffixes=(".weight", ".bias"))
             if not stored:
                 raise NotCovered(f"llama.cpp has no place for its {name}")
-            found.append((key, stored, own))
+            found.append((key, stored, part))
     return found
 
 
@@ -122,12 +122,12 @@ def _write(writer: Any, tensors: Mapping[str, _Tensor]) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for own in tensors.values():
-            writer.write_tensor_data(_bytes(own.read(), own.kind).view(_Checked))
+        for tensor in tensors.values():
+            writer.write_tensor_data(_bytes(tensor.read(), tensor.kind).view(_Checked))
 
 
 def _bytes(tensor: Tensor, kind: str) -> np.ndarray:
     if kind in _FLOATS:
         return narrowed(tensor, _FLOATS[kind]).contiguous().view(torch.uint8).numpy()
-    gguf, parts = _gguf(), (own.float().contiguous().numpy() for own in tensor.split(_Q8_ROWS))
-    return np.concatenate([gguf.quantize(own, gguf.GGMLQuantizationType.Q8_0) for own in parts])
+    gguf, parts = _gguf(), (rows.float().contiguous().numpy() for rows in tensor.split(_Q8_ROWS))
+    return np.concatenate([gguf.quantize(rows, gguf.GGMLQuantizationType.Q8_0) for rows in parts])

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -21,6 +21,7 @@ from gptlab.config.schema import (
 )
 from gptlab.errors import UserError
 from gptlab.hardware.detect import choose_device
+from gptlab.hf.base import most_positions
 from gptlab.inference.temperature import base_temperature, run_temperature
 from gptlab.model.causal_lm import DTYPES
 from gptlab.model.generation import Completion, Sampling, TextModel
@@ -61,7 +62,7 @@ def score(task: Task, model: TextModel, batches: Iterable[Any], bytes_per_token:
     total, tokens = 0.0, 0
     for batch in batches:
         micro_batches = task.micro_batches(model.model, batch.to(model.model.output_weight.device), size)
-        total += sum(float(task.loss(model.model, own, 0.0)) for own in micro_batches)
+        total += sum(float(task.loss(model.model, micro_batch, 0.0)) for micro_batch in micro_batches)
         tokens += int(batch.loss_tokens)
     loss = total / tokens
     return Score(loss, math.exp(min(loss, 700)), loss / math.log(2) / max(1e-9, bytes_per_token), tokens)
@@ -98,10 +99,25 @@ def sampling_of(config: GenerateConfig, run: RunFolder | None) -> Sampling:
     return Sampling(**settings, temperature=temperature, stop=config.stop_strings)
 
 
+def prompt_ids(model: TextModel, prompt: str, *, raw: bool) -> list[int]:
+    ids = model.prompter.prompt_ids(prompt, raw=raw)
+    return ids if raw else within_context(model, ids)
+
+
+def within_context(model: TextModel, ids: list[int], remedy: str = "Shorten it") -> list[int]:
+    """A text can be continued from its end alone, but a chat would lose its system prompt and more."""
+    if model.prompter.plain:
+        return ids
+    most = most_positions(cast(Any, model.model).network.config)
+    if most and len(ids) > most:
+        raise UserError(f"The prompt has {len(ids):,} tokens, and the model takes {most:,}. {remedy}.")
+    return ids
+
+
 def complete_all(
     model: TextModel, prompts: Sequence[str], sampling: Sampling, *, raw: bool, batch_size: int | None = None
 ) -> list[Completion]:
-    ids, size = [model.prompter.prompt_ids(prompt, raw=raw) for prompt in prompts], batch_size or BATCH_SIZE
+    ids, size = [prompt_ids(model, prompt, raw=raw) for prompt in prompts], batch_size or BATCH_SIZE
     batches = (model.continue_all(ids[at : at + size], sampling, None, at) for at in range(0, len(ids), size))
     return [completion for batch in batches for completion in batch]
 
@@ -122,8 +138,10 @@ class Model:
         sampling = replace(sampling_of(config, self.run), stop=tuple(filter(None, stops)))
         prompts = [prompt] if isinstance(prompt, str) else prompt
         texts = [
-            own.text
-            for own in complete_all(with_system(self._model, config), prompts, sampling, raw=config.raw)
+            completion.text
+            for completion in complete_all(
+                with_system(self._model, config), prompts, sampling, raw=config.raw
+            )
         ]
         return texts[0] if isinstance(prompt, str) else texts
 

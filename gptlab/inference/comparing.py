@@ -77,7 +77,9 @@ def _questions(examples: Examples, base: Base, chat: Chat) -> list[Question]:
     """The run's limit on an example's length does not hold for these."""
     whole = examples.cut_at(base.most_positions or 2**31)
     questions = [
-        own for example in whole for own in questions_in(example, chat, _MOST_ANSWER_TOKENS, spare=2)
+        question
+        for example in whole
+        for question in questions_in(example, chat, _MOST_ANSWER_TOKENS, spare=2)
     ]
     if not questions:
         raise UserError(

@@ -70,7 +70,9 @@ def quantize(model: CausalLM) -> Any:
             "quantize=int8 takes plain linear layers, and this model has none: transformers' GPT-2 and 4-bit "
             "models have their own kinds. Drop quantize."
         )
-    torchao.quantize_(model, config := torchao.Int8WeightOnlyConfig(version=2), lambda own, _: own in layers)
+    torchao.quantize_(
+        model, config := torchao.Int8WeightOnlyConfig(version=2), lambda layer, _: layer in layers
+    )
     return config
 
 

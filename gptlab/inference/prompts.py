@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from gptlab.data.readers.decoding import Decoded
 from gptlab.data.readers.fields import MISSING, TextField, fields_of, fold, is_blank, lookup
 from gptlab.data.readers.formats import open_contents
 from gptlab.data.readers.streams import open_streams
+from gptlab.data.readers.tables import find_layout
 from gptlab.errors import UserError
 from gptlab.files import user_path
 
@@ -79,7 +81,17 @@ def _tables(stream: Stream, header_names: TextField, tally: Tally) -> Iterator[t
     for part in opened(DataConfig()):
         if not isinstance(part, Decoded) and part.kind == "JSON Lines":  # plain lines may stand among them
             part = next(opened(DataConfig(format="text")))
+        elif isinstance(part, Decoded) and _is_a_table(part.head, header_names):
+            part = next(opened(DataConfig(format="csv")))
         yield part.name, _lines(part, tally) if isinstance(part, Decoded) else part.rows
+
+
+def _is_a_table(head: str, header_names: TextField) -> bool:
+    """With no suffix to say so, as on stdin. In prose, a space follows a comma."""
+    layout = find_layout(head, header_names.is_wanted)
+    names = layout.header or []
+    is_regular = len(names) > 1 and layout.regularity > 0.9 and not layout.titled
+    return is_regular and all(re.fullmatch(r"\w[\w -]{0,30}", name) for name in names)
 
 
 def _lines(text: Decoded, tally: Tally) -> Iterator[Row]:

@@ -98,10 +98,14 @@ def ask_base(
         model, [*questions, *(Question(ids, "", "", GENERAL_TOKENS, True) for ids in prompts)], brief=brief
     )
     texts = [
-        hub_model.fitted(prompt, own.token_ids + [prompter.chat.stop_id] * (own.stop == "eos"))
-        for prompt, own in zip(prompts, written[len(questions) :], strict=True)
+        hub_model.fitted(prompt, _with_stop(answer, prompter.chat))
+        for prompt, answer in zip(prompts, written[len(questions) :], strict=True)
     ]
     return BaseSide(questions, written[: len(questions)], texts, hub_model.log_probabilities(texts))
+
+
+def _with_stop(answer: Completion, chat: Chat) -> list[int]:
+    return [*answer.token_ids, chat.stop_id] if answer.stop == "eos" else answer.token_ids
 
 
 @torch.no_grad()
@@ -109,7 +113,8 @@ def forgetting(model: TextModel, before: BaseSide) -> float:
     """The mean KL divergence from the base, in nats a token."""
     assert isinstance(model.model, HFModel)
     pairs = zip(before.log_probabilities, model.model.log_probabilities(before.general), strict=True)
-    return max(0.0, float(torch.cat([(base.exp() * (base - own)).nansum(-1) for base, own in pairs]).mean()))
+    divergences = [(base.exp() * (base - tuned)).nansum(-1) for base, tuned in pairs]
+    return max(0.0, float(torch.cat(divergences).mean()))
 
 
 def answer_rows(model: TextModel | None, before: BaseSide) -> list[dict[str, Any]]:
@@ -120,14 +125,14 @@ def answer_rows(model: TextModel | None, before: BaseSide) -> list[dict[str, Any
         {
             "prompt": question.text,
             "expected": question.expected,
-            "answer": own.text.strip(),
+            "answer": answer.text.strip(),
             "base_answer": base.text.strip(),
-            "match": matches(own.text, question.expected),
-            "stop": own.stop,
+            "match": matches(answer.text, question.expected),
+            "stop": answer.stop,
             "base_stop": base.stop,
             "cut": question.cut,
         }
-        for question, own, base in zip(asked, answers, before.answers, strict=True)
+        for question, answer, base in zip(asked, answers, before.answers, strict=True)
     ]
 
 
@@ -146,23 +151,25 @@ def run_verdict(
     count = MOST_ROWS if every_row else int(min(MOST_ROWS, max(FEWEST_ROWS, affordable / 2)))
     count = FEWEST_ROWS if data.facts.preferences else count
     sides = {"trained": data.train.good(), **({"held_out": data.val.good()} if data.holds_out else {})}
-    asked = {name: _sample(own, data.chat, count, limit) for name, own in sides.items() if limit}
-    questions = [question for own in asked.values() for question in own]
+    asked = {name: _sample(examples, data.chat, count, limit) for name, examples in sides.items() if limit}
+    questions = [question for side in asked.values() for question in side]
     expected = _typical_answers(data)
     kind = kind_of(expected) if expected else ""
     brief = kind in ("short", "labels") and all(final(text) == text for text in expected)  # with no reasoning
     if data.facts.preferences:  # its answers are to be read, not matched
         fewest, brief = min(limit, _READ_TOKENS), False
-        questions = [own._replace(most_tokens=max(own.most_tokens, fewest)) for own in questions]
+        questions = [
+            question._replace(most_tokens=max(question.most_tokens, fewest)) for question in questions
+        ]
     with model.as_base(data.base):
         before = ask_base(text_model, questions, brief=brief)
     moved, rows = forgetting(text_model, before), iter(answer_rows(text_model, before))
     verdict: dict[str, Any] = {"examples": len(data.train), "memorized": every_row, "kind": kind}
     if data.plain and not prompter.plain:
         verdict["text_in_chat_model"] = True
-    for name, own in asked.items():
-        if own:
-            verdict[name] = judged([next(rows) for _ in own], kind)
+    for name, side in asked.items():
+        if side:
+            verdict[name] = judged([next(rows) for _ in side], kind)
             if brief:  # it would be of answers that were cut short
                 del verdict[name]["base_overlap"]
     return {"forgetting": moved, "verdict": verdict | {"seconds": time.perf_counter() - began}}
@@ -184,4 +191,4 @@ def _sample(examples: Examples, chat: Chat, count: int, limit: int) -> list[Ques
     drawn = (
         list(questions_in(examples[at], chat, limit)) for at in np.sort(random.permutation(chats)[:count])
     )
-    return [own[random.integers(len(own))] for own in drawn if own]
+    return [found[random.integers(len(found))] for found in drawn if found]

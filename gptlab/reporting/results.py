@@ -52,7 +52,7 @@ def print_summary(stored: dict[str, Any]) -> None:
         row["prompt"] for name in SIDES for row in summary.get("verdict", {}).get(name, {}).get("answers", ())
     ]
     if summary.keys() >= {"answers_before", "answers"} and not any(
-        own["prompt"] in shown_below for own in summary["answers"]
+        answer["prompt"] in shown_below for answer in summary["answers"]
     ):
         print_answers(summary)
     before = f" (before: {summary['val_loss_before']:.4f})" if "val_loss_before" in summary else ""
@@ -65,8 +65,8 @@ def print_summary(stored: dict[str, Any]) -> None:
     split = time_split(summary)
     shares = [f"{phase} {seconds / (sum(split.values()) or 1):.0%}" for phase, seconds in split.items()]
     saved = 1 - summary.get("computed_tokens", math.inf) / (summary.get("tokens") or 1)
-    bits = f", {shown('val_bits_per_byte')} bits per byte" * ("val_preference_accuracy" not in summary)
-    scored = ", of the averaged weights" * summary.get("averaged", False)
+    bits = "" if "val_preference_accuracy" in summary else f", {shown('val_bits_per_byte')} bits per byte"
+    scored = ", of the averaged weights" if summary.get("averaged") else ""
     if summary.get("held_out") is False:
         scored += ", on training data, since nothing is held out"
     if "val_tokens" in summary:
@@ -107,9 +107,9 @@ def time_split(summary: dict[str, Any]) -> dict[str, float]:
 def print_answers(summary: dict[str, Any]) -> None:
     for before, after in zip(summary["answers_before"], summary["answers"], strict=False):
         print("\nPrompt\n" + quoted(after["prompt"][-400:]))
-        for title, own in (("Before", before), ("After", after)):
-            end = "stopped by itself" if own["stop"] == "eos" else "cut off"
-            print(f"{title} ({end})\n{quoted(own['text'])}")
+        for title, answer in (("Before", before), ("After", after)):
+            end = "stopped by itself" if answer["stop"] == "eos" else "cut off"
+            print(f"{title} ({end})\n{quoted(answer['text'])}")
 
 
 def describe_interruption(summary: dict[str, Any], verb: str) -> str:
@@ -130,7 +130,7 @@ def print_sweep(folder: Path, rows: list[dict[str, Any]], page: str | None = Non
 def sweep_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
     """The headings and the cells of a sweep's table."""
     swept = ["job", *swept_keys(rows)]
-    lines, accuracy = [], ["val_preference_accuracy"] * ("val_preference_accuracy" in rows[0])
+    lines, accuracy = [], [key for key in ("val_preference_accuracy",) if key in rows[0]]
     for row in rows:
         keys = ("val_loss", *accuracy, "tokens", "tokens_per_second", "peak_memory_bytes")
         measured = [None if row[key] is None else FIGURES[key][1](row[key]) for key in keys]
@@ -139,14 +139,14 @@ def sweep_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]
         lines.append(
             [*(row[key] for key in swept), *measured, marks if row["status"] == "finished" else failure]
         )
-    return [*swept, "val loss", *["accuracy"] * len(accuracy), "tokens", "tokens/s", "memory", ""], lines
+    return [*swept, "val loss", *("accuracy" for _ in accuracy), "tokens", "tokens/s", "memory", ""], lines
 
 
 def print_change(change: dict[str, Any]) -> None:
     rows = []
-    for title, own in (("before", change["before"]), ("after", change["after"])):
-        loss = own["loss"] and f"{own['loss']:.4f}"
-        rows.append([title, format_size(own["size_bytes"]), f"{own['tokens_per_second']:,.0f}", loss])
+    for title, side in (("before", change["before"]), ("after", change["after"])):
+        loss = side["loss"] and f"{side['loss']:.4f}"
+        rows.append([title, format_size(side["size_bytes"]), f"{side['tokens_per_second']:,.0f}", loss])
     print_table(["", "size", "tokens/s", "loss on a sample"], rows)
 
 

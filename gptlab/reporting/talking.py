@@ -13,7 +13,7 @@ from gptlab.data.conversations import Message
 from gptlab.errors import UserError, printable
 from gptlab.hardware.detect import detect
 from gptlab.hardware.facts import Hardware
-from gptlab.inference.api import load_base, load_run
+from gptlab.inference.api import load_base, load_run, within_context
 from gptlab.inference.compression import quantize, quantize_and_measure, validation_samples
 from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.planning.device import absence
@@ -100,7 +100,8 @@ def chat(model: TextModel, sampling: Sampling, opening: str, show: Callable[[str
     if model.prompter.plain:
         sampling = replace(sampling, stop=(*sampling.stop, "\n"))
     while True:
-        show("> " * (typed and not opening))
+        if typed and not opening:
+            show("> ")
         line, opening = opening or sys.stdin.readline(), ""
         if not line:
             return messages
@@ -109,7 +110,7 @@ def chat(model: TextModel, sampling: Sampling, opening: str, show: Callable[[str
         elif line.strip():
             asked = [*messages, {"role": "user", "content": line.rstrip("\r\n")}]
             try:
-                ids = model.prompter.conversation_ids(asked)
+                ids = within_context(model, model.prompter.conversation_ids(asked), "/reset starts anew")
             except UserError as error:  # a mistyped line should not end the conversation
                 log.warning("%s", error)
                 continue

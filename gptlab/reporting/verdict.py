@@ -27,7 +27,7 @@ def shown_rows(
     side: Mapping[str, Any], title: str, most: int = _SHOWN_ROWS, *, marked: bool = True
 ) -> list[list[str]]:
     """Wrong and right ones in turn, so that neither hides the other."""
-    wrong, right = ([row for row in side["answers"] if row["match"] is own] for own in (False, True))
+    wrong, right = ([row for row in side["answers"] if row["match"] is matched] for matched in (False, True))
     rows = sorted([*enumerate(wrong), *enumerate(right)], key=lambda pair: pair[0])[:most]
     return [
         [
@@ -35,7 +35,7 @@ def shown_rows(
             _short(row["prompt"], end=True),
             _short(row["expected"]),
             *(
-                _short(row[key] + "…" * (row[stop] == "length"))
+                _short(f"{row[key]}…" if row[stop] == "length" else row[key])
                 for key, stop in (("base_answer", "base_stop"), ("answer", "stop"))
             ),
         ]
@@ -48,7 +48,7 @@ def verdict_table(summary: Mapping[str, Any], most: int = _SHOWN_ROWS) -> tuple[
     verdict, exact = summary["verdict"], "val_preference_accuracy" not in summary
     sides = ((verdict[name], title) for name, title in SIDES.items() if name in verdict)
     rows = [row for side, title in sides for row in shown_rows(side, title, most, marked=exact)]
-    return [own if exact or own != "expected" else "preferred" for own in HEADINGS], rows
+    return [heading if exact or heading != "expected" else "preferred" for heading in HEADINGS], rows
 
 
 def _short(text: str, *, end: bool = False) -> str:
@@ -64,10 +64,9 @@ def match_line(side: Mapping[str, Any], *, with_base: bool = True) -> str:
         base = side.get(f"base_{key}") if with_base else None
         return f"{side.get(key, 0):.0%}" + ("" if base is None else f" (the base: {base:.0%})")
 
-    parts = [
-        f"{round(side['match'] * count)} of {count} match"
-        + f" (the base: {round(side['base_match'] * count)})" * with_base
-    ]
+    parts = [f"{round(side['match'] * count)} of {count} match"]
+    if with_base:
+        parts[0] += f" (the base: {round(side['base_match'] * count)})"
     parts.append(
         f"accuracy {both('match')}"
         if kind == "labels"
@@ -76,7 +75,8 @@ def match_line(side: Mapping[str, Any], *, with_base: bool = True) -> str:
         else f"overlap {both('overlap')}"
     )
     confusions = (
-        f"{own['expected']} as {own['answer']!r} ×{own['count']}" for own in side.get("confusions", ())
+        f"{mix_up['expected']} as {mix_up['answer']!r} ×{mix_up['count']}"
+        for mix_up in side.get("confusions", ())
     )
     return "; ".join(parts) + (f"; confused {listed}" if (listed := ", ".join(confusions)) else "")
 
@@ -209,7 +209,7 @@ def print_comparison(found: Mapping[str, Any], *, with_base: bool) -> None:
         rows = shown_rows(found, "", 10)
         print_table(
             HEADINGS if with_base else (*HEADINGS[:3], "answer"),
-            [own[: 4 + with_base] for own in rows],
+            rows if with_base else [row[:-1] for row in rows],
             lines=True,
         )
         lines = {"answers": match_line(found, with_base=with_base), "judged": rule_line(found)}

@@ -45,6 +45,7 @@ ANCHOR_TOKENS, ANCHOR_SHARE = 24, 0.25  # of each answer; anchors for each row o
 # Of the anchors' loss. More forgets less, but competes with the small gradient of the last few answers.
 ANCHOR_WEIGHT = 0.6
 _LIKELIEST = 64  # tokens of each distribution are kept; the rest count as one
+_CLEAR_LEAD = 0.25  # in nats; bf16 rounds a logit of 16 to 32 to an eighth
 _WORTH_CHECKING = 0.1  # with a higher loss, some answer is likely still wrong
 _ANCHORS_FILE, _ANCHORS_VERSION = "anchors.pt", 1
 
@@ -148,7 +149,7 @@ class Memorize(SFT):
         waiting, learned = Counter(map(_prompt_of, data.train)), set[bytes]()
         for batch in data.train.in_order(16):
             for example, likeliest in zip(
-                batch.examples, model.at_labels(batch.examples, _argmax), strict=True
+                batch.examples, model.at_labels(batch.examples, _clear_choice), strict=True
             ):
                 waiting[prompt := _prompt_of(example)] -= 1
                 if np.array_equal(likeliest.numpy(), example.ids[1:][example.labelled[1:]]):
@@ -163,8 +164,10 @@ def _prompt_of(example: Tokens) -> bytes:
     return example.ids[: example.labelled.argmax() or None].tobytes()
 
 
-def _argmax(logits: Tensor) -> Tensor:
-    return logits.argmax(-1)
+def _clear_choice(logits: Tensor) -> Tensor:
+    """The likeliest token, or -1 at a near tie, which another precision could turn."""
+    scores, tokens = logits.topk(2, dim=-1)
+    return tokens[..., 0].where(scores[..., 0] - scores[..., 1] > _CLEAR_LEAD, -1)
 
 
 def _anchor_count(rows: int) -> int:

@@ -325,9 +325,9 @@ class Preference(SFT):
 
         return compare
 
-    def origin(self, record: RunRecord) -> tuple[str, str | None]:
+    def origin(self, record: RunRecord) -> str:
         loss = self._loss_name(record.config.dpo).replace("sigmoid", "dpo")
-        return f"tuned on preferences ({loss}, {record.config.finetune.method})", super().origin(record)[1]
+        return f"tuned on preferences ({loss}, {record.config.finetune.method})"
 
 
 class DPO(Preference):

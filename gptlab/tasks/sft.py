@@ -418,9 +418,8 @@ class SFT(Task):
     def has_adapter(self, config: TrainConfig) -> bool:
         return config.finetune.method != "full"
 
-    def origin(self, record: RunRecord) -> tuple[str, str | None]:
-        from_hub = record.base.name if record.base and record.base.digest is None else None
-        return f"fine-tuned ({record.config.finetune.method})", from_hub
+    def origin(self, record: RunRecord) -> str:
+        return f"fine-tuned ({record.config.finetune.method})"
 
 
 @torch.no_grad()

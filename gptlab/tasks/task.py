@@ -212,9 +212,9 @@ class Task(ABC):
     def has_adapter(self, config: TrainConfig) -> bool:
         return False
 
-    def origin(self, record: RunRecord) -> tuple[str, str | None]:
-        """For a model card: how it was made, and the Hub model that it was made from."""
-        return "trained", None
+    def origin(self, record: RunRecord) -> str:
+        """For a model card: how it was made."""
+        return "trained"
 
 
 def unused_line(provenance: Provenance) -> dict[str, str]:

@@ -19,6 +19,7 @@ from gptlab.inference.temperature import run_temperature
 from gptlab.inference.verdict import GENERAL_TOKENS
 from gptlab.reporting.verdict import verdict_lines
 from gptlab.runs.folder import RunFolder
+from gptlab.tasks.memorize import _clear_choice
 from gptlab.training.run import fit
 from tests.hf.support import CHATML, QUICK, TEMPLATES, TURN_END, make_tokenizer, save_base, write_jsonl
 from tests.hf.test_templates import MARKER
@@ -192,7 +193,7 @@ def test_generate_takes_a_system_prompt_and_any_model(memorized, base, trained_r
         )
     for verb, words, message in (
         (generate, [f"run={trained_run}", "system=Hi"], "needs a chat template"),
-        (generate, [f"run={trained_run}", f"base={base}"], "Drop one"),
+        (generate, [f"run={trained_run}", f"base={base}"], "so it has no base. Drop base="),
         (evaluate, [f"run={trained_run}", "answers=true"], "for fine-tuned runs"),
         (evaluate, [f"base={base}"], "Give data.path"),
     ):
@@ -314,3 +315,14 @@ def test_a_chat_model_that_is_tuned_on_plain_text_stays_a_chat_model(
     continuing = run_finetune(f"base={bases['llama']}", *words)
     assert not is_wrapped(continuing) and not is_wrapped(run_finetune(f"base={continuing['run']}", *words))
     assert "a manner" not in capsys.readouterr().out
+
+
+def test_a_question_that_the_model_cannot_take_whole_is_refused_and_a_cut_answer_is_named(base, capsys):
+    assert generate.main([f"base={base}", "prompt=" + "Who? " * 200, "max_tokens=1"]) == 2
+    assert "the model takes 256. Shorten it." in capsys.readouterr().err
+    assert generate.main([f"base={base}", "prompt=Who?", "max_tokens=1", "temperature=0"]) == 0
+    assert "max_tokens=1 cut 1 answer short" in capsys.readouterr().err
+
+
+def test_a_near_tie_does_not_count_as_learned_by_heart():
+    assert _clear_choice(torch.tensor([[0.0, 5.0, 4.9], [0.0, 5.0, 4.0]])).tolist() == [-1, 1]

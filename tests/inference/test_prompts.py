@@ -59,3 +59,12 @@ def test_a_table_that_is_unclear_is_refused_with_advice_that_works(tmp_path, con
     assert "data." not in str(refusal.value)
     path.write_bytes(mended)
     assert read_prompts(str(path)) == ["Help me"]
+
+
+def test_a_table_is_known_without_its_suffix(tmp_path):
+    (path := tmp_path / "export").write_text(
+        'ticket,email\n1,"Who, then?"\n2,"Say\nwhy."\n', encoding="utf-8"
+    )
+    assert read_prompts(str(path), "email") == ASKED
+    with pytest.raises(UserError, match="Name that one `prompt`"):
+        read_prompts(str(path))
