@@ -154,7 +154,7 @@ class LeftOut:
         if layout.known:
             return
         prompt = self._no_prompt(layout, may_skip=may_skip)
-        text = self._target(layout) or self._text(layout)
+        text = self._not_plain(layout) or self._text(layout)
         score = None if rated or layout.kind in ("text", "preferences") else self._score()
         for topic, message in ((PROMPT, prompt), (TEXT, text), (SCORE, score)):
             if message:
@@ -178,17 +178,22 @@ class LeftOut:
                 f"{count} of {self._name} are two answers with no prompt. Add a field `prompt`, or give "
                 f"{setting('data.text_field', layout.fields[0])} to learn the better ones as plain texts."
             )
-        return (
-            f"{count} of {self._name} have no prompt. Fill it in on every row, or give "
-            "data.skip_bad_rows=true to train on the others."
-        )
+        skip = ", or give data.skip_bad_rows=true to train on the others" if self._read_characters else ""
+        return f"{count} of {self._name} have no prompt. Fill it in on every row{skip}."
 
-    def _target(self, layout: Layout) -> str | None:
-        """A text beside a label is more often to be classified than to be learned whole."""
-        label = next((name for name in _TARGETS if (name, False) in self._fields), None)
-        if layout.kind != "text" or not label:
+    def _not_plain(self, layout: Layout) -> str | None:
+        """A text beside a speaker may be a turn, and one beside a label may be there to be classified."""
+        if layout.kind != "text":
             return None
         text = layout.fields[0]
+        if speaker := next((name for name in ("role", "speaker") if (name, False) in self._fields), None):
+            return (
+                f"The rows of {self._name} seem to be turns, but their {speaker} does not say which are "
+                f"answers. Call the speakers user and assistant, or give data.text_field={text} to learn "
+                "each as a plain text."
+            )
+        if not (label := next((name for name in _TARGETS if (name, False) in self._fields), None)):
+            return None
         return (
             f"{self._name} has a {text} and a {label}, and it is not clear what is to be learned. To learn "
             f"the {label}, give finetune.prompt_field={text} finetune.answer_field={label}. To learn to "

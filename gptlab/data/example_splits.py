@@ -149,8 +149,7 @@ def _length_limit(config: TrainConfig, base: Any, index: np.ndarray, val_index: 
     """By default no answer is cut, since it would lose its conclusion and its stop token."""
     most, seq_len = base.most_positions, config.train.seq_len
     if seq_len == "auto":
-        both = np.concatenate([index, val_index])
-        whole = both[(both["plain"] == 0) | (both["rejected_length"] > 0)]  # the others can be cut anywhere
+        whole = _not_windowed(np.concatenate([index, val_index]))
         if most and (needed := _longest(whole)) > most:
             too_long = np.count_nonzero(np.maximum(whole["length"], whole["rejected_length"]) > most)
             raise UserError(
@@ -166,6 +165,15 @@ def _length_limit(config: TrainConfig, base: Any, index: np.ndarray, val_index: 
             f"train.seq_len={seq_len} is more than the positions of base={base.name}. Give {most} or less."
         )
     return seq_len
+
+
+def _not_windowed(index: np.ndarray) -> np.ndarray:
+    return index[(index["plain"] == 0) | (index["rejected_length"] > 0)]
+
+
+def needed_length(folder: Path) -> int:
+    """The limit that cuts none of its answers."""
+    return _longest(_not_windowed(read_index(folder)))
 
 
 def _longest(index: np.ndarray) -> int:

@@ -57,7 +57,7 @@ class Examples:
         self._path = folder / TOKENS_FILE
         self._uncut, self.index = index, index[index["first_label"] < seq_len]
         self.lengths = np.minimum(self.index["length"], seq_len).astype(np.int64)
-        self.totals, self._seq_len = self.lengths, seq_len  # with the rejected side of any pair
+        self.totals, self.seq_len = self.lengths, seq_len  # with the rejected side of any pair
         self.dropped = len(index) - len(self.index)
         self.cut = int((self.index["length"] > seq_len).sum())
 
@@ -94,7 +94,7 @@ class Examples:
         return self
 
     def first(self, count: int) -> "Examples":
-        return Examples(self._path.parent, self.index[:count], self._seq_len)
+        return Examples(self._path.parent, self.index[:count], self.seq_len)
 
     def cut_at(self, seq_len: int) -> "Examples":
         return Examples(self._path.parent, self._uncut, seq_len)

@@ -62,7 +62,7 @@ class Preferences(Examples):
         self.cut = int((np.maximum(self.index["length"], self.index["rejected_length"]) > seq_len).sum())
 
     def good(self) -> Examples:
-        return Examples(self._path.parent, self.index[self.index["bad"] == 0], self._seq_len)
+        return Examples(self._path.parent, self.index[self.index["bad"] == 0], self.seq_len)
 
     def __getitem__(self, number: int) -> Tokens:
         row, example = self.index[number], super().__getitem__(number)
@@ -77,7 +77,7 @@ class Preferences(Examples):
             other = self._read(int(row["start"]) + int(row["length"]), int(self.rejected_lengths[number]))
             return Rated(number, (own, _from(other, row["parting"] * row["plain"])), True)
         other, asked = self.others[self.others.partners[number % len(self.others)]], _first_label(own)
-        ids = np.concatenate([own.ids[:asked], other.ids[_first_label(other) :]])[: self._seq_len]
+        ids = np.concatenate([own.ids[:asked], other.ids[_first_label(other) :]])[: self.seq_len]
         return Rated(number, (own, Tokens(ids, np.arange(len(ids)) >= asked)), not row["bad"])
 
     @cached_property

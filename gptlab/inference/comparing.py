@@ -20,7 +20,7 @@ from gptlab.inference.verdict import Question, answer_rows, ask_base, forgetting
 from gptlab.model.generation import TextModel
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks import task_for
-from gptlab.tasks.sft import SFT, ChatPrompter, read_other
+from gptlab.tasks.sft import SFT, ChatPrompter, read_other, room_of
 
 _MOST_ANSWER_TOKENS = 1024
 
@@ -33,7 +33,9 @@ def compare_run(
     task, settled = task_for(record.config), record.config
     assert isinstance(task, SFT) and record.base
     other = config.data.path is not None or config.data.hub
-    examples = read_other(config, settled, chat) if other else task.answers_held_out(run)
+    examples = (
+        read_other(config, settled, chat, room=room_of(run, base)) if other else task.answers_held_out(run)
+    )
     questions = _questions(examples, base, chat) if config.answers else []
     # In the type that the tuned model has, so that only the tuning differs.
     precision = record.execution.precision if record.execution and device == "cuda" else "fp32"
@@ -56,7 +58,7 @@ def score_base(base: Base, model: TextModel, config: EvaluateConfig, size: int |
     chat, settled = model.prompter.chat, TrainConfig(base=base.name)
     seq_len = min(USUAL_LIMIT, base.most_positions or USUAL_LIMIT)
     settled = replace(settled, train=replace(settled.train, seq_len=seq_len))
-    examples = read_other(config, settled, chat)
+    examples = read_other(config, settled, chat, room=base.most_positions or 2**31)
     questions = _questions(examples, base, chat) if config.answers else []
     found = asdict(_score(SFT(), model, base, settled, examples, size))
     return found | (judged(answer_rows(None, ask_base(model, questions, general=False))) if questions else {})

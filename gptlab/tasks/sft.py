@@ -33,6 +33,7 @@ from gptlab.data.example_splits import (
     answer_bytes,
     cached_examples,
     examples_for,
+    needed_length,
     prepare_examples,
 )
 from gptlab.data.examples import ExampleBatch, Examples, Tokens
@@ -380,7 +381,9 @@ class SFT(Task):
         self, run: RunFolder, model: TextModel, other: EvaluateConfig | None, size: int
     ) -> Iterator[tuple[Iterable[Any], float]]:
         config, (base, chat) = run.record().config, base_of(run)
-        examples = read_other(other, config, chat) if other else self.answers_held_out(run)
+        examples = (
+            read_other(other, config, chat, room=room_of(run, base)) if other else self.answers_held_out(run)
+        )
         yield self.scoring(model, base, config, examples, size)
 
     def answers_held_out(self, run: RunFolder) -> Examples:
@@ -400,12 +403,15 @@ class SFT(Task):
         """Make the model ready to score those. Returns what `held_out` gives."""
         hub_model, chat = cast("HFModel", model.model), cast(ChatPrompter, model.prompter).chat
         precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
-        spec = spec_for(base.bare(), config, int(config.train.seq_len), examples)
+        spec = spec_for(base.bare(), config, examples.seq_len, examples)
         execution = Execution(precision=precision, micro_batch_size=size, compile=False)
         hub_model.accelerate(spec, execution, packing=True, share=spec.saved_share > 0)
         hub_model.eval()
         targets, text_bytes = answer_bytes(examples, chat)
-        return examples.in_order(64), text_bytes / targets
+        at_once = 64
+        if examples.seq_len > (seq_len := int(config.train.seq_len)):  # `size` counts sequences of the run's
+            at_once = min(at_once, max(1, size * seq_len // examples.seq_len))
+        return examples.in_order(at_once), text_bytes / targets
 
     def samples(self, run: RunFolder, tokens: int) -> tuple[list[Tokens], list[Tokens]]:
         splits = self.data(Start.as_stored(run)).train.good(), self.answers_held_out(run)
@@ -453,8 +459,16 @@ def _without_dropout(network: Any) -> None:
                 setattr(layer, name, 0.0)
 
 
-def read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat, task: str = "sft") -> Examples:
-    """For a `task` other than sft, it may be empty."""
+def room_of(run: RunFolder, base: Base) -> int:
+    """How long other examples may be. A limit that only followed the run's own does not hold for them."""
+    followed = run.record().requested["train"]["seq_len"] == "auto"
+    return (base.most_positions or 2**31) if followed else 0
+
+
+def read_other(
+    other: EvaluateConfig, config: TrainConfig, chat: Chat, task: str = "sft", room: int = 0
+) -> Examples:
+    """The run's limit grows to `room` as these need. For a `task` other than sft, it may be empty."""
     given = {key: own for key, own in vars(other.finetune).items() if own != getattr(FinetuningConfig, key)}
     named = any(key.endswith("_field") for key in given)  # fields that are named replace all of the run's
     fields = (
@@ -463,8 +477,8 @@ def read_other(other: EvaluateConfig, config: TrainConfig, chat: Chat, task: str
         else config.finetune
     )
     fields = replace(fields, **given)
-    seq_len = int(config.train.seq_len)
     folder, stored = tokenize_examples(whole_source(other.data), fields, chat, unwatched)
+    seq_len = max(int(config.train.seq_len), min(room, needed_length(folder)))
     examples = examples_for(task, folder, seq_len)[0]
     if task != "sft":
         return examples

@@ -161,6 +161,10 @@ REFUSED = {
             "data.text_field=text": ("sft", "[basil|]", 6),
         },
     ),
+    "turns of unknown speakers": (
+        lambda n, herb: {"speaker": ["Ann", "Bo"][n % 2], "text": herb},
+        {"data.text_field=text": ("sft", "[basil|]", 6)},
+    ),
     "pairs under an unknown header": (
         lambda n, herb: {
             "Frage": f"Where is the {herb}?",

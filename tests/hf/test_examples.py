@@ -5,6 +5,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from gptlab import evaluate
 from gptlab.errors import UserError
 from tests.hf.support import (
     CHATML,
@@ -124,6 +125,18 @@ def test_by_default_no_answer_is_cut_and_one_that_the_model_has_no_room_for_is_r
     with pytest.raises(UserError, match=r"too few for 1 of the 2 examples.*train\.seq_len=256"):
         prepared(bases["llama"], path)
     assert prepared(bases["llama"], path, "train.seq_len=256").provenance.cut == 1
+
+
+def test_evaluate_scores_answers_whole_that_are_longer_than_any_of_the_runs(
+    bases, run_finetune, ask, tmp_path
+):
+    short = write_jsonl(tmp_path / "a.jsonl", [turns(*pair) for pair in PAIRS])
+    long = write_jsonl(tmp_path / "b.jsonl", [turns("a", "x " * 60), turns("b", "c")])
+    run = run_finetune(f"data.path={short}", "train.max_steps=1")["run"]
+    expected = sum(
+        labelled.sum() for _, labelled in prepared(bases["llama"], long, "data.val_fraction=0").train
+    )
+    assert ask(evaluate, f"run={run}", f"data.path={long}")["tokens"] == expected > 100
 
 
 def test_two_turns_in_a_row_by_one_speaker_are_merged(bases, tmp_path, caplog):

@@ -128,7 +128,8 @@ def _values(parser: "_Parser", is_row: IsRow, tally: Tally) -> Iterator[Row]:
 def _may_be_turn(value: Any, is_row: IsRow) -> bool:
     if not isinstance(value, dict):
         return isinstance(value, str)
-    return "parts" in value or names_speakers(value) or is_row({"": [value]})
+    has_speaker = not {"role", "from", "speaker", "parts"}.isdisjoint(map(fold, value))
+    return has_speaker or names_speakers(value) or is_row({"": [value]})
 
 
 def _unwrap(row: Row, is_row: IsRow, tally: Tally) -> Iterable[Row]:
