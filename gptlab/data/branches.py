@@ -20,7 +20,7 @@ PARENT_FIELDS = (
 )
 _ID_FIELDS = ("uuid", "message_id", "messageid", "id")
 _LEAF_FIELDS = ("current_leaf_message_uuid", "current_node", "currentid", "current_id")
-_REPLY_FIELDS = ("replies", "children")
+REPLY_FIELDS = ("replies", "children")
 _MERIT = re.compile(r"(\w+_)?(score|reward|rating|(up)?votes|likes)|(is_?)?(accepted|correct|best|selected)")
 _LINKS = frozenset((*PARENT_FIELDS, *_ID_FIELDS))
 
@@ -96,7 +96,7 @@ def is_tree(value: Any) -> bool:
     """Whether it is a turn with its replies, as OpenAssistant's are."""
     if not isinstance(value := parsed(value), dict) or role_of(value) is None:
         return False
-    return any(is_chat(lookup(value, name)) for name in _REPLY_FIELDS)
+    return any(is_chat(lookup(value, name)) for name in REPLY_FIELDS)
 
 
 def best_chats(root: Record, reader: TurnReader) -> list[list[Turn]]:
@@ -120,7 +120,7 @@ def best_chats(root: Record, reader: TurnReader) -> list[list[Turn]]:
 
 
 def _best_replies(message: Record, reader: TurnReader) -> list[Record]:
-    listed = parsed(message.take(*_REPLY_FIELDS)) or []
+    listed = parsed(message.take(*REPLY_FIELDS)) or []
     if not (isinstance(listed, list) and all(isinstance(reply, dict) for reply in listed)):
         raise ValueError("its field replies is not a list of turns")
     replies = [Record(reply, reader.dropped) for reply in listed if not _is_withdrawn(reply)]

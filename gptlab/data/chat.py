@@ -96,7 +96,9 @@ class Chat:
         """With the token that ends a tool call, if that is another."""
         call_end = self.template.call_ending.stop if self.tokenizer.chat_template else None
         return list(
-            dict.fromkeys([self.stop_id, *self.tokenizer.convert_tokens_to_ids([call_end] * bool(call_end))])
+            dict.fromkeys(
+                [self.stop_id, *self.tokenizer.convert_tokens_to_ids([call_end] if call_end else [])]
+            )
         )
 
     def render(self, messages: Sequence[Message]) -> str:
@@ -112,7 +114,7 @@ class Chat:
             )
         (model := self.tokenizer.backend_tokenizer).no_truncation()
         model.no_padding()
-        return [own.ids for own in model.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in model.encode_batch_fast(texts, add_special_tokens=False)]
 
     def lacks(self, texts: Sequence[str]) -> str:
         """The characters that a char tokenizer from a gptlab run would silently leave out."""

@@ -77,7 +77,7 @@ class Turn(NamedTuple):
         """The reverse."""
         if not self.reasoning:
             return self
-        text, reasoning = (own := self.thought_apart()).text, own.reasoning
+        text, reasoning = (apart := self.thought_apart()).text, apart.reasoning
         return self._replace(text=f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}", reasoning="")
 
 
@@ -109,8 +109,8 @@ class Conversation:
     def transcript(self) -> str:
         """As a text for pretraining, which has no template."""
         parts = [f"Tools:\n{json.dumps(self.tools, ensure_ascii=False)}"] if self.tools else []
-        for turn in filter(lambda own: not own.is_empty, self.turns):
-            calls = (f"{own.name}({json.dumps(own.arguments, ensure_ascii=False)})" for own in turn.calls)
+        for turn in filter(lambda turn: not turn.is_empty, self.turns):
+            calls = (f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in turn.calls)
             parts.append(
                 "\n".join(filter(None, [f"{turn.role.title()}:", turn.thought_inline().text, *calls]))
             )

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gptlab.config.schema import FinetuningConfig
+from gptlab.data.branches import REPLY_FIELDS
 from gptlab.data.conversations import Conversation, Refusal
 from gptlab.data.layout_detection import Layout
 from gptlab.data.ratings import LABEL_FIELDS, PAIR_FIELDS, rating
@@ -99,6 +100,7 @@ class LeftOut:
         self._prompts: set[int] = set()
         self._examples: set[int] = set()
         self.prompt_fields: dict[str, None] = {}  # that some row's prompt was read from
+        self._all_plain = True  # whether no example is a chat
         self.unprompted = 0  # rows whose answers follow no prompt
 
     def add(
@@ -111,6 +113,7 @@ class LeftOut:
         self._rows += 1
         if not contents:
             return
+        self._all_plain = self._all_plain and isinstance(contents[0], str)
         texts = list(dict.fromkeys(text for content in contents for text in _texts(content)))
         system = "" if isinstance(contents[0], str) else contents[0].system or ""
         self._read_characters += sum(map(len, texts)) + (0 if system == self._last_system else len(system))
@@ -129,8 +132,10 @@ class LeftOut:
     def _weigh(self, name: str, value: Any, said: Said, *, of_turn: bool) -> None:
         unread = self._fields.get((name, of_turn)) or _Unread(name, of_turn)
         self._fields[name, of_turn] = unread
-        if isinstance(value, list) and is_chat(value):
-            contents = (Record(turn).take(*CONTENT_FIELDS) for turn in value if isinstance(turn, dict))
+        if isinstance(value, list) and (is_chat(value) or name in REPLY_FIELDS):
+            contents = (
+                Record(turn).take(*CONTENT_FIELDS) if isinstance(turn, dict) else turn for turn in value
+            )
             unread.has_turns |= any(not said.has(text) for _, text in strings_in(name, list(contents)))
         for key, text in strings_in(name, value):
             # A text that many rows share, such as a licence, counts once.
@@ -214,6 +219,10 @@ class LeftOut:
             unread for unread in undecided if unread.worded and _PART_OF_A_CHAT.fullmatch(unread.name)
         ]:
             return self._refusal(lost, layout, "what seems a prompt")
+        if self._all_plain and (
+            lost := [unread for unread in undecided if unread.prose]
+        ):  # pairs of bare texts
+            return self._refusal(lost, layout, "what seems a prompt")
         if len(lost := [unread for unread in undecided if _CHOICE.fullmatch(unread.name)]) > 2:
             return self._refusal(lost, layout, "the choices")
         # One prompt with many answers, beside a field that differs as they do: that is the real prompt.
@@ -287,6 +296,8 @@ def _short_values(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for key, inner in value.items() if name.count(".") < 2 else ():
             yield from _short_values(f"{name}.{fold(str(key))}", inner)
+    elif isinstance(value, list) and _SCORE.search(name):
+        yield from ((name, mark) for mark in value[:_MOST_MARKS] if isinstance(mark, int | float))
     elif isinstance(value, int | float | str) and len(str(value)) < 25 and not is_blank(value):
         yield name, value
 

@@ -135,8 +135,10 @@ def cached_examples(
 
 def _habits(parts: Sequence[_Part]) -> Habits:
     each = [Habits(**part.stored.get("habits", {})) for part in parts]
-    systems = {own.system for own in each if own.chats}
-    counts: Any = {key: sum(vars(own)[key] for own in each) for key in vars(Habits()) if key != "system"}
+    systems = {habits.system for habits in each if habits.chats}
+    counts: Any = {
+        key: sum(vars(habits)[key] for habits in each) for key in vars(Habits()) if key != "system"
+    }
     return Habits(system=systems.pop() if len(systems) == 1 else None, **counts)
 
 
@@ -238,7 +240,7 @@ def _split(
         train = Examples(folder, windowed(whole, seq_len), seq_len)
     dropped, cut = train.dropped, train.cut
     warnings = [
-        *dict.fromkeys(own for part in parts + val_parts for own in part.stored["warnings"]),
+        *dict.fromkeys(warning for part in parts + val_parts for warning in part.stored["warnings"]),
         *named.notices,
     ]
     counts_left_out = ", ".join(f"{key}: {count:,}" for key, count in left_out.items())
@@ -284,7 +286,7 @@ def _split(
 
     ends = np.cumsum([(part.folder / TOKENS_FILE).stat().st_size // 4 for part in parts])
     source_of = np.searchsorted(ends, train.index["start"], side="right")
-    counts, tokens = (np.bincount(source_of, own, len(parts)) for own in (None, train.lengths))
+    counts, tokens = (np.bincount(source_of, weights, len(parts)) for weights in (None, train.lengths))
     if not counts.all():
         raise UserError(
             f"{parts[counts.argmin()].name} has no example left to train on. Give more, or drop it."
@@ -295,7 +297,7 @@ def _split(
     )
     skipped |= left_out
     unused = [
-        *dict.fromkeys(own for part in parts + val_parts for own in part.stored.get("unused_fields", ()))
+        *dict.fromkeys(field for part in parts + val_parts for field in part.stored.get("unused_fields", ()))
     ]
     validation = named.title if val_parts else "whole rows" if share else NOTHING_HELD_OUT
     provenance = Provenance(formats, skipped, warnings, validation, 0.0, cut, dropped, unused)
@@ -315,7 +317,7 @@ def _split(
         start_token=chat.stop_id,
         fingerprint=_fingerprint(parts, split, seq_len),
         sources=tuple(
-            SourceFacts(part.name, int(own), part.weight) for part, own in zip(parts, tokens, strict=True)
+            SourceFacts(part.name, int(count), part.weight) for part, count in zip(parts, tokens, strict=True)
         ),
         examples=len(train),
         val_targets=val_targets,

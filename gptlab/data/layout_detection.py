@@ -159,7 +159,8 @@ def prompt_of_pair(row: Record) -> str | None:
     for candidates in (named, chats):
         if len(candidates) == 1:
             return candidates[0]
-    return next(filter(row.has, (*PROMPT_FIELDS[-2:], *CONTEXT_FIELDS)), None)
+    speakers = (name for name in PROMPT_FIELDS[-2:] if row.has(name) and not _is_id(row.peek(name)))
+    return next(speakers, None) or next(filter(row.has, CONTEXT_FIELDS), None)
 
 
 def flattened(
@@ -218,6 +219,10 @@ def _has_speakers(value: Any) -> bool:
     if not is_exchanges(value):
         return is_chat(value)
     return names_speakers(parsed(value)[0])
+
+
+def _is_id(value: Any) -> bool:
+    return bool(re.fullmatch(r"[\w@.-]*[\d_@][\w@.-]*", str(value)[:100], re.ASCII))
 
 
 def _is_worded(value: Any) -> bool:

@@ -72,13 +72,13 @@ class Preferences(Examples):
         return _from(example, np.flatnonzero(np.diff(example.labelled, prepend=False) & example.labelled)[-1])
 
     def item(self, number: int) -> Rated:
-        row, own = self.index[number], self[number]
+        row, answer = self.index[number], self[number]
         if row["rejected_length"]:
             other = self._read(int(row["start"]) + int(row["length"]), int(self.rejected_lengths[number]))
-            return Rated(number, (own, _from(other, row["parting"] * row["plain"])), True)
-        other, asked = self.others[self.others.partners[number % len(self.others)]], _first_label(own)
-        ids = np.concatenate([own.ids[:asked], other.ids[_first_label(other) :]])[: self.seq_len]
-        return Rated(number, (own, Tokens(ids, np.arange(len(ids)) >= asked)), not row["bad"])
+            return Rated(number, (answer, _from(other, row["parting"] * row["plain"])), True)
+        other, asked = self.others[self.others.partners[number % len(self.others)]], _first_label(answer)
+        ids = np.concatenate([answer.ids[:asked], other.ids[_first_label(other) :]])[: self.seq_len]
+        return Rated(number, (answer, Tokens(ids, np.arange(len(ids)) >= asked)), not row["bad"])
 
     @cached_property
     def partners(self) -> np.ndarray:
@@ -87,8 +87,10 @@ class Preferences(Examples):
         return np.roll(order, 1)[order.argsort()]
 
     def batch(self, numbers: Iterable[int]) -> PreferenceBatch:
-        own = list(map(int, numbers))
-        return PreferenceBatch(self.split, [self.item(number) for number in own], int(self.totals[own].sum()))
+        rows = list(map(int, numbers))
+        return PreferenceBatch(
+            self.split, [self.item(number) for number in rows], int(self.totals[rows].sum())
+        )
 
 
 def _from(example: Tokens, first: int) -> Tokens:

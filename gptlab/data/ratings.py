@@ -134,12 +134,12 @@ def transcript_turns(text: str) -> list[Turn] | None:
 def parted(chosen: Conversation, rejected: Conversation) -> tuple[Conversation, Conversation | None]:
     """All that the two begin with becomes their prompt. With no rejected answer, the chosen stands alone."""
     pairs = zip(chosen.turns, rejected.turns, strict=False)
-    alike = len(list(takewhile(lambda own: own[0][:4] == own[1][:4], pairs)))
+    alike = len(list(takewhile(lambda pair: pair[0][:4] == pair[1][:4], pairs)))
     if alike == len(chosen.turns) == len(rejected.turns):  # equal pairs are counted once they are tokens
         alike = max(chosen.answers(), default=alike)
-    if any(turn.role != "assistant" for own in (chosen, rejected) for turn in own.turns[alike : alike + 1]):
+    if any(turn.role != "assistant" for side in (chosen, rejected) for turn in side.turns[alike : alike + 1]):
         raise ValueError("its chosen and its rejected chat part at a turn that is no answer")
-    chosen, rejected = (after_context(own, alike) for own in (chosen, rejected))
+    chosen, rejected = (after_context(side, alike) for side in (chosen, rejected))
     return chosen, rejected if rejected.answers() else None
 
 

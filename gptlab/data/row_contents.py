@@ -5,6 +5,7 @@ from typing import Any
 
 from gptlab.config.schema import FinetuningConfig
 from gptlab.data.branches import (
+    REPLY_FIELDS,
     best_chats,
     best_of,
     chatgpt_turns,
@@ -180,7 +181,7 @@ class ContentReader(TurnReader):
     def _answer(self, row: Record, field: str) -> list[Turn]:
         if is_chat(value := row.get(field)):
             return self.turns(value, field)
-        if fold(field) == "answers":
+        if fold(field) in ("answers", *REPLY_FIELDS):
             value = self._best_answer(parsed(value))
         elif isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
             value = value[0]

@@ -132,8 +132,8 @@ def joined(folders: Sequence[Path]) -> Path:
                 rows = np.fromfile(folder / INDEX_FILE, INDEX_ROW)
                 rows["start"] += tokens.tell() // 4
                 index.write(rows.tobytes())
-                with (folder / TOKENS_FILE).open("rb") as own:
-                    shutil.copyfileobj(own, tokens)
+                with (folder / TOKENS_FILE).open("rb") as stored:
+                    shutil.copyfileobj(stored, tokens)
         if any((folder / RATINGS_FILE).exists() for folder in folders):
             ratings = [
                 read_index(folder)[list(RATING_ROW.names or ())].astype(RATING_ROW) for folder in folders
@@ -216,21 +216,23 @@ class _Encoder:
         ends = (self._template.ending.stop, self._template.call_ending.stop, chat.tokenizer.eos_token)
         self._ends = tuple({*filter(None, ends), *_USUAL_ENDS})
         self._anchors = {
-            own: own[max((found.start() for found in self._template.special.finditer(own)), default=0) :]
-            for own in (self._template.opening, *ends)
-            if own and len(own) > 4
+            ending: ending[
+                max((found.start() for found in self._template.special.finditer(ending)), default=0) :
+            ]
+            for ending in (self._template.opening, *ends)
+            if ending and len(ending) > 4
         }
 
     def encode(self, examples: Iterable[Example]) -> Iterator[tuple[Example, Sequences, Sequences]]:
         """Each usable example with its sequences, and with the one of any rejected side."""
-        rendered = ((example, own) for example in examples if (own := self._sides(example))[0])
+        rendered = ((example, sides) for example in examples if (sides := self._sides(example))[0])
 
-        def size(own: tuple[Example, list[list[Pieces]]]) -> int:
-            return sum(len(text) + 64 for side in own[1] for texts in side for text in texts)
+        def size(item: tuple[Example, list[list[Pieces]]]) -> int:
+            return sum(len(text) + 64 for side in item[1] for texts in side for text in texts)
 
         for batch in batched(rendered, size, BATCH_CHARACTERS):
             everything = [pieces for _, sides in batch for side in sides for pieces in side]
-            head, anchor = self._shared_head([own[0] for own in everything if len(own) > 1])
+            head, anchor = self._shared_head([pieces[0] for pieces in everything if len(pieces) > 1])
             anchored = []  # the text whose ids come before the piece's own, its end, and what is tokenized
             for pieces in everything:
                 shares = len(pieces) > 1 and head
@@ -242,7 +244,8 @@ class _Encoder:
             encoded = zip(anchored, self._chat.encode_all([text for *_, text in anchored]), strict=True)
             for example, sides in batch:
                 chosen, rejected = (
-                    [own for pieces in side for own in self._sequences(pieces, encoded)] for side in sides
+                    [sequence for pieces in side for sequence in self._sequences(pieces, encoded)]
+                    for side in sides
                 )
                 if rejected and len(chosen) + len(rejected) > 2:
                     notice = "The chat template rewrites earlier turns, so a pair is compared only on the"
@@ -265,7 +268,9 @@ class _Encoder:
         """What all these begin with, such as a system prompt, up to a special token; and that token."""
         first, last = min(prompts, default=""), max(prompts, default="")
         shared = (
-            own for own in self._template.special.finditer(first) if last.startswith(first[: own.end() + 1])
+            token
+            for token in self._template.special.finditer(first)
+            if last.startswith(first[: token.end() + 1])
         )
         *_, found = None, *islice(shared, 16)
         return (first[: found.end()], found[0]) if found else ("", "")
@@ -316,11 +321,10 @@ class _Encoder:
         name, place, content, *_ = example
         where, tally = f"{name}, {place}", self._tally
         try:
-            sequences = (
-                [[content]] * bool(content.strip())
-                if isinstance(content, str)
-                else self._chat_text(content, where)
-            )
+            if isinstance(content, str):
+                sequences = [[content]] if content.strip() else []
+            else:
+                sequences = self._chat_text(content, where)
             if not sequences:
                 tally.skip(NO_ANSWER, where)
             elif lacking := self._chat.lacks(sequences[-1]):
@@ -422,7 +426,9 @@ def _long_sequences(answers: list[int], exchange: Callable[[int, int], tuple[str
     try:
         for number, at in enumerate(answers):
             first = answers[number - 2] + 1 if number > 1 else 0
-            *_, last = _sequences(exchange(first, own) for own in answers[max(0, number - 1) : number + 1])
+            *_, last = _sequences(
+                exchange(first, answer) for answer in answers[max(0, number - 1) : number + 1]
+            )
             if len(last) == 2:
                 runs.append(([at], last[1:]))
             else:
@@ -431,10 +437,10 @@ def _long_sequences(answers: list[int], exchange: Callable[[int, int], tuple[str
     except (TemplateError, Unsupported):  # it will not have a conversation start in the middle
         runs = [(answers, [])]
     sequences = []
-    for own, pieces in runs:
-        whole, tail = "".join(exchange(0, own[-1])), "".join(pieces)
+    for run, pieces in runs:
+        whole, tail = "".join(exchange(0, run[-1])), "".join(pieces)
         if tail and whole.endswith(tail):
             sequences.append([whole[: -len(tail)], *pieces])
         else:
-            sequences += _sequences(exchange(0, at) for at in own)
+            sequences += _sequences(exchange(0, at) for at in run)
     return sequences

@@ -117,11 +117,13 @@ def measures_of(
     if size == "auto" or most == "auto":  # which `gpu` keys may yet raise
         size = sft_global_batch_size(len(examples), plain)
         most = size if config.gpu.accumulation == "auto" else len(examples)
-    lengths = examples.totals if isinstance(examples, Examples) else [len(own.ids) for own in examples]
+    lengths = (
+        examples.totals if isinstance(examples, Examples) else [len(example.ids) for example in examples]
+    )
     drawn = np.random.default_rng(0).permutation(len(examples))[: min(4096, max(size, 256))]
     sides = [examples.__getitem__, *filter(None, [rejected])]
     sample, size = [side(number) for number in drawn for side in sides], size * len(sides)
-    tokens = computed = sum(len(own.ids) for own in sample)
+    tokens = computed = sum(len(example.ids) for example in sample)
     if shares:
         computed = sum(tree_tokens(sample[at : at + size]) for at in range(0, len(sample), size))
     longest, saved_share = np.sort(lengths)[-most:], 1 - computed / tokens
@@ -134,10 +136,10 @@ def measures_of(
     return {
         "context": seq_len,
         "mean_tokens": float(np.mean(lengths)),
-        "label_share": sum(int(own.labelled.sum()) for own in sample) / tokens,
+        "label_share": sum(int(example.labelled.sum()) for example in sample) / tokens,
         "most_step_tokens": max(step_tokens, least),
         "step_examples": len(longest),
-        "least_tokens": least * bool(rejected),
+        "least_tokens": least if rejected else 0,
         "paired_tokens": paired,
         "saved_share": saved_share,
         "plain": plain,

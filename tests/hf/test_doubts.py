@@ -173,6 +173,29 @@ REFUSED = {
         },
         {"finetune.prompt_field=frage": ("dpo", PLAIN, 6)},
     ),
+    "pairs that begin alike, beside a user's id": (
+        lambda n, herb: {
+            "user": f"u{n}",
+            "mail": f"Where is the {herb} at this time?",
+            "chosen": f"I say {BASIL}",
+            "rejected": "I say no.",
+        },
+        {
+            "finetune.prompt_field=mail": (
+                "dpo",
+                PLAIN.replace("?", " at this time?").replace("Near gate A.", f"I say {BASIL}"),
+                6,
+            ),
+            "finetune.drop=mail": ("dpo", f"I say [{BASIL}|]", 6),
+        },
+    ),
+    "replies with no roles": (
+        lambda n, herb: {"text": f"Where is the {herb}?", "replies": [{"text": "Near gate A."}]},
+        {
+            "finetune.prompt_field=text finetune.answer_field=replies": ALL_LEARNED,
+            "finetune.drop=replies": ("sft", "[Where is the basil?|]", 6),
+        },
+    ),
     "pairs with no prompt at all": (
         lambda n, herb: {"chosen": f"Some {herb}.", "rejected": "Who knows."},
         {"data.text_field=chosen": ("sft", "[Some basil.|]", 6)},

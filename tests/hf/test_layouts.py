@@ -355,6 +355,13 @@ def test_turns_in_rows_are_parted_by_any_id_or_where_their_count_starts_again(pr
     assert prepare(rows)["texts"] == [TWO_EXCHANGES] * 2
 
 
+def test_a_broken_line_of_turns_spoils_no_other(prepare):
+    line = json.dumps(FOUR_TURNS)
+    assert (
+        prepare(f"{line}\n{line[:30]}\n{line}\n", "data.skip_bad_rows=true")["texts"] == [TWO_EXCHANGES] * 2
+    )
+
+
 def test_numbered_exchanges_of_one_conversation_are_one_chat(prepare):
     found = prepare("chat_id,turn,question,answer\n7,2,C,D\n7,1,A,B\n8,1,E,F\n", name="a.csv")
     assert found["texts"] == [TWO_EXCHANGES, "user\nE|\nassistant\nF|"]

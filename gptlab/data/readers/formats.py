@@ -22,6 +22,7 @@ from gptlab.errors import UserError
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\[\s*"(?:[^"\\]|\\.)*"\s*,\s*"')
+_LINE_OF_TURNS = re.compile(r'\[\s*\{\s*"(role|from)"')
 _NOT_TEXT = {
     "a kind of document that is not read. Save it as docx, xlsx or plain text": (b"PK\x03\x04",),
     "an old Office file, or one with a password. Save it as docx or xlsx with none": (b"\xd0\xcf\x11\xe0",),
@@ -95,6 +96,8 @@ def _sniff(head: str, suffix: str, field: TextField) -> str:
     start = head.lstrip()
     lines = [line.strip().removesuffix(",") for line in start.split("\n", 50)[:50] if line.strip()]
     objects = [line.startswith("{") and parses(line) for line in lines]
+    if len(lines) > 1 and all(_LINE_OF_TURNS.match(line) for line in lines[:2]):
+        return "jsonl"
     one_value = start.startswith(("[", "{\n")) or (len(lines) == 1 and not start.startswith('"'))
     if not one_value and 2 * sum(objects) >= len(lines) > 1:
         return "jsonl"

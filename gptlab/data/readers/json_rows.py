@@ -138,17 +138,17 @@ def _unwrap(row: Row, is_row: IsRow, tally: Tally) -> Iterable[Row]:
     if is_row(members):
         return [row]
     if splits := {
-        key: own for key, own in members.items() if split_named(key) and isinstance(own, list | dict)
+        key: value for key, value in members.items() if split_named(key) and isinstance(value, list | dict)
     }:
         # {"train": [...], "test": [...]}, where each may have any of the forms below
         found = [
             inner._replace(place=f"{key}, {inner.place}", split=split_named(key))
-            for key, own in splits.items()
+            for key, value in splits.items()
             for inner in (
-                numbered(own) if isinstance(own, list) else _unwrap(Row("row 1", own), is_row, tally)
+                numbered(value) if isinstance(value, list) else _unwrap(Row("row 1", value), is_row, tally)
             )
         ]
-        others = {key: own for key, own in members.items() if key not in splits}
+        others = {key: value for key, value in members.items() if key not in splits}
         return [*found, *_rows_in(others, is_row, tally)]
     if tables := [key for key, value in lists.items() if isinstance(value[0], dict)]:  # {"data": [...]}
         tables = [key for key in tables if fold(key) != "tools"] or tables
@@ -178,8 +178,8 @@ def _walk_object(parser: "_Parser", is_row: IsRow, tally: Tally) -> Iterator[Row
             held.append(row)
             if parser.offset - start > WHOLE_CHARACTERS and not is_row({key: [held[0].value]}):
                 yield from _rows_in(members, is_row, tally)
-                for own in chain(held, parser.elements(len(held))):
-                    yield own._replace(split=split_named(key))
+                for item in chain(held, parser.elements(len(held))):
+                    yield item._replace(split=split_named(key))
                 members, streamed = {}, True
                 break
         else:
@@ -190,7 +190,9 @@ def _walk_object(parser: "_Parser", is_row: IsRow, tally: Tally) -> Iterator[Row
 def _rows_in(members: dict[str, Any], is_row: IsRow, tally: Tally, fallback: str | None = None) -> list[Row]:
     """Those of each list of rows in a wrapper, or failing that of the lists like `fallback`."""
     lists = {key: value for key, value in members.items() if isinstance(value, list) and value}
-    keys = [k for k, own in lists.items() if split_named(k) or (isinstance(own[0], dict) and is_row(own[0]))]
+    keys = [
+        k for k, items in lists.items() if split_named(k) or (isinstance(items[0], dict) and is_row(items[0]))
+    ]
     if not keys and fallback is not None:
         fields = lists[fallback][0].keys()
         keys = [key for key, rows in lists.items() if isinstance(rows[0], dict) and rows[0].keys() == fields]
@@ -252,7 +254,7 @@ class _Parser:
         """A Decimal keeps the digits, but not whether they were written with an exponent."""
         if self._exponents is None:
             written = _EXPONENT.findall(self._before[-100:] + self._piece)
-            self._exponents = {Decimal(own).as_tuple(): own for own in written}
+            self._exponents = {Decimal(spelling).as_tuple(): spelling for spelling in written}
         plain = format(value, "f") if abs(value.adjusted()) < 5000 else str(value)
         return Number(self._exponents.get(value.as_tuple(), plain))
 
