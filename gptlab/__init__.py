@@ -13,9 +13,18 @@ __version__ = "0.1.0"
 IMPORTED_AT = time.monotonic()
 
 
-def load(run: str | os.PathLike[str], *, weights: str = "auto", device: str | None = None) -> Any:
-    """A trained run, with `.generate()` and `.evaluate()`. Torch is imported only now."""
-    return importlib.import_module("gptlab.inference.api").Model(run, weights, device)
+def load(
+    run: str | os.PathLike[str],
+    *,
+    weights: str = "auto",
+    device: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+) -> Any:
+    """A trained run, with `.generate()` and `.evaluate()`. Torch is imported only now.
+
+    `base` says where a fine-tune's base is, if it has moved.
+    """
+    return importlib.import_module("gptlab.inference.api").Model(run, weights, device, base)
 
 
 def build(*keys: Any, **named: Any) -> tuple[Any, Any]:

@@ -334,6 +334,9 @@ class _Export:
         sampling.append(json.dumps({"temperature": temperature}))
         if form == "hf":
             return [command("vllm", "serve", place, *sampling)]
+        if self.base.trained_tokens or (self.base.adapter or {}).get("trainable_token_indices"):
+            load = f"import peft; peft.AutoPeftModelForCausalLM.from_pretrained({str(place)!r})"
+            return [command("python", "-c", load)]  # vLLM takes no rows of tokens in an adapter
         rank = self.record.config.lora.rank
         rank = min((allowed for allowed in _VLLM_RANKS if allowed >= rank), default=rank)
         adapter = ("--enable-lora", "--lora-modules", f"{name}={place}", "--max-lora-rank", rank)

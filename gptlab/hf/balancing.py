@@ -29,7 +29,7 @@ class Balancing(NamedTuple):
         tokens, experts = router_logits[0].shape
         ends = pack.branches.bounds[0, 1:]
         places = torch.arange(tokens, dtype=ends.dtype, device=ends.device)
-        example_of = torch.bucketize(places, ends, right=True)
+        example_of = torch.bucketize(places, ends[:-1], right=True)
         counted, example_of_target = pack.targets != IGNORE, example_of[pack.labelled]
         # An example ends with its last target. After that come padding and filler.
         last_places = pack.labelled.new_full(ends.shape, -1).scatter_reduce(

@@ -27,7 +27,7 @@ from gptlab.model.causal_lm import DTYPES
 from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
-from gptlab.tasks import task_for
+from gptlab.tasks import confirm_base, task_for
 from gptlab.tasks.task import Task
 
 MICRO_BATCH_TOKENS = 4096
@@ -125,8 +125,15 @@ def complete_all(
 class Model:
     """What `gptlab.load` returns."""
 
-    def __init__(self, run: str | os.PathLike[str], weights: str, device: str | None) -> None:
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        weights: str,
+        device: str | None,
+        base: str | os.PathLike[str] | None = None,
+    ) -> None:
         self.run = RunFolder.open(os.fspath(run))
+        confirm_base(self.run, os.fspath(base) if base else None)
         which = parse(GenerateConfig, {"weights": weights}).weights
         self._model = load_run(self.run, which, device or choose_device(GpuConfig())[0])
 

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_EPOCHS, GLOBAL_BATCH_SIZE, LR_GAIN = 30, 8, 2.5
+_STEPS_FOR_FEW_ROWS = 100  # that many epochs of a few rows are too few steps for answers that are much alike
 ANCHOR_TOKENS, ANCHOR_SHARE = 24, 0.25  # of each answer; anchors for each row of a step
 # Of the anchors' loss. More forgets less, but competes with the small gradient of the last few answers.
 ANCHOR_WEIGHT = 0.6
@@ -76,7 +77,8 @@ class Memorize(SFT):
             train.max_time and not (train.epochs or train.max_steps)
         ):
             reason = "a limit; it ends sooner if every answer comes back"
-            train = replace(train, epochs=notes.decide("train.epochs", float(MOST_EPOCHS), reason))
+            epochs = max(MOST_EPOCHS, _STEPS_FOR_FEW_ROWS * min(examples, GLOBAL_BATCH_SIZE) // examples)
+            train = replace(train, epochs=notes.decide("train.epochs", float(epochs), reason))
         if train.val_every == "auto" and not (train.val_every_minutes or train.val_every_epochs):
             every = notes.decide("train.val_every_epochs", 2.0, "to see whether the answers come back")
             train = replace(train, val_every_epochs=every)

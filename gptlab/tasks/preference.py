@@ -29,6 +29,7 @@ from gptlab.data.preferences import PreferenceBatch, Preferences
 from gptlab.errors import UserError
 from gptlab.files import check_version
 from gptlab.hf.results import base_of
+from gptlab.hf.token_rows import fuse_token_rows
 from gptlab.model.causal_lm import CausalLM
 from gptlab.model.spec import BaseShape
 from gptlab.planning.hyperparameters import rounded
@@ -304,6 +305,7 @@ class Preference(SFT):
             return lambda _: {}
         if base.adapter:
             add_adapters(base_model.network, base, settled.lora)
+            fuse_token_rows(base_model.network)
             base_model.load_weights(load_for_use(run, config.weights)[1]["gptlab"]["task"]["first_weights"])
 
         @torch.no_grad()

@@ -17,7 +17,7 @@ from gptlab.tasks.sft import SFT
 from gptlab.training import self_check
 from gptlab.training.cuda_graphs import Replayed
 from gptlab.training.run import fit
-from tests.hf.support import QUICK, write_preferences
+from tests.hf.support import QUICK, save_base, write_preferences
 from tests.support import At, launched, read_rows, signal_at
 
 
@@ -101,6 +101,16 @@ def test_graphs_serve_adapters_with_dropout_any_optimizer_and_other_families(
     words = [f"base={bases['gpt2']}" if word == "gpt2" else word for word in words]
     summary = run_finetune(*on_device, *words, "gpu.cuda_graphs=true")
     assert summary["fast_paths"]["cuda_graphs"]["used"] and summary["val_loss"] < summary["val_loss_before"]
+
+
+@pytest.mark.slow
+def test_a_load_balancing_loss_is_recorded_with_the_step(run_finetune, tmp_path, on_device, device):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    base = save_base(tmp_path / "base", "qwen3_moe", **experts, router_aux_loss_coef=0.5)
+    words = [*on_device, f"base={base}", "finetune.method=full", "optim.lr=0.0005"]
+    plain, recorded = (run_finetune(*words, f"gpu.cuda_graphs={graphs}") for graphs in ("false", "true"))
+    assert losses(recorded) == pytest.approx(losses(plain), rel=1e-4 if device == "cpu" else 0.03)
+    assert device == "cuda" or not unused(recorded).get("cuda_graphs")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import transformers
 
 from gptlab import api, evaluate, export, finetune, generate
 from gptlab.errors import UserError
+from gptlab.hf.importing import import_model
 from gptlab.inference.api import load_base, load_run
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks.bases import find_base
@@ -208,3 +209,29 @@ def test_every_verb_takes_the_place_that_a_base_has_moved_to(run_finetune, bases
         assert verb.main([*words, f"base={place}"]) == 0
         assert find_base(run).place == find_base(summary["result"]).place == str(place)
     assert read_json(Path(summary["result"], "adapter_config.json"))["base_model_name_or_path"] == str(place)
+    place = shutil.move(place, tmp_path / "last")
+    assert api.load(run, base=place).evaluate().loss == pytest.approx(
+        read_json(Path(run, "summary.json"))["val_loss"], rel=1e-4
+    )
+
+
+def test_an_adapter_on_the_hub_is_refused_with_the_way_to_fetch_it(bases, tmp_path, monkeypatch):
+    cached = tmp_path / "models--someone--adapter"
+    save_adapter(cached / "snapshots" / (commit := "a" * 40), bases["llama"], {})
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    (absent := cached / ".no_exist" / commit).mkdir(parents=True)
+    (absent / "config.json").touch()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="hf download someone/adapter --local-dir"):
+        find_base("someone/adapter")
+    assert find_base(str(cached / "snapshots" / commit)).adapter["r"] == 2
+
+
+def test_an_imported_model_keeps_an_output_layer_that_its_config_calls_tied(bases, tmp_path):
+    base = shutil.copytree(bases["llama"], tmp_path / "base")
+    edit_json(base / "config.json", tie_word_embeddings=True)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(base)(input_ids=IDS).logits[..., :ROWS]
+    imported = load_run(RunFolder(import_model(str(base))))
+    torch.testing.assert_close(imported.logits(IDS), expected, atol=1e-4, rtol=0)
