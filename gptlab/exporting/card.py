@@ -45,7 +45,7 @@ def model_card(
         "\n".join(["| | |", "|---|---|", *(f"| {label} | {value} |" for label, value in facts.items())]),
     ]
     if config.format in _LIBRARIES:
-        parts.append(_fenced(_loading_code(config, config.push or name, hub_base), "python"))
+        parts.append(_fenced(_loading_code(config, config.push or name, hub_base, network), "python"))
     else:
         parts.append(_fenced("\n".join(commands), "sh"))
     for prompt in shipped.system_prompts:
@@ -78,7 +78,7 @@ def _facts(run: RunFolder, network: Any, config: ExportConfig) -> dict[str, str]
     return facts
 
 
-def _loading_code(config: ExportConfig, place: str, hub_base: str | None) -> str:
+def _loading_code(config: ExportConfig, place: str, hub_base: str | None, network: Any) -> str:
     if config.format == "hf":
         lines = [
             "import transformers\n",
@@ -93,13 +93,21 @@ def _loading_code(config: ExportConfig, place: str, hub_base: str | None) -> str
         lines = [
             "import peft, transformers\n",
             "# BASE is the folder of the model that it was tuned from.",
-            "base = transformers.AutoModelForCausalLM.from_pretrained('BASE')",
-            f"model = peft.PeftModel.from_pretrained(base, {place!r})",
+            *adapter_loading_lines("BASE", place, network),
         ]
     lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({place!r})")
     if config.format == "adapter":  # peft keeps the base's
         lines.append(f"model.generation_config = transformers.GenerationConfig.from_pretrained({place!r})")
     return "\n".join(lines)
+
+
+def adapter_loading_lines(base_place: str, place: str, network: Any) -> list[str]:
+    """For an adapter that does not name its base. The run may have added tokens to that."""
+    return [
+        f"base = transformers.AutoModelForCausalLM.from_pretrained({base_place!r})",
+        f"base.resize_token_embeddings({len(network.get_input_embeddings().weight)})",
+        f"model = peft.PeftModel.from_pretrained(base, {place!r})",
+    ]
 
 
 def _fenced(text: str, language: str) -> str:

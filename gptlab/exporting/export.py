@@ -18,7 +18,7 @@ from gptlab.data.chat import Chat
 from gptlab.errors import GptlabError, UserError, printable
 from gptlab.exporting import hub, llama_cpp, programs
 from gptlab.exporting.agreement import Check
-from gptlab.exporting.card import CARD, model_card
+from gptlab.exporting.card import CARD, adapter_loading_lines, model_card
 from gptlab.exporting.gguf_families import NotCovered, context_for, lost_window
 from gptlab.exporting.gguf_file import OWN_TYPES, write_gguf, write_gguf_adapter
 from gptlab.exporting.modelfile import model_name, modelfile
@@ -335,7 +335,8 @@ class _Export:
         if form == "hf":
             return [command("vllm", "serve", place, *sampling)]
         if self.base.trained_tokens or (self.base.adapter or {}).get("trainable_token_indices"):
-            load = f"import peft; peft.AutoPeftModelForCausalLM.from_pretrained({str(place)!r})"
+            lines = adapter_loading_lines(self.base.place, str(place), outline(self.base))
+            load = "; ".join(["import peft, transformers", *lines])
             return [command("python", "-c", load)]  # vLLM takes no rows of tokens in an adapter
         rank = self.record.config.lora.rank
         rank = min((allowed for allowed in _VLLM_RANKS if allowed >= rank), default=rank)

@@ -1,6 +1,7 @@
 """Tokens that a base never learned are trained, kept, resumed and exported."""
 
 import copy
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -139,7 +140,9 @@ def test_new_tokens_are_learned_resumed_and_exported(tmp_path, tagged, case):
         assert transformers.AutoTokenizer.from_pretrained(folder).encode("".join(TAGS)) == [333, 334]
     if method != "full":
         (command,) = api.export(run=run, to=tmp_path / "rows", format="adapter")["commands"]
-        assert "peft.AutoPeftModelForCausalLM" in command and "vllm" not in command
+        exec(shlex.split(command)[-1], loaded := {})
+        logits = loaded["model"].eval()(input_ids=IDS).logits
+        torch.testing.assert_close(logits, tuned.logits(IDS), atol=1e-4, rtol=0)
     # A second round finds them learned.
     second = prepared(run, tagged).base
     assert not second.trained_tokens and bool(second.adapter) == (method != "full")
