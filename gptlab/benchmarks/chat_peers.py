@@ -81,13 +81,13 @@ def _trl_loader(job: Job) -> Loader:
     import torch
     import transformers
 
-    peft, options = importlib.import_module("peft"), {"revision": job.revision, "trust_remote_code": False}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(job.base, **options)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    peft, options = importlib.import_module("peft"), dict[str, Any](revision=job.revision)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.base, **options, trust_remote_code=False)
+    device, dtype = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, job.dtype)
     if importlib.import_module("huggingface_hub").is_offline_mode():
         options["use_kernels"] = False  # which come from the Hub
     base = transformers.AutoModelForCausalLM.from_pretrained(
-        job.base, **options, dtype=getattr(torch, job.dtype), use_cache=False, device_map=device
+        job.base, **options, trust_remote_code=False, dtype=dtype, use_cache=False, device_map=device
     )
 
     def load() -> tuple[Any, Any]:
@@ -109,6 +109,7 @@ def _unsloth_loader(job: Job) -> Loader:
         model, tokenizer = fast.from_pretrained(
             job.base,
             revision=job.revision,
+            trust_remote_code=False,
             max_seq_length=max(len(row["input_ids"]) for row in job.train + job.val),
             dtype=getattr(torch, job.dtype),
             load_in_4bit=False,

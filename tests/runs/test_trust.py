@@ -126,5 +126,12 @@ def test_one_function_loads_from_transformers():
         nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         return [ast.unparse(node.value) for node in nodes if getattr(node, "attr", None) == "from_pretrained"]
 
-    found = [call for path in (ROOT / "gptlab").rglob("*.py") for call in calls(path)]
+    peers = ROOT / "gptlab/benchmarks/chat_peers.py"  # runs in a Python that has no gptlab
+    found = [call for path in (ROOT / "gptlab").rglob("*.py") if path != peers for call in calls(path)]
     assert found == ["getattr(library('transformers'), kind)"]
+    refusing = [
+        node.func.attr
+        for node in ast.walk(ast.parse(peers.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Call) and "trust_remote_code=False" in map(ast.unparse, node.keywords)
+    ]
+    assert refusing == ["from_pretrained"] * len(calls(peers))
