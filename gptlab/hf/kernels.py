@@ -121,6 +121,8 @@ def without_adapter(x: Tensor, frozen: FrozenMatrix) -> Tensor:
 
 
 def is_frozen_matrix(layer: Any) -> bool:
+    if type(layer) is nn.Linear and type(layer.weight).__module__.startswith("torchao"):  # of 8 bits
+        return False
     return type(layer).__name__ in ("Linear", "Linear4bit") and not (
         hasattr(layer, "base_layer") or any(weight.requires_grad for weight in layer.parameters())
     )

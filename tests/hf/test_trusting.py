@@ -235,3 +235,11 @@ def test_an_imported_model_keeps_an_output_layer_that_its_config_calls_tied(base
     expected = transformers.AutoModelForCausalLM.from_pretrained(base)(input_ids=IDS).logits[..., :ROWS]
     imported = load_run(RunFolder(import_model(str(base))))
     torch.testing.assert_close(imported.logits(IDS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_an_adapter_is_scored_on_a_base_in_8_bits(bases, pairs, tmp_path, ask):
+    save_adapter(tmp_path, bases["llama"], {})
+    words = [f"base={tmp_path}", f"data.path={pairs}"]
+    whole, quantized = ask(evaluate, *words)["loss"], ask(evaluate, *words, "quantize=int8")["loss"]
+    assert quantized == pytest.approx(whole, rel=0.01) and quantized != whole
