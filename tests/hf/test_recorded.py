@@ -224,9 +224,9 @@ def test_a_kernel_that_is_wrong_on_this_card_is_turned_off(run_finetune, monkeyp
 @pytest.mark.parametrize(
     ("words", "slower"),
     [
-        ([], {"fused_norms", "joined_matrices", "cuda_graphs"}),
-        (["gpu.cuda_graphs=true"], {"fused_norms", "joined_matrices"}),
-        (["gpu.deterministic=true"], set()),
+        ([], ["fused_norms", "joined_matrices", "cuda_graphs"]),
+        (["gpu.cuda_graphs=true"], ["fused_norms", "joined_matrices"]),
+        (["gpu.deterministic=true"], []),
     ],
     ids=str,
 )
@@ -239,7 +239,7 @@ def test_timing_settles_only_what_was_left_open(run_finetune, monkeypatch, words
             paths = run_finetune("train.max_steps=1", *words)["fast_paths"]
     finally:
         torch.use_deterministic_algorithms(False)
-    assert {name for name, path in paths.items() if "as long" in path.get("why", "")} == slower
+    assert [name for name, path in paths.items() if "as long" in path.get("why", "")] == slower
     assert paths["cuda_graphs"]["used"] == ("cuda_graphs" not in slower)
 
 
