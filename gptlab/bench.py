@@ -74,6 +74,8 @@ def _set_up(config: BenchConfig) -> tuple[Hardware, tuple[str, str]]:
         raise UserError("data.large_path and release are for suite=budget. Drop them.")
     if (config.steps or config.only or config.unsloth_python) and name != "chat":
         raise UserError("steps, only and unsloth_python are for suite=chat. Drop them.")
+    if config.precision != "auto" and name not in ("finetune", "preference", "chat"):
+        raise UserError("precision is for suite=finetune, preference and chat. Drop it.")
     hardware = detect(GpuConfig(device="cpu" if name in _ON_THE_CPU else "auto"))
     if name == "gpu" and hardware.kind != "cuda":
         cause = hardware.gpu_problem or "none is present; use suite=baseline on a CPU"

@@ -86,7 +86,7 @@ def run_chat(bench: Bench) -> dict[str, Any]:
         path = config.data.path or written(bench.folder / "chat.jsonl", chat_rows(found.tokenizer(), ROWS))
         steps = config.steps or (LARGE_STEPS if shape == LARGE else None)
         words = [
-            *recipe_words(place, bench.hardware.best_precision, GLOBAL_BATCH_SIZE),
+            *recipe_words(place, bench.precision, GLOBAL_BATCH_SIZE),
             *(f"data.path={path}", f"train.max_steps={steps}" if steps else "train.epochs=1"),
         ]
         rows: Rows = {}
@@ -112,7 +112,7 @@ def run_chat(bench: Bench) -> dict[str, Any]:
         raise GptlabError("\n".join(notes))
     for row in rows.values():
         row["overall_tokens_per_second"] = row["tokens"] / row["train_seconds"]
-    about = {"base": base, "precision": bench.hardware.best_precision}
+    about = {"base": base, "precision": bench.precision}
     checks = judge(rows, shape, bench.hardware.name)
     results: dict[str, Any] = {**about, "contestants": rows, **verdict(checks, notes)}
     results["target_met"] &= "gptlab" in rows and len(rows) > 1  # or nothing was compared

@@ -18,7 +18,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from gptlab.config.schema import BenchConfig
+from gptlab.config.schema import BenchConfig, Precision
 from gptlab.errors import GptlabError
 from gptlab.hardware.facts import KERNEL_CACHE_VARIABLES, Hardware
 
@@ -47,6 +47,10 @@ class Bench:
     folder: Path  # its own, for texts and runs
     text_name: str = ""
     text: str = ""
+
+    @property
+    def precision(self) -> Precision:
+        return self.hardware.best_precision if self.config.precision == "auto" else self.config.precision
 
     def contest(self, contestants: Mapping[str, Command], part: str = "", **options: Any) -> Rows:
         return run_contest(contestants, self.config.repeats, self.folder / part, **options)

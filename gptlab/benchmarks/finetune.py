@@ -50,7 +50,7 @@ def shared_words(bench: Bench) -> tuple[str, list[str]]:
     if base == RANDOM_BASE:
         write_random_base(Path(base := str(bench.folder / RANDOM_BASE)))
     length = ["train.seq_len=512", f"train.epochs={_GPU_EPOCHS if hardware.kind == 'cuda' else 1}"]
-    return base, [*recipe_words(base, hardware.best_precision, GLOBAL_BATCH_SIZE), *length]
+    return base, [*recipe_words(base, bench.precision, GLOBAL_BATCH_SIZE), *length]
 
 
 def recipe_words(base: str, precision: str, global_batch_size: int) -> list[str]:
@@ -89,7 +89,7 @@ def run_finetune(bench: Bench) -> dict[str, Any]:
         n: r["speed_ratio"] / tables[PLAIN]["Trainer"]["speed_ratio"] for n, r in tables[PLAIN].items()
     }
     checks = judge(tables, peer, TARGETS["cpu" if hardware.kind == "cpu" else "gpu"], cap_bytes)
-    about = {"base": base, "precision": hardware.best_precision, "speed_ratios": over_trainer}
+    about = {"base": base, "precision": bench.precision, "speed_ratios": over_trainer}
     return {**about, "contestants": tables[PLAIN], "tables": tables, **verdict(checks, notes)}
 
 

@@ -59,7 +59,7 @@ def run_preference(bench: Bench) -> dict[str, Any]:
         row["speed_ratio"] = row["examples_per_second"] / rows["TRL"]["examples_per_second"]
     when = "beforehand" if settings["beforehand"] else "in each step"
     note = f"TRL is fastest in micro-batches of {settings['size']}, with the reference's pass {when}."
-    about = {"base": base, "precision": bench.hardware.best_precision}
+    about = {"base": base, "precision": bench.precision}
     return {
         **about,
         "contestants": rows,

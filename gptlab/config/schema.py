@@ -372,6 +372,7 @@ class BenchConfig:
         "For finetune, preference and chat; or random-tinyllama. For chat also random-qwen3-0.6b or -8b.",
         verbatim=True,
     )
+    precision: Auto | Precision = auto("For finetune, preference and chat; the device's best.")
     steps: int | None = option(None, "Of suite=chat; one epoch, or 25 at Qwen3 8B's size.", 2, _STEPS)
     only: Literal["gptlab", "TRL", "Unsloth"] | None = option(None, "One contestant of suite=chat.")
     unsloth_python: str | None = option(None, "A Python that has Unsloth, for suite=chat.", verbatim=True)

@@ -68,6 +68,11 @@ def run_page(views: Sequence[RunView]) -> Page:
     warnings = [f"Warning: {warning}" for warning in first.plan.get("warnings", ())]
     plan = "The plan" if alone else f"The plan of {next(iter(named))}"
     results = [of(name, note) for name, view in named.items() for note in result_notes(view.summary)]
+    used = {
+        frozenset(name for name, path in view.summary.get("fast_paths", {}).items() if path["used"])
+        for view in views
+    }
+    with_fast_paths = named if alone or len(used) > 1 else {}  # a comparison shows only what differs
     sections = [
         *(
             _verdict(of(name, "Verdict"), v.summary)
@@ -78,7 +83,7 @@ def run_page(views: Sequence[RunView]) -> Page:
             "Learning", results if first.rows else ["No step has been logged yet."], _learning_plots(named)
         ),
         Section("Speed and memory", advice, _cost_plots(named)),
-        *(_fast_paths(of(name, "Fast paths"), view.summary) for name, view in named.items()),
+        *(_fast_paths(of(name, "Fast paths"), view.summary) for name, view in with_fast_paths.items()),
         Section("Samples", blocks=samples),
         Section(plan, warnings, headings=["setting", "value", "why"], rows=reasons),
         Section(

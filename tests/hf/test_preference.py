@@ -371,6 +371,8 @@ def test_preferences_are_learned_on_a_gpu(run_finetune, rows, task, words):
 @pytest.mark.usefixtures("forked_children")
 def test_the_suite_reaches_trls_loss_on_the_same_pairs(tmp_path, ask):
     base = save_base(tmp_path / "base", max_position_embeddings=512)
-    results = ask(bench, "suite=preference", f"base={base}", f"out={tmp_path / 'out'}")["contestants"]
+    # In 16 bits, TRL's loss varies with the micro-batch size that its timing happens to choose.
+    words = ["suite=preference", "precision=fp32", f"base={base}", f"out={tmp_path / 'out'}"]
+    results = ask(bench, *words)["contestants"]
     assert results["gptlab"]["sequences"] == results["TRL"]["sequences"] == 40
-    assert results["gptlab"]["val_loss"] == pytest.approx(results["TRL"]["val_loss"], abs=0.005)
+    assert results["gptlab"]["val_loss"] == pytest.approx(results["TRL"]["val_loss"], abs=0.001)
