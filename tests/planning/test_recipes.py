@@ -89,6 +89,7 @@ def test_a_plan_is_written_with_the_released_keys():
         "monitoring.last_val_tokens",
         *("hardware.bandwidth", "hardware.ceiling", "earlier_runs"),
         *("model.least_tokens", "model.paired_tokens", "model.other_work"),
+        *("model.balanced_experts", "model.token_rows"),
     }
     added |= {f"model.{key}" for key in ("saved_share", "attention_dropout", "token_noise", "quick_dropout")}
     for fixture, made in {"format-1-lora": tuned(), "format-1-sharded": pretraining}.items():
