@@ -26,6 +26,15 @@ def write_settings(folder: Path, shipped: Shipped) -> None:
             kept = (key for key in settings if key.endswith(("_token_id", "_version")))
             settings = {key: settings[key] for key in kept} | shipped.generation_settings
         _write(path, settings)
+        if settings.get("gptlab_characters"):
+            _refuse_unknown_characters(folder / "tokenizer.json")
+
+
+def _refuse_unknown_characters(path: Path) -> None:
+    """With no unknown token, `tokenizers` drops them silently. With one that it lacks, it raises an error."""
+    tokenizer = json.loads(path.read_bytes())
+    tokenizer["model"]["unk_token"] = "a character that this model never saw"
+    _write(path, tokenizer)
 
 
 def name_base(folder: Path, base: Base) -> None:

@@ -46,6 +46,9 @@ def pretrained(kind: str, place: str | Path, **options: Any) -> Any:
     if kind == "AutoTokenizer" and getattr(loaded, "legacy", False):
         # Llama 2's then puts a space after each special token, which a saved copy would no longer do.
         loaded.init_kwargs["legacy"] = True
+    if kind == "AutoTokenizer" and loaded.init_kwargs.get("gptlab_characters"):
+        # An export's raises at an unknown character. gptlab looks for those itself, and names them.
+        loaded.backend_tokenizer.model.unk_token = None
     return loaded
 
 

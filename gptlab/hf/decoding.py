@@ -65,8 +65,8 @@ class CachedDecoder:
                 if self._sees_all and len(kept) < len(batch["rows"]):
                     batch["kv_cache"].batch_select_indices(torch.tensor(kept, device=self._device))
                     batch["rows"], batch["mask"] = [batch["rows"][at] for at in kept], batch["mask"][kept]
-                own = [[new[r]] if r in new and self._batches[r] is batch else [] for r in batch["rows"]]
-                results = zip(batch["rows"], own, self._forward(batch, own), strict=True)
+                texts = [[new[r]] if r in new and self._batches[r] is batch else [] for r in batch["rows"]]
+                results = zip(batch["rows"], texts, self._forward(batch, texts), strict=True)
                 scores |= {r: result for r, ids, result in results if ids}
         return torch.stack([scores[row] for row in rows])
 

@@ -159,7 +159,9 @@ def _merging(model: Streamed) -> Callable[[str], Tensor]:
     for layer in adapted_layers(model.network).values():
         wrappers.setdefault(layer.get_base_layer(), []).append(layer)
     named = model.network.named_parameters()
-    parameters = {name.replace(".base_layer", "").replace(".token_adapter", ""): own for name, own in named}
+    parameters = {
+        name.replace(".base_layer", "").replace(".token_adapter", ""): weight for name, weight in named
+    }
     owners = {own: layer for layer in wrappers for own in layer.parameters()}
 
     @torch.no_grad()
@@ -200,7 +202,7 @@ def write_result(run: RunFolder, which: Which) -> Path:
     """
     record, name = run.record(), result_name(run.record().config)
     names = (run.path / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-    folder = next(own for own in names if not os.path.lexists(own) or is_result_of(record, own))
+    folder = next(path for path in names if not os.path.lexists(path) or is_result_of(record, path))
     if folder.name != name:
         log.warning("%s is not this run's, so it is left alone. The result is %s.", run.path / name, folder)
     with staged(folder, folder=True, ours=lambda _: True) as partial:

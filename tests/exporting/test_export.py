@@ -65,6 +65,16 @@ def test_stock_transformers_gives_the_runs_tokens_and_logits(run_train, run_expo
     assert "auto_map" not in read_json(Path(result["to"], "config.json"))
 
 
+def test_an_exported_char_tokenizer_refuses_an_unknown_character_as_generate_does(
+    trained_run, run_export, capsys
+):
+    folder = run_export(trained_run)["to"]
+    with pytest.raises(Exception, match="a character that this model never saw"):
+        AutoTokenizer.from_pretrained(folder)("The €")
+    assert generate.main([f"base={folder}", "prompt=The €"]) == 2 and "'€'" in capsys.readouterr().err
+    assert generate.main([f"base={folder}", "prompt=The", "max_tokens=2"]) == 0
+
+
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_lora_run_is_merged_or_kept_apart_and_both_give_its_logits(
