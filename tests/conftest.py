@@ -54,6 +54,12 @@ def _quicker_hydra():
 
 
 @pytest.fixture
+def exact_4_bits(monkeypatch):
+    """On some CPUs, stock bitsandbytes repacks its weights and computes in bf16."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+
+
+@pytest.fixture
 def forked_children():
     with forking():
         yield

@@ -6,9 +6,10 @@ from typing import Any
 import yaml
 
 from gptlab import __version__
-from gptlab.config.schema import ExportConfig
+from gptlab.config.schema import ExportConfig, Method
 from gptlab.errors import printable
 from gptlab.exporting.shipped import Shipped
+from gptlab.hf.weights import QLORA_QUANTIZATION
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
 from gptlab.tasks import task_for
@@ -45,7 +46,8 @@ def model_card(
         "\n".join(["| | |", "|---|---|", *(f"| {label} | {value} |" for label, value in facts.items())]),
     ]
     if config.format in _LIBRARIES:
-        parts.append(_fenced(_loading_code(config, config.push or name, hub_base, network), "python"))
+        code = _loading_code(config, config.push or name, hub_base, network, record.config.finetune.method)
+        parts.append(_fenced(code, "python"))
     else:
         parts.append(_fenced("\n".join(commands), "sh"))
     for prompt in shipped.system_prompts:
@@ -78,7 +80,9 @@ def _facts(run: RunFolder, network: Any, config: ExportConfig) -> dict[str, str]
     return facts
 
 
-def _loading_code(config: ExportConfig, place: str, hub_base: str | None, network: Any) -> str:
+def _loading_code(
+    config: ExportConfig, place: str, hub_base: str | None, network: Any, method: Method
+) -> str:
     if config.format == "hf":
         lines = [
             "import transformers\n",
@@ -87,13 +91,13 @@ def _loading_code(config: ExportConfig, place: str, hub_base: str | None, networ
     elif hub_base:
         lines = [
             "import peft, transformers\n",
-            f"model = peft.AutoPeftModelForCausalLM.from_pretrained({place!r})",
+            f"model = peft.AutoPeftModelForCausalLM.from_pretrained({place!r}{_base_options(method)})",
         ]
     else:
         lines = [
             "import peft, transformers\n",
             "# BASE is the folder of the model that it was tuned from.",
-            *adapter_loading_lines("BASE", place, network),
+            *adapter_loading_lines("BASE", place, network, method),
         ]
     lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({place!r})")
     if config.format == "adapter":  # peft keeps the base's
@@ -101,13 +105,21 @@ def _loading_code(config: ExportConfig, place: str, hub_base: str | None, networ
     return "\n".join(lines)
 
 
-def adapter_loading_lines(base_place: str, place: str, network: Any) -> list[str]:
+def adapter_loading_lines(base_place: str, place: str, network: Any, method: Method) -> list[str]:
     """For an adapter that does not name its base. The run may have added tokens to that."""
     return [
-        f"base = transformers.AutoModelForCausalLM.from_pretrained({base_place!r})",
+        f"base = transformers.AutoModelForCausalLM.from_pretrained({base_place!r}{_base_options(method)})",
         f"base.resize_token_embeddings({len(network.get_input_embeddings().weight)})",
         f"model = peft.PeftModel.from_pretrained(base, {place!r})",
     ]
+
+
+def _base_options(method: Method) -> str:
+    """QLoRA's adapters are fitted to the base as 4 bits round it."""
+    if method != "qlora":
+        return ""
+    settings = ", ".join(f"{key}={value!r}" for key, value in QLORA_QUANTIZATION.items())
+    return f", quantization_config=transformers.BitsAndBytesConfig({settings})"
 
 
 def _fenced(text: str, language: str) -> str:

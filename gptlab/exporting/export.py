@@ -147,6 +147,11 @@ class _Export:
                 write_settings(partial, self.shipped)
                 name_base(partial, self.base)
             elif form == "gguf_adapter":
+                if self.record.config.finetune.method == "qlora":
+                    log.warning(
+                        "This adapter was fitted to the base in NF4, which no GGUF file holds, so some "
+                        "answers may differ from the run's. format=gguf gives the run itself."
+                    )
                 model = with_adapters(StoredModel(self.base), self.base, self.record.config, self.weights)
                 write_gguf_adapter(partial, self.name, model.network, self.kind)
             elif form == "ollama":
@@ -334,10 +339,12 @@ class _Export:
         sampling.append(json.dumps({"temperature": temperature}))
         if form == "hf":
             return [command("vllm", "serve", place, *sampling)]
-        if self.base.trained_tokens or (self.base.adapter or {}).get("trainable_token_indices"):
-            lines = adapter_loading_lines(self.base.place, str(place), outline(self.base))
+        method = self.record.config.finetune.method
+        has_token_rows = self.base.trained_tokens or (self.base.adapter or {}).get("trainable_token_indices")
+        if has_token_rows or method == "qlora":  # vLLM takes no such rows, and would not round the base
+            lines = adapter_loading_lines(self.base.place, str(place), outline(self.base), method)
             load = "; ".join(["import peft, transformers", *lines])
-            return [command("python", "-c", load)]  # vLLM takes no rows of tokens in an adapter
+            return [command("python", "-c", load)]
         rank = self.record.config.lora.rank
         rank = min((allowed for allowed in _VLLM_RANKS if allowed >= rank), default=rank)
         adapter = ("--enable-lora", "--lora-modules", f"{name}={place}", "--max-lora-rank", rank)

@@ -81,13 +81,13 @@ def load_tuned(
 ) -> tuple[Any, Chat]:
     """On a CPU in fp32, elsewhere in the type that it was tuned in.
 
-    Adapters are merged where that costs no accuracy. Given `merged`, a 4-bit base is loaded in full.
+    Adapters are merged where that costs no accuracy. Given `merged`, a 4-bit base is dequantized.
     """
     record, (base, chat) = run.record(), base_of(run)
     method = record.config.finetune.method
     dtype = DTYPES[record.execution.precision if record.execution and device == "cuda" else "fp32"]
     dtype = torch.float32 if method == "full" else dtype
-    network = load_weights(base, method if merged is None else "lora", dtype, device)
+    network = load_weights(base, method, dtype, device)
     if merged is not None:
         network = dequantized(network, base, dtype)
     elif base.text_only:
@@ -107,7 +107,7 @@ def load_tuned(
 def stream_tuned(run: RunFolder, trained: StoredWeights) -> Stock:
     """What `load_tuned` gives on a CPU, merged, but a tensor at a time."""
     config, (base, chat) = run.record().config, base_of(run)
-    stored = StoredModel(base)
+    stored = StoredModel(base, config.finetune.method)
     if config.finetune.method == "full":
         ours = stored.streamed(
             lambda name: (

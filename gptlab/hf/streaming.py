@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gptlab.config.schema import Method
 from gptlab.hf.base import Base, library, loading, pretrained
 from gptlab.hf.weights import dequantized, load_weights, resized
 
@@ -128,10 +129,12 @@ class StoredModel:
 
     A tensor that transformers takes as it stands is read from them. For any other, as for stacked experts,
     quantized weights and pickles, the whole model is loaded once, in the type that it is stored in.
+    With `method="qlora"` it gives the matrices as 4 bits round them, since the adapters were fitted to those.
     """
 
-    def __init__(self, base: Base) -> None:
-        self._base, self._loaded = base, cache(partial(_load_whole, base))
+    def __init__(self, base: Base, method: Method = "lora") -> None:
+        self._base, self._loaded = base, cache(partial(_load_whole, base, method))
+        self._quantizes = method == "qlora"
         with loading(f"the weights of base={base.name}"):
             self._files = {} if base.quantization else _safetensors_files(base)
             network = from_config(base.config, base.loader)
@@ -161,7 +164,7 @@ class StoredModel:
                 self._config.tie_word_embeddings = self._config.get_text_config().tie_word_embeddings = False
 
     def read(self, name: str) -> Tensor:
-        if (key := self._keys.get(name)) is None:
+        if (key := self._keys.get(name)) is None or self._quantizes:
             return _widened(self._loaded(), name)
         # Not mapped, or every page that was read would stay resident.
         with (
@@ -211,9 +214,11 @@ def _safetensors_files(base: Base) -> dict[str, str]:
     return files
 
 
-def _load_whole(base: Base) -> Any:
-    network = load_weights(base, "lora", "auto", "cpu")
-    return network if base.quantization == "bitsandbytes" else dequantized(network, base, network.dtype)
+def _load_whole(base: Base, method: Method) -> Any:
+    network = load_weights(base, method, "auto", "cpu")
+    if base.quantization == "bitsandbytes" or method == "qlora":
+        return network
+    return dequantized(network, base, network.dtype)
 
 
 def _widened(network: Any, name: str) -> Tensor:

@@ -20,6 +20,7 @@ from gptlab.hf.base import WIDENED, Base, library, loading, pretrained
 
 log = logging.getLogger(__name__)
 
+QLORA_QUANTIZATION = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 _PROBE_FILE, _PROBE_VERSION = "probe.json", 1
 _COMPARED_TOKENS, _TOLERANCE = 16, 1e-3  # the second as a share of the largest logit
 
@@ -33,10 +34,7 @@ def load_weights(base: Base, method: Method, dtype: torch.dtype | str, device: s
         options["quantization_config"] = getattr(transformers, widening)(dequantize=True)
     elif method == "qlora" and not base.quantization:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
+            **QLORA_QUANTIZATION, bnb_4bit_compute_dtype=None if dtype == "auto" else dtype
         )
     with loading(f"the weights of base={base.name}"):
         model, report = pretrained(

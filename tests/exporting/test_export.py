@@ -98,6 +98,20 @@ def test_a_lora_run_is_merged_or_kept_apart_and_both_give_its_logits(
     assert "Assistant:" in AutoTokenizer.from_pretrained(tmp_path / "export").chat_template
 
 
+@pytest.mark.usefixtures("exact_4_bits")
+def test_a_qlora_run_ships_with_the_rounded_base_that_it_was_judged_on(run_finetune, run_export, tmp_path):
+    base = save_base(tmp_path / "base")
+    run = run_finetune(f"base={base}", "finetune.method=qlora", "optim.lr=0.01")["run"]
+    ids, adapter = torch.arange(20)[None], tmp_path / "adapter"
+    assert difference(run, AutoModelForCausalLM.from_pretrained(run_export(run)["to"]), ids) < 1e-4
+    run_export(run, "format=adapter", f"to={adapter}")
+    code = (adapter / "README.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0]
+    names = {}
+    exec(code.replace("'BASE'", repr(str(base))).replace("'adapter'", repr(str(adapter))), names)
+    unrounded = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
+    assert difference(run, names["model"], ids) < 1e-4 and difference(run, unrounded, ids) > 0.01
+
+
 @pytest.mark.parametrize(("dtype", "stored"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_sixteen_bits_hold_the_same_weights_rounded(trained_run, run_export, tmp_path, dtype, stored):
     wide, narrow = (

@@ -18,6 +18,7 @@ from gptlab.data.examples import ExampleBatch, Tokens
 from gptlab.hf import layers
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
+from gptlab.hf.weights import QLORA_QUANTIZATION
 from gptlab.inference.api import load_run
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks.sft import SFT
@@ -109,6 +110,7 @@ def test_the_rows_get_the_loss_and_the_gradient_that_peft_gives(family, changes)
 
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("case", ["found, tied", "added", "added, full", "added, qlora"])
+@pytest.mark.usefixtures("exact_4_bits")
 def test_new_tokens_are_learned_resumed_and_exported(tmp_path, tagged, case):
     if case.startswith("found"):
         words = [f"base={save_with_tags(tmp_path / 'base', tied=True)}"]
@@ -135,7 +137,10 @@ def test_new_tokens_are_learned_resumed_and_exported(tmp_path, tagged, case):
         (loader, summary["result"]),
         (transformers.AutoModelForCausalLM, tmp_path / "export"),
     ):
-        logits = stock.from_pretrained(folder).eval()(input_ids=IDS).logits
+        options = {}
+        if method == "qlora" and stock is loader:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(**QLORA_QUANTIZATION)
+        logits = stock.from_pretrained(folder, **options).eval()(input_ids=IDS).logits
         torch.testing.assert_close(logits, tuned.logits(IDS), atol=1e-4, rtol=0)
         assert transformers.AutoTokenizer.from_pretrained(folder).encode("".join(TAGS)) == [333, 334]
     if method != "full":
