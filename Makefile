@@ -31,7 +31,7 @@ bench: .venv/.installed
 
 # A rented machine often has its own torch and no network. Without a .venv, use its Python if that has
 # all that is needed.
-NEEDED := torch, lightning, hydra, tensorboard, tokenizers, filelock, psutil, pynvml, rich, platformdirs, pytest, xdist, hypothesis
+NEEDED := torch, lightning, hydra, tensorboard, tokenizers, filelock, psutil, pynvml, rich, platformdirs, webencodings, pytest, xdist, hypothesis
 ifneq ($(filter gpu-check,$(MAKECMDGOALS)),)
 OWN_PYTHON := $(if $(wildcard .venv),,$(shell $(PYTHON) -c "import $(NEEDED)" 2>/dev/null && echo $(PYTHON)))
 endif
