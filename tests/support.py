@@ -15,10 +15,10 @@ from gptlab.config.schema import DataConfig
 from gptlab.data.documents import Documents
 from gptlab.data.readers import Tally
 from gptlab.data.sources import find_corpus
-from gptlab.data.tokens import DataFacts, SourceFacts
+from gptlab.data.text.tokens import DataFacts, SourceFacts
 from gptlab.hardware.facts import Hardware
 from gptlab.model.gpt import GPT
-from gptlab.model.spec import GPTShape
+from gptlab.model.shape import GPTShape
 from gptlab.planning.plan import plan
 from gptlab.reporting.data import data_in_view
 from gptlab.runs.resume import find_start

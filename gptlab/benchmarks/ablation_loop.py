@@ -14,10 +14,10 @@ from gptlab.benchmarks import plain_loop
 from gptlab.benchmarks.contest import shortest_run
 from gptlab.config.options import parse
 from gptlab.config.schema import DataConfig, GpuConfig, ModelConfig, OptimConfig, TrainConfig
-from gptlab.data.prepare import prepare
+from gptlab.data.text.prepare import prepare
+from gptlab.engine.loss import ChunkedLoss
 from gptlab.hardware.detect import detect
 from gptlab.model.gpt import GPT
-from gptlab.model.loss import ChunkedLoss
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.planning.hyperparameters import settle_optimizer, settle_schedule
 from gptlab.planning.memory import loss_chunk_tokens

@@ -29,10 +29,10 @@ from gptlab.benchmarks.finetune import (
     written,
 )
 from gptlab.config.compose import FINETUNE, compose
+from gptlab.engine.causal_lm import DTYPES
 from gptlab.errors import GptlabError, UserError
+from gptlab.extras import library
 from gptlab.files import remove_folder, user_path, write_json
-from gptlab.hf.base import library
-from gptlab.model.causal_lm import DTYPES
 from gptlab.runs.resume import new_start
 from gptlab.tasks.bases import find_base
 from gptlab.tasks.sft import SFT

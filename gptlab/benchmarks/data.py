@@ -97,9 +97,9 @@ def tokenizer(words: Sequence[str]) -> dict[str, float]:
     import tokenizers
 
     from gptlab.data.documents import Documents
-    from gptlab.data.prepare import prepare
     from gptlab.data.readers import Tally
     from gptlab.data.sources import find_corpus
+    from gptlab.data.text.prepare import prepare
 
     config = compose(TRAIN, words).config.data
     model = tokenizers.Tokenizer.from_str(json.dumps(prepare(config).tokenizer().contents()["model"]))
@@ -113,7 +113,7 @@ def tokenizer(words: Sequence[str]) -> dict[str, float]:
 
 def loader(words: Sequence[str]) -> dict[str, float]:
     """Batches as the training loop gets them, with no model."""
-    from gptlab.data.prepare import prepare
+    from gptlab.data.text.prepare import prepare
     from gptlab.hardware.detect import detect
     from gptlab.planning.plan import plan
     from gptlab.tasks.pretrain import Pretrain
@@ -139,7 +139,7 @@ def start(words: Sequence[str]) -> dict[str, float]:
     started = time.perf_counter()
     from lightning.pytorch import Callback
 
-    from gptlab.data.prepare import prepare
+    from gptlab.data.text.prepare import prepare
     from gptlab.runs.resume import new_start
     from gptlab.training.run import fit, launch
 

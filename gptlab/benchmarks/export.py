@@ -9,9 +9,10 @@ from gptlab.benchmarks.contest import Bench, ask, probe, verdict
 from gptlab.benchmarks.finetune import RANDOM_BASE, write_random_base, written
 from gptlab.config.compose import EXPORT, compose
 from gptlab.exporting.export import export
+from gptlab.extras import library
 from gptlab.files import remove_folder, remove_path, user_path
 from gptlab.hardware.detect import peak_memory_bytes
-from gptlab.hf.base import Base, library
+from gptlab.hf.base import Base
 from gptlab.hf.layers import outline
 from gptlab.runs.folder import RunFolder
 from gptlab.units import format_bytes

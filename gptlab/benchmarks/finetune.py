@@ -16,13 +16,14 @@ import torch
 from gptlab.benchmarks.contest import Bench, Command, Rows, ask, probe, verdict
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.data.batches import ExampleSteps
-from gptlab.data.examples import ExampleBatch, Tokens
-from gptlab.data.tokenizer import ByteTokenizer
+from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.data.text.tokenizer import ByteTokenizer
+from gptlab.engine.causal_lm import DTYPES
+from gptlab.extras import library
 from gptlab.files import remove_folder, write_text
 from gptlab.hardware.detect import peak_memory_bytes, synchronize
-from gptlab.hf.base import library, pretrained
+from gptlab.hf.base import pretrained
 from gptlab.hf.native import stock_tokenizer
-from gptlab.model.causal_lm import DTYPES
 from gptlab.runs.resume import new_start
 from gptlab.tasks.bases import find_base
 from gptlab.tasks.sft import SFT

@@ -8,11 +8,11 @@ import torch
 
 from gptlab.benchmarks.contest import Bench, Rows, gptlab_train, run_contest, run_folder, verdict
 from gptlab.benchmarks.texts import MOST_CHARACTERS, save_text, size_words
-from gptlab.data.tokenizer import ByteTokenizer
+from gptlab.data.text.tokenizer import ByteTokenizer
+from gptlab.engine.generation import Sampling, TextModel
 from gptlab.hf.native import stock_model
 from gptlab.inference import compression
 from gptlab.inference.api import load_run
-from gptlab.model.generation import Sampling, TextModel
 from gptlab.model.gpt import GPT
 from gptlab.planning.sizing import preset_shape
 from gptlab.runs.folder import RunFolder

@@ -14,7 +14,7 @@ import torch
 from gptlab.benchmarks.contest import Bench, Rows, ask, medians, probe, run_contest, verdict
 from gptlab.benchmarks.finetune import RANDOM_BASE, PeerSetUp, shared_words, written
 from gptlab.config.compose import FINETUNE, compose
-from gptlab.data.preferences import Rated
+from gptlab.data.examples.preferences import Rated
 from gptlab.errors import UserError
 from gptlab.files import remove_folder
 from gptlab.hardware.detect import peak_memory_bytes, synchronize

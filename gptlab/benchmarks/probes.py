@@ -11,7 +11,7 @@ import torch
 from gptlab.benchmarks.contest import shortest_run
 from gptlab.benchmarks.texts import SPEED_ONLY
 from gptlab.config.compose import TRAIN, compose
-from gptlab.data.prepare import prepare
+from gptlab.data.text.prepare import prepare
 from gptlab.errors import Interrupted
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.runs.resume import new_start

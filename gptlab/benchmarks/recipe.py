@@ -7,7 +7,7 @@ from typing import Any
 from gptlab.benchmarks import probes, texts
 from gptlab.benchmarks.contest import ONE_THREAD, Bench, ask, probe, verdict
 from gptlab.config.compose import TRAIN, compose
-from gptlab.data.prepare import prepare
+from gptlab.data.text.prepare import prepare
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Plan
 from gptlab.tasks.pretrain import Pretrain

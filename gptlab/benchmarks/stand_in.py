@@ -21,9 +21,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gptlab.engine import attention, cuda_graphs
 from gptlab.hardware.facts import Hardware
-from gptlab.hf import attention
-from gptlab.training import cuda_graphs, self_check
+from gptlab.training import self_check
 
 aten = torch.ops.aten
 _GARBAGE = 0xFF  # a NaN in every float type

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-from gptlab.data.examples import ExampleBatch, Examples
+from gptlab.data.examples.store import ExampleBatch, Examples
 from gptlab.data.order import MixedOrder, windows_in
-from gptlab.data.tokens import PreparedData
-from gptlab.model.loss import IGNORE
+from gptlab.data.text.tokens import PreparedData
+from gptlab.engine.loss import IGNORE
 from gptlab.model.sampled_softmax import Candidates
 
 ENDLESS = 2**50  # sequences in a run that only the clock ends

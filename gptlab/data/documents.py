@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from gptlab.data.layouts import TextOrChat, read_texts
+from gptlab.data.chat.layouts import TextOrChat, read_texts
 from gptlab.data.readers import (
     EMPTY,
     HIDDEN,

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, get_args
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import Method, TrainConfig
-from gptlab.data.chat import Chat
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import unwatched
-from gptlab.data.example_splits import USUAL_LIMIT, PreparedExamples, examples_for
-from gptlab.data.examples import read_index
+from gptlab.data.examples.splits import USUAL_LIMIT, PreparedExamples, examples_for
+from gptlab.data.examples.store import read_index
+from gptlab.data.examples.tokenizing import tokenize_examples
 from gptlab.data.sources import whole_source
-from gptlab.data.tokenizer import ByteTokenizer
-from gptlab.data.tokenizing import tokenize_examples
-from gptlab.data.tokens import DataFacts
+from gptlab.data.text.tokenizer import ByteTokenizer
+from gptlab.data.text.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
 from gptlab.hf.layers import base_shape
 from gptlab.hf.native import stock_tokenizer
-from gptlab.model.spec import BaseShape, GPTShape
+from gptlab.model.shape import BaseShape, GPTShape
 from gptlab.planning.experience import corrected
 from gptlab.planning.fitting import DoesNotFit, longest_context
 from gptlab.planning.plan import plan

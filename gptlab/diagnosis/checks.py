@@ -16,12 +16,12 @@ from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gptlab import __version__
-from gptlab.data.tokens import DataFacts
+from gptlab.data.text.tokens import DataFacts
+from gptlab.engine.causal_lm import DTYPES
 from gptlab.files import user_path
 from gptlab.hardware.facts import Hardware
 from gptlab.model.accelerate import KERNELS
-from gptlab.model.causal_lm import DTYPES
-from gptlab.model.spec import GPTShape
+from gptlab.model.shape import GPTShape
 from gptlab.planning.hyperparameters import TOKENS_PER_PARAMETER
 from gptlab.planning.memory import checkpoint_bytes
 from gptlab.planning.settings import Plan

@@ -6,13 +6,14 @@ from typing import Any
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import GpuConfig, TrainConfig
-from gptlab.data.tokens import DataFacts
+from gptlab.data.text.tokens import DataFacts
 from gptlab.diagnosis.checks import Check, check_config, check_data, check_setup
 from gptlab.diagnosis.dry_run import dry_run
+from gptlab.engine.execution import EXECUTION
 from gptlab.hardware.cards import AbsentCard, imagine
 from gptlab.hardware.detect import choose_device, detect
 from gptlab.hardware.facts import Hardware
-from gptlab.model.spec import EXECUTION, BaseShape
+from gptlab.model.shape import BaseShape
 from gptlab.optim.rules import rule_for
 from gptlab.planning.device import absence
 from gptlab.planning.experience import corrected

@@ -18,7 +18,7 @@ from lightning.pytorch import Callback, Trainer
 from gptlab.config.compose import CONF_DIR, Request
 from gptlab.config.options import show
 from gptlab.config.schema import CompileMode, GpuConfig, TrainConfig
-from gptlab.data.tokens import PreparedData
+from gptlab.data.text.tokens import PreparedData
 from gptlab.errors import UserError
 from gptlab.places import user_conf_dir
 from gptlab.planning.fitting import DoesNotFit

@@ -18,9 +18,9 @@ import numpy as np
 import psutil
 import torch
 
-from gptlab.data.conversations import END_THINK, THINK, Turn
-from gptlab.data.examples import Tokens, common_length
-from gptlab.data.general import MEASURED
+from gptlab.data.chat.conversations import END_THINK, THINK, Turn
+from gptlab.data.examples.general import MEASURED
+from gptlab.data.examples.store import Tokens, common_length
 from gptlab.errors import GptlabError, one_line
 from gptlab.exporting import llama_cpp, ollama
 from gptlab.exporting.frame import shared_start

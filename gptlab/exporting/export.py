@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from gptlab.config.schema import ExportConfig
-from gptlab.data.chat import Chat
+from gptlab.data.chat.tokenizer import Chat
+from gptlab.engine.causal_lm import DTYPES
+from gptlab.engine.generation import TextModel
 from gptlab.errors import GptlabError, UserError, printable
 from gptlab.exporting import hub, llama_cpp, programs
 from gptlab.exporting.agreement import Check
@@ -24,10 +26,11 @@ from gptlab.exporting.gguf_file import OWN_TYPES, write_gguf, write_gguf_adapter
 from gptlab.exporting.modelfile import model_name, modelfile
 from gptlab.exporting.settings_files import TEMPLATE_FILE, hub_name, name_base, write_settings
 from gptlab.exporting.shipped import Shipped
+from gptlab.extras import library
 from gptlab.files import user_path, write_text
 from gptlab.hardware.builds import command
 from gptlab.hardware.facts import return_freed_memory
-from gptlab.hf.base import Base, library, pretrained
+from gptlab.hf.base import Base, pretrained
 from gptlab.hf.layers import outline
 from gptlab.hf.model import HFModel
 from gptlab.hf.results import base_of, with_adapters, write_adapter
@@ -35,8 +38,6 @@ from gptlab.hf.saving import generation_config, narrowed, write_model
 from gptlab.hf.streaming import Stock, StoredModel, Streamed, stored_file
 from gptlab.inference.compression import measure, prune, quantize, run_samples, validation_samples
 from gptlab.inference.temperature import run_temperature
-from gptlab.model.causal_lm import DTYPES
-from gptlab.model.generation import TextModel
 from gptlab.runs.checkpoints import StoredWeights
 from gptlab.runs.folder import RunFolder
 from gptlab.staging import staged

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from jinja2 import TemplateError
 
-from gptlab.data.conversations import Call, Turn
+from gptlab.data.chat.conversations import Call, Turn
 from gptlab.exporting.shipped import Shipped, Tools
 
 # A `remark` is the text of an answer that also makes calls. A call is its `name`, then its `arguments`.

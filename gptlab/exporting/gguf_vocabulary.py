@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from gptlab.data.chat import Chat
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.exporting.gguf_families import NotCovered
 from gptlab.hf.native import byte_symbols
 

@@ -2,7 +2,7 @@
 
 import re
 
-from gptlab.data.conversations import END_THINK, THINK
+from gptlab.data.chat.conversations import END_THINK, THINK
 from gptlab.exporting.frame import TOOLS_MARK, Frame, Gap, Kind, Listing, shared_start
 
 # Go's templates have no function that trims.

@@ -13,8 +13,8 @@ from typing import Any
 from gptlab import __version__
 from gptlab.errors import UserError, is_network_error, one_line
 from gptlab.exporting.card import CARD
+from gptlab.extras import library
 from gptlab.hardware.builds import command
-from gptlab.hf.base import library
 
 log = logging.getLogger(__name__)
 

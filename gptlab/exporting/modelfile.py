@@ -6,7 +6,7 @@ From 0.30, Ollama may prefer the GGUF file's own Jinja template to the Modelfile
 import logging
 import re
 
-from gptlab.data.conversations import THINK, Turn
+from gptlab.data.chat.conversations import THINK, Turn
 from gptlab.errors import UserError
 from gptlab.exporting.frame import Frame, conversation, example_tool, rendered
 from gptlab.exporting.go_template import go_template

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from gptlab.data.chat import Chat
-from gptlab.data.conversations import END_THINK, THINK, Turn
+from gptlab.data.chat.conversations import END_THINK, THINK, Turn
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import composed
-from gptlab.data.examples import Tokens
-from gptlab.data.general import MEASURED
+from gptlab.data.examples.general import MEASURED
+from gptlab.data.examples.store import Tokens
 from gptlab.exporting.shipped import Shipped, Tools
 from gptlab.inference.matching import structure
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from gptlab.data.chat import Chat
-from gptlab.data.conversations import Turn
+from gptlab.data.chat.conversations import Turn
+from gptlab.data.chat.tokenizer import Chat
 
 Tools = list[dict[str, Any]] | None  # JSON schemas, as OpenAI's API takes them
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gptlab.data.packing import Pack
-from gptlab.model.loss import IGNORE
+from gptlab.data.examples.packing import Pack
+from gptlab.engine.loss import IGNORE
 
 
 class Balancing(NamedTuple):

@@ -2,10 +2,9 @@
 
 import copy
 import json
-import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,25 +12,14 @@ from typing import Any
 from gptlab.config.schema import Method
 from gptlab.data.cache import content_digest
 from gptlab.errors import UserError, is_network_error, one_line
-from gptlab.extras import require
+from gptlab.extras import library
 from gptlab.files import user_path
-from gptlab.startup import uncollected
 
 # Ways of storing weights that have no backward pass, so they are widened as they are loaded. For some,
 # a config of transformers does that.
 WIDENED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config", "torchao": None}
 # Keys of a config.json that change nothing that the model computes.
 _BOOKKEEPING = ("_name_or_path", "transformers_version", "use_cache")
-
-
-def library(name: str) -> Any:
-    extra = "finetune" if name in ("peft", "bitsandbytes") else "finetune,export"
-    with uncollected() if name == "transformers" and name not in sys.modules else nullcontext():
-        module = require(name, "This command", extra=extra)
-    if name == "transformers":
-        module.logging.set_verbosity_error()
-        module.logging.disable_progress_bar()
-    return module
 
 
 def pretrained(kind: str, place: str | Path, **options: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._dynamo import maybe_mark_dynamic
 from torch.fx.experimental.sym_node import DynamicInt
 
-from gptlab.model.spec import Execution
+from gptlab.engine.execution import Execution
 
 
 def compiler(run: Execution) -> Callable[[Any], Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptlab.data.examples import common_length
+from gptlab.data.examples.store import common_length
 from gptlab.hf.base import most_positions
 
 _WORTH_SHARING = 8  # tokens

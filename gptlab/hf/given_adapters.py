@@ -10,7 +10,8 @@ from torch import Tensor
 
 from gptlab.config.schema import LoraConfig
 from gptlab.errors import UserError
-from gptlab.hf.base import Base, library, loading
+from gptlab.extras import library
+from gptlab.hf.base import Base, loading
 from gptlab.hf.layers import add_adapters, changes_base_weights, end_names, outline
 from gptlab.hf.streaming import StoredModel
 from gptlab.hf.token_rows import token_adapter

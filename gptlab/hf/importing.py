@@ -10,14 +10,14 @@ import torch
 
 from gptlab.config.schema import TrainConfig
 from gptlab.data.cache import build_once, cache_key
-from gptlab.data.tokenizer import CharTokenizer, SubwordTokenizer, Tokenizer
-from gptlab.data.tokens import DataFacts
+from gptlab.data.text.tokenizer import CharTokenizer, SubwordTokenizer, Tokenizer
+from gptlab.data.text.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.layers import is_tied
 from gptlab.hf.native import native_weights, streamed_stock_model
 from gptlab.hf.weights import load_weights, same_logits, some_ids
-from gptlab.model.spec import SHAPE, GPTShape
+from gptlab.model.shape import SHAPE, GPTShape
 from gptlab.runs.checkpoints import FORMAT_VERSION, write_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex, Entry

@@ -11,10 +11,11 @@ from torch import nn
 
 from gptlab.config.schema import LoraConfig, TrainConfig
 from gptlab.errors import UserError, did_you_mean
+from gptlab.extras import library
 from gptlab.hf.balancing import balancing_coefficient, balancing_of
-from gptlab.hf.base import Base, library, loading
+from gptlab.hf.base import Base, loading
 from gptlab.hf.token_rows import is_token_rows, token_adapter, without_rows
-from gptlab.model.spec import BaseShape
+from gptlab.model.shape import BaseShape
 
 EXPERTS = "experts"  # as `lora.targets` names their matrices
 # Mamba's kernels read these layers' weights without calling them, so an adapter would have no effect.

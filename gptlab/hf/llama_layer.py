@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptlab.data.packing import Branches
-from gptlab.hf.attention import Kernel
+from gptlab.data.examples.packing import Branches
+from gptlab.engine.attention import Kernel
 from gptlab.hf.joining import Adapter, JoinedLinear
 from gptlab.hf.kernels import rms_norm
 

@@ -15,11 +15,14 @@ from torch.autograd.graph import save_on_cpu
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.data.examples import Tokens
-from gptlab.data.filling import Filling
-from gptlab.data.packing import Branches, Pack, packed, padded
+from gptlab.data.examples.filling import Filling
+from gptlab.data.examples.packing import Branches, Pack, packed, padded
+from gptlab.data.examples.store import Tokens
+from gptlab.engine.attention import by_branch, register
+from gptlab.engine.causal_lm import DTYPES, UNCHECKED, CausalLM, Decoder
+from gptlab.engine.execution import GATHERED_KEYS, Execution, checkpointed_layers
+from gptlab.engine.loss import ChunkedLoss, TrainedRows, score_chunk
 from gptlab.hardware.detect import compiler_problem
-from gptlab.hf.attention import by_branch, register
 from gptlab.hf.balancing import Balancing, balancing_of
 from gptlab.hf.base import Base, most_positions
 from gptlab.hf.compiling import compiler, for_any_size
@@ -31,10 +34,8 @@ from gptlab.hf.llama_layer import LlamaLayer
 from gptlab.hf.probing import Probe, Route
 from gptlab.hf.token_rows import fuse_token_rows, is_token_rows, trained_rows, without_rows
 from gptlab.hf.weights import load_weights
-from gptlab.model.causal_lm import DTYPES, UNCHECKED, CausalLM, Decoder
 from gptlab.model.cpu import times_transposed
-from gptlab.model.loss import ChunkedLoss, TrainedRows, score_chunk
-from gptlab.model.spec import GATHERED_KEYS, BaseShape, Execution, checkpointed_layers
+from gptlab.model.shape import BaseShape
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptlab.data.tokenizer import END_OF_TEXT, CharTokenizer, SubwordTokenizer, Tokenizer
-from gptlab.hf.base import library
+from gptlab.data.text.tokenizer import END_OF_TEXT, CharTokenizer, SubwordTokenizer, Tokenizer
+from gptlab.extras import library
 from gptlab.hf.streaming import Streamed, from_config
-from gptlab.model.spec import GPTShape
+from gptlab.model.shape import GPTShape
 
 _GPT2_OUTER_NAMES = {"positions.weight": "wpe.weight", "norm.weight": "ln_f.weight", "norm.bias": "ln_f.bias"}
 _GPT2_NAMES = {

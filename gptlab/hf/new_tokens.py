@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gptlab.errors import UserError
-from gptlab.hf.base import Base, library
+from gptlab.extras import library
+from gptlab.hf.base import Base
 from gptlab.hf.layers import end_names, outline
 from gptlab.hf.streaming import StoredModel
 from gptlab.hf.token_rows import token_adapter, without_rows

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gptlab.data.examples import Tokens
-from gptlab.data.packing import Branches, Pack, packed
+from gptlab.data.examples.packing import Branches, Pack, packed
+from gptlab.data.examples.store import Tokens
+from gptlab.engine import attention
+from gptlab.engine.attention import Kernel
+from gptlab.engine.causal_lm import DTYPES
+from gptlab.engine.execution import Execution
 from gptlab.hardware.detect import is_out_of_memory
-from gptlab.hf import attention
-from gptlab.hf.attention import Kernel
 from gptlab.hf.token_rows import without_rows
-from gptlab.model.causal_lm import DTYPES
-from gptlab.model.spec import BaseShape, Execution
+from gptlab.model.shape import BaseShape
 
 log = logging.getLogger(__name__)
 

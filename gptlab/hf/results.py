@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from gptlab.config.schema import TrainConfig, Which
-from gptlab.data.chat import Chat, date_for
+from gptlab.data.chat.tokenizer import Chat, date_for
+from gptlab.engine.causal_lm import DTYPES
+from gptlab.extras import library
 from gptlab.files import user_path
-from gptlab.hf.base import Base, library, loading, pretrained
+from gptlab.hf.base import Base, loading, pretrained
 from gptlab.hf.base_places import open_recorded
 from gptlab.hf.layers import adapter_config, add_adapters, merge_adapters, outline, text_part
 from gptlab.hf.streaming import Stock, StoredModel, Streamed, as_stored
 from gptlab.hf.token_rows import token_adapter, without_rows
 from gptlab.hf.weights import as_causal_lm, dequantized, is_quantized, load_weights
-from gptlab.model.causal_lm import DTYPES
 from gptlab.runs.checkpoints import StoredWeights, load_for_use
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import RunRecord

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gptlab.errors import UserError
-from gptlab.hf.base import library
+from gptlab.extras import library
 from gptlab.hf.streaming import Stock, Streamed, as_stored
 
 _TYPE_NAMES = {

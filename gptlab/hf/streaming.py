@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from gptlab.config.schema import Method
-from gptlab.hf.base import Base, library, loading, pretrained
+from gptlab.extras import library
+from gptlab.hf.base import Base, loading, pretrained
 from gptlab.hf.weights import dequantized, load_weights, resized
 
 Reader = Callable[[str], Tensor]  # a weight by its name, in any type

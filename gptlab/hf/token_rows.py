@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gptlab.model.loss import TrainedRows
+from gptlab.engine.loss import TrainedRows
 
 
 def token_adapter(end: nn.Module) -> Any:

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from gptlab.config.schema import Method
 from gptlab.data.cache import build_once, cache_key
-from gptlab.data.chat import Chat
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.errors import UserError
+from gptlab.extras import library
 from gptlab.files import read_versioned, write_json
-from gptlab.hf.base import WIDENED, Base, library, loading, pretrained
+from gptlab.hf.base import WIDENED, Base, loading, pretrained
 
 log = logging.getLogger(__name__)
 

@@ -19,12 +19,12 @@ from gptlab.config.schema import (
     Precision,
     Which,
 )
+from gptlab.engine.causal_lm import DTYPES
+from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.errors import UserError
 from gptlab.hardware.detect import choose_device
 from gptlab.hf.base import most_positions
 from gptlab.inference.temperature import base_temperature, run_temperature
-from gptlab.model.causal_lm import DTYPES
-from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks import confirm_base, task_for

@@ -8,16 +8,16 @@ from typing import Any, cast
 import torch
 
 from gptlab.config.schema import EvaluateConfig, TrainConfig
-from gptlab.data.chat import Chat
-from gptlab.data.example_splits import USUAL_LIMIT
-from gptlab.data.examples import Examples
+from gptlab.data.chat.tokenizer import Chat
+from gptlab.data.examples.splits import USUAL_LIMIT
+from gptlab.data.examples.store import Examples
+from gptlab.engine.generation import TextModel
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
 from gptlab.hf.results import base_of
 from gptlab.inference.api import MICRO_BATCH_TOKENS, Score, load_base, score
 from gptlab.inference.verdict import Question, answer_rows, ask_base, forgetting, judged, questions_in
-from gptlab.model.generation import TextModel
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks import task_for
 from gptlab.tasks.sft import SFT, ChatPrompter, read_other, room_of

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.data.examples import Tokens
+from gptlab.data.examples.store import Tokens
+from gptlab.engine.causal_lm import CausalLM
+from gptlab.engine.generation import Sampling, TextModel
 from gptlab.errors import UserError
 from gptlab.extras import require
-from gptlab.model.causal_lm import CausalLM
-from gptlab.model.generation import Sampling, TextModel
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks import task_for
 

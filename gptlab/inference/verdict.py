@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptlab.data.chat import Chat
-from gptlab.data.example_splits import PreparedExamples
-from gptlab.data.examples import Examples, Tokens
-from gptlab.data.general import MEASURED, general_prompts
+from gptlab.data.chat.tokenizer import Chat
+from gptlab.data.examples.general import MEASURED, general_prompts
+from gptlab.data.examples.splits import PreparedExamples
+from gptlab.data.examples.store import Examples, Tokens
+from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.hf.model import HFModel
 from gptlab.inference.matching import final, kind_of, matches, tally, words
-from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.tasks.bases import continues_text
 from gptlab.tasks.sft import ChatPrompter
 

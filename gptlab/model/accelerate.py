@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
+from gptlab.engine.execution import Execution
+from gptlab.engine.loss import score_chunk
 from gptlab.errors import one_line
 from gptlab.extras import require
 from gptlab.model.cpu import use_cpu_forms
 from gptlab.model.gpt import GPT, Attention, causal_attention
-from gptlab.model.loss import score_chunk
-from gptlab.model.spec import FP8_TILE, Execution
+from gptlab.model.shape import FP8_TILE
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ There torch draws a random number for each value, on one thread, which costs a t
 import torch
 from torch import Tensor, nn
 
-from gptlab.model.spec import GPTShape
+from gptlab.model.shape import GPTShape
 
 
 class Dropout(nn.Dropout):

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.model.causal_lm import CausalLM, Decoder
+from gptlab.engine.causal_lm import CausalLM, Decoder
+from gptlab.engine.execution import checkpointed_layers
+from gptlab.engine.loss import ChunkedLoss
 from gptlab.model.dropout import Dropout, dropped_attention, with_noise
 from gptlab.model.kv_cache import CachedGPT, rotate
-from gptlab.model.loss import ChunkedLoss
-from gptlab.model.spec import GPTShape, checkpointed_layers
+from gptlab.model.shape import GPTShape
 
 INIT_STD = 0.02
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptlab.model.loss import IGNORE, ChunkedLoss
+from gptlab.engine.loss import IGNORE, ChunkedLoss
 
 _LEAST_SHARE = 8  # one in that many tokens of the vocabulary
 _CHANNELS = 8  # that carry the bias, so that the products keep their alignment

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from gptlab.model.causal_lm import CausalLM
+from gptlab.engine.causal_lm import CausalLM
 from gptlab.optim.muon import aspect_gain, muon_step, stacks_by
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.optim.rules import Step

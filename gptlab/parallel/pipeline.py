@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from gptlab.data.batches import Windows
-from gptlab.model.causal_lm import CausalLM
+from gptlab.engine.causal_lm import CausalLM
 from gptlab.model.gpt import GPT, document_positions
 from gptlab.parallel.ddp import DDP
 from gptlab.parallel.optimizers import ShardedOptimizer, trained_heights

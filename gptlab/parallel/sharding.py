@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from gptlab.model.causal_lm import CausalLM
+from gptlab.engine.causal_lm import CausalLM
 from gptlab.model.gpt import GPT, MLP, Attention
 from gptlab.parallel.ddp import DataParallel
 from gptlab.parallel.group import Ranks

@@ -12,9 +12,9 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
+from gptlab.engine.causal_lm import CausalLM
 from gptlab.extras import require
 from gptlab.hf.kernels import unfuse_adapters
-from gptlab.model.causal_lm import CausalLM
 from gptlab.optim.optimizer import ADAM_EPS, parameter_groups
 from gptlab.parallel.ddp import DataParallel
 from gptlab.parallel.group import Ranks

@@ -7,9 +7,9 @@ import math
 from dataclasses import replace
 
 from gptlab.config.schema import TrainConfig
-from gptlab.data.tokens import DataFacts
+from gptlab.data.text.tokens import DataFacts
 from gptlab.errors import UserError
-from gptlab.model.spec import GPTShape
+from gptlab.model.shape import GPTShape
 from gptlab.planning.settings import Notes
 
 # The loss law of Hoffmann et al. (2022), as refitted by Besiroglu et al. (2024), less its constant.

@@ -5,8 +5,8 @@ from math import inf
 from typing import Literal
 
 from gptlab.config.schema import CompileMode, GpuConfig
+from gptlab.engine.execution import Execution
 from gptlab.errors import UserError
-from gptlab.model.spec import Execution
 from gptlab.planning.fitting import DoesNotFit, settle_batching, settle_savings
 from gptlab.planning.hyperparameters import settle_length
 from gptlab.planning.layout import Layout

@@ -6,8 +6,8 @@ from math import ceil, floor
 from typing import Any
 
 from gptlab.config.schema import MOST_SEQUENCES
+from gptlab.engine.execution import Execution, checkpointed_layers
 from gptlab.errors import UserError
-from gptlab.model.spec import Execution, checkpointed_layers
 from gptlab.planning.memory import HEADROOM, Problem
 from gptlab.planning.settings import Notes
 from gptlab.planning.sizing import PRESETS, preset_shape

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import GpuConfig, Precision, TrainConfig
-from gptlab.data.tokens import DataFacts
+from gptlab.data.text.tokens import DataFacts
+from gptlab.engine.execution import Execution
 from gptlab.hardware.facts import CUDA_CONTEXT_BYTES, Hardware
-from gptlab.model.spec import Execution, ModelSpec
+from gptlab.model.shape import ModelSpec
 from gptlab.optim.rules import BUNDLE_ELEMENTS, UpdateRule, rule_for
 from gptlab.planning.layout import ONE_DEVICE, Layout
 from gptlab.planning.settings import Memory

@@ -7,10 +7,11 @@ from typing import NamedTuple, Protocol
 from gptlab.config.compose import Request
 from gptlab.config.options import flatten
 from gptlab.config.schema import DataConfig, TrainConfig
-from gptlab.data.tokens import DataFacts, token_dtype
+from gptlab.data.text.tokens import DataFacts, token_dtype
+from gptlab.engine.execution import Execution
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
-from gptlab.model.spec import BaseShape, Execution, ModelSpec
+from gptlab.model.shape import BaseShape, ModelSpec
 from gptlab.planning import hyperparameters
 from gptlab.planning.device import settle_device, settle_precision
 from gptlab.planning.execution import settle_execution, settle_layout

@@ -6,9 +6,10 @@ from typing import Any, Self, TypeVar
 
 from gptlab.config.options import Auto, show
 from gptlab.config.schema import TrainConfig
+from gptlab.engine.execution import EXECUTION, Execution
 from gptlab.files import Serializer
 from gptlab.hardware.facts import Hardware
-from gptlab.model.spec import EXECUTION, Execution, ModelSpec
+from gptlab.model.shape import ModelSpec
 from gptlab.optim.rules import OptimizerSettings, Schedule
 from gptlab.planning.layout import LAYOUT, ONE_DEVICE, Layout
 from gptlab.planning.speed import StepTime, step_time

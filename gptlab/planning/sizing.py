@@ -5,10 +5,11 @@ from dataclasses import replace
 from itertools import pairwise
 
 from gptlab.config.schema import Arch, ModelConfig, TrainConfig
-from gptlab.data.tokens import DataFacts
+from gptlab.data.text.tokens import DataFacts
+from gptlab.engine.execution import Execution
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
-from gptlab.model.spec import Execution, GPTShape
+from gptlab.model.shape import GPTShape
 from gptlab.planning.budget import excess_loss, most_matrix_parameters, useful_epochs
 from gptlab.planning.hyperparameters import (
     MAX_EPOCHS,

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
+from gptlab.engine.execution import Execution
 from gptlab.hardware.facts import Hardware
-from gptlab.model.spec import Execution, ModelSpec
+from gptlab.model.shape import ModelSpec
 from gptlab.optim.rules import rule_for
 from gptlab.planning.layout import Layout
 

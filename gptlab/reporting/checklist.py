@@ -1,7 +1,7 @@
 """The plan, as the short checklist that a run starts with."""
 
 from gptlab.config.options import show
-from gptlab.model.spec import checkpointed_layers
+from gptlab.engine.execution import checkpointed_layers
 from gptlab.planning.settings import Plan
 from gptlab.units import format_count, format_duration
 

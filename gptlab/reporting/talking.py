@@ -9,13 +9,13 @@ from typing import Any
 
 from gptlab.config.compose import Request
 from gptlab.config.output import verbatim
-from gptlab.data.conversations import Message
+from gptlab.data.chat.conversations import Message
+from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.errors import UserError, printable
 from gptlab.hardware.detect import detect
 from gptlab.hardware.facts import Hardware
 from gptlab.inference.api import load_base, load_run, within_context
 from gptlab.inference.compression import quantize, quantize_and_measure, validation_samples
-from gptlab.model.generation import Completion, Sampling, TextModel
 from gptlab.planning.device import absence
 from gptlab.reporting.results import print_change
 from gptlab.runs.folder import RunFolder

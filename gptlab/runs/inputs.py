@@ -9,7 +9,7 @@ from pathlib import Path
 from gptlab.config.schema import TrainConfig
 from gptlab.data.readers.streams import list_files, several_places
 from gptlab.data.sources import parse_mix
-from gptlab.data.tokenizer import BUILT_IN
+from gptlab.data.text.tokenizer import BUILT_IN
 from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.runs.folder import OUR_NAMES

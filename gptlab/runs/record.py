@@ -15,10 +15,10 @@ from gptlab import __version__
 from gptlab.config.options import parse
 from gptlab.config.schema import DataConfig, TrainConfig
 from gptlab.data.readers import RULES_VERSION
-from gptlab.data.tokens import FACTS, DataFacts
+from gptlab.data.text.tokens import FACTS, DataFacts
+from gptlab.engine.execution import EXECUTION, Execution
 from gptlab.errors import UserError, one_line
 from gptlab.files import Serializer, read_versioned, write_json, write_text
-from gptlab.model.spec import EXECUTION, Execution
 from gptlab.planning.layout import LAYOUT, ONE_DEVICE, Layout
 from gptlab.planning.settings import DECISION, Decision, Plan
 from gptlab.urls import redact

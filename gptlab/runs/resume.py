@@ -13,12 +13,12 @@ from gptlab.config.schema import DataConfig, GpuConfig, TrainConfig
 from gptlab.data.readers import RULES_VERSION
 from gptlab.data.readers.fields import LeavesOutText
 from gptlab.data.readers.streams import MissingData
-from gptlab.data.tokenizer import UnknownCharacters
-from gptlab.data.tokens import DataFacts, TaskData
+from gptlab.data.text.tokenizer import UnknownCharacters
+from gptlab.data.text.tokens import DataFacts, TaskData
 from gptlab.errors import UserError
 from gptlab.files import remove_path, user_path
 from gptlab.hardware.facts import Hardware
-from gptlab.model.spec import BaseShape
+from gptlab.model.shape import BaseShape
 from gptlab.planning.plan import Recipe, plan
 from gptlab.planning.settings import LENGTH, Plan
 from gptlab.runs.checkpoints import rewind_checkpoints

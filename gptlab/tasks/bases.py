@@ -13,7 +13,7 @@ import torch
 from gptlab.config.compose import Request
 from gptlab.config.schema import LoraConfig, TrainConfig, Which
 from gptlab.data.cache import build_once, cache_key, content_digest
-from gptlab.data.example_splits import PreparedExamples
+from gptlab.data.examples.splits import PreparedExamples
 from gptlab.errors import UserError, one_line
 from gptlab.files import user_path
 from gptlab.hf.base import Base, loading

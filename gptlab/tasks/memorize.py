@@ -18,14 +18,14 @@ from torch import Tensor
 
 from gptlab.config.schema import TrainConfig
 from gptlab.data.cache import build_once, cache_key
-from gptlab.data.example_splits import PreparedExamples
-from gptlab.data.examples import ExampleBatch, Tokens
-from gptlab.data.general import HELD, general_prompts
-from gptlab.data.packing import Pack, Targeted, to_device
+from gptlab.data.examples.general import HELD, general_prompts
+from gptlab.data.examples.packing import Pack, Targeted, to_device
+from gptlab.data.examples.splits import PreparedExamples
+from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.engine.causal_lm import CausalLM
+from gptlab.engine.generation import Sampling, TextModel
 from gptlab.files import check_version
-from gptlab.model.causal_lm import CausalLM
-from gptlab.model.generation import Sampling, TextModel
-from gptlab.model.spec import BaseShape
+from gptlab.model.shape import BaseShape
 from gptlab.planning.hyperparameters import has_length, rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from gptlab.config.schema import TrainConfig
-from gptlab.data.example_splits import PreparedExamples
-from gptlab.data.examples import LABELLED, TOKENS_FILE
+from gptlab.data.examples.splits import PreparedExamples
+from gptlab.data.examples.store import LABELLED, TOKENS_FILE
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.given_adapters import tokens_trained_by

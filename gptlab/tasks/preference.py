@@ -23,20 +23,21 @@ from torch.nn import functional as F
 
 from gptlab.config.schema import DpoConfig, EvaluateConfig, TrainConfig
 from gptlab.data.cache import build_once, cache_folder, cache_key
-from gptlab.data.example_splits import PreparedExamples
-from gptlab.data.packing import Pack, dealt, to_device
-from gptlab.data.preferences import PreferenceBatch, Preferences
+from gptlab.data.examples.packing import Pack, dealt, to_device
+from gptlab.data.examples.preferences import PreferenceBatch, Preferences
+from gptlab.data.examples.splits import PreparedExamples
+from gptlab.engine.causal_lm import CausalLM
 from gptlab.errors import UserError
 from gptlab.files import check_version
 from gptlab.hf.results import base_of
 from gptlab.hf.token_rows import fuse_token_rows
-from gptlab.model.causal_lm import CausalLM
-from gptlab.model.spec import BaseShape
+from gptlab.model.shape import BaseShape
 from gptlab.planning.hyperparameters import rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
 from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.metrics import Metric
 from gptlab.runs.record import RunRecord
 from gptlab.runs.resume import Start
 from gptlab.tasks.sft import SFT, marked, read_other
@@ -105,6 +106,13 @@ class Preference(SFT):
     recordable = needs_sharing = True
     trained_sides: tuple[int, ...]  # which of an item's two answers
     sums = ("right", "items", "chosen", "chosen_reward", "rejected", "rejected_reward", "gain", "tokens")
+    metrics = (
+        Metric("preference_accuracy", "preference accuracy", higher_is_better=True, is_share=True),
+        Metric("preference_margin", "margin", higher_is_better=True),
+        Metric("chosen_reward", "chosen reward"),
+        Metric("rejected_reward", "rejected reward"),
+        Metric("chosen_gain", "chosen answers' gain for each token"),
+    )
 
     def marked_example(self, data: PreparedExamples, number: int) -> str:
         item = cast(Preferences, data.train).item(number)

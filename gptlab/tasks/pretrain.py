@@ -17,20 +17,20 @@ import numpy as np
 
 from gptlab.config.schema import DataConfig, EvaluateConfig, TrainConfig
 from gptlab.data.cache import cache_folder
-from gptlab.data.conversations import Message
+from gptlab.data.chat.conversations import Message
 from gptlab.data.documents import Watcher, normalise, unwatched
 from gptlab.data.dump import text_rows
-from gptlab.data.encoding import encode_source
-from gptlab.data.examples import Tokens
+from gptlab.data.examples.store import Tokens
 from gptlab.data.order import MixedOrder, windows_in
-from gptlab.data.prepare import prepare
 from gptlab.data.readers import Tally
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.sources import whole_source
-from gptlab.data.tokenizer import Tokenizer, UnknownCharacters, load_tokenizer
-from gptlab.data.tokens import PreparedData, token_dtype
+from gptlab.data.text.encoding import encode_source
+from gptlab.data.text.prepare import prepare
+from gptlab.data.text.tokenizer import Tokenizer, UnknownCharacters, load_tokenizer
+from gptlab.data.text.tokens import PreparedData, token_dtype
 from gptlab.errors import UserError
-from gptlab.model.spec import SHAPE
+from gptlab.model.shape import SHAPE
 from gptlab.planning.budget import (
     regularisation,
     settle_for_wear,
@@ -68,9 +68,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from gptlab.data.batches import Steps, Validation, Windows
+    from gptlab.engine.causal_lm import CausalLM
+    from gptlab.engine.generation import TextModel
     from gptlab.hf.streaming import Stock
-    from gptlab.model.causal_lm import CausalLM
-    from gptlab.model.generation import TextModel
     from gptlab.runs.checkpoints import StoredWeights
 
 log = logging.getLogger(__name__)
@@ -259,7 +259,7 @@ class Pretrain(Task):
     ) -> TextModel:
         import torch
 
-        from gptlab.model.generation import TextModel
+        from gptlab.engine.generation import TextModel
         from gptlab.model.gpt import GPT
 
         with torch.device(device):

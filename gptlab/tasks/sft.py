@@ -24,11 +24,13 @@ from gptlab.config.schema import (
     Which,
 )
 from gptlab.data.batches import ExampleSteps, Steps, Validation, ValidationExamples
-from gptlab.data.chat import Chat
-from gptlab.data.conversations import Message, Refusal
+from gptlab.data.chat.conversations import Message, Refusal
+from gptlab.data.chat.layouts import dropped_fields
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import Watcher, normalise, unwatched
 from gptlab.data.dump import example_rows, labelled_spans
-from gptlab.data.example_splits import (
+from gptlab.data.examples.packing import Pack, dealt, empty_pack
+from gptlab.data.examples.splits import (
     PreparedExamples,
     answer_bytes,
     cached_examples,
@@ -36,13 +38,14 @@ from gptlab.data.example_splits import (
     needed_length,
     prepare_examples,
 )
-from gptlab.data.examples import ExampleBatch, Examples, Tokens
-from gptlab.data.layouts import dropped_fields
-from gptlab.data.packing import Pack, dealt, empty_pack
+from gptlab.data.examples.store import ExampleBatch, Examples, Tokens
+from gptlab.data.examples.tokenizing import tokenize_examples
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.sources import whole_source
-from gptlab.data.tokenizing import tokenize_examples
-from gptlab.data.tokens import DataFacts
+from gptlab.data.text.tokens import DataFacts
+from gptlab.engine.causal_lm import DTYPES, CausalLM
+from gptlab.engine.execution import Execution
+from gptlab.engine.generation import TextModel
 from gptlab.errors import UserError
 from gptlab.hf.base import Base, stored_config, weights_digest
 from gptlab.hf.layers import add_adapters, text_part
@@ -58,9 +61,7 @@ from gptlab.hf.results import (
 )
 from gptlab.hf.streaming import Stock
 from gptlab.hf.weights import choose_chat, load_weights
-from gptlab.model.causal_lm import DTYPES, CausalLM
-from gptlab.model.generation import TextModel
-from gptlab.model.spec import BASE_SHAPE, BaseShape, Execution
+from gptlab.model.shape import BASE_SHAPE, BaseShape
 from gptlab.planning.hyperparameters import rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan

@@ -16,13 +16,13 @@ from gptlab.config.schema import (
     TrainConfig,
     TrainingConfig,
 )
-from gptlab.data.examples import Examples, Tokens
-from gptlab.data.packing import tree_tokens
-from gptlab.data.tokens import DataFacts
+from gptlab.data.examples.packing import tree_tokens
+from gptlab.data.examples.store import Examples, Tokens
+from gptlab.data.text.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.layers import base_shape, may_share
-from gptlab.model.spec import BaseShape
+from gptlab.model.shape import BaseShape
 from gptlab.optim.rules import rule_for
 from gptlab.planning.hyperparameters import ENDS_EARLY, has_length, may_end_early, rounded
 from gptlab.planning.plan import Situation

@@ -13,12 +13,13 @@ import numpy as np
 
 from gptlab.config.schema import EvaluateConfig, TrainConfig, Which
 from gptlab.data.documents import Watcher, unwatched
-from gptlab.data.examples import Tokens
-from gptlab.data.tokens import DataFacts, Provenance
-from gptlab.model.spec import BaseShape, ModelSpec
+from gptlab.data.examples.store import Tokens
+from gptlab.data.text.tokens import DataFacts, Provenance
+from gptlab.model.shape import BaseShape, ModelSpec
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.metrics import Metric
 from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start
 
@@ -26,9 +27,9 @@ if TYPE_CHECKING:  # describing data must not wait for torch
     from torch import Tensor
 
     from gptlab.data.batches import Steps, Validation
+    from gptlab.engine.causal_lm import CausalLM
+    from gptlab.engine.generation import Prompter, TextModel
     from gptlab.hf.streaming import Stock
-    from gptlab.model.causal_lm import CausalLM
-    from gptlab.model.generation import Prompter, TextModel
     from gptlab.runs.checkpoints import StoredWeights
 
 MicroBatch = tuple[Any, ...]  # what `Task.loss` takes: tensors, packs and plain values, in any tuples
@@ -70,6 +71,7 @@ class Task(ABC):
     saved_tokens = 0
     # What `loss` adds up besides the loss, for `figures`.
     sums: tuple[str, ...] = ()
+    metrics: tuple[Metric, ...] = ()
     # Whether `loss` can be replayed as a CUDA graph: it reads no value back, depends on no Python value that
     # changes, and takes targets of IGNORE. A class with a `loss` of its own has to say so anew.
     recordable = False

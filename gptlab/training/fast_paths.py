@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gptlab.model.causal_lm import CausalLM
+from gptlab.engine.causal_lm import CausalLM
+from gptlab.engine.cuda_graphs import Replayed
 from gptlab.planning.settings import Plan
-from gptlab.training.cuda_graphs import Replayed
 from gptlab.training.titles import fast_path_title
 
 log = logging.getLogger(__name__)

@@ -21,12 +21,13 @@ from gptlab.config.compose import Request
 from gptlab.config.options import parse
 from gptlab.config.schema import GpuConfig, ParallelConfig, TrainConfig
 from gptlab.data.batches import Batch
+from gptlab.engine.causal_lm import DTYPES, CausalLM
+from gptlab.engine.cuda_graphs import RecordingFailed
+from gptlab.engine.execution import Execution
 from gptlab.errors import UserError, one_line
 from gptlab.files import Serializer, to_json
 from gptlab.hardware.detect import detect, is_out_of_memory
 from gptlab.model.accelerate import accelerate_optimizer
-from gptlab.model.causal_lm import DTYPES, CausalLM
-from gptlab.model.spec import Execution
 from gptlab.parallel.group import ALONE, ProcessGroup
 from gptlab.parallel.strategy import strategy_for
 from gptlab.planning.settings import LENGTH, Plan
@@ -37,7 +38,6 @@ from gptlab.runs.resume import check_room, is_extended, plan_again
 from gptlab.tasks import task_for
 from gptlab.tasks.task import MicroBatch, Task
 from gptlab.training.clock import Clock
-from gptlab.training.cuda_graphs import RecordingFailed
 from gptlab.training.fast_paths import COMPILED, GRAPHS, FastPaths
 from gptlab.training.self_check import check_fast_paths
 

@@ -18,11 +18,11 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from gptlab.config.arguments import key_name
 from gptlab.config.schema import Precision, TrainConfig, Which
 from gptlab.data.sources import absolute_places
+from gptlab.engine.generation import Prompter
 from gptlab.errors import GptlabError, UserError
 from gptlab.files import user_path
 from gptlab.hardware.detect import detect, is_out_of_memory
 from gptlab.model.accelerate import fp8_library
-from gptlab.model.generation import Prompter
 from gptlab.optim.rules import rule_for
 from gptlab.parallel.group import ALONE, ProcessGroup
 from gptlab.parallel.saving import saver_for

@@ -19,14 +19,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptlab.data.examples import Tokens
-from gptlab.data.packing import Pack
+from gptlab.data.examples.packing import Pack
+from gptlab.data.examples.store import Tokens
+from gptlab.engine import cuda_graphs
+from gptlab.engine.causal_lm import UNCHECKED
+from gptlab.engine.cuda_graphs import Replayed
 from gptlab.errors import one_line
 from gptlab.hardware.detect import is_out_of_memory, synchronize
-from gptlab.model.causal_lm import UNCHECKED
 from gptlab.optim.rules import rule_for
-from gptlab.training import cuda_graphs
-from gptlab.training.cuda_graphs import Replayed
 from gptlab.training.fast_paths import COMPILED, GRAPHS, KEYS, StepGraphs
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import Any, get_args
 
 import torch
 
-from gptlab.data.tokens import DataFacts
+from gptlab.data.text.tokens import DataFacts
 from gptlab.hardware.detect import peak_memory_bytes
-from gptlab.model.spec import BaseShape
+from gptlab.model.shape import BaseShape
 from gptlab.planning.settings import Plan
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gptlab.config.schema import DataConfig
 from gptlab.data.batches import TrainingSteps, ValidationWindows
 from gptlab.data.order import MixedOrder, WindowOrder
-from gptlab.data.prepare import prepare
+from gptlab.data.text.prepare import prepare
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ import pytest
 
 from gptlab.config.schema import DataConfig
 from gptlab.data import cache as caching
-from gptlab.data.prepare import prepare
-from gptlab.data.tokenizer import train_bpe
+from gptlab.data.text.prepare import prepare
+from gptlab.data.text.tokenizer import train_bpe
 from gptlab.errors import UserError
 from tests.support import sample_text
 
@@ -117,7 +117,7 @@ def test_tokens_of_a_text_that_changed_meanwhile_are_not_filed_under_its_old_con
 def test_what_a_killed_command_left_is_never_used_and_is_cleared_away(text, cache):
     script = (
         "import os, sys\nfrom gptlab.config.schema import DataConfig\n"
-        "from gptlab.data.prepare import prepare\n"
+        "from gptlab.data.text.prepare import prepare\n"
         "prepare(DataConfig(path=sys.argv[1], tokenizer='byte'), lambda *_: os.kill(os.getpid(), 9))"
     )
     assert subprocess.run([sys.executable, "-c", script, text]).returncode == -signal.SIGKILL
@@ -138,5 +138,5 @@ def test_a_users_own_files_in_the_cache_folder_are_left_alone(text, cache):
 
 def test_tokens_of_other_reading_rules_are_made_again_and_kept(text, monkeypatch):
     before = _prepare(text)
-    monkeypatch.setattr("gptlab.data.prepare.RULES_VERSION", 99)
+    monkeypatch.setattr("gptlab.data.text.prepare.RULES_VERSION", 99)
     assert not _prepare(text).cached and before.folder.is_dir()

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from gptlab.config.compose import TRAIN, compose
-from gptlab.data.prepare import prepare
+from gptlab.data.text.prepare import prepare
 from gptlab.errors import UserError
 from tests.support import sample_text
 

@@ -4,8 +4,8 @@ from pyarrow import parquet
 
 from gptlab.config.compose import TRAIN, compose
 from gptlab.config.schema import DataConfig
-from gptlab.data.prepare import prepare
 from gptlab.data.sources import find_corpus
+from gptlab.data.text.prepare import prepare
 from gptlab.errors import UserError
 from tests.support import sample_text, write_rows
 

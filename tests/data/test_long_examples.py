@@ -9,13 +9,13 @@ import transformers
 from tokenizers import normalizers, pre_tokenizers
 
 from gptlab.config.schema import DataConfig, FinetuningConfig
-from gptlab.data import chat as chats
-from gptlab.data import tokenizing
-from gptlab.data.chat import Chat
+from gptlab.data.chat import tokenizer as chats
+from gptlab.data.chat.template import Template
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import unwatched
+from gptlab.data.examples import tokenizing
 from gptlab.data.readers import json_rows
 from gptlab.data.sources import find_corpus
-from gptlab.data.template import Template
 from tests.hf.support import CHATML, END, TURN_END, make_tokenizer, save_base, write_jsonl
 from tests.support import sample_text
 

@@ -8,8 +8,8 @@ import pytest
 
 from gptlab import prepare as verb
 from gptlab.config.schema import DataConfig
-from gptlab.data import encoding, vocabulary
-from gptlab.data.prepare import prepare
+from gptlab.data.text import encoding, vocabulary
+from gptlab.data.text.prepare import prepare
 from tests.support import sample_text, split_documents, write_rows
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gptlab.data import documents
 from gptlab.data.documents import normalise, pieces
 from gptlab.data.readers import BAD_BYTES, Tally, decoding, formats
-from gptlab.data.tokenizer import train_bpe
+from gptlab.data.text.tokenizer import train_bpe
 from gptlab.errors import UserError
 from tests.support import read_documents, sample_text
 

@@ -6,7 +6,13 @@ import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gptlab.data.tokenizer import ByteTokenizer, CharTokenizer, load_pretrained, load_tokenizer, train_bpe
+from gptlab.data.text.tokenizer import (
+    ByteTokenizer,
+    CharTokenizer,
+    load_pretrained,
+    load_tokenizer,
+    train_bpe,
+)
 from gptlab.errors import UserError
 from tests.support import sample_text
 

@@ -10,11 +10,11 @@ import torch
 import transformers
 from tokenizers import SentencePieceBPETokenizer
 
-from gptlab.data.template import PLAIN_TEMPLATE
+from gptlab.data.chat.template import PLAIN_TEMPLATE
+from gptlab.engine.generation import Sampling
 from gptlab.exporting import gguf_file, llama_cpp, programs
 from gptlab.exporting.gguf_families import context_for
 from gptlab.inference.api import load_run
-from gptlab.model.generation import Sampling
 from gptlab.runs.folder import RunFolder
 from tests.hf.support import make_model, make_tokenizer, prepared, save_base
 from tests.hf.test_families import save_family

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from gptlab.data.chat import Chat
-from gptlab.data.conversations import Call, Turn
+from gptlab.data.chat.conversations import Call, Turn
+from gptlab.data.chat.tokenizer import Chat
+from gptlab.engine.generation import Sampling
 from gptlab.errors import UserError
 from gptlab.exporting import export as exporting
 from gptlab.exporting import llama_cpp, ollama, programs
@@ -13,7 +14,6 @@ from gptlab.exporting.frame import Frame, conversation, example_tool, rendered
 from gptlab.exporting.modelfile import modelfile
 from gptlab.exporting.shipped import Shipped
 from gptlab.inference.api import load_run
-from gptlab.model.generation import Sampling
 from gptlab.runs.folder import RunFolder
 from tests.hf.support import CHATML, TEMPLATES, TURN_END, make_tokenizer, save_base, write_jsonl
 

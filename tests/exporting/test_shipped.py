@@ -109,7 +109,7 @@ def test_every_format_ships_with_the_runs_temperature(labeller, run_export, tmp_
 def test_generate_is_greedy_for_labels_wherever_they_are_loaded_from(labeller, run_export, monkeypatch):
     seen = []
     monkeypatch.setattr(
-        "gptlab.model.generation.choose_token", lambda _, how, *__: seen.append(how.temperature) or 5
+        "gptlab.engine.generation.choose_token", lambda _, how, *__: seen.append(how.temperature) or 5
     )
     places = [f"run={labeller}", f"base={labeller / 'adapter'}", f"base={run_export(labeller)['to']}"]
     for place in (*places, f"base={labeller.parent / 'base'}"):
@@ -144,7 +144,7 @@ def test_llama_server_neither_turns_thinking_on_nor_changes_the_date(
     tokenizer.add_tokens(["<think>", "</think>", "<|eot_id|>"])
     base = save_base(tmp_path / "base", tokenizer=tokenizer, end=TURN_END, max_position_embeddings=1024)
     monkeypatch.setattr(
-        "gptlab.data.chat.date_for", lambda source: "2020-02-03" if "strftime" in source else None
+        "gptlab.data.chat.tokenizer.date_for", lambda source: "2020-02-03" if "strftime" in source else None
     )
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": f"{n}?", "answer": "No."} for n in range(2)])
     run = run_finetune(f"base={base}", f"data.path={rows}", "finetune.template=model", "train.max_steps=1")[

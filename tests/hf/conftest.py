@@ -4,7 +4,7 @@ import pytest
 
 from gptlab import finetune
 from gptlab.benchmarks.stand_in import provide_flash_attention
-from gptlab.hf import attention
+from gptlab.engine import attention
 from tests.hf.support import QUICK, save_base, write_pairs
 
 

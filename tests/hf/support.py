@@ -13,10 +13,11 @@ import transformers
 
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.config.schema import LoraConfig
+from gptlab.engine.execution import Execution
 from gptlab.hf import layers
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
-from gptlab.model.spec import BaseShape, Execution
+from gptlab.model.shape import BaseShape
 from gptlab.runs.resume import new_start
 from gptlab.tasks.sft import SFT
 from tests.support import sample_text

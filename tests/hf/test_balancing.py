@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gptlab.data.examples import ExampleBatch, Tokens
-from gptlab.data.filling import Filling
+from gptlab.data.examples.filling import Filling
+from gptlab.data.examples.store import ExampleBatch, Tokens
 from tests.hf.support import (
     SHAPE,
     accelerated,

@@ -11,7 +11,7 @@ import transformers
 
 from gptlab.benchmarks.finetune import TINYLLAMA
 from gptlab.benchmarks.texts import stand_in_text
-from gptlab.data.tokenizer import ByteTokenizer
+from gptlab.data.text.tokenizer import ByteTokenizer
 from gptlab.hf.native import stock_tokenizer
 from tests.hf.support import LLAMA_8B, write_jsonl
 from tests.support import read_json
@@ -64,7 +64,7 @@ def test_tritons_kernels_give_what_pytorchs_do(dtype):
 def test_a_card_without_flash_attention_replays_graphs_too(run_finetune, monkeypatch, words):
     words = ["gpu=auto", "train.max_steps=12", "optim.lr=0.002", *words]
     expected = run_finetune(*words, "gpu.cuda_graphs=false")["val_loss"]
-    monkeypatch.setattr("gptlab.hf.attention.has_flash_attention", lambda *_: False)
+    monkeypatch.setattr("gptlab.engine.attention.has_flash_attention", lambda *_: False)
     summary = run_finetune(*words, "gpu.cuda_graphs=true")
     assert summary["fast_paths"]["cuda_graphs"]["used"], summary["fast_paths"]
     assert summary["val_loss"] == pytest.approx(expected, rel=0.01)

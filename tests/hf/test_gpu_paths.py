@@ -21,16 +21,16 @@ from gptlab.benchmarks import host
 from gptlab.benchmarks.chat import QWEN3, SMALL, chat_rows, chat_tokenizer
 from gptlab.benchmarks.stand_in import standing_in
 from gptlab.config.schema import LoraConfig
-from gptlab.data.examples import ExampleBatch, Tokens
-from gptlab.data.filling import Filling
-from gptlab.data.packing import packed
+from gptlab.data.examples.filling import Filling
+from gptlab.data.examples.packing import packed
+from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.engine import attention
+from gptlab.engine.execution import Execution
+from gptlab.engine.loss import score_chunk
 from gptlab.errors import UserError
-from gptlab.hf import attention
 from gptlab.hf.base import Base, loading
 from gptlab.hf.model import HFModel
 from gptlab.hf.weights import load_weights
-from gptlab.model.loss import score_chunk
-from gptlab.model.spec import Execution
 from gptlab.tasks import sft
 from gptlab.units import GIB
 from tests.hf.support import (

@@ -8,11 +8,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.config.schema import LoraConfig
-from gptlab.data.examples import ExampleBatch, Tokens
-from gptlab.data.packing import packed
-from gptlab.hf.attention import by_block
+from gptlab.data.examples.packing import packed
+from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.engine.attention import by_block
+from gptlab.engine.generation import Sampling, TextModel
 from gptlab.hf.model import HFModel
-from gptlab.model.generation import Sampling, TextModel
 from tests.hf.support import (
     accelerated,
     adapted,

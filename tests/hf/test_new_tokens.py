@@ -14,7 +14,7 @@ import transformers
 from gptlab import api, finetune
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.config.schema import LoraConfig
-from gptlab.data.examples import ExampleBatch, Tokens
+from gptlab.data.examples.store import ExampleBatch, Tokens
 from gptlab.hf import layers
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel

@@ -17,7 +17,7 @@ from trl.experimental import cpo, orpo
 import gptlab
 from gptlab import api, bench, evaluate, finetune
 from gptlab.config.compose import FINETUNE, compose
-from gptlab.data.preferences import PreferenceBatch
+from gptlab.data.examples.preferences import PreferenceBatch
 from gptlab.hf.model import HFModel
 from gptlab.tasks import preference
 from gptlab.training.run import fit

@@ -11,11 +11,12 @@ import torch
 from gptlab import api
 from gptlab.benchmarks.stand_in import standing_in
 from gptlab.config.compose import FINETUNE, compose
-from gptlab.hf import attention, llama_layer
+from gptlab.engine import attention
+from gptlab.engine.cuda_graphs import Replayed
+from gptlab.hf import llama_layer
 from gptlab.tasks import TASKS
 from gptlab.tasks.sft import SFT
 from gptlab.training import self_check
-from gptlab.training.cuda_graphs import Replayed
 from gptlab.training.run import fit
 from tests.hf.support import QUICK, save_base, write_preferences
 from tests.support import At, launched, read_rows, signal_at

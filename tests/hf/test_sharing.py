@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from gptlab import api
 from gptlab.config.schema import LoraConfig
-from gptlab.data.examples import ExampleBatch, Tokens
-from gptlab.data.packing import dealt, packed, tree_tokens
-from gptlab.hf import attention
+from gptlab.data.examples.packing import dealt, packed, tree_tokens
+from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.engine import attention
 from tests.hf.support import (
     CHATML,
     QUICK,
@@ -51,7 +51,7 @@ def test_random_trees_give_the_loss_and_gradient_of_each_example_alone(
     as_a_gpu, monkeypatch, kernel, family, changes
 ):
     monkeypatch.setattr(attention, "_SMALLEST_HALVED", 5)  # so that these few tokens take many tiles
-    monkeypatch.setattr("gptlab.model.loss._SLICE_ROWS", 100)
+    monkeypatch.setattr("gptlab.engine.loss._SLICE_ROWS", 100)
     if kernel != "by_block":
         as_a_gpu(flash=kernel == "variable_length")
     stock, where = adapted(family, **changes), "cpu" if kernel == "by_block" else "cuda"

@@ -15,9 +15,9 @@ import transformers
 import gptlab
 from gptlab import api, finetune, train
 from gptlab.config.compose import FINETUNE, TRAIN, compose
-from gptlab.data import chat as chats
-from gptlab.data import prepare as preparing
-from gptlab.data import template as templates
+from gptlab.data.chat import template as templates
+from gptlab.data.chat import tokenizer as chats
+from gptlab.data.text import prepare as preparing
 from gptlab.errors import UserError
 from gptlab.training.run import fit
 from tests.data.test_readers import as_zip

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from gptlab.config.schema import DataConfig, FinetuningConfig, TrainConfig, TrainingConfig
-from gptlab.data.chat import Chat
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.dump import example_rows
-from gptlab.data.example_splits import prepare_examples
+from gptlab.data.examples.splits import prepare_examples
 from gptlab.errors import UserError
 from tests.hf.support import END, TEMPLATES, make_tokenizer, write_jsonl
 

@@ -10,9 +10,9 @@ import transformers
 from gptlab import api, evaluate, finetune, generate
 from gptlab.benchmarks.faults import outcome
 from gptlab.config.compose import FINETUNE, compose
-from gptlab.data.chat import Chat
-from gptlab.data.conversations import Turn
-from gptlab.data.general import HELD, MEASURED
+from gptlab.data.chat.conversations import Turn
+from gptlab.data.chat.tokenizer import Chat
+from gptlab.data.examples.general import HELD, MEASURED
 from gptlab.inference.api import load_run
 from gptlab.inference.matching import matches
 from gptlab.inference.temperature import run_temperature

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from gptlab.engine.loss import IGNORE
 from gptlab.hf import triton_kernels
-from gptlab.model.loss import IGNORE
 
 
 def assert_same(ours, theirs, inputs, tolerance):

@@ -8,11 +8,12 @@ import torch
 
 from gptlab.benchmarks.texts import PLAIN_MODEL
 from gptlab.config.schema import GpuConfig
+from gptlab.engine.causal_lm import DTYPES
+from gptlab.engine.execution import Execution
 from gptlab.hardware.detect import detect
 from gptlab.model.accelerate import accelerate
-from gptlab.model.causal_lm import DTYPES
 from gptlab.model.gpt import GPT, document_positions
-from gptlab.model.spec import BaseShape, Execution
+from gptlab.model.shape import BaseShape
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.units import MIB
 from tests.support import CPU, corpus, make_plan

@@ -7,8 +7,8 @@ import pytest
 
 from gptlab.config.compose import FINETUNE, TRAIN, compose
 from gptlab.config.options import flatten
-from gptlab.data.tokens import DataFacts
-from gptlab.model.spec import BaseShape
+from gptlab.data.text.tokens import DataFacts
+from gptlab.model.shape import BaseShape
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan
 from gptlab.tasks.pretrain import Pretrain

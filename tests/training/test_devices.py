@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from gptlab.engine.execution import Execution
+from gptlab.engine.loss import _add_product
 from gptlab.model.accelerate import accelerate
-from gptlab.model.loss import _add_product
-from gptlab.model.spec import Execution
 from gptlab.training import trainer
 from tests.support import CPU, ROOT, RTX4090, T4, make_plan, randomised, small_shape
 

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 
 from gptlab.config.schema import GpuConfig
 from gptlab.data.batches import Steps, Windows
+from gptlab.engine.loss import IGNORE
 from gptlab.hardware.detect import detect
 from gptlab.model.accelerate import accelerate, use_fp8
-from gptlab.model.loss import IGNORE
 from gptlab.runs.record import RunRecord
 from gptlab.tasks.pretrain import Pretrain
 from gptlab.training.datamodule import LanguageDataModule

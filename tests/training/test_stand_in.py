@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gptlab.benchmarks import stand_in
-from gptlab.training import cuda_graphs
-from gptlab.training.cuda_graphs import RecordingFailed, Replayed
+from gptlab.engine import cuda_graphs
+from gptlab.engine.cuda_graphs import RecordingFailed, Replayed
 
 
 @pytest.fixture

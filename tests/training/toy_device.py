@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from gptlab.data.batches import TrainingSteps, ValidationWindows
-from gptlab.data.examples import ExampleBatch, Tokens
-from gptlab.model.generation import Sampling, TextModel
+from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.engine.generation import Sampling, TextModel
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.runs.saver import Saver
 from gptlab.tasks.pretrain import Pretrain

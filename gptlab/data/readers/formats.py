@@ -17,7 +17,7 @@ from gptlab.data.readers.fields import TextField
 from gptlab.data.readers.json_rows import parses, read_json, read_json_lines
 from gptlab.data.readers.streams import seekable, suffix_of
 from gptlab.data.readers.tables import find_layout, read_cells, read_table, without_total
-from gptlab.data.tokenizer import END_OF_TEXT
+from gptlab.data.text.tokenizer import END_OF_TEXT
 from gptlab.errors import UserError
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")

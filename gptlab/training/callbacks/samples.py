@@ -5,7 +5,7 @@ import time
 from contextlib import nullcontext
 from typing import Any
 
-from gptlab.model.generation import Completion, Prompter, Sampling, TextModel
+from gptlab.engine.generation import Completion, Prompter, Sampling, TextModel
 from gptlab.planning.settings import Plan
 from gptlab.runs.checkpoints import SAMPLES_KEY
 from gptlab.training.callbacks.control import AfterStep, Control

@@ -12,8 +12,8 @@ import numpy as np
 import tokenizers
 from jinja2 import TemplateError
 
-from gptlab.data.conversations import Message, Turn
-from gptlab.data.template import PLAIN_TEMPLATE, SYSTEM_AS_USER, Template
+from gptlab.data.chat.conversations import Message, Turn
+from gptlab.data.chat.template import PLAIN_TEMPLATE, SYSTEM_AS_USER, Template
 from gptlab.errors import UserError, one_line
 from gptlab.files import user_path
 

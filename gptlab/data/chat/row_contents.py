@@ -4,29 +4,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from gptlab.config.schema import FinetuningConfig
-from gptlab.data.branches import (
+from gptlab.data.chat.branches import (
     REPLY_FIELDS,
     best_chats,
     best_of,
     chatgpt_turns,
     kept_messages,
 )
-from gptlab.data.conversations import Turn
-from gptlab.data.doubts import LeftOut
-from gptlab.data.layout_detection import (
+from gptlab.data.chat.conversations import Turn
+from gptlab.data.chat.doubts import LeftOut
+from gptlab.data.chat.layout_detection import (
     INPUT_FIELDS,
     MESSAGE_FIELDS,
     Layout,
     names_in,
     prompt_of_pair,
 )
-from gptlab.data.ratings import transcript_turns
-from gptlab.data.readers import Tally
-from gptlab.data.readers.fields import as_list, fold, is_blank
-from gptlab.data.readers.prose import is_prose, strings_in
-from gptlab.data.records import Record, as_json, parsed, text_in
-from gptlab.data.tool_calls import read_calls
-from gptlab.data.turns import (
+from gptlab.data.chat.ratings import transcript_turns
+from gptlab.data.chat.records import Record, as_json, parsed, text_in
+from gptlab.data.chat.tool_calls import read_calls
+from gptlab.data.chat.turns import (
     ANSWER_FIELDS,
     CONTEXT_FIELDS,
     PROMPT_FIELDS,
@@ -36,6 +33,9 @@ from gptlab.data.turns import (
     is_chat,
     is_exchanges,
 )
+from gptlab.data.readers import Tally
+from gptlab.data.readers.fields import as_list, fold, is_blank
+from gptlab.data.readers.prose import is_prose, strings_in
 
 Content = list[Turn] | str
 

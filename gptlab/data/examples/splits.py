@@ -13,10 +13,11 @@ import numpy as np
 
 from gptlab.config.schema import TrainConfig
 from gptlab.data.cache import cache_folder
-from gptlab.data.chat import Chat
+from gptlab.data.chat.doubts import TOPICS
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import Watcher, normalise, unwatched
-from gptlab.data.doubts import TOPICS
-from gptlab.data.examples import (
+from gptlab.data.examples.preferences import Preferences, length_warning, rows_for, task_of
+from gptlab.data.examples.store import (
     FACTS_FILE,
     FORMAT_VERSION,
     TOKENS_FILE,
@@ -24,10 +25,9 @@ from gptlab.data.examples import (
     held_out,
     read_index,
 )
-from gptlab.data.preferences import Preferences, length_warning, rows_for, task_of
+from gptlab.data.examples.tokenizing import Habits, joined, open_examples, tokenize_examples
 from gptlab.data.sources import HeldOut, Source, find_corpus
-from gptlab.data.tokenizing import Habits, joined, open_examples, tokenize_examples
-from gptlab.data.tokens import NOTHING_HELD_OUT, DataFacts, Provenance, SourceFacts
+from gptlab.data.text.tokens import NOTHING_HELD_OUT, DataFacts, Provenance, SourceFacts
 from gptlab.errors import UserError
 from gptlab.files import read_versioned
 from gptlab.units import format_number

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from gptlab.data.encoding import BUCKETS, MANY_DOCUMENTS, bucket_of, choose_buckets, text_hasher
 from gptlab.data.sources import Source
+from gptlab.data.text.encoding import BUCKETS, MANY_DOCUMENTS, bucket_of, choose_buckets, text_hasher
 
 # The trainer's memory and time grow with the distinct words. In text without spaces every run is one.
 _LONG_RUN = re.compile(r"\S{64}")

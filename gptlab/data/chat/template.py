@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 from jinja2 import TemplateError
 from jinja2.runtime import LoopContext
 
-from gptlab.data.conversations import END_THINK, THINK, Call, Conversation, Turn, Unsupported
+from gptlab.data.chat.conversations import END_THINK, THINK, Call, Conversation, Turn, Unsupported
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"

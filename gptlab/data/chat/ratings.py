@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from gptlab.data.conversations import Conversation, Turn, Unsupported
+from gptlab.data.chat.conversations import Conversation, Turn, Unsupported
+from gptlab.data.chat.records import Record, as_flag, as_json, as_number
+from gptlab.data.chat.turns import role_of
 from gptlab.data.readers.fields import fold, is_blank
-from gptlab.data.records import Record, as_flag, as_json, as_number
-from gptlab.data.turns import role_of
 
 _ENDINGS = ("", "_response", "_answer", "_completion", "_messages", "_output", "_reply", "_text")
 _BETTER_AND_WORSE = (

@@ -9,64 +9,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from gptlab.config.schema import Arch, CompileMode, Method, Precision
+from gptlab.config.schema import Arch, Method
+from gptlab.engine.execution import GATHERED_KEYS, KEPT_KEYS, Execution, checkpointed_layers
 from gptlab.files import Serializer
 from gptlab.units import MIB, format_count
 
-AttentionKernel = Literal["fastest", "ungrouped", "fp32"]
 Feature = Literal["fp8", "cuda_graphs", "model_parallel", "sharding", "offload_activations"]
 
 # Tensor cores work in tiles, and an odd size such as GPT-2's 50,257 takes a much slower kernel.
 VOCAB_MULTIPLE = 64
 FP8_TILE = 16  # its kernels take only multiples of this, in every dimension
-GATHERED_KEYS = 8  # the most keys that attention may gather for each token of a micro-batch
-KEPT_KEYS = 2  # up to this many are kept for the backward pass, and more are gathered again
 _NF4_BYTES = 0.52  # four bits, and the blocks' scales
 _POOL_GAPS = 0.1  # an estimate, as a share of the activations: what graphs of other sizes cannot use again
 _OWN_PAGES_BYTES = 32 * MIB
 _LIBRARIES_BYTES = 80 * MIB  # peft and bitsandbytes, which are imported after the plan is made
 _NARROW_KERNELS_BYTES = 100 * MIB  # that oneDNN builds for 16-bit micro-batches of many sizes
 _LOGIT_GAPS = 16  # in chunks of 16-bit logits: what training the output layer leaves in a CPU's heap
-
-
-@dataclass(frozen=True, kw_only=True)
-class Execution:
-    """How a step is computed. None of it changes what is learned, beyond rounding."""
-
-    precision: Precision
-    micro_batch_size: int  # in sequences
-    compile: CompileMode | Literal[False]
-    cuda_graphs: bool = False
-    gradient_checkpointing: float = False  # the share of the layers; True is all
-    offload: bool = False  # of the optimizer's state
-    offload_activations: bool = False  # of the checkpointed layers' inputs, and of a frozen embedding
-    attention: AttentionKernel = "fastest"
-    masked: bool = False  # whether attention takes a mask of the documents
-    loss_chunk_tokens: int = 1024
-    deterministic: bool = False
-    onednn: bool = False  # for fp32 products
-    cpu_forms: bool = False  # those of `model.cpu`
-    fp8: bool = False  # for the blocks' products, with all else in `precision`
-
-    @property
-    def precision_name(self) -> str:
-        return "fp8" if self.fp8 else self.precision
-
-    @property
-    def value_bytes(self) -> int:
-        return 4 if self.precision == "fp32" else 2
-
-    @property
-    def hidden_bytes(self) -> int:
-        return 2 if self.precision == "bf16" else 4
-
-    def lighter(self) -> Self | None:
-        """What to try after running out of memory, if anything is left."""
-        if self.micro_batch_size > 1:
-            return replace(self, micro_batch_size=self.micro_batch_size // 2, cuda_graphs=False)
-        if self.cuda_graphs:
-            return replace(self, cuda_graphs=False)
-        return None if self.gradient_checkpointing >= 1 else replace(self, gradient_checkpointing=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -504,11 +462,6 @@ class BaseShape(GPTShape):
         return kept
 
 
-def checkpointed_layers(share: float, layers: int) -> int:
-    """How many of the first layers gradient checkpointing covers."""
-    return math.ceil(share * layers - 1e-6)
-
-
 ModelSpec = GPTShape  # any model, as the planner sees it; a subclass overrides what differs
 
 _SHAPE_KEYS = (
@@ -521,9 +474,4 @@ BASE_SHAPE = Serializer(
     f"{_SHAPE_KEYS} name method all_parameters linear_parameters trainable_parameters mean_tokens "
     "label_share most_step_tokens saved_share least_tokens paired_tokens other_work balanced_experts "
     "token_rows",
-)
-EXECUTION = Serializer(
-    Execution,
-    "precision batch_size:micro_batch_size compile cuda_graphs recompute:gradient_checkpointing offload "
-    "offload_activations attention masked loss_chunk_tokens deterministic onednn cpu_forms fp8",
 )

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gptlab.config.schema import FinetuningConfig
-from gptlab.data.branches import REPLY_FIELDS
-from gptlab.data.conversations import Conversation, Refusal
-from gptlab.data.layout_detection import Layout
-from gptlab.data.ratings import LABEL_FIELDS, PAIR_FIELDS, rating
+from gptlab.data.chat.branches import REPLY_FIELDS
+from gptlab.data.chat.conversations import Conversation, Refusal
+from gptlab.data.chat.layout_detection import Layout
+from gptlab.data.chat.ratings import LABEL_FIELDS, PAIR_FIELDS, rating
+from gptlab.data.chat.records import Record, as_number, parsed
+from gptlab.data.chat.turns import ANSWER_FIELDS, CONTENT_FIELDS, is_chat
 from gptlab.data.readers.fields import fold, is_blank, setting
 from gptlab.data.readers.prose import LARGE_SHARE, Said, is_incidental, is_words, strings_in
-from gptlab.data.records import Record, as_number, parsed
-from gptlab.data.turns import ANSWER_FIELDS, CONTENT_FIELDS, is_chat
 
 LABEL, SCORE, TEXT, PROMPT = TOPICS = ("label", "score", "text", "prompt")
 

@@ -7,12 +7,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from gptlab.data.conversations import Call, Role, Turn, Unsupported
-from gptlab.data.parts import PartReader, refuse_media
+from gptlab.data.chat.conversations import Call, Role, Turn, Unsupported
+from gptlab.data.chat.parts import PartReader, refuse_media
+from gptlab.data.chat.records import Record, as_flag, parsed, text_in
+from gptlab.data.chat.tool_calls import read_calls
 from gptlab.data.readers import Tally
 from gptlab.data.readers.fields import MISSING, fold
-from gptlab.data.records import Record, as_flag, parsed, text_in
-from gptlab.data.tool_calls import read_calls
 
 # Each in order of preference.
 SPEAKER_FIELDS = ("role", "from", "speaker", "sender", "author")

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.model.loss import ChunkedLoss, TrainedRows
-from gptlab.model.spec import GPTShape
+from gptlab.engine.loss import ChunkedLoss, TrainedRows
+from gptlab.model.shape import GPTShape
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 UNCHECKED = "it has not been checked on this card"  # as the reason why a fast path is off

@@ -17,11 +17,13 @@ from jinja2 import TemplateError
 
 from gptlab.config.schema import FinetuningConfig
 from gptlab.data.cache import build_once, cache_key, content_digest
-from gptlab.data.chat import Chat
-from gptlab.data.conversations import Conversation, Refusal, Unsupported
+from gptlab.data.chat.conversations import Conversation, Refusal, Unsupported
+from gptlab.data.chat.doubts import LABEL, Doubts
+from gptlab.data.chat.layouts import Example, ExampleFields, dropped_fields, read_examples
+from gptlab.data.chat.template import SYSTEM_AS_USER, Template, thinks
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import Documents, Watcher, normalise
-from gptlab.data.doubts import LABEL, Doubts
-from gptlab.data.examples import (
+from gptlab.data.examples.store import (
     FACTS_FILE,
     FORMAT_VERSION,
     INDEX_FILE,
@@ -33,11 +35,9 @@ from gptlab.data.examples import (
     common_length,
     read_index,
 )
-from gptlab.data.layouts import Example, ExampleFields, dropped_fields, read_examples
-from gptlab.data.prepare import source_identity
 from gptlab.data.readers import BAD_ROWS, NO_ANSWER, Tally, batched
 from gptlab.data.sources import Source
-from gptlab.data.template import SYSTEM_AS_USER, Template, thinks
+from gptlab.data.text.prepare import source_identity
 from gptlab.errors import UserError, one_line
 from gptlab.files import read_versioned, to_json, write_json
 

@@ -1,6 +1,6 @@
 """Prompts on everyday subjects. A base's answers to them are the general text that it is compared on."""
 
-from gptlab.data.chat import Chat
+from gptlab.data.chat.tokenizer import Chat
 
 # Forgetting is measured on these, and nothing is ever trained on them.
 MEASURED = (

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from gptlab.config.schema import DataConfig
 from gptlab.data.documents import Documents, Watcher
-from gptlab.data.encoding import VAL_FRACTION
 from gptlab.data.readers import Tally
 from gptlab.data.sources import Corpus, HubSet, Source
-from gptlab.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, train_bpe
-from gptlab.data.vocabulary_sample import Sample
+from gptlab.data.text.encoding import VAL_FRACTION
+from gptlab.data.text.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, train_bpe
+from gptlab.data.text.vocabulary_sample import Sample
 from gptlab.units import format_count
 
 # Below this, most subwords would be too rare to learn.

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptlab.data.packing import Branches, Pack
-from gptlab.model.loss import IGNORE
+from gptlab.data.examples.packing import Branches, Pack
+from gptlab.engine.loss import IGNORE
 
 _FEWEST_FILLER_BRANCHES, _MULTIPLE = 4, 32
 _SIZES_PER_DOUBLING = 4  # which makes about 8% of the tokens filler

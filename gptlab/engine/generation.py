@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gptlab.model.causal_lm import CausalLM, Decoder
+from gptlab.engine.causal_lm import CausalLM, Decoder
 
 # cuDNN builds a new plan for every length, and decoding meets each length once.
 _DECODING_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from gptlab.data.conversations import Call, Turn
+from gptlab.data.chat.conversations import Call, Turn
+from gptlab.data.chat.records import Record, as_flag, as_number, parsed, text_in
+from gptlab.data.chat.turns import TurnReader, is_chat, role_of
 from gptlab.data.readers import Row, Tally
 from gptlab.data.readers.fields import fold, lookup
-from gptlab.data.records import Record, as_flag, as_number, parsed, text_in
-from gptlab.data.turns import TurnReader, is_chat, role_of
 
 PARENT_FIELDS = (
     "parent_message_uuid",

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node, tree_map_only
 
-from gptlab.data.examples import Tokens, common_length
+from gptlab.data.examples.store import Tokens, common_length
 
 
 class Targeted(Tokens):

@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from gptlab.data.conversations import Call, Role, Turn, Unsupported
+from gptlab.data.chat.conversations import Call, Role, Turn, Unsupported
+from gptlab.data.chat.records import Record, as_flag, as_json, text_in
+from gptlab.data.chat.tool_calls import Tools, read_calls
 from gptlab.data.readers import Tally
 from gptlab.data.readers.fields import as_list, fold, is_blank, lookup
-from gptlab.data.records import Record, as_flag, as_json, text_in
-from gptlab.data.tool_calls import Tools, read_calls
 
 _MEDIA = re.compile("image|audio(?!_transcription)|video|file|document|inline_?data|container_upload")
 _CALL = re.compile(r"(\w+_)?tool_?use|tool_call|function_?call")

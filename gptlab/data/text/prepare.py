@@ -14,10 +14,13 @@ from typing import BinaryIO
 import numpy as np
 
 from gptlab.config.schema import DataConfig
-from gptlab.data import tokens
 from gptlab.data.cache import build_once, cache_folder, cache_key, content_digest
 from gptlab.data.documents import Watcher, reading_files, unwatched
-from gptlab.data.encoding import (
+from gptlab.data.readers import RULES_VERSION, Tally, added_readers
+from gptlab.data.readers.streams import list_files, suffix_of
+from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
+from gptlab.data.text import tokens
+from gptlab.data.text.encoding import (
     MANY_DOCUMENTS,
     VAL_FRACTION,
     Written,
@@ -25,13 +28,10 @@ from gptlab.data.encoding import (
     held_documents,
     hold_out,
 )
-from gptlab.data.readers import RULES_VERSION, Tally, added_readers
-from gptlab.data.readers.streams import list_files, suffix_of
-from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
-from gptlab.data.tokenizer import BUILT_IN, Tokenizer, load_pretrained, load_tokenizer
-from gptlab.data.tokens import DataFacts, PreparedData, Provenance, SourceFacts, token_dtype
-from gptlab.data.vocabulary import Vocabulary, fit_vocabulary
-from gptlab.data.vocabulary_sample import Sample
+from gptlab.data.text.tokenizer import BUILT_IN, Tokenizer, load_pretrained, load_tokenizer
+from gptlab.data.text.tokens import DataFacts, PreparedData, Provenance, SourceFacts, token_dtype
+from gptlab.data.text.vocabulary import Vocabulary, fit_vocabulary
+from gptlab.data.text.vocabulary_sample import Sample
 from gptlab.errors import UserError
 from gptlab.files import file_sha256, to_json
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gptlab.data.cache import content_digest
 from gptlab.data.order import windows_in
-from gptlab.data.tokenizer import Tokenizer, load_tokenizer
+from gptlab.data.text.tokenizer import Tokenizer, load_tokenizer
 from gptlab.files import Serializer, read_versioned, to_json, write_json
 
 FORMAT_VERSION = 1

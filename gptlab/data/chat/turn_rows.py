@@ -8,12 +8,9 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
-from gptlab.data.ratings import LABEL_FIELDS
-from gptlab.data.readers import Row, Tally
-from gptlab.data.readers.fields import fold, is_blank
-from gptlab.data.readers.json_rows import loads
-from gptlab.data.records import Record, as_json
-from gptlab.data.turns import (
+from gptlab.data.chat.ratings import LABEL_FIELDS
+from gptlab.data.chat.records import Record, as_json
+from gptlab.data.chat.turns import (
     ANSWER_FIELDS,
     CONTENT_FIELDS,
     CONTEXT_FIELDS,
@@ -22,6 +19,9 @@ from gptlab.data.turns import (
     is_exchanges,
     role_of,
 )
+from gptlab.data.readers import Row, Tally
+from gptlab.data.readers.fields import fold, is_blank
+from gptlab.data.readers.json_rows import loads
 
 _CHAT_IDS = tuple(
     f"{name}{end}"

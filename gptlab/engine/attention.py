@@ -16,9 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.data.packing import Branches
-from gptlab.hf.base import library
-from gptlab.model.spec import KEPT_KEYS
+from gptlab.data.examples.packing import Branches
+from gptlab.engine.execution import KEPT_KEYS
+from gptlab.extras import library
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Any, float, float | None, int | None], Tensor]
 

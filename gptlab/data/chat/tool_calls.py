@@ -7,10 +7,10 @@ table is saved as JSON. So a null counts only where the tool's schema allows one
 from collections.abc import Iterator
 from typing import Any
 
-from gptlab.data.conversations import Call
+from gptlab.data.chat.conversations import Call
+from gptlab.data.chat.records import Record, parsed, text_in
 from gptlab.data.readers import Tally
 from gptlab.data.readers.fields import as_list, note_unused
-from gptlab.data.records import Record, parsed, text_in
 
 Tools = list[dict[str, Any]]
 _SCHEMA_FIELDS = ("input_schema", "parametersJsonSchema", "parameters_json_schema")

@@ -6,8 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gptlab.config.schema import FinetuningConfig
-from gptlab.data.branches import is_tree
-from gptlab.data.ratings import PAIR_FIELDS, SURELY_OF_A_PAIR, pair_fields
+from gptlab.data.chat.branches import is_tree
+from gptlab.data.chat.ratings import PAIR_FIELDS, SURELY_OF_A_PAIR, pair_fields
+from gptlab.data.chat.records import Record, as_flag, parsed
+from gptlab.data.chat.turns import (
+    ANSWER_FIELDS,
+    CONTEXT_FIELDS,
+    PROMPT_FIELDS,
+    is_alternating,
+    is_chat,
+    is_exchanges,
+)
 from gptlab.data.readers import NoTextField
 from gptlab.data.readers.fields import (
     MISSING,
@@ -17,15 +26,6 @@ from gptlab.data.readers.fields import (
     is_blank,
     lookup,
     names_speakers,
-)
-from gptlab.data.records import Record, as_flag, parsed
-from gptlab.data.turns import (
-    ANSWER_FIELDS,
-    CONTEXT_FIELDS,
-    PROMPT_FIELDS,
-    is_alternating,
-    is_chat,
-    is_exchanges,
 )
 
 # In order of preference.

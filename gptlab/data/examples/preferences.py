@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gptlab.data.examples import Examples, Tokens
+from gptlab.data.examples.store import Examples, Tokens
 from gptlab.errors import UserError
 from gptlab.units import format_number
 

@@ -6,14 +6,14 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from gptlab.config.schema import FinetuningConfig
-from gptlab.data.branches import (
+from gptlab.data.chat.branches import (
     is_tree,
     name_parents,
     tree_rows,
 )
-from gptlab.data.conversations import Conversation, Turn, Unsupported, merged, without
-from gptlab.data.doubts import LABEL, TOPICS, Doubts
-from gptlab.data.layout_detection import (
+from gptlab.data.chat.conversations import Conversation, Turn, Unsupported, merged, without
+from gptlab.data.chat.doubts import LABEL, TOPICS, Doubts
+from gptlab.data.chat.layout_detection import (
     MESSAGE_FIELDS,
     Layout,
     check_named_fields,
@@ -21,15 +21,13 @@ from gptlab.data.layout_detection import (
     flattened,
     is_conversation,
 )
-from gptlab.data.parts import refuse_media
-from gptlab.data.ratings import PAIR_FIELDS, SURELY_OF_A_PAIR, Labels, after_context, parted
-from gptlab.data.readers import NO_PROMPT, NoTextField, Row, Tally
-from gptlab.data.readers.fields import USUAL_FIELDS, TextField, fields_of, first_rows, fold
-from gptlab.data.records import Record, as_flag, text_in
-from gptlab.data.row_contents import ContentReader
-from gptlab.data.tool_calls import read_tools
-from gptlab.data.turn_rows import are_exchanges, are_turns, conversation_rows
-from gptlab.data.turns import (
+from gptlab.data.chat.parts import refuse_media
+from gptlab.data.chat.ratings import PAIR_FIELDS, SURELY_OF_A_PAIR, Labels, after_context, parted
+from gptlab.data.chat.records import Record, as_flag, text_in
+from gptlab.data.chat.row_contents import ContentReader
+from gptlab.data.chat.tool_calls import read_tools
+from gptlab.data.chat.turn_rows import are_exchanges, are_turns, conversation_rows
+from gptlab.data.chat.turns import (
     ANSWER_FIELDS,
     MEDIA_FIELDS,
     PROMPT_FIELDS,
@@ -38,6 +36,8 @@ from gptlab.data.turns import (
     is_chat,
     is_exchanges,
 )
+from gptlab.data.readers import NO_PROMPT, NoTextField, Row, Tally
+from gptlab.data.readers.fields import USUAL_FIELDS, TextField, fields_of, first_rows, fold
 
 _SAMPLE_ROWS = 50
 _JUDGED_EVERY = 1000  # rows, so that a large file is refused long before its end

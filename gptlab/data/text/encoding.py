@@ -14,8 +14,8 @@ import numpy as np
 from gptlab.data.documents import Documents, Watcher
 from gptlab.data.readers import Tally, batched
 from gptlab.data.sources import Source
-from gptlab.data.tokenizer import Tokenizer
-from gptlab.data.tokens import token_dtype
+from gptlab.data.text.tokenizer import Tokenizer
+from gptlab.data.text.tokens import token_dtype
 
 BATCH_CHARACTERS = 2**21
 INDEX_ROW = np.dtype([("tokens", "<u8"), ("hash", "<u8")])

@@ -1,0 +1,1 @@
+"""Fine-tuning's data: tokenized examples, their splits, and packs of them."""

@@ -1,0 +1,1 @@
+"""Pretraining's data: tokenizers, and a corpus as one stream of tokens."""

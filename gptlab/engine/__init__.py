@@ -1,0 +1,1 @@
+"""What runs a model of either kind: attention, CUDA graphs, the loss, generation and scoring."""
