@@ -19,7 +19,7 @@ def prepare(request: Request[PrepareConfig]) -> Result:
     warn_of_unusable_gpu()
     with uncollected():  # with numpy, which --help should not wait for
         from gptlab.data.dump import write_dump
-        from gptlab.data.text.tokens import FACTS, PROVENANCE
+        from gptlab.data.facts import FACTS, PROVENANCE
         from gptlab.reporting.advice import small_text_advice
         from gptlab.reporting.data import data_in_view, print_data
         from gptlab.runs.resume import new_start

@@ -13,9 +13,9 @@ from lightning.pytorch import Callback
 from gptlab.config.compose import TRAIN, compose
 from gptlab.config.schema import DataConfig
 from gptlab.data.documents import Documents
+from gptlab.data.facts import DataFacts, SourceFacts
 from gptlab.data.readers import Tally
 from gptlab.data.sources import find_corpus
-from gptlab.data.text.tokens import DataFacts, SourceFacts
 from gptlab.hardware.facts import Hardware
 from gptlab.model.gpt import GPT
 from gptlab.model.shape import GPTShape

@@ -12,11 +12,12 @@ from gptlab.config.schema import DataConfig
 from gptlab.data.examples.preferences import Preferences
 from gptlab.data.examples.splits import PreparedExamples
 from gptlab.data.examples.store import Tokens
+from gptlab.data.facts import NOTHING_HELD_OUT, TaskData
 from gptlab.data.readers.streams import Listing
 from gptlab.data.seal import is_unchanged, write_sealed
 from gptlab.data.sources import find_corpus
 from gptlab.data.text.tokenizer import END_OF_TEXT, Tokenizer
-from gptlab.data.text.tokens import NOTHING_HELD_OUT, PreparedData, TaskData
+from gptlab.data.text.tokens import PreparedData
 from gptlab.files import user_path
 from gptlab.staging import staged
 

@@ -12,9 +12,9 @@ from gptlab.data.documents import unwatched
 from gptlab.data.examples.splits import USUAL_LIMIT, PreparedExamples, examples_for
 from gptlab.data.examples.store import read_index
 from gptlab.data.examples.tokenizing import tokenize_examples
+from gptlab.data.facts import DataFacts
 from gptlab.data.sources import whole_source
 from gptlab.data.text.tokenizer import ByteTokenizer
-from gptlab.data.text.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
 from gptlab.hf.layers import base_shape

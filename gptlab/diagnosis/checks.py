@@ -16,7 +16,7 @@ from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gptlab import __version__
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.engine.causal_lm import DTYPES
 from gptlab.files import user_path
 from gptlab.hardware.facts import Hardware

@@ -6,7 +6,7 @@ from typing import Any
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import GpuConfig, TrainConfig
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.diagnosis.checks import Check, check_config, check_data, check_setup
 from gptlab.diagnosis.dry_run import dry_run
 from gptlab.engine.execution import EXECUTION

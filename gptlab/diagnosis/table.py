@@ -7,7 +7,7 @@ from typing import Any
 from gptlab.config.arguments import key_name
 from gptlab.config.compose import TRAIN, Request, compose
 from gptlab.config.schema import TrainConfig
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.hardware.cards import imagine
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan

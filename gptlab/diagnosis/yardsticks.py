@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gptlab.config.compose import TRAIN, compose
 from gptlab.config.schema import Method
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.diagnosis.catalog import Workload, shape_of
 from gptlab.hardware.cards import imagine
 from gptlab.planning.plan import plan

@@ -10,8 +10,8 @@ import torch
 
 from gptlab.config.schema import TrainConfig
 from gptlab.data.cache import build_once, cache_key
+from gptlab.data.facts import DataFacts
 from gptlab.data.text.tokenizer import CharTokenizer, SubwordTokenizer, Tokenizer
-from gptlab.data.text.tokens import DataFacts
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.layers import is_tied

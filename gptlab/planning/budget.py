@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from gptlab.config.schema import TrainConfig
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.errors import UserError
 from gptlab.model.shape import GPTShape
 from gptlab.planning.settings import Notes

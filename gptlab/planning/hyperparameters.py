@@ -3,8 +3,8 @@
 import math
 
 from gptlab.config.schema import TrainConfig, TrainingConfig
+from gptlab.data.facts import DataFacts
 from gptlab.data.order import windows_in
-from gptlab.data.text.tokens import DataFacts
 from gptlab.model.shape import ModelSpec
 from gptlab.optim.rules import OptimizerSettings, Schedule, rule_for
 from gptlab.planning.settings import Length, Notes

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import GpuConfig, Precision, TrainConfig
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.engine.execution import Execution
 from gptlab.hardware.facts import CUDA_CONTEXT_BYTES, Hardware
 from gptlab.model.shape import ModelSpec

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 from gptlab.config.compose import Request
 from gptlab.config.options import flatten
 from gptlab.config.schema import DataConfig, TrainConfig
-from gptlab.data.text.tokens import DataFacts, token_dtype
+from gptlab.data.facts import DataFacts
+from gptlab.data.text.tokens import token_dtype
 from gptlab.engine.execution import Execution
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from gptlab.config.schema import Arch, ModelConfig, TrainConfig
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.engine.execution import Execution
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware

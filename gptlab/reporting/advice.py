@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gptlab.config.schema import DataConfig, TrainConfig
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.planning.hyperparameters import rounded
 from gptlab.reporting.terminal import command
 from gptlab.units import format_count

@@ -14,8 +14,8 @@ import yaml
 from gptlab import __version__
 from gptlab.config.options import parse
 from gptlab.config.schema import DataConfig, TrainConfig
+from gptlab.data.facts import FACTS, DataFacts
 from gptlab.data.readers import RULES_VERSION
-from gptlab.data.text.tokens import FACTS, DataFacts
 from gptlab.engine.execution import EXECUTION, Execution
 from gptlab.errors import UserError, one_line
 from gptlab.files import Serializer, read_versioned, write_json, write_text

@@ -10,11 +10,11 @@ from typing import Any, Self, TypeVar
 from gptlab.config.compose import Request
 from gptlab.config.options import flatten, parse
 from gptlab.config.schema import DataConfig, GpuConfig, TrainConfig
+from gptlab.data.facts import DataFacts, TaskData
 from gptlab.data.readers import RULES_VERSION
 from gptlab.data.readers.fields import LeavesOutText
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.text.tokenizer import UnknownCharacters
-from gptlab.data.text.tokens import DataFacts, TaskData
 from gptlab.errors import UserError
 from gptlab.files import remove_path, user_path
 from gptlab.hardware.facts import Hardware

@@ -40,9 +40,9 @@ from gptlab.data.examples.splits import (
 )
 from gptlab.data.examples.store import ExampleBatch, Examples, Tokens
 from gptlab.data.examples.tokenizing import tokenize_examples
+from gptlab.data.facts import DataFacts
 from gptlab.data.readers.streams import MissingData
 from gptlab.data.sources import whole_source
-from gptlab.data.text.tokens import DataFacts
 from gptlab.engine.causal_lm import DTYPES, CausalLM
 from gptlab.engine.execution import Execution
 from gptlab.engine.generation import TextModel

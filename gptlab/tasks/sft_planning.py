@@ -18,7 +18,7 @@ from gptlab.config.schema import (
 )
 from gptlab.data.examples.packing import tree_tokens
 from gptlab.data.examples.store import Examples, Tokens
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.layers import base_shape, may_share

@@ -14,7 +14,7 @@ import numpy as np
 from gptlab.config.schema import EvaluateConfig, TrainConfig, Which
 from gptlab.data.documents import Watcher, unwatched
 from gptlab.data.examples.store import Tokens
-from gptlab.data.text.tokens import DataFacts, Provenance
+from gptlab.data.facts import DataFacts, Provenance
 from gptlab.model.shape import BaseShape, ModelSpec
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.planning.settings import VALIDATION_SPEEDUP, Closing, Plan
 
 Phase = Literal[

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from gptlab.data.text.tokens import NOTHING_HELD_OUT
+from gptlab.data.facts import NOTHING_HELD_OUT
 from gptlab.errors import UserError, one_line
 from gptlab.hardware.detect import is_out_of_memory
 from gptlab.runs.checkpoints import load_for_use

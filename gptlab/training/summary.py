@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import torch
 
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.hardware.detect import peak_memory_bytes
 from gptlab.model.shape import BaseShape
 from gptlab.planning.settings import Plan

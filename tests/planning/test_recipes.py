@@ -7,7 +7,7 @@ import pytest
 
 from gptlab.config.compose import FINETUNE, TRAIN, compose
 from gptlab.config.options import flatten
-from gptlab.data.text.tokens import DataFacts
+from gptlab.data.facts import DataFacts
 from gptlab.model.shape import BaseShape
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan

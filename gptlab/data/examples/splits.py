@@ -26,8 +26,8 @@ from gptlab.data.examples.store import (
     read_index,
 )
 from gptlab.data.examples.tokenizing import Habits, joined, open_examples, tokenize_examples
+from gptlab.data.facts import NOTHING_HELD_OUT, DataFacts, Provenance, SourceFacts
 from gptlab.data.sources import HeldOut, Source, find_corpus
-from gptlab.data.text.tokens import NOTHING_HELD_OUT, DataFacts, Provenance, SourceFacts
 from gptlab.errors import UserError
 from gptlab.files import read_versioned
 from gptlab.units import format_number

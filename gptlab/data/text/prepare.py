@@ -16,6 +16,7 @@ import numpy as np
 from gptlab.config.schema import DataConfig
 from gptlab.data.cache import build_once, cache_folder, cache_key, content_digest
 from gptlab.data.documents import Watcher, reading_files, unwatched
+from gptlab.data.facts import DataFacts, Provenance, SourceFacts
 from gptlab.data.readers import RULES_VERSION, Tally, added_readers
 from gptlab.data.readers.streams import list_files, suffix_of
 from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
@@ -29,7 +30,7 @@ from gptlab.data.text.encoding import (
     hold_out,
 )
 from gptlab.data.text.tokenizer import BUILT_IN, Tokenizer, load_pretrained, load_tokenizer
-from gptlab.data.text.tokens import DataFacts, PreparedData, Provenance, SourceFacts, token_dtype
+from gptlab.data.text.tokens import PreparedData, token_dtype
 from gptlab.data.text.vocabulary import Vocabulary, fit_vocabulary
 from gptlab.data.text.vocabulary_sample import Sample
 from gptlab.errors import UserError

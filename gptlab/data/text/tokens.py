@@ -1,123 +1,23 @@
 """Prepared tokens on disk: `tokens.bin` holds each source's training tokens, then the validation split."""
 
 import hashlib
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
 from gptlab.data.cache import content_digest
-from gptlab.data.order import windows_in
+from gptlab.data.facts import FACTS, PROVENANCE, DataFacts, Provenance
 from gptlab.data.text.tokenizer import Tokenizer, load_tokenizer
-from gptlab.files import Serializer, read_versioned, to_json, write_json
+from gptlab.files import read_versioned, to_json, write_json
 
 FORMAT_VERSION = 1
-NOTHING_HELD_OUT = "nothing is held out, so validation scores a part of the training data"
 FACTS_FILE, TOKENS_FILE, TOKENIZER_FILE = "data.json", "tokens.bin", "vocabulary.json"
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
-
-
-@dataclass(frozen=True)
-class SourceFacts:
-    name: str
-    train_tokens: int
-    weight: float  # its share of the sequences
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataFacts:
-    documents: int
-    characters: int
-    text_bytes: int  # as UTF-8
-    train_tokens: int
-    val_tokens: int
-    val_bytes: int
-    vocab_size: int
-    tokenizer: str
-    tokenizer_reason: str | None
-    end_token: int
-    start_token: int  # what comes before a document, and so what an empty prompt stands for
-    fingerprint: str  # of the tokens and the split, not of the path
-    sources: tuple[SourceFacts, ...]
-    # Of a fine-tune, in which only the answers' tokens are predicted and `val_bytes` counts those.
-    examples: int | None = None
-    val_targets: int | None = None
-    preferences: bool = False  # a loss is then no measure of how well text is predicted
-
-    def epoch_sequences(self, seq_len: int) -> int:
-        return self.examples or windows_in(self.train_tokens, seq_len)
-
-    @classmethod
-    def assumed(cls, tokens: int, val_tokens: int, vocab_size: int, examples: int | None = None) -> Self:
-        """For a plan with no data to read: four bytes to a token, and no more than a plan needs."""
-        return cls(
-            documents=examples or 1,
-            characters=4 * tokens,
-            text_bytes=4 * tokens,
-            train_tokens=tokens,
-            val_tokens=val_tokens,
-            val_bytes=4 * val_tokens,
-            vocab_size=vocab_size,
-            tokenizer="hf",
-            tokenizer_reason=None,
-            end_token=0,
-            start_token=0,
-            fingerprint="",
-            sources=(SourceFacts("", tokens, 1.0),),
-            examples=examples,
-        )
-
-    @property
-    def bytes_per_token(self) -> float:
-        return self.text_bytes / (self.train_tokens + self.val_tokens)
-
-    def bits_per_byte(self, val_loss: float) -> float | None:
-        """A validation loss in a unit that compares across tokenizers."""
-        if self.preferences:
-            return None
-        return val_loss / math.log(2) * (self.val_targets or self.val_tokens) / max(1, self.val_bytes)
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """How the text was read."""
-
-    formats: dict[str, int]
-    skipped: dict[str, int]
-    warnings: list[str]
-    validation: str
-    tokenize_seconds: float
-    cut: int = 0  # examples, by the length limit
-    dropped: int = 0
-    unused_fields: Sequence[str] = ()
-
-
-FACTS = Serializer(
-    DataFacts,
-    "documents characters text_bytes train_tokens val_tokens val_bytes vocab_size tokenizer tokenizer_reason "
-    "end_token start_token fingerprint sources examples val_targets preferences",
-    sources=Serializer(SourceFacts, "name train_tokens weight"),
-)
-PROVENANCE = Serializer(
-    Provenance, "formats skipped warnings validation tokenize_seconds cut dropped unused_fields"
-)
-
-
-class TaskData(Protocol):
-    """What every task's prepared data has. Only the task looks further into it."""
-
-    @property
-    def folder(self) -> Path: ...
-    @property
-    def facts(self) -> DataFacts: ...
-    @property
-    def provenance(self) -> Provenance: ...
 
 
 @dataclass(frozen=True)
