@@ -56,7 +56,7 @@ def evaluate(request: Request[EvaluateConfig]) -> Result:
         f"loss {scores['loss']:.4f}, perplexity {scores['perplexity']:.2f}, "
         f"{scores['bits_per_byte']:.3f} bits per byte, over {scores['tokens']:,} tokens of {other or held}"
     )
-    print_comparison(scores, with_base=tuned)
+    print_comparison(scores, run.record().metrics if run else (), with_base=tuned)
     return scores | found
 
 

@@ -49,3 +49,8 @@ def format_number(count: int, noun: str) -> str:
 def format_size(size_bytes: float) -> str:
     """Finer than `format_bytes`, for models that may be tiny."""
     return f"{size_bytes / MIB:.3g} MiB" if size_bytes < 999 * MIB else format_bytes(size_bytes)
+
+
+def capitalized(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves the other letters alone, as in "KL from the base"."""
+    return text[:1].upper() + text[1:]

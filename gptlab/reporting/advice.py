@@ -1,16 +1,16 @@
 """What to do next: when a text is too small to train on from scratch, and when a run had time to spare."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from gptlab.config.schema import DataConfig, TrainConfig
 from gptlab.data.facts import DataFacts
 from gptlab.planning.hyperparameters import rounded
 from gptlab.reporting.terminal import command
+from gptlab.runs.metrics import Metric
 from gptlab.units import format_count
 
 SMALL_TEXT_BYTES = 20_000_000
-COLLAPSE = 0.7  # nats a token, which about halves the chance of each
 SUGGESTED_BASE = "HuggingFaceTB/SmolLM2-135M"
 _SOURCE_KEYS = ("path", "hub", "hub_config", "hub_split", "format", "encoding", "text_field", "separator")
 
@@ -31,7 +31,23 @@ def small_text_advice(config: TrainConfig, data: DataFacts) -> str | None:
     )
 
 
-def result_notes(summary: Mapping[str, Any]) -> list[str]:
+class Finding(NamedTuple):
+    finding: str
+    step: str  # what to do next
+
+
+def metric_faults(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> dict[str, Finding]:
+    """For each metric that ended below its floor, by its name."""
+    faults = {}
+    for metric in metrics:
+        value = summary.get(metric.val_key)
+        if metric.floor and value is not None and value < metric.floor.value:
+            finding = metric.sentence(metric.floor.finding, value, held_out=summary.get("held_out", True))
+            faults[metric.name] = Finding(finding, metric.floor.remedy)
+    return faults
+
+
+def result_notes(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> list[str]:
     """Of a finished run: which weights are its result, and whether more time would have helped."""
     notes, steps, step = [], summary.get("steps"), summary.get("result_step")
     earlier = bool(step and steps and step < steps)
@@ -46,11 +62,8 @@ def result_notes(summary: Mapping[str, Any]) -> list[str]:
     if earlier:
         last = f", at a loss of {summary['latest_val_loss']:.4f}" if "latest_val_loss" in summary else ""
         notes.append(f"The result is that of step {step:,}. weights=latest gives the last step's{last}.")
-    if (gain := summary.get("val_chosen_gain", 0)) < -COLLAPSE:
-        notes.append(
-            f"The chosen answers' likelihood has collapsed: it fell by {-gain:.1f} nats a token, so the "
-            "model may write neither kind of answer. Raise dpo.sft_weight, or lower optim.lr."
-        )
+    if "verdict" not in summary:  # which tells them itself
+        notes += [f"{fault.finding} {fault.step}" for fault in metric_faults(summary, metrics).values()]
     if summary.get("ended_early"):
         notes.append("The run ended before its time limit, since more epochs would not help. Add data.")
     return notes

@@ -7,6 +7,7 @@ from rich import progress as bars
 
 from gptlab.reporting.checklist import plan_lines
 from gptlab.reporting.data import print_example
+from gptlab.reporting.figures import metric_figures
 from gptlab.reporting.terminal import LINE_SECONDS, ProgressBar
 from gptlab.runs.resume import is_complete
 from gptlab.training.callbacks.control import AfterStep
@@ -77,6 +78,9 @@ class LiveProgress(AfterStep):
             parts.append(f"loss {self.metrics.train_loss:.3f}")
         if with_validation:
             parts.append(f"val {counters.val_loss:.3f}")
+            for figure in metric_figures(module.record.metrics):
+                if shown := figure.shown(module.val_figures):
+                    parts.append(f"{figure.label} {shown}")
         parts.append(f"lr {module.position.lr_share * module.plan.optimizer.lr:.2g}")
         if throughput:
             parts.append(f"{format_count(throughput)} tokens/s")

@@ -11,15 +11,17 @@ from typing import Any
 from gptlab.config.options import show
 from gptlab.errors import printable
 from gptlab.reporting.advice import result_notes
+from gptlab.reporting.figures import run_figures
 from gptlab.reporting.plots import Bars, Line, bar_charts, line_chart
-from gptlab.reporting.results import FIGURES, sweep_lines, time_split
+from gptlab.reporting.results import sweep_lines, time_split
 from gptlab.reporting.verdict import verdict_lines, verdict_table
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.metrics import Metric
 from gptlab.runs.reading import Damage, RunView
 from gptlab.runs.sweep_table import swept_keys
 from gptlab.tasks import verb_for
 from gptlab.training.titles import fast_path_title
-from gptlab.units import GIB, format_count, format_duration
+from gptlab.units import GIB, capitalized, format_count, format_duration
 
 _STATUS = {
     "in progress": "In progress: this page shows the steps so far.",
@@ -67,7 +69,9 @@ def run_page(views: Sequence[RunView]) -> Page:
     reasons = [[own["key"], show(own["value"]), own["reason"]] for own in first.record.get("decisions", ())]
     warnings = [f"Warning: {warning}" for warning in first.plan.get("warnings", ())]
     plan = "The plan" if alone else f"The plan of {next(iter(named))}"
-    results = [of(name, note) for name, view in named.items() for note in result_notes(view.summary)]
+    results = [
+        of(name, note) for name, view in named.items() for note in result_notes(view.summary, view.metrics)
+    ]
     used = {
         frozenset(name for name, path in view.summary.get("fast_paths", {}).items() if path["used"])
         for view in views
@@ -75,7 +79,7 @@ def run_page(views: Sequence[RunView]) -> Page:
     with_fast_paths = named if alone or len(used) > 1 else {}  # a comparison shows only what differs
     sections = [
         *(
-            _verdict(of(name, "Verdict"), v.summary)
+            _verdict(of(name, "Verdict"), v.summary, v.metrics)
             for name, v in named.items()
             if v.summary.keys() >= {"verdict", "forgetting"}
         ),
@@ -99,8 +103,8 @@ def run_page(views: Sequence[RunView]) -> Page:
     return Page(", ".join(named), "A comparison of runs.", {}, [*_comparison(named), *sections])
 
 
-def _verdict(title: str, summary: Mapping[str, Any]) -> Section:
-    (headings, rows), lines = verdict_table(summary, 12), verdict_lines(summary)
+def _verdict(title: str, summary: Mapping[str, Any], metrics: Sequence[Metric]) -> Section:
+    (headings, rows), lines = verdict_table(summary, metrics, 12), verdict_lines(summary, metrics)
     notes = [lines.pop("verdict"), *(f"{label.capitalize()}: {line}" for label, line in lines.items())]
     return Section(title, notes, headings=headings, rows=rows)
 
@@ -143,12 +147,14 @@ def _status(view: RunView) -> str:
 
 
 def _figures(view: RunView) -> dict[str, str]:
-    return {name: form(own) for key, (name, form) in FIGURES.items() if (own := view.latest(key)) is not None}
+    values = {figure: view.latest(figure.key) for figure in run_figures(view.metrics)}
+    return {figure.label: figure.show(value) for figure, value in values.items() if value is not None}
 
 
 def _comparison(named: dict[str, RunView]) -> list[Section]:
     figures = [_figures(view) for view in named.values()]
-    results = [[name, *(own.get(name) for own in figures)] for name, _ in FIGURES.values()]
+    labels = [figure.label for figure in run_figures(_metrics_of(named))]
+    results = [[label, *(shown.get(label) for shown in figures)] for label in labels]
     settings = [view.settings for view in named.values()]
     differing = [
         [key, *(show(own.get(key)) if own else "?" for own in settings)]
@@ -190,26 +196,31 @@ def _loss_plots(named: dict[str, RunView]) -> dict[str, bytes]:
     return plots
 
 
-def _preference_plots(named: dict[str, RunView]) -> dict[str, bytes]:
-    def both(key: str, label: str = "") -> list[Line]:
-        training = _lines(named, "step", f"train_{key}", f"{label}training", faint=True)
-        return training + _lines(named, "step", f"val_{key}", f"{label}validation", style="o-")
+def _metrics_of(named: dict[str, RunView]) -> list[Metric]:
+    return list({metric.name: metric for view in named.values() for metric in view.metrics}.values())
 
-    chosen, rejected = (both(f"{side}_reward", f"{side}, ") for side in ("chosen", "rejected"))
-    charts = {"Preference accuracy": both("preference_accuracy"), "Margin": both("preference_margin")}
-    if len(named) == 1:
-        charts["Rewards"] = chosen + [replace(line, colour=1) for line in rejected]
-    else:
-        charts |= {"Chosen reward": chosen, "Rejected reward": rejected}
-    return {
-        title.lower().replace(" ", "-"): line_chart(title, "step", lines, from_zero="accuracy" in title)
-        for title, lines in charts.items()
-        if lines
-    }
+
+def _metric_plots(named: dict[str, RunView]) -> dict[str, bytes]:
+    """Colours tell runs apart, so metrics share a chart only on the page of a single run."""
+    charts: dict[str, list[Metric]] = defaultdict(list)
+    for metric in _metrics_of(named):
+        charts[metric.chart if metric.chart and len(named) == 1 else capitalized(metric.label)].append(metric)
+    plots = {}
+    for title, metrics in charts.items():
+        lines = []
+        for number, metric in enumerate(metrics):
+            label = f"{metric.label}, " if len(metrics) > 1 else ""
+            training = _lines(named, "step", metric.train_key, f"{label}training", faint=True)
+            validation = _lines(named, "step", metric.val_key, f"{label}validation", style="o-")
+            lines += [replace(line, colour=line.colour + number) for line in training + validation]
+        if lines:
+            name = re.sub(r"\W+", "-", title.lower())
+            plots[name] = line_chart(title, "step", lines, from_zero=metrics[0].is_share)
+    return plots
 
 
 def _learning_plots(named: dict[str, RunView]) -> dict[str, bytes]:
-    plots = _loss_plots(named) | _preference_plots(named)
+    plots = _loss_plots(named) | _metric_plots(named)
     for name, key, title in (
         ("learning-rate", "lr", "Learning rate"),
         ("gradient-norm", "grad_norm", "Gradient norm, before clipping"),
@@ -274,7 +285,7 @@ def sweep_page(folder: Path, rows: list[dict[str, Any]], damage: Damage) -> Page
 
     runs = {row["job"]: RunFolder(folder / str(row["job"])) for row in rows}
     views = {label(row): RunView.of(run, damage) for row in rows if (run := runs[row["job"]]).has_begun}
-    headings, lines = sweep_lines(rows)
+    headings, lines = sweep_lines(folder, rows)
     sections = [
         Section("Jobs", headings=headings, rows=lines),
         *(Section(f"Against {key}", plots=_against(key, keys, finished)) for key in keys or ["job"]),

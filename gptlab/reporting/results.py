@@ -7,36 +7,28 @@ from typing import Any
 
 from gptlab.errors import printable
 from gptlab.reporting.advice import result_notes
+from gptlab.reporting.figures import LOSS, MEMORY, SPEED, TOKENS, metric_figures, metric_lines, run_figures
 from gptlab.reporting.terminal import command, print_table, quoted
-from gptlab.reporting.verdict import SIDES, preference_line, print_verdict
+from gptlab.reporting.verdict import SIDES, print_verdict
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
-from gptlab.runs.sweep_table import swept_keys
+from gptlab.runs.sweep_table import sweep_metrics, swept_keys
 from gptlab.training.titles import fast_path_title
-from gptlab.units import format_bytes, format_count, format_duration, format_number, format_size
+from gptlab.units import format_count, format_duration, format_number, format_size
 
-FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "val_loss": ("validation loss", "{:.4f}".format),
-    "val_bits_per_byte": ("bits per byte", "{:.3f}".format),
-    "val_preference_accuracy": ("preference accuracy", "{:.0%}".format),
-    "val_preference_margin": ("margin", "{:.2f}".format),
-    "tokens": ("tokens", format_count),
-    "wall_seconds": ("time", format_duration),
-    "tokens_per_second": ("tokens/s", format_count),
-    "mfu": ("MFU", "{:.0%}".format),
-    "peak_memory_bytes": ("peak memory", format_bytes),
-}
 _PHASES = {"startup": "start-up", "data": "data wait", "forward_backward": "forward and backward"}
 
 
 def print_summary(stored: dict[str, Any]) -> None:
     """A finished run that is resumed shows its stored summary, with a question mark for what that lacks."""
     damage = Damage()
-    summary = damage.summary(RunFolder(Path(stored["run"])), stored)
+    run = RunFolder(Path(stored["run"]))
+    summary, metrics = damage.summary(run, stored), damage.metrics(run)
+    forms = {figure.key: figure.show for figure in run_figures(metrics)}
     damage.warn()
 
     def shown(key: str, form: Callable[[Any], str] | None = None) -> str:
-        return (form or FIGURES[key][1])(summary[key]) if key in summary else "?"
+        return (form or forms[key])(summary[key]) if key in summary else "?"
 
     if profile := summary.get("profile"):
         print(f"\nTop operators in {profile['steps']} steps; open {profile['trace']} in Perfetto")
@@ -65,7 +57,7 @@ def print_summary(stored: dict[str, Any]) -> None:
     split = time_split(summary)
     shares = [f"{phase} {seconds / (sum(split.values()) or 1):.0%}" for phase, seconds in split.items()]
     saved = 1 - summary.get("computed_tokens", math.inf) / (summary.get("tokens") or 1)
-    bits = "" if "val_preference_accuracy" in summary else f", {shown('val_bits_per_byte')} bits per byte"
+    bits = f", {shown('val_bits_per_byte')} bits per byte" if "val_bits_per_byte" in summary else ""
     scored = ", of the averaged weights" if summary.get("averaged") else ""
     if summary.get("held_out") is False:
         scored += ", on training data, since nothing is held out"
@@ -75,7 +67,7 @@ def print_summary(stored: dict[str, Any]) -> None:
     checked = [name for name, path in paths.items() if path["used"] and "gradient_difference" in path]
     lines = {
         "validation": f"loss {shown('val_loss')}{before}{bits}{scored}",
-        "preference": not judged and preference_line(summary, "val_"),
+        **({} if judged else metric_lines(metrics, summary)),
         "speed": f"{shown('tokens_per_second')} tokens/s, MFU {shown('mfu')} of {shown('mfu_against', str)}",
         "fast paths": ", ".join(map(fast_path_title, checked)),
         "shared": saved >= 0.005
@@ -89,7 +81,7 @@ def print_summary(stored: dict[str, Any]) -> None:
         "next": not judged and summary.get("best_step") and command("generate", run=summary["run"]),
     }
     print("\n".join(printable(f"  {label:<12}{line}") for label, line in lines.items() if line))
-    notes = result_notes(summary)
+    notes = result_notes(summary, metrics)
     if "result_weights" not in summary and summary.get("best_step") not in (None, summary.get("steps")):
         notes.append(
             f"Validation was best at step {summary['best_step']:,}; add weights=best for that model."
@@ -97,7 +89,7 @@ def print_summary(stored: dict[str, Any]) -> None:
     for paragraph in filter(None, ("\n".join(notes), summary.get("suggestion"))):
         print("\n" + printable(paragraph))
     if judged:
-        print_verdict(summary)
+        print_verdict(summary, metrics)
 
 
 def time_split(summary: dict[str, Any]) -> dict[str, float]:
@@ -123,23 +115,23 @@ def describe_interruption(summary: dict[str, Any], verb: str) -> str:
 def print_sweep(folder: Path, rows: list[dict[str, Any]], page: str | None = None) -> None:
     if rows:
         print()
-        print_table(*sweep_lines(rows))
+        print_table(*sweep_lines(folder, rows))
         print(f"\nSaved as {folder / 'sweep.csv'}" + (f", with plots in {page}" if page else ""))
 
 
-def sweep_lines(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
+def sweep_lines(folder: Path, rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
     """The headings and the cells of a sweep's table."""
     swept = ["job", *swept_keys(rows)]
-    lines, accuracy = [], [key for key in ("val_preference_accuracy",) if key in rows[0]]
+    figures = [*metric_figures(sweep_metrics(folder)), LOSS, TOKENS, SPEED, MEMORY]
+    lines = []
     for row in rows:
-        keys = ("val_loss", *accuracy, "tokens", "tokens_per_second", "peak_memory_bytes")
-        measured = [None if row[key] is None else FIGURES[key][1](row[key]) for key in keys]
         marks = ", ".join(mark for key, mark in (("best", "best loss"), ("fastest", "fastest")) if row[key])
         failure = ": ".join(filter(None, (row["status"], row["error"])))
+        measured = [figure.shown(row) for figure in figures]
         lines.append(
             [*(row[key] for key in swept), *measured, marks if row["status"] == "finished" else failure]
         )
-    return [*swept, "val loss", *("accuracy" for _ in accuracy), "tokens", "tokens/s", "memory", ""], lines
+    return [*swept, *(figure.label for figure in figures), ""], lines
 
 
 def print_change(change: dict[str, Any]) -> None:

@@ -1,18 +1,19 @@
 """A fine-tune's verdict in words: whether its answers come back, what it forgot, and one next step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gptlab.errors import printable
 from gptlab.inference.matching import has_exact_answers
-from gptlab.reporting.advice import COLLAPSE
+from gptlab.reporting.advice import metric_faults
+from gptlab.reporting.figures import metric_lines
 from gptlab.reporting.terminal import command, print_table
+from gptlab.runs.metrics import Metric
 
 HEADINGS = ("", "question", "expected", "the base", "tuned")
 SIDES = {"trained": "trained on", "held_out": "held out"}
 # In nats a token. docs/performance.md has the runs that these were set by.
 SLIGHT, HEAVY = 0.25, 0.8
-_PREFERS = 0.6
 SMALL_SHEET = 1000  # examples
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 160
 _RULES = {
@@ -43,12 +44,14 @@ def shown_rows(
     ]
 
 
-def verdict_table(summary: Mapping[str, Any], most: int = _SHOWN_ROWS) -> tuple[list[str], list[list[str]]]:
-    """Its headings and its rows. A preferred answer is not one that is expected back."""
-    verdict, exact = summary["verdict"], "val_preference_accuracy" not in summary
+def verdict_table(
+    summary: Mapping[str, Any], metrics: Sequence[Metric], most: int = _SHOWN_ROWS
+) -> tuple[list[str], list[list[str]]]:
+    """Its headings and its rows. Where a metric judges the run, no answer is expected back."""
+    verdict, exact = summary["verdict"], not judging_metric(summary, metrics)
     sides = ((verdict[name], title) for name, title in SIDES.items() if name in verdict)
     rows = [row for side, title in sides for row in shown_rows(side, title, most, marked=exact)]
-    return [heading if exact or heading != "expected" else "preferred" for heading in HEADINGS], rows
+    return [heading if exact or heading != "expected" else "in the data" for heading in HEADINGS], rows
 
 
 def _short(text: str, *, end: bool = False) -> str:
@@ -97,22 +100,24 @@ def forgetting_line(nats: float) -> str:
     return f"{nats:.2f} nats a token from the base on general text, which is {meaning}"
 
 
-def preference_line(found: Mapping[str, Any], prefix: str = "") -> str:
-    forms = {"preference_accuracy": "accuracy {:.0%}", "preference_margin": "margin {:.2f}"}
-    forms |= {"chosen_reward": "chosen reward {:.2f}", "rejected_reward": "rejected reward {:.2f}"}
-    return ", ".join(form.format(found[prefix + key]) for key, form in forms.items() if prefix + key in found)
+def judging_metric(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> Metric | None:
+    """The metric that judges a run whose answers are not meant to come back word for word."""
+    return next((metric for metric in metrics if metric.verdict and metric.val_key in summary), None)
 
 
-def verdict_lines(summary: Mapping[str, Any]) -> dict[str, str]:
+def verdict_lines(summary: Mapping[str, Any], metrics: Sequence[Metric] = ()) -> dict[str, str]:
     """By their labels. The first says it plainly, and the last is the next step."""
     verdict = summary["verdict"]
     sides = {name: verdict[name] for name in SIDES if name in verdict}
-    finding, step = _finding(summary)
-    if preference := preference_line(summary, "val_"):
-        sides = {}  # its answers are not meant to come back word for word
+    finding, step = _finding(summary, metrics)
+    if faults := list(metric_faults(summary, metrics).values()):
+        finding = " ".join(dict.fromkeys([finding, *(fault.finding for fault in faults)]))
+        step = faults[-1].step
+    if judging_metric(summary, metrics):
+        sides = {}
     return {
         "verdict": finding,
-        **({"preference": preference} if preference else {}),
+        **metric_lines(metrics, summary),
         **{SIDES[name]: match_line(side) for name, side in sides.items()},
         **({"judged": rule_line(*sides.values()), "sampling": _sampling_line(verdict)} if sides else {}),
         "forgetting": forgetting_line(summary["forgetting"]),
@@ -127,7 +132,7 @@ def _sampling_line(verdict: Mapping[str, Any]) -> str:
     return "These answers are greedy. generate and an export vary theirs, unless given temperature=0."
 
 
-def _finding(summary: Mapping[str, Any]) -> tuple[str, str]:
+def _finding(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> tuple[str, str]:
     verdict, run = summary["verdict"], summary["run"]
     trained, held_out = verdict.get("trained"), verdict.get("held_out")
     longer = f"Train for longer, as with train.epochs={2 * max(1, round(summary.get('epochs', 1)))}."
@@ -139,14 +144,11 @@ def _finding(summary: Mapping[str, Any]) -> tuple[str, str]:
     improved = summary.get("val_loss", 0) < summary.get("val_loss_before", 0)
     if summary.get("trial"):
         return "A short trial says little about what would be learned.", "Give train.epochs, or use gpu=auto."
-    if (accuracy := summary.get("val_preference_accuracy")) is not None:
-        rows = "rows that it trained on" if summary.get("held_out") is False else "held-out rows"
-        finding = f"It has moved towards the better answer in {accuracy:.0%} of the {rows}."
-        if summary.get("val_chosen_gain", 0) < -COLLAPSE:
-            return f"{finding} But it is far less likely to write that answer.", "Raise dpo.sft_weight."
-        if accuracy < _PREFERS:
-            finding = f"The preference is NOT learned: it is followed in only {accuracy:.0%} of the {rows}."
-        step = use if accuracy >= _PREFERS else "Add rows that differ in one clear way, or train for longer."
+    if metric := judging_metric(summary, metrics):
+        if fault := metric_faults(summary, metrics).get(metric.name):
+            return fault
+        held = summary.get("held_out", True)
+        finding, step = metric.sentence(metric.verdict or "", summary[metric.val_key], held_out=held), use
     elif verdict.get("text_in_chat_model"):
         finding = f"It predicts text like yours {'better' if improved else 'no better'} than before, and is "
         finding += "still a chat model. Plain text teaches a manner and not facts."
@@ -192,17 +194,20 @@ def _finding(summary: Mapping[str, Any]) -> tuple[str, str]:
     return finding, step
 
 
-def print_verdict(summary: Mapping[str, Any]) -> None:
-    headings, rows = verdict_table(summary)
+def print_verdict(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> None:
+    headings, rows = verdict_table(summary, metrics)
     if rows:
         print()
         print_table(headings, rows, lines=True)
     print(
-        "\n" + "\n".join(printable(f"  {label:<12}{line}") for label, line in verdict_lines(summary).items())
+        "\n"
+        + "\n".join(
+            printable(f"  {label:<12}{line}") for label, line in verdict_lines(summary, metrics).items()
+        )
     )
 
 
-def print_comparison(found: Mapping[str, Any], *, with_base: bool) -> None:
+def print_comparison(found: Mapping[str, Any], metrics: Sequence[Metric] = (), *, with_base: bool) -> None:
     """What `evaluate` adds to the loss."""
     lines = {}
     if "answers" in found:
@@ -213,8 +218,9 @@ def print_comparison(found: Mapping[str, Any], *, with_base: bool) -> None:
             lines=True,
         )
         lines = {"answers": match_line(found, with_base=with_base), "judged": rule_line(found)}
-    if preference := preference_line(found):
-        lines["preference"] = f"loss {found['preference_loss']:.4f}, {preference}"
+    for group, line in metric_lines(metrics, found, prefix="").items():
+        loss = found.get(f"{group}_loss")  # the task's own, where it is not the likelihood of the answers
+        lines[group] = line if loss is None else f"loss {loss:.4f}, {line}"
     if "forgetting" in found:
         lines |= {
             "the base": f"loss {found['base_loss']:.4f}",

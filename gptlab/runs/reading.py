@@ -3,7 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,8 +19,10 @@ from gptlab.files import NewerFormat, read_versioned
 from gptlab.runs.folder import FORMAT_VERSION, RunFolder
 from gptlab.runs.inheriting import COMMAND_KEYS
 from gptlab.runs.journal import read_rows
+from gptlab.runs.metrics import METRIC, Metric
+from gptlab.runs.migrations import as_released, stored_metrics
 from gptlab.runs.record import FORMAT_VERSION as RECORD_VERSION
-from gptlab.runs.record import RECORD_FILE, as_released
+from gptlab.runs.record import RECORD_FILE
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +35,6 @@ OVERRIDES = ["key=value"]
 _COSTS = ("tokens_per_second", "peak_memory_bytes", "train_seconds")
 MEASURES = ("val_loss", "train_loss", "steps", "tokens", *_COSTS)
 _NUMBERS = dict.fromkeys((*MEASURES, "val_bits_per_byte", "wall_seconds", "mfu"), float)
-PREFERENCE_FIGURES = (
-    "preference_accuracy",
-    "preference_margin",
-    "chosen_reward",
-    "rejected_reward",
-    "chosen_gain",
-)
-_NUMBERS |= {f"{side}_{key}": float for side in ("train", "val") for key in PREFERENCE_FIGURES}
 _ANSWERS = [{"prompt": str, "text": str, "stop": str}]
 _ANSWERED = dict.fromkeys(("prompt", "expected", "answer", "base_answer", "stop", "base_stop"), str)
 _JUDGED: dict[str, Any] = dict.fromkeys(("match", "base_match", "overlap"), float)
@@ -66,6 +60,8 @@ _RECORD = {
     "decisions": [{"key": str, "value": object, "reason": str}],
     "data": {"tokenizer": str, "vocab_size": int},
 }
+_METRIC = {"name": str, "label": str, "is_share": bool, "group": str}
+_FLOOR = {"value": float, "finding": str, "remedy": str}
 _ROW = _NUMBERS | dict.fromkeys(("step", "seconds", "unix_time", "lr", "grad_norm"), float)
 _SAMPLE = {"step": int, "text": str}
 
@@ -82,6 +78,18 @@ def _has_shape(value: Any, shape: Any) -> bool:
         with suppress(HydraException):
             return bool(unquote(value))
     return isinstance(shape, type) and isinstance(value, shape)
+
+
+def _is_sound(metric: Metric) -> bool:
+    stored = METRIC.dump(metric)
+    optional = {"higher_is_better": bool, "chart": str, "verdict": str, "floor": _FLOOR}
+    return _has_shape(
+        stored, _METRIC | {key: shape for key, shape in optional.items() if stored[key] is not None}
+    )
+
+
+def _metric_shapes(metrics: Sequence[Metric]) -> dict[str, Any]:
+    return {key: float for metric in metrics for key in (metric.train_key, metric.val_key)}
 
 
 class Damage:
@@ -123,12 +131,24 @@ class Damage:
             return []
         return [row for row in rows if all(key in row for key in needed)]
 
+    def metrics(self, run: RunFolder) -> list[Metric]:
+        """Those of the run's task."""
+        path = run.path / RECORD_FILE
+        if not run.has_begun:
+            return []
+        with suppress(TypeError, AttributeError):
+            metrics = [METRIC.load(stored) for stored in stored_metrics(self.read(path, {}))]
+            if all(map(_is_sound, metrics)):
+                return metrics
+        self.note(path, "has a wrong value for metrics")
+        return []
+
     def summary(self, run: RunFolder, values: dict[str, Any] | None = None) -> dict[str, Any]:
         """Empty until the run has ended. `values` stand in for the file's."""
         if values is None:
             values = self.read(run.summary, {}, ["status"]) if os.path.lexists(run.summary) else {}
         needed = ("steps", "tokens", "val_loss", "tokens_per_second") * (values.get("status") == "finished")
-        values = self.sound(run.summary, values, _SUMMARY, needed)
+        values = self.sound(run.summary, values, _SUMMARY | _metric_shapes(self.metrics(run)), needed)
         if "verdict" in values:
             values["verdict"] = self.sound(
                 run.summary, values["verdict"], dict.fromkeys(("trained", "held_out"), _JUDGED), ()
@@ -153,6 +173,7 @@ class RunView:
     status: str  # the summary's, or `in progress`, `crashed`, or `unknown` if the summary is damaged
     record: dict[str, Any]
     plan: dict[str, Any]
+    metrics: list[Metric]
     summary: dict[str, Any]
     rows: list[dict[str, Any]]
     samples: list[dict[str, Any]]
@@ -160,13 +181,15 @@ class RunView:
     @classmethod
     def of(cls, run: RunFolder, damage: Damage) -> Self:
         summary = damage.summary(run)
+        metrics = damage.metrics(run)
         return cls(
             run=run,
             status=summary.get("status") or unrecorded_status(run),
             record=damage.read(run.path / "run.json", _RECORD),
             plan=damage.read(run.path / "plan.json", _PLAN),
+            metrics=metrics,
             summary=summary,
-            rows=damage.rows(run.metrics, _ROW, ("step",)),
+            rows=damage.rows(run.metrics, _ROW | _metric_shapes(metrics), ("step",)),
             samples=damage.rows(run.samples, _SAMPLE, ("step", "text")),
         )
 

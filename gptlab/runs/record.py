@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,17 +19,12 @@ from gptlab.errors import UserError, one_line
 from gptlab.files import Serializer, read_versioned, write_json, write_text
 from gptlab.planning.layout import LAYOUT, ONE_DEVICE, Layout
 from gptlab.planning.settings import DECISION, Decision, Plan
+from gptlab.runs.metrics import METRIC, Metric
+from gptlab.runs.migrations import migrate_record
 from gptlab.urls import redact
 
 FORMAT_VERSION = 2
 RECORD_FILE = "run.json"
-# For the keys that a stored run may lack: the values that do what its release did.
-_AS_RELEASED = {
-    "model": {"tied": True, "bigram_start": False, "quick_dropout": False},
-    "train": {"end_early": False, "average": 0.0, "sampled_softmax": 0.0, "last_val_tokens": 0},
-    "optim": {"quick_muon": False},
-    "lora": {"experts": False},
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +69,7 @@ class RunRecord:
     earlier_fingerprint: str | None = None  # of the tokens that it began with, if later rules changed them
     home: str | None = None  # the absolute folder in which its upload target was named
     unstamped_result: bool = False  # format 1 wrote a fine-tune's result with no mark of its run
+    metrics: Sequence[Metric] = ()  # of its task
 
     @property
     def config(self) -> TrainConfig:
@@ -85,7 +79,9 @@ class RunRecord:
     def unchanged_places(self, data: DataConfig) -> dict[str, Any]:
         """The absolute form of each of those paths that is as the run was first given it."""
         return {
-            k: place for k, place in self.data_places.items() if getattr(data, k) == self.requested["data"][k]
+            key: place
+            for key, place in self.data_places.items()
+            if getattr(data, key) == self.requested["data"][key]
         }
 
     def with_data(self, facts: DataFacts, cache: str) -> RunRecord:
@@ -126,11 +122,7 @@ class RunRecord:
     @classmethod
     def from_dict(cls, stored: dict[str, Any], path: Path) -> RunRecord:
         try:
-            stored = _from_format_1(stored, path.parent) if stored["format_version"] == 1 else stored
-            record = _RECORD.load(stored)
-            record = replace(
-                record, requested=as_released(record.requested), settled=as_released(record.settled)
-            )
+            record = _RECORD.load(migrate_record(stored, path.parent))
             for config in (record.requested, record.settled):
                 parse(TrainConfig, config)
             if bool(record.requested.get("base")) != bool(record.base):
@@ -143,26 +135,6 @@ class RunRecord:
                 raise UserError(f"{path}: {cause} A rule of your own must be in RULES first.") from error
             raise UserError(f"{path} is damaged ({cause}). Restore it, or use another run.") from error
         return record
-
-
-def as_released(config: dict[str, Any]) -> dict[str, Any]:
-    """A stored config, with the keys that it lacks."""
-    return config | {section: own | config.get(section, {}) for section, own in _AS_RELEASED.items()}
-
-
-def _from_format_1(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
-    stored = copy.deepcopy(stored)
-    if stored["data"].keys() == {"vocab_size"}:  # a model that was imported for `init`
-        stored["data"] = FACTS.dump(DataFacts.assumed(0, 0, stored["data"]["vocab_size"]))
-    # A relative `out` says nothing of where the run lay.
-    if Path(out := stored["settled"].get("out") or "").is_absolute():
-        stored["home"] = out
-    if stored.get("base"):  # a fine-tune ran with these values, whatever it was asked for
-        for config in (stored["requested"], stored["settled"]):
-            config["data"] |= {"drop_last": False, "preload": False, "workers": 0, "pin_memory": False}
-        with suppress(UserError):
-            stored["unstamped_result"] = "result" in read_versioned(folder / "summary.json", 1)
-    return stored
 
 
 _RECORD = Serializer(
@@ -178,4 +150,5 @@ _RECORD = Serializer(
     decisions=DECISION,
     execution=EXECUTION,
     layout=LAYOUT,
+    metrics=METRIC,
 )

@@ -13,6 +13,7 @@ from gptlab.config.arguments import key_name, unquote
 from gptlab.errors import GptlabError
 from gptlab.files import to_json
 from gptlab.runs.folder import FORMAT_VERSION, RunFolder
+from gptlab.runs.metrics import Metric, headline_metrics
 from gptlab.runs.reading import MEASURES, OVERRIDES, Damage, unrecorded_status
 from gptlab.staging import staged
 
@@ -75,27 +76,54 @@ def _job_in(run: RunFolder, damage: Damage) -> dict[str, Any] | None:
     return {"status": status, **summary, "overrides": [], "exit_status": 1, "error": "", **known}
 
 
-def gather_rows(folder: Path, damage: Damage | None = None) -> list[dict[str, Any]]:
+def job_folders(folder: Path) -> dict[int, RunFolder]:
+    """By their numbers, in order."""
     numbered = sorted((int(path.name), path) for path in folder.glob("[0-9]*") if path.name.isdecimal())
-    jobs = {number: job for number, path in numbered if (job := _job_in(RunFolder(path), damage or Damage()))}
-    settings = [{key_name(o): unquote(o).partition("=")[2] for o in j["overrides"]} for j in jobs.values()]
-    known = [own for own in settings if own] or [{}]
-    swept = [key for key in known[0] if len({own.get(key) for own in known}) > 1]
-    accuracy = "val_preference_accuracy"
-    measures = (*MEASURES, *[accuracy] * any(accuracy in job for job in jobs.values()))
+    return {number: RunFolder(path) for number, path in numbered}
+
+
+def sweep_metrics(folder: Path) -> list[Metric]:
+    """The headline metrics of its jobs' tasks, each once."""
+    metrics = (metric for run in job_folders(folder).values() for metric in Damage().metrics(run))
+    return list({metric.name: metric for metric in headline_metrics(metrics)}.values())
+
+
+def gather_rows(folder: Path, damage: Damage | None = None) -> list[dict[str, Any]]:
+    jobs = {}
+    for number, run in job_folders(folder).items():
+        if job := _job_in(run, damage or Damage()):
+            jobs[number] = job
+    settings = {number: _settings_of(job["overrides"]) for number, job in jobs.items()}
+    swept = _differing_keys([setting for setting in settings.values() if setting])
+    metrics = sweep_metrics(folder)
+    measures = [*MEASURES, *(metric.val_key for metric in metrics)]
     rows = [
         {
             "job": number,
-            **{key: setting.get(key) for key in swept},
+            **{key: settings[number].get(key) for key in swept},
             **{key: job.get(key) for key in ("status", *measures)},
-            **{"best": False, "fastest": False, "exit_status": job["exit_status"], "error": job["error"]},
+            "best": False,
+            "fastest": False,
+            "exit_status": job["exit_status"],
+            "error": job["error"],
         }
-        for (number, job), setting in zip(jobs.items(), settings, strict=True)
+        for number, job in jobs.items()
     ]
-    for mark, pick, key in (("best", min, "val_loss"), ("fastest", max, "tokens_per_second")):
-        if measured := [row for row in rows if row["status"] == "finished" and row[key] is not None]:
-            pick(measured, key=itemgetter(key))[mark] = True
+    finished = [row for row in rows if row["status"] == "finished"]
+    if scored := [row for row in finished if row["val_loss"] is not None]:
+        min(scored, key=itemgetter("val_loss"))["best"] = True
+    if timed := [row for row in finished if row["tokens_per_second"] is not None]:
+        max(timed, key=itemgetter("tokens_per_second"))["fastest"] = True
     return rows
+
+
+def _settings_of(overrides: list[str]) -> dict[str, str]:
+    return {key_name(override): unquote(override).partition("=")[2] for override in overrides}
+
+
+def _differing_keys(settings: list[dict[str, str]]) -> list[str]:
+    keys = dict.fromkeys(key for setting in settings[:1] for key in setting)
+    return [key for key in keys if len({setting.get(key) for setting in settings}) > 1]
 
 
 def write_csv(folder: Path, rows: list[dict[str, Any]]) -> None:

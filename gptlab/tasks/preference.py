@@ -37,7 +37,7 @@ from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
 from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
-from gptlab.runs.metrics import Metric
+from gptlab.runs.metrics import Floor, Metric
 from gptlab.runs.record import RunRecord
 from gptlab.runs.resume import Start
 from gptlab.tasks.sft import SFT, marked, read_other
@@ -63,6 +63,36 @@ _MANY_EXAMPLES = 2000
 _FORWARD_SHARE = 0.4  # of the time of a forward and a backward pass
 _SCORED_AT_ONCE, _NOTICE_SECONDS = 128, 30
 _SCORES_FILE, _SCORES_VERSION = "scores.pt", 1
+
+METRICS = (
+    Metric(
+        "preference_accuracy",
+        "preference accuracy",
+        higher_is_better=True,
+        is_share=True,
+        group="preference",
+        verdict="It has moved towards the better answer in $value of the $rows.",
+        floor=Floor(
+            0.6,
+            "The preference is NOT learned: it is followed in only $value of the $rows.",
+            "Add rows that differ in one clear way, or train for longer.",
+        ),
+    ),
+    Metric("preference_margin", "margin", higher_is_better=True, group="preference"),
+    Metric("chosen_reward", "chosen reward", group="preference", chart="Rewards"),
+    Metric("rejected_reward", "rejected reward", group="preference", chart="Rewards"),
+    Metric(
+        "chosen_gain",
+        "chosen gain per token",
+        group="preference",
+        floor=Floor(
+            -0.7,  # nats, which about halves each token's probability
+            "The chosen answers' likelihood has collapsed ($value nats a token), so the model may write "
+            "neither kind of answer.",
+            "Raise dpo.sft_weight, or lower optim.lr.",
+        ),
+    ),
+)
 
 
 def pair_losses(keys: DpoConfig, scores: Tensor, gains: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,13 +136,7 @@ class Preference(SFT):
     recordable = needs_sharing = True
     trained_sides: tuple[int, ...]  # which of an item's two answers
     sums = ("right", "items", "chosen", "chosen_reward", "rejected", "rejected_reward", "gain", "tokens")
-    metrics = (
-        Metric("preference_accuracy", "preference accuracy", higher_is_better=True, is_share=True),
-        Metric("preference_margin", "margin", higher_is_better=True),
-        Metric("chosen_reward", "chosen reward"),
-        Metric("rejected_reward", "rejected reward"),
-        Metric("chosen_gain", "chosen answers' gain for each token"),
-    )
+    metrics = METRICS
 
     def marked_example(self, data: PreparedExamples, number: int) -> str:
         item = cast(Preferences, data.train).item(number)

@@ -1,9 +1,11 @@
 """Where logged rows go: `metrics.jsonl` and TensorBoard."""
 
+import copy
 import math
+import re
 import textwrap
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
@@ -15,19 +17,14 @@ from torch.utils.tensorboard import summary as summaries
 from gptlab.config.options import flatten, show
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.journal import Journal, read_rows
-from gptlab.runs.reading import PREFERENCE_FIGURES
-from gptlab.units import GIB
+from gptlab.runs.metrics import Metric, headline_metrics
+from gptlab.units import GIB, capitalized
 
 # A row's keys as TensorBoard tags. Sizes are shown in GiB.
 TAGS = {
     "train_loss": "loss/train",
     "val_loss": "loss/val",
     "val_bits_per_byte": "loss/val_bits_per_byte",
-    **{
-        f"{side}_{key}": f"preference/{key.removeprefix('preference_')}/{side}"
-        for key in PREFERENCE_FIGURES
-        for side in ("train", "val")
-    },
     "lr": "optimizer/lr",
     "grad_norm": "optimizer/grad_norm",
     "tokens": "progress/tokens",
@@ -50,11 +47,6 @@ LAYOUT = {
         "Learning rate": ["lr"],
         "Gradient norm": ["grad_norm"],
     },
-    "Preference": {
-        "Accuracy": ["train_preference_accuracy", "val_preference_accuracy"],
-        "Margin": ["train_preference_margin", "val_preference_margin"],
-        "Rewards": [f"{side}_{key}_reward" for side in ("train", "val") for key in ("chosen", "rejected")],
-    },
     "Speed": {
         "Tokens per second": ["tokens_per_second"],
         "Samples per second": ["samples_per_second"],
@@ -70,6 +62,24 @@ _HPARAMS = (
     *("optim.lr", "optim.name", "optim.schedule", "train.batch_size", "train.seed", "train.seq_len"),
 )
 _HPARAM_METRICS = ("val_loss", "train_loss", "tokens", "tokens_per_second", "peak_memory_bytes")
+
+
+def _metric_tags(metrics: Sequence[Metric]) -> dict[str, str]:
+    tags = {}
+    for metric in metrics:
+        stem = f"{metric.group}/{metric.name.removeprefix(f'{metric.group}_')}"
+        tags[metric.train_key] = f"{stem}/train"
+        tags[metric.val_key] = f"{stem}/val"
+    return tags
+
+
+def _charts(metrics: Sequence[Metric]) -> dict[str, dict[str, list[str]]]:
+    """`LAYOUT`, with the task's groups after the first."""
+    groups = {"Learning": {}} | {capitalized(metric.group): {} for metric in metrics} | copy.deepcopy(LAYOUT)
+    for metric in metrics:
+        title = metric.chart or capitalized(metric.label_in_group)
+        groups[capitalized(metric.group)].setdefault(title, []).extend([metric.train_key, metric.val_key])
+    return groups
 
 
 def _is_row(metrics: Mapping[str, float]) -> bool:
@@ -117,7 +127,13 @@ class Dashboard(_RunLogger):
     """
 
     def __init__(
-        self, run: RunFolder, settings: Mapping[str, Any], given: Collection[str], *, gpu: bool
+        self,
+        run: RunFolder,
+        settings: Mapping[str, Any],
+        given: Collection[str],
+        *,
+        gpu: bool,
+        metrics: Sequence[Metric] = (),
     ) -> None:
         run.tensorboard.mkdir(exist_ok=True)
         for earlier in run.tensorboard.glob("events.out.tfevents.*.gptlab"):
@@ -126,20 +142,22 @@ class Dashboard(_RunLogger):
         self._journal = Journal(run.tensorboard / f"events.out.tfevents.{time.time_ns()}.gptlab")
         self._records = RecordWriter(self._journal)
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        preferences = settings.get("finetune", {}).get("task") in ("dpo", "kto")
+        self._tags = TAGS | _metric_tags(metrics)
         layout = {
             group: {
-                title: ["Multiline", [f"^{TAGS[key]}$" for key in keys]] for title, keys in charts.items()
+                title: ["Multiline", [f"^{re.escape(self._tags[key])}$" for key in keys]]
+                for title, keys in charts.items()
             }
-            for group, charts in LAYOUT.items()
-            if {"GPU": gpu, "Preference": preferences}.get(group, True)
+            for group, charts in _charts(metrics).items()
+            if gpu or group != "GPU"
         }
         shown = {
             key: show(value) if isinstance(value, bool) else value
             for key, value in flatten(settings).items()
             if value is not None and "." in key and (key in _HPARAMS or key in given)
         }
-        *opening, self._closing = summaries.hparams(shown, {TAGS[key]: 0 for key in _HPARAM_METRICS})
+        compared = [*(metric.val_key for metric in headline_metrics(metrics)), *_HPARAM_METRICS]
+        *opening, self._closing = summaries.hparams(shown, {self._tags[key]: 0 for key in compared})
         for summary in (summaries.custom_scalars(layout), *opening):
             self._add(summary)
         for row in read_rows(run.metrics):
@@ -152,9 +170,11 @@ class Dashboard(_RunLogger):
         for key, value in metrics.items():
             if not _is_row(metrics):
                 summary.value.add(tag=f"own/{key}", simple_value=float(value))
-            elif key in TAGS:
-                number = math.nan if value is None else value / GIB if key.endswith("_bytes") else value
-                summary.value.add(tag=TAGS[key], simple_value=number)
+            elif key in self._tags:
+                unit = GIB if self._tags[key].startswith("memory/") else 1
+                summary.value.add(
+                    tag=self._tags[key], simple_value=math.nan if value is None else value / unit
+                )
         self._add(summary, step, metrics.get("unix_time"))
 
     def log_sample(self, text: str, step: int) -> None:
@@ -167,6 +187,6 @@ class Dashboard(_RunLogger):
             self._journal.close()
             self._closing = None
 
-    def _add(self, summary: Any, step: int | None = None, unix_time: float | None = None) -> None:
+    def _add(self, summary: Summary, step: int | None = None, unix_time: float | None = None) -> None:
         event = Event(wall_time=unix_time or time.time(), step=step, summary=summary)
         self._records.write(event.SerializeToString())

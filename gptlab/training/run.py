@@ -155,7 +155,8 @@ def _new_record(start: Start, task: Task, data: Any) -> RunRecord:
         earlier = replace(earlier, base=replace(earlier.base, place=base.place, date=base.date))
     record = earlier or RunRecord(id=name, requested={}, settled={}, data=data.facts, init=init, base=base)
     record = replace(record, requested=redact(asdict(start.asked.config)), overrides=start.asked.overrides)
-    return replace(record, data_places=places).with_data(data.facts, data.folder.name)
+    record = replace(record, data_places=places, metrics=task.metrics)
+    return record.with_data(data.facts, data.folder.name)
 
 
 def _check_prompt(prompter: Prompter, prompt: str) -> None:
@@ -349,7 +350,9 @@ def _log_answers(run: Run, answers: Sequence[dict[str, str]], step: int) -> None
 
 def _dashboard(run: Run) -> Dashboard:
     record, gpu = run.module.record, run.module.plan.hardware.kind == "cuda"
-    return Dashboard(run.folder, record.settled, tuple(map(key_name, record.overrides)), gpu=gpu)
+    return Dashboard(
+        run.folder, record.settled, tuple(map(key_name, record.overrides)), gpu=gpu, metrics=record.metrics
+    )
 
 
 def _write_result(run: Run, which: Which) -> dict[str, Any]:

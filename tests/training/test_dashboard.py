@@ -23,7 +23,7 @@ def charted(events):
 def test_tensorboards_reader_finds_every_tag_with_the_runs_values(trained_run):
     events, rows = read(trained_run / "tensorboard"), read_rows(trained_run)
     for key, tag in TAGS.items():
-        if not tag.startswith(("gpu/", "preference/")):
+        if not tag.startswith("gpu/"):
             scale = 2**30 if key.endswith("_bytes") else 1
             found = {
                 event.step: scale * float(make_ndarray(event.tensor_proto)) for event in events.Tensors(tag)
