@@ -45,7 +45,7 @@ def generate(request: Request[GenerateConfig]) -> Result:
         ids = prompt_ids(model, config.prompt, raw=config.raw)
         if echo:
             show(config.prompt)
-        (completion,) = model.continue_all([ids], sampling, show)
+        (completion,) = model.continue_all([ids], sampling, on_text=show)
         print(flush=True)
         warn_of_cuts(model, [completion], sampling)
         return asdict(completion) | change

@@ -1,9 +1,10 @@
 """The generation engine: sample several texts together, one token at a time, from any `CausalLM`."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -16,7 +17,10 @@ _DECODING_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION,
 _CONTEXT_TOKENS = 8  # some tokenizers drop the space before the first word that they decode
 _LONGEST_CHARACTER = 4  # in tokens, as in bytes
 
+_ROWS = 16
+
 OnText = Callable[[str], object]
+Choose = Callable[[int, Tensor], int]  # a prompt's number and its logits (vocabulary,) give the next token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +36,30 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Prompt:
+    """A prompt with limits that the others do not share. Without any, a plain list of ids will do."""
+
+    ids: Sequence[int]
+    max_tokens: int | None = None  # in place of `Sampling.max_tokens`
+    enough: Callable[[list[int]], bool] | None = None  # is given the answer so far, and may end it early
+
+
+@dataclass(frozen=True)
 class Completion:
     text: str  # the continuation alone, without a stop string
     token_ids: list[int]
     stop: Literal["eos", "length"]
-    tokens_per_second: float  # of the whole batch
+    tokens_per_second: float  # of all the answers so far
     stop_string: str | None = None  # which counts as `eos`
+    # Under the model itself, before the temperature, the penalty and the cuts. One for each of `token_ids`.
+    logprobs: list[float] = field(default_factory=list)
+    stop_token: int | None = None  # the token that ended the answer, which `token_ids` leaves out
+    stop_logprob: float | None = None
+
+    @property
+    def logprob(self) -> float:
+        """The log-probability of the whole answer, with its stop token."""
+        return sum(self.logprobs) + (self.stop_logprob or 0.0)
 
 
 class Prompter(Protocol):
@@ -75,49 +97,91 @@ class TextModel:
         return self.model.logits(self.model(ids.to(self.model.output_weight.device)))
 
     def continue_all(
-        self,
-        prompts: Sequence[list[int]],
-        sampling: Sampling,
-        on_text: OnText | None = None,
-        first_number: int = 0,
-        *,
-        endless: bool = False,
-        enough: Callable[[int, list[int]], bool] = lambda *_: False,
+        self, prompts: Iterable[Prompt | Sequence[int]], sampling: Sampling, **options: Any
     ) -> list[Completion]:
-        """Prompt number N is seeded with `seed + N`, so its text does not depend on its batch.
+        """All that `stream` yields, as a list."""
+        return list(self.stream(prompts, sampling, **options))
 
-        `enough(row, new_ids)` can end a text before `max_tokens`.
-        """
-        texts, started, show = [list(ids) for ids in prompts], time.perf_counter(), on_text or len
-        streams = [TextStream(self.prompter.decode, ids, sampling.stop) for ids in prompts]
-        generators = [seeded(sampling, first_number + row) for row in range(len(prompts))]
-        cached, going, ended = [0] * len(prompts), list(range(len(prompts))), set()
-        ends, most_tokens = () if endless else self.prompter.stop_ids, max(map(len, prompts))
+    def stream(
+        self,
+        prompts: Iterable[Prompt | Sequence[int]],
+        sampling: Sampling,
+        *,
+        answers: int = 1,
+        first_number: int = 0,
+        rows: int | None = None,
+        on_text: OnText | None = None,
+        progress: str | None = None,
+        count: int | None = None,
+        endless: bool = False,
+        choose: Choose | None = None,
+    ) -> Iterator[Completion]:
+        """Yield `answers` completions for each prompt, in the prompts' order."""
+        wrapped = (prompt if isinstance(prompt, Prompt) else Prompt(prompt) for prompt in prompts)
+        numbered = (
+            (number, answer, prompt)
+            for number, prompt in enumerate(wrapped, first_number)
+            for answer in range(answers)
+        )
+        while batch := list(islice(numbered, rows or _ROWS)):
+            yield from self._batch(batch, sampling, on_text or len, endless, choose)
+
+    def _batch(
+        self,
+        batch: list[tuple[int, int, Prompt]],
+        sampling: Sampling,
+        show: OnText,
+        endless: bool,
+        choose: Choose | None,
+    ) -> list[Completion]:
+        prompts = [prompt for _, _, prompt in batch]
+        texts, started = [list(prompt.ids) for prompt in prompts], time.perf_counter()
+        streams = [TextStream(self.prompter.decode, ids, sampling.stop) for ids in texts]
+        generators = [seeded(sampling, number + (answer << 20)) for number, answer, _ in batch]
+        limits = [sampling.max_tokens if p.max_tokens is None else p.max_tokens for p in prompts]
+        cached, going, ended = [0] * len(texts), [row for row, most in enumerate(limits) if most], set()
+        logprobs: list[list[float]] = [[] for _ in texts]
+        stops: dict[int, tuple[int, float]] = {}
+        ends = () if endless else self.prompter.stop_ids
         with (
-            self.model.decoding(len(prompts), most_tokens + sampling.max_tokens) as decoder,
+            self.model.decoding(len(texts), max(map(len, texts)) + max(limits)) as decoder,
             sdpa_kernel(_DECODING_KERNELS),
         ):
-            for _ in range(sampling.max_tokens):
+            while going:
                 for row, scores in _next_scores(decoder, texts, cached, going):
-                    seen = texts[row][-decoder.context :]
-                    token = choose_token(scores[: self.prompter.vocab_size], sampling, generators[row], seen)
-                    if token not in ends:
+                    seen, scores = texts[row][-decoder.context :], scores[: self.prompter.vocab_size]
+                    if choose:
+                        token = choose(batch[row][0], scores)
+                    else:
+                        token = choose_token(scores, sampling, generators[row], seen)
+                    logprob = float(scores.float().log_softmax(-1)[token])
+                    if token in ends:
+                        stops[row] = token, logprob
+                    else:
                         texts[row].append(token)
+                        logprobs[row].append(logprob)
                         show(streams[row].add(token))
+                    new, enough = texts[row][len(prompts[row].ids) :], prompts[row].enough
                     if token in ends or streams[row].stopped_by is not None:
                         going.remove(row)
                         ended.add(row)
-                    elif enough(row, texts[row][len(prompts[row]) :]):
+                    elif len(new) >= limits[row] or (enough and enough(new)):
                         going.remove(row)
-                if not going:
-                    break
-        new_ids = [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
+        new_ids = [text[len(prompt.ids) :] for text, prompt in zip(texts, prompts, strict=True)]
         rate = sum(map(len, new_ids)) / max(time.perf_counter() - started, 1e-9)
         for stream in streams:
             show(stream.finish())
         return [
-            Completion(own.text, new_ids[row], "eos" if row in ended else "length", rate, own.stopped_by)
-            for row, own in enumerate(streams)
+            Completion(
+                stream.text,
+                new_ids[row],
+                "eos" if row in ended else "length",
+                rate,
+                stream.stopped_by,
+                logprobs[row],
+                *stops.get(row, (None, None)),
+            )
+            for row, stream in enumerate(streams)
         ]
 
 

@@ -31,7 +31,6 @@ from gptlab.tasks import confirm_base, task_for
 from gptlab.tasks.task import Task
 
 MICRO_BATCH_TOKENS = 4096
-BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -117,9 +116,8 @@ def within_context(model: TextModel, ids: list[int], remedy: str = "Shorten it")
 def complete_all(
     model: TextModel, prompts: Sequence[str], sampling: Sampling, *, raw: bool, batch_size: int | None = None
 ) -> list[Completion]:
-    ids, size = [prompt_ids(model, prompt, raw=raw) for prompt in prompts], batch_size or BATCH_SIZE
-    batches = (model.continue_all(ids[at : at + size], sampling, None, at) for at in range(0, len(ids), size))
-    return [completion for batch in batches for completion in batch]
+    ids = [prompt_ids(model, prompt, raw=raw) for prompt in prompts]
+    return model.continue_all(ids, sampling, rows=batch_size, progress="Answering")
 
 
 class Model:

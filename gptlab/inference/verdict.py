@@ -8,6 +8,7 @@ The base is asked first and the tuned model after, so the two need never be in m
 
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.examples.general import MEASURED, general_prompts
 from gptlab.data.examples.splits import PreparedExamples
 from gptlab.data.examples.store import Examples, Tokens
-from gptlab.engine.generation import Completion, Sampling, TextModel
+from gptlab.engine.generation import Completion, Prompt, Sampling, TextModel
 from gptlab.hf.model import HFModel
 from gptlab.inference.matching import final, kind_of, matches, tally, words
 from gptlab.tasks.bases import continues_text
@@ -26,7 +27,6 @@ from gptlab.tasks.sft import ChatPrompter
 
 GENERAL_TOKENS = _SHOWN_TOKENS = 16  # that the base writes for a general prompt, and for a question at least
 _READ_TOKENS = 24
-BATCH_ROWS, _BATCH_TOKENS = 32, 8192
 FEWEST_ROWS, MOST_ROWS = 8, 64  # of each side, in a run's verdict
 _TYPICAL_ROWS = 500  # enough for each of 200 labels to come twice
 _ROW_COST = 40  # a row takes about as long as its tokens do in training, so this keeps all rows near 5%
@@ -65,26 +65,22 @@ def _text(chat: Chat, ids: list[int]) -> str:
 
 
 def greedy(model: TextModel, questions: Sequence[Question], *, brief: bool = False) -> list[Completion]:
-    """In batches of about one length. If `brief`, an answer that can no longer match is cut short."""
+    """If `brief`, an answer that can no longer match is cut short."""
 
-    def size(at: int) -> int:
-        return len(questions[at].ids) + questions[at].most_tokens
+    def cannot_match(question: Question, ids: list[int]) -> bool:
+        if len(ids) < _SHOWN_TOKENS:
+            return False
+        said = words(model.prompter.decode(ids))[:-1]
+        return said != words(question.expected)[: len(said)]
 
-    def enough(row: int, ids: list[int]) -> bool:
-        question = questions[batch[row]]
-        if brief and _SHOWN_TOKENS <= len(ids) < question.most_tokens:
-            said = words(model.prompter.decode(ids))[:-1]
-            return said != words(question.expected)[: len(said)]
-        return len(ids) >= question.most_tokens
-
-    waiting, done = sorted(range(len(questions)), key=size, reverse=True), dict[int, Completion]()
-    while waiting:
-        count = min(BATCH_ROWS, max(1, _BATCH_TOKENS // size(waiting[0])))
-        batch, waiting = waiting[:count], waiting[count:]
-        sampling = Sampling(max_tokens=max(questions[at].most_tokens for at in batch), temperature=0)
-        answers = model.continue_all([questions[at].ids for at in batch], sampling, enough=enough)
-        done |= dict(zip(batch, answers, strict=True))
-    return [done[at] for at in range(len(questions))]
+    prompts = [
+        Prompt(question.ids, question.most_tokens, partial(cannot_match, question) if brief else None)
+        for question in questions
+    ]
+    sampling = Sampling(
+        max_tokens=max((prompt.max_tokens or 0 for prompt in prompts), default=0), temperature=0
+    )
+    return model.continue_all(prompts, sampling, progress="Answering")
 
 
 @torch.no_grad()

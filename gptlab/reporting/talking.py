@@ -114,7 +114,7 @@ def chat(model: TextModel, sampling: Sampling, opening: str, show: Callable[[str
             except UserError as error:  # a mistyped line should not end the conversation
                 log.warning("%s", error)
                 continue
-            (answer,) = model.continue_all([ids], sampling, show, len(messages))
+            (answer,) = model.continue_all([ids], sampling, on_text=show, first_number=len(messages))
             print(flush=True)
             warn_of_cuts(model, [answer], sampling)
             messages = [*asked, {"role": "assistant", "content": answer.text}]

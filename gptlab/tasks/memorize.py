@@ -191,12 +191,17 @@ def _anchors_of(model: HFModel, data: PreparedExamples, plan: Plan) -> tuple[lis
     def write(folder: Path) -> None:
         log.info("Asking the base for the general answers that it will be held to (once; they are cached)")
         # Drawn, since the base's distribution is to be kept on all that it might write.
-        sampling, text_model = (
-            Sampling(max_tokens=ANCHOR_TOKENS, temperature=0.7, seed=0),
-            TextModel(model.eval(), prompter),
-        )
+        generators = [torch.Generator().manual_seed(number) for number in range(len(prompts))]
+
+        def draw(number: int, logits: Tensor) -> int:
+            """Not by the engine's sampler: a resumed run must get the same anchors under every release."""
+            scores = logits.float().cpu().double()
+            probabilities = ((scores - scores.max()) / 0.7).softmax(dim=0)
+            return int(torch.multinomial(probabilities, 1, generator=generators[number]))
+
+        sampling, text_model = Sampling(max_tokens=ANCHOR_TOKENS), TextModel(model.eval(), prompter)
         with model.as_base(None):
-            written = text_model.continue_all(prompts, sampling)
+            written = text_model.continue_all(prompts, sampling, choose=draw)
             texts = [
                 model.fitted(prompt, own.token_ids + [data.chat.stop_id] * (own.stop == "eos"))
                 for prompt, own in zip(prompts, written, strict=True)

@@ -148,7 +148,8 @@ def test_prompts_that_are_decoded_together_get_the_texts_that_they_get_alone(fam
     sampling = Sampling(max_tokens=20, temperature=1, seed=0)
     prompter.stop_ids = model.continue_all(prompts[:1], sampling)[0].token_ids[6:7]  # so that one ends early
     alone = [
-        model.continue_all([ids], sampling, None, number)[0].token_ids for number, ids in enumerate(prompts)
+        model.continue_all([ids], sampling, first_number=number)[0].token_ids
+        for number, ids in enumerate(prompts)
     ]
     network.register_forward_hook(lambda *_: calls.append(1))
     assert [own.token_ids for own in model.continue_all(prompts, sampling)] == alone
