@@ -1,18 +1,20 @@
-"""What tasks, parallel strategies and generation see of a model, be it the native GPT or a Hub model."""
+"""`CausalLM`: all that the program sees of a model, be it the native GPT or a transformers model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from gptlab.data.examples.filling import Filling
+from gptlab.data.examples.packing import Branches, Pack, padded
+from gptlab.data.examples.store import Tokens
 from gptlab.engine.loss import ChunkedLoss, TrainedRows
-from gptlab.model.shape import GPTShape
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 UNCHECKED = "it has not been checked on this card"  # as the reason why a fast path is off
@@ -30,20 +32,49 @@ class Decoder(Protocol):
         """Add a token to each of those rows."""
 
 
+class Dimensions(Protocol):
+    """The part of a model's shape that the engine needs."""
+
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def context(self) -> int: ...
+    @property
+    def flops_per_token(self) -> int: ...
+    def micro_batch_tokens(self, micro_batch_size: int) -> int: ...
+
+
+class ParallelPair(NamedTuple):
+    """Two layers that tensor parallelism splits: the first by its outputs, the second by its inputs."""
+
+    owner: nn.Module  # an attention or an MLP
+    fused_name: str  # of the owner's first layer, whose output is several projections side by side
+    widths: list[int]  # of those projections; the owner splits the output by this very list
+    out: nn.Linear
+
+
 class CausalLM(nn.Module, ABC):
     """The forward pass stops before the output layer, since whole logits are a step's largest tensor.
 
     hidden = model(ids)                            # (batch, time, width)
     loss = model.cross_entropy(hidden, targets)    # or token_logprobs, or logits
+
+    Examples of different lengths go through packs:
+
+    for pack in map(model.placed, model.packs(examples, micro_batch_size)):
+        loss = model.cross_entropy(model.at_targets(pack), pack.targets)
     """
 
-    spec: GPTShape
+    spec: Dimensions
     loss: ChunkedLoss
-    blocks: Any
+    blocks: Any  # a list of modules, or an `nn.ModuleList`
     gradient_checkpointing: float  # the share of the blocks that keep only their input, and are run again
-    weights_prefix = ""  # of its parameters' names, which `state_dict` leaves out
-    saves_every_weight = True  # so that the model can be put together again from its `state_dict` alone
-    takes_narrow_gains = True  # a CPU's kernel refuses bf16 gains in a norm whose hidden states are fp32
+    filling: Filling | None = None  # set while packs are filled up to the shapes of CUDA graphs
+    autocast_dtype = torch.float32  # the precision in which it is scored outside a training step
+    norms_in_bf16 = True  # whether its norms take bf16 weights with fp32 hidden states, on a CPU too
+    saves_every_weight = True  # whether `rebuilt` can make the whole model from its `state_dict`
+
+    # The forward pass
 
     @abstractmethod
     def forward(
@@ -51,36 +82,153 @@ class CausalLM(nn.Module, ABC):
         ids: Tensor,
         positions: Tensor | None = None,
         *,
-        branches: Any = None,
+        branches: Branches | None = None,
         keep: Tensor | None = None,
     ) -> Tensor:
         """Hidden states (batch, time, width), or (kept, width) at the flattened places in `keep`.
 
         Where `positions` (batch, time) start again from 0 a document begins, and it is computed as if it
-        stood alone. The `branches` of a pack say the same, and also which beginnings are shared.
+        stood alone. The `branches` of a pack say the same, and also which prefixes are shared.
         """
+
+    def at_targets(self, pack: Pack) -> Tensor:
+        """The hidden states (targets, width) that predict a pack's targets."""
+        return self(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
+
+    @property
+    def device(self) -> torch.device:
+        return self.output_weight.device
+
+    @property
+    @abstractmethod
+    def max_positions(self) -> int | None:
+        """The longest sequence that the model takes, or None if it states no limit."""
+
+    @property
+    @abstractmethod
+    def has_dropout(self) -> bool:
+        """Whether a forward pass in training mode draws random numbers."""
+
+    def autocast(self) -> AbstractContextManager[object]:
+        if self.autocast_dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.autocast_dtype)
+
+    @abstractmethod
+    def decoding(self, rows: int, most_tokens: int) -> AbstractContextManager[Decoder]: ...
+
+    # Packs
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a prefix that several examples of a pack have in common is computed once."""
+        return False
+
+    def packs(self, examples: Sequence[Tokens], micro_batch_size: int, together: int = 1) -> Iterator[Pack]:
+        """Micro-batches, on the host. Each run of `together` consecutive examples stays in one pack."""
+        return self.packs_within(examples, self.spec.micro_batch_tokens(micro_batch_size), together)
+
+    def packs_within(self, examples: Sequence[Tokens], budget: int, together: int = 1) -> Iterator[Pack]:
+        """The same for a budget in tokens. Padded rows are exact in any causal model."""
+        return padded(examples, budget, together)
+
+    def placed(self, pack: Pack) -> Pack:
+        """The pack on the model's device, and in one of few shapes if CUDA graphs are in use."""
+        if self.filling:
+            pack = self.filling(pack)
+        return pack.to(self.device)
+
+    # The output layer
 
     @property
     @abstractmethod
     def output_weight(self) -> Tensor: ...
 
+    def trained_rows(self) -> TrainedRows | None:
+        """The trained rows that replace some rows of a frozen `output_weight`."""
+        return None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Scores of the real vocabulary, without its padding."""
+        return F.linear(hidden, self.output_weight[: self.loss.vocab_size])
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        """The loss summed over the targets, in fp32."""
+        return self.loss(hidden, self.output_weight, targets, smoothing, self.trained_rows())
+
+    def token_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Each target's log-probability, for a loss that is no plain sum. It holds one chunk's logits."""
+        if self.output_weight.requires_grad and torch.is_grad_enabled():
+            return self._recomputed_logprobs(hidden, targets)
+        return -self.loss.per_token(hidden, self.output_weight, targets, self.trained_rows())
+
+    def _recomputed_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        def chunk_logprobs(chunk_hidden: Tensor, chunk_targets: Tensor) -> Tensor:
+            return -F.cross_entropy(self.logits(chunk_hidden).float(), chunk_targets, reduction="none")
+
+        size = self.loss.chunk_tokens
+        chunks = zip(hidden.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
+        recomputed = partial(checkpoint, chunk_logprobs, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([recomputed(*chunk) for chunk in chunks]).view_as(targets)
+
+    def balanced(self, loss: Tensor, pack: Pack, weights: Callable[[], Tensor] | None = None) -> Tensor:
+        """The loss of the pack that was just computed, with the gradient of any load-balancing loss.
+
+        The load-balancing loss counts once for each target, or as often as `weights` gives for each.
+        """
+        return loss
+
+    # Weights
+
     @abstractmethod
     def matrices(self) -> dict[nn.Parameter, list[int]]:
-        """The trained matrices, each with the heights of the separate maps that are fused in it."""
+        """The trained matrices, each with the heights of the separate projections that are fused in it."""
+
+    def logit_gains(self) -> list[str]:
+        """The names of any trained weights that, scaled together, scale the logits."""
+        return []
+
+    def saved_name(self, parameter_name: str) -> str:
+        """The key in `state_dict` for a name that `named_parameters` gives."""
+        return parameter_name
 
     @abstractmethod
     def load_weights(self, state_dict: Mapping[str, Tensor]) -> None:
-        """From a checkpoint, in which each name starts with `model.`."""
+        """Load a checkpoint's weights, whose names start with `model.`."""
 
-    @abstractmethod
-    def decoding(self, rows: int, most_tokens: int) -> AbstractContextManager[Decoder]: ...
+    def copied_weights(self) -> dict[str, Tensor]:
+        """A copy of the trained weights on the host, as `load_weights` takes them."""
+        weights = self.state_dict(prefix="model.")
+        return {name: weight.to("cpu", copy=True) for name, weight in weights.items()}
+
+    @contextmanager
+    def with_weights(self, state_dict: Mapping[str, Tensor]) -> Iterator[None]:
+        """Inside, the model has these weights. It gets its present ones back afterwards."""
+        present = self.copied_weights()
+        try:
+            self.load_weights(state_dict)
+            yield
+        finally:
+            self.load_weights(present)
+
+    def as_base(self, *, untrained: bool = False) -> AbstractContextManager[object]:
+        """Inside, the model is the one that it was fine-tuned from.
+
+        Adapters are switched off. A model without any reads its base's weights again, unless the caller
+        knows it to be still `untrained`.
+        """
+        if not untrained:
+            raise NotImplementedError("This model was not fine-tuned from a base.")
+        return nullcontext()
+
+    # Fast paths and CUDA graphs
 
     def fast_paths(self) -> dict[str, str | None]:
-        """Its own, in the order in which they build on each other. Each has why it is off, or None."""
+        """For each of the model's fast paths, why it is off, or None. Later ones build on earlier ones."""
         return {}
 
     def switch(self, fast_path: str, why_off: str | None) -> None:
-        """Turn one of those off, or with no reason on."""
+        """Turn a fast path off for that reason, or on if there is none."""
         raise KeyError(fast_path)
 
     def prepare_for_graphs(self, micro_batch_size: int | None, *, largest: bool = False) -> str | None:
@@ -94,40 +242,21 @@ class CausalLM(nn.Module, ABC):
         """Whatever changes the kernels of a forward pass, apart from its inputs."""
         return self.training
 
-    def logit_gains(self) -> list[str]:
-        """The names of any trained weights that, scaled together, scale the logits."""
-        return []
+    # Several devices. The planner chooses no strategy for a model that lacks what the strategy calls.
 
-    def trained_rows(self) -> TrainedRows | None:
-        """Those that replace some rows of a frozen `output_weight`."""
-        return None
+    def read_weights_in_their_modules(self) -> None:
+        """Give up any kernel that reads another module's weights, which ZeRO 3 would not have gathered."""
 
-    def balanced(self, loss: Tensor, pack: Any, weights: Callable[[], Tensor] | None = None) -> Tensor:
-        """The loss of the pack that was just computed, with the gradient of any load-balancing loss.
+    def rebuilt(self, state_dict: Mapping[str, Tensor]) -> "CausalLM":
+        """A new, whole model in eval mode, from the weights that were gathered from this one's shards."""
+        raise NotImplementedError("This model saves only the weights that it trains.")
 
-        That counts once for each target, or as `weights` gives for each.
+    def parallel_pairs(self) -> list[ParallelPair]:
+        raise NotImplementedError("This model has no tensor parallelism.")
+
+    def keep_stage(self, stage: int, stages: int) -> nn.Parameter | None:
+        """Drop all but one stage of a pipeline. `forward` then takes the stage before's output as `hidden`.
+
+        Returns the tied embedding, if this stage holds one of its two copies.
         """
-        return loss
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Scores of the real vocabulary, without its padding."""
-        return F.linear(hidden, self.output_weight[: self.loss.vocab_size])
-
-    def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """Summed over the targets, in fp32."""
-        return self.loss(hidden, self.output_weight, targets, smoothing, self.trained_rows())
-
-    def token_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Each target's log-probability, for a loss that is no plain sum. It holds one chunk's logits."""
-        if self.output_weight.requires_grad and torch.is_grad_enabled():
-            return self._recomputed_logprobs(hidden, targets)
-        return -self.loss.each(hidden, self.output_weight, targets, self.trained_rows())
-
-    def _recomputed_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        def of_chunk(states: Tensor, wanted: Tensor) -> Tensor:
-            return -F.cross_entropy(self.logits(states).float(), wanted, reduction="none")
-
-        size = self.loss.chunk_tokens
-        chunks = zip(hidden.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
-        recomputed = partial(checkpoint, of_chunk, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat([recomputed(*chunk) for chunk in chunks]).view_as(targets)
+        raise NotImplementedError("This model has no pipeline parallelism.")

@@ -80,7 +80,7 @@ class ChunkedLoss:
     ) -> Tensor:
         return self._apply(hidden, weight, targets, smoothing, trained_rows).sum()
 
-    def each(
+    def per_token(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, trained_rows: TrainedRows | None = None
     ) -> Tensor:
         """Unsummed. A weight's gradient is added up before the backward pass, so it must need none."""

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
@@ -28,7 +27,7 @@ from gptlab.hf.base import Base, most_positions
 from gptlab.hf.compiling import compiler, for_any_size
 from gptlab.hf.decoding import CachedDecoder, forward_arguments
 from gptlab.hf.joining import Adapters
-from gptlab.hf.kernels import fuse_adapters, fuse_norms, plain_norms
+from gptlab.hf.kernels import fuse_adapters, fuse_norms, plain_norms, unfuse_adapters
 from gptlab.hf.layers import has_llama_layers
 from gptlab.hf.llama_layer import LlamaLayer
 from gptlab.hf.probing import Probe, Route
@@ -39,21 +38,20 @@ from gptlab.model.shape import BaseShape
 
 log = logging.getLogger(__name__)
 
-_SCORED_TOKENS = 1024  # in a micro-batch of `at_labels`
-
 
 class HFModel(CausalLM):
-    weights_prefix, saves_every_weight, takes_narrow_gains = "network.", False, False
+    saves_every_weight = False
+    norms_in_bf16 = False  # a CPU's kernel refuses bf16 weights in a norm whose hidden states are fp32
     spec: BaseShape
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, base: Base | None = None) -> None:
+        """`as_base` reads the weights of `base` again, if the network has no adapters to switch off."""
         super().__init__()
-        self.network = network
+        self.network, self._base = network, base
         self.loss = ChunkedLoss(len(self.output_weight))
         fuse_token_rows(network)
         self.route = self._stock = Route(network.config._attn_implementation)
         self.gradient_checkpointing = self.offload_activations = False
-        self.filling: Filling | None = None  # for CUDA graphs
         self._fast_paths: dict[str, str | None] = {}
         self._llama_layers: list[LlamaLayer] = []
         self._adapters_on = True
@@ -73,7 +71,7 @@ class HFModel(CausalLM):
         """`device` is the kind that it will train on, if it is not there yet."""
         network, self.spec, self.loss.chunk_tokens = self.network, spec, run.loss_chunk_tokens
         device, onednn = device or network.device.type, run.onednn and not run.compile
-        self._dtype = DTYPES[run.precision] if network.dtype == torch.float32 else network.dtype
+        self.autocast_dtype = DTYPES[run.precision] if network.dtype == torch.float32 else network.dtype
         probe = Probe(network, self._stock.attention, spec, run, device)
         self._balancing = balancing_of(network) if spec.balanced_experts else None
         self.route = self._best_route = probe.best_route(packing=packing, share=share and not self._balancing)
@@ -241,25 +239,27 @@ class HFModel(CausalLM):
         for name, parameter in self.trained_weights().items():
             parameter.copy_(state_dict[f"model.{name}"])
 
-    def packs(self, examples: Sequence[Tokens], micro_batch_size: int, together: int = 1) -> Iterator[Pack]:
-        """Each run of `together` examples stays in one."""
-        budget, route = self.spec.micro_batch_tokens(micro_batch_size), self.route
+    @property
+    def max_positions(self) -> int | None:
+        return most_positions(self.network.config)
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.route.random
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.route.shares
+
+    def packs_within(self, examples: Sequence[Tokens], budget: int, together: int = 1) -> Iterator[Pack]:
+        route = self.route
         # A model's own attention may have a mask that is only as large as its context.
         if not route.packs or (together > 1 and not route.kernel):
             return padded(examples, budget, together)
         if not route.kernel:
-            positions = most_positions(self.network.config)
-            budget = min(budget, max(positions or budget, self.spec.context))
+            budget = min(budget, max(self.max_positions or budget, self.spec.context))
         most_keys = GATHERED_KEYS * budget if route.gathers else 2**62
         return packed(examples, budget, share=route.shares, most_keys=most_keys, together=together)
-
-    def placed(self, pack: Pack) -> Pack:
-        """On the model's device, and in one of few shapes if CUDA graphs are in use."""
-        return (self.filling(pack) if self.filling else pack).to(self.output_weight.device)
-
-    def at_targets(self, pack: Pack) -> Tensor:
-        """The hidden states that predict a pack's targets."""
-        return self(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
 
     def forward(
         self,
@@ -310,37 +310,13 @@ class HFModel(CausalLM):
             return super().token_logprobs(hidden, targets)
         return self._recomputed_logprobs(hidden, targets)
 
-    def fitted(self, prompt: list[int], answer: list[int]) -> Tokens:
-        """An example, without as much of its start as the model has no positions for."""
-        most = most_positions(self.network.config) or 2**31
-        ids = np.array([*prompt, *answer], dtype=np.int64)[-most:]
-        return Tokens(ids, np.arange(len(ids)) >= max(1, len(ids) - len(answer)))
-
-    @torch.no_grad()
-    def at_labels(self, examples: Sequence[Tokens], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """For each example, on the host: what `reduce` makes of the logits for its labelled tokens."""
-        counts = [int(own.labelled[1:].sum()) for own in examples]
-        parts, owners, device = list[Tensor](), [], self.output_weight.device
-        for pack in self.packs(examples, max(1, _SCORED_TOKENS // self.spec.context)):
-            owners.append(torch.from_numpy(pack.owners))  # packing changes their order
-            pack = pack.to(device)
-            with torch.autocast(device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
-                hidden = self.at_targets(pack)
-                parts += (reduce(self.logits(own).float()).cpu() for own in hidden.split(256))
-        return (
-            list(torch.cat(parts)[torch.cat(owners).argsort(stable=True)].split(counts)) if examples else []
-        )
-
-    def log_probabilities(self, examples: Sequence[Tokens]) -> list[Tensor]:
-        return self.at_labels(examples, lambda logits: logits.log_softmax(-1))
-
     @contextmanager
-    def as_base(self, base: Base | None) -> Iterator[None]:
-        """Inside, it is the model that it was tuned from. Without `base`, only adapters are undone."""
-        layers: Any = [own for own in self.network.modules() if hasattr(own, "_disable_adapters")]
-        if base and not layers:
-            stored = load_weights(base, "full", "auto", "cpu").named_parameters()
-            with self.with_weights({f"model.{name}": own for name, own in stored}):
+    def as_base(self, *, untrained: bool = False) -> Iterator[None]:
+        layers: Any = [layer for layer in self.network.modules() if hasattr(layer, "_disable_adapters")]
+        if not layers and not untrained:
+            assert self._base, "a model without adapters must be given its base"
+            stored = load_weights(self._base, "full", "auto", "cpu").named_parameters()
+            with self.with_weights({f"model.{name}": weight for name, weight in stored}):
                 yield
             return
         try:
@@ -353,18 +329,11 @@ class HFModel(CausalLM):
             for layer in layers:
                 layer._disable_adapters = False
 
-    def copied_weights(self) -> dict[str, Tensor]:
-        """The trained ones, on the host, as `load_weights` takes them."""
-        return {name: own.to("cpu", copy=True) for name, own in self.state_dict(prefix="model.").items()}
+    def saved_name(self, parameter_name: str) -> str:
+        return parameter_name.removeprefix("network.")
 
-    @contextmanager
-    def with_weights(self, state_dict: Mapping[str, Tensor]) -> Iterator[None]:
-        kept = self.copied_weights()
-        try:
-            self.load_weights(state_dict)
-            yield
-        finally:
-            self.load_weights(kept)
+    def read_weights_in_their_modules(self) -> None:
+        unfuse_adapters(self)
 
     @contextmanager
     def decoding(self, rows: int, most_tokens: int) -> Iterator[Decoder]:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -23,7 +23,6 @@ from gptlab.engine.causal_lm import DTYPES
 from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.errors import UserError
 from gptlab.hardware.detect import choose_device
-from gptlab.hf.base import most_positions
 from gptlab.inference.temperature import base_temperature, run_temperature
 from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
@@ -107,7 +106,7 @@ def within_context(model: TextModel, ids: list[int], remedy: str = "Shorten it")
     """A text can be continued from its end alone, but a chat would lose its system prompt and more."""
     if model.prompter.plain:
         return ids
-    most = most_positions(cast(Any, model.model).network.config)
+    most = model.model.max_positions
     if most and len(ids) > most:
         raise UserError(f"The prompt has {len(ids):,} tokens, and the model takes {most:,}. {remedy}.")
     return ids

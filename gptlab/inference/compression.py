@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gptlab.data.examples.store import Tokens
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.generation import Sampling, TextModel
+from gptlab.engine.scoring import label_logprobs
 from gptlab.errors import UserError
 from gptlab.extras import require
 from gptlab.runs.folder import RunFolder
@@ -42,16 +43,12 @@ def quantize_and_measure(model: TextModel, samples: Sequence[Tokens]) -> dict[st
 @torch.no_grad()
 def measure(model: TextModel, samples: Sequence[Tokens]) -> dict[str, Any]:
     """The loss is on a part of the validation split, or None if the run's data is not at hand."""
-    total, targets = 0.0, 0
-    for ids, labelled in samples:
-        row = torch.from_numpy(ids).to(device := model.model.output_weight.device)
-        places = torch.from_numpy(labelled[1:]).nonzero()[:, 0].to(device)
-        total -= float(model.model.token_logprobs(model.model(row[None], keep=places), row[places + 1]).sum())
-        targets += len(places)
+    logprobs = label_logprobs(model.model, samples)
+    loss = -float(torch.cat(logprobs).double().mean()) if any(map(len, logprobs)) else None
     prompts, greedy = [model.prompter.prompt_ids("", raw=True)], Sampling(max_tokens=32, temperature=0)
     speed = max(model.continue_all(prompts, greedy, endless=True)[0].tokens_per_second for _ in range(2))
     size = sum(map(_stored_bytes, model.model.parameters()))
-    return {"size_bytes": size, "tokens_per_second": speed, "loss": total / targets if targets else None}
+    return {"size_bytes": size, "tokens_per_second": speed, "loss": loss}
 
 
 def _stored_bytes(tensor: Any) -> int:

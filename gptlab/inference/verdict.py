@@ -19,8 +19,9 @@ from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.examples.general import MEASURED, general_prompts
 from gptlab.data.examples.splits import PreparedExamples
 from gptlab.data.examples.store import Examples, Tokens
+from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.generation import Completion, Prompt, Sampling, TextModel
-from gptlab.hf.model import HFModel
+from gptlab.engine.scoring import answer_example, label_distributions
 from gptlab.inference.matching import final, kind_of, matches, tally, words
 from gptlab.tasks.bases import continues_text
 from gptlab.tasks.sft import ChatPrompter
@@ -87,17 +88,17 @@ def greedy(model: TextModel, questions: Sequence[Question], *, brief: bool = Fal
 def ask_base(
     model: TextModel, questions: Sequence[Question], *, general: bool = True, brief: bool = False
 ) -> BaseSide:
-    prompter, hub_model = model.prompter, model.model
-    assert isinstance(prompter, ChatPrompter) and isinstance(hub_model, HFModel)
+    prompter = model.prompter
+    assert isinstance(prompter, ChatPrompter)
     prompts = general_prompts(MEASURED, prompter.chat, plain=prompter.plain) if general else []
     written = greedy(
         model, [*questions, *(Question(ids, "", "", GENERAL_TOKENS, True) for ids in prompts)], brief=brief
     )
     texts = [
-        hub_model.fitted(prompt, _with_stop(answer, prompter.chat))
+        answer_example(model.model, prompt, _with_stop(answer, prompter.chat))
         for prompt, answer in zip(prompts, written[len(questions) :], strict=True)
     ]
-    return BaseSide(questions, written[: len(questions)], texts, hub_model.log_probabilities(texts))
+    return BaseSide(questions, written[: len(questions)], texts, label_distributions(model.model, texts))
 
 
 def _with_stop(answer: Completion, chat: Chat) -> list[int]:
@@ -107,8 +108,7 @@ def _with_stop(answer: Completion, chat: Chat) -> list[int]:
 @torch.no_grad()
 def forgetting(model: TextModel, before: BaseSide) -> float:
     """The mean KL divergence from the base, in nats a token."""
-    assert isinstance(model.model, HFModel)
-    pairs = zip(before.log_probabilities, model.model.log_probabilities(before.general), strict=True)
+    pairs = zip(before.log_probabilities, label_distributions(model.model, before.general), strict=True)
     divergences = [(base.exp() * (base - tuned)).nansum(-1) for base, tuned in pairs]
     return max(0.0, float(torch.cat(divergences).mean()))
 
@@ -138,7 +138,7 @@ def judged(rows: Sequence[dict[str, Any]], kind: str | None = None) -> dict[str,
 
 
 def run_verdict(
-    model: HFModel, data: PreparedExamples, *, limit: int, trained_tokens: int, every_row: bool
+    model: CausalLM, data: PreparedExamples, *, limit: int, trained_tokens: int, every_row: bool
 ) -> dict[str, Any]:
     """Keys of a finished run's summary. `limit` is on an answer's tokens, and 0 asks for no answers."""
     began, prompter = time.perf_counter(), ChatPrompter(data.chat, continues_text(data))
@@ -157,7 +157,7 @@ def run_verdict(
         questions = [
             question._replace(most_tokens=max(question.most_tokens, fewest)) for question in questions
         ]
-    with model.as_base(data.base):
+    with model.as_base():
         before = ask_base(text_model, questions, brief=brief)
     moved, rows = forgetting(text_model, before), iter(answer_rows(text_model, before))
     verdict: dict[str, Any] = {"examples": len(data.train), "memorized": every_row, "kind": kind}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.engine.causal_lm import CausalLM, Decoder
+from gptlab.engine.causal_lm import CausalLM, Decoder, ParallelPair
 from gptlab.engine.execution import checkpointed_layers
 from gptlab.engine.loss import ChunkedLoss
 from gptlab.model.dropout import Dropout, dropped_attention, with_noise
@@ -102,7 +102,15 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
+class Elsewhere(nn.Module):
+    """Replaces a layer that another stage of a pipeline holds, so that the rest keep their names."""
+
+    def forward(self, x: Tensor, *_: object) -> Tensor:
+        return x
+
+
 class GPT(CausalLM):
+    spec: GPTShape
     rotary: Tensor | None
 
     def __init__(self, shape: GPTShape) -> None:
@@ -170,6 +178,14 @@ class GPT(CausalLM):
     def output_weight(self) -> Tensor:
         return (self.head or self.embedding).weight
 
+    @property
+    def max_positions(self) -> int:
+        return self.spec.context
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.spec.random_blocks or self.spec.token_noise > 0
+
     def logit_gains(self) -> list[str]:
         return [name for name, _ in self.norm.named_parameters("norm")]
 
@@ -185,13 +201,42 @@ class GPT(CausalLM):
             yield CachedGPT(self, rows, most_tokens)
 
     def matrices(self) -> dict[nn.Parameter, list[int]]:
-        found: dict = {}
+        heights = {}
+        for pair in self.parallel_pairs():
+            heights[getattr(pair.owner, pair.fused_name).weight] = pair.widths
+            heights[pair.out.weight] = [self.spec.d_model]
+        return heights
+
+    def rebuilt(self, state_dict: Mapping[str, Tensor]) -> "GPT":
+        with torch.device("meta"):
+            model = GPT(self.spec)
+        weights = {name.removeprefix("model."): weight for name, weight in state_dict.items()}
+        model.load_state_dict(weights, assign=True)
+        return model.eval()
+
+    def parallel_pairs(self) -> list[ParallelPair]:
+        pairs = []
         for module in self.modules():
-            if isinstance(module, Attention | MLP):
-                fused = module.qkv if isinstance(module, Attention) else module.up
-                found[fused.weight] = module.widths
-                found[module.out.weight] = [self.spec.d_model]
-        return found
+            if isinstance(module, Attention):
+                pairs.append(ParallelPair(module, "qkv", module.widths, module.out))
+            elif isinstance(module, MLP):
+                pairs.append(ParallelPair(module, "up", module.widths, module.out))
+        return pairs
+
+    def keep_stage(self, stage: int, stages: int) -> nn.Parameter | None:
+        is_first, is_last, layers = stage == 0, stage == stages - 1, self.spec.n_layer
+        for number in range(layers):  # earlier stages get any extra layers, since the last has the loss
+            if number * stages // layers != stage:
+                self.blocks[number] = Elsewhere()
+        holds_tied = self.spec.tied and (is_first or is_last)
+        if not is_first:
+            self.positions = None
+        if not (is_first or holds_tied):
+            self.register_module("embedding", None)
+        if not is_last:
+            self.head = None
+            self.register_module("norm", Elsewhere())
+        return self.get_parameter("embedding.weight") if holds_tied else None
 
 
 def document_positions(ids: Tensor, boundary_token: int | None) -> Tensor | None:

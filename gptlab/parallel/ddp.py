@@ -11,7 +11,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
-from gptlab.model.gpt import GPT
+from gptlab.engine.causal_lm import CausalLM
 from gptlab.parallel.group import Ranks
 from gptlab.parallel.optimizers import SharingOptimizer
 from gptlab.parallel.strategy import InPlace, ParallelStrategy
@@ -88,14 +88,9 @@ class DataParallel(ParallelStrategy, InPlace):
         dist.all_reduce(loss)
         return loss
 
-    def _assembled(self, weights: Mapping[str, Tensor]) -> GPT | None:
-        """On rank 0's CPU, since the whole model may not fit its device."""
-        if not self.group.is_rank_zero:
-            return None
-        with torch.device("meta"):
-            model = GPT(self.plan.model)
-        model.load_state_dict({name.removeprefix("model."): w for name, w in weights.items()}, assign=True)
-        return model.eval()
+    def _assembled(self, model: CausalLM, weights: Mapping[str, Tensor]) -> CausalLM | None:
+        """The whole model on rank 0's CPU, since it may not fit that rank's device."""
+        return model.rebuilt(weights) if self.group.is_rank_zero else None
 
     # Whatever the strategy, a checkpoint is read as that of one device.
 

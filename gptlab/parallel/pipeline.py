@@ -13,22 +13,15 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from gptlab.data.batches import Windows
 from gptlab.engine.causal_lm import CausalLM
-from gptlab.model.gpt import GPT, document_positions
+from gptlab.model.gpt import document_positions
 from gptlab.parallel.ddp import DDP
 from gptlab.parallel.optimizers import ShardedOptimizer, trained_heights
 from gptlab.tasks.task import MicroBatch
 
 
-class Elsewhere(nn.Module):
-    """In place of a layer that another stage holds, so that the others keep their names."""
-
-    def forward(self, x: Tensor, *_: object) -> Tensor:
-        return x
-
-
 class Stage(nn.Module):
     def __init__(
-        self, model: GPT, boundary: int | None, autocast: Callable[[], AbstractContextManager[object]]
+        self, model: CausalLM, boundary: int | None, autocast: Callable[[], AbstractContextManager[object]]
     ) -> None:
         super().__init__()
         self.model, self.boundary, self.autocast = model, boundary, autocast
@@ -44,19 +37,11 @@ class Pipeline(DDP):
     def configure_ddp(self) -> None:
         """The ranks hold different weights, so there is nothing for DDP to wrap."""
 
-    def cut(self, model: Any) -> None:
-        stages, stage, shape = self.layout.pipeline, self.model_rank, model.spec
+    def cut(self, model: CausalLM) -> None:
+        stages, stage = self.layout.pipeline, self.model_rank
         self._first, self._last = stage == 0, stage == stages - 1
         self._whole = trained_heights(model)
-        for number in range(shape.n_layer):  # those left over go first, since the last stage has the loss
-            if number * stages // shape.n_layer != stage:
-                model.blocks[number] = Elsewhere()
-        absent = ["positions"] * (not self._first) + ["head"] * (not self._last)
-        for name in absent + ["embedding"] * (not (self._first or (self._last and shape.tied))):
-            setattr(model, name, None)
-        if not self._last:
-            model.norm = Elsewhere()
-        self._tied = model.embedding.weight if shape.tied and (self._first or self._last) else None
+        self._tied = model.keep_stage(stage, stages)
         self._stage = Stage(model, self.plan.boundary_token, self._mixed_precision)
         self._schedule: Schedule1F1B | None = None
         self._micro_batches = max(stages, self.plan.accumulation)
@@ -149,4 +134,4 @@ class Pipeline(DDP):
         own = {name: w.cpu() for name, w in model.state_dict().items()} if self.data_rank == 0 else {}
         parts: list[Any] | None = [None] * self.group.size if self.group.is_rank_zero else None
         dist.gather_object(own, parts, 0, self.group.hosts)
-        yield self._assembled({name: weight for part in parts or () for name, weight in part.items()})
+        yield self._assembled(model, {name: weight for part in parts or () for name, weight in part.items()})

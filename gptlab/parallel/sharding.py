@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from gptlab.engine.causal_lm import CausalLM
-from gptlab.model.gpt import GPT, MLP, Attention
 from gptlab.parallel.ddp import DataParallel
 from gptlab.parallel.group import Ranks
 from gptlab.parallel.optimizers import ShardedOptimizer, trained_heights
@@ -30,17 +29,17 @@ class Sharded(DataParallel, ModelParallelStrategy):
         super().__init__(plan, group, **sizes)
 
     def shard(self, module: LightningModule) -> None:
-        model: Any = module.model
+        model = cast(CausalLM, module.model)
         mesh, self._whole = self.device_mesh, trained_heights(model)  # before its parameters are replaced
         if self.layout.tensor > 1:
             cut_tensors(model, mesh["tensor_parallel"])
         if self.layout.data_ranks == 1:
             return
         # The blocks' weights travel in the type that they are used in. Gradients are summed in fp32.
-        both_types = model.takes_narrow_gains or self.plan.hardware.kind == "cuda"
-        narrow = torch.bfloat16 if self.plan.execution.precision == "bf16" and both_types else None
+        takes_bf16 = model.norms_in_bf16 or self.plan.hardware.kind == "cuda"
+        dtype = torch.bfloat16 if self.plan.execution.precision == "bf16" and takes_bf16 else None
         policy = MixedPrecisionPolicy(
-            param_dtype=narrow, reduce_dtype=torch.float32, cast_forward_inputs=False
+            param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
         )
         for block in model.blocks:
             fully_shard(block, mesh=mesh["data_parallel"], mp_policy=policy)
@@ -66,7 +65,7 @@ class Sharded(DataParallel, ModelParallelStrategy):
                 weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
                 if self.group.is_rank_zero:
                     weights[name] = weight.cpu()
-            yield self._assembled(put_together(weights))
+            yield self._assembled(model, put_together(weights))
             return
         # All ranks generate the same text in step, and each block is gathered as it is reached.
         self.model.unshard()
@@ -91,14 +90,13 @@ class Unfused(nn.Module):
         return torch.cat([part(x) for part in self.parts], dim=-1)
 
 
-def cut_tensors(model: GPT, mesh: DeviceMesh) -> None:
+def cut_tensors(model: CausalLM, mesh: DeviceMesh) -> None:
     """Each rank computes some of a block's heads and MLP channels. Embedding, norms and loss stay whole."""
-    for layer in list(model.modules()):
-        if isinstance(layer, Attention | MLP):
-            name = "qkv" if isinstance(layer, Attention) else "up"
-            setattr(layer, name, Unfused(getattr(layer, name), layer.widths, mesh))
-            parallelize_module(layer.out, mesh, RowwiseParallel(), src_data_rank=None)
-            layer.widths = [width // mesh.size() for width in layer.widths]
+    for pair in model.parallel_pairs():
+        fused = getattr(pair.owner, pair.fused_name)
+        setattr(pair.owner, pair.fused_name, Unfused(fused, pair.widths, mesh))
+        parallelize_module(pair.out, mesh, RowwiseParallel(), src_data_rank=None)
+        pair.widths[:] = [width // mesh.size() for width in pair.widths]
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,6 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.extras import require
-from gptlab.hf.kernels import unfuse_adapters
 from gptlab.optim.optimizer import ADAM_EPS, parameter_groups
 from gptlab.parallel.ddp import DataParallel
 from gptlab.parallel.group import Ranks
@@ -80,9 +79,9 @@ class Zero(DataParallel, DeepSpeedStrategy):
         return super().trainer_options() | {"precision": Unconverted("32-true")}
 
     def shard(self, module: LightningModule) -> None:
-        model: Any = module.model
+        model = cast(CausalLM, module.model)
         if self.layout.zero_stage == 3:  # which gathers a layer's weights only while that layer runs
-            unfuse_adapters(model)
+            model.read_weights_in_their_modules()
             self.library.zero.register_external_parameter(module, model.output_weight)
 
     def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
@@ -94,13 +93,12 @@ class Zero(DataParallel, DeepSpeedStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Gathered, so that the checkpoint is that of one device."""
-        module, weights = self.lightning_module, {}
-        prefix = f"model.{module.model.weights_prefix}"
-        for name, parameter in module.named_parameters():
+        model, weights = self.lightning_module.model, {}
+        for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 whole = self.library.utils.safe_get_full_fp32_param(parameter)
                 if self.group.is_rank_zero:
-                    weights["model." + name.removeprefix(prefix)] = whole.cpu()
+                    weights[f"model.{model.saved_name(name)}"] = whole.cpu()
         return weights
 
     @contextmanager
@@ -108,7 +106,7 @@ class Zero(DataParallel, DeepSpeedStrategy):
         if self.layout.zero_stage == 2:
             yield model if self.group.is_rank_zero else None
         elif model.saves_every_weight:
-            yield self._assembled(self.lightning_module_state_dict())
+            yield self._assembled(model, self.lightning_module_state_dict())
         else:  # all ranks generate the same text in step, and each layer is gathered as it is reached
             yield model
 

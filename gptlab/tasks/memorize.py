@@ -24,6 +24,7 @@ from gptlab.data.examples.splits import PreparedExamples
 from gptlab.data.examples.store import ExampleBatch, Tokens
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.generation import Sampling, TextModel
+from gptlab.engine.scoring import answer_example, label_distributions, reduced_logits
 from gptlab.files import check_version
 from gptlab.model.shape import BaseShape
 from gptlab.planning.hyperparameters import has_length, rounded
@@ -151,7 +152,7 @@ class Memorize(SFT):
         waiting, learned = Counter(map(_prompt_of, data.train)), set[bytes]()
         for batch in data.train.in_order(16):
             for example, likeliest in zip(
-                batch.examples, model.at_labels(batch.examples, _clear_choice), strict=True
+                batch.examples, reduced_logits(model, batch.examples, _clear_choice), strict=True
             ):
                 waiting[prompt := _prompt_of(example)] -= 1
                 if np.array_equal(likeliest.numpy(), example.ids[1:][example.labelled[1:]]):
@@ -200,14 +201,16 @@ def _anchors_of(model: HFModel, data: PreparedExamples, plan: Plan) -> tuple[lis
             return int(torch.multinomial(probabilities, 1, generator=generators[number]))
 
         sampling, text_model = Sampling(max_tokens=ANCHOR_TOKENS), TextModel(model.eval(), prompter)
-        with model.as_base(None):
+        with model.as_base(untrained=True):
             written = text_model.continue_all(prompts, sampling, choose=draw)
             texts = [
-                model.fitted(prompt, own.token_ids + [data.chat.stop_id] * (own.stop == "eos"))
+                answer_example(model, prompt, own.token_ids + [data.chat.stop_id] * (own.stop == "eos"))
                 for prompt, own in zip(prompts, written, strict=True)
             ]
             found = [
-                own for at in range(0, len(texts), 8) for own in model.log_probabilities(texts[at : at + 8])
+                own
+                for at in range(0, len(texts), 8)
+                for own in label_distributions(model, texts[at : at + 8])
             ]
             top = [own.topk(min(_LIKELIEST, own.size(-1) - 1)) for own in found]
         model.train()

@@ -248,7 +248,7 @@ class Preference(SFT):
     def _as_reference(self, model: HFModel) -> AbstractContextManager[object]:
         if self._first:
             return nullcontext() if self._untouched else model.with_weights(self._first)
-        return model.as_base(None if self._untouched else self._data.base)
+        return model.as_base(untrained=self._untouched)
 
     # A step
 
@@ -258,7 +258,7 @@ class Preference(SFT):
         if not isinstance(batch, PreferenceBatch):
             return super().micro_batches(model, batch, size, rank, ranks)
         sides, device = batch.scored or self.trained_sides, model.output_weight.device
-        shards = dealt(batch.items, ranks, share=model.route.shares)
+        shards = dealt(batch.items, ranks, share=model.shares_prefixes)
         answers = [[item.answers[side] for item in shard for side in sides] for shard in shards]
         packs = self.in_step([list(model.packs(texts, size, len(sides))) for texts in answers], rank)
         place_of = {id(item): place for place, item in enumerate(batch.items)}

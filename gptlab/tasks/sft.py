@@ -301,7 +301,7 @@ class SFT(Task):
             _without_dropout(network)
         if self.has_adapter(config):
             add_adapters(network, base, config.lora)
-        model = HFModel(network)
+        model = HFModel(network, base)
         model.accelerate(
             cast(BaseShape, plan.model),
             plan.execution,
@@ -343,7 +343,7 @@ class SFT(Task):
     def packs(
         self, model: HFModel, examples: Sequence[Tokens], size: int, rank: int, ranks: int
     ) -> list[Pack]:
-        shards = dealt(examples, ranks, share=model.route.shares)
+        shards = dealt(examples, ranks, share=model.shares_prefixes)
         return self.in_step([list(model.packs(shard, size)) for shard in shards], rank)
 
     def in_step(self, packs_by_rank: list[list[Pack]], rank: int) -> list[Pack]:

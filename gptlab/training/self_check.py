@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,6 @@ from gptlab.optim.rules import rule_for
 from gptlab.training.fast_paths import COMPILED, GRAPHS, KEYS, StepGraphs
 
 if TYPE_CHECKING:
-    from gptlab.hf.model import HFModel
     from gptlab.training.module import LanguageModule
 
 log = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ class _LayerCheck:
 
     def __init__(self, module: LanguageModule, examples: Sequence[Tokens]) -> None:
         self._module, self._paths = module, module.fast_paths
-        self._model, self._cannot_record = cast("HFModel", module.model), False
+        self._model, self._cannot_record = module.model, False
         size = module.plan.execution.micro_batch_size
         # The plain twin takes more memory for a token than the plan has counted.
         tokens = min(_PROBE_TOKENS, self._model.spec.micro_batch_tokens(size) // 2)
@@ -85,7 +84,7 @@ class _LayerCheck:
         before = {
             name: why for name, why in paths.why_off().items() if why in (None, UNCHECKED) and name != GRAPHS
         }
-        module.train(not self._model.route.random)  # other kernels would drop other values
+        module.train(not self._model.has_dropout)  # other kernels would drop other values
         for name in before:
             paths.switch(name, UNCHECKED)
         with _zeros_filled(module):

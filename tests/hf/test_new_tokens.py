@@ -103,7 +103,7 @@ def test_the_rows_get_the_loss_and_the_gradient_that_peft_gives(family, changes)
     ((pack,),) = SFT().micro_batches(model, ExampleBatch([Tokens(ids.numpy(), np.arange(9) > 0)]), 1)
     (model.token_logprobs(model.at_targets(pack), pack.targets) * weights).sum().backward()
     assert relative_error(gradient_of(network), gradient_of(stock)) < 1e-4
-    with model.as_base(None):
+    with model.as_base():
         bare = HFModel(make_model(family, **changes))
         torch.testing.assert_close(model.logits(model.at_targets(pack)), bare(ids[None])[0, :-1])
 

@@ -1,0 +1,61 @@
+"""Score given sequences without a gradient. Each function returns a host tensor for each example."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gptlab.data.examples.packing import Pack
+from gptlab.data.examples.store import Tokens
+from gptlab.engine.causal_lm import CausalLM
+
+_PACK_TOKENS = 1024  # unless an example is longer
+_LOGIT_ROWS = 256  # the most tokens whose logits exist at once
+
+
+def answer_example(model: CausalLM, prompt: Sequence[int], answer: Sequence[int]) -> Tokens:
+    """An example whose labels are the answer. Its start is cut off if the model has too few positions."""
+    ids = np.array([*prompt, *answer], dtype=np.int64)
+    if model.max_positions:
+        ids = ids[-model.max_positions :]
+    return Tokens(ids, np.arange(len(ids)) >= max(1, len(ids) - len(answer)))
+
+
+def label_logprobs(model: CausalLM, examples: Sequence[Tokens]) -> list[Tensor]:
+    """The log-probability of each labelled token: (labels,)."""
+    return _score(model, examples, lambda hidden, pack: model.token_logprobs(hidden, pack.targets).cpu())
+
+
+def label_distributions(model: CausalLM, examples: Sequence[Tokens]) -> list[Tensor]:
+    """The log-probability of every token in the place of each labelled one: (labels, vocabulary)."""
+    return reduced_logits(model, examples, lambda logits: logits.log_softmax(-1))
+
+
+def reduced_logits(
+    model: CausalLM, examples: Sequence[Tokens], reduce: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    """What `reduce` makes of the fp32 logits that predict the labelled tokens. It must keep their rows."""
+
+    def score_pack(hidden: Tensor, _: Pack) -> Tensor:
+        return torch.cat([reduce(model.logits(rows).float()).cpu() for rows in hidden.split(_LOGIT_ROWS)])
+
+    return _score(model, examples, score_pack)
+
+
+@torch.no_grad()
+def _score(
+    model: CausalLM, examples: Sequence[Tokens], score_pack: Callable[[Tensor, Pack], Tensor]
+) -> list[Tensor]:
+    if not examples:
+        return []
+    budget = max(_PACK_TOKENS, *(len(example.ids) for example in examples))
+    scores, owners = [], []
+    for pack in model.packs_within(examples, budget):
+        owners.append(torch.from_numpy(pack.owners))
+        pack = pack.to(model.device)
+        with model.autocast():
+            scores.append(score_pack(model.at_targets(pack), pack))
+    given_order = torch.cat(owners).argsort(stable=True)  # packing has changed the examples' order
+    label_counts = [int(example.labelled[1:].sum()) for example in examples]
+    return list(torch.cat(scores)[given_order].split(label_counts))
