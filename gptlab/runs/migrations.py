@@ -5,17 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gptlab.config.released import as_released
 from gptlab.data.facts import FACTS, DataFacts
 from gptlab.errors import UserError
 from gptlab.files import read_versioned
 
-# For the keys that a stored run may lack: the values that do what its release did.
-_AS_RELEASED = {
-    "model": {"tied": True, "bigram_start": False, "quick_dropout": False},
-    "train": {"end_early": False, "average": 0.0, "sampled_softmax": 0.0, "last_val_tokens": 0},
-    "optim": {"quick_muon": False},
-    "lora": {"experts": False},
-}
 # Preference tuning was the only kind of training with metrics before records stored them.
 _PREFERENCE_METRICS: list[dict[str, Any]] = [
     {
@@ -51,11 +45,6 @@ def migrate_record(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
         stored = _from_format_1(stored, folder)
     configs = {key: as_released(stored[key]) for key in ("requested", "settled")}
     return stored | configs | {"metrics": stored_metrics(stored)}
-
-
-def as_released(config: dict[str, Any]) -> dict[str, Any]:
-    """A stored config, with the keys that it lacks."""
-    return config | {section: values | config.get(section, {}) for section, values in _AS_RELEASED.items()}
 
 
 def stored_metrics(stored: dict[str, Any]) -> list[dict[str, Any]]:
