@@ -77,7 +77,7 @@ def _catalog(request: Request[TrainConfig], data: Any = None) -> Result:
     print_catalog(cells, work, hardware)
     return {
         "catalog": cells,
-        "catalog_for": {"device": hardware.name, "examples": work.examples, **work.measures},
+        "catalog_for": {"device": hardware.name, **work.to_dict()},
     }
 
 

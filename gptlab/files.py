@@ -37,9 +37,10 @@ class Serializer(Generic[T]):
     def dump(self, value: T) -> dict[str, Any]:
         return {key: self._convert(key, getattr(value, name), "dump") for key, name in self._fields.items()}
 
-    def load(self, stored: Mapping[str, Any]) -> T:
+    def load(self, stored: Mapping[str, Any], **other_fields: Any) -> T:
         found = ((key, name) for key, name in self._fields.items() if key in stored)
-        return self._kind(**{name: self._convert(key, stored[key], "load") for key, name in found})
+        fields = {name: self._convert(key, stored[key], "load") for key, name in found}
+        return self._kind(**fields, **other_fields)
 
     def _convert(self, key: str, value: Any, direction: str) -> Any:
         if key not in self._parts or value is None:

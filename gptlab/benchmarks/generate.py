@@ -29,8 +29,9 @@ def _race(name: str, tokens: int, device: str, rounds: int) -> Rows:
     """Greedy, in fp32, from the same random weights. They take turns, after a round that is not counted."""
     torch.manual_seed(0)
     tokenizer = ByteTokenizer()
-    model = GPT(preset_shape(name, tokenizer.vocab_size)).eval()
-    stock = stock_model(model.spec, model.state_dict(), tokenizer.eos_id).to(device)
+    shape = preset_shape(name, tokenizer.vocab_size)
+    model = GPT(shape).eval()
+    stock = stock_model(shape, model.state_dict(), tokenizer.eos_id).to(device)
     ours = TextModel(model.to(device), PlainPrompter(tokenizer, 0))
     prompt = torch.tensor([_PROMPT], device=device)
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}

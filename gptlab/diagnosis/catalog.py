@@ -1,8 +1,8 @@
 """What a card can fine-tune: popular sizes by each method, from their shapes alone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, get_args
 
 from gptlab.config.compose import Request
@@ -20,6 +20,7 @@ from gptlab.hardware.facts import Hardware
 from gptlab.hf.layers import base_shape
 from gptlab.hf.native import stock_tokenizer
 from gptlab.model.shape import BaseShape, GPTShape
+from gptlab.model.workload import Workload
 from gptlab.planning.experience import corrected
 from gptlab.planning.fitting import DoesNotFit, longest_context
 from gptlab.planning.plan import plan
@@ -27,7 +28,7 @@ from gptlab.planning.settings import Plan
 from gptlab.tasks import task_for
 from gptlab.tasks.bases import find_base
 from gptlab.tasks.sft import SFT
-from gptlab.tasks.sft_planning import ASSUMED_LIMIT, assumed_examples, measures_of
+from gptlab.tasks.sft_planning import ASSUMED_LIMIT, assumed_examples, workload_of
 
 METHODS: tuple[Method, ...] = get_args(Method)
 BYTES_PER_TOKEN, _MOST_POSITIONS = 4, 2**17
@@ -71,34 +72,27 @@ POPULAR = {
 
 
 @dataclass(frozen=True)
-class Workload:
+class CatalogData:
     """The examples that the times are for."""
 
     examples: int
-    measures: Mapping[str, Any]  # as `measures_of` gives them
+    context: int
+    workload: Workload
     basis: str  # how their tokens were counted
 
     @classmethod
-    def of(cls, examples: int, shape: BaseShape, basis: str) -> "Workload":
-        keys = (
-            "context",
-            "mean_tokens",
-            "label_share",
-            "most_step_tokens",
-            "saved_share",
-            "plain",
-            "other_work",
-        )
-        return cls(examples, {key: getattr(shape, key) for key in keys}, basis)
+    def of(cls, examples: int, shape: BaseShape, basis: str) -> "CatalogData":
+        workload = replace(shape.workload, step_examples=0, least_tokens=0, paired_tokens=0.0)
+        return cls(examples, shape.context, workload, basis)
 
     @classmethod
-    def assumed(cls, config: TrainConfig) -> "Workload":
+    def assumed(cls, config: TrainConfig) -> "CatalogData":
         limit = ASSUMED_LIMIT if config.train.seq_len == "auto" else config.train.seq_len
         examples = assumed_examples(limit)
-        return cls(len(examples), measures_of(config, limit, examples, shares=False), "assumed")
+        return cls(len(examples), limit, workload_of(config, limit, examples, shares=False), "assumed")
 
     @classmethod
-    def read(cls, config: TrainConfig) -> "Workload":
+    def read(cls, config: TrainConfig) -> "CatalogData":
         """With no base there is no tokenizer, so the examples are counted in bytes."""
         if config.data.mix:
             raise UserError("The catalog weighs a data.mix only with a tokenizer. Give a base, or data.path.")
@@ -112,17 +106,29 @@ class Workload:
             seq_len = USUAL_LIMIT if read_index(folder)["plain"].all() else _MOST_POSITIONS
         limit = BYTES_PER_TOKEN * seq_len
         examples = examples_for("sft", folder, limit)[0]
-        measures = measures_of(config, int(examples.lengths.max()), examples, shares=config.data.packing)
-        for key in ("context", "mean_tokens", "most_step_tokens"):
-            measures[key] = max(2, round(measures[key] / BYTES_PER_TOKEN))
-        return cls(len(examples), measures, f"estimated at {BYTES_PER_TOKEN} bytes a token")
+        longest = int(examples.lengths.max())
+        in_bytes = workload_of(config, longest, examples, shares=config.data.packing)
+
+        def tokens(size_bytes: float) -> int:
+            return max(2, round(size_bytes / BYTES_PER_TOKEN))
+
+        workload = replace(
+            in_bytes,
+            mean_tokens=tokens(in_bytes.mean_tokens),
+            most_step_tokens=tokens(in_bytes.most_step_tokens),
+        )
+        return cls(len(examples), tokens(longest), workload, f"estimated at {BYTES_PER_TOKEN} bytes a token")
+
+    def to_dict(self) -> dict[str, Any]:
+        sizes = {key: value for key, value in asdict(self.workload).items() if key != "varying_batches"}
+        return {"examples": self.examples, "context": self.context, **sizes}
 
     def facts(self, shape: BaseShape) -> DataFacts:
-        tokens = round(self.examples * shape.mean_tokens)
+        tokens = round(self.examples * shape.workload.mean_tokens)
         return DataFacts.assumed(tokens, tokens // 10, shape.vocab_size, self.examples)
 
 
-def shape_of(name: str, method: Method, rank: int, measures: Mapping[str, Any]) -> BaseShape:
+def shape_of(name: str, method: Method, rank: int, work: CatalogData) -> BaseShape:
     own = POPULAR[name]
     sizes: dict[str, Any] = {"arch": "modern", "n_layer": own.layers, "d_model": own.width, "d_mlp": own.mlp}
     sizes |= {"n_head": own.heads, "n_kv_head": own.kv_heads, "d_head": own.head_width, "tied": own.tied}
@@ -132,7 +138,8 @@ def shape_of(name: str, method: Method, rank: int, measures: Mapping[str, Any]) 
     sides = 7 * own.width + whole.qkv_width + own.heads * own.head_width + 3 * own.mlp
     return BaseShape(
         **sizes,
-        **measures,
+        context=work.context,
+        workload=work.workload,
         name=name,
         method=method,
         all_parameters=whole.parameters,
@@ -143,20 +150,23 @@ def shape_of(name: str, method: Method, rank: int, measures: Mapping[str, Any]) 
 
 def with_base(
     config: TrainConfig, data: PreparedExamples | None
-) -> tuple[Workload, list[tuple[BaseShape, int]]]:
+) -> tuple[CatalogData, list[tuple[BaseShape, int]]]:
     """The examples, and the config's own base, if it has one, by each method that it can be tuned with."""
     if not config.base:
-        return Workload.read(config), []
+        return CatalogData.read(config), []
     base, work = data.base if data else find_base(config.base, config.weights), None
     if data:
         shape = task_for(config, data).base_spec(config, data)
         assert shape is not None
-        work = Workload.of(len(data.train), shape, "by this base's tokenizer")
-    work, shapes = work or Workload.assumed(config), {}
+        work = CatalogData.of(len(data.train), shape, "by this base's tokenizer")
+    work, shapes = work or CatalogData.assumed(config), {}
     for method in METHODS:
         with suppress(UserError):  # a base that is stored quantized allows only some
             own = base_shape(
-                base, replace(config, finetune=replace(config.finetune, method=method)), **work.measures
+                base,
+                replace(config, finetune=replace(config.finetune, method=method)),
+                work.context,
+                work.workload,
             )
             shapes[own.method] = own, base.most_positions or _MOST_POSITIONS
     return work, list(shapes.values())
@@ -165,7 +175,7 @@ def with_base(
 def catalog(
     request: Request[TrainConfig],
     hardware: Hardware,
-    work: Workload,
+    work: CatalogData,
     own: Sequence[tuple[BaseShape, int]] = (),
     *,
     here: bool = False,
@@ -178,7 +188,7 @@ def catalog(
     def popular() -> Iterator[tuple[BaseShape, int]]:
         for name, model in POPULAR.items():
             for method in METHODS:
-                yield shape_of(name, method, request.config.lora.rank, work.measures), model.positions
+                yield shape_of(name, method, request.config.lora.rank, work), model.positions
 
     return [_cell(request, hardware, work, *entry, here=here) for entry in (*own, *popular())]
 
@@ -186,7 +196,7 @@ def catalog(
 def _cell(
     request: Request[TrainConfig],
     hardware: Hardware,
-    work: Workload,
+    work: CatalogData,
     shape: BaseShape,
     positions: int,
     *,
@@ -200,7 +210,8 @@ def _cell(
 
     cell = {"model": shape.name, "parameters": shape.parameters, "method": shape.method}
     try:
-        planned(replace(shape, context=positions, most_step_tokens=max(positions, shape.most_step_tokens)))
+        most_step_tokens = max(positions, shape.workload.most_step_tokens)
+        planned(replace(shape, context=positions).with_workload(most_step_tokens=most_step_tokens))
         longest: int | None = positions
     except DoesNotFit as refusal:
         longest = longest_context(refusal.problem, replace(refusal.run, micro_batch_size=1))
@@ -208,7 +219,8 @@ def _cell(
         return cell | {"fits": False, "longest_context": None, "epoch_seconds": None}
     context = min(longest, shape.context)
     try:
-        made = planned(replace(shape, context=context, mean_tokens=min(context, shape.mean_tokens)))
+        mean_tokens = min(context, shape.workload.mean_tokens)
+        made = planned(replace(shape, context=context).with_workload(mean_tokens=mean_tokens))
     except DoesNotFit:  # with a micro-batch size that was given
         return cell | {"fits": False, "longest_context": longest, "epoch_seconds": None}
     made = corrected(made) if here else made
@@ -216,7 +228,7 @@ def _cell(
         "fits": True,
         "longest_context": longest,
         "cuts": context < shape.context,
-        "epoch_seconds": work.examples * made.model.sequence_tokens / made.tokens_per_second,
+        "epoch_seconds": work.examples * made.model.workload.mean_tokens / made.tokens_per_second,
         "tokens_per_second": made.tokens_per_second,
         "memory_bytes": made.memory_bytes,
     }

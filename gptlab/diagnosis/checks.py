@@ -21,7 +21,7 @@ from gptlab.engine.causal_lm import DTYPES
 from gptlab.files import user_path
 from gptlab.hardware.facts import Hardware
 from gptlab.model.accelerate import KERNELS
-from gptlab.model.shape import GPTShape
+from gptlab.model.shape import ModelShape
 from gptlab.planning.hyperparameters import TOKENS_PER_PARAMETER
 from gptlab.planning.memory import checkpoint_bytes
 from gptlab.planning.settings import Plan
@@ -194,7 +194,7 @@ def _disk(plan: Plan | None, out: str | None) -> Check:
     return Check("disk", f"{finding}.", remedy) if count * size > free else Check("disk", finding)
 
 
-def check_data(data: DataFacts, shape: GPTShape | None) -> list[Check]:
+def check_data(data: DataFacts, shape: ModelShape | None) -> list[Check]:
     """`shape` is that of a model that is trained from scratch."""
     size = (
         f"{format_count(data.train_tokens)} tokens in {format_number(data.documents, 'document')}, "
@@ -220,7 +220,7 @@ def check_config(plan: Plan, *, idle_gpu: bool) -> list[Check]:
     if (gpus := plan.hardware.gpus) and gpus < plan.layout.devices:
         finding = f"The plan is for {plan.layout.devices} GPUs, and this machine has {gpus}."
         checks.append(Check("devices", finding, f"Here, give parallel.devices={gpus}."))
-    if plan.hardware.kind != "cpu" and not plan.model.varying_batches:
+    if plan.hardware.kind != "cpu" and not plan.model.workload.varying_batches:
         checks += _underfed(plan)
     if plan.seconds > _LONGEST_SECONDS:
         remedy = "Give train.max_time, with model=auto to size the model for it."

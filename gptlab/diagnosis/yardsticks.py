@@ -6,15 +6,16 @@ from typing import NamedTuple
 from gptlab.config.compose import TRAIN, compose
 from gptlab.config.schema import Method
 from gptlab.data.facts import DataFacts
-from gptlab.diagnosis.catalog import Workload, shape_of
+from gptlab.diagnosis.catalog import CatalogData, shape_of
 from gptlab.hardware.cards import imagine
+from gptlab.model.workload import Workload
 from gptlab.planning.plan import plan
 from gptlab.tasks.pretrain import Pretrain
 from gptlab.tasks.sft import SFT
 
 LARGE_CORPUS = DataFacts.assumed(tokens=10**10, val_tokens=2 * 10**6, vocab_size=50257)
-_PACKED = Workload(
-    10**5, {"context": 2048, "mean_tokens": 2048, "label_share": 1.0, "most_step_tokens": 4096}, ""
+_PACKED = CatalogData(
+    10**5, 2048, Workload(mean_tokens=2048, label_share=1.0, most_step_tokens=4096), "assumed"
 )
 _AS_TORCHTUNE = "train.batch_size=2 gpu.recompute=true"
 
@@ -39,7 +40,7 @@ class Yardstick(NamedTuple):
         )
         if not self.method:
             return plan(request, card.hardware, LARGE_CORPUS, Pretrain()).tokens_per_second
-        shape = shape_of(self.model, self.method, request.config.lora.rank, _PACKED.measures)
+        shape = shape_of(self.model, self.method, request.config.lora.rank, _PACKED)
         return plan(request, card.hardware, _PACKED.facts(shape), SFT(), shape).tokens_per_second
 
 

@@ -17,7 +17,7 @@ from gptlab.hf.base import Base
 from gptlab.hf.layers import is_tied
 from gptlab.hf.native import native_weights, streamed_stock_model
 from gptlab.hf.weights import load_weights, same_logits, some_ids
-from gptlab.model.shape import SHAPE, GPTShape
+from gptlab.model.shape import GPTShape
 from gptlab.runs.checkpoints import FORMAT_VERSION, write_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex, Entry
@@ -93,13 +93,13 @@ def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
             f"init={base.name} does not fit gptlab's GPT, which gives other logits with its weights. Use "
             f"finetune base={base.name}."
         )
-    own = {"format_version": FORMAT_VERSION, "shape": SHAPE.dump(shape), "start_token": tokenizer.eos_id}
+    own = {"format_version": FORMAT_VERSION, "shape": shape.to_dict(), "start_token": tokenizer.eos_id}
     checkpoint = {"gptlab": own, "state_dict": {f"model.{name}": tensor for name, tensor in weights.items()}}
     path = (index := CheckpointIndex(run.checkpoints)).path_for(0)
     index.add(Entry(0, path.name, sha256=write_checkpoint(checkpoint, path)), keep=1)
     tokenizer.save(run.vocabulary)
     config: dict[str, Any] = asdict(TrainConfig())
-    sizes = {key: value for key, value in SHAPE.dump(shape).items() if value is not None}
+    sizes = {key: value for key, value in shape.to_dict().items() if value is not None}
     config["model"] |= {key: value for key, value in sizes.items() if key in config["model"]}
     config["train"]["seq_len"] = shape.context
     config["data"]["tokenizer"] = "char" if tokenizer.kind == "char" else base.name

@@ -16,6 +16,7 @@ from gptlab.hf.balancing import balancing_coefficient, balancing_of
 from gptlab.hf.base import Base, loading
 from gptlab.hf.token_rows import is_token_rows, token_adapter, without_rows
 from gptlab.model.shape import BaseShape
+from gptlab.model.workload import Workload
 
 EXPERTS = "experts"  # as `lora.targets` names their matrices
 # Mamba's kernels read these layers' weights without calling them, so an adapter would have no effect.
@@ -221,7 +222,7 @@ def merge_adapters(wrapper: Any) -> Any:
     return model
 
 
-def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape:
+def base_shape(base: Base, config: TrainConfig, context: int, workload: Workload) -> BaseShape:
     model, method, lora = outline(base), base.method_for(config.finetune.method), config.lora
     text, layers, stacks = base.config.get_text_config(), linear_layers(model), expert_matrices(model)
     parameters = trainable = sum(parameter.numel() for parameter in model.parameters())
@@ -261,7 +262,7 @@ def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape
         qk_norm=any(name.endswith("q_norm") for name, _ in model.named_modules()),
         dropout=max(lora.dropout * (method != "full"), getattr(text, "resid_pdrop", 0)),
         attention_dropout=max(getattr(text, key, 0) or 0 for key in ("attention_dropout", "attn_pdrop")),
-        llama_layers=has_llama_layers(base.config) and config.data.packing,
+        fused_layers=has_llama_layers(base.config) and config.data.packing,
         attends_only=_attends_only(text),
         all_parameters=parameters,
         linear_parameters=sum(layer.weight.numel() for layer in layers.values()),
@@ -272,7 +273,8 @@ def base_shape(base: Base, config: TrainConfig, **of_examples: Any) -> BaseShape
         adapter_keys=tuple(lora_keys(base.adapter).items()) if base.adapter else (),
         trained_parts=_trained_parts(model, method, names, base),
         tied=is_tied(model),
-        **of_examples,
+        context=context,
+        workload=workload,
     )
 
 

@@ -76,7 +76,7 @@ class HFModel(CausalLM):
         self._balancing = balancing_of(network) if spec.balanced_experts else None
         self.route = self._best_route = probe.best_route(packing=packing, share=share and not self._balancing)
         if not self.route.shares:
-            self.spec = replace(spec, saved_share=0.0)
+            self.spec = spec.with_workload(saved_share=0.0)
         fuse_adapters(network, onednn=onednn)
         if device == "cpu" and run.precision == "fp32" and not run.compile:
             self.loss.cpu_product = partial(times_transposed, onednn=run.onednn)
@@ -156,7 +156,7 @@ class HFModel(CausalLM):
                 budget=spec.micro_batch_tokens(micro_batch_size),
                 largest=largest,
                 context=spec.context,
-                label_share=spec.label_share / (1 - spec.saved_share),
+                label_share=spec.workload.label_share / (1 - spec.workload.saved_share),
                 shares=route.shares,
             )
         return None

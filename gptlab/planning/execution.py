@@ -10,7 +10,8 @@ from gptlab.errors import UserError
 from gptlab.planning.fitting import DoesNotFit, settle_batching, settle_savings
 from gptlab.planning.hyperparameters import settle_length
 from gptlab.planning.layout import Layout
-from gptlab.planning.memory import Problem, loss_chunk_tokens
+from gptlab.planning.memory import loss_chunk_tokens
+from gptlab.planning.problem import Problem
 from gptlab.planning.settings import Notes
 from gptlab.planning.speed import COMPILE_SECONDS
 from gptlab.units import format_duration
@@ -24,7 +25,7 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     if masked and problem.data.documents == 1:
         notes.warn("data.mask_documents=true has no effect on a single text. data.separator splits one.")
         masked = False
-    own_layers, unsharded = problem.shape.own_layers, problem.layout.strategy in ("single", "ddp")
+    shape, unsharded = problem.shape, problem.layout.strategy in ("single", "ddp")
     # Only flash attention takes grouped heads: in 16 bits, from compute capability 8, with no mask, and not
     # on Windows. Elsewhere PyTorch would fall back to a kernel that holds the whole score matrix. The CPU
     # kernel's backward pass is several times slower in 16 bits.
@@ -39,12 +40,12 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
         attention="fp32" if problem.hardware.kind == "cpu" else "fastest" if grouped else "ungrouped",
         masked=masked,
         loss_chunk_tokens=loss_chunk_tokens(problem.shape, problem.hardware, problem.capacity_bytes),
-        onednn=problem.hardware.faster_onednn and (unsharded or not own_layers),
+        onednn=problem.hardware.faster_onednn and (unsharded or shape.takes_onednn_when_sharded),
         fp8=gpu.precision == "fp8" and _settle_fp8(problem, notes),
         deterministic=gpu.deterministic,
     )
     run = replace(run, compile=_settle_compile(problem, run, notes))
-    run = replace(run, cpu_forms=problem.hardware.kind == "cpu" and own_layers and not run.compile)
+    run = replace(run, cpu_forms=problem.hardware.kind == "cpu" and shape.has_cpu_forms and not run.compile)
     if run.fp8 and (not run.compile or problem.shape.d_model < _FP8_WIDTH):
         notes.warn(f"fp8 repays its conversions only compiled and from width {_FP8_WIDTH:,} up. Try bf16.")
     # Graphs get their room before the batch does.
@@ -80,10 +81,10 @@ def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMo
         return notes.decide("gpu.compile", False, "ZeRO stage 3 swaps the weights in each layer")
     mode: CompileMode = "default" if asked is True or asked == "auto" else asked
     if asked == "auto":
-        if not problem.cuda and not problem.shape.own_layers:
+        if not problem.cuda and not problem.shape.gains_from_compiling_anywhere:
             return notes.decide("gpu.compile", False, "the uncompiled path has faster attention here")
         # Compiling for any size of micro-batch takes longer.
-        cost = COMPILE_SECONDS[hardware.kind] * (2 if problem.shape.varying_batches else 1)
+        cost = COMPILE_SECONDS[hardware.kind] * (2 if problem.shape.workload.varying_batches else 1)
         run = replace(run, cuda_graphs=_graphs_repay_their_room(problem, run))
         run, sequences = settle_batching(problem, run, Notes())
         run = replace(run, cuda_graphs=_settle_graphs(problem, run, sequences, Notes()))
@@ -129,7 +130,7 @@ def _graphs_repay_their_room(problem: Problem, run: Execution) -> bool:
     """Whether a fine-tune is faster with them, though they may leave room only for a smaller micro-batch."""
     if (
         problem.gpu.cuda_graphs != "auto"
-        or not problem.shape.varying_batches
+        or not problem.shape.workload.varying_batches
         or _graphs_obstacle(problem, run)
     ):
         return False
@@ -163,7 +164,9 @@ def _graphs_obstacle(problem: Problem, run: Execution) -> str | None:
         return "a graph cannot replay dropout for gradient checkpointing"
     if config.train.sampled_softmax not in ("auto", 0):
         return "a sampled softmax changes the step in mid-run"
-    if shape.varying_batches:  # whose passes are worth recording even if the optimizer's step cannot be
+    if (
+        shape.workload.varying_batches
+    ):  # whose passes are worth recording even if the optimizer's step cannot be
         if not config.data.packing:
             return "a fine-tune needs data.packing for them"
         if run.offload_activations:

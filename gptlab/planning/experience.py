@@ -46,7 +46,7 @@ def corrected(plan: Plan) -> Plan:
 
 
 def _by_formula(plan: Plan) -> float:
-    return plan.global_batch_size * plan.model.sequence_tokens / plan.step_time().seconds
+    return plan.global_batch_size * plan.model.workload.mean_tokens / plan.step_time().seconds
 
 
 def _described(plan: Plan) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _described(plan: Plan) -> dict[str, Any]:
     return {
         "device": [hardware.name, hardware.cores if hardware.kind == "cpu" else 0, plan.layout.ranks],
         "kind": [
-            getattr(plan.model, "method", "pretrain"),
+            plan.model.training_label,
             run.precision_name,
             bool(run.compile),
             run.cuda_graphs,

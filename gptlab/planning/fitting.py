@@ -8,7 +8,8 @@ from typing import Any
 from gptlab.config.schema import MOST_SEQUENCES
 from gptlab.engine.execution import Execution, checkpointed_layers
 from gptlab.errors import UserError
-from gptlab.planning.memory import HEADROOM, Problem
+from gptlab.planning.memory import HEADROOM
+from gptlab.planning.problem import Problem
 from gptlab.planning.settings import Notes
 from gptlab.planning.sizing import PRESETS, preset_shape
 from gptlab.units import format_bytes, format_count
@@ -43,15 +44,15 @@ class DoesNotFit(UserError):
 def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Execution, int]:
     """`run` with its micro-batch size, which may not fit, and the global batch size."""
     request, gpu, layout, shape = problem.request, problem.gpu, problem.layout, problem.shape
-    packed, kind = shape.varying_batches, problem.hardware.kind
+    packed, kind = shape.workload.varying_batches, problem.hardware.kind
     step, count = request.config.train.batch_size, gpu.accumulation
     exact = gpu.batch_size if gpu.batch_size != "auto" and request.given("gpu.batch_size") else None
     ceiling = max(1, (_USEFUL_PACK_TOKENS if packed else _USEFUL_TOKENS)[kind] // shape.context)
     if packed and kind == "cuda":  # a usual step that fits is one micro-batch, which a graph replays at once
         usual_step = layout.share(problem.default_global_batch_size if step == "auto" else step)
-        usual_tokens = _STEP_MARGIN * usual_step * (shape.sequence_tokens - shape.saved_tokens)
+        usual_tokens = _STEP_MARGIN * usual_step * (shape.workload.mean_tokens - shape.workload.saved_tokens)
         ceiling = max(ceiling, ceil(min(usual_tokens, _USEFUL_TOKENS[kind]) / shape.context))
-    ceiling = max(ceiling, ceil(_PREFIXES * shape.prefix_tokens / shape.context))
+    ceiling = max(ceiling, ceil(_PREFIXES * shape.workload.prefix_tokens / shape.context))
     if gpu.batch_size != "auto":
         ceiling = min(ceiling, gpu.batch_size) if packed else gpu.batch_size
     ranks, default = layout.data_ranks, problem.default_global_batch_size
@@ -232,7 +233,7 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
         if replace(problem, shape=variant).fits(least):  # a smaller model is the last thing to try
             remedies.insert(0 if variant.parameters == shape.parameters else len(remedies), key)
             break
-    for key, variant in variants.items() if shape.varying_batches and not remedies else ():
+    for key, variant in variants.items() if shape.workload.varying_batches and not remedies else ():
         if context := longest_context(replace(problem, shape=variant), least):
             remedies = [f"{key} with train.seq_len={context}"]
     more_memory = "a higher gpu.memory_gb" if gpu.memory_gb else "closing other programs"

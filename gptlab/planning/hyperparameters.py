@@ -5,7 +5,7 @@ import math
 from gptlab.config.schema import TrainConfig, TrainingConfig
 from gptlab.data.facts import DataFacts
 from gptlab.data.order import windows_in
-from gptlab.model.shape import ModelSpec
+from gptlab.model.shape import ModelShape
 from gptlab.optim.rules import OptimizerSettings, Schedule, rule_for
 from gptlab.planning.settings import Length, Notes
 from gptlab.units import parse_duration
@@ -27,16 +27,16 @@ def may_end_early(train: TrainingConfig) -> bool:
     return bool(train.end_early and train.max_time and not (train.max_steps or train.epochs))
 
 
-def pretrained_epochs(shape: ModelSpec, data: DataFacts) -> float:
+def pretrained_epochs(shape: ModelShape, data: DataFacts) -> float:
     """For `init`. A model that is larger than its text overfits in its second epoch."""
     return MAX_EPOCHS if shape.parameters < data.train_tokens < LARGE_TEXT_TOKENS else 1
 
 
-def default_tokens(shape: ModelSpec, data: DataFacts) -> int:
+def default_tokens(shape: ModelShape, data: DataFacts) -> int:
     return min(TOKENS_PER_PARAMETER * shape.parameters, MAX_EPOCHS * data.train_tokens)
 
 
-def default_global_batch_size(shape: ModelSpec, data: DataFacts, run_tokens: float) -> int:
+def default_global_batch_size(shape: ModelShape, data: DataFacts, run_tokens: float) -> int:
     """A longer run makes use of a larger batch: about 1,000 tokens up to 2M, and 250,000 at 2.5B."""
     tokens = min(max(_LEAST_STEP_TOKENS, run_tokens**0.75 / 45), run_tokens / _FEWEST_STEPS, MAX_STEP_TOKENS)
     sequences = 2 ** round(math.log2(max(1, tokens / shape.context)))
@@ -44,7 +44,7 @@ def default_global_batch_size(shape: ModelSpec, data: DataFacts, run_tokens: flo
 
 
 def settle_length(
-    config: TrainConfig, shape: ModelSpec, data: DataFacts, global_batch_size: int, notes: Notes
+    config: TrainConfig, shape: ModelShape, data: DataFacts, global_batch_size: int, notes: Notes
 ) -> Length:
     train, windows = config.train, data.epoch_sequences(shape.context)
     limits = [train.max_steps * global_batch_size] if train.max_steps else []  # in sequences
@@ -80,7 +80,7 @@ def check_repeats(data: DataFacts, run_tokens: int, notes: Notes) -> None:
 
 def settle_optimizer(
     config: TrainConfig,
-    shape: ModelSpec,
+    shape: ModelShape,
     steps: int,
     notes: Notes,
     step_tokens: float = math.inf,

@@ -1,131 +1,181 @@
-"""The problem that an execution has to solve, and an estimate of the peak memory that any would take."""
+"""An estimate of a run's peak memory.
 
-from dataclasses import dataclass, replace
+Tracing the real model would take seconds and cannot stand in for an absent card, so memory comes from
+formulas. Tests hold them against the tensors that the real model keeps.
+"""
 
-from gptlab.config.compose import Request
-from gptlab.config.schema import GpuConfig, Precision, TrainConfig
-from gptlab.data.facts import DataFacts
-from gptlab.engine.execution import Execution
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from gptlab.engine.execution import GATHERED_KEYS, Execution, checkpointed_layers
 from gptlab.hardware.facts import CUDA_CONTEXT_BYTES, Hardware
-from gptlab.model.shape import ModelSpec
+from gptlab.model.shape import NF4_BYTES, ModelShape
 from gptlab.optim.rules import BUNDLE_ELEMENTS, UpdateRule, rule_for
-from gptlab.planning.layout import ONE_DEVICE, Layout
+from gptlab.planning.layout import Layout
 from gptlab.planning.settings import Memory
-from gptlab.planning.speed import StepTime, step_time
 from gptlab.units import GIB, MIB
 
-HEADROOM = 0.1  # of the capacity, for fragmentation and for this estimate's error
+HEADROOM = 0.1  # the share of the capacity that is kept for fragmentation and for this estimate's error
+CPU_MARGIN = 0.3
 ZERO_BUCKET_ELEMENTS = 2**24
-_COMMUNICATOR_BYTES = {True: 500 * MIB, False: 40 * MIB}  # NCCL's buffers; gloo and its Python modules
+_CUBLAS_BYTES = 64 * MIB
+_NCCL_BYTES, _GLOO_BYTES = 500 * MIB, 40 * MIB
+_POOL_GAPS = 0.1  # an estimate: the share of the activations that CUDA graphs of other sizes cannot reuse
+
+
+class WorkingBytes(NamedTuple):
+    """What a step holds beyond the weights, the gradients and the optimizer's state."""
+
+    activations: int
+    loss: int
+    peak: int  # it includes the other two
 
 
 def capacity_bytes(hardware: Hardware, cap_gb: float | None) -> int:
     """What the run's peak may reach. Free memory is read once the process has started."""
-    cuda = hardware.kind == "cuda"
-    free = hardware.free_bytes + (0 if cuda else hardware.resident_bytes)
-    return free if cap_gb is None else max(0, min(free, int(cap_gb * GIB) - CUDA_CONTEXT_BYTES * cuda))
+    if hardware.kind == "cuda":
+        free, context_bytes = hardware.free_bytes, CUDA_CONTEXT_BYTES
+    else:
+        free, context_bytes = hardware.free_bytes + hardware.resident_bytes, 0
+    return free if cap_gb is None else max(0, min(free, int(cap_gb * GIB) - context_bytes))
 
 
-def loss_chunk_tokens(shape: ModelSpec, hardware: Hardware, capacity: int) -> int:
+def loss_chunk_tokens(shape: ModelShape, hardware: Hardware, capacity: int) -> int:
     """Larger chunks re-read the output layer less often. A CPU gains more from chunks that stay in cache."""
     logits = 2**22 if hardware.kind == "cpu" else min(2**29, capacity // 160)
     return 2 ** (max(256, logits // shape.padded_vocab_size).bit_length() - 1)
 
 
-def checkpoint_bytes(shape: ModelSpec, optimizer: str) -> int:
+def checkpoint_bytes(shape: ModelShape, optimizer: str) -> int:
     return shape.trained_bytes + rule_for(optimizer).state_bytes(shape.trained_bytes, shape.matrix_parameters)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Problem:
-    """What is already settled when a run's execution is chosen."""
+def frozen_bytes(shape: ModelShape, run: Execution) -> int:
+    """The bytes on the device of the weights that are not trained."""
+    if shape.trains_all_weights:
+        return 0
+    unquantized = shape.parameters - shape.quantized_parameters
+    if unquantized and run.offload_activations and not shape.tied:  # the embedding then stays in the host
+        unquantized -= shape.vocab_size * shape.d_model
+    return int(NF4_BYTES * shape.quantized_parameters) + run.value_bytes * unquantized
 
-    request: Request[TrainConfig]
-    gpu: GpuConfig
-    hardware: Hardware
-    data: DataFacts
-    shape: ModelSpec
-    optimizer: str
-    precision: Precision
-    default_global_batch_size: int
-    capacity_bytes: int
-    token_bytes: int  # of the corpus, in the device's memory
-    task_bytes: int  # the task's footprint
-    recordable: bool = True  # the task's loss, as a CUDA graph
-    layout: Layout = ONE_DEVICE
 
-    @property
-    def rule(self) -> UpdateRule:
-        return rule_for(self.optimizer)
+def peak_memory(
+    shape: ModelShape,
+    hardware: Hardware,
+    run: Execution,
+    rule: UpdateRule,
+    layout: Layout,
+    *,
+    task_bytes: int = 0,
+    token_bytes: int = 0,
+) -> Memory:
+    """The peak of the rank that holds the most."""
+    cuda = hardware.kind == "cuda"
+    if not layout.holds_whole_model:
+        shape = shape.sharded()
+    state = rule.state_bytes(shape.trained_bytes, shape.matrix_parameters)
+    working = working_bytes(shape, run, hardware.kind, _update_bytes(shape, run, rule))
+    memory = Memory(
+        weights=frozen_bytes(shape, run) + shape.trained_bytes,
+        gradients=shape.trained_bytes,
+        optimizer=0 if run.offload and cuda else state,
+        activations=working.activations,
+        loss=working.loss,
+        workspace=working.peak - working.activations - working.loss + task_bytes,
+        tokens=token_bytes,
+        runtime=_CUBLAS_BYTES if cuda else hardware.resident_bytes + (155 if run.compile else 45) * MIB,
+    )
+    if layout.strategy != "single":
+        memory = _on_one_rank(memory, shape, run, layout, cuda=cuda)
+    if hardware.kind == "cpu":
+        memory = replace(memory, workspace=memory.workspace + int(CPU_MARGIN * memory.total))
+    return memory
 
-    @property
-    def cuda(self) -> bool:
-        return self.hardware.kind == "cuda"
 
-    @property
-    def usable_bytes(self) -> int:
-        return int(self.capacity_bytes * (1 - HEADROOM))
+def working_bytes(shape: ModelShape, run: Execution, device: str, update_bytes: int) -> WorkingBytes:
+    """`update_bytes` is what the optimizer's step works with, once the activations are freed."""
+    tokens = shape.micro_batch_tokens(run.micro_batch_size)
+    block = tokens * shape.block_bytes_per_token(run, device)
+    if shape.trains_all_weights and run.value_bytes == 2:  # autocast's 16-bit copy of the block's weights
+        block += 2 * shape.matrix_parameters // shape.n_layer
+    block_input = 0 if run.offload_activations else tokens * shape.d_model * shape.residual_bytes(run)
+    checkpointed = checkpointed_layers(run.gradient_checkpointing, shape.n_layer)
+    activations = checkpointed * block_input + (shape.n_layer - checkpointed) * block
+    activations += 8 * tokens * shape.n_layer * shape.balanced_experts  # the routers' logits and softmax
 
-    def step_time(self, run: Execution, global_batch_size: int) -> StepTime:
-        return step_time(self.shape, self.hardware, run, global_batch_size, self.optimizer, self.layout)
+    # A chunk of logits has two fp32 tensors, or one and two of 16 bits. So has a trained output layer.
+    plain_loss = 8 * shape.logit_width * min(tokens, run.loss_chunk_tokens)
+    if shape.trains_all_weights:
+        plain_loss += 8 * shape.logit_width * shape.d_model
+    plain_loss += 8 * tokens * shape.token_rows  # their logits and the gradient, for every target at once
+    loss = shape.loss_bytes(run, plain_loss)
 
-    def fits(self, run: Execution) -> bool:
-        return self.memory(run).total <= self.usable_bytes and self.host_fits(run)
+    # The backward pass works with about half of what a block keeps. A block that is run again takes the room
+    # of a later block that was kept, so it needs more only if every block is checkpointed.
+    backward = int(block * (1.5 if checkpointed == shape.n_layer else 0.5))
+    peak = activations + max(loss, backward)
+    if shape.trains_all_weights:  # the step of an adapter is too small to count
+        peak = max(peak, update_bytes)
+    peak += _scratch_bytes(shape, run, device)
 
-    def host_fits(self, run: Execution) -> bool:
-        if not (run.offload and self.cuda) or self.hardware.host_bytes is None:
-            return True
-        state = self.rule.state_bytes(self.shape.trained_bytes, self.shape.matrix_parameters)
-        # Pinned memory is handed out in powers of two, which wastes about a third.
-        return 1.5 * (state / self.layout.state_shards) <= self.hardware.host_bytes
+    validation = plain_loss + block // 2
+    if run.cuda_graphs:  # a graph keeps its memory between steps, so validation needs more beside it
+        peak += validation
+        if shape.workload.varying_batches:
+            peak += int(_POOL_GAPS * activations)
+    elif not shape.workload.varying_batches:  # a compiled step on windows can hold less than their validation
+        peak = max(peak, validation)
+    return WorkingBytes(activations, loss, peak)
 
-    def memory(self, run: Execution) -> Memory:
-        """Of the rank that holds the most."""
-        shape, rule = self.shape if self.layout.holds_whole_model else self.shape.sharded(), self.rule
-        state = rule.state_bytes(shape.trained_bytes, shape.matrix_parameters)
-        update = rule.workspace_bytes(shape.matrix_parameters)
-        if run.offload or rule.eight_bit:
-            largest = max(shape.padded_vocab_size, shape.up_width) * shape.d_model  # never cut into bundles
-            update = max(update, 10 * max(largest, min(BUNDLE_ELEMENTS, shape.matrix_parameters)))
-        activations, loss, peak = shape.working_bytes(run, self.hardware.kind, update)
-        loss = min(loss, peak - activations)  # on a CPU, part of it lies in memory that was freed
-        libraries = self.hardware.resident_bytes + (155 if run.compile else 45) * MIB
-        whole = Memory(
-            weights=shape.frozen_bytes(run) + shape.trained_bytes,
-            gradients=shape.trained_bytes,
-            optimizer=0 if run.offload and self.cuda else state,
-            activations=activations,
-            loss=loss,
-            workspace=peak - activations - loss + self.task_bytes,
-            tokens=self.token_bytes,
-            runtime=64 * MIB if self.cuda else libraries,  # on a GPU, cuBLAS's workspaces
-        )
-        return whole if self.layout.strategy == "single" else self._on_one_rank(whole, run)
 
-    def _on_one_rank(self, whole: Memory, run: Execution) -> Memory:
-        shape, layout = self.shape, self.layout
-        # Tensor and pipeline parallelism divide the blocks, and leave the embedding whole.
-        embedding_bytes = 4 * shape.padded_vocab_size * shape.d_model
-        in_blocks = min(1.0, 4 * shape.matrix_parameters / shape.trained_bytes)
-        stage_share = -(-shape.n_layer // layout.pipeline) / shape.n_layer
-        own = 1 - in_blocks + in_blocks * stage_share / layout.tensor
+def _scratch_bytes(shape: ModelShape, run: Execution, device: str) -> int:
+    """Tensors that a pass holds once, however many blocks it has."""
+    size, scratch = run.value_bytes, 0
+    if shape.quantized_parameters:  # one matrix at a time is dequantized
+        scratch += size * shape.d_model * (shape.up_width if shape.fused_layers else shape.d_mlp)
+    if shape.fused_layers and not shape.trains_all_weights:
+        scratch += int(1.5 * size * (shape.trained_bytes // 4))  # joined adapters: B is padded with zeros
+    if shape.workload.saved_share and device == "cuda":  # one block's keys and values are gathered
+        tokens = shape.micro_batch_tokens(run.micro_batch_size)
+        scratch += 4 * size * GATHERED_KEYS * tokens * shape.n_kv_head * shape.head_dim
+    return scratch
 
-        extra, weights = 0.0, whole.weights
-        if layout.weight_shards > 1:  # the embedding and two blocks are whole at a time, with their gradients
-            extra = 3 * (embedding_bytes + 2 * weights * in_blocks / shape.n_layer / layout.tensor)
-        if layout.strategy == "deepspeed":  # it keeps a master copy of its shard, and buckets in flight
-            weights = max(weights, 4 * shape.parameters)  # and a frozen base in fp32
-            extra += (not (run.offload and self.cuda)) * whole.gradients / layout.state_shards
-            extra += 3 * min(4 * ZERO_BUCKET_ELEMENTS, whole.gradients)
-        # Under 1F1B the first stage holds a micro-batch for each stage, so activations don't shrink.
-        # Under tensor parallelism the residual stream and the norms, about a third, are on every rank.
-        own_activations = 1 if run.gradient_checkpointing == 1 else 1 / 3 + 2 / 3 / layout.tensor
-        return replace(
-            whole,
-            weights=int(weights * own / layout.weight_shards),
-            gradients=int(whole.gradients * own / layout.state_shards),
-            optimizer=int(whole.optimizer * own / layout.state_shards),
-            activations=int(whole.activations * own_activations),
-            workspace=whole.workspace + int(extra),
-            runtime=whole.runtime + _COMMUNICATOR_BYTES[self.cuda],
-        )
+
+def _update_bytes(shape: ModelShape, run: Execution, rule: UpdateRule) -> int:
+    workspace = rule.workspace_bytes(shape.matrix_parameters)
+    if not (run.offload or rule.eight_bit):
+        return workspace
+    largest = max(shape.padded_vocab_size, shape.up_width) * shape.d_model  # no bundle cuts a matrix
+    return max(workspace, 10 * max(largest, min(BUNDLE_ELEMENTS, shape.matrix_parameters)))
+
+
+def _on_one_rank(whole: Memory, shape: ModelShape, run: Execution, layout: Layout, *, cuda: bool) -> Memory:
+    """`whole` is what one device would need alone."""
+    # Tensor and pipeline parallelism divide the blocks, and leave the embedding whole.
+    embedding_bytes = 4 * shape.padded_vocab_size * shape.d_model
+    in_blocks = min(1.0, 4 * shape.matrix_parameters / shape.trained_bytes)
+    stage_share = math.ceil(shape.n_layer / layout.pipeline) / shape.n_layer
+    weight_share = 1 - in_blocks + in_blocks * stage_share / layout.tensor
+
+    extra, weights = 0.0, whole.weights
+    if layout.weight_shards > 1:  # the embedding and two blocks are whole at a time, with their gradients
+        extra = 3 * (embedding_bytes + 2 * weights * in_blocks / shape.n_layer / layout.tensor)
+    if layout.strategy == "deepspeed":
+        weights = max(weights, 4 * shape.parameters)  # it holds frozen weights in fp32 too
+        if not (run.offload and cuda):  # the master copy of its shard
+            extra += whole.gradients / layout.state_shards
+        extra += 3 * min(4 * ZERO_BUCKET_ELEMENTS, whole.gradients)  # the buckets in flight
+    # Under 1F1B the first stage holds a micro-batch for each stage, so activations don't shrink.
+    # Under tensor parallelism the residual stream and the norms, about a third, are on every rank.
+    activation_share = 1 if run.gradient_checkpointing == 1 else 1 / 3 + 2 / 3 / layout.tensor
+    return replace(
+        whole,
+        weights=int(weights * weight_share / layout.weight_shards),
+        gradients=int(whole.gradients * weight_share / layout.state_shards),
+        optimizer=int(whole.optimizer * weight_share / layout.state_shards),
+        activations=int(whole.activations * activation_share),
+        workspace=whole.workspace + int(extra),
+        runtime=whole.runtime + (_NCCL_BYTES if cuda else _GLOO_BYTES),
+    )

@@ -12,12 +12,13 @@ from gptlab.data.text.tokens import token_dtype
 from gptlab.engine.execution import Execution
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
-from gptlab.model.shape import BaseShape, ModelSpec
+from gptlab.model.shape import BaseShape, ModelShape
 from gptlab.planning import hyperparameters
 from gptlab.planning.device import settle_device, settle_precision
 from gptlab.planning.execution import settle_execution, settle_layout
 from gptlab.planning.layout import ONE_DEVICE, Layout, candidates, count_devices
-from gptlab.planning.memory import Problem, capacity_bytes, checkpoint_bytes
+from gptlab.planning.memory import capacity_bytes, checkpoint_bytes
+from gptlab.planning.problem import Problem
 from gptlab.planning.settings import VALIDATION_SPEEDUP, Closing, Interval, Loader, Monitoring, Notes, Plan
 from gptlab.planning.speed import COMPILE_SECONDS, RECORDING_SECONDS
 from gptlab.units import MIB, format_bytes, format_duration, parse_duration
@@ -44,7 +45,7 @@ class Situation(NamedTuple):
 
 class TaskDefaults(NamedTuple):
     config: TrainConfig  # with the task's own `auto` keys settled; the planner settles the rest
-    spec: ModelSpec
+    shape: ModelShape
     global_batch_size: int  # unless the config sets it
     preload_in_host: bool = False  # whether `data.preload` holds the tokens there, and not on the device
     regularisation: float = 0.0  # from 0 to about 1, by how often the text is repeated
@@ -59,7 +60,7 @@ class Recipe(Protocol):
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
         """`notes` takes the reason for each choice."""
 
-    def footprint(self, config: TrainConfig, spec: ModelSpec) -> int:
+    def footprint(self, config: TrainConfig, shape: ModelShape, /) -> int:
         """The bytes that the task holds on each device, beyond the model's own."""
 
 
@@ -127,10 +128,10 @@ def plan(
     length = hyperparameters.settle_length(config, shape, data, global_batch_size, notes)
 
     step_seconds = problem.step_time(execution, global_batch_size).seconds
-    step_tokens = round(global_batch_size * shape.sequence_tokens)
+    step_tokens = round(global_batch_size * shape.workload.mean_tokens)
     throughput = step_tokens / step_seconds
     compile_seconds = COMPILE_SECONDS[hardware.kind] if execution.compile else 0
-    if execution.cuda_graphs and shape.varying_batches:
+    if execution.cuda_graphs and shape.workload.varying_batches:
         compile_seconds += RECORDING_SECONDS
     seen = min(data.examples or 0, length.max_sequences or inf)
     warm_up_seconds = compile_seconds + first_sight * seen / global_batch_size * step_seconds

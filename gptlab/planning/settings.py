@@ -9,7 +9,7 @@ from gptlab.config.schema import TrainConfig
 from gptlab.engine.execution import EXECUTION, Execution
 from gptlab.files import Serializer
 from gptlab.hardware.facts import Hardware
-from gptlab.model.shape import ModelSpec
+from gptlab.model.shape import ModelShape
 from gptlab.optim.rules import OptimizerSettings, Schedule
 from gptlab.planning.layout import LAYOUT, ONE_DEVICE, Layout
 from gptlab.planning.speed import StepTime, step_time
@@ -128,7 +128,7 @@ class Loader:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     hardware: Hardware
-    model: ModelSpec
+    model: ModelShape
     execution: Execution
     global_batch_size: int  # in sequences
     length: Length
@@ -175,7 +175,7 @@ class Plan:
     def seconds(self) -> float:
         """From the first step to the end."""
         sequences = (self.length.max_sequences or inf) - self.first_sequence
-        stepping = sequences * self.model.sequence_tokens / self.tokens_per_second
+        stepping = sequences * self.model.workload.mean_tokens / self.tokens_per_second
         return min(self.warm_up_seconds + stepping + self.closing.seconds, self.length.max_seconds or inf)
 
     def step_time(self) -> StepTime:

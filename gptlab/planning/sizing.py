@@ -9,7 +9,7 @@ from gptlab.data.facts import DataFacts
 from gptlab.engine.execution import Execution
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
-from gptlab.model.shape import GPTShape
+from gptlab.model.shape import GPTShape, ModelShape
 from gptlab.planning.budget import excess_loss, most_matrix_parameters, useful_epochs
 from gptlab.planning.hyperparameters import (
     MAX_EPOCHS,
@@ -78,7 +78,7 @@ def settle_shape(
     return shape
 
 
-def too_large_for(shape: GPTShape, data: DataFacts) -> bool:
+def too_large_for(shape: ModelShape, data: DataFacts) -> bool:
     """Even with dropout, which lets a model be somewhat larger than its text."""
     starved = data_verdict(shape.parameters, data.train_tokens) == "too little"
     return starved and shape.matrix_parameters > 1.5 * most_matrix_parameters(data)

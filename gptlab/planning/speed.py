@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gptlab.engine.execution import Execution
 from gptlab.hardware.facts import Hardware
-from gptlab.model.shape import ModelSpec
+from gptlab.model.shape import NF4_BYTES, ModelShape
 from gptlab.optim.rules import rule_for
 from gptlab.planning.layout import Layout
 
@@ -17,9 +17,8 @@ _BUS_BYTES_PER_SECOND = 1e10  # about what PCIe 3.0 carries on 16 lanes, or 4.0 
 # They were fitted on an H100, as was how many times that an uncompiled pass moves.
 _CHANNEL_BYTES, _LOGIT_BYTES, _EAGER_PASSES = 124, 9, 3.1
 _SCORE_BYTES, _UPDATE_BYTES = 40, 80  # estimates: for a score of attention, and for a weight's update
-_FOREIGN_LAUNCHES = 1.5  # an estimate: a layer of transformers, with adapters, has more kernels than ours
-# Estimates for `LlamaLayer`: its passes with Triton's kernels and without, and its launches against ours.
-_TRITON_PASSES, _JOINED_PASSES, _JOINED_LAUNCHES = 1.15, 2.2, 0.6
+# Estimates for `LlamaLayer`: its passes with Triton's kernels and without.
+_TRITON_PASSES, _JOINED_PASSES = 1.15, 2.2
 _ADAPTER_SECONDS = 1.5e-4  # an estimate for a layer: its adapters' products are too small to fill a card
 _FILLER = 1.08  # a fine-tune's tokens under CUDA graphs, for each that is real
 _FLOPS_PER_BYTE = {"cuda": 200, "mps": 35}  # usual, for a device whose bandwidth is not known
@@ -48,7 +47,7 @@ class StepTime(NamedTuple):
         return math.hypot(self.device_seconds, self.host_seconds)
 
 
-def arithmetic_tokens_per_second(shape: ModelSpec, hardware: Hardware, *, compiled: bool = True) -> float:
+def arithmetic_tokens_per_second(shape: ModelShape, hardware: Hardware, *, compiled: bool = True) -> float:
     """Forward and backward alone, in the fastest precision."""
     if hardware.kind != "cpu":
         return 1 / sum(_gpu_seconds(shape, hardware, compiled=compiled))
@@ -64,7 +63,7 @@ def arithmetic_tokens_per_second(shape: ModelSpec, hardware: Hardware, *, compil
     return share * hardware.peak_flops / shape.flops_per_token
 
 
-def _gpu_seconds(shape: ModelSpec, hardware: Hardware, *, compiled: bool) -> tuple[float, float]:
+def _gpu_seconds(shape: ModelShape, hardware: Hardware, *, compiled: bool) -> tuple[float, float]:
     """For one token: of the blocks, and of the output layer.
 
     Products run at the card's ceiling. All between them waits for its memory, so a narrow model, which has
@@ -72,19 +71,19 @@ def _gpu_seconds(shape: ModelSpec, hardware: Hardware, *, compiled: bool) -> tup
     """
     blocks, logits = (
         shape.n_layer * shape.d_model * _CHANNEL_BYTES,
-        shape.scored_share * shape.vocab_size * _LOGIT_BYTES,
+        shape.workload.scored_share * shape.vocab_size * _LOGIT_BYTES,
     )
     passes = 1 if compiled else _EAGER_PASSES
-    if shape.llama_layers and hardware.kind == "cuda" and not compiled:
+    if shape.fused_layers and hardware.kind == "cuda" and not compiled:
         passes = _JOINED_PASSES if hardware.compiler_problem else _TRITON_PASSES
     if hardware.kind == "mps":  # its attention writes every score out, and all is in fp32
         blocks = 2 * blocks + int(
-            shape.n_layer * shape.n_head * shape.sequence_tokens * _SCORE_BYTES / passes
+            shape.n_layer * shape.n_head * shape.workload.mean_tokens * _SCORE_BYTES / passes
         )
     flops, bandwidth = hardware.ceiling * hardware.peak_flops, _bandwidth(hardware)
     return (
         (shape.flops_per_token - shape.head_flops) / flops
-        + passes * shape.computed_share * blocks / bandwidth,
+        + passes * shape.workload.computed_share * blocks / bandwidth,
         shape.head_flops / flops + passes * logits / bandwidth,
     )
 
@@ -93,14 +92,14 @@ def _bandwidth(hardware: Hardware) -> float:
     return hardware.bandwidth or hardware.peak_flops / _FLOPS_PER_BYTE[hardware.kind]
 
 
-def matrix_seconds(shape: ModelSpec, hardware: Hardware, optimizer: str) -> float:
+def matrix_seconds(shape: ModelShape, hardware: Hardware, optimizer: str) -> float:
     """The optimizer's work on whole matrices, such as Muon's."""
     flops = rule_for(optimizer).matrix_flops(shape.matrix_parameters, shape.n_layer, shape.d_model)
     return flops / (0.5 * hardware.peak_flops)
 
 
 def step_time(
-    shape: ModelSpec, hardware: Hardware, run: Execution, sequences: int, optimizer: str, layout: Layout
+    shape: ModelShape, hardware: Hardware, run: Execution, sequences: int, optimizer: str, layout: Layout
 ) -> StepTime:
     """`sequences` is the global batch size."""
     on_cpu, share, rule = hardware.kind == "cpu", layout.share(sequences), rule_for(optimizer)
@@ -109,18 +108,18 @@ def step_time(
     if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16):
         slowdown = 1.5 if run.onednn else 2
     count, again = (
-        shape.micro_batches(share, run.micro_batch_size),
+        _micro_batches(shape, share, run.micro_batch_size),
         run.gradient_checkpointing * shape.forward_share,
     )
-    passes = slowdown * share * shape.sequence_tokens / rate
+    passes = slowdown * share * shape.workload.mean_tokens / rate
     if on_cpu:
         passes *= 1 + again
     else:
         blocks, head = _gpu_seconds(shape, hardware, compiled=bool(run.compile))
         passes *= 1 + again * blocks / (blocks + head)
         # However few its tokens, a micro-batch reads every weight in each pass.
-        moved = count * shape.moved_bytes(run) * (2 + run.gradient_checkpointing) / layout.model_ranks
-        if shape.varying_batches:
+        moved = count * _moved_bytes(shape, run) * (2 + run.gradient_checkpointing) / layout.model_ranks
+        if shape.workload.varying_batches:
             passes *= _FILLER if run.cuda_graphs else 1
             passes += count * shape.n_layer * _ADAPTER_SECONDS * (1 + again)
         passes += moved / _bandwidth(hardware)
@@ -134,15 +133,28 @@ def step_time(
     exchange = _exchange_seconds(shape, hardware, run, layout, count, passes / count, on_matrices > 0)
     if on_cpu:
         return StepTime(passes + 0.002 * shape.n_layer, update, 0, exchange)
-    layer = (0.0012 if run.compile else 0.003) * (1 + again) * (1 if shape.own_layers else _FOREIGN_LAUNCHES)
-    if shape.llama_layers and not run.compile:
-        layer *= _JOINED_LAUNCHES / _FOREIGN_LAUNCHES
+    layer = (
+        (0.0012 if run.compile else 0.003) * (1 + again) * shape.relative_launches(compiled=bool(run.compile))
+    )
     launches = count * (shape.n_layer / layout.pipeline + 2) * layer + 0.004
     return StepTime(passes, update + 0.001, 0.001 if run.cuda_graphs else launches, exchange)
 
 
+def _micro_batches(shape: ModelShape, sequences: int, micro_batch_size: int) -> int:
+    """How many micro-batches a usual step of that many sequences takes."""
+    tokens = sequences * (shape.workload.mean_tokens - shape.workload.saved_tokens)
+    return max(1, math.ceil(tokens / shape.micro_batch_tokens(micro_batch_size)))
+
+
+def _moved_bytes(shape: ModelShape, run: Execution) -> float:
+    """The traffic of the blocks' weights in one pass."""
+    if shape.quantized_parameters:  # a 4-bit matrix is read, written out dequantized, and read again
+        return (NF4_BYTES + 2 * run.value_bytes) * shape.matrix_parameters
+    return run.value_bytes * shape.matrix_parameters
+
+
 def _exchange_seconds(
-    shape: ModelSpec, hardware: Hardware, run: Execution, layout: Layout, count: int, each: float, muon: bool
+    shape: ModelShape, hardware: Hardware, run: Execution, layout: Layout, count: int, each: float, muon: bool
 ) -> float:
     """What the exchanges between devices add to a step of `count` micro-batches of `each` seconds.
 

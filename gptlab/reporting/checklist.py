@@ -18,7 +18,7 @@ def plan_lines(plan: Plan) -> dict[str, str]:
         epochs = next(decision.value for decision in plan.decisions if decision.key == "train.epochs")
         limits.append(f"{epochs:g} epochs{why('train.epochs')}")
     elif length.max_steps and length.max_sequences:
-        tokens = length.max_sequences * model.sequence_tokens
+        tokens = length.max_sequences * model.workload.mean_tokens
         limits.append(f"{length.max_steps:,} steps, {format_count(tokens)} tokens{why('train.max_steps')}")
     if length.max_seconds:
         limits.append(f"{format_duration(length.max_seconds)} by the clock")
@@ -42,7 +42,7 @@ def plan_lines(plan: Plan) -> dict[str, str]:
         "compile": ", with ".join([show(execution.compile) + why("gpu.compile"), *extras]),
     }
     lines["model"] += why("model.d_model")
-    if model.own_layers and (noise := model.dropout or model.dropped_attention or model.token_noise):
+    if noise := model.noise_rate:
         lines["dropout"] = f"{noise:g}{why('model.dropout')}" + ", and averaged weights" * bool(plan.average)
     if plan.layout.strategy != "single":
         lines["parallel"] = (

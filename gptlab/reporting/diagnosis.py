@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from gptlab.diagnosis.catalog import METHODS, Workload
+from gptlab.diagnosis.catalog import METHODS, CatalogData
 from gptlab.diagnosis.diagnosis import Diagnosis
 from gptlab.diagnosis.table import MODELS, TIERS
 from gptlab.hardware.facts import Hardware
@@ -94,8 +94,8 @@ def catalog_rows(cells: list[dict[str, Any]]) -> tuple[list[str], list[list[str]
     return ["model", "parameters", *METHODS], rows
 
 
-def catalog_legend(work: Workload, *, cuts: bool = True) -> str:
-    mean, longest = (f"{work.measures[key]:,.0f}" for key in ("mean_tokens", "context"))
+def catalog_legend(work: CatalogData, *, cuts: bool = True) -> str:
+    mean, longest = f"{work.workload.mean_tokens:,.0f}", f"{work.context:,}"
     return (
         "Estimates of the longest example that fits, in tokens, and of the time for one epoch.\n"
         f"That is of {work.examples:,} examples with {mean} tokens on average and up to {longest} "
@@ -103,7 +103,7 @@ def catalog_legend(work: Workload, *, cuts: bool = True) -> str:
     )
 
 
-def print_catalog(cells: list[dict[str, Any]], work: Workload, hardware: Hardware) -> None:
+def print_catalog(cells: list[dict[str, Any]], work: CatalogData, hardware: Hardware) -> None:
     print(f"\nWhat can be fine-tuned on {hardware.name}")
     print_table(*catalog_rows(cells))
     print(catalog_legend(work, cuts=any(cell["fits"] and cell["cuts"] for cell in cells)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from gptlab.config.compose import TRAIN, compose
-from gptlab.diagnosis.catalog import Workload, catalog
+from gptlab.diagnosis.catalog import CatalogData, catalog
 from gptlab.diagnosis.table import TIERS, what_fits
 from gptlab.diagnosis.yardsticks import LARGE_CORPUS, YARDSTICKS
 from gptlab.hardware.cards import imagine
@@ -50,7 +50,7 @@ _GLOBAL_BATCH_SIZE = 2048
 
 
 def render() -> str:
-    lines, work = [_OPENING], Workload.assumed(compose(TRAIN).config)
+    lines, work = [_OPENING], CatalogData.assumed(compose(TRAIN).config)
     lines += [catalog_legend(work).replace("*", "\\*"), ""]
     for tier in TIERS:
         card = imagine((request := compose(TRAIN, [f"gpu={tier}"])).config.gpu)

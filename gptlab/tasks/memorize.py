@@ -68,8 +68,8 @@ class Memorize(SFT):
         spec, size = super().base_spec(config, data), config.train.batch_size
         rows = GLOBAL_BATCH_SIZE if size == "auto" else size
         tokens = 2 * ANCHOR_TOKENS * _anchor_count(rows)
-        more = tokens / (rows * (spec.mean_tokens - spec.saved_tokens))
-        return replace(spec, most_step_tokens=spec.most_step_tokens + tokens, other_work=more)
+        more = tokens / (rows * (spec.workload.mean_tokens - spec.workload.saved_tokens))
+        return spec.with_workload(most_step_tokens=spec.workload.most_step_tokens + tokens, other_work=more)
 
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
         config, examples = situation.request.config, situation.data.examples or 1

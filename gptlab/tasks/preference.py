@@ -209,7 +209,7 @@ class Preference(SFT):
         plan, first, everything = self._plan, batch.first or 0, len(self._data.train)
         count = (plan.length.max_sequences or 2**62) - first
         if limit := plan.length.max_seconds:  # whose end is not known, so an eighth at a time
-            count = min(count, int(limit * plan.tokens_per_second / plan.model.sequence_tokens / 8))
+            count = min(count, int(limit * plan.tokens_per_second / plan.model.workload.mean_tokens / 8))
         if count >= everything or not plan.layout.holds_whole_model:
             return np.arange(everything)
         steps: Any = self.steps(self._data, plan, first)
@@ -385,8 +385,8 @@ class KTO(Preference):
     def base_spec(self, config: TrainConfig, data: PreparedExamples) -> BaseShape:
         self._bad_share = float(data.train.index["bad"].mean())
         spec = super().base_spec(config, data)
-        return replace(
-            spec, other_work=_FORWARD_SHARE, least_tokens=2 * spec.context * (not spec.saved_share)
+        return spec.with_workload(
+            other_work=_FORWARD_SHARE, least_tokens=2 * spec.context * (not spec.workload.saved_share)
         )
 
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:

@@ -30,7 +30,7 @@ from gptlab.data.text.prepare import prepare
 from gptlab.data.text.tokenizer import Tokenizer, UnknownCharacters, load_tokenizer
 from gptlab.data.text.tokens import PreparedData, token_dtype
 from gptlab.errors import UserError
-from gptlab.model.shape import SHAPE
+from gptlab.model.shape import GPTShape
 from gptlab.planning.budget import (
     regularisation,
     settle_for_wear,
@@ -185,7 +185,8 @@ class Pretrain(Task):
         from gptlab.model.accelerate import accelerate
         from gptlab.model.gpt import GPT
 
-        model = GPT(plan.model)  # on the CPU, so that a seed gives the same weights on every device
+        # On the CPU, so that a seed gives the same weights on every device.
+        model = GPT(cast(GPTShape, plan.model))
         accelerate(model, plan.execution, plan.hardware.kind)
         return model
 
@@ -263,7 +264,7 @@ class Pretrain(Task):
         from gptlab.model.gpt import GPT
 
         with torch.device(device):
-            model = GPT(SHAPE.load(checkpoint["gptlab"]["shape"]))
+            model = GPT(GPTShape.from_dict(checkpoint["gptlab"]["shape"]))
         model.load_weights(checkpoint["state_dict"])
         prompter = PlainPrompter(load_tokenizer(run.vocabulary), checkpoint["gptlab"]["start_token"])
         return TextModel(model.to(device).eval(), prompter)
@@ -298,7 +299,10 @@ class Pretrain(Task):
         from gptlab.hf.streaming import Stock, Streamed, hollow
         from gptlab.model.gpt import GPT
 
-        tokenizer, shape = load_tokenizer(run.vocabulary), SHAPE.load(weights.checkpoint["gptlab"]["shape"])
+        tokenizer, shape = (
+            load_tokenizer(run.vocabulary),
+            GPTShape.from_dict(weights.checkpoint["gptlab"]["shape"]),
+        )
 
         def read(name: str) -> Tensor:
             return weights.read(f"model.{name}")

@@ -61,7 +61,7 @@ from gptlab.hf.results import (
 )
 from gptlab.hf.streaming import Stock
 from gptlab.hf.weights import choose_chat, load_weights
-from gptlab.model.shape import BASE_SHAPE, BaseShape
+from gptlab.model.shape import BaseShape
 from gptlab.planning.hyperparameters import rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
@@ -246,10 +246,10 @@ class SFT(Task):
         if data.share_prefix is True and not data.packing:
             notes.warn("data.share_prefix=true has no effect with data.packing=false.")
         shares, reason = True, "wherever it is exact"
-        slight = 0 < base.saved_share < _WORTH_GATHERING and not self.needs_sharing
+        slight = 0 < base.workload.saved_share < _WORTH_GATHERING and not self.needs_sharing
         if data.share_prefix == "auto" and situation.hardware.kind == "cuda" and slight:
-            shares, reason = False, f"it would save {base.saved_share:.0%}, and cost a GPU as much"
-            base = base.unshared()
+            shares, reason = False, f"it would save {base.workload.saved_share:.0%}, and cost a GPU as much"
+            base = replace(base, workload=base.workload.unshared())
         data = replace(
             data,
             share_prefix=notes.settle("data.share_prefix", data.share_prefix, shares, reason),
@@ -259,7 +259,9 @@ class SFT(Task):
             pin_memory=notes.settle("data.pin_memory", data.pin_memory, False, "a step's examples are small"),
         )
         config = replace(config, train=train, optim=optim, data=data)
-        return TaskDefaults(config, base, sft_global_batch_size(examples, base.plain), preload_in_host=True)
+        return TaskDefaults(
+            config, base, sft_global_batch_size(examples, base.workload.plain), preload_in_host=True
+        )
 
     def base_record(self, data: PreparedExamples) -> BaseRecord:
         base = data.base
@@ -323,7 +325,7 @@ class SFT(Task):
         start_from_spelling(model.network, data.chat.tokenizer, data.base.trained_tokens)
 
     def stored_spec(self, shape: dict[str, Any]) -> BaseShape:
-        return BASE_SHAPE.load(shape)
+        return BaseShape.from_dict(shape)
 
     def steps(self, data: PreparedExamples, plan: Plan, first_sequence: int) -> Steps:
         if plan.loader.preload:
@@ -406,7 +408,7 @@ class SFT(Task):
         precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
         spec = spec_for(base.bare(), config, examples.seq_len, examples)
         execution = Execution(precision=precision, micro_batch_size=size, compile=False)
-        hub_model.accelerate(spec, execution, packing=True, share=spec.saved_share > 0)
+        hub_model.accelerate(spec, execution, packing=True, share=spec.workload.saved_share > 0)
         hub_model.eval()
         targets, text_bytes = answer_bytes(examples, chat)
         at_once = 64

@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.layers import base_shape, may_share
 from gptlab.model.shape import BaseShape
+from gptlab.model.workload import Workload
 from gptlab.optim.rules import rule_for
 from gptlab.planning.hyperparameters import ENDS_EARLY, has_length, may_end_early, rounded
 from gptlab.planning.plan import Situation
@@ -44,7 +44,7 @@ def sft_global_batch_size(examples: int, plain: bool = False) -> int:
 
 
 def sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingConfig:
-    train, plain = situation.request.config.train, bool(situation.base and situation.base.plain)
+    train, plain = situation.request.config.train, bool(situation.base and situation.base.workload.plain)
     usual_size = sft_global_batch_size(examples, plain)
     global_batch_size = usual_size if train.batch_size == "auto" else train.batch_size
     if situation.trial:
@@ -66,7 +66,7 @@ def sft_length(situation: Situation, examples: int, notes: Notes) -> TrainingCon
     answer = (
         64
         if plain or not base
-        else min(256, max(64, 32 * math.ceil(base.mean_tokens * base.label_share / 16)))
+        else min(256, max(64, 32 * math.ceil(base.workload.mean_tokens * base.workload.label_share / 16)))
     )
     sample_tokens = notes.settle("train.sample_tokens", train.sample_tokens, answer, "room for most answers")
     return replace(train, sample_tokens=sample_tokens)
@@ -96,18 +96,18 @@ def spec_for(
     rejected: Callable[[int], Tokens] | None = None,
 ) -> BaseShape:
     shares = shares_prefixes(config) and may_share(base, config)
-    return base_shape(base, config, **measures_of(config, seq_len, examples, rejected, shares=shares))
+    return base_shape(base, config, seq_len, workload_of(config, seq_len, examples, rejected, shares=shares))
 
 
-def measures_of(
+def workload_of(
     config: TrainConfig,
     seq_len: int,
     examples: Sequence[Tokens] | Examples,
     rejected: Callable[[int], Tokens] | None = None,
     *,
     shares: bool,
-) -> dict[str, Any]:
-    """What a `BaseShape` says of its examples.
+) -> Workload:
+    """The sizes of the examples, and of the steps that they make.
 
     What sharing saves is measured on some steps of random examples, as the run's own will be.
     `rejected` gives the other side of each, if they are pairs.
@@ -133,24 +133,23 @@ def measures_of(
         paired = float(examples.index["parting"].mean())
     # A step that shares less than the sample suggests takes one more micro-batch, and no more memory.
     step_tokens = int(longest.sum() - saved_share * np.mean(lengths) * (len(longest) - 1))
-    return {
-        "context": seq_len,
-        "mean_tokens": float(np.mean(lengths)),
-        "label_share": sum(int(example.labelled.sum()) for example in sample) / tokens,
-        "most_step_tokens": max(step_tokens, least),
-        "step_examples": len(longest),
-        "least_tokens": least if rejected else 0,
-        "paired_tokens": paired,
-        "saved_share": saved_share,
-        "plain": plain,
-    }
+    return Workload(
+        mean_tokens=float(np.mean(lengths)),
+        label_share=sum(int(example.labelled.sum()) for example in sample) / tokens,
+        most_step_tokens=max(step_tokens, least),
+        step_examples=len(longest),
+        least_tokens=least if rejected else 0,
+        paired_tokens=paired,
+        saved_share=saved_share,
+        plain=plain,
+    )
 
 
 def assumed_inputs(config: TrainConfig) -> tuple[DataFacts, BaseShape]:
     base, asked = find_base(config.base or "", config.weights), config.train.seq_len
     limit = min(ASSUMED_LIMIT, base.most_positions or ASSUMED_LIMIT) if asked == "auto" else asked
     spec = spec_for(base, config, limit, assumed_examples(limit))
-    tokens = round(_ASSUMED_EXAMPLES * spec.mean_tokens)
+    tokens = round(_ASSUMED_EXAMPLES * spec.workload.mean_tokens)
     return DataFacts.assumed(tokens, tokens // 10, spec.vocab_size, _ASSUMED_EXAMPLES), spec
 
 

@@ -15,7 +15,7 @@ from gptlab.config.schema import EvaluateConfig, TrainConfig, Which
 from gptlab.data.documents import Watcher, unwatched
 from gptlab.data.examples.store import Tokens
 from gptlab.data.facts import DataFacts, Provenance
-from gptlab.model.shape import BaseShape, ModelSpec
+from gptlab.model.shape import BaseShape, ModelShape
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
 from gptlab.runs.folder import RunFolder
@@ -108,7 +108,7 @@ class Task(ABC):
     @abstractmethod
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults: ...
 
-    def footprint(self, config: TrainConfig, spec: ModelSpec) -> int:
+    def footprint(self, config: TrainConfig, spec: ModelShape) -> int:
         """The bytes that it needs beyond the model's own."""
         return 0
 

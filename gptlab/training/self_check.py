@@ -197,7 +197,9 @@ class _GraphCheck:
         replays_update = rule.sync_free and not (rule.eight_bit or plan.execution.offload)
         self._graphs = StepGraphs(
             Replayed(module.forward_and_backward, recorder, module.model.mode, module.without_new_compiling),
-            Replayed(module.forward, recorder, module.model.mode) if plan.model.varying_batches else None,
+            Replayed(module.forward, recorder, module.model.mode)
+            if plan.model.workload.varying_batches
+            else None,
             Replayed(module.optimizer.update, recorder) if replays_update else None,
         )
 
@@ -205,7 +207,7 @@ class _GraphCheck:
         """What is wrong, if anything. Otherwise the module is left with the graphs."""
         module, (replayed, _, update) = self._module, self._graphs
         with nullcontext() if module.fast_paths.uses(COMPILED) else module.uncompiled():
-            if not module.plan.model.varying_batches:  # a step's last micro-batch may be compiled apart
+            if not module.plan.model.workload.varying_batches:  # the last micro-batch may be compiled apart
                 first, *others = module.micro_batches(self._batch)
                 if others and others[-1][0].shape != first[0].shape:
                     replayed.warm_up(self._weight, *others[-1])

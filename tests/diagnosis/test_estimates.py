@@ -48,10 +48,10 @@ def test_an_estimate_is_near_the_known_figure(known):
 )
 def test_a_popular_shape_has_the_sizes_of_the_real_model(name, config, method):
     keys = compose(FINETUNE, ["base=a", f"finetune.method={method}"]).config
-    measures = catalog.Workload.assumed(keys).measures
+    work = catalog.CatalogData.assumed(keys)
     ours, real = (
-        catalog.shape_of(name, method, 16, measures),
-        base_shape(Base(name, name, config), keys, **measures),
+        catalog.shape_of(name, method, 16, work),
+        base_shape(Base(name, name, config), keys, work.context, work.workload),
     )
     assert (ours.parameters, ours.trained_bytes, ours.flops_per_token) == (
         real.parameters,

@@ -18,6 +18,7 @@ from gptlab.hf import layers
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
 from gptlab.model.shape import BaseShape
+from gptlab.model.workload import Workload
 from gptlab.runs.resume import new_start
 from gptlab.tasks.sft import SFT
 from tests.support import sample_text
@@ -106,8 +107,8 @@ SHAPE = BaseShape(
         "qk_norm": False,
     },
     **{"n_layer": 2, "d_model": 64, "n_head": 4, "n_kv_head": 2, "d_mlp": 128, "all_parameters": 117_568},
-    **{"linear_parameters": 73_728, "trainable_parameters": 8192, "most_step_tokens": 10**6},
-    **{"mean_tokens": 20, "label_share": 0.5, "saved_share": 0.5},
+    **{"linear_parameters": 73_728, "trainable_parameters": 8192},
+    workload=Workload(mean_tokens=20, label_share=0.5, most_step_tokens=10**6, saved_share=0.5),
 )
 
 

@@ -223,9 +223,11 @@ def test_a_layers_formula_covers_what_the_real_layer_keeps(as_a_gpu, family, ker
         model = accelerated(adapted(family, num_hidden_layers=layers), device=where)
         kept.append(kept_bytes(model, batch(200, 210, 102, prefix=0)) / 512)
     run = Execution(precision="fp32", micro_batch_size=1, compile=False, attention=kernel)
-    formula = replace(
-        SHAPE, qk_norm=family == "qwen3", llama_layers=True, saved_share=0
-    ).layer_bytes_per_token(run, where)
+    formula = (
+        replace(SHAPE, qk_norm=family == "qwen3", fused_layers=True)
+        .with_workload(saved_share=0)
+        .block_bytes_per_token(run, where)
+    )
     assert kept[1] - kept[0] == pytest.approx(formula, rel=0.1)
 
 

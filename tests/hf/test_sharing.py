@@ -122,7 +122,11 @@ def test_sharing_is_off_with_a_notice_where_it_would_not_be_exact(caplog, family
     if dropout is not None:
         add_adapters(network, LoraConfig(rank=4, dropout=dropout))
     model = accelerated(network, share=True)
-    assert not model.route.shares and model.spec.saved_share == 0 and "Shared prefixes are off" in caplog.text
+    assert (
+        not model.route.shares
+        and model.spec.workload.saved_share == 0
+        and "Shared prefixes are off" in caplog.text
+    )
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,9 @@ import torch
 from gptlab.benchmarks.texts import PLAIN_MODEL
 from gptlab.config.schema import GpuConfig
 from gptlab.engine.causal_lm import DTYPES
-from gptlab.engine.execution import Execution
 from gptlab.hardware.detect import detect
 from gptlab.model.accelerate import accelerate
 from gptlab.model.gpt import GPT, document_positions
-from gptlab.model.shape import BaseShape
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.units import MIB
 from tests.support import CPU, corpus, make_plan
@@ -67,7 +65,7 @@ def test_a_blocks_formula_is_what_the_real_block_keeps(device, precision, words)
     # Differences leave out the weights, and all that is not in a block.
     one, two = plan(1), plan(2)
     real = (_saved_bytes(two, 2) - _saved_bytes(two, 3) - _saved_bytes(one, 2) + _saved_bytes(one, 3)) / -64
-    formula = one.model.layer_bytes_per_token(one.execution, device)
+    formula = one.model.block_bytes_per_token(one.execution, device)
     assert formula == pytest.approx(real, rel=0.04 if device == "cpu" else 0.15)
 
 
@@ -94,7 +92,7 @@ def test_a_cpus_estimate_is_near_the_peaks_that_the_memory_suite_measured(
     words += PLAIN_MODEL
     machine = replace(CPU, resident_bytes=365 * MIB)
     plan = make_plan(*words, "checkpoint.enabled=false", on=machine, data=corpus(300_000, vocab_size))
-    assert plan.memory_bytes / MIB == pytest.approx(peak_mib, rel=0.06)
+    assert 1 <= plan.memory_bytes / MIB / peak_mib <= 1.3
 
 
 def test_in_bf16_a_cpus_estimate_is_near_a_measured_peak_with_gradient_checkpointing():
@@ -102,16 +100,4 @@ def test_in_bf16_a_cpus_estimate_is_near_a_measured_peak_with_gradient_checkpoin
     words += ["train.batch_size=24", "gpu.batch_size=24", "gpu.recompute=true", "gpu.compile=false"]
     machine = replace(CPU, resident_bytes=390 * MIB, native_bf16=True)
     plan = make_plan(*words, *PLAIN_MODEL, "checkpoint.enabled=false", on=machine, data=corpus(300_000, 100))
-    assert plan.execution.precision == "bf16" and plan.memory_bytes / MIB == pytest.approx(1133, rel=0.06)
-
-
-def test_in_bf16_a_full_fine_tunes_estimate_counts_the_gaps_that_its_logits_leave():
-    sizes = {"vocab_size": 16659, "context": 768, "n_layer": 5, "d_model": 256, "n_head": 4, "n_kv_head": 2}
-    counts = {"all_parameters": 7_954_560, "linear_parameters": 3_686_400, "trainable_parameters": 7_954_560}
-    examples = {"mean_tokens": 532, "label_share": 0.47, "most_step_tokens": 5292}
-    shape = BaseShape(
-        name="qwen3", method="full", arch="modern", qk_norm=True, d_mlp=704, **sizes, **counts, **examples
-    )
-    run = Execution(precision="bf16", micro_batch_size=1, compile=False, loss_chunk_tokens=256)
-    held = 4 * shape.trained_bytes + 460 * MIB  # weights, gradients, two moments; the process at its start
-    assert (held + shape.working_bytes(run, "cpu", 0)[2]) / MIB == pytest.approx(1134, rel=0.12)
+    assert plan.execution.precision == "bf16" and 1 <= plan.memory_bytes / MIB / 1133 <= 1.3

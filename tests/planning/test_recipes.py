@@ -9,6 +9,7 @@ from gptlab.config.compose import FINETUNE, TRAIN, compose
 from gptlab.config.options import flatten
 from gptlab.data.facts import DataFacts
 from gptlab.model.shape import BaseShape
+from gptlab.model.workload import Workload
 from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.plan import plan
 from gptlab.tasks.pretrain import Pretrain
@@ -17,15 +18,13 @@ from gptlab.units import GIB
 from tests.support import H100, ROOT, RTX4060, corpus, read_json, small_shape
 
 BASE = BaseShape(
-    **vars(small_shape()),
+    **small_shape().to_dict(),
     name="tiny",
     method="lora",
     all_parameters=20_000,
     linear_parameters=16_000,
     trainable_parameters=1000,
-    mean_tokens=10.0,
-    label_share=0.5,
-    most_step_tokens=128,
+    workload=Workload(mean_tokens=10.0, label_share=0.5, most_step_tokens=128),
 )
 
 

@@ -34,7 +34,7 @@ def test_grouped_heads_are_left_to_flash_attention_alone(card, kernel):
 
 def test_a_plan_for_an_apple_gpu_counts_the_math_kernels_scores():
     made = make_plan("model=gpt_small", on=replace(CPU, kind="mps"))
-    on_mps, on_cuda = (made.model.layer_bytes_per_token(made.execution, kind) for kind in ("mps", "cuda"))
+    on_mps, on_cuda = (made.model.block_bytes_per_token(made.execution, kind) for kind in ("mps", "cuda"))
     assert on_mps - on_cuda == 4 * made.model.n_head * made.seq_len
 
 

@@ -141,7 +141,7 @@ class Metrics(AfterStep):
         self._row_from = self._mark()
         if time.monotonic() - self._read_at > _SENSOR_SECONDS:
             self._readings, self._read_at = self._sensors.read(), time.monotonic()
-        self.train_loss, samples = module.train_loss.take(), rate / plan.model.sequence_tokens
+        self.train_loss, samples = module.train_loss.take(), rate / plan.model.workload.mean_tokens
         return {
             "step": counters.step,
             "tokens": counters.tokens,
