@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-# What a terminal obeys and does not show: C0 and C1 controls other than tab and line ends, and the marks
+# Characters that a terminal acts on: C0 and C1 controls other than tab and line ends, and the marks
 # that reorder a line. Lone surrogates, which come from undecodable file names, cannot be encoded at all.
 _CONTROLS = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)"
@@ -22,7 +22,7 @@ class GptlabError(Exception):
         return printable(super().__str__())
 
     def plain(self) -> "GptlabError":
-        """As one of this module's classes, which can be pickled and sent to another process."""
+        """This error as one of this module's classes, which can be pickled and sent to another process."""
         kind = next(kind for kind in (UserError, PeerFailed, GptlabError) if isinstance(self, kind))
         return kind(str(self))
 
@@ -72,7 +72,10 @@ def one_line(error: BaseException) -> str:
 
 
 def is_network_error(error: BaseException | None) -> bool:
-    """Whether it was caused by a server that could not be reached. HTTP clients share only their names."""
+    """Whether an unreachable server caused the error.
+
+    Classes are matched by name, since HTTP libraries have no common base class.
+    """
     if error is None:
         return False
     names = {kind.__name__ for kind in type(error).__mro__}

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def torch_words() -> list[str]:
-    """What pip needs for this machine's build. Nothing, if that is the one which it takes by itself."""
+    """pip's arguments for the torch build that suits this machine. Empty if pip's default suits it."""
     if sys.platform == "darwin" or not (driver := builds.find_driver()):
         return []
     build = builds.build_for(driver)
@@ -36,14 +36,16 @@ def main() -> int:
         if not python.exists():
             venv.create(ROOT / ".venv", with_pip=True)
     pip = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    # Compiling every file would double the time, and Python compiles those that are used, where it may.
-    pip += [*["--no-compile"] * (not sys.dont_write_bytecode), "-c", "constraints.txt"]
+    # Compiling every file would double the time. Python caches the bytecode of those that it imports.
+    if not sys.dont_write_bytecode:
+        pip.append("--no-compile")
+    pip += ["-c", "constraints.txt"]
     print("Installing; the first time takes a few minutes.", flush=True)
     if (words := torch_words()) and subprocess.call([*pip, "--retries", "2", *words], cwd=ROOT):
-        again = builds.command(python, "-m", "pip", "install", *words)
+        retry = builds.command(python, "-m", "pip", "install", *words)
         print(
             "warning: that build could not be had, so the default index's is installed, which may not use "
-            f"this GPU. Where PyTorch's own index is in reach, run `{again}`.",
+            f"this GPU. Where PyTorch's own index is in reach, run `{retry}`.",
             file=sys.stderr,
         )
     return subprocess.call([*pip, "-e", ".[finetune,export]"], cwd=ROOT)

@@ -32,6 +32,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_count(count: float) -> str:
+    """A count to three digits, as in `950`, `12.3k` and `1.1B`."""
     for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if count >= size * 0.9995:
             return f"{count / size:.3g}{suffix}" if count < size * 999.5 else f"{count / size:,.0f}{suffix}"
@@ -43,6 +44,7 @@ def format_bytes(size_bytes: float) -> str:
 
 
 def format_number(count: int, noun: str) -> str:
+    """A count with its noun, as in `1 row` and `1,200 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

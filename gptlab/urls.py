@@ -1,4 +1,4 @@
-"""URLs that may carry credentials, and how to show them without."""
+"""URLs that may carry credentials, and how to show them without the credentials."""
 
 import re
 from typing import Any
@@ -17,8 +17,8 @@ def split_url(url: str) -> tuple[str, str | None, dict[str, str]]:
     """The bare URL, its `user:password`, and its options. An AWS secret may hold a bare `/` or `+`."""
     scheme, _, rest = url.partition("://")
     rest, _, query = rest.partition("?")
-    login, at, place = rest.rpartition("@")
-    if not at or scheme == "file" or "/" in login.partition(":")[0]:  # that @ is part of a path
+    login, at_sign, place = rest.rpartition("@")
+    if not at_sign or scheme == "file" or "/" in login.partition(":")[0]:  # that @ is part of a path
         login, place = "", rest
     return f"{scheme}://{place}", login or None, dict(parse_qsl(query.replace("+", "%2B")))
 
@@ -38,11 +38,13 @@ def redact(value: Any) -> Any:
 
 
 def scrub(text: str, url: str) -> str:
-    """A library's message may quote a credential apart from its URL."""
+    """Hide the URL's credentials in a library's message, which may quote them outside the URL."""
     _, login, options = split_url(url)
-    secrets = [*(login or "").split(":", 1), *(v for k, v in options.items() if k not in _PUBLIC_OPTIONS)]
+    secrets = (login or "").split(":", 1)
+    secrets += [value for key, value in options.items() if key not in _PUBLIC_OPTIONS]
     for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
-        text = text.replace(secret, "***") if len(secret) > 3 else text
+        if len(secret) > 3:
+            text = text.replace(secret, "***")
     return redact(text)
 
 
@@ -51,4 +53,5 @@ def _public(url: str) -> str:
     kept = {key: redact(value) for key, value in options.items() if key in _PUBLIC_OPTIONS}
     if login is None and kept == options:
         return url
-    return bare + ("?" if kept else "") + "&".join(f"{key}={value}" for key, value in kept.items())
+    query = "&".join(f"{key}={value}" for key, value in kept.items())
+    return f"{bare}?{query}" if query else bare

@@ -44,9 +44,8 @@ def test_every_link_leads_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in {re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings}, (
-                target
-            )
+            anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+            assert anchor in anchors, target
 
 
 @pytest.mark.slow
@@ -69,7 +68,9 @@ def test_the_lightning_pages_snippets_run_in_order(tmp_path, monkeypatch):
     for code in snippets("lightning.md"):
         exec(code.replace('"model=gpt_nano"', tiny), names)
 
-    steps = {name: own.counters.step for name, own in names.items() if isinstance(own, gptlab.LanguageModule)}
+    steps = {
+        name: value.counters.step for name, value in names.items() if isinstance(value, gptlab.LanguageModule)
+    }
     assert steps == dict.fromkeys(("module", "tuned", "resumed", "logged", "with_sgd"), 30) | {
         "first": 12,
         "loaded": 12,

@@ -1,7 +1,7 @@
 """Serve a GGUF file as the user will, and compare its prompts, tokens and answers with the run's.
 
-What the file computes is read from llama.cpp a token at a time, and scored by the run. What a user gets is
-read from each server's chat endpoint, and must be the text of those tokens.
+The check has two steps. First llama.cpp decodes greedy answers a token at a time, and the run's model scores
+those tokens. Then each server's chat endpoint gets the same questions, and must reply with the same text.
 """
 
 import logging
@@ -25,18 +25,22 @@ from gptlab.errors import GptlabError, one_line
 from gptlab.exporting import llama_cpp, ollama
 from gptlab.exporting.frame import shared_start
 from gptlab.exporting.gguf_families import lost_window
-from gptlab.exporting.probes import Probe, Reply, known, probes_from, servable, text_of
+from gptlab.exporting.probes import Probe, Reply, encodable, probes_from, servable, text_of
 from gptlab.exporting.programs import ProgramFailed
-from gptlab.exporting.scoring import Answer, scored
+from gptlab.exporting.scoring import Answer, score_answers
 from gptlab.exporting.shipped import Shipped
 from gptlab.hf.streaming import Streamed
 from gptlab.units import format_number
 
 log = logging.getLogger(__name__)
 
-_FEWEST_PROBES, _MOST_TEXTS, _ANSWER_TOKENS, _CALL_TOKENS = 4, 64, 48, 128
-_WORK = 1e13  # parameters times tokens: a minute or two on a laptop
-_ALTERNATIVES, _ANSWERING_SECONDS = 20, 45
+_FEWEST_PROBES = 4
+_MOST_TEXTS = 64  # on which the tokenizers are compared
+_ANSWER_TOKENS = 48
+_CALL_TOKENS = 128  # for an answer that may call a tool
+_WORK_BUDGET = 1e13  # parameters times tokens: a minute or two on a laptop
+_TOP_TOKENS = 20  # whose log-probabilities llama.cpp reports at each position
+_ANSWERING_SECONDS = 45
 _NEAR_TIE = 1.0  # in nats. Two servers, or two batch sizes, may round such a choice differently
 _MOST_UNQUANTIZED_DIVERGENCE = 0.1  # nats a token; rounding to 16 bits gives under a hundredth of that
 _PROSE_AND_CODE = (
@@ -47,7 +51,7 @@ _PROSE_AND_CODE = (
 
 @dataclass
 class Check:
-    """`in_llama_cpp` comes first, where it can, since `in_ollama` compares with its answers."""
+    """Call `in_llama_cpp` first if llama.cpp is installed, since `in_ollama` reuses its answers."""
 
     path: Path
     model: Streamed
@@ -55,16 +59,18 @@ class Check:
     samples: Sequence[Tokens]
     context: int
     _answers: list[Answer] = field(default_factory=list)
-    _are_the_runs: list[bool] = field(default_factory=list)
+    _matches_run: list[bool] = field(default_factory=list)  # for each answer
 
     def __post_init__(self) -> None:
         self._chat, network = self.shipped.chat, self.model.network
-        self._exact = min(self.context, lost_window(network.config.get_text_config()) or self.context)
-        room = min(_ANSWER_TOKENS, self._exact // 2)
-        probes = probes_from(self.shipped, self.samples, self._exact - room - 1)
-        longest = max((len(probe.ids) for probe in probes), default=0) + room
-        work = longest * sum(parameter.numel() for parameter in network.parameters())
-        self._probes = probes[: max(_FEWEST_PROBES, int(_WORK / work))]
+        # Past a sliding window that llama.cpp lacks, its answers are expected to differ.
+        window = lost_window(network.config.get_text_config())
+        self._exact_context = min(self.context, window or self.context)
+        answer_tokens = min(_ANSWER_TOKENS, self._exact_context // 2)
+        probes = probes_from(self.shipped, self.samples, self._exact_context - answer_tokens - 1)
+        longest = max((len(probe.ids) for probe in probes), default=0) + answer_tokens
+        work_per_probe = longest * sum(parameter.numel() for parameter in network.parameters())
+        self._probes = probes[: max(_FEWEST_PROBES, int(_WORK_BUDGET / work_per_probe))]
         if not probes:
             log.warning("The template leaves no room for a question, so the file's answers are not checked.")
         elif self.path.stat().st_size > 0.8 * psutil.virtual_memory().available:
@@ -79,16 +85,17 @@ class Check:
             for probe in (*self._general_probes(), *self._probes):
                 prompt = server.ask("/apply-template", **probe.request)["prompt"]
                 if server.tokens(prompt, start=True) != probe.ids and not probe.tools:
-                    raise self._other_prompt("llama-server", prompt, probe)
+                    raise self._prompt_mismatch("llama-server", prompt, probe)
             replies_agree, deadline = [], time.monotonic() + _ANSWERING_SECONDS
             for probe in self._probes:
                 if len(self._answers) < _FEWEST_PROBES or time.monotonic() < deadline:
-                    self._answers.append(answer := self._greedy_answer(server, probe))
-                    replies_agree.append(self._llama_server_says(server, answer))
+                    answer = self._greedy_answer(server, probe)
+                    self._answers.append(answer)
+                    replies_agree.append(self._llama_server_agrees(server, answer))
         if not self._answers:
             return report
-        scores = scored(self.model, self._answers)
-        self._are_the_runs = [bool(score.is_first_choice.all()) for score in scores]
+        scores = score_answers(self.model, self._answers)
+        self._matches_run = [bool(score.is_first_choice.all()) for score in scores]
         divergence = float(np.mean([nats for score in scores for nats in score.divergences]))
         if not quantized and divergence > _MOST_UNQUANTIZED_DIVERGENCE:
             raise _not_written(
@@ -97,13 +104,13 @@ class Check:
             )
         return report | {
             "answers": len(scores),
-            "same_answers": sum(map(all, zip(self._are_the_runs, replies_agree, strict=True))),
+            "same_answers": sum(map(all, zip(self._matches_run, replies_agree, strict=True))),
             "same_token_share": float(torch.cat([score.is_first_choice for score in scores]).float().mean()),
             "kl_divergence": divergence,
         }
 
     def in_ollama(self, modelfile: Path, scratch: Path) -> dict[str, Any] | None:
-        """`scratch` is a folder for its store."""
+        """Ollama keeps its copy of the model under `scratch`. Returns None if the check cannot run."""
         if not self._probes:
             return None
         if shutil.disk_usage(scratch).free < 2.1 * self.path.stat().st_size:
@@ -117,39 +124,39 @@ class Check:
                 self._compare_ollamas_prompt(server, probe)
             if not self._answers:
                 return {"version": version, **self._score_ollamas_answers(server)}
-            agree = [self._ollama_says(server, answer) for answer in self._answers]
-        if other_tokens := agree.count(None):
+            agree = [self._ollama_agrees(server, answer) for answer in self._answers]
+        if tokenized_differently := agree.count(None):
             log.warning(
                 "Ollama %s gives %s other tokens than training did. Before 0.30 it splits text in its own "
                 "way for this family, and it leaves out the parts of a tool's schema that it does not know. "
                 "llama-server does neither.",
                 version,
-                format_number(other_tokens, "prompt"),
+                format_number(tokenized_differently, "prompt"),
             )
-        same = sum(map(all, zip(self._are_the_runs, agree, strict=True)))
+        same = sum(map(all, zip(self._matches_run, agree, strict=True)))
         return {"version": version, "answers": len(agree), "same_answers": same}
 
     # Prompts and tokens
 
     def _general_probes(self) -> list[Probe]:
         """A question alone, and a chat of three turns with and without a system prompt."""
-        first, second, third, fourth = (known(self._chat, text).strip() or "a" for text in MEASURED[:4])
+        first, second, third, fourth = (encodable(self._chat, text).strip() or "a" for text in MEASURED[:4])
         chat = [Turn("user", first), Turn("assistant", second), Turn("user", third)]
         chats = [chat[:1]] if self.shipped.plain else [chat[:1], chat, [Turn("system", fourth), *chat]]
         return [Probe.of(self.shipped, turns) for turns in chats]
 
     def _compare_tokens(self, server: llama_cpp.Server) -> int:
-        """Returns the number of texts."""
+        """Raise unless llama.cpp tokenizes as the run does. Returns the number of texts compared."""
         chat, samples = self._chat, self.samples[:_MOST_TEXTS]
         texts = [chat.tokenizer.decode(sample.ids, skip_special_tokens=True) for sample in samples]
-        texts = list(filter(None, (known(chat, text).strip() for text in (*texts, _PROSE_AND_CODE))))
+        texts = list(filter(None, (encodable(chat, text).strip() for text in (*texts, _PROSE_AND_CODE))))
         earlier = self._general_probes()[-1].turns[:-1]
         for probe in (Probe.of(self.shipped, [*earlier, Turn("user", text)]) for text in texts):
-            if (theirs := server.tokens(probe.text, start=self.shipped.plain)) != probe.ids:
-                at = common_length(np.array(probe.ids), np.array(theirs))
-                trained, served = (
-                    chat.tokenizer.convert_ids_to_tokens(ids[at : at + 4]) for ids in (probe.ids, theirs)
-                )
+            served_ids = server.tokens(probe.text, start=self.shipped.plain)
+            if served_ids != probe.ids:
+                shared = common_length(np.array(probe.ids), np.array(served_ids))
+                trained = chat.tokenizer.convert_ids_to_tokens(probe.ids[shared : shared + 4])
+                served = chat.tokenizer.convert_ids_to_tokens(served_ids[shared : shared + 4])
                 raise _not_written(
                     f"llama.cpp's tokenizer differs from the run's: it gives {served} where training had "
                     f"{trained}",
@@ -158,19 +165,18 @@ class Check:
         return len(texts)
 
     def _compare_ollamas_prompt(self, server: ollama.Server, probe: Probe) -> None:
-        if len(probe.ids) >= self.context:  # it would drop the first turns
+        if len(probe.ids) >= self.context:  # Ollama would drop the first turns
             return
         reply = self._ask_ollama(server, probe, 1, _debug_render_only=True)
         prompt = reply.get("_debug_info", {}).get("rendered_template")  # an old Ollama answers instead
-        start = self._chat.tokenizer.bos_token if self._chat.start_ids() else ""
-        if prompt is not None and probe.text not in (prompt, start + prompt):
-            raise self._other_prompt("Ollama", prompt, probe)
+        if prompt is not None and probe.text not in (prompt, self.shipped.start_token + prompt):
+            raise self._prompt_mismatch("Ollama", prompt, probe)
 
-    def _other_prompt(self, program: str, prompt: str, probe: Probe) -> GptlabError:
-        start = self._chat.tokenizer.bos_token if self._chat.start_ids() else ""
+    def _prompt_mismatch(self, program: str, prompt: str, probe: Probe) -> GptlabError:
+        start = self.shipped.start_token
         served, trained = prompt.removeprefix(start), probe.text.removeprefix(start)
-        at = max(0, len(shared_start(served, trained)) - 10)
-        served, trained = served[at : at + 60], trained[at : at + 60]
+        offset = max(0, len(shared_start(served, trained)) - 10)
+        served, trained = served[offset : offset + 60], trained[offset : offset + 60]
         return _not_written(
             f"{program} prompts the model with {served!r} where training had {trained!r}",
             f"Try a newer {program}, or format=hf",
@@ -179,57 +185,59 @@ class Check:
     # Answers
 
     def _most_tokens(self, probe: Probe) -> int:
-        return min(_CALL_TOKENS if probe.tools else _ANSWER_TOKENS, self._exact - len(probe.ids) - 1)
+        return min(_CALL_TOKENS if probe.tools else _ANSWER_TOKENS, self._exact_context - len(probe.ids) - 1)
 
     def _greedy_answer(self, server: llama_cpp.Server, probe: Probe) -> Answer:
         answer = Answer(probe, [], [])
         while len(answer.tokens) < self._most_tokens(probe) and not self._has_ended(answer.tokens):
-            listed = server.likeliest(probe.ids + answer.tokens, _ALTERNATIVES, self._chat.stop_id)
-            answer.likeliest.append(listed)
-            answer.tokens.append(next(iter(listed)))
+            top_logprobs = server.likeliest(probe.ids + answer.tokens, _TOP_TOKENS, self._chat.stop_id)
+            answer.likeliest.append(top_logprobs)
+            answer.tokens.append(next(iter(top_logprobs)))
         return answer
 
     def _has_ended(self, tokens: list[int]) -> bool:
         return bool(tokens) and tokens[-1] in self._chat.stop_ids
 
     def _comparable(self, answer: Answer) -> list[int]:
-        """None of them, if they may hold half a call, which a server would refuse to send."""
+        """The tokens that a server would send. It refuses to send a tool call that is cut short."""
         tokens = servable(self._chat, answer.tokens)
         return [] if answer.probe.tools and not self._has_ended(tokens) else tokens
 
     def _sampling(self) -> dict[str, float]:
-        """A model that ships greedy is asked as it ships."""
+        """Ask for greedy answers, unless the export is greedy already: then its settings are tested."""
         return {"temperature": 0} if self.shipped.temperature else {}
 
-    def _llama_server_says(self, server: llama_cpp.Server, answer: Answer) -> bool:
+    def _llama_server_agrees(self, server: llama_cpp.Server, answer: Answer) -> bool:
         if not (tokens := self._comparable(answer)):
             return True
         request = answer.probe.request | self._sampling()
         reply = server.ask("/v1/chat/completions", **request, max_tokens=len(tokens))
-        return self._says("llama-server", Reply.served(reply["choices"][0]["message"]), answer, tokens)
+        return self._reply_matches(
+            "llama-server", Reply.served(reply["choices"][0]["message"]), answer, tokens
+        )
 
     def _ask_ollama(self, server: ollama.Server, probe: Probe, most_tokens: int, **more: Any) -> Any:
         options = {"num_predict": most_tokens, "num_thread": torch.get_num_threads(), **self._sampling()}
         return server.ask("/api/chat", model="check", **probe.request, stream=False, options=options, **more)
 
-    def _ollama_says(self, server: ollama.Server, answer: Answer) -> bool | None:
-        """None if it splits the prompt into other tokens, which no Modelfile can mend."""
+    def _ollama_agrees(self, server: ollama.Server, answer: Answer) -> bool | None:
+        """None means that Ollama tokenizes the prompt differently, which no Modelfile can mend."""
         tokens = self._comparable(answer)
         reply = self._ask_ollama(server, answer.probe, len(tokens) or 1)
         if reply.get("prompt_eval_count", len(answer.probe.ids)) != len(answer.probe.ids):
             return None
-        return not tokens or self._says("Ollama", Reply.served(reply["message"]), answer, tokens)
+        return not tokens or self._reply_matches("Ollama", Reply.served(reply["message"]), answer, tokens)
 
-    def _says(self, program: str, reply: Reply, answer: Answer, tokens: list[int]) -> bool:
-        """Whether the reply is the text of those tokens. If it is not, that must come from a near tie."""
+    def _reply_matches(self, program: str, reply: Reply, answer: Answer, tokens: list[int]) -> bool:
+        """Whether the reply is the text of `tokens`. Raises if it differs where there was no near tie."""
         expected = Reply.written(text_of(self._chat, tokens), answer.probe.tools)
-        if reply.says(expected):
+        if reply.matches(expected):
             return True
-        starts = (Reply.written(text_of(self._chat, tokens[: at + 1])).text for at in range(len(tokens)))
-        shared = sum(reply.text.startswith(start.rstrip("\ufffd")) for start in starts)
-        leads = [_lead(listed) for listed in answer.likeliest[max(0, shared - 2) : shared + 1]]
-        # With tools, a server holds the answer to a grammar, and Ollama may list them otherwise.
-        if min(leads) > _NEAR_TIE and not answer.probe.tools:
+        prefixes = (Reply.written(text_of(self._chat, tokens[: end + 1])).text for end in range(len(tokens)))
+        shared = sum(reply.text.startswith(prefix.rstrip("\ufffd")) for prefix in prefixes)
+        margins = [_top_margin(logprobs) for logprobs in answer.likeliest[max(0, shared - 2) : shared + 1]]
+        # With tools, a server constrains the answer by a grammar, and Ollama may reorder their schemas.
+        if min(margins) > _NEAR_TIE and not answer.probe.tools:
             raise _not_written(
                 f"{program} answers {reply.text!r} where the model writes {expected.text!r}",
                 f"Try a newer {program}, or format=hf",
@@ -237,7 +245,7 @@ class Check:
         return False
 
     def _score_ollamas_answers(self, server: ollama.Server) -> dict[str, int]:
-        """With no llama.cpp to give the file's tokens, those of Ollama's text stand in."""
+        """Without llama.cpp, tokenize Ollama's replies again and let the run's model score those."""
         answers = []
         for probe in (Probe.of(self.shipped, probe.turns) for probe in self._probes):
             reply = self._ask_ollama(server, probe, self._most_tokens(probe))
@@ -245,15 +253,17 @@ class Check:
             if thought := reply["message"].get("thinking"):
                 opening = "" if probe.text.rstrip().endswith(THINK) else f"{THINK}\n"
                 text = opening + thought + (f"{END_THINK}\n\n{text}" if text else "")
-            tokens = self._chat.encode([probe.text + text])[0][len(self._chat.encode([probe.text])[0]) :]
+            prompt_ids, all_ids = self._chat.encode([probe.text, probe.text + text])
+            tokens = all_ids[len(prompt_ids) :]
             if ended or not tokens:
                 tokens.append(self._chat.stop_id)
             answers.append(Answer(probe, tokens[: self._most_tokens(probe)], []))
-        same = sum(bool(score.is_first_choice.all()) for score in scored(self.model, answers))
+        same = sum(bool(score.is_first_choice.all()) for score in score_answers(self.model, answers))
         return {"answers": len(answers), "same_answers": same}
 
 
-def _lead(likeliest: dict[int, float]) -> float:
+def _top_margin(likeliest: dict[int, float]) -> float:
+    """By how many nats the likeliest token beats the second."""
     best, second, *_ = *likeliest.values(), -math.inf
     return best - second
 

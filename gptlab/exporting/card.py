@@ -1,7 +1,7 @@
 """An export's model card. It names no local path, since an export is often shared."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import yaml
 
@@ -15,6 +15,9 @@ from gptlab.runs.reading import Damage
 from gptlab.tasks import task_for
 from gptlab.units import format_count
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 CARD = "README.md"
 _LIBRARIES = {"hf": "transformers", "adapter": "peft"}
 
@@ -22,25 +25,25 @@ _LIBRARIES = {"hf": "transformers", "adapter": "peft"}
 def model_card(
     run: RunFolder,
     name: str,
-    network: Any,
+    network: "PreTrainedModel",
     config: ExportConfig,
     shipped: Shipped,
     commands: list[str],
     hub_base: str | None,
 ) -> str:
-    """`hub_base` is the name of the model that it was made from, if that is on the Hub."""
+    """`hub_base` is the name of the run's base model, if that model is on the Hub."""
     record = run.record()
-    front = {
+    front_matter = {
         "library_name": _LIBRARIES.get(config.format, "gguf"),
         "pipeline_tag": "text-generation",
         "tags": ["gptlab"],
     }
     if hub_base:
-        front["base_model"] = hub_base
+        front_matter["base_model"] = hub_base
     kind = "An adapter for a language model," if config.format.endswith("adapter") else "A language model"
     facts = _facts(run, network, config) | {"temperature": f"{shipped.temperature:g}"}
     parts = [
-        f"---\n{yaml.safe_dump(front)}---",
+        f"---\n{yaml.safe_dump(front_matter)}---",
         f"# {name}",
         f"{kind} {task_for(record.config).origin(record)} with gptlab {__version__}.",
         "\n".join(["| | |", "|---|---|", *(f"| {label} | {value} |" for label, value in facts.items())]),
@@ -56,20 +59,20 @@ def model_card(
     return "\n\n".join(parts) + "\n"
 
 
-def _facts(run: RunFolder, network: Any, config: ExportConfig) -> dict[str, str]:
+def _facts(run: RunFolder, network: "PreTrainedModel", config: ExportConfig) -> dict[str, str]:
     damage = Damage()
     summary = damage.summary(run)
     damage.warn()
-    ended = summary if summary.get("status") == "finished" else {}
+    finished = summary if summary.get("status") == "finished" else {}
     facts = {
         "architecture": network.config.model_type,
         "parameters": format_count(sum(parameter.numel() for parameter in network.parameters())),
         "context in training": f"{run.record().config.train.seq_len:,} tokens",
     }
-    if "tokens" in ended:
-        facts["tokens trained on"] = format_count(ended["tokens"])
-    if "val_loss" in ended and config.weights in ("auto", ended.get("result_weights", "latest")):
-        facts["validation loss"] = f"{ended['val_loss']:.4f}"
+    if "tokens" in finished:
+        facts["tokens trained on"] = format_count(finished["tokens"])
+    if "val_loss" in finished and config.weights in ("auto", finished.get("result_weights", "latest")):
+        facts["validation loss"] = f"{finished['val_loss']:.4f}"
     changes = []
     if config.prune:
         changes.append(f"{config.prune:.0%} of the MLP channels pruned")
@@ -81,7 +84,7 @@ def _facts(run: RunFolder, network: Any, config: ExportConfig) -> dict[str, str]
 
 
 def _loading_code(
-    config: ExportConfig, place: str, hub_base: str | None, network: Any, method: Method
+    config: ExportConfig, place: str, hub_base: str | None, network: "PreTrainedModel", method: Method
 ) -> str:
     if config.format == "hf":
         lines = [
@@ -100,13 +103,15 @@ def _loading_code(
             *adapter_loading_lines("BASE", place, network, method),
         ]
     lines.append(f"tokenizer = transformers.AutoTokenizer.from_pretrained({place!r})")
-    if config.format == "adapter":  # peft keeps the base's
+    if config.format == "adapter":  # peft would keep the base's generation config
         lines.append(f"model.generation_config = transformers.GenerationConfig.from_pretrained({place!r})")
     return "\n".join(lines)
 
 
-def adapter_loading_lines(base_place: str, place: str, network: Any, method: Method) -> list[str]:
-    """For an adapter that does not name its base. The run may have added tokens to that."""
+def adapter_loading_lines(
+    base_place: str, place: str, network: "PreTrainedModel", method: Method
+) -> list[str]:
+    """Python that loads a base, resizes it for any tokens that the run added, and attaches the adapter."""
     return [
         f"base = transformers.AutoModelForCausalLM.from_pretrained({base_place!r}{_base_options(method)})",
         f"base.resize_token_embeddings({len(network.get_input_embeddings().weight)})",
@@ -115,7 +120,7 @@ def adapter_loading_lines(base_place: str, place: str, network: Any, method: Met
 
 
 def _base_options(method: Method) -> str:
-    """QLoRA's adapters are fitted to the base as 4 bits round it."""
+    """A QLoRA adapter was trained on the 4-bit base, so the base must be loaded in 4 bits again."""
     if method != "qlora":
         return ""
     settings = ", ".join(f"{key}={value!r}" for key, value in QLORA_QUANTIZATION.items())

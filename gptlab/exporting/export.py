@@ -1,6 +1,5 @@
-"""Write a run for other tools, whole or not at all, and check it before it gets its name."""
+"""Export a run: write it in a staging folder, check it, and only then move it into place."""
 
-import json
 import logging
 import shutil
 import textwrap
@@ -18,17 +17,16 @@ from gptlab.data.chat.tokenizer import Chat
 from gptlab.engine.causal_lm import DTYPES
 from gptlab.engine.generation import TextModel
 from gptlab.errors import GptlabError, UserError, printable
-from gptlab.exporting import hub, llama_cpp, programs
+from gptlab.exporting import commands, hub, llama_cpp, programs
 from gptlab.exporting.agreement import Check
-from gptlab.exporting.card import CARD, adapter_loading_lines, model_card
+from gptlab.exporting.card import CARD, model_card
 from gptlab.exporting.gguf_families import NotCovered, context_for, lost_window
-from gptlab.exporting.gguf_file import OWN_TYPES, write_gguf, write_gguf_adapter
-from gptlab.exporting.modelfile import model_name, modelfile
+from gptlab.exporting.gguf_file import DIRECT_TYPES, write_gguf, write_gguf_adapter
+from gptlab.exporting.modelfile import MODELFILE, modelfile
 from gptlab.exporting.settings_files import TEMPLATE_FILE, hub_name, name_base, write_settings
 from gptlab.exporting.shipped import Shipped
 from gptlab.extras import library
 from gptlab.files import user_path, write_text
-from gptlab.hardware.builds import command
 from gptlab.hardware.facts import return_freed_memory
 from gptlab.hf.base import Base, pretrained
 from gptlab.hf.layers import outline
@@ -46,12 +44,12 @@ from gptlab.tasks.sft import ChatPrompter
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 1e-4  # on logits, as a share of the largest
+TOLERANCE = 1e-4  # between two sets of logits, as a share of the largest logit
 _CHECKED_TOKENS = 16
 _A_BUG = "so nothing was written. Please report this."
-_MODEL_FILE, _MODELFILE = "model.gguf", "Modelfile"
-_GGUF_TYPES = {"int8": "q8_0", "fp32": "f32", "fp16": "f16", "auto": "f16"}  # for the other formats' words
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256)
+_MODEL_FILE = "model.gguf"
+# GGUF's names for the values of `quantize` and `dtype` that it spells differently.
+_GGUF_TYPES = {"int8": "q8_0", "fp32": "f32", "fp16": "f16", "auto": "f16"}
 
 
 def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
@@ -109,12 +107,12 @@ class _Export:
         self.record = self.run.record()
         self.name = self.target.resolve().name.removesuffix(".gguf")
         asked = self.config.quantize or self.config.dtype
-        self.kind = _GGUF_TYPES.get(asked, asked)  # in a GGUF file
+        self.gguf_type = _GGUF_TYPES.get(asked, asked)
 
     def check_keys(self) -> None:
-        config, settled = self.config, self.record.config
+        config, run_config = self.config, self.record.config
         if config.format.endswith("adapter"):
-            if not task_for(settled).has_adapter(settled):
+            if not task_for(run_config).has_adapter(run_config):
                 raise UserError(f"{self.run.path} is no LoRA run, so it has no adapter. Use format=hf.")
             if config.prune or config.quantize or (config.format == "adapter" and config.dtype != "auto"):
                 raise UserError(
@@ -129,33 +127,28 @@ class _Export:
             raise UserError("quantize and dtype both say what the weights are stored as. Drop one.")
         if config.public and not config.push:
             raise UserError("public=true is for an upload. Name its place, as in push=USER/NAME.")
-        if self.kind not in OWN_TYPES:
-            llama_cpp.quantizer(self.kind)
+        if self.gguf_type not in DIRECT_TYPES:
+            llama_cpp.quantizer(self.gguf_type)  # raises if it is not installed
 
     def write(self) -> None:
-        form = self.config.format
+        export_format = self.config.format
         with ExitStack() as stack:
-            if form == "gguf_adapter":  # the base's file has the base's template, so the run's goes beside it
+            # The base's GGUF file holds the base's template, so the run's goes beside the adapter.
+            if export_format == "gguf_adapter":
                 template = stack.enter_context(staged(self.target.with_suffix(".jinja"), label="export"))
                 write_text(template, self.shipped.gguf_template)
             partial = stack.enter_context(
-                staged(self.target, folder=not form.startswith("gguf"), label="export")
+                staged(self.target, folder=not export_format.startswith("gguf"), label="export")
             )
-            if form == "hf":
+            if export_format == "hf":
                 self._write_hf(partial)
-            elif form == "adapter":
+            elif export_format == "adapter":
                 write_adapter(self.run, self.config.weights, partial)
                 write_settings(partial, self.shipped)
                 name_base(partial, self.base)
-            elif form == "gguf_adapter":
-                if self.record.config.finetune.method == "qlora":
-                    log.warning(
-                        "This adapter was fitted to the base in NF4, which no GGUF file holds, so some "
-                        "answers may differ from the run's. format=gguf gives the run itself."
-                    )
-                model = with_adapters(StoredModel(self.base), self.base, self.record.config, self.weights)
-                write_gguf_adapter(partial, self.name, model.network, self.kind)
-            elif form == "ollama":
+            elif export_format == "gguf_adapter":
+                self._write_gguf_adapter(partial)
+            elif export_format == "ollama":
                 self._write_modelfile(partial)
                 self._write_gguf(partial / _MODEL_FILE)
             else:
@@ -165,23 +158,19 @@ class _Export:
                 write_text(partial / CARD, self.card)
 
     def write_for_converter(self) -> None:
-        asked, folder = self.config.format, self.target.with_name(self.target.name.removesuffix(".gguf"))
-        file = folder / _MODEL_FILE if asked == "ollama" else self.target
-        first = file if self.kind in OWN_TYPES else file.with_suffix(".f16.gguf")
-        kind = self.kind if first == file else "f16"
-        commands = [
-            command(
-                "python", "llama.cpp/convert_hf_to_gguf.py", folder, "--outtype", kind, "--outfile", first
-            )
+        """Write `format=hf` in place of GGUF, and report the commands that convert it."""
+        for_ollama = self.config.format == "ollama"
+        folder = self.target.with_name(self.target.name.removesuffix(".gguf"))
+        gguf_file = folder / _MODEL_FILE if for_ollama else self.target
+        self.report["commands"] = [
+            *commands.for_converter(folder, gguf_file, self.gguf_type),
+            *self._commands(self.target, file_has_sampling=False),
         ]
-        if first != file:
-            commands.append(command("llama-quantize", first, file, self.kind))
-        self.report["commands"] = commands + self._commands(self.target, file_has_sampling=False)
         self.config, self.target = replace(self.config, format="hf", quantize=None), folder
         with staged(folder, folder=True, label="export") as partial:
             self._write_hf(partial)
-            write_text(partial / TEMPLATE_FILE, self.shipped.gguf_template)  # which the converter copies
-            if asked == "ollama":
+            write_text(partial / TEMPLATE_FILE, self.shipped.gguf_template)  # the converter copies it
+            if for_ollama:
                 self._write_modelfile(partial)
             write_text(partial / CARD, self.card)
 
@@ -202,8 +191,8 @@ class _Export:
 
     @cached_property
     def hub_base(self) -> str | None:
-        named = hub_name(self.base) if self.record.base else None
-        return named[0] if named else None
+        on_hub = hub_name(self.base) if self.record.base else None
+        return on_hub.name if on_hub else None
 
     @cached_property
     def shipped(self) -> Shipped:
@@ -220,14 +209,14 @@ class _Export:
 
     @cached_property
     def stock(self) -> Stock:
-        """Pruned and quantized, if that was asked for, which takes the whole model in memory."""
+        """The model to write. Pruning or quantizing it loads all of its weights into memory."""
         stock = task_for(self.record.config).as_stock(self.run, self.weights)
         int8 = self.config.format == "hf" and self.config.quantize == "int8"
         if not (self.config.prune or int8):
             return stock
-        ids = self._some_ids(stock)
+        ids = self._random_ids(stock)
         expected, network = stock.run_logits(ids), stock.model.whole()
-        _compare(stock.model.logits(ids), expected)
+        _check_logits(stock.model.logits(ids), expected)
         model = TextModel(HFModel(network), ChatPrompter(Chat(stock.tokenizer, ""), plain=True))
         train, val = run_samples(self.run) if self.config.prune else ([], validation_samples(self.run))
         self.report["before"] = measure(model, val)
@@ -244,16 +233,17 @@ class _Export:
     @cached_property
     def card(self) -> str:
         network = outline(self.base) if self.config.format.endswith("adapter") else self.stock.model.network
-        commands = self._commands(Path("." if self.config.format == "ollama" else self.target.name))
-        return model_card(self.run, self.name, network, self.config, self.shipped, commands, self.hub_base)
+        serving = self._commands(Path("." if self.config.format == "ollama" else self.target.name))
+        return model_card(self.run, self.name, network, self.config, self.shipped, serving, self.hub_base)
 
-    def _some_ids(self, stock: Stock) -> Tensor:
+    def _random_ids(self, stock: Stock) -> Tensor:
         size = (1, min(_CHECKED_TOKENS, int(self.record.config.train.seq_len)))
         return torch.randint(len(stock.tokenizer), size, generator=torch.Generator().manual_seed(0))
 
     def _write_hf(self, folder: Path) -> None:
         stock, dtype = self.stock, DTYPES["fp32" if self.config.dtype == "auto" else self.config.dtype]
-        expected = stock.run_logits(ids := self._some_ids(stock))
+        ids = self._random_ids(stock)
+        expected = stock.run_logits(ids)
         if self.config.quantize:
             stock.model.network.generation_config = generation_config(stock)
             for part in (stock.model.network, stock.tokenizer):
@@ -266,7 +256,7 @@ class _Export:
             write_model(stock, folder, dtype)
             write_settings(folder, self.shipped)
             reloaded = StoredModel(Base(self.name, str(folder), pretrained("AutoConfig", folder))).streamed()
-        # llama.cpp's converter reads it for some families, and transformers no longer saves it.
+        # llama.cpp's converter needs this file for some families, and transformers does not save it.
         if self.record.base and (vocabulary := stored_file(self.base, "tokenizer.model")):
             shutil.copyfile(vocabulary, folder / "tokenizer.model")
         text = stock.tokenizer.decode(ids[0])
@@ -274,30 +264,42 @@ class _Export:
             raise GptlabError(f"The exported tokenizer gives other ids than the run's, {_A_BUG}")
         actual = reloaded.logits(ids)
         self.report["logit_difference"] = float((actual - expected).abs().max())
-        # So that rounding cannot hide a fault, each side of it is checked by itself.
+        # A tolerance wide enough for 16 bits could hide a fault. So compare the fp32 model with the run,
+        # and then the reloaded file with the rounded model.
         if dtype != torch.float32:
-            _compare(stock.model.logits(ids), expected)
+            _check_logits(stock.model.logits(ids), expected)
             expected = _rounded(stock.model, dtype).logits(ids)
-        _compare(actual, expected)
+        _check_logits(actual, expected)
 
     def _write_gguf(self, path: Path) -> None:
-        model, is_direct = self.stock.model, self.kind in OWN_TYPES
-        first = path if is_direct else path.with_name("unquantized.gguf")
-        write_gguf(first, self.name, model, self.shipped, self.kind if is_direct else "f16")
-        _compare(model.logits(ids := self._some_ids(self.stock)), self.stock.run_logits(ids))
+        model, is_direct = self.stock.model, self.gguf_type in DIRECT_TYPES
+        written = path if is_direct else path.with_name("unquantized.gguf")
+        write_gguf(written, self.name, model, self.shipped, self.gguf_type if is_direct else "f16")
+        ids = self._random_ids(self.stock)
+        _check_logits(model.logits(ids), self.stock.run_logits(ids))
         if not is_direct:
-            log.info("Quantizing to %s", self.kind)
-            llama_cpp.quantize(first, path, self.kind)
-            first.unlink()
-        if 0 < (window := lost_window(model.network.config.get_text_config()) or 0) < self.context:
+            log.info("Quantizing to %s", self.gguf_type)
+            llama_cpp.quantize(written, path, self.gguf_type)
+            written.unlink()
+        window = lost_window(model.network.config.get_text_config())
+        if window and window < self.context:
             log.warning(
                 "llama.cpp has no sliding window for this family, so answers differ past %d tokens.", window
             )
-        self.report["quantize"] = self.kind
+        self.report["quantize"] = self.gguf_type
         if self.config.check:
-            self._check(path)
+            self._check_in_servers(path)
 
-    def _check(self, path: Path) -> None:
+    def _write_gguf_adapter(self, path: Path) -> None:
+        if self.record.config.finetune.method == "qlora":
+            log.warning(
+                "This adapter was fitted to the base in NF4, which no GGUF file holds, so some "
+                "answers may differ from the run's. format=gguf gives the run itself."
+            )
+        model = with_adapters(StoredModel(self.base), self.base, self.record.config, self.weights)
+        write_gguf_adapter(path, self.name, model.network, self.gguf_type)
+
+    def _check_in_servers(self, path: Path) -> None:
         has_llama_cpp = programs.find("llama-server")
         has_ollama = self.config.format == "ollama" and programs.find("ollama")
         if not (has_llama_cpp or has_ollama):
@@ -306,50 +308,35 @@ class _Export:
         try:
             train, val = run_samples(self.run)
         except UserError as error:
-            log.warning("The answers are compared on general prompts, for want of the run's data. %s", error)
+            log.warning("The answers are compared on general prompts, without the run's data. %s", error)
             train = val = []
         samples = [*val, *train]  # a small run holds out only one or two
         check = Check(path, self.stock.model, self.shipped, samples, self.context)
-        found = check.in_llama_cpp(quantized=self.kind not in ("f32", "f16")) if has_llama_cpp else {}
-        # Its store is in the scratch folder, which the next export clears if this one is killed.
-        if has_ollama and (in_ollama := check.in_ollama(path.with_name(_MODELFILE), path.parent.parent)):
-            found["ollama"] = in_ollama
-        self.report["check"] = found
+        results = {}
+        if has_llama_cpp:
+            results = check.in_llama_cpp(quantized=self.gguf_type not in ("f32", "f16"))
+        # Ollama's store goes in the staging folder, which the next export clears if this one is killed.
+        if has_ollama and (in_ollama := check.in_ollama(path.with_name(MODELFILE), path.parent.parent)):
+            results["ollama"] = in_ollama
+        self.report["check"] = results
 
     def _write_modelfile(self, folder: Path) -> None:
-        write_text(folder / _MODELFILE, modelfile(_MODEL_FILE, self.shipped, self.context))
+        write_text(folder / MODELFILE, modelfile(_MODEL_FILE, self.shipped, self.context))
 
-    def _commands(self, place: Path, *, file_has_sampling: bool = True) -> list[str]:
-        """That serve it to an OpenAI client, from the export at `place`."""
-        form, name, temperature = self.config.format, model_name(self.name), self.shipped.temperature
-        if form == "ollama":
-            return [
-                command("ollama", "create", name, "-f", place / _MODELFILE),
-                command("ollama", "run", name),
-            ]
-        if form.startswith("gguf"):
-            options = llama_cpp.server_options(self.context)
-            if form == "gguf_adapter" or not file_has_sampling:
-                options += llama_cpp.sampling_options(temperature)
-            if form == "gguf":
-                return [command("llama-server", "-m", place, *options)]
-            options += ["--chat-template-file", str(place.with_suffix(".jinja"))]
-            return [command("llama-server", "-m", "BASE.gguf", "--lora", place, *options)]
-        # vLLM heeds neither `do_sample` nor an adapter's generation config.
-        sampling = ["--generation-config", "vllm", "--override-generation-config"]
-        sampling.append(json.dumps({"temperature": temperature}))
-        if form == "hf":
-            return [command("vllm", "serve", place, *sampling)]
-        method = self.record.config.finetune.method
-        has_token_rows = self.base.trained_tokens or (self.base.adapter or {}).get("trainable_token_indices")
-        if has_token_rows or method == "qlora":  # vLLM takes no such rows, and would not round the base
-            lines = adapter_loading_lines(self.base.place, str(place), outline(self.base), method)
-            load = "; ".join(["import peft, transformers", *lines])
-            return [command("python", "-c", load)]
-        rank = self.record.config.lora.rank
-        rank = min((allowed for allowed in _VLLM_RANKS if allowed >= rank), default=rank)
-        adapter = ("--enable-lora", "--lora-modules", f"{name}={place}", "--max-lora-rank", rank)
-        return [command("vllm", "serve", self.base.place, *adapter, "--tokenizer", place, *sampling)]
+    def _commands(self, path: Path, *, file_has_sampling: bool = True) -> list[str]:
+        """The commands that serve the export, if it is at `path`."""
+        temperature = self.shipped.temperature
+        match self.config.format:
+            case "ollama":
+                return commands.for_ollama(path, self.name)
+            case "gguf":
+                return commands.for_gguf(path, self.context, None if file_has_sampling else temperature)
+            case "gguf_adapter":
+                return commands.for_gguf_adapter(path, self.context, temperature)
+            case "hf":
+                return commands.for_hf(path, temperature)
+            case "adapter":
+                return commands.for_adapter(path, self.name, self.base, self.record.config, temperature)
 
 
 def _rounded(model: Streamed, dtype: torch.dtype) -> Streamed:
@@ -360,7 +347,7 @@ def _rounded(model: Streamed, dtype: torch.dtype) -> Streamed:
     return rounded
 
 
-def _compare(actual: Tensor, expected: Tensor) -> None:
+def _check_logits(actual: Tensor, expected: Tensor) -> None:
     difference = float((actual - expected).abs().max())
     if not difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
         raise GptlabError(f"The export's logits differ from the run's by {difference:.2g}, {_A_BUG}")

@@ -1,6 +1,7 @@
-"""What a chat template puts between the parts of a conversation, found by asking it with marked ones.
+"""A chat template's frame: the fixed texts, or gaps, that it puts between the parts of a conversation.
 
-Ollama cannot run Jinja everywhere, but a table of those gaps is easily written in its own language.
+The gaps are found by rendering conversations whose texts are unique markers. Ollama runs no Jinja before
+0.30, but a table of gaps is easily written as a Go template.
 """
 
 import json
@@ -13,20 +14,22 @@ from typing import Any, Literal, NamedTuple
 
 from jinja2 import TemplateError
 
-from gptlab.data.chat.conversations import Call, Turn
+from gptlab.data.chat.conversations import Call, Role, Turn
 from gptlab.exporting.shipped import Shipped, Tools
 
 # A `remark` is the text of an answer that also makes calls. A call is its `name`, then its `arguments`.
-# `earlier` is any question but the last, where the template lists the tools before the last alone.
+# `earlier` is any question but the last, in a template that lists the tools before the last question.
 Kind = Literal[
     "start", "system", "question", "earlier", "answer", "remark", "name", "arguments", "result", "end"
 ]
 TOOLS_MARK = "Xtools"  # in a gap, where the tools are listed
+_END: tuple[Kind, str] = ("end", "")
 _CALL_ID = "call00001"
+_ROLES: dict[str, Role] = {"S": "system", "Q": "user", "A": "assistant"}
 
 
 class Gap(NamedTuple):
-    """What stands before a part, and whether the part loses its white space."""
+    """The text before a part, and whether the template strips the part's white space."""
 
     text: str
     trims_start: bool = False
@@ -34,13 +37,13 @@ class Gap(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """How tools are written."""
+    """How a template writes the list of tools."""
 
     indent: int | None = None
-    quote: str = '"'  # Python's own, where a template prints a tool without `tojson`
+    quote: str = '"'  # a single quote, where a template prints a tool without `tojson`
     separator: str = ""
 
-    def of(self, tools: Sequence[dict[str, Any]]) -> str:
+    def render(self, tools: Sequence[dict[str, Any]]) -> str:
         texts = (json.dumps(tool, ensure_ascii=False, indent=self.indent) for tool in tools)
         return self.separator.join(text.replace('"', self.quote) for text in texts)
 
@@ -70,12 +73,12 @@ def conversation(pattern: str, word: str = "X") -> list[Turn]:
         elif letter == "R":
             turns.append(Turn("tool", text, answers=unanswered.pop(0)))
         else:
-            turns.append(Turn({"S": "system", "Q": "user", "A": "assistant"}[letter], text))  # type: ignore[arg-type]
+            turns.append(Turn(_ROLES[letter], text))
     return turns
 
 
 def rendered(shipped: Shipped, turns: Sequence[Turn], tools: Tools = None) -> str:
-    """Empty if the template refuses them."""
+    """The prompt for these turns, or an empty string if the template refuses them."""
     with suppress(TemplateError, TypeError, LookupError):
         return shipped.prompt(turns, tools)
     return ""
@@ -83,8 +86,9 @@ def rendered(shipped: Shipped, turns: Sequence[Turn], tools: Tools = None) -> st
 
 @dataclass(frozen=True)
 class Frame:
-    gaps: dict[Kind, dict[Kind, Gap]]  # by the part, and the one before it. The first stands in for the rest
-    system_is_last: bool = False  # Mistral puts it before the last question, not the first
+    # gaps[part][previous part]. A previous part that is not listed gets the first gap that is.
+    gaps: dict[Kind, dict[Kind, Gap]]
+    system_is_last: bool = False  # Mistral puts the system prompt before the last question
     default_system: str = ""
     listing: Listing | None = None  # in a frame for chats with tools
     tools_are_last: bool = False
@@ -92,53 +96,58 @@ class Frame:
 
     @classmethod
     def of(cls, shipped: Shipped) -> "Frame":
-        """For chats without tools."""
+        """The frame for chats without tools."""
         system, _, answer, _ = turns = conversation("SQAQ")
         text = rendered(shipped, turns)
         frame = cls({}, system_is_last=text.find(system.text) > text.find(answer.text) >= 0)
-        frame._ask(shipped, None, ["SQAQAQ"] if frame.system_is_last else [])
-        frame._ask(shipped, None, ["Q", "SQ", "QAQAQ"])
+        if frame.system_is_last:
+            frame._find_gaps(shipped, None, ["SQAQAQ"])
+        frame._find_gaps(shipped, None, ["Q", "SQ", "QAQAQ"])
         return replace(frame, default_system=frame._default_system(shipped))
 
     def with_tools(self, shipped: Shipped) -> "Frame | None":
-        """None unless the template writes tools and the arguments of calls as JSON."""
+        """The frame for chats with tools. None unless the template writes tools and calls as JSON."""
         tools = [example_tool("Xone"), example_tool("Xtwo")]
         *turns, result = conversation("QAQCR")
         text = rendered(shipped, [*turns, result._replace(text='X"X')], tools)
         for listing in (Listing(), Listing(indent=4), Listing(indent=2), Listing(quote="'")):
-            first, second = (re.escape(listing.of([tool])) for tool in tools)
+            first, second = (re.escape(listing.render([tool])) for tool in tools)
             if found := re.search(f"{first}(.*?){second}", text, re.DOTALL):
                 listing = listing._replace(separator=found[1])
-                are_last, quotes = found.start() > text.find(turns[1].text), r'"X\"X"' in text
                 frame = replace(
-                    self, gaps={}, listing=listing, tools_are_last=are_last, quotes_results=quotes
+                    self,
+                    gaps={},
+                    listing=listing,
+                    tools_are_last=found.start() > text.find(turns[1].text),
+                    quotes_results=r'"X\"X"' in text,
                 )
-                frame._ask(
+                frame._find_gaps(
                     shipped, tools, ["Q", "SQ", "QAQAQ", "SQAQ", "QCRCR", "QCRAQ", "QTRTR", "QDRR", "QCRQ"]
                 )
                 return frame if "result" in frame.gaps else None
         return None
 
     def prompt(self, turns: Sequence[Turn], tools: Tools = None) -> str:
-        """What the Go template makes of them."""
+        """Render the turns as this frame's Go template does."""
         if self.default_system and turns[0].role != "system":
             turns = [Turn("system", self.default_system), *turns]
-        pieces, last = list[str](), "start"
-        for kind, text in (*self._parts(turns), ("end", "")):
+        pieces: list[str] = []
+        previous: Kind = "start"
+        for kind, text in (*self._parts(turns), _END):
             if gaps := self.gaps.get(kind):
-                gap = gaps.get(last, next(iter(gaps.values())))  # type: ignore[call-overload]
-                before = (
-                    gap.text.replace(TOOLS_MARK, self.listing.of(tools or [])) if self.listing else gap.text
-                )
+                gap = gaps.get(previous, next(iter(gaps.values())))
+                before = gap.text
+                if self.listing:
+                    before = before.replace(TOOLS_MARK, self.listing.render(tools or []))
                 text = text.lstrip() if gap.trims_start else text
                 pieces += [before, text.rstrip() if gap.trims_end else text]
-                last = kind
+                previous = kind
         return "".join(pieces)
 
     def _parts(self, turns: Sequence[Turn]) -> Iterator[tuple[Kind, str]]:
-        if self.system_is_last and turns[0].role == "system":  # and left out after a tool's result
+        if self.system_is_last and turns[0].role == "system":  # Mistral drops it after a tool's result
             turns = [*turns[1:-1], turns[0], turns[-1]] if turns[-1].role == "user" else turns[1:]
-        for at, turn in enumerate(turns):
+        for index, turn in enumerate(turns):
             if turn.calls:
                 if turn.text:
                     yield "remark", turn.text
@@ -152,38 +161,35 @@ class Frame:
                 yield "system", turn.text
             elif turn.role == "assistant":
                 yield "answer", turn.text
-            elif self.tools_are_last and any(later.role == "user" for later in turns[at + 1 :]):
+            elif self.tools_are_last and any(later.role == "user" for later in turns[index + 1 :]):
                 yield "earlier", turn.text
             else:
                 yield "question", turn.text
 
-    def _ask(self, shipped: Shipped, tools: Tools, patterns: Sequence[str]) -> None:
-        """Note each gap in those conversations that is not known yet."""
-        if self.default_system:  # so no chat is without one
+    def _find_gaps(self, shipped: Shipped, tools: Tools, patterns: Sequence[str]) -> None:
+        """Render a conversation for each pattern, and record the gaps that are not known yet."""
+        if self.default_system:  # every chat then has a system prompt
             patterns = ["S" + pattern.removeprefix("S") for pattern in patterns]
         for turns in map(conversation, patterns):
-            text = whole = rendered(shipped, turns, tools)
+            text = rendered(shipped, turns, tools)
             if self.listing and tools:
-                text = text.replace(self.listing.of(tools), TOOLS_MARK)
+                text = text.replace(self.listing.render(tools), TOOLS_MARK)
             parts = list(self._parts(turns))
-            found = re.fullmatch(
-                "".join(f"(.*?){re.escape(part)}" for _, part in parts) + "(.*)", text, re.DOTALL
-            )
-            last: Kind = "start"
-            for (kind, part), before in zip(
-                [*parts, ("end", "")], found.groups() if found else (), strict=False
-            ):
-                if last not in self.gaps.setdefault(kind, {}):
-                    is_a_text = any(turn.text == part for turn in turns if part)
-                    start, end = (
-                        is_a_text and rendered(shipped, _with_text(turns, part, padded), tools) == whole
-                        for padded in (f"\t{part}", f"{part}\t")
+            around_parts = "".join(f"(.*?){re.escape(part)}" for _, part in parts) + "(.*)"
+            if not (found := re.fullmatch(around_parts, text, re.DOTALL)):
+                continue
+            previous: Kind = "start"
+            for (kind, part), before in zip([*parts, _END], found.groups(), strict=True):
+                if previous not in self.gaps.setdefault(kind, {}):
+                    self.gaps[kind][previous] = Gap(
+                        before,
+                        trims_start=_ignores_padding(shipped, turns, tools, part, f"\t{part}"),
+                        trims_end=_ignores_padding(shipped, turns, tools, part, f"{part}\t"),
                     )
-                    self.gaps[kind][last] = Gap(before, start, end)
-                last = kind
+                previous = kind
 
     def _default_system(self, shipped: Shipped) -> str:
-        """The system prompt that gives the same text as none does."""
+        """The system prompt that the template inserts when a chat has none."""
         turns = conversation("SQ")
         before, mark, after = rendered(shipped, turns).partition(turns[0].text)
         alone = rendered(shipped, turns[1:])
@@ -197,8 +203,12 @@ class Frame:
 
 def shared_start(first: str, second: str) -> str:
     same = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
-    return "".join(sign for sign, _ in same)
+    return "".join(character for character, _ in same)
 
 
-def _with_text(turns: Sequence[Turn], old: str, new: str) -> list[Turn]:
-    return [turn._replace(text=new) if turn.text == old else turn for turn in turns]
+def _ignores_padding(shipped: Shipped, turns: Sequence[Turn], tools: Tools, text: str, padded: str) -> bool:
+    """Whether the prompt stays the same when the turn that says `text` says `padded` instead."""
+    if not text or all(turn.text != text for turn in turns):
+        return False
+    changed = [turn._replace(text=padded) if turn.text == text else turn for turn in turns]
+    return rendered(shipped, changed, tools) == rendered(shipped, turns, tools)

@@ -1,13 +1,22 @@
-"""The families that are written as GGUF: their names in llama.cpp, and where it differs from transformers."""
+"""The families that are written as GGUF: their names in llama.cpp, and where it differs from transformers.
+
+Each `config` here is the config of a language model, without any image encoder.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from gptlab.hf.base import most_positions
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
+    from transformers import PreTrainedConfig
 
 _TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 _PLAIN_YARN = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
@@ -21,17 +30,18 @@ class NotCovered(Exception):
 @dataclass(frozen=True)
 class Family:
     arch: str
-    describe: Callable[[Any, Any], None] = lambda writer, config: None  # its keys beyond the common ones
+    # Writes the GGUF keys that only this family has, or raises NotCovered.
+    describe: Callable[[GGUFWriter, PreTrainedConfig], None] = lambda writer, config: None
     activations: tuple[str, ...] = ("silu",)
-    scalings: tuple[str, ...] = ("default", "linear", "yarn")  # of its rotary positions
-    pairs_neighbours: bool = False  # rotates neighbouring channels, not the two halves of a head
-    norm_offset: float = 0.0  # that transformers adds to a norm's gains
-    scaled_query: str | None = None  # the layer that takes up a scale of the scores which llama.cpp lacks
+    scalings: tuple[str, ...] = ("default", "linear", "yarn")  # the RoPE scalings that llama.cpp has for it
+    pairs_neighbours: bool = False  # llama.cpp's RoPE pairs adjacent channels, not the halves of a head
+    norm_offset: float = 0.0  # transformers adds this to a norm's weights, and llama.cpp does not
+    scaled_query: str | None = None  # the layer into which the attention scale is folded
     transposed: bool = False  # transformers holds its blocks' matrices as (in, out)
     slides: bool = False  # llama.cpp has its sliding window
 
 
-def _gemma(writer: Any, config: Any) -> None:
+def _gemma(writer: GGUFWriter, config: PreTrainedConfig) -> None:
     kinds = config.layer_types
     period = kinds.index("full_attention") + 1 if "full_attention" in kinds else len(kinds) + 1
     if any((kind == "full_attention") != (n % period == 0) for n, kind in enumerate(kinds, 1)):
@@ -44,19 +54,19 @@ def _gemma(writer: Any, config: Any) -> None:
         writer.add_final_logit_softcapping(config.final_logit_softcapping)
 
 
-def _gemma2(writer: Any, config: Any) -> None:
+def _gemma2(writer: GGUFWriter, config: PreTrainedConfig) -> None:
     if not (config.tie_word_embeddings and config.attn_logit_softcapping and config.final_logit_softcapping):
         raise NotCovered("llama.cpp's Gemma 2 has tied embeddings and capped scores")
     _gemma(writer, config)
     writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
 
 
-def _phi2(_: Any, config: Any) -> None:
+def _phi2(_: GGUFWriter, config: PreTrainedConfig) -> None:
     if config.qk_layernorm or config.tie_word_embeddings:
         raise NotCovered("llama.cpp's Phi-2 has neither norms on its queries nor tied embeddings")
 
 
-def _smollm3(_: Any, config: Any) -> None:
+def _smollm3(_: GGUFWriter, config: PreTrainedConfig) -> None:
     if any(bool(config.no_rope_layers[n]) == (n % 4 == 3) for n in range(config.num_hidden_layers)):
         raise NotCovered("llama.cpp's SmolLM3 leaves out the positions in every fourth layer")
 
@@ -77,20 +87,20 @@ FAMILIES = {  # by transformers' `model_type`
 }
 
 
-def family_of(config: Any) -> Family:
-    """This and the functions below take the config of a language model, without any encoder of images."""
+def family_of(config: PreTrainedConfig) -> Family:
     if not (family := FAMILIES.get(config.model_type)):
         raise NotCovered(f"it is a {config.model_type} model")
     activation = _first(config, "hidden_activation", "hidden_act", "activation_function")
     if activation not in family.activations:
         raise NotCovered(f"its activation is {activation}")
-    scaling = (rope := _rope(config)).get("rope_type", "default")
+    rope = _rope(config)
+    scaling = rope.get("rope_type", "default")
     if scaling not in family.scalings or (scaling == "yarn" and rope.keys() - _PLAIN_YARN):
         raise NotCovered(f"its positions are scaled by {scaling}")
     return family
 
 
-def describe(writer: Any, config: Any) -> dict[str, Tensor]:
+def describe(writer: GGUFWriter, config: PreTrainedConfig) -> dict[str, Tensor]:
     """Write the model's keys. Returns the tensors that llama.cpp needs beside the weights."""
     heads = config.num_attention_heads
     writer.add_context_length(config.max_position_embeddings)
@@ -109,7 +119,7 @@ def describe(writer: Any, config: Any) -> dict[str, Tensor]:
     return _describe_positions(writer, config) if _rope(config) else {}
 
 
-def _describe_positions(writer: Any, config: Any) -> dict[str, Tensor]:
+def _describe_positions(writer: GGUFWriter, config: PreTrainedConfig) -> dict[str, Tensor]:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     rope = _rope(config)
@@ -121,7 +131,7 @@ def _describe_positions(writer: Any, config: Any) -> dict[str, Tensor]:
     if scaling in ("linear", "yarn"):
         writer.add_string(f"{writer.arch}.rope.scaling.type", scaling)
         writer.add_rope_scaling_factor(rope["factor"])
-    if scaling == "llama3":  # as what each plain frequency is divided by
+    if scaling == "llama3":  # llama.cpp takes the divisor of each unscaled frequency
         plain = rope["rope_theta"] ** -(torch.arange(0, channels, 2) / channels)
         return {"rope_freqs.weight": plain / ROPE_INIT_FUNCTIONS[scaling](config)[0]}
     if scaling == "longrope":
@@ -132,7 +142,7 @@ def _describe_positions(writer: Any, config: Any) -> dict[str, Tensor]:
     return {}
 
 
-def converted(config: Any, name: str, tensor: Tensor) -> Tensor:
+def converted(config: PreTrainedConfig, name: str, tensor: Tensor) -> Tensor:
     """A weight as llama.cpp takes it. The name is transformers', as in `layers.0.mlp.up_proj.weight`."""
     family = family_of(config)
     if family.transposed and name.startswith("h."):
@@ -142,32 +152,32 @@ def converted(config: Any, name: str, tensor: Tensor) -> Tensor:
     return with_rows_converted(config, name, tensor)
 
 
-def with_rows_converted(config: Any, name: str, tensor: Tensor) -> Tensor:
-    """The part of that which acts on a layer's outputs, and so on an adapter's second matrix too."""
+def with_rows_converted(config: PreTrainedConfig, name: str, tensor: Tensor) -> Tensor:
+    """The conversions that act on a layer's output rows, which LoRA's B matrix needs too."""
     family, head_dim = family_of(config), _head_dim(config)
     if family.pairs_neighbours and (".q_proj." in name or ".k_proj." in name):
         return tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
     if f".{family.scaled_query}." in name:
-        # llama.cpp knows the 27B models, whose scale is another, by their depth.
+        # llama.cpp recognises the 27B models by their depth, and assumes another scale for them.
         is_27b = config.num_hidden_layers == {"gemma2": 46, "gemma3": 62}[family.arch]
         assumed = config.hidden_size // config.num_attention_heads if is_27b else head_dim
         return tensor.float() * (assumed / config.query_pre_attn_scalar) ** 0.5
     return tensor
 
 
-def lost_window(config: Any) -> int | None:
-    """A sliding window that llama.cpp will not apply. Within it, the model is the same."""
+def lost_window(config: PreTrainedConfig) -> int | None:
+    """The size of a sliding window that llama.cpp will not apply. Shorter texts are unaffected."""
     kinds, window = getattr(config, "layer_types", None), getattr(config, "sliding_window", None)
-    slides = (
-        window and (not kinds or "sliding_attention" in kinds) and window < config.max_position_embeddings
-    )
-    return window if slides and not FAMILIES[config.model_type].slides else None
+    if not window or window >= config.max_position_embeddings or (kinds and "sliding_attention" not in kinds):
+        return None
+    return None if FAMILIES[config.model_type].slides else window
 
 
-def context_for(config: Any, seq_len: int) -> int:
-    """To serve it with. It stays within what llama.cpp computes as transformers does, if the examples did.
+def context_for(config: PreTrainedConfig, seq_len: int) -> int:
+    """The context length to serve the model with.
 
-    Given more than its unscaled context, llama.cpp stretches every position of a Phi.
+    llama.cpp differs from transformers past a lost sliding window, and at every position of a Phi that is
+    given more than its unscaled context. The result stays within both limits, if `seq_len` does.
     """
     most = most_positions(config) or 2**31
     if _rope(config).get("rope_type") == "longrope" and seq_len <= _unscaled_context(config):
@@ -177,19 +187,20 @@ def context_for(config: Any, seq_len: int) -> int:
     return min(most, max(seq_len, _USUAL_CONTEXT))
 
 
-def _rope(config: Any) -> dict[str, Any]:
+def _rope(config: PreTrainedConfig) -> dict[str, Any]:
     rope = getattr(config, "rope_parameters", None) or {}
     return rope.get("full_attention", rope)
 
 
-def _unscaled_context(config: Any) -> int:
+def _unscaled_context(config: PreTrainedConfig) -> int:
     name = "original_max_position_embeddings"
     return _rope(config).get(name) or _first(config, name, "max_position_embeddings")
 
 
-def _head_dim(config: Any) -> int:
+def _head_dim(config: PreTrainedConfig) -> int:
     return _first(config, "head_dim") or config.hidden_size // config.num_attention_heads
 
 
-def _first(config: Any, *names: str) -> Any:
+def _first(config: PreTrainedConfig, *names: str) -> Any:
+    """The first of these attributes that is set. Families have different names for one setting."""
     return next(filter(None, (getattr(config, name, None) for name in names)), None)

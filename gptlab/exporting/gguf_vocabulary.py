@@ -2,14 +2,17 @@
 
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.exporting.gguf_families import NotCovered
 from gptlab.hf.native import byte_symbols
 
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
+
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 2, 3, 4, 5, 6  # llama.cpp's kinds of token
-_NO_MERGE = "<none> <none>"  # llama.cpp insists on one
+_NO_MERGE = "<none> <none>"  # llama.cpp refuses an empty list of merges
 _SPACE = "▁"
 # llama.cpp's names for the patterns that split a text into words, each by a part that tells it from the rest.
 _PATTERNS = {
@@ -20,26 +23,25 @@ _PATTERNS = {
 }
 
 
-def write_vocabulary(writer: Any, chat: Chat, size: int, name: str, *, plain: bool) -> None:
-    """With the model's `name`, from which llama.cpp draws conclusions about its tokens."""
+def write_vocabulary(writer: "GGUFWriter", chat: Chat, size: int, name: str, *, plain: bool) -> None:
+    """Write the tokenizer's keys, and the model's `name`, which affects how llama.cpp tokenizes."""
     tokenizer = chat.tokenizer
     spec = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {"model": {}}
     if spec["model"].get("type") != "BPE":
-        raise NotCovered("its tokenizer is no BPE")
-    # A server leaves control tokens out of an answer, where `generate` shows all but the one that ends it.
+        raise NotCovered("its tokenizer is not a BPE tokenizer")
+    # A server leaves control tokens out of an answer, where `generate` hides only the stop tokens.
     added_ids = (token["id"] for token in spec["added_tokens"])
     added = {number: _CONTROL if number in chat.stop_ids else _USER_DEFINED for number in added_ids}
     by_id = {number: token for token, number in tokenizer.get_vocab().items()}
     tokens = [by_id.get(number, f"[PAD{number}]") for number in range(size)]
     kinds = [added.get(number, _NORMAL) if number in by_id else _UNUSED for number in range(size)]
-    merges = [own.split(" ") if isinstance(own, str) else own for own in spec["model"]["merges"]]
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"]]
     if spec["model"].get("byte_fallback"):  # SentencePiece
         for number, token in enumerate(tokens):
             if re.fullmatch("<0x[0-9A-F]{2}>", token):
                 kinds[number] = _BYTE
-            elif not token.strip(
-                _SPACE
-            ):  # Gemma lists its runs of spaces as added, but they come from merges
+            elif not token.strip(_SPACE):
+                # Gemma lists its runs of spaces as added tokens, but they come from merges.
                 kinds[number] = _NORMAL
         if tokenizer.unk_token_id is not None:
             kinds[tokenizer.unk_token_id] = _UNKNOWN
@@ -51,19 +53,23 @@ def write_vocabulary(writer: Any, chat: Chat, size: int, name: str, *, plain: bo
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
     else:
         by_character = tokenizer.init_kwargs.get("gptlab_characters")
-        if by_character:  # as bytes, with the merges that put each character together
-            signs = byte_symbols()
+        if by_character:  # Spell each character in bytes, with the merges that put it together again.
+            symbols = byte_symbols()
             spelled = {
-                n: "".join(signs[b] for b in t.encode()) for n, t in enumerate(tokens) if n not in added
+                number: "".join(symbols[byte] for byte in token.encode())
+                for number, token in enumerate(tokens)
+                if number not in added
             }
             tokens = [spelled.get(number, token) for number, token in enumerate(tokens)]
-            merges = sorted({(own[:at], own[at]) for own in spelled.values() for at in range(1, len(own))})
+            merges = sorted(
+                {(token[:cut], token[cut]) for token in spelled.values() for cut in range(1, len(token))}
+            )
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("gpt-2" if by_character else _splitter(spec))
         writer.add_token_merges([" ".join(pair) for pair in merges] or [_NO_MERGE])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    writer.add_name(_named(name, spec))
+    writer.add_name(_general_name(name, spec))
     writer.add_eos_token_id(chat.stop_id)
     for token in chat.stop_ids[1:]:
         writer.add_eom_token_id(token)
@@ -74,28 +80,26 @@ def write_vocabulary(writer: Any, chat: Chat, size: int, name: str, *, plain: bo
 def _adds_spaces(chat: Chat, *, plain: bool) -> bool:
     """llama.cpp puts a space before a text and after each special token, or nowhere.
 
-    transformers may do only the first. Then the choice is what gives the run's prompts their tokens.
+    transformers may do only the first. Choose whichever tokenizes the run's prompts as training did.
     """
     text = "a" if plain else chat.render([{"role": "user", "content": "a"}])
     tokens = chat.tokenizer.convert_ids_to_tokens(chat.encode([text])[0])
     return "".join(tokens).count(_SPACE) > text.count(" ")
 
 
-def _named(name: str, spec: dict[str, Any]) -> str:
-    """Phi-3's special tokens swallow the white space after them. llama.cpp knows that only from its name."""
+def _general_name(name: str, spec: dict[str, Any]) -> str:
+    """Phi-3's special tokens swallow the white space after them. llama.cpp infers that from the name."""
     name = re.sub("(?i)(phi)-?3", r"\1 3", name)
     strips = {token["content"] for token in spec["added_tokens"] if token["rstrip"]}
     listed = {token["content"] for token in spec["added_tokens"]}
-    return (
-        f"{name} (phi-3)"
-        if "<|end|>" in strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= listed
-        else name
-    )
+    is_phi3 = "<|end|>" in strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= listed
+    return f"{name} (phi-3)" if is_phi3 else name
 
 
 def _splitter(spec: dict[str, Any]) -> str:
-    whole = spec["pre_tokenizer"] or {}
-    steps = whole.get("pretokenizers", [whole])
+    """llama.cpp's name for the tokenizer's way of splitting a text into words."""
+    pre_tokenizer = spec["pre_tokenizer"] or {}
+    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
     kinds = [step.get("type") for step in steps]
     pattern = steps[0].get("pattern", {}).get("Regex", "")
     if not any(step.get("add_prefix_space") for step in steps):
@@ -105,6 +109,6 @@ def _splitter(spec: dict[str, Any]) -> str:
             return "smollm"
         for part, name in _PATTERNS.items():
             if kinds == ["Split", "ByteLevel"] and part in pattern:
-                # The same pattern, but a word that is a token is still built up by merges.
+                # dbrx has Llama 3's pattern, but applies merges even to a word that is one token.
                 return "dbrx" if name == "llama-bpe" and not spec["model"].get("ignore_merges") else name
     raise NotCovered("its tokenizer splits words in a way that gptlab does not know llama.cpp's name for")

@@ -11,11 +11,7 @@ _FROM_END = (
     "{{ $end := 0 }}{{ $seen := false }}{{ range $at := len $t }}{{ if $seen }}{{ $end = $at }}{{ end }}"
     "{{ $seen = gt (index $t $at) 32 }}{{ end }}{{ if not $seen }}{{ $t = slice $t 0 $end }}{{ end }}"
 )
-_TRIMS = {
-    (True, True): ("trim", _FROM_START + _FROM_END),
-    (True, False): ("trim_start", _FROM_START),
-    (False, True): ("trim_end", _FROM_END),
-}
+_TRIMS = {"trim": _FROM_START + _FROM_END, "trim_start": _FROM_START, "trim_end": _FROM_END}
 # Go writes JSON with no spaces, and escapes <, > and &. This rewrites it a byte at a time, as Python has it.
 _RESPACE = r"""
   {{- $text := . }}{{ $skip := "" }}{{ $quoted := false }}{{ $line := NEW_LINE }}
@@ -35,7 +31,7 @@ _RESPACE = r"""
       {{- $line }}{{ $byte }}
     {{- else }}{{ $byte }}{{ end }}
   {{- end }}"""  # noqa: E501
-# Ollama sorts a tool's parameters by name, but `required` keeps its order, which is mostly theirs too.
+# Ollama sorts a tool's parameters by name, but `required` keeps its order, which is mostly the original one.
 _TOOL = r"""
   {{- $schema := .Function.Parameters }}{{ $listed := "" }}
   {{- range $name := $schema.Required }}
@@ -56,13 +52,13 @@ _TOOL = r"""
 def go_template(
     frame: Frame, with_tools: Frame | None, *, start_token: str, default_system: str, thinks: bool
 ) -> str:
-    """Without `start_token`, which Ollama adds by itself."""
+    """The template leaves out `start_token`, which Ollama adds by itself."""
     lines = [f'{{{{- $system := or .System {literal(default_system)} }}}}{{{{ $last := "start" }}}}']
-    # Ollama finds the tags round reasoning and calls by reading the template, so these need never run.
+    # Ollama finds the tags round reasoning and calls by reading the template, so these lines need never run.
     if thinks:
         tags = f"{THINK}{{{{ .Thinking }}}}{END_THINK}"
         lines.append("{{- if false }}{{ range .Messages }}" + tags + "{{ end }}{{ end }}")
-    definitions = {name: "{{ $t := . }}" + steps + "{{ $t }}" for name, steps in _TRIMS.values()}
+    definitions = {name: "{{ $t := . }}" + steps + "{{ $t }}" for name, steps in _TRIMS.items()}
     if with_tools and with_tools.listing:
         lines.append("{{- if false }}{{ if .ToolCalls }}" + _call_tag(with_tools) + "{{ end }}{{ end }}")
         lines += ["{{- if .Tools }}", *_turns(with_tools, start_token), "{{- else }}"]
@@ -81,7 +77,10 @@ def go_template(
 
 def _turns(frame: Frame, start_token: str) -> list[str]:
     def part(kind: Kind, action: str, value: str | None = None) -> str:
-        """Its gap, by what came last, and then `action`; or `value`, if that has to be trimmed."""
+        """Go code that prints the gap which suits the previous part, and then the part itself.
+
+        `action` prints the part. If the template strips the part, `value` is trimmed and printed instead.
+        """
         if not (gaps := frame.gaps.get(kind)):
             return ""
         cases = {}
@@ -131,8 +130,15 @@ def _turns(frame: Frame, start_token: str) -> list[str]:
 
 
 def _trimmed(gap: Gap, action: str, value: str | None) -> str:
-    trim = _TRIMS.get((gap.trims_start, gap.trims_end))
-    return f'{{{{ template "{trim[0]}" {value} }}}}' if trim and value else action
+    if value and gap.trims_start and gap.trims_end:
+        trim = "trim"
+    elif value and gap.trims_start:
+        trim = "trim_start"
+    elif value and gap.trims_end:
+        trim = "trim_end"
+    else:
+        return action
+    return f'{{{{ template "{trim}" {value} }}}}'
 
 
 def _call_tag(frame: Frame) -> str:
@@ -150,9 +156,9 @@ def _respacing(listing: Listing) -> str:
 
 
 def literal(text: str) -> str:
-    """A Go string. Neither the template nor the Modelfile round it can take a user's text for their own."""
+    """A Go string literal, escaped so that no text can be read as template or Modelfile syntax."""
     escapes = {"\n": r"\n", "\\": r"\\", '"': r"\x22"}
-    escaped = (escapes.get(sign) or (sign if " " <= sign <= "~" else rf"\U{ord(sign):08x}") for sign in text)
+    escaped = (escapes.get(char) or (char if " " <= char <= "~" else rf"\U{ord(char):08x}") for char in text)
     return f'"{"".join(escaped)}"'
 
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from gptlab import __version__
 from gptlab.errors import UserError, is_network_error, one_line
@@ -16,12 +16,14 @@ from gptlab.exporting.card import CARD
 from gptlab.extras import library
 from gptlab.hardware.builds import command
 
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
 log = logging.getLogger(__name__)
 
-MANIFEST = (
-    ".gptlab-export.json"  # lists an upload's files, so that the next one can tell them from the user's
-)
-SPARE_CARD = "MODEL_CARD.md"  # where the README is the user's
+# The manifest lists an upload's files, so that the next upload can tell them from the user's.
+MANIFEST = ".gptlab-export.json"
+SPARE_CARD = "MODEL_CARD.md"  # the card's name if the user wrote or edited the README
 _ADAPTER_CONFIG = "adapter_config.json"  # transformers loads an adapter wherever it finds this
 # An export that came with no manifest is known by its card, and its files by the card's `library_name`.
 _OUR_CARD = re.compile(
@@ -38,17 +40,20 @@ _TOKENIZER_FILES = {
 
 
 def check_push(repository: str, *, public: bool) -> bool:
-    """Before the work, so that a wrong name or a missing login costs no time. Whether all will see it."""
+    """Check the name and the login before any work is done. Returns whether the upload will be public."""
     hub = library("huggingface_hub")
     try:
         hub.utils.validate_repo_id(repository)
         _, _ = repository.split("/")
     except ValueError as error:
-        raise UserError(f"push={repository} is no name on the Hub. Give it as in push=USER/NAME.") from error
+        raise UserError(
+            f"push={repository} is not a valid Hub name. Give it as in push=USER/NAME."
+        ) from error
     if not hub.get_token():
         raise UserError("push= needs a login to the Hub. Run `hf auth login`, with a token that may write.")
-    with _talking(repository, "Nothing was written"):
-        (api := hub.HfApi()).whoami()
+    with _hub_errors(repository, "Nothing was written"):
+        api = hub.HfApi()
+        api.whoami()
         if not api.repo_exists(repository):
             return public
         is_public = not api.repo_info(repository).private
@@ -62,11 +67,13 @@ def check_push(repository: str, *, public: bool) -> bool:
 
 
 def push(repository: str, target: Path, files: Sequence[Path], card: str, *, public: bool) -> str:
-    """As one commit. Returns the repository's address."""
+    """Upload the files as one commit. Returns the repository's address."""
     hub = library("huggingface_hub")
-    api, contents = hub.HfApi(), dict[str, Any]({path.name: path for path in files if path.name != CARD})
+    api = hub.HfApi()
+    contents: dict[str, Path | bytes] = {path.name: path for path in files if path.name != CARD}
+    state = "The export is whole. To upload it, export again with another to="
     log.info("Uploading to %s", repository)
-    with _talking(repository, "The export is whole. To upload it, export again with another to="):
+    with _hub_errors(repository, state):
         present = set(api.list_repo_files(repository)) if api.repo_exists(repository) else set()
         earlier = _earlier_export(api, repository, present)
     users_files = present - earlier
@@ -83,13 +90,13 @@ def push(repository: str, target: Path, files: Sequence[Path], card: str, *, pub
         hub.CommitOperationDelete(name, is_folder=False) for name in sorted(earlier - contents.keys())
     ]
     operations += [hub.CommitOperationAdd(name, content) for name, content in contents.items()]
-    state = "The export is whole. To upload it, export again with another to="
-    if not present - {".gitattributes"} and target.is_dir():  # a plain upload would remove no earlier file
+    # `hf upload` removes no earlier files, so it is suggested only for an empty repository.
+    if not present - {".gitattributes"} and target.is_dir():
         privacy = [] if public else ["--private"]
         state = (
             f"The export is whole, and `{command('hf', 'upload', repository, target, *privacy)}` uploads it"
         )
-    with _talking(repository, state):
+    with _hub_errors(repository, state):
         url = api.create_repo(repository, private=not public, exist_ok=True)
         api.create_commit(repository, operations, commit_message=f"Upload with gptlab {__version__}")
     if card_name != CARD:
@@ -97,7 +104,7 @@ def push(repository: str, target: Path, files: Sequence[Path], card: str, *, pub
     return str(url)
 
 
-def _earlier_export(api: Any, repository: str, present: set[str]) -> set[str]:
+def _earlier_export(api: "HfApi", repository: str, present: set[str]) -> set[str]:
     """The repository's files that came from gptlab. A card that has been edited is the user's."""
 
     def text_of(name: str) -> str:
@@ -129,15 +136,18 @@ def _digest(text: str) -> str:
 
 
 @contextmanager
-def _talking(repository: str, state: str) -> Iterator[None]:
+def _hub_errors(repository: str, state: str) -> Iterator[None]:
+    """Turn any failure into one message. `state` tells the user what became of the export."""
     try:
         yield
-    except Exception as error:  # the Hub's client and its HTTP library each have their own
+    except Exception as error:  # the Hub's client and its HTTP library each have their own error classes
         status = getattr(getattr(error, "response", None), "status_code", None)
-        remedy = (
-            "Run `hf auth login` with a token that may write there" if status in (401, 403) else "Try again"
-        )
-        remedy = "Check the network" if is_network_error(error) else remedy
+        if is_network_error(error):
+            remedy = "Check the network"
+        elif status in (401, 403):
+            remedy = "Run `hf auth login` with a token that may write there"
+        else:
+            remedy = "Try again"
         raise UserError(
             f"Cannot upload to {repository}: {one_line(error)[:300]}. {state}. {remedy}."
         ) from error

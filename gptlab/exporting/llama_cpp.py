@@ -1,4 +1,4 @@
-"""llama.cpp's own programs: its quantizer, and its server, through which a file is run."""
+"""Run llama.cpp's programs: `llama-quantize` and `llama-server`."""
 
 import os
 import secrets
@@ -15,20 +15,20 @@ _INSTALL = {"darwin": "brew install llama.cpp", "win32": "winget install llama.c
 HOW_TO_GET = f"Get it with `{_INSTALL.get(sys.platform, 'conda install -c conda-forge llama.cpp')}`"
 
 
-def quantizer(kind: str) -> str:
+def quantizer(gguf_type: str) -> str:
     if not (program := programs.find("llama-quantize")):
         raise UserError(
-            f"quantize={kind} is made by llama.cpp, and its llama-quantize is not on PATH. {HOW_TO_GET}, or "
-            "use quantize=q8_0, which needs nothing more."
+            f"quantize={gguf_type} is made by llama.cpp, and its llama-quantize is not on PATH. "
+            f"{HOW_TO_GET}, or use quantize=q8_0, which needs nothing more."
         )
     return program
 
 
-def quantize(source: Path, target: Path, kind: str) -> None:
+def quantize(source: Path, target: Path, gguf_type: str) -> None:
     if shutil.disk_usage(target.parent).free < source.stat().st_size // 2:
         raise OSError("Not enough free space")
     try:
-        programs.run([quantizer(kind), source, target, kind])
+        programs.run([quantizer(gguf_type), source, target, gguf_type])
     except programs.ProgramFailed as cause:
         raise GptlabError(
             f"llama-quantize failed: {cause}. Try a newer llama.cpp, or quantize=q8_0."
@@ -36,18 +36,18 @@ def quantize(source: Path, target: Path, kind: str) -> None:
 
 
 def server_options(context: int) -> list[str]:
-    """Of the command that an export prints, which is also the one that its check runs."""
+    """The options of the command that an export prints. The check serves the file with the same ones."""
     return ["-c", str(context), "--jinja"]
 
 
 def sampling_options(temperature: float) -> list[str]:
-    """For an adapter, whose base's file has settings of its own. Only the temperature shapes the draw."""
+    """Sample by temperature alone, for a GGUF file that gptlab did not write, such as a base."""
     return ["--temp", f"{temperature:g}", "--top-k", "0", "--top-p", "1", "--min-p", "0"]
 
 
 class Server(programs.Client):
     def tokens(self, text: str, *, start: bool) -> list[int]:
-        """With `start`, after the start token if the file asks for one."""
+        """With `start`, the ids begin with the start token, if the file asks for one."""
         return self.ask("/tokenize", content=text, add_special=start, parse_special=True)["tokens"]
 
     def likeliest(self, ids: list[int], count: int, end_token: int) -> dict[int, float]:
@@ -57,13 +57,13 @@ class Server(programs.Client):
         """
         settings = {"temperature": 0, "logit_bias": [[end_token, 1e4]], "cache_prompt": True}
         reply = self.ask("/completion", prompt=ids, n_predict=1, n_probs=count, **settings)
-        listed = reply["completion_probabilities"][0]["top_logprobs"]
-        return {token["id"]: token["logprob"] for token in listed}
+        top_logprobs = reply["completion_probabilities"][0]["top_logprobs"]
+        return {token["id"]: token["logprob"] for token in top_logprobs}
 
 
 @contextmanager
 def serving(path: Path, *options: str) -> Iterator[Server]:
-    """Only this machine can reach it, and only with a key that nobody else has."""
+    """Start a server that listens on loopback only, and that requires a random key."""
     port, key = programs.free_port(), secrets.token_hex()
     command = [programs.find("llama-server"), "-m", path, *options, "-np", "1", "--no-warmup"]
     command += ["--host", programs.HOST, "--port", str(port)]

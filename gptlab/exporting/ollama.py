@@ -1,4 +1,4 @@
-"""A private Ollama: on a port of its own, with a store of its own, so that the user's is never touched."""
+"""A private Ollama with a separate port and model store, so that the user's Ollama is never touched."""
 
 import os
 import tempfile
@@ -11,12 +11,13 @@ from gptlab.exporting import programs
 
 class Server(programs.Client):
     def __init__(self, home: str) -> None:
-        super().__init__(port := programs.free_port())
+        port = programs.free_port()
+        super().__init__(port)
         self.program = programs.find("ollama")
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")
         }
-        self.environment |= dict.fromkeys(("HOME", "USERPROFILE"), home)  # where it makes a key pair
+        self.environment |= dict.fromkeys(("HOME", "USERPROFILE"), home)  # Ollama writes a key pair there
         self.environment |= {
             "OLLAMA_HOST": f"{programs.HOST}:{port}",
             "OLLAMA_MODELS": str(Path(home, "models")),
@@ -29,7 +30,7 @@ class Server(programs.Client):
 
 @contextmanager
 def serving(parent: Path) -> Iterator[Server]:
-    """Its store, which takes a copy of each model, is a temporary folder in `parent`."""
+    """Start Ollama. It copies each model into its store, which is a temporary folder in `parent`."""
     with tempfile.TemporaryDirectory(
         prefix="ollama-", dir=parent.absolute(), ignore_cleanup_errors=True
     ) as home:

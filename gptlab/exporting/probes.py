@@ -1,4 +1,4 @@
-"""What an export's check asks a server, and whether the reply says what the model's tokens do."""
+"""The questions, or probes, that an export's check asks a server, and the replies that it compares."""
 
 import json
 import re
@@ -15,16 +15,15 @@ from gptlab.exporting.shipped import Shipped, Tools
 from gptlab.inference.matching import structure
 
 _MOST_PROBES, _OPENING_TOKENS, _MOST_QUESTION_TOKENS = 16, 24, 1024
-_MOST_REPEATS = 20  # Ollama gives up on a text after 30 like tokens
-_ENDS_A_TEXT = re.compile(
-    r"<.*(end|eo[stm]|/s|fim|repo|file_sep).*>", re.IGNORECASE
-)  # to llama.cpp, by its name
+_MOST_REPEATS = 20  # Ollama gives up on a text after 30 equal tokens in a row
+# llama.cpp may take a special token with such a name for an end token.
+_ENDS_A_TEXT = re.compile(r"<.*(end|eo[stm]|/s|fim|repo|file_sep).*>", re.IGNORECASE)
 
 
 class Probe(NamedTuple):
     turns: list[Turn]
     tools: Tools
-    text: str  # the prompt that the run makes of them
+    text: str  # the prompt that the run's template makes of the turns and tools
     ids: list[int]
 
     @classmethod
@@ -42,14 +41,14 @@ class Probe(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """A server takes reasoning and calls out of the model's text."""
+    """An answer in a form that can be compared, since a server splits off reasoning and tool calls."""
 
     text: str  # with any reasoning, and single spaces between words
-    calls: list[tuple[str, Any]]
+    calls: list[tuple[str, Any]]  # each tool's name and arguments
 
     @classmethod
     def served(cls, message: Mapping[str, Any]) -> "Reply":
-        """In OpenAI's form or Ollama's."""
+        """Read a server's message, in OpenAI's form or Ollama's."""
         parts = (message.get(key) or "" for key in ("reasoning_content", "thinking", "content"))
         functions = [call["function"] for call in message.get("tool_calls") or ()]
         return cls(
@@ -58,7 +57,7 @@ class Reply(NamedTuple):
 
     @classmethod
     def written(cls, text: str, tools: Tools = None) -> "Reply":
-        """Of the model's own text."""
+        """Read the raw text that the model wrote."""
         names = [tool["function"]["name"] for tool in tools or ()]
         objects = [
             value for found in structure(text)[0] for value in (found if isinstance(found, list) else [found])
@@ -70,7 +69,7 @@ class Reply(NamedTuple):
         ]
         return cls(_spaced(text), calls)
 
-    def says(self, expected: "Reply") -> bool:
+    def matches(self, expected: "Reply") -> bool:
         return self.calls == expected.calls if expected.calls else self.text == expected.text
 
 
@@ -86,12 +85,12 @@ def _parsed(arguments: Any) -> Any:
 
 
 def probes_from(shipped: Shipped, samples: Sequence[Tokens], most_tokens: int) -> list[Probe]:
-    """The samples' questions with their tools, or the openings of texts. Failing those, general ones."""
+    """The samples' questions with their tools, or the openings of texts, or else general questions."""
     general = ((text, None) for text in MEASURED)
     for questions in (_questions(shipped, samples), general):
         probes: dict[str, Probe] = {}
         for text, tools in questions:
-            text = known(shipped.chat, text).strip()
+            text = encodable(shipped.chat, text).strip()
             while text and len((probe := Probe.of(shipped, [Turn("user", text)], tools)).ids) > most_tokens:
                 text = text[: len(text) // 2].strip()
             if text:
@@ -114,8 +113,9 @@ def _questions(shipped: Shipped, samples: Sequence[Tokens]) -> Iterator[tuple[st
             prompt = chat.tokenizer.decode(ids[:answer_at])
             tools = [value for value in structure(prompt)[0] if _is_a_tool(value)]
             question = chat.template.question_in(prompt)
-            if tools and (listed := question.rfind("}\n\n")) >= 0:  # Llama lists them in the question's turn
-                question = question[listed + 1 :]
+            # Llama lists the tools in the question's turn.
+            if tools and (end_of_tools := question.rfind("}\n\n")) >= 0:
+                question = question[end_of_tools + 1 :]
             ending = chat.tokenizer.decode(chat.encode([question])[0][-_MOST_QUESTION_TOKENS:])
             yield ending, tools if tools and chat.template.shows_tools else None
 
@@ -125,10 +125,10 @@ def _is_a_tool(value: Any) -> bool:
     return isinstance(function, dict) and "name" in function and value.get("type") == "function"
 
 
-def known(chat: Chat, text: str) -> str:
-    """Without the characters that a char tokenizer lacks."""
-    lacking = {sign for sign in set(text) if chat.lacks([sign])}
-    return composed("".join(sign for sign in text if sign not in lacking))
+def encodable(chat: Chat, text: str) -> str:
+    """The text without the characters that a char tokenizer lacks."""
+    lacking = {character for character in set(text) if chat.lacks([character])}
+    return composed("".join(character for character in text if character not in lacking))
 
 
 def text_of(chat: Chat, tokens: list[int]) -> str:
@@ -137,7 +137,11 @@ def text_of(chat: Chat, tokens: list[int]) -> str:
 
 
 def servable(chat: Chat, tokens: list[int]) -> list[int]:
-    """As many of the first tokens as a server sends. A model that has learned little writes others too."""
+    """The longest prefix of the tokens that a server sends unchanged.
+
+    A barely trained model also writes stray end tokens, ids without a token, half characters and long
+    repeats, which a server cuts off or rewrites.
+    """
     added, count = chat.tokenizer.added_tokens_decoder, 0
     for token in tokens:
         ends = token in added and token not in chat.stop_ids and _ENDS_A_TEXT.fullmatch(str(added[token]))
@@ -147,10 +151,10 @@ def servable(chat: Chat, tokens: list[int]) -> list[int]:
 
     pieces = [text_of(chat, [token]).strip() for token in tokens[:count]]
 
-    def is_whole(first: list[int]) -> bool:
-        repeats = max((len(list(run)) for _, run in groupby(pieces[: len(first)])), default=0)
-        return repeats <= _MOST_REPEATS and not {"\ufffd", "\0"} & set(text_of(chat, first))
+    def is_sendable(prefix: list[int]) -> bool:
+        repeats = max((len(list(run)) for _, run in groupby(pieces[: len(prefix)])), default=0)
+        return repeats <= _MOST_REPEATS and not {"\ufffd", "\0"} & set(text_of(chat, prefix))
 
-    while not is_whole(tokens[:count]):
+    while not is_sendable(tokens[:count]):
         count -= 1
     return tokens[:count]

@@ -20,11 +20,11 @@ _TETHER = Path(__file__).with_name("tether.py")
 
 
 class ProgramFailed(Exception):
-    """With the cause that the program gave, as a clause."""
+    """Its message is the cause that the program gave, as a clause."""
 
 
 def find(program: str) -> str | None:
-    """On PATH, or beside this Python, where conda puts it even if its environment is not active."""
+    """Look on PATH, then beside this Python, since a conda environment need not be active."""
     return shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent)
 
 
@@ -35,7 +35,7 @@ def free_port() -> int:
 
 
 class Client:
-    """Of a server on this machine that speaks JSON."""
+    """A client for a JSON server on this machine. It bypasses any proxy."""
 
     def __init__(self, port: int, key: str = "none") -> None:
         self._address, self._key = f"http://{HOST}:{port}", key
@@ -65,7 +65,7 @@ def run(command: Sequence[object], environment: Mapping[str, str] | None = None)
 def started(
     command: Sequence[object], environment: Mapping[str, str], client: Client, health_path: str
 ) -> Iterator[None]:
-    """A server, from when it answers at `health_path` to the end of the block."""
+    """Start a server, wait until it answers at `health_path`, and stop it when the block ends."""
     with _tethered(command, environment) as (process, output):
         if not _has_started(process, client, health_path):
             output.seek(0)
@@ -86,7 +86,7 @@ def _tethered(
             stdout=output,
             stderr=output,
             env=environment,
-            start_new_session=True,  # so that a signal to gptlab's whole group leaves it time to clean up
+            start_new_session=True,  # so that a signal to gptlab's whole group spares the tether
         ) as process,
     ):
         yield process, output

@@ -1,7 +1,7 @@
 """Whether a file's greedy answers are the run's.
 
 The run's model does not decode, which would read all its weights for each token. It scores the answers in one
-pass instead: an answer is the run's own if each of its tokens is the run's first choice.
+pass instead: the run would give the same answer if each token is the run's first choice.
 """
 
 from collections.abc import Sequence
@@ -28,28 +28,37 @@ class Score(NamedTuple):
     divergences: list[float]
 
 
-def scored(model: Streamed, answers: Sequence[Answer]) -> list[Score]:
-    longest = max(len(answer.probe.ids) + len(answer.tokens) for answer in answers)
-    logits = max(len(answer.tokens) for answer in answers) * model.network.config.get_text_config().vocab_size
-    size, scores = max(1, min(_MOST_PASS_TOKENS // longest, _MOST_LOGITS // logits)), []
-    for at in range(0, len(answers), size):
-        batch = answers[at : at + size]
-        ids = pad_sequence(
-            [torch.tensor(answer.probe.ids + answer.tokens[:-1]) for answer in batch], batch_first=True
-        )
-        places = [
-            row * ids.size(1) + len(answer.probe.ids) - 1 + torch.arange(len(answer.tokens))
-            for row, answer in enumerate(batch)
-        ]
-        rows = model.logits(ids, torch.cat(places))[0].split([len(answer.tokens) for answer in batch])
-        for answer, row in zip(batch, rows, strict=True):
-            divergences = list(map(_divergence, row, answer.likeliest))
-            scores.append(Score(row.argmax(-1) == torch.tensor(answer.tokens), divergences))
+def score_answers(model: Streamed, answers: Sequence[Answer]) -> list[Score]:
+    vocab_size = model.network.config.get_text_config().vocab_size
+    most_tokens = max(len(answer.probe.ids) + len(answer.tokens) for answer in answers)
+    most_logits = max(len(answer.tokens) for answer in answers) * vocab_size
+    batch_size = max(1, min(_MOST_PASS_TOKENS // most_tokens, _MOST_LOGITS // most_logits))
+    scores = []
+    for start in range(0, len(answers), batch_size):
+        batch = answers[start : start + batch_size]
+        for answer, logits in zip(batch, _answer_logits(model, batch), strict=True):
+            divergences = list(map(_kl_divergence, logits, answer.likeliest))
+            scores.append(Score(logits.argmax(-1) == torch.tensor(answer.tokens), divergences))
     return scores
 
 
-def _divergence(logits: Tensor, theirs: dict[int, float]) -> float:
-    """Of the file from the run, over the file's likeliest tokens and all the rest as one."""
-    listed = logits.double().softmax(0)[list(theirs)], torch.tensor(list(theirs.values())).double().exp()
-    run, file = (torch.cat([chances, 1 - chances.sum(0, keepdim=True)]).clamp(min=1e-6) for chances in listed)
+def _answer_logits(model: Streamed, answers: Sequence[Answer]) -> Sequence[Tensor]:
+    """For each answer, the logits that predict its tokens: (tokens, vocabulary)."""
+    sequences = [torch.tensor(answer.probe.ids + answer.tokens[:-1]) for answer in answers]
+    ids = pad_sequence(sequences, batch_first=True)
+    flat_positions = [
+        row * ids.size(1) + len(answer.probe.ids) - 1 + torch.arange(len(answer.tokens))
+        for row, answer in enumerate(answers)
+    ]
+    return model.logits(ids, torch.cat(flat_positions))[0].split([len(answer.tokens) for answer in answers])
+
+
+def _kl_divergence(run_logits: Tensor, file_logprobs: dict[int, float]) -> float:
+    """KL(run || file) in nats. The tokens that `file_logprobs` does not list count as one outcome."""
+    run = _with_remainder(run_logits.double().softmax(0)[list(file_logprobs)])
+    file = _with_remainder(torch.tensor(list(file_logprobs.values())).double().exp())
     return max(0.0, float((run * (run / file).log()).sum()))
+
+
+def _with_remainder(probabilities: Tensor) -> Tensor:
+    return torch.cat([probabilities, 1 - probabilities.sum(0, keepdim=True)]).clamp(min=1e-6)

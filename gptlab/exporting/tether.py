@@ -16,7 +16,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _die_with_parent() -> None:
-    """For when this script is killed together with gptlab. Only Linux has the means."""
+    """Have Linux kill the program if this script is killed together with gptlab."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 

@@ -114,13 +114,11 @@ def test_a_qlora_run_ships_with_the_rounded_base_that_it_was_judged_on(run_finet
 
 @pytest.mark.parametrize(("dtype", "stored"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_sixteen_bits_hold_the_same_weights_rounded(trained_run, run_export, tmp_path, dtype, stored):
-    wide, narrow = (
-        run_export(trained_run),
-        run_export(trained_run, f"dtype={dtype}", f"to={tmp_path / 'narrow'}"),
-    )
-    first, second = (AutoModelForCausalLM.from_pretrained(own["to"]) for own in (wide, narrow))
-    assert second.dtype == stored and narrow["logit_difference"] > wide["logit_difference"]
-    torch.testing.assert_close(second.state_dict(), first.to(stored).state_dict(), atol=0, rtol=0)
+    exact = run_export(trained_run)
+    rounded = run_export(trained_run, f"dtype={dtype}", f"to={tmp_path / 'rounded'}")
+    fp32_model, model = (AutoModelForCausalLM.from_pretrained(result["to"]) for result in (exact, rounded))
+    assert model.dtype == stored and rounded["logit_difference"] > exact["logit_difference"]
+    torch.testing.assert_close(model.state_dict(), fp32_model.to(stored).state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.quick_cases(1)
@@ -131,16 +129,14 @@ def test_an_export_never_loads_the_model_and_holds_one_block_at_a_time(
     model, base = make_model("llama", num_hidden_layers=3), save_base(tmp_path / "base")
     (base / "model.safetensors").unlink()
     model.to(torch.bfloat16).save_pretrained(base, max_shard_size="100KB")
-    run, held, value = (
-        run_finetune(f"base={base}", f"finetune.method={method}")["run"],
-        [],
-        streaming.Streamed.value,
-    )
+    run = run_finetune(f"base={base}", f"finetune.method={method}")["run"]
+    held, value = [], streaming.Streamed.value
 
     def noting(self, tensor):
-        held.append(
-            sum(any(all(p.stride()) for p in own.parameters() if p in self.sources) for own in self.blocks)
-        )
+        def is_loaded(block):  # a weight that is not in memory has strides of 0
+            return any(all(weight.stride()) for weight in block.parameters() if weight in self.sources)
+
+        held.append(sum(map(is_loaded, self.blocks)))
         return value(self, tensor)
 
     with monkeypatch.context() as patch:

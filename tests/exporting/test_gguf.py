@@ -85,9 +85,10 @@ def test_llama_cpp_quantizes_and_the_cost_is_reported(run_finetune, run_export, 
         f"base={save_base(tmp_path / 'base', hidden_size=256, head_dim=64, intermediate_size=256)}"
     )["run"]
     fine, coarse = (
-        run_export(run, "format=gguf", f"quantize={own}", f"to={tmp_path / own}") for own in ("f16", "Q4_K_M")
+        run_export(run, "format=gguf", f"quantize={kind}", f"to={tmp_path / kind}")
+        for kind in ("f16", "Q4_K_M")
     )
-    assert {"Q4_K", "Q6_K"} <= {own.tensor_type.name for own in gguf.GGUFReader(coarse["to"]).tensors}
+    assert {"Q4_K", "Q6_K"} <= {tensor.tensor_type.name for tensor in gguf.GGUFReader(coarse["to"]).tensors}
     assert coarse["size_bytes"] < 0.4 * fine["size_bytes"] and not list(tmp_path.glob(".*"))
     assert fine["check"]["kl_divergence"] < 1e-3 < coarse["check"]["kl_divergence"]
     assert (
@@ -105,7 +106,7 @@ def test_a_file_that_is_not_the_run_is_an_error(run_finetune, run_export, tmp_pa
         monkeypatch.setattr(
             gguf.GGUFWriter,
             "add_token_merges",
-            lambda self, own: self.add_array("tokenizer.ggml.merges", own[:9]),
+            lambda self, merges: self.add_array("tokenizer.ggml.merges", merges[:9]),
         )
     else:
         monkeypatch.setattr(gguf_file, "converted", lambda _, __, tensor: 2 * tensor)
@@ -152,7 +153,8 @@ def uneven_base(folder, family, **changes):
     """Its norms and biases are not those of a new model, so that each must be in its place."""
     model = make_model(family, **changes)
     for weight in model.parameters():
-        weight.data += 0.3 * torch.randn_like(weight) * (weight.ndim == 1)
+        if weight.ndim == 1:
+            weight.data += 0.3 * torch.randn_like(weight)
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
@@ -166,7 +168,7 @@ def logit_error(run, command):
     with llama_cpp.serving(Path(words[2]), *words[3:]) as server:
         listed = server.likeliest(ids, len(expected), make_tokenizer().eos_token_id)
     assert len(listed) == len(expected)
-    return max(abs(own - float(expected[token])) for token, own in listed.items())
+    return max(abs(logprob - float(expected[token])) for token, logprob in listed.items())
 
 
 @needs_llama_cpp
@@ -266,7 +268,7 @@ def test_llama_cpp_agrees_with_a_merged_fine_tune_of_a_real_model(run_finetune, 
 @pytest.mark.quick_cases(1)
 @needs_llama_cpp
 @pytest.mark.parametrize(
-    ("legacy", "own_template", "start", "spaced"),
+    ("legacy", "has_template", "start", "spaced"),
     [
         (True, True, True, True),
         (False, True, True, False),
@@ -275,21 +277,22 @@ def test_llama_cpp_agrees_with_a_merged_fine_tune_of_a_real_model(run_finetune, 
     ],
 )
 def test_a_chat_has_the_spaces_of_training_after_its_special_tokens(
-    run_finetune, run_export, text_file, pairs, tmp_path, legacy, own_template, start, spaced
+    run_finetune, run_export, text_file, pairs, tmp_path, legacy, has_template, start, spaced
 ):
     tokenizer = sentencepiece_tokenizer(text_file.read_text(encoding="utf-8"), add_bos_token=start)
-    tokenizer.chat_template = PLAIN_TEMPLATE.replace(":", ">") if own_template else None
+    tokenizer.chat_template = PLAIN_TEMPLATE.replace(":", ">") if has_template else None
     base = save_base(tmp_path / "base", tokenizer=tokenizer, end="</s>", vocab_size=len(tokenizer))
     settings = base / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"legacy": legacy}))
-    result, trained = (
-        run_export(run := run_finetune(f"base={base}")["run"], "format=gguf"),
-        prepared(base, pairs),
-    )
+    run = run_finetune(f"base={base}")["run"]
+    result, trained = run_export(run, "format=gguf"), prepared(base, pairs)
     assert gguf.GGUFReader(result["to"]).fields["tokenizer.ggml.add_space_prefix"].contents() == spaced
     assert result["check"]["texts"] > 1
     prompt = load_run(RunFolder(Path(run))).prompter.prompt_ids("0: " + sample_text(1, seed=0))
-    assert any(own.ids[: own.labelled.argmax()].tolist() == prompt for own in (*trained.train, *trained.val))
+    assert any(
+        example.ids[: example.labelled.argmax()].tolist() == prompt
+        for example in (*trained.train, *trained.val)
+    )
 
 
 @needs_llama_cpp

@@ -46,7 +46,11 @@ class Hub(BaseHTTPRequestHandler):
             self.reply({"url": f"{self.server.url}/{name}"})
         elif "/preupload/" in self.path:
             self.reply(
-                {"files": [own | {"uploadMode": "regular", "shouldIgnore": False} for own in first["files"]]}
+                {
+                    "files": [
+                        file | {"uploadMode": "regular", "shouldIgnore": False} for file in first["files"]
+                    ]
+                }
             )
         elif "/commit/" in self.path and self.server.refuses:
             self.reply({"error": "Storage is full"}, 403)
@@ -65,7 +69,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def reply(self, content, status=200):
         self.send_response(status)
-        self.send_header("X-Error-Code", "RepoNotFound" * (status == 404))
+        if status == 404:
+            self.send_header("X-Error-Code", "RepoNotFound")
         body = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -101,7 +106,7 @@ def test_any_export_is_uploaded_whole_with_its_card_and_privately(hub, run_finet
         card = stored["files"].pop("README.md").decode()
         written = {name: ((to if to.is_dir() else to.parent) / name).read_bytes() for name in result["files"]}
         assert json.loads(stored["files"].pop(MANIFEST))["files"] == sorted({*written, "README.md"})
-        assert stored["files"] == {name: own for name, own in written.items() if name != "README.md"}
+        assert stored["files"] == {name: data for name, data in written.items() if name != "README.md"}
         assert stored["private"] and result["url"] == f"{hub.url}/me/{form}"
         assert "fine-tuned (lora)" in card and str(tmp_path.parent) not in card
 
@@ -134,7 +139,7 @@ def test_a_second_upload_removes_the_earlier_export_and_keeps_the_users_files(
     def push(form, to):
         return run_export(run, f"format={form}", f"to={tmp_path / to}", "push=me/a", "check=false")["files"]
 
-    run, users = run_finetune()["run"], {"LICENSE": b"Mine", "own.gguf": b"GGUF", "docs/config.json": b"{}"}
+    run, users = run_finetune()["run"], {"LICENSE": b"Mine", "mine.gguf": b"GGUF", "docs/config.json": b"{}"}
     push("adapter", "a")
     files = hub.repositories["me/a"]["files"]
     files |= users
