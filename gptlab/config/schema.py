@@ -100,6 +100,7 @@ class DataConfig:
     separator: str | None = option(None, "What ends a document inside a plain text.", verbatim=True)
     skip_bad_rows: bool = option(False, "Skip and count broken rows, instead of stopping at the first.")
     val_path: str | None = option(None, "A file, folder or glob to validate on.", verbatim=True)
+    test_path: str | None = option(None, "Rows to score a fine-tune on once, at the end.", verbatim=True)
     val_fraction: Auto | float = auto("The share of the tokens held out.", at_least=0, below=1)
     split_seed: int = option(0, "Seeds which documents are held out.", 0, _SEED)
     max_tokens: int | None = option(None, "Read no more than this many tokens.", 1, _TOKENS)

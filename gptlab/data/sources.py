@@ -79,6 +79,7 @@ class Source:
 class Corpus:
     sources: tuple[Source, ...]
     validation: Source | None
+    test: Source | None = None
 
     @property
     def name(self) -> str:
@@ -93,11 +94,12 @@ class Corpus:
             [split_of(source, split) for source, splits in met if split in splits]
             for split in ("val", "test")
         )
+        scored, unused = ([self.test], test) if self.test else (test, [])
         if self.validation:
-            return HeldOut([self.validation], "data.val_path", notices, val + test)
+            return HeldOut([self.validation], "data.val_path", notices, val + unused, scored)
         if len(val) < len(met) or data.val_fraction != "auto":
-            return HeldOut([], "", notices, val + test)
-        return HeldOut(val, "the validation split", notices, test)
+            return HeldOut([], "", notices, val + unused, scored)
+        return HeldOut(val, "the validation split", notices, unused, scored)
 
 
 def split_of(source: Source, split: str | None) -> Source:
@@ -112,17 +114,21 @@ class HeldOut(NamedTuple):
     sources: list[Source]  # to validate on; with none, a share of the training data is held out
     title: str
     notices: list[str]
-    others: Sequence[Source] = ()  # the named splits that are neither trained on nor validated on
+    others: Sequence[Source] = ()  # the named splits that nothing is trained, validated or tested on
+    test: Sequence[Source] = ()  # `data.test_path`, or else the test split that the data names
 
 
 def find_corpus(data: DataConfig) -> Corpus:
     """The sources that `data` names, with their files listed but not yet read."""
     codec_named(data.encoding)
-    val_path = data.val_path
-    held = None if val_path is None else list_files("data.val_path", val_path)
-    validation = Source(val_path, held, data, split=None) if val_path and held else None
+    validation = _held_out_source(data, "data.val_path", data.val_path)
+    test = _held_out_source(data, "data.test_path", data.test_path)
+
+    def for_training(source: Source) -> Source:
+        return _without(_without(source, validation, "data.val_path"), test, "data.test_path")
+
     if data.mix is None:
-        return Corpus((_without(_source(data, "data.path"), held),), validation)
+        return Corpus((for_training(_source(data, "data.path")),), validation, test)
     if data.path is not None:
         raise UserError(f"data.path and data.mix cannot both be given. {_MIX_REMEDY}")
     weights = parse_mix(data.mix)
@@ -131,8 +137,12 @@ def find_corpus(data: DataConfig) -> Corpus:
         share = weight / sum(weight for _, weight in weights)
         budget = data.max_tokens and max(1, round(share * data.max_tokens))
         source = _source(_mixed(name, replace(data, max_tokens=budget)), "data.mix")
-        sources.append(replace(_without(source, held), weight=share))
-    return Corpus(tuple(sources), validation)
+        sources.append(replace(for_training(source), weight=share))
+    return Corpus(tuple(sources), validation, test)
+
+
+def _held_out_source(data: DataConfig, key: str, path: str | None) -> Source | None:
+    return None if path is None else Source(path, list_files(key, path), data, split=None)
 
 
 def whole_source(data: DataConfig) -> Source:
@@ -140,15 +150,15 @@ def whole_source(data: DataConfig) -> Source:
     return replace(find_corpus(data).sources[0], split=None)
 
 
-def _without(source: Source, held: Listing | None) -> Source:
-    """The files of `data.val_path` may lie among the others."""
-    if not held or not isinstance(source.origin, Listing):
+def _without(source: Source, held: Source | None, key: str) -> Source:
+    """The source without the held-out files that `key` names, which may lie among the others."""
+    if not (held and isinstance(held.origin, Listing) and isinstance(source.origin, Listing)):
         return source
-    taken = {path.resolve() for path in held.files}
+    taken = {path.resolve() for path in held.origin.files}
     if not (files := tuple(path for path in source.origin.files if path.resolve() not in taken)):
         raise UserError(
-            f"data.val_path is never trained on, and it holds all of {source.name}. Give other files to "
-            "validate on, or drop data.val_path."
+            f"{key} is never trained on, and it holds all of {source.name}. Give other files to hold out, "
+            f"or drop {key}."
         )
     return replace(source, origin=replace(source.origin, files=files))
 
@@ -165,6 +175,7 @@ def absolute_places(data: DataConfig) -> dict[str, str | None]:
     return {
         "path": data.path and anchored(data.path, surely_a_path=True),
         "val_path": data.val_path and anchored(data.val_path, surely_a_path=True),
+        "test_path": data.test_path and anchored(data.test_path, surely_a_path=True),
         "hub": data.hub and anchored(data.hub),
         "mix": data.mix and ",".join(f"{anchored(name)}:{weight!r}" for name, weight in parse_mix(data.mix)),
     }

@@ -17,12 +17,11 @@ from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
 from gptlab.hf.results import base_of
 from gptlab.inference.api import MICRO_BATCH_TOKENS, Score, load_base, score
-from gptlab.inference.verdict import Question, answer_rows, ask_base, forgetting, judged, questions_in
+from gptlab.inference.matching import judged
+from gptlab.inference.verdict import Question, answer_rows, ask_base, every_question, forgetting
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks import task_for
 from gptlab.tasks.sft import SFT, ChatPrompter, read_other, room_of
-
-_MOST_ANSWER_TOKENS = 1024
 
 
 def compare_run(
@@ -77,12 +76,7 @@ def _size(config: TrainConfig, given: int | None) -> int:
 
 def _questions(examples: Examples, base: Base, chat: Chat) -> list[Question]:
     """The run's limit on an example's length does not hold for these."""
-    whole = examples.cut_at(base.most_positions or 2**31)
-    questions = [
-        question
-        for example in whole
-        for question in questions_in(example, chat, _MOST_ANSWER_TOKENS, spare=2)
-    ]
+    questions = every_question(examples.cut_at(base.most_positions or 2**31), chat)
     if not questions:
         raise UserError(
             "answers=true needs questions with their answers, and this data is plain text. Drop it."

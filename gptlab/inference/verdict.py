@@ -6,6 +6,7 @@ The base is asked first and the tuned model after, so the two need never be in m
     rows, nats = answer_rows(tuned_model, before), forgetting(tuned_model, before)
 """
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -17,20 +18,26 @@ from torch import Tensor
 
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.examples.general import MEASURED, general_prompts
-from gptlab.data.examples.splits import PreparedExamples
+from gptlab.data.examples.splits import MOST_VAL_EXAMPLES, PreparedExamples
 from gptlab.data.examples.store import Examples, Tokens
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.generation import Completion, Prompt, Sampling, TextModel
 from gptlab.engine.scoring import answer_example, label_distributions
-from gptlab.inference.matching import final, kind_of, matches, tally, words
+from gptlab.inference.answer_form import ANSWER_FORM, AnswerForm
+from gptlab.inference.matching import VERDICT_VERSION, final, judged, kind_of, matches, words
 from gptlab.tasks.bases import continues_text
 from gptlab.tasks.sft import ChatPrompter
 
-GENERAL_TOKENS = _SHOWN_TOKENS = 16  # that the base writes for a general prompt, and for a question at least
-_READ_TOKENS = 24
-FEWEST_ROWS, MOST_ROWS = 8, 64  # of each side, in a run's verdict
+GENERAL_TOKENS = 16  # that the base writes for each general prompt
+MOST_ANSWER_TOKENS = 1024  # in `evaluate`, and for the rows of `data.test_path`
+FEWEST_SAMPLED, MOST_SAMPLED = 8, 64  # rows of a split that is only sampled
+MOST_HELD_OUT = MOST_VAL_EXAMPLES  # so a validation split that gptlab chose is asked whole
+MOST_STORED = 100  # rows of each side that a run's summary keeps
+_SHOWN_TOKENS = 16  # an answer that cannot match still gets this many, to be shown
+_READ_TOKENS = 24  # the least room for an answer that is to be read, not matched
 _TYPICAL_ROWS = 500  # enough for each of 200 labels to come twice
-_ROW_COST = 40  # a row takes about as long as its tokens do in training, so this keeps all rows near 5%
+_SAMPLE_SHARE = 0.025  # asking a row costs about as much as training on it twice, so this costs about 5%
+_WHOLE = 2**31  # as a limit on tokens
 
 
 class Question(NamedTuple):
@@ -48,17 +55,36 @@ class BaseSide(NamedTuple):
     log_probabilities: list[Tensor]  # (tokens, vocabulary) for each of those texts
 
 
+class _Side(NamedTuple):
+    questions: list[Question]
+    total: int  # how many the split has
+
+
+def _answer_spans(example: Tokens) -> list[list[int]]:
+    """The start and the end of each labelled answer. A plain text has none, since it has no question."""
+    spans = np.flatnonzero(np.diff(example.labelled, prepend=False, append=False)).reshape(-1, 2)
+    return spans[spans[:, 0] > 0].tolist()
+
+
 def questions_in(example: Tokens, chat: Chat, limit: int, *, spare: float = 1) -> Iterator[Question]:
     """One for each labelled answer. An answer may take `spare` times the expected tokens, up to `limit`."""
-    ids, labelled = example.ids.tolist(), example.labelled
-    for start, end in np.flatnonzero(np.diff(labelled, prepend=False, append=False)).reshape(-1, 2).tolist():
-        if start:  # a plain text has no question
-            ended = ids[end - 1] in chat.stop_ids
-            expected = ids[start : end - ended]
-            cut = not ended or len(expected) > limit
-            most = min(limit, len(expected) if cut else int(spare * len(expected)) + 3)
-            text = chat.template.question_in(chat.tokenizer.decode(ids[:start]))
-            yield Question(ids[:start], text, _text(chat, expected[:limit]), max(1, most), cut)
+    ids = example.ids.tolist()
+    for start, end in _answer_spans(example):
+        has_stop = ids[end - 1] in chat.stop_ids
+        expected = ids[start : end - 1] if has_stop else ids[start:end]
+        cut = not has_stop or len(expected) > limit
+        room = len(expected) if cut else int(spare * len(expected)) + 3
+        text = chat.template.question_in(chat.tokenizer.decode(ids[:start]))
+        yield Question(ids[:start], text, _text(chat, expected[:limit]), max(1, min(limit, room)), cut)
+
+
+def every_question(examples: Examples, chat: Chat) -> list[Question]:
+    """The questions of `evaluate` and of `data.test_path`, whose answers have room to go wrong."""
+    return [
+        question
+        for example in examples
+        for question in questions_in(example, chat, MOST_ANSWER_TOKENS, spare=2)
+    ]
 
 
 def _text(chat: Chat, ids: list[int]) -> str:
@@ -66,22 +92,20 @@ def _text(chat: Chat, ids: list[int]) -> str:
 
 
 def greedy(model: TextModel, questions: Sequence[Question], *, brief: bool = False) -> list[Completion]:
-    """If `brief`, an answer that can no longer match is cut short."""
+    """The likeliest answers. If `brief`, an answer that can no longer match is cut short."""
 
     def cannot_match(question: Question, ids: list[int]) -> bool:
         if len(ids) < _SHOWN_TOKENS:
             return False
-        said = words(model.prompter.decode(ids))[:-1]
+        said = words(model.prompter.decode(ids))[:-1]  # the last word may be unfinished
         return said != words(question.expected)[: len(said)]
 
     prompts = [
         Prompt(question.ids, question.most_tokens, partial(cannot_match, question) if brief else None)
         for question in questions
     ]
-    sampling = Sampling(
-        max_tokens=max((prompt.max_tokens or 0 for prompt in prompts), default=0), temperature=0
-    )
-    return model.continue_all(prompts, sampling, progress="Answering")
+    longest = max((question.most_tokens for question in questions), default=0)
+    return model.continue_all(prompts, Sampling(max_tokens=longest, temperature=0), progress="Answering")
 
 
 @torch.no_grad()
@@ -114,7 +138,7 @@ def forgetting(model: TextModel, before: BaseSide) -> float:
 
 
 def answer_rows(model: TextModel | None, before: BaseSide) -> list[dict[str, Any]]:
-    """With no `model`, the base is the one that is judged."""
+    """A row for each question. With no `model`, the base's answers are the ones that are judged."""
     asked = before.questions
     answers = greedy(model, asked) if model else before.answers
     return [
@@ -124,6 +148,7 @@ def answer_rows(model: TextModel | None, before: BaseSide) -> list[dict[str, Any
             "answer": answer.text.strip(),
             "base_answer": base.text.strip(),
             "match": matches(answer.text, question.expected),
+            "confidence": math.exp(answer.logprob),
             "stop": answer.stop,
             "base_stop": base.stop,
             "cut": question.cut,
@@ -132,59 +157,130 @@ def answer_rows(model: TextModel | None, before: BaseSide) -> list[dict[str, Any
     ]
 
 
-def judged(rows: Sequence[dict[str, Any]], kind: str | None = None) -> dict[str, Any]:
-    kind = kind or kind_of([row["expected"] for row in rows])
-    return {"answers": list(rows), "kind": kind, **tally(rows, kind)}
-
-
 def run_verdict(
     model: CausalLM, data: PreparedExamples, *, limit: int, trained_tokens: int, every_row: bool
 ) -> dict[str, Any]:
-    """Keys of a finished run's summary. `limit` is on an answer's tokens, and 0 asks for no answers."""
-    began, prompter = time.perf_counter(), ChatPrompter(data.chat, continues_text(data))
+    """Keys of a finished run's summary.
+
+    `limit` is on an answer's tokens. With 0, only the rows of `data.test_path` are asked.
+    """
+    began = time.perf_counter()
+    prompter = ChatPrompter(data.chat, continues_text(data))
     text_model = TextModel(model, prompter)
-    affordable = trained_tokens / _ROW_COST / float(data.train.lengths.mean())
-    count = MOST_ROWS if every_row else int(min(MOST_ROWS, max(FEWEST_ROWS, affordable / 2)))
-    count = FEWEST_ROWS if data.facts.preferences else count
-    sides = {"trained": data.train.good(), **({"held_out": data.val.good()} if data.holds_out else {})}
-    asked = {name: _sample(examples, data.chat, count, limit) for name, examples in sides.items() if limit}
-    questions = [question for side in asked.values() for question in side]
-    expected = _typical_answers(data)
-    kind = kind_of(expected) if expected else ""
-    brief = kind in ("short", "labels") and all(final(text) == text for text in expected)  # with no reasoning
-    if data.facts.preferences:  # its answers are to be read, not matched
-        fewest, brief = min(limit, _READ_TOKENS), False
-        questions = [
-            question._replace(most_tokens=max(question.most_tokens, fewest)) for question in questions
-        ]
+    typical = _typical_answers(data)
+    kind = kind_of(typical) if typical else ""
+    sides = _sides_to_ask(data, kind, limit, _sample_size(data, trained_tokens, every_row=every_row))
+    has_reasoning = any(final(answer) != answer for answer in typical)
+    brief = kind in ("short", "labels") and not has_reasoning and not data.facts.preferences
     with model.as_base():
+        questions = [question for side in sides.values() for question in side.questions]
         before = ask_base(text_model, questions, brief=brief)
-    moved, rows = forgetting(text_model, before), iter(answer_rows(text_model, before))
-    verdict: dict[str, Any] = {"examples": len(data.train), "memorized": every_row, "kind": kind}
+    keys: dict[str, Any] = {"forgetting": forgetting(text_model, before)}
+    rows = iter(answer_rows(text_model, before))
+
+    verdict: dict[str, Any] = {
+        "format_version": VERDICT_VERSION,
+        "examples": len(data.train),
+        "memorized": every_row,
+        "kind": kind,
+        "form": ANSWER_FORM.dump(form_of_answers(data, kind)),
+    }
     if data.plain and not prompter.plain:
         verdict["text_in_chat_model"] = True
-    for name, side in asked.items():
-        if side:
-            verdict[name] = judged([next(rows) for _ in side], kind)
-            if brief:  # it would be of answers that were cut short
-                del verdict[name]["base_overlap"]
-    return {"forgetting": moved, "verdict": verdict | {"seconds": time.perf_counter() - began}}
+    for name, side in sides.items():
+        figures = judged([next(rows) for _ in side.questions], kind or None)
+        if brief:  # the base's answers were cut short, so their overlap would be wrong
+            del figures["base_overlap"]
+        verdict[name] = figures | {"total": side.total, "answers": _rows_to_store(figures["answers"])}
+    if "held_out" in verdict and _can_match(data, kind):
+        keys["val_match"] = verdict["held_out"]["match"]
+    if data.test and "test" in verdict:
+        keys["test_match"] = verdict["test"]["match"]
+        verdict["test"]["seen_in_training"] = data.test.seen_in_training
+    return keys | {"verdict": verdict | {"seconds": time.perf_counter() - began}}
+
+
+def _can_match(data: PreparedExamples, kind: str) -> bool:
+    """Whether the answers are meant to come back word for word, which makes every row worth asking."""
+    return kind in ("json", "labels", "short") and not data.facts.preferences
+
+
+def _sample_size(data: PreparedExamples, trained_tokens: int, *, every_row: bool) -> int:
+    if data.facts.preferences:
+        return FEWEST_SAMPLED
+    if every_row:
+        return MOST_SAMPLED
+    affordable = _SAMPLE_SHARE * trained_tokens / float(data.train.lengths.mean())
+    return int(min(MOST_SAMPLED, max(FEWEST_SAMPLED, affordable / 2)))  # two splits may be sampled
+
+
+def _sides_to_ask(data: PreparedExamples, kind: str, limit: int, sample_size: int) -> dict[str, _Side]:
+    held_out_size = MOST_HELD_OUT if _can_match(data, kind) else sample_size
+    # JSON that is cut short does not parse, and one long value would then count against every field.
+    spare = 2 if kind == "json" else 1
+
+    def sampled(examples: Examples, count: int) -> _Side:
+        questions = _sample(examples, data.chat, count, limit, spare)
+        if data.facts.preferences:
+            least = min(limit, _READ_TOKENS)
+            questions = [
+                question._replace(most_tokens=max(question.most_tokens, least)) for question in questions
+            ]
+        return _Side(questions, int(np.count_nonzero(examples.index["plain"] == 0)))
+
+    sides = {}
+    if limit:
+        sides["trained"] = sampled(data.train.good(), sample_size)
+    if limit and data.holds_out:
+        sides["held_out"] = sampled(data.val.good(), held_out_size)
+    if data.test and data.test.requested:
+        questions = every_question(data.test.examples, data.chat)
+        sides["test"] = _Side(questions, len(questions))
+    elif data.test and limit:
+        sides["test"] = sampled(data.test.examples, held_out_size)
+    return {name: side for name, side in sides.items() if side.questions}
+
+
+def expected_questions(data: PreparedExamples) -> int:
+    """About how many questions the run's verdict will ask, for a run that must leave time for them."""
+    sides = _sides_to_ask(data, kind_of_answers(data), 1, FEWEST_SAMPLED)
+    return sum(len(side.questions) for side in sides.values())
+
+
+def _rows_to_store(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """At most `MOST_STORED` rows, in their order. Right ones are the first to be left out."""
+    wrong_first = sorted(range(len(rows)), key=lambda number: rows[number]["match"])
+    return [rows[number] for number in sorted(wrong_first[:MOST_STORED])]
 
 
 def kind_of_answers(data: PreparedExamples) -> str:
-    """As `kind_of` names it. Empty for plain text."""
+    """The kind of the training answers, as `kind_of` names it. It is empty for plain text."""
     expected = _typical_answers(data)
     return kind_of(expected) if expected else ""
 
 
+def form_of_answers(data: PreparedExamples, kind: str) -> AnswerForm:
+    """It reads every training answer, since a label may be in one row only."""
+
+    def whole_answers() -> Iterator[str]:
+        for example in data.train.good():
+            for start, end in _answer_spans(example):
+                if example.ids[end - 1] in data.chat.stop_ids:
+                    yield _text(data.chat, example.ids[start : end - 1].tolist())
+
+    return AnswerForm.of(whole_answers(), kind)
+
+
 def _typical_answers(data: PreparedExamples) -> list[str]:
-    return [question.expected for question in _sample(data.train.good(), data.chat, _TYPICAL_ROWS, 2**16)]
+    return [question.expected for question in _sample(data.train.good(), data.chat, _TYPICAL_ROWS, _WHOLE)]
 
 
-def _sample(examples: Examples, chat: Chat, count: int, limit: int) -> list[Question]:
-    """The same in every run on that data. Of a chat's answers, each is as likely to be drawn."""
-    random, chats = np.random.default_rng(0), np.flatnonzero(examples.index["plain"] == 0)
-    drawn = (
-        list(questions_in(examples[at], chat, limit)) for at in np.sort(random.permutation(chats)[:count])
-    )
-    return [found[random.integers(len(found))] for found in drawn if found]
+def _sample(examples: Examples, chat: Chat, count: int, limit: int, spare: float = 1) -> list[Question]:
+    """One question from each of up to `count` chats. Every run on the same data draws the same ones."""
+    random = np.random.default_rng(0)
+    chats = np.flatnonzero(examples.index["plain"] == 0)
+    drawn = []
+    for number in np.sort(random.permutation(chats)[:count]):
+        if questions := list(questions_in(examples[number], chat, limit, spare=spare)):
+            drawn.append(questions[random.integers(len(questions))])
+    return drawn

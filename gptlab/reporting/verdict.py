@@ -4,18 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gptlab.errors import printable
-from gptlab.inference.matching import has_exact_answers
+from gptlab.inference.matching import has_exact_answers, share_text, verdict_of
 from gptlab.reporting.advice import metric_faults
 from gptlab.reporting.figures import metric_lines
 from gptlab.reporting.terminal import command, print_table
 from gptlab.runs.metrics import Metric
+from gptlab.units import format_number
 
 HEADINGS = ("", "question", "expected", "the base", "tuned")
-SIDES = {"trained": "trained on", "held_out": "held out"}
+SIDES = {"trained": "trained on", "held_out": "held out", "test": "test"}
 # In nats a token. docs/performance.md has the runs that these were set by.
 SLIGHT, HEAVY = 0.25, 0.8
 SMALL_SHEET = 1000  # examples
+GOOD_MATCH = 0.8  # from this share of right held-out answers on, the next step is to use the model
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 3, 160
+_LABEL_WIDTH = 12
 _RULES = {
     "short": "A match is the same words, whatever the case and punctuation.",
     "labels": "A match is the same label, whatever the case and punctuation.",
@@ -27,65 +30,93 @@ _RULES = {
 def shown_rows(
     side: Mapping[str, Any], title: str, most: int = _SHOWN_ROWS, *, marked: bool = True
 ) -> list[list[str]]:
-    """Wrong and right ones in turn, so that neither hides the other."""
-    wrong, right = ([row for row in side["answers"] if row["match"] is matched] for matched in (False, True))
-    rows = sorted([*enumerate(wrong), *enumerate(right)], key=lambda pair: pair[0])[:most]
+    """The cells under `HEADINGS`. Wrong rows come first, and a right one ends them if there is any."""
+    wrong = [row for row in side["answers"] if not row["match"]]
+    right = [row for row in side["answers"] if row["match"]]
+    rows = [*wrong[: most - 1 if right else most], *right][:most]
     return [
         [
-            f"{title}{', ' * bool(title)}{'right' if row['match'] else 'differs'}" if marked else title,
+            ", ".join(filter(None, [title, _outcome(row)])) if marked else title,
             _short(row["prompt"], end=True),
             _short(row["expected"]),
-            *(
-                _short(f"{row[key]}…" if row[stop] == "length" else row[key])
-                for key, stop in (("base_answer", "base_stop"), ("answer", "stop"))
-            ),
+            _short_answer(row["base_answer"], row["base_stop"]),
+            _short_answer(row["answer"], row["stop"]),
         ]
-        for _, row in rows
+        for row in rows
     ]
+
+
+def _outcome(row: Mapping[str, Any]) -> str:
+    if row["match"]:
+        return "right"
+    return f"differs in {', '.join(row['wrong_fields'])}" if row.get("wrong_fields") else "differs"
 
 
 def verdict_table(
     summary: Mapping[str, Any], metrics: Sequence[Metric], most: int = _SHOWN_ROWS
 ) -> tuple[list[str], list[list[str]]]:
-    """Its headings and its rows. Where a metric judges the run, no answer is expected back."""
-    verdict, exact = summary["verdict"], not judging_metric(summary, metrics)
-    sides = ((verdict[name], title) for name, title in SIDES.items() if name in verdict)
-    rows = [row for side, title in sides for row in shown_rows(side, title, most, marked=exact)]
+    """The table's headings and its rows. Where a metric judges the run, no answer is expected back."""
+    verdict, exact = verdict_of(summary), not judging_metric(summary, metrics)
+    rows = []
+    for name, title in SIDES.items():
+        if name in verdict:
+            rows += shown_rows(verdict[name], title, most, marked=exact)
     return [heading if exact or heading != "expected" else "in the data" for heading in HEADINGS], rows
 
 
+def _short_answer(text: str, stop: str) -> str:
+    return _short(f"{text}…" if stop == "length" else text)
+
+
 def _short(text: str, *, end: bool = False) -> str:
-    if len(text := " ".join(text.split())) <= _SHOWN_CHARACTERS:
+    """The text on one line, cut to its beginning, or with `end` to its end."""
+    text = " ".join(text.split())
+    if len(text) <= _SHOWN_CHARACTERS:
         return text
     return f"…{text[-_SHOWN_CHARACTERS:]}" if end else f"{text[:_SHOWN_CHARACTERS]}…"
 
 
 def match_line(side: Mapping[str, Any], *, with_base: bool = True) -> str:
-    count, kind = len(side["answers"]), side["kind"]
+    """As in "29 of 30 match (97%; 95% interval 83–99%); the base: 0; 100% parse (the base: 10%)"."""
 
-    def both(key: str) -> str:
-        base = side.get(f"base_{key}") if with_base else None
-        return f"{side.get(key, 0):.0%}" + ("" if base is None else f" (the base: {base:.0%})")
+    def beside_base(text: str, key: str) -> str:
+        return f"{text} (the base: {side[key]:.0%})" if with_base and key in side else text
 
-    parts = [f"{round(side['match'] * count)} of {count} match"]
+    parts = [share_text(side["right"], side["count"]).replace(" (", " match (")]
     if with_base:
-        parts[0] += f" (the base: {round(side['base_match'] * count)})"
-    parts.append(
-        f"accuracy {both('match')}"
-        if kind == "labels"
-        else f"{both('parses')} parse"
-        if kind == "json"
-        else f"overlap {both('overlap')}"
+        parts.append(f"the base: {round(side['base_match'] * side['count']):,}")
+    if side["kind"] == "json":
+        parts.append(beside_base(f"{side.get('parses', 0):.0%} parse", "base_parses"))
+    elif side["kind"] != "labels":
+        parts.append(beside_base(f"overlap {side['overlap']:.0%}", "base_overlap"))
+    if side.get("confusions"):
+        parts.append(_confusions(side))
+    if side["total"] > side["count"]:
+        parts.append(f"a sample of the {side['total']:,} rows")
+    if side.get("seen_in_training"):
+        parts.append(f"{format_number(side['seen_in_training'], 'prompt')} also in the training data")
+    return "; ".join(parts)
+
+
+def _confusions(scores: Mapping[str, Any]) -> str:
+    mix_ups = (
+        f"{_short(mix_up['expected'])} as {mix_up['answer']!r} ×{mix_up['count']}"
+        for mix_up in scores["confusions"]
     )
-    confusions = (
-        f"{mix_up['expected']} as {mix_up['answer']!r} ×{mix_up['count']}"
-        for mix_up in side.get("confusions", ())
-    )
-    return "; ".join(parts) + (f"; confused {listed}" if (listed := ", ".join(confusions)) else "")
+    return f"confused {', '.join(mix_ups)}"
+
+
+def field_lines(side: Mapping[str, Any]) -> dict[str, str]:
+    """A line for each field of JSON answers. Its label is indented, so it never clashes with another."""
+    lines = {}
+    for name, scores in side.get("fields", {}).items():
+        share = share_text(scores["right"], scores["count"])
+        lines[f"  {name}"] = f"{share}; {_confusions(scores)}" if scores["confusions"] else share
+    return lines
 
 
 def rule_line(*sides: Mapping[str, Any]) -> str:
-    cut = sum(row["cut"] for side in sides for row in side["answers"])
+    cut = sum(side["cut"] for side in sides)
     rule = _RULES[sides[0]["kind"]]
     return f"{rule} Of {cut} long ones, only the beginning was compared." if cut else rule
 
@@ -105,93 +136,125 @@ def judging_metric(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> Met
     return next((metric for metric in metrics if metric.verdict and metric.val_key in summary), None)
 
 
-def verdict_lines(summary: Mapping[str, Any], metrics: Sequence[Metric] = ()) -> dict[str, str]:
-    """By their labels. The first says it plainly, and the last is the next step."""
-    verdict = summary["verdict"]
-    sides = {name: verdict[name] for name in SIDES if name in verdict}
-    finding, step = _finding(summary, metrics)
+def verdict_lines(
+    summary: Mapping[str, Any], metrics: Sequence[Metric] = (), *, with_fields: bool = False
+) -> dict[str, str]:
+    """The verdict's lines, by their labels. The first is the finding, and the last is the next step.
+
+    `with_fields` adds the score of each field after the last side, which is the most telling one.
+    """
+    verdict = verdict_of(summary)
+    finding, step = _finding({**summary, "verdict": verdict}, metrics)
     if faults := list(metric_faults(summary, metrics).values()):
         finding = " ".join(dict.fromkeys([finding, *(fault.finding for fault in faults)]))
         step = faults[-1].step
-    if judging_metric(summary, metrics):
-        sides = {}
-    return {
-        "verdict": finding,
-        **metric_lines(metrics, summary),
-        **{SIDES[name]: match_line(side) for name, side in sides.items()},
-        **({"judged": rule_line(*sides.values()), "sampling": _sampling_line(verdict)} if sides else {}),
-        "forgetting": forgetting_line(summary["forgetting"]),
-        "next step": step,
-    }
+    lines = {"verdict": finding, **metric_lines(metrics, summary)}
+    sides = {title: verdict[name] for name, title in SIDES.items() if name in verdict}
+    if sides and not judging_metric(summary, metrics):
+        lines |= {title: match_line(side) for title, side in sides.items()}
+        if with_fields:
+            lines |= field_lines(list(sides.values())[-1])
+        lines |= {"judged": rule_line(*sides.values()), "sampling": _sampling_line(verdict)}
+    return lines | {"forgetting": forgetting_line(summary["forgetting"]), "next step": step}
 
 
 def _sampling_line(verdict: Mapping[str, Any]) -> str:
-    kind = verdict.get("kind") or verdict.get("trained", {}).get("kind", "")
-    if verdict["memorized"] or has_exact_answers(kind):
+    if verdict["memorized"] or has_exact_answers(verdict.get("kind", "")):
         return "These answers are greedy, and so are those of generate and of an export."
     return "These answers are greedy. generate and an export vary theirs, unless given temperature=0."
 
 
 def _finding(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> tuple[str, str]:
-    verdict, run = summary["verdict"], summary["run"]
-    trained, held_out = verdict.get("trained"), verdict.get("held_out")
-    longer = f"Train for longer, as with train.epochs={2 * max(1, round(summary.get('epochs', 1)))}."
-    use = (
-        f"Try it: {command('generate', run=run, chat='true')}"
-        if trained
-        else f"Try it: {command('generate', run=run)}"
-    )
-    improved = summary.get("val_loss", 0) < summary.get("val_loss_before", 0)
+    """What the run came to, and the next step."""
+    verdict, trained = summary["verdict"], summary["verdict"].get("trained")
     if summary.get("trial"):
         return "A short trial says little about what would be learned.", "Give train.epochs, or use gpu=auto."
     if metric := judging_metric(summary, metrics):
         if fault := metric_faults(summary, metrics).get(metric.name):
             return fault
-        held = summary.get("held_out", True)
-        finding, step = metric.sentence(metric.verdict or "", summary[metric.val_key], held_out=held), use
-    elif verdict.get("text_in_chat_model"):
-        finding = f"It predicts text like yours {'better' if improved else 'no better'} than before, and is "
-        finding += "still a chat model. Plain text teaches a manner and not facts."
-        step = "To have it answer questions on these texts, train on questions with their answers."
-    elif not trained or trained["kind"] == "long":
-        finding = f"It predicts text like yours {'better' if improved else 'no better'} than before."
-        if trained and trained["match"] > 0.5:
-            finding = "Most of the answers that it trained on come back word for word."
-        elif trained:
-            finding += " Its answers are not yours word for word, so read them."
-        step = use if improved else "Check what was read, with `prepare dump=FILE`."
+        value, held_out = summary[metric.val_key], summary.get("held_out", True)
+        finding, step = metric.sentence(metric.verdict or "", value, held_out=held_out), _try_it(summary)
+    elif not trained or trained["kind"] == "long" or verdict.get("text_in_chat_model"):
+        finding, step = _finding_by_loss(summary)
     elif trained["match"] < 0.5:
-        finding = "Most answers are NOT learned, even of the rows that it trained on."
-        facts = trained["kind"] == "short" and verdict["examples"] <= SMALL_SHEET and not verdict["memorized"]
-        step = (
-            "If it must give these very answers, run it again with finetune.memorize=true."
-            if facts
-            else longer
-        )
-        if verdict["examples"] > SMALL_SHEET and improved and trained["kind"] == "short":
-            step = f"If other wordings are right too, that is no fault. {use}"
-        return finding, step
-    elif not held_out:
-        every = trained["match"] == 1
-        finding = f"{'All' if every else 'Most'} of the answers that were checked come back."
-        step = (
-            f"Ask in other words too: {command('generate', run=run, chat='true')}"
-            if every
-            else f"Look for questions that have two answers. {longer}"
-        )
-    elif held_out["match"] < trained["match"] / 2:
-        finding = "It gives the answers that it trained on, but mostly not those of other rows."
-        step = "Add varied rows. If each is a fact of its own, learn them all with finetune.memorize=true."
+        return "Most answers are NOT learned, even of the rows that it trained on.", _step_to_learn(summary)
     else:
-        finding = "It gives most of the answers that it trained on, and carries that over to other rows."
-        step = (
-            f"Export it: {command('export', run=run, to='my-model')}"
-            if held_out["match"] >= 0.8
-            else "Add rows like those that it got wrong."
-        )
+        finding, step = _finding_by_matches(summary)
     if summary["forgetting"] >= HEAVY and not verdict["memorized"]:
-        step = "If it must also talk of other things, halve optim.lr, or train for fewer epochs."
+        remedy = "If it must also talk of other things, halve optim.lr, or train for fewer epochs."
+        # A model that gives labels or JSON is seldom wanted for anything else.
+        step = f"{remedy} {step}" if has_exact_answers(verdict.get("kind", "")) else remedy
     return finding, step
+
+
+def _improved(summary: Mapping[str, Any]) -> bool:
+    return summary.get("val_loss", 0) < summary.get("val_loss_before", 0)
+
+
+def _try_it(summary: Mapping[str, Any]) -> str:
+    keys = {"chat": "true"} if "trained" in summary["verdict"] else {}
+    return f"Try it: {command('generate', run=summary['run'], **keys)}"
+
+
+def _train_longer(summary: Mapping[str, Any]) -> str:
+    return f"Train for longer, as with train.epochs={2 * max(1, round(summary.get('epochs', 1)))}."
+
+
+def _finding_by_loss(summary: Mapping[str, Any]) -> tuple[str, str]:
+    """For plain text and long answers, which are not expected word for word."""
+    trained = summary["verdict"].get("trained")
+    prediction = f"It predicts text like yours {'better' if _improved(summary) else 'no better'} than before"
+    if summary["verdict"].get("text_in_chat_model"):
+        return (
+            f"{prediction}, and is still a chat model. Plain text teaches a manner and not facts.",
+            "To have it answer questions on these texts, train on questions with their answers.",
+        )
+    step = _try_it(summary) if _improved(summary) else "Check what was read, with `prepare dump=FILE`."
+    if not trained:
+        return f"{prediction}.", step
+    if trained["match"] > 0.5:
+        return "Most of the answers that it trained on come back word for word.", step
+    return f"{prediction}. Its answers are not yours word for word, so read them.", step
+
+
+def _step_to_learn(summary: Mapping[str, Any]) -> str:
+    """For a run that gets most of its own training rows wrong."""
+    verdict = summary["verdict"]
+    if verdict["trained"]["kind"] == "short":
+        if verdict["examples"] <= SMALL_SHEET and not verdict["memorized"]:
+            return "If it must give these very answers, run it again with finetune.memorize=true."
+        if verdict["examples"] > SMALL_SHEET and _improved(summary):
+            return f"If other wordings are right too, that is no fault. {_try_it(summary)}"
+    return _train_longer(summary)
+
+
+def _finding_by_matches(summary: Mapping[str, Any]) -> tuple[str, str]:
+    """For a run that gets most of its training rows right. The test split has no say in the next step."""
+    verdict, run = summary["verdict"], summary["run"]
+    trained, held_out = verdict["trained"], verdict.get("held_out")
+    if not held_out and trained["match"] == 1:
+        step = f"Ask in other words too: {command('generate', run=run, chat='true')}"
+        return "All of the answers that were checked come back.", step
+    if not held_out:
+        step = f"Look for questions that have two answers. {_train_longer(summary)}"
+        return "Most of the answers that were checked come back.", step
+    if held_out["match"] < trained["match"] / 2:
+        return (
+            "It gives the answers that it trained on, but mostly not those of other rows.",
+            "Add varied rows. If each is a fact of its own, learn them all with finetune.memorize=true.",
+        )
+    finding = "It gives most of the answers that it trained on, and carries that over to other rows."
+    if held_out["match"] < GOOD_MATCH:
+        return finding, "Add rows like those that it got wrong."
+    if has_exact_answers(trained["kind"]):
+        files: dict[str, Any] = {"data.path": "new.csv", "to": "filled.csv"}
+        return finding, f"Fill a table: {command('generate', run=run, **files)}"
+    return finding, f"Export it: {command('export', run=run, to='my-model')}"
+
+
+def _print_lines(lines: Mapping[str, str]) -> None:
+    for label, line in lines.items():
+        print(printable(f"  {label + ' ':<{_LABEL_WIDTH}}{line}"))
 
 
 def print_verdict(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> None:
@@ -199,32 +262,25 @@ def print_verdict(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> None
     if rows:
         print()
         print_table(headings, rows, lines=True)
-    print(
-        "\n"
-        + "\n".join(
-            printable(f"  {label:<12}{line}") for label, line in verdict_lines(summary, metrics).items()
-        )
-    )
+    print()
+    _print_lines(verdict_lines(summary, metrics, with_fields=True))
 
 
-def print_comparison(found: Mapping[str, Any], metrics: Sequence[Metric] = (), *, with_base: bool) -> None:
-    """What `evaluate` adds to the loss."""
+def print_comparison(scores: Mapping[str, Any], metrics: Sequence[Metric] = (), *, with_base: bool) -> None:
+    """Print what `evaluate` found beside the loss."""
     lines = {}
-    if "answers" in found:
-        rows = shown_rows(found, "", 10)
-        print_table(
-            HEADINGS if with_base else (*HEADINGS[:3], "answer"),
-            rows if with_base else [row[:-1] for row in rows],
-            lines=True,
-        )
-        lines = {"answers": match_line(found, with_base=with_base), "judged": rule_line(found)}
-    for group, line in metric_lines(metrics, found, prefix="").items():
-        loss = found.get(f"{group}_loss")  # the task's own, where it is not the likelihood of the answers
+    if "answers" in scores:
+        rows = shown_rows(scores, "", 10)
+        if with_base:
+            print_table(HEADINGS, rows, lines=True)
+        else:  # the base's column holds the answers that are judged
+            print_table((*HEADINGS[:3], "answer"), [row[:-1] for row in rows], lines=True)
+        lines["answers"] = match_line(scores, with_base=with_base)
+        lines |= field_lines(scores) | {"judged": rule_line(scores)}
+    for group, line in metric_lines(metrics, scores, prefix="").items():
+        loss = scores.get(f"{group}_loss")  # the task's loss, where that is not the answers' likelihood
         lines[group] = line if loss is None else f"loss {loss:.4f}, {line}"
-    if "forgetting" in found:
-        lines |= {
-            "the base": f"loss {found['base_loss']:.4f}",
-            "forgetting": forgetting_line(found["forgetting"]),
-        }
-    for label, line in lines.items():
-        print(printable(f"  {label:<12}{line}"))
+    if "forgetting" in scores:
+        lines["the base"] = f"loss {scores['base_loss']:.4f}"
+        lines["forgetting"] = forgetting_line(scores["forgetting"])
+    _print_lines(lines)

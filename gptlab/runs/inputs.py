@@ -14,7 +14,10 @@ from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.runs.folder import OUR_NAMES
 
-INPUT_KEYS = ("base", "init", "data.tokenizer", "data.hub", "data.path", "data.val_path", "data.mix")
+INPUT_KEYS = (
+    *("base", "init", "data.tokenizer", "data.hub"),
+    *("data.path", "data.val_path", "data.test_path", "data.mix"),
+)
 _REMEDY = "Give a new folder as out."
 
 
@@ -39,7 +42,8 @@ def check_inputs(config: TrainConfig, out: str | None) -> None:
 
 def _data_places(config: TrainConfig) -> Iterator[tuple[str, str]]:
     data = config.data
-    for key, value in (("data.path", data.path), ("data.val_path", data.val_path)):
+    paths = {"data.path": data.path, "data.val_path": data.val_path, "data.test_path": data.test_path}
+    for key, value in paths.items():
         if value:
             yield from ((key, place) for place in several_places(value))
     if data.mix:

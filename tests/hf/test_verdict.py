@@ -14,7 +14,7 @@ from gptlab.data.chat.conversations import Turn
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.examples.general import HELD, MEASURED
 from gptlab.inference.api import load_run
-from gptlab.inference.matching import matches
+from gptlab.inference.matching import judged, matches
 from gptlab.inference.temperature import run_temperature
 from gptlab.inference.verdict import GENERAL_TOKENS
 from gptlab.reporting.verdict import verdict_lines
@@ -218,6 +218,7 @@ def test_the_question_is_shown_without_its_template(name):
     ("trained", "held_out", "more", "words"),
     [
         (0.9, 0.9, {}, "gptlab.export"),
+        (0.9, 0.9, {"kind": "labels", "forgetting": 2.0}, "to=filled.csv"),
         (0.9, 0.6, {}, "Add rows like"),
         (1.0, 0.0, {}, "Add varied rows"),
         (0.1, 0.0, {"kind": "labels"}, "train.epochs=6"),
@@ -227,13 +228,9 @@ def test_the_question_is_shown_without_its_template(name):
 )
 def test_the_next_step_fits_what_was_seen(trained, held_out, more, words):
     def side(match):
-        return {
-            "kind": more.get("kind", "short"),
-            "match": match,
-            "base_match": 0,
-            "overlap": 0.5,
-            "answers": [{"cut": False}] * 10,
-        }
+        answers = ["yes" if number < 10 * match else "no" for number in range(10)]
+        rows = [{"expected": "yes", "answer": text, "base_answer": "", "cut": False} for text in answers]
+        return judged(rows, more.get("kind", "short"))
 
     verdict = {"examples": 40, "memorized": False, "trained": side(trained), "held_out": side(held_out)}
     summary = {

@@ -1,6 +1,16 @@
 import pytest
 
-from gptlab.inference.matching import kind_of, matches, overlap, tally
+from gptlab.inference.matching import (
+    judged,
+    kind_of,
+    match_rates,
+    matches,
+    overlap,
+    share_text,
+    tally,
+    verdict_of,
+    wilson_interval,
+)
 
 CALL = '<tool_call>\n{"name": "count", "arguments": {"bin": 3, "all": true}}\n</tool_call>'
 
@@ -39,13 +49,16 @@ def test_answers_are_judged_by_their_kind():
     assert list(map(kind_of, kinds)) == ["labels", "json", "long", "short"]
     pairs = [("spam", "ham"), ("spam", "Ham"), ("spam", "ham"), ("ham", "spam"), ("ham", "Ham.")]
     figures = tally(
-        [{"expected": wanted, "answer": own, "base_answer": "spam"} for wanted, own in pairs], "labels"
+        [{"expected": wanted, "answer": answer, "base_answer": "spam"} for wanted, answer in pairs], "labels"
     )
     assert (figures["match"], figures["base_match"]) == (0.2, 0.6)
-    assert [tuple(own.values()) for own in figures["confusions"]] == [("spam", "ham", 3), ("ham", "spam", 1)]
+    assert [tuple(confusion.values()) for confusion in figures["confusions"]] == [
+        ("spam", "ham", 3),
+        ("ham", "spam", 1),
+    ]
     rows = [
-        {"expected": '{"a": 1}', "answer": own, "base_answer": "No"}
-        for own in ('{"a": 2}', '{"a": 1}', "{", "")
+        {"expected": '{"a": 1}', "answer": answer, "base_answer": "No"}
+        for answer in ('{"a": 2}', '{"a": 1}', "{", "")
     ]
     assert [tally(rows, "json")[key] for key in ("match", "parses", "base_parses")] == [0.25, 0.5, 0]
 
@@ -68,3 +81,64 @@ def test_labels_may_be_many_or_phrases_and_length_counts_in_any_script():
     phrases = ["Refund for a late delivery", "Question on an invoice"] * 5
     kinds = [many, phrases, ["非常满意", "不满意"] * 2, ["薄荷喜欢湿润的土壤" * 8, "罗勒需要阳光" * 12]]
     assert list(map(kind_of, kinds)) == ["labels", "labels", "labels", "long"]
+
+
+@pytest.mark.parametrize(
+    ("right", "count", "interval"),
+    [(81, 263, [0.2553, 0.3662]), (0, 20, [0, 0.1611]), (1, 29, [0.0061, 0.1718]), (8, 8, [0.6756, 1])],
+)
+def test_the_interval_is_wilsons(right, count, interval):
+    assert wilson_interval(right, count) == pytest.approx(interval, abs=1e-4)
+
+
+def test_a_share_never_reads_as_more_certain_than_it_is():
+    assert share_text(8, 8) == "8 of 8 (100%; 95% interval 68–100%)"
+    assert share_text(1999, 2000) == "1,999 of 2,000 (99%; 95% interval 99–99%)"
+
+
+def answered(expected, answer, base_answer="No"):
+    row = {"expected": expected, "answer": answer, "base_answer": base_answer, "cut": False}
+    return row | {"match": matches(answer, expected)}
+
+
+def test_each_field_is_scored_with_its_confusions():
+    expected = '{"kind": "tool", "bin": "7", "note": null}'
+    side = judged(
+        [
+            answered(expected, '{"note": null, "bin": "7", "kind": "tool"}', '{"kind": "tool"}'),
+            answered(expected, '{"kind": "toy", "bin": 7, "note": null}'),
+            answered(expected, '{"kind": "toy", "bin": "7"}'),
+            answered(expected, '{"kind": "tool", "bin": "7", "note": "red"}'),
+            answered(expected, '{"kind": "tool", '),
+        ]
+    )
+    assert (side["right"], side["count"]) == (1, 5)
+    assert [(name, field["right"], field["base_match"]) for name, field in side["fields"].items()] == [
+        ("kind", 2, 0.2),
+        ("bin", 3, 0),
+        ("note", 2, 0),
+    ]
+    confusions = [[tuple(mix.values()) for mix in field["confusions"]] for field in side["fields"].values()]
+    assert confusions == [
+        [("tool", "toy", 2), ("tool", "(missing)", 1)],
+        [('"7"', "7", 1), ("7", "(missing)", 1)],
+        [("(empty)", "(missing)", 2), ("(empty)", "red", 1)],
+    ]
+    assert [row["wrong_fields"] for row in side["answers"]] == [
+        [],
+        ["kind", "bin"],
+        ["kind", "note"],
+        ["note"],
+        ["kind", "bin", "note"],
+    ]
+
+
+def test_a_verdict_of_the_first_format_gets_its_counts_and_fields():
+    rows = [answered('{"a": 1}', '{"a": 1}'), answered('{"a": 1}', '{"a": 2}')]
+    stored = {"answers": rows, "kind": "json", "match": 0.5, "base_match": 0, "overlap": 0.75}
+    summary = {"verdict": {"examples": 9, "memorized": False, "held_out": stored}}
+    side = verdict_of(summary)["held_out"]
+    assert (side["right"], side["count"], side["fields"]["a"]["match"]) == (1, 2, 0.5)
+    assert side["answers"][1]["wrong_fields"] == ["a"] and "base_overlap" not in side
+    assert match_rates(summary) == {"val_match": 0.5}
+    assert match_rates(summary | {"val_preference_accuracy": 1}) == match_rates({}) == verdict_of({}) == {}

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from gptlab.data.examples.store import (
     held_out,
     read_index,
 )
+from gptlab.data.examples.testing import TestSplit, scorable_split
 from gptlab.data.examples.tokenizing import Habits, joined, open_examples, tokenize_examples
 from gptlab.data.facts import NOTHING_HELD_OUT, DataFacts, Provenance, SourceFacts
 from gptlab.data.sources import HeldOut, Source, find_corpus
@@ -53,6 +54,7 @@ class PreparedExamples:
     habits: Habits
     mix: tuple[tuple[int, float], ...]  # each source's examples in `train`, in that order, and its weight
     task: str = "sft"  # that the examples were taken for
+    test: TestSplit | None = None
 
     @property
     def holds_out(self) -> bool:
@@ -97,12 +99,30 @@ def prepare_examples(
     elif keys.system is not None and not habits.chats:
         log.warning("finetune.system has no effect, since plain texts are learned with no template.")
     held = corpus.held_out([part.stored["splits"] for part in parts])
-    val_parts, test_parts = read(held.sources), list[_Part]()
-    for source in held.others:
-        with suppress(UserError):  # a test split may come without its answers, and then has no copies
-            test_parts += read([source], TOPICS)
-    data = _split(config, base, chat, parts, val_parts, held, never_trained=val_parts + test_parts)
-    for warning in data.provenance.warnings:
+
+    def read_if_answered(sources: Sequence[Source]) -> list[_Part]:
+        """A named split may come without its answers, and then has no copies and no score."""
+        readable: list[_Part] = []
+        for source in sources:
+            with suppress(UserError):
+                readable += read([source], TOPICS)
+        return readable
+
+    val_parts = read(held.sources)
+    test_parts = read(held.test) if corpus.test else read_if_answered(held.test)
+    never_trained = val_parts + test_parts + read_if_answered(held.others)
+    data = _split(config, base, chat, parts, val_parts, held, never_trained)
+    warnings = list(data.provenance.warnings)
+    if test_parts:
+        folder = joined([part.folder for part in test_parts])
+        examples = examples_for("sft", folder, base.most_positions or 2**31)[0]
+        path, preferences = config.data.test_path, data.facts.preferences
+        test = scorable_split(examples, data.train, data.val, path=path, preferences=preferences)
+        data = replace(data, test=test)
+        if test and not settled:
+            warnings += [warning for part in test_parts for warning in part.stored["warnings"]]
+            warnings += test.warnings()
+    for warning in dict.fromkeys(warnings):
         log.warning(warning)
     return data
 

@@ -58,6 +58,11 @@ def prepare(
         raise UserError(
             f"data.tokenizer={data.tokenizer} has its own vocabulary. Drop data.vocab_size, or use bpe."
         )
+    if data.test_path is not None:
+        raise UserError(
+            "data.test_path checks a fine-tune's answers. Drop it, and score the finished run with "
+            f"`evaluate data.path={data.test_path}`."
+        )
     if data.val_path is not None and data.val_fraction != "auto":
         log.info("data.val_path is the validation split, so data.val_fraction is not used.")
     corpus = find_corpus(data)

@@ -39,8 +39,11 @@ class Samples(AfterStep):
         clock.timed["validation"] = time.perf_counter() - began
         self.before = {"val_loss": loss, "answers": answers_of(module, self.data)}
         clock.add("validation", time.perf_counter() - began)
-        if has_verdict(module.plan):  # which reads about 20 examples twice, and writes their answers twice
-            examples = 40 / len(self.data.val) * clock.timed["validation"]
+        if has_verdict(module.plan):  # the base and the tuned model each read and answer its questions
+            from gptlab.inference.verdict import expected_questions
+
+            questions = max(20, expected_questions(self.data)) if module.plan.length.max_seconds else 20
+            examples = 2 * questions / len(self.data.val) * clock.timed["validation"]
             clock.timed["sample"] = (
                 clock.timed.get("sample", 0) + 2 * examples + 2 * module.plan.closing.sample
             )
