@@ -20,10 +20,10 @@ from gptlab.config.compose import TRAIN, compose
 from gptlab.config.output import show_messages
 from gptlab.errors import GptlabError
 from gptlab.reporting.data import data_in_view
-from gptlab.runs.checkpoints import load_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.journal import read_rows
+from gptlab.runs.loading import load_checkpoint
 from gptlab.runs.resume import find_start
 from gptlab.training.run import fit, launch
 

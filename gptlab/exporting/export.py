@@ -36,8 +36,8 @@ from gptlab.hf.saving import generation_config, narrowed, write_model
 from gptlab.hf.streaming import Stock, StoredModel, Streamed, stored_file
 from gptlab.inference.compression import measure, prune, quantize, run_samples, validation_samples
 from gptlab.inference.temperature import run_temperature
-from gptlab.runs.checkpoints import StoredWeights
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.loading import StoredWeights
 from gptlab.staging import staged
 from gptlab.tasks import task_for
 from gptlab.tasks.sft import ChatPrompter

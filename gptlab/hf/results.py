@@ -24,8 +24,8 @@ from gptlab.hf.layers import adapter_config, add_adapters, merge_adapters, outli
 from gptlab.hf.streaming import Stock, StoredModel, Streamed, as_stored
 from gptlab.hf.token_rows import token_adapter, without_rows
 from gptlab.hf.weights import as_causal_lm, dequantized, is_quantized, load_weights
-from gptlab.runs.checkpoints import StoredWeights, load_for_use
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.loading import StoredWeights, load_for_use
 from gptlab.runs.record import RunRecord
 from gptlab.staging import staged
 

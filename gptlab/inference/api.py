@@ -24,8 +24,8 @@ from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.errors import UserError
 from gptlab.hardware.detect import choose_device
 from gptlab.inference.temperature import base_temperature, run_temperature
-from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.loading import load_for_use
 from gptlab.tasks import confirm_base, task_for
 from gptlab.tasks.task import Task
 

@@ -54,22 +54,23 @@ def muon_step(
 ) -> None:
     """Update in place from `gradients / grad_scale`. Where `finite` is false nothing changes.
 
-    `direct` takes a stack and the number of its first member. It returns it orthogonalised, and a gain.
+    `direct` takes a stack and the index of its first matrix, and returns the orthogonalised stack and a gain.
     """
     lr, weight_decay, grad_scale, finite = step
     lr, blend = lr * finite, (1 - momentum) * finite
     decay = 1 - lr * weight_decay
     for members in stacks:
-        own_weights, own_momenta = [weights[i] for i in members], [momenta[i] for i in members]
+        stack_weights = [weights[i] for i in members]
+        stack_momenta = [momenta[i] for i in members]
         gradient = torch.stack([gradients[i] for i in members])
-        average = torch.stack(own_momenta)
+        average = torch.stack(stack_momenta)
         ahead = look_ahead(gradient, average, grad_scale, blend, momentum)
-        torch._foreach_copy_(own_momenta, average.unbind())
+        torch._foreach_copy_(stack_momenta, average.unbind())
         direction, gain = direct(ahead, members[0])
         change = torch.mul(direction, (lr * gain).view(1), out=gradient)
         if weight_decay:
-            torch._foreach_mul_(own_weights, decay)
-        torch._foreach_sub_(own_weights, change.unbind())
+            torch._foreach_mul_(stack_weights, decay)
+        torch._foreach_sub_(stack_weights, change.unbind())
 
 
 def aspect_gain(matrices: Tensor) -> float:
@@ -78,7 +79,7 @@ def aspect_gain(matrices: Tensor) -> float:
 
 
 def stacks_by(kinds: Sequence[Hashable], elements: Sequence[int]) -> list[list[int]]:
-    """The numbers of the matrices in each stack. Those of one kind go together."""
+    """The indices of the matrices in each stack. Only matrices of one kind are stacked."""
     by_kind = defaultdict(list)
     for index, kind in enumerate(kinds):
         by_kind[kind].append(index)

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from gptlab.optim.muon import aspect_gain, look_ahead, muon_step, orthogonalise, stacks_by
-from gptlab.optim.rules import OptimizerSettings, Step, rule_for
+from gptlab.optim.rules import Step, rule_for
+from gptlab.optim.settings import OptimizerSettings
 from gptlab.optim.states import MomentStore
 from gptlab.optim.stock import StockOptimizer
 
@@ -21,7 +22,7 @@ ADAM_EPS = 1e-10  # gradients of a mean over many tokens come near the usual 1e-
 
 
 class GPTOptimizer(torch.optim.Optimizer):
-    """`matrices` maps each matrix to the heights of the maps fused in it, which Muon treats apart."""
+    """`matrices` gives the heights of the linear maps that each matrix fuses. Muon treats them apart."""
 
     # GradScaler then hands over its scale as `self.grad_scale`, instead of reading results back.
     _step_supports_amp_scaling = True
@@ -51,10 +52,10 @@ class GPTOptimizer(torch.optim.Optimizer):
         self.update: Callable[[Tensor], Tensor] = self._update  # may be wrapped in a CUDA graph
         self.look_ahead: Callable[..., Tensor] = look_ahead  # these two may be compiled
         self.newton_schulz: Callable[..., Tensor] = orthogonalise
-        for group, own in zip(self.param_groups, self._rules, strict=True):
+        for group, group_rule in zip(self.param_groups, self._rules, strict=True):
             for parameter in group["params"]:
-                count = {"step": torch.zeros_like(self._one)} if own.counts_steps else {}
-                self.state[parameter] = count | self._store.new(self._local(parameter), own.moments)
+                count = {"step": torch.zeros_like(self._one)} if group_rule.counts_steps else {}
+                self.state[parameter] = count | self._store.new(self._local(parameter), group_rule.moments)
 
     @property
     def inner(self) -> torch.optim.Optimizer:
@@ -92,12 +93,12 @@ class GPTOptimizer(torch.optim.Optimizer):
             used = [parameter for parameter in group["params"] if parameter.grad is not None]
             step = Step(self._rate * group["peak"], group["weight_decay"], grad_scale, finite)
             for bundle in self._store.bundles(used):
-                if rule.sync_free or self._settle_gradients(bundle, step):
+                if rule.sync_free or self._unscale_gradients(bundle, step):
                     rule.update(self, bundle, step)
         return norm
 
-    def _settle_gradients(self, used: list[Any], step: Step) -> bool:
-        """Unscale and clip them in place, and wait for the device to say whether they are finite."""
+    def _unscale_gradients(self, used: list[Tensor], step: Step) -> bool:
+        """Unscale and clip the gradients in place, and wait for the device to say whether they are finite."""
         torch._foreach_div_([self._local(parameter.grad) for parameter in used], step.grad_scale)
         return bool(step.finite)
 
@@ -114,7 +115,9 @@ class GPTOptimizer(torch.optim.Optimizer):
                 maps(momenta),
                 step,
                 momentum=self.settings.momentum,
-                stacks=stacks_by([w.shape for w in weights], [w.numel() for w in weights]),
+                stacks=stacks_by(
+                    [weight.shape for weight in weights], [weight.numel() for weight in weights]
+                ),
                 direct=lambda stack, _: (self._orthogonalise(stack), aspect_gain(stack)),
                 look_ahead=self.look_ahead,
             )
@@ -122,11 +125,11 @@ class GPTOptimizer(torch.optim.Optimizer):
     def _orthogonalise(self, matrices: Tensor) -> Tensor:
         return self.newton_schulz(matrices, self.muon_dtype, self.settings.quick_muon)
 
-    def adamw(self, used: list[Any], step: Step) -> None:
+    def adamw(self, used: list[Tensor], step: Step) -> None:
         lr, decay, grad_scale, finite = step
         on_device: dict[str, Any] = {"lr": lr, "grad_scale": grad_scale, "found_inf": (~finite).float()}
         if self._one.device.type == "mps":  # its fused kernel takes neither a scale nor a flag
-            if not self._settle_gradients(used, step):
+            if not self._unscale_gradients(used, step):
                 return
             on_device = {"lr": lr.item()}
         with self.moments(used, "exp_avg") as means, self.moments(used, "exp_avg_sq") as squares:
@@ -148,7 +151,7 @@ class GPTOptimizer(torch.optim.Optimizer):
             )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """In place, so each tensor keeps its type and stays where it rests. The settings stay this one's."""
+        """Load in place, so that each tensor keeps its type and device. The stored settings are ignored."""
         for index, parameter in enumerate(self._parameters):
             for name, tensor in self.state[parameter].items():
                 tensor.copy_(state_dict["state"][index][name])
@@ -157,7 +160,7 @@ class GPTOptimizer(torch.optim.Optimizer):
         return [tensor for state in self.state.values() for name, tensor in state.items() if name != "step"]
 
     def reset(self) -> None:
-        """As before the first step. In place, since a CUDA graph may hold the addresses."""
+        """Zero the state in place, since a CUDA graph may hold its addresses."""
         counts = [state["step"] for state in self.state.values() if "step" in state]
         torch._foreach_zero_([*self.moment_tensors(), *counts, self.skipped_steps, self.skipped_in_a_row])
 
@@ -172,10 +175,14 @@ class GPTOptimizer(torch.optim.Optimizer):
         return tensor
 
     def held_bytes(self) -> int:
-        """Of the parameters and the moments in this process."""
-        return sum(t.nbytes for p, state in self.state.items() for t in (self._local(p), *state.values()))
+        """The bytes of the parameters and the moments that this process holds."""
+        return sum(
+            tensor.nbytes
+            for parameter, state in self.state.items()
+            for tensor in (self._local(parameter), *state.values())
+        )
 
-    def moments(self, parameters: list[Any], name: str) -> AbstractContextManager[list[Tensor]]:
+    def moments(self, parameters: list[Tensor], name: str) -> AbstractContextManager[list[Tensor]]:
         return self._store.opened(parameters, [self.state[parameter] for parameter in parameters], name)
 
 
@@ -184,11 +191,14 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     """The blocks' matrices, then embeddings, gains and biases. Checkpoints number them in this order."""
     rest = [parameter for parameter in parameters if parameter.requires_grad and parameter not in matrices]
-    groups = (
-        ("matrices", [*matrices], settings.lr, settings.weight_decay),
-        ("others", rest, settings.embedding_lr, 0.0),
-    )
-    return [{"name": n, "params": own, "lr": lr, "peak": lr, "weight_decay": wd} for n, own, lr, wd in groups]
+
+    def group(name: str, members: list[nn.Parameter], lr: float, weight_decay: float) -> dict[str, Any]:
+        return {"name": name, "params": members, "lr": lr, "peak": lr, "weight_decay": weight_decay}
+
+    return [
+        group("matrices", [*matrices], settings.lr, settings.weight_decay),
+        group("others", rest, settings.embedding_lr, 0.0),
+    ]
 
 
 def build_optimizer(

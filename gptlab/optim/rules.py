@@ -8,72 +8,25 @@ class SignSGD(UpdateRule):
 RULES["sign"] = SignSGD()  # for optim.name=sign
 """
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from gptlab.config.schema import OPTIMIZERS, OptimConfig, ScheduleName
-from gptlab.errors import UserError
+from gptlab.config.schema import OPTIMIZERS, OptimConfig
 from gptlab.extras import require
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from gptlab.optim.optimizer import GPTOptimizer
 
 ITERATIONS = 5  # of Newton-Schulz, in Muon
 STACK_ELEMENTS = 2**24  # bounds Muon's temporary memory, at a size where the products still fill a large GPU
-BUNDLE_ELEMENTS = 2**23  # moments that rest elsewhere are brought out for this many weights at a time
-QUANTISATION_BLOCK = 256
-COSINE_FLOOR = 0.1
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings:
-    name: str  # of a rule, or the dotted name of a stock class
-    lr: float
-    embedding_lr: float
-    weight_decay: float
-    momentum: float
-    betas: tuple[float, float]
-    clip: float
-    quick_muon: bool = False
-    arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for a stock class
-
-    @classmethod
-    def of(cls, config: OptimConfig, **settled: Any) -> Self:
-        """A stock class is also handed `optim.momentum` and the betas, if they were set."""
-        betas, arguments = (config.beta1, config.beta2), dict(config.arguments)
-        if config._target_ and config.momentum != "auto":
-            arguments["momentum"] = config.momentum
-        changed = config._target_ and betas != (OptimConfig.beta1, OptimConfig.beta2)
-        if changed and arguments.setdefault("betas", [*betas]) != [*betas]:
-            raise UserError("optim.betas differs from optim.beta1 and optim.beta2. Give one or the other.")
-        return cls(name=config.rule_name, betas=betas, arguments=arguments, **settled)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """The learning rate as a share of its peak: a warm-up counted in steps, then a decay over the run."""
-
-    name: ScheduleName
-    warmup_steps: int
-    decay_fraction: float
-
-    def rate(self, steps_done: int, share_done: float, start_rate: float = 0.0) -> float:
-        """The learning rate of the next step. `share_done` may come from steps or from the clock."""
-        warmup = min(1.0, start_rate + (1 - start_rate) * (steps_done + 1) / max(1, self.warmup_steps))
-        share_done = min(1.0, share_done)
-        if self.name == "linear":
-            return min(warmup, (1 - share_done) / self.decay_fraction)
-        if self.name == "cosine":
-            return min(warmup, COSINE_FLOOR + (1 - COSINE_FLOOR) * (1 + math.cos(math.pi * share_done)) / 2)
-        return warmup
+BUNDLE_ELEMENTS = 2**23  # offloaded or 8-bit moments are loaded for this many weights at a time
+QUANTIZATION_BLOCK = 256
 
 
 class Defaults(NamedTuple):
-    """For pretraining from random weights."""
+    """A rule's usual learning rates, for pretraining from random weights."""
 
     lr: float
     reason: str
@@ -91,21 +44,32 @@ class Step(NamedTuple):
     finite: "Tensor"
 
 
+class Optimizer(Protocol):
+    """What the optimizer offers to the rule that it calls."""
+
+    def moments(self, parameters: list["Tensor"], name: str) -> AbstractContextManager[list["Tensor"]]:
+        """One moment of each parameter, in fp32 on its device. What is written to them is kept."""
+
+    def adamw(self, parameters: list["Tensor"], step: Step, /) -> None: ...
+
+    def muon(self, parameters: list["Tensor"], step: Step, /) -> None: ...
+
+
 class UpdateRule:
     moments: tuple[str, ...] = ()  # the names of its state's tensors, each of the parameter's shape
-    eight_bit = False  # whether they rest in 8 bits
-    counts_steps = False  # in the state's "step"
+    eight_bit = False  # whether the moments are quantized to 8 bits between steps
+    counts_steps = False  # whether each parameter's state has a "step"
     # A sync-free rule applies `Step.grad_scale` and `Step.finite` itself, so the host never waits for the
     # device. Any other gets clipped gradients, and is not called when they are not finite.
     sync_free = False
     shardable = False  # whether it can update DTensors, for FSDP and tensor parallelism
     deepspeed = False  # whether DeepSpeed's AdamW does the same
     stock = False  # whether a class of the user's holds the state, which then stays whole on the device
-    finetunes = True
-    warmup = (0.1, 500)  # a share of the run, and the most steps
-    others: str | None = None  # another rule, for all but the blocks' matrices
+    finetunes = True  # whether a fine-tune may use it
+    warmup = (0.1, 500)  # the default warm-up's share of the run, and its most steps
+    others: str | None = None  # the name of the rule for all but the blocks' matrices, if that is another
 
-    def update(self, optimizer: "GPTOptimizer", parameters: list[Any], step: Step) -> None:
+    def update(self, optimizer: Optimizer, parameters: list["Tensor"], step: Step) -> None:
         """Change the parameters in place. `optimizer.moments(parameters, name)` opens their state."""
         raise NotImplementedError
 
@@ -114,17 +78,18 @@ class UpdateRule:
         return Defaults(lr, "AdamW's learning rate, which falls with the width", adam_scale=True)
 
     def require(self, config: OptimConfig) -> None:
-        """Raise a UserError if it cannot run here."""
+        """Raise a UserError if the rule cannot run here."""
 
     def state_bytes(self, trained_bytes: int, matrix_parameters: int) -> int:
         whole = len(self.moments) * trained_bytes
-        return int(whole / 4 * (1 + 4 / QUANTISATION_BLOCK)) if self.eight_bit else whole
+        return int(whole / 4 * (1 + 4 / QUANTIZATION_BLOCK)) if self.eight_bit else whole
 
     def workspace_bytes(self, matrix_parameters: int) -> int:
+        """The temporary memory of a step."""
         return 0
 
     def matrix_flops(self, matrix_parameters: int, n_layer: int, d_model: int) -> int:
-        """Of a step's work on whole matrices, which ranks share out and then gather."""
+        """The FLOPs of a step's work on whole matrices, which is split across ranks and then gathered."""
         return 0
 
 
@@ -132,23 +97,26 @@ class AdamW(UpdateRule):
     moments = ("exp_avg", "exp_avg_sq")
     counts_steps = sync_free = shardable = deepspeed = True
 
-    def update(self, optimizer: "GPTOptimizer", parameters: list[Any], step: Step) -> None:
+    def update(self, optimizer: Optimizer, parameters: list["Tensor"], step: Step) -> None:
         optimizer.adamw(parameters, step)
 
 
 class AdamW8bit(AdamW):
-    eight_bit, shardable, deepspeed = True, False, False
+    eight_bit = True
+    shardable = deepspeed = False
 
     def require(self, config: OptimConfig) -> None:
         eight_bit_kernels()
 
 
 class Muon(UpdateRule):
-    moments, others = ("momentum",), "adamw"
-    sync_free, shardable, finetunes = True, True, False
+    moments = ("momentum",)
+    others = "adamw"
+    sync_free = shardable = True
+    finetunes = False
     warmup = (0.03, 50)  # short, since there is no second moment to estimate
 
-    def update(self, optimizer: "GPTOptimizer", parameters: list[Any], step: Step) -> None:
+    def update(self, optimizer: Optimizer, parameters: list["Tensor"], step: Step) -> None:
         optimizer.muon(parameters, step)
 
     def defaults(self, d_model: int) -> Defaults:
@@ -156,7 +124,7 @@ class Muon(UpdateRule):
         return Defaults(0.015, "Muon's learning rate carries across widths", 0.008, short_run_gain=gain)
 
     def state_bytes(self, trained_bytes: int, matrix_parameters: int) -> int:
-        return 2 * trained_bytes - 4 * matrix_parameters
+        return 2 * trained_bytes - 4 * matrix_parameters  # one moment for a matrix, and two for the rest
 
     def workspace_bytes(self, matrix_parameters: int) -> int:
         return 20 * min(STACK_ELEMENTS, matrix_parameters)
@@ -170,7 +138,8 @@ class Stock(UpdateRule):
     """The class that `optim._target_` names. A plan is made without importing it."""
 
     target: str
-    moments, stock = AdamW.moments, True  # few classes hold more
+    moments = AdamW.moments  # few classes hold more
+    stock = True
 
     def defaults(self, d_model: int) -> Defaults:
         name = self.target.rpartition(".")[2]

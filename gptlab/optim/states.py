@@ -1,4 +1,4 @@
-"""Where and how the optimizer's moments rest between steps: on the device or the host, in 32 bits or 8."""
+"""How the optimizer's moments are held between steps: on the device or the host, in 32 bits or 8."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gptlab.optim.rules import BUNDLE_ELEMENTS, QUANTISATION_BLOCK, eight_bit_kernels
+from gptlab.optim.rules import BUNDLE_ELEMENTS, QUANTIZATION_BLOCK, eight_bit_kernels
 
 State = dict[str, Tensor]
 
-LEAST_QUANTISED = 4096  # gains and biases are too small to be worth it
+LEAST_QUANTIZED = 4096  # gains and biases are too small to be worth it
 
 
 @dataclass(frozen=True)
@@ -24,17 +24,19 @@ class MomentStore:
         place: dict[str, Any] = {"device": parameter.device}
         if self.offload:
             place = {"device": "cpu", "pin_memory": parameter.is_cuda}
-        if not self._quantises(parameter):
+        if not self._quantizes(parameter):
             return {name: torch.zeros(parameter.shape, **place) for name in names}
-        blocks = -(-parameter.numel() // QUANTISATION_BLOCK)
+        blocks = -(-parameter.numel() // QUANTIZATION_BLOCK)
         codes = {name: torch.zeros(parameter.shape, dtype=torch.uint8, **place) for name in names}
         return codes | {f"{name}_scale": torch.zeros(blocks, **place) for name in names}
 
-    def bundles(self, parameters: list[Any]) -> Iterator[list[Any]]:
-        bundle: list[Any] = []
+    def bundles(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+        """The parameters in lists that are updated together, so that few moments are loaded at a time."""
+        bundle: list[Tensor] = []
         size = 0
-        # By shape, so that Muon still finds matrices to stack.
-        for parameter in sorted(parameters, key=lambda p: p.shape) if self.offload else parameters:
+        if self.offload:  # by shape, so that Muon still finds matrices to stack
+            parameters = sorted(parameters, key=lambda parameter: parameter.shape)
+        for parameter in parameters:
             if (self.offload or self.eight_bit) and bundle and size + parameter.numel() > BUNDLE_ELEMENTS:
                 yield bundle
                 bundle, size = [], 0
@@ -44,35 +46,37 @@ class MomentStore:
             yield bundle
 
     @contextmanager
-    def opened(self, parameters: list[Any], states: list[State], name: str) -> Iterator[list[Tensor]]:
+    def opened(self, parameters: list[Tensor], states: list[State], name: str) -> Iterator[list[Tensor]]:
         """One moment of each parameter, in fp32 on its device. What is written to them is kept."""
         if not (self.offload or self.eight_bit):
             yield [state[name] for state in states]
             return
-        moments = [self._load(p, state, name) for p, state in zip(parameters, states, strict=True)]
+        moments = [
+            self._load(parameter, state, name) for parameter, state in zip(parameters, states, strict=True)
+        ]
         yield moments
         for moment, state in zip(moments, states, strict=True):
             self._keep(moment, state, name)
 
-    def _quantises(self, tensor: Tensor) -> bool:
-        return self.eight_bit and tensor.numel() >= LEAST_QUANTISED
+    def _quantizes(self, tensor: Tensor) -> bool:
+        return self.eight_bit and tensor.numel() >= LEAST_QUANTIZED
 
     def _load(self, parameter: Tensor, state: State, name: str) -> Tensor:
         def fetched(key: str) -> Tensor:
             return state[key].to(parameter.device, non_blocking=parameter.is_cuda, copy=self.offload)
 
-        if not self._quantises(parameter):
+        if not self._quantizes(parameter):
             return fetched(name)
         moment = eight_bit_kernels().dequantize_blockwise(
-            fetched(name), absmax=fetched(f"{name}_scale"), blocksize=QUANTISATION_BLOCK
+            fetched(name), absmax=fetched(f"{name}_scale"), blocksize=QUANTIZATION_BLOCK
         )
         return moment.square_() if name == "exp_avg_sq" else moment
 
     def _keep(self, moment: Tensor, state: State, name: str) -> None:
-        if self._quantises(moment):
+        if self._quantizes(moment):
             # The second moment spans the square of the first's range. Stored as it is, its small values
             # would round to zero, and the steps that are divided by them would explode.
             root = moment.sqrt_() if name == "exp_avg_sq" else moment
-            moment, scales = eight_bit_kernels().quantize_blockwise(root, blocksize=QUANTISATION_BLOCK)
+            moment, scales = eight_bit_kernels().quantize_blockwise(root, blocksize=QUANTIZATION_BLOCK)
             state[f"{name}_scale"].copy_(scales.absmax, non_blocking=moment.is_cuda)
         state[name].copy_(moment.view_as(state[name]), non_blocking=moment.is_cuda)

@@ -11,19 +11,24 @@ from torch import Tensor, nn
 
 from gptlab.config.schema import OptimConfig
 from gptlab.errors import UserError, one_line
-from gptlab.optim.rules import OptimizerSettings
+from gptlab.optim.settings import OptimizerSettings
 
 
 class StockOptimizer:
-    """Lightning steps, saves and loads `inner`, so hooks on that do the rest."""
+    """Lightning steps, saves and loads `inner` itself, so hooks on `inner` clip and skip the steps."""
 
     def __init__(self, groups: list[dict[str, Any]], settings: OptimizerSettings) -> None:
-        kind, groups = _find_class(settings.name), [group for group in groups if group["params"]]
-        self._clip, self._takes = settings.clip, inspect.signature(kind).parameters.keys()
-        given = {key: tuple(v) if isinstance(v, list) else v for key, v in settings.arguments.items()}
+        kind = _find_class(settings.name)
+        groups = [group for group in groups if group["params"]]
+        self._clip = settings.clip
+        self._takes = inspect.signature(kind).parameters.keys()  # the names of the class's arguments
+        given = {
+            key: tuple(value) if isinstance(value, list) else value
+            for key, value in settings.arguments.items()
+        }
         if "betas" in self._takes:
             given.setdefault("betas", settings.betas)
-        if settings.weight_decay:  # the groups have it, but a class without one should refuse
+        if settings.weight_decay:  # the groups have it too, but a class that has no decay should refuse
             given["weight_decay"] = settings.weight_decay
         self.inner = kind(groups, lr=settings.lr, **given)
         self._parameters = [parameter for group in groups for parameter in group["params"]]
@@ -35,7 +40,7 @@ class StockOptimizer:
         self.inner._step_supports_amp_scaling = True
         self.inner.register_step_pre_hook(self._before_step)
         self.inner.register_step_post_hook(self._after_step)
-        self.inner.register_load_state_dict_pre_hook(self._with_own_settings)
+        self.inner.register_load_state_dict_pre_hook(self._with_current_settings)
         self.state_dict, self.load_state_dict = self.inner.state_dict, self.inner.load_state_dict
 
     @property
@@ -51,7 +56,7 @@ class StockOptimizer:
         self.inner.zero_grad(set_to_none=False)
 
     def held_bytes(self) -> int:
-        state = (value for own in self.state.values() for value in own.values())
+        state = (value for entry in self.state.values() for value in entry.values())
         return sum(value.nbytes for value in (*self._parameters, *state) if isinstance(value, Tensor))
 
     def _before_step(self, inner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,10 +85,12 @@ class StockOptimizer:
             parameter.grad = gradient
         self._withheld = None
 
-    def _with_own_settings(self, inner: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    def _with_current_settings(self, inner: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        """A stored state with this run's hyperparameters, which a resume may have changed."""
         keys = {"name", "peak", "lr", "weight_decay", *self._takes} - {"params"}
         pairs = zip(saved["param_groups"], inner.param_groups, strict=True)
-        return saved | {"param_groups": [old | {k: own[k] for k in keys & own.keys()} for old, own in pairs]}
+        groups = [stored | {key: current[key] for key in keys & current.keys()} for stored, current in pairs]
+        return saved | {"param_groups": groups}
 
 
 def try_out(config: OptimConfig) -> None:

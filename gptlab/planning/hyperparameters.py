@@ -6,7 +6,8 @@ from gptlab.config.schema import TrainConfig, TrainingConfig
 from gptlab.data.facts import DataFacts
 from gptlab.data.order import windows_in
 from gptlab.model.shape import ModelShape
-from gptlab.optim.rules import OptimizerSettings, Schedule, rule_for
+from gptlab.optim.rules import rule_for
+from gptlab.optim.settings import OptimizerSettings, Schedule
 from gptlab.planning.settings import Length, Notes
 from gptlab.units import parse_duration
 

@@ -10,7 +10,7 @@ from gptlab.engine.execution import EXECUTION, Execution
 from gptlab.files import Serializer
 from gptlab.hardware.facts import Hardware
 from gptlab.model.shape import ModelShape
-from gptlab.optim.rules import OptimizerSettings, Schedule
+from gptlab.optim.settings import OptimizerSettings, Schedule
 from gptlab.planning.layout import LAYOUT, ONE_DEVICE, Layout
 from gptlab.planning.speed import StepTime, step_time
 

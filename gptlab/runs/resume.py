@@ -21,12 +21,12 @@ from gptlab.hardware.facts import Hardware
 from gptlab.model.shape import BaseShape
 from gptlab.planning.plan import Recipe, plan
 from gptlab.planning.settings import LENGTH, Plan
-from gptlab.runs.checkpoints import rewind_checkpoints
 from gptlab.runs.folder import FIRST_FILES, RunFolder, check_out, claim_out, is_abandoned, release_out
 from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.inheriting import initialised_request, resumed_requests
 from gptlab.runs.inputs import check_inputs
 from gptlab.runs.journal import read_rows, rewind_rows
+from gptlab.runs.loading import rewind_checkpoints
 from gptlab.runs.record import RunRecord
 from gptlab.runs.remote import Remote
 from gptlab.runs.trust import check_imports, may_upload

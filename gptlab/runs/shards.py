@@ -19,6 +19,7 @@ from gptlab.runs.checkpoints import DamagedCheckpoint, read_checkpoint, write_ch
 from gptlab.runs.index import MANIFEST, MANIFEST_VERSION, listed_files
 
 _REST = "rest.ckpt"
+_METADATA_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
 _METADATA_CLASSES = (
     *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
     *("TensorStorageMetadata", "ChunkStorageMetadata", "_StorageInfo"),
@@ -49,6 +50,7 @@ class Lazy(Mapping[str, Tensor]):
 
 
 def put_together(tensors: Mapping[str, Tensor]) -> Lazy:
+    """The tensors under the names of one device, with the pieces of each fused layer joined."""
     pieces = defaultdict(list)
     for name in sorted(tensors):
         pieces[piece_of(name)[0]].append(name)
@@ -61,7 +63,7 @@ def put_together(tensors: Mapping[str, Tensor]) -> Lazy:
 
 
 def split_off_shards(checkpoint: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """This rank's tensors by their stored names, and the rest, of which rank 0's is kept."""
+    """This rank's tensors by their stored names, and the rest of the checkpoint, which only rank 0 writes."""
     (optimizer,) = checkpoint["optimizer_states"]
     tensors = {f"weights/{name}": weight for name, weight in checkpoint["state_dict"].items()}
     for name, state in optimizer["state"].items():
@@ -69,18 +71,21 @@ def split_off_shards(checkpoint: dict[str, Any]) -> tuple[dict[str, Tensor], dic
     return tensors, checkpoint | {"state_dict": {}, "optimizer_states": [{"order": optimizer["order"]}]}
 
 
-def write_shards(tensors: dict[str, Tensor], rest: dict[str, Any], path: Path, group: Any) -> str:
+def write_shards(
+    tensors: dict[str, Tensor], rest: dict[str, Any], path: Path, group: dist.ProcessGroup | None
+) -> str:
     """Called on every rank. Returns the manifest's SHA-256, or raises the same OSError on all."""
     unfinished, rank = path.with_name(f".{path.name}.partial"), dist.get_rank(group)
 
     def on_all(work: Callable[[], Any]) -> list[Any]:
+        """Run `work` on every rank, and gather the results."""
         try:
             result = work()
         except OSError as error:
             result = error
         results: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(results, result, group)
-        if failure := next((own for own in results if isinstance(own, OSError)), None):
+        if failure := next((outcome for outcome in results if isinstance(outcome, OSError)), None):
             raise failure
         return results
 
@@ -101,23 +106,23 @@ def write_shards(tensors: dict[str, Tensor], rest: dict[str, Any], path: Path, g
         return {file.name: file_sha256(file) for file in unfinished.glob(f"__{rank}_*.distcp")}
 
     def finish(files: dict[str, str]) -> str | None:
-        if rank:
+        if rank != 0:
             return None
         files[".metadata"] = file_sha256(unfinished / ".metadata")
         files[_REST] = write_checkpoint(rest, unfinished / _REST)
         write_json(unfinished / MANIFEST, {"format_version": MANIFEST_VERSION, "files": files})
-        remove_folder(path)  # the same step's, from an attempt that could not be listed
+        remove_folder(path)  # an earlier attempt may have saved this step and failed to list it
         unfinished.rename(path)
         sync_folder(path.parent)
         return file_sha256(path / MANIFEST)
 
     on_all(begin)
-    written = {name: digest for own in on_all(write) for name, digest in own.items()}
+    written = {name: digest for files in on_all(write) for name, digest in files.items()}
     return on_all(partial(finish, written))[0]
 
 
 def read_shards(path: Path, sha256: str | None) -> dict[str, Any]:
-    """In one process, whatever the layout that wrote it."""
+    """Read a sharded checkpoint in one process, whatever the layout that wrote it."""
     try:
         if sha256 and file_sha256(path / MANIFEST) != sha256:
             raise DamagedCheckpoint(path, "damaged: its checksum is wrong")
@@ -145,8 +150,10 @@ def read_shards(path: Path, sha256: str | None) -> dict[str, Any]:
     states: defaultdict[str, dict[str, Callable[[], Tensor]]] = defaultdict(dict)  # by their weights' names
     for key in tensors:
         kind, _, name = key.partition("/")
-        into, own_key = (weights, name) if kind == "weights" else (states[name], kind)
-        into[own_key] = partial(tensors.__getitem__, key)
+        if kind == "weights":
+            weights[name] = partial(tensors.__getitem__, key)
+        else:
+            states[name][kind] = partial(tensors.__getitem__, key)
     checkpoint = read_checkpoint(path / _REST, files[_REST])
     state = dict(enumerate(Lazy(states[name]) for name in checkpoint["optimizer_states"][0]["order"]))
     return checkpoint | {"state_dict": Lazy(weights), "optimizer_states": [{"state": state}]}
@@ -168,9 +175,9 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib") and name.endswith("Path"):  # where it was written, which is not used
             return PurePath
-        own = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+        metadata = module in _METADATA_MODULES and name in _METADATA_CLASSES
         plain = module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype))
         layout = (module, name) == ("torch.serialization", "_get_layout")
-        if (own and name in _METADATA_CLASSES) or plain or layout:
+        if metadata or plain or layout:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"{module}.{name} has no place in a checkpoint")

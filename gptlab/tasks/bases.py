@@ -24,8 +24,8 @@ from gptlab.hf.results import is_a_run, is_result_of, stored_base, write_adapter
 from gptlab.hf.saving import write_model
 from gptlab.hf.streaming import StoredModel
 from gptlab.hf.weights import as_causal_lm, dequantized, load_weights, same_logits, some_ids
-from gptlab.runs.checkpoints import StoredWeights
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.loading import StoredWeights
 from gptlab.runs.record import BaseRecord
 from gptlab.staging import write_errors
 from gptlab.tasks import task_for

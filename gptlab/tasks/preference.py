@@ -35,8 +35,8 @@ from gptlab.model.shape import BaseShape
 from gptlab.planning.hyperparameters import rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
-from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.loading import load_for_use
 from gptlab.runs.metrics import Floor, Metric
 from gptlab.runs.record import RunRecord
 from gptlab.runs.resume import Start

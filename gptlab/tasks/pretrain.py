@@ -71,7 +71,7 @@ if TYPE_CHECKING:
     from gptlab.engine.causal_lm import CausalLM
     from gptlab.engine.generation import TextModel
     from gptlab.hf.streaming import Stock
-    from gptlab.runs.checkpoints import StoredWeights
+    from gptlab.runs.loading import StoredWeights
 
 log = logging.getLogger(__name__)
 

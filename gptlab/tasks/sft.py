@@ -65,9 +65,9 @@ from gptlab.model.shape import BaseShape
 from gptlab.planning.hyperparameters import rounded
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes, Plan
-from gptlab.runs.checkpoints import StoredWeights
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
+from gptlab.runs.loading import StoredWeights
 from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start, same_data
 from gptlab.tasks.bases import base_to_tune, continues_text, may_be_copied

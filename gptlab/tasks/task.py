@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # describing data must not wait for torch
     from gptlab.engine.causal_lm import CausalLM
     from gptlab.engine.generation import Prompter, TextModel
     from gptlab.hf.streaming import Stock
-    from gptlab.runs.checkpoints import StoredWeights
+    from gptlab.runs.loading import StoredWeights
 
 MicroBatch = tuple[Any, ...]  # what `Task.loss` takes: tensors, packs and plain values, in any tuples
 Scorer = Callable[[Any], "Tensor"]  # `Task.loss` of a batch with no gradient, summed over all ranks

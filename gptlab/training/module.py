@@ -31,8 +31,9 @@ from gptlab.model.accelerate import accelerate_optimizer
 from gptlab.parallel.group import ALONE, ProcessGroup
 from gptlab.parallel.strategy import strategy_for
 from gptlab.planning.settings import LENGTH, Plan
-from gptlab.runs.checkpoints import CALLBACK_KEYS, DATA_KEY, FORMAT_VERSION, migrate, read_entry
+from gptlab.runs.checkpoints import CALLBACK_KEYS, DATA_KEY, FORMAT_VERSION, migrate
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.loading import read_entry
 from gptlab.runs.record import RunRecord
 from gptlab.runs.resume import check_room, is_extended, plan_again
 from gptlab.tasks import task_for

@@ -8,10 +8,10 @@ from typing import Any
 from gptlab.data.facts import NOTHING_HELD_OUT
 from gptlab.errors import UserError, one_line
 from gptlab.hardware.detect import is_out_of_memory
-from gptlab.runs.checkpoints import load_for_use
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.journal import read_rows
+from gptlab.runs.loading import load_for_use
 from gptlab.training.callbacks.samples import answers_of, has_verdict
 from gptlab.training.module import LanguageModule
 

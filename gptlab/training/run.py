@@ -29,9 +29,10 @@ from gptlab.parallel.saving import saver_for
 from gptlab.planning.experience import corrected, remember
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Decision, Plan
-from gptlab.runs.checkpoints import CALLBACK_KEYS, load_checkpoint, load_for_use, read_entry
+from gptlab.runs.checkpoints import CALLBACK_KEYS
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex, Entry
+from gptlab.runs.loading import load_checkpoint, load_for_use, read_entry
 from gptlab.runs.record import RunRecord
 from gptlab.runs.remote import Remote, Uploader
 from gptlab.runs.resume import Start, is_complete, plan_again, rewind

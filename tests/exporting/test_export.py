@@ -17,8 +17,8 @@ from gptlab.exporting import export as exporting
 from gptlab.hf import saving, streaming
 from gptlab.hf.importing import import_model
 from gptlab.inference.api import load_run
-from gptlab.runs.checkpoints import StoredWeights
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.loading import StoredWeights
 from tests.hf.support import make_model, save_base, write_jsonl
 from tests.support import ROOT, read_json, read_rows, sample_text
 

@@ -6,7 +6,7 @@ import torch
 
 from gptlab.optim import muon
 from gptlab.optim.optimizer import GPTOptimizer
-from gptlab.optim.rules import OptimizerSettings
+from gptlab.optim.settings import OptimizerSettings
 from tests.support import randomised, relative_error, small_shape
 
 MUON = OptimizerSettings(

@@ -1,6 +1,6 @@
 import pytest
 
-from gptlab.optim.rules import Schedule
+from gptlab.optim.settings import Schedule
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import torch
 from gptlab import export, finetune, generate, train
 from gptlab.errors import UserError
 from gptlab.files import file_sha256, write_json
-from gptlab.runs.checkpoints import load_checkpoint
 from gptlab.runs.index import CheckpointIndex
+from gptlab.runs.loading import load_checkpoint
 from gptlab.runs.shards import read_shards
 from tests.hf.support import QUICK, save_base, write_pairs, write_preferences
 from tests.parallel.ranks import Command, run_together

@@ -10,10 +10,11 @@ import torch
 from gptlab import generate, train
 from gptlab.errors import UserError
 from gptlab.runs import checkpoints, saver
-from gptlab.runs.checkpoints import load_checkpoint, read_checkpoint, write_checkpoint
+from gptlab.runs.checkpoints import read_checkpoint, write_checkpoint
 from gptlab.runs.folder import claim_out
 from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.journal import Journal
+from gptlab.runs.loading import load_checkpoint
 from tests.support import At, read_json, saved_steps
 
 

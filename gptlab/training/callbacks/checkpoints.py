@@ -12,8 +12,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
 from gptlab.planning.settings import Interval
-from gptlab.runs.checkpoints import CALLBACK_KEYS, read_entry, write_checkpoint
+from gptlab.runs.checkpoints import CALLBACK_KEYS, write_checkpoint
 from gptlab.runs.index import ENTRY, CheckpointIndex, Entry
+from gptlab.runs.loading import read_entry
 from gptlab.runs.saver import Saver
 from gptlab.training.callbacks.control import AfterStep, Trigger
 from gptlab.training.callbacks.metrics import Metrics
