@@ -48,7 +48,8 @@ def read_arguments(words: Sequence[str], schema: type, groups: Sequence[str]) ->
             overrides.append(f"out={quote(out)}" if out else "out=null")
         elif name in fields and fields[name].metadata["rule"].verbatim:
             nullable = type(None) in get_args(fields[name].type)
-            choices = value.split(",") if multirun else [value]
+            is_list = fields[name].metadata["rule"].names and re.fullmatch(r"\[[^]]*\]", value)
+            choices = value.split(",") if multirun and not is_list else [value]
             quoted = (choice if choice == "null" and nullable else quote(choice) for choice in choices)
             overrides.append(f"{key}={','.join(quoted)}")
         elif name.startswith("optim.") and (key.startswith("+") or stock):

@@ -32,6 +32,7 @@ class Rule:
     above: float | None = None
     below: float | None = None
     verbatim: bool = False  # a path or a text, taken from the shell with no parsing
+    names: bool = False  # a text of names with commas between, which a file may give as a list
     duration: bool = False
     among: Collection[str] = ()  # the words that it takes, where a program may add to them
 
@@ -162,6 +163,8 @@ def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
         return None
     if isinstance(value, Mapping) and dict in kinds:
         return dict(value)
+    if rule.names and isinstance(value, list) and all(isinstance(name, str | int) for name in value):
+        return ",".join(map(str, value))
     if rule.duration:
         with suppress(ValueError):
             if 0 < parse_duration(value) <= _LONGEST_DAYS * 86400:

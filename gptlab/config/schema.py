@@ -96,7 +96,9 @@ class DataConfig:
     hub_revision: str | None = option(None, "Which of its branches or commits.", verbatim=True)
     format: Auto | Literal["text", "jsonl", "json", "csv"] = auto("How text files are read.")
     encoding: str = option("auto", "Of files with no byte order mark; auto is UTF-8.", verbatim=True)
-    text_field: str = option("auto", "The field with the text; title,body joins two.", verbatim=True)
+    text_field: str = option(
+        "auto", "The field with the text; title,body joins two.", verbatim=True, names=True
+    )
     separator: str | None = option(None, "What ends a document inside a plain text.", verbatim=True)
     skip_bad_rows: bool = option(False, "Skip and count broken rows, instead of stopping at the first.")
     val_path: str | None = option(None, "A file, folder or glob to validate on.", verbatim=True)
@@ -192,12 +194,18 @@ class ParallelConfig:
 class FinetuningConfig:
     task: str = option("auto", "sft, dpo or kto; auto sees from the rows which they are for.")
     method: Method = option("lora", "Adapters, adapters on 4-bit weights, or all the weights.")
-    prompt_field: str | None = option(None, "The field with the prompt; a,b joins two.", verbatim=True)
-    answer_field: str | None = option(None, "The field with the answer.", verbatim=True)
+    prompt_field: str | None = option(
+        None, "The field with the prompt; a,b joins two.", verbatim=True, names=True
+    )
+    answer_field: str | None = option(
+        None, "The field with the answer; a,b,c are learned as one JSON object.", verbatim=True, names=True
+    )
     messages_field: str | None = option(None, "The field with a list of turns.", verbatim=True)
     rejected_field: str | None = option(None, "The field with a pair's worse answer.", verbatim=True)
     label_field: str | None = option(None, "The field that calls an answer good or bad.", verbatim=True)
-    drop: str | None = option(None, "Fields to leave out on purpose, such as tools,reasoning.", verbatim=True)
+    drop: str | None = option(
+        None, "Fields to leave out on purpose, such as tools,reasoning.", verbatim=True, names=True
+    )
     template: str = option("auto", "The chat template: auto, model, plain or a Jinja file.", verbatim=True)
     system: str | None = option(None, "The system prompt of the rows that have none.", verbatim=True)
     new_tokens: str | None = option(None, "Tokens to add and to train, as in <a>,<b>.", verbatim=True)

@@ -163,7 +163,7 @@ class Documents:
                         with self._skipping(opened.name):
                             if not isinstance(opened, Decoded):
                                 yield from from_rows(
-                                    opened.name, opened.kind, self._rows_of_split(stream, opened)
+                                    opened.name, opened.kind, self._rows_of_split(stream, opened, field)
                                 )
                             elif self._takes(stream.split, stream.name):
                                 for number, chunks in enumerate(read_plain(opened, data, tally), 1):
@@ -185,7 +185,7 @@ class Documents:
         self._tally.splits.setdefault(split, where)
         return False
 
-    def _rows_of_split(self, stream: Stream, table: Table) -> Iterator[Row]:
+    def _rows_of_split(self, stream: Stream, table: Table, field: TextField) -> Iterator[Row]:
         """A row's split is that of its list or sheet, of its own field `split`, or of its file."""
         column: Any = MISSING
         for row in table.rows:
@@ -195,7 +195,8 @@ class Documents:
                     column = next((key for key in row.value if fold(str(key)) == "split"), None)
                 if column and (named := split_named(row.value.get(column))):
                     split = split or named
-                    del row.value[column]
+                    if not field.needs_column(column):
+                        del row.value[column]
             split = split or stream.split
             if (self._split == "train" and not split) or self._takes(split, f"{table.name}, {row.place}"):
                 yield row

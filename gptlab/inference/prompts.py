@@ -13,7 +13,15 @@ from typing import Any
 from gptlab.config.schema import DataConfig
 from gptlab.data.readers import Row, Stream, Tally
 from gptlab.data.readers.decoding import Decoded
-from gptlab.data.readers.fields import MISSING, TextField, fields_of, fold, is_blank, lookup
+from gptlab.data.readers.fields import (
+    MISSING,
+    TextField,
+    field_names,
+    fields_sentence,
+    fold,
+    is_blank,
+    lookup,
+)
 from gptlab.data.readers.formats import open_contents
 from gptlab.data.readers.streams import open_streams
 from gptlab.data.readers.tables import find_layout
@@ -121,7 +129,7 @@ def _prompts_in(name: str, rows: list[Row], trained_fields: list[str]) -> list[s
 
 def _prompt_fields(name: str, records: list[dict[str, Any]], trained_fields: list[str]) -> list[str]:
     """Those whose texts are joined into a prompt."""
-    present, listing = fields_of(records)
+    present, listing = field_names(records), fields_sentence(records)
     filled = [fold(field) for field in present if not all(_lacks(record, field) for record in records)]
     if system := next((field for field in filled if field in _SYSTEM_FIELDS), None):
         raise UserError(

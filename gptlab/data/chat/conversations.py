@@ -120,6 +120,11 @@ class Conversation:
 _PLAIN, _ENCODER = Turn("user", "")[2:], json.JSONEncoder(default=str, check_circular=False)
 
 
+def as_context(turns: Iterable[Turn]) -> list[Turn]:
+    """The same turns, with none of their answers learned."""
+    return [turn._replace(learned=turn.role != "assistant") for turn in turns]
+
+
 def without(turns: Iterable[Turn], dropped: Collection[str]) -> list[Turn]:
     """Leave out the `reasoning`, or the `tool_calls` with their results."""
     if "reasoning" in dropped:

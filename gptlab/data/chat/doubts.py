@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gptlab.config.schema import FinetuningConfig
 from gptlab.data.chat.branches import REPLY_FIELDS
 from gptlab.data.chat.conversations import Conversation, Refusal
 from gptlab.data.chat.layout_detection import Layout
+from gptlab.data.chat.named_fields import NamedFields
 from gptlab.data.chat.ratings import LABEL_FIELDS, PAIR_FIELDS, rating
 from gptlab.data.chat.records import Record, as_number, parsed
 from gptlab.data.chat.turns import ANSWER_FIELDS, CONTENT_FIELDS, is_chat
@@ -91,15 +91,15 @@ class _Score:
 class LeftOut:
     """Of one table."""
 
-    def __init__(self, name: str, keys: FinetuningConfig) -> None:
-        self._name, self._keys = name, keys
+    def __init__(self, name: str, named: NamedFields, prompt_fields: Collection[str]) -> None:
+        self._name, self._named = name, named
         self._rows = self._read_characters = 0
         self._fields: dict[tuple[str, bool], _Unread] = {}
         self._scores: dict[str, _Score] = {}
         self._last_system = ""
         self._prompts: set[int] = set()
         self._examples: set[int] = set()
-        self.prompt_fields: dict[str, None] = {}  # that some row's prompt was read from
+        self._prompt_fields = prompt_fields
         self._all_plain = True  # whether no example is a chat
         self.unprompted = 0  # rows whose answers follow no prompt
 
@@ -156,7 +156,7 @@ class LeftOut:
 
     def judge(self, layout: Layout, doubts: Doubts, *, rated: bool, may_skip: bool) -> None:
         """`rated` says that the rows' good and bad answers are told apart already."""
-        if layout.known:
+        if layout.is_export:
             return
         prompt = self._no_prompt(layout, may_skip=may_skip)
         text = self._not_plain(layout) or self._text(layout)
@@ -170,7 +170,7 @@ class LeftOut:
             return None
         count = f"{self.unprompted:,} of {self._rows:,} rows"
         worded = [unread for unread in self._fields.values() if unread.worded and not unread.of_turn]
-        if worded and not self._keys.prompt_field:
+        if worded and not self._named.prompt:
             name = max(worded, key=lambda unread: (unread.prose, len(unread.worded))).name
             return (
                 f"{count} of {self._name} have no prompt, and nothing reads its field {name}. Name the "
@@ -234,12 +234,10 @@ class LeftOut:
 
     def _was_passed_over(self, unread: _Unread) -> bool:
         """Whoever names the prompt or the answer has chosen it over the row's other fields."""
-        keys = self._keys
+        named = self._named
         if unread.of_turn:
             return False
-        return bool(
-            keys.messages_field or (keys.answer_field if unread.name in _ANSWERS else keys.prompt_field)
-        )
+        return bool(named.messages or (named.answer if unread.name in _ANSWERS else named.prompt))
 
     def _refusal(self, lost: list[_Unread], layout: Layout, what: str) -> str:
         names = list(dict.fromkeys(unread.name for unread in lost))
@@ -254,12 +252,12 @@ class LeftOut:
                 ways.append(f"If it is the answer, give finetune.prompt_field={layout.fields[0]} {answer}.")
         else:
             if not _ANSWERS.intersection(names):
-                prompt = setting("finetune.prompt_field", *self.prompt_fields, *names)
+                prompt = setting("finetune.prompt_field", *self._prompt_fields, *names)
                 ways.append(f"If it is part of the prompt, give {prompt}.")
             if (
                 layout.kind == "pairs"
                 and len(names) == 1
-                and not (self._keys.answer_field or lost[0].has_turns or _PART_OF_A_CHAT.fullmatch(names[0]))
+                and not (self._named.answer or lost[0].has_turns or _PART_OF_A_CHAT.fullmatch(names[0]))
             ):
                 ways.append(f"If it is the answer, give {setting('finetune.answer_field', *names)}.")
         ways.append(f"To leave it out, give {setting('finetune.drop', *names)}.")

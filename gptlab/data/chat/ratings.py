@@ -131,7 +131,9 @@ def transcript_turns(text: str) -> list[Turn] | None:
     return [Turn(role, said.strip()) for role, said in zip(roles, parts[1::2], strict=True)]
 
 
-def parted(chosen: Conversation, rejected: Conversation) -> tuple[Conversation, Conversation | None]:
+def split_after_prompt(
+    chosen: Conversation, rejected: Conversation
+) -> tuple[Conversation, Conversation | None]:
     """All that the two begin with becomes their prompt. With no rejected answer, the chosen stands alone."""
     pairs = zip(chosen.turns, rejected.turns, strict=False)
     alike = len(list(takewhile(lambda pair: pair[0][:4] == pair[1][:4], pairs)))

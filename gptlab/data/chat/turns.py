@@ -17,10 +17,12 @@ from gptlab.data.readers.fields import MISSING, fold
 # Each in order of preference.
 SPEAKER_FIELDS = ("role", "from", "speaker", "sender", "author")
 CONTENT_FIELDS = ("content", "value", "text", "parts", "message", "utterance")
-PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "input", "problem", "inputs", "user", "human")
-ANSWER_FIELDS = (
-    *("output", "completion", "answer", "response", "assistant", "solution", "reply", "targets", "answers"),
-)
+CLEAR_PROMPT_FIELDS = ("instruction", "prompt", "question", "query")  # these can mean nothing else
+SPEAKER_PROMPT_FIELDS = ("user", "human")  # these may hold an id in place of a prompt
+PROMPT_FIELDS = (*CLEAR_PROMPT_FIELDS, "input", "problem", "inputs", *SPEAKER_PROMPT_FIELDS)
+CLEAR_ANSWER_FIELDS = ("output", "completion", "answer", "response", "assistant")
+_SINGLE_ANSWER_FIELDS = (*CLEAR_ANSWER_FIELDS, "solution", "reply", "targets")
+ANSWER_FIELDS = (*_SINGLE_ANSWER_FIELDS, "answers")
 CONTEXT_FIELDS = ("context", "contexts", "passage", "passages")
 SYSTEM_FIELDS = (
     "system",
@@ -43,7 +45,7 @@ _ROLES: dict[str, Role] = {
     "function_call_output": "tool",
 }
 _ASKING = (*PROMPT_FIELDS, "customer", "q")
-_ANSWERING = (*ANSWER_FIELDS[:-1], "bot", "gpt", "ai", "agent", "chatgpt", "a")
+_ANSWERING = (*_SINGLE_ANSWER_FIELDS, "bot", "gpt", "ai", "agent", "chatgpt", "a")
 _LIST_OF_TURNS = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1""", re.IGNORECASE)
 _SPOKEN = re.compile(r"\s*(\w+): ?(.*)", re.DOTALL)
 

@@ -341,6 +341,8 @@ def _split(
         ),
         examples=len(train),
         val_targets=val_targets,
+        prompt_fields=parts[0].stored.get("prompt_fields", []),
+        answer_fields=parts[0].stored.get("answer_fields", []),
         preferences=kind is Preferences,
     )
     mix = tuple((int(count), part.weight) for part, count in zip(parts, counts, strict=True))

@@ -19,7 +19,8 @@ from gptlab.config.schema import FinetuningConfig
 from gptlab.data.cache import build_once, cache_key, content_digest
 from gptlab.data.chat.conversations import Conversation, Refusal, Unsupported
 from gptlab.data.chat.doubts import LABEL, Doubts
-from gptlab.data.chat.layouts import Example, ExampleFields, dropped_fields, read_examples
+from gptlab.data.chat.layouts import Example, ExampleFields, read_examples
+from gptlab.data.chat.named_fields import dropped_fields
 from gptlab.data.chat.template import SYSTEM_AS_USER, Template, thinks
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import Documents, Watcher, normalise
@@ -197,7 +198,11 @@ def _write(
             f"{source.name} holds no example with an answer.{skipped} Check the file and its fields."
         )
     read = {"formats": tally.formats, "skipped": tally.skipped, "warnings": tally.warnings()}
-    read |= {"doubts": doubts.found}
+    read |= {
+        "doubts": doubts.found,
+        "prompt_fields": tally.prompt_fields,
+        "answer_fields": tally.answer_fields,
+    }
     read |= {"unused_fields": list(tally.unused), "splits": tally.splits, "habits": vars(habits)}
     facts = {"rows": rows, "characters": characters, **read, "checksum": _checksum(folder)}
     write_json(folder / FACTS_FILE, {"format_version": FORMAT_VERSION, **facts})

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import islice
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -58,6 +59,7 @@ class Stream:
     head: bytes  # its first bytes, which `file` has yet to give
     file: IO[bytes]
     split: str | None = None  # that its name gives it
+    needs_column: Callable[[str], bool] = lambda _name: False  # see `TextField.needs_column`
 
 
 class Row(NamedTuple):
@@ -85,6 +87,31 @@ class Number(float):
         self.spelling = spelling
 
 
+class DecimalNumber(Number):
+    """A number that its file stores as an exact decimal."""
+
+    __slots__ = ()
+
+
+class Shown(str):
+    """The text that a viewer shows for a cell, which remembers the number or the date that is stored."""
+
+    value: object
+
+    @classmethod
+    def of(cls, value: object, text: str) -> "Shown":
+        shown = cls(text)
+        shown.value = value
+        return shown
+
+
+def stored_value(cell: Any) -> Any:
+    """A cell with the type that its file gives it. Training reads its text instead."""
+    if isinstance(cell, Shown):
+        return cell.value
+    return Decimal(cell.spelling) if isinstance(cell, DecimalNumber) else cell
+
+
 @dataclass
 class Tally:
     """What one pass over a corpus met."""
@@ -97,6 +124,8 @@ class Tally:
     unused: dict[str, None] = field(default_factory=dict)  # fields with a value that nothing read
     files: dict[str, dict[str, None]] = field(default_factory=dict)  # that were skipped, by their reason
     splits: dict[str, str] = field(default_factory=dict)  # that were left out, each with its first place
+    prompt_fields: list[str] = field(default_factory=list)  # of the first table of examples
+    answer_fields: list[str] = field(default_factory=list)
     broken: list[tuple[str, str]] = field(
         default_factory=list
     )  # rows that will stop the command: why, remedy

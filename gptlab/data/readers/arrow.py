@@ -29,7 +29,7 @@ def read_arrow(stream: Stream, tally: Tally) -> Iterator[Row]:
 
     try:
         with seekable(stream) as file:
-            tables = (batch.select(text_columns(batch.schema, tally)) for batch in batches(file))
+            tables = (batch.select(text_columns(batch.schema, stream, tally)) for batch in batches(file))
             slices = (
                 table.slice(at, _BATCH_ROWS) for table in tables for at in range(0, len(table), _BATCH_ROWS)
             )

@@ -36,13 +36,19 @@ class TextField:
 
     def __init__(self, asked: str) -> None:
         self._asked = asked
-        self._wanted = USUAL_FIELDS if asked == "auto" else (fold(asked), *map(fold, asked.split(",")))
+        # Folded names: those that the user gave, and those that mark a line as a table's header.
+        self.named = set() if asked == "auto" else {fold(asked), *map(fold, asked.split(","))}
+        self.wanted = self.named or set(USUAL_FIELDS)
 
     def is_wanted(self, name: str) -> bool:
-        return fold(name) in self._wanted
+        return fold(name) in self.wanted
+
+    def needs_column(self, name: str) -> bool:
+        """Whether a column is read even if its type holds no text, as a timestamp's does not."""
+        return fold(name) in self.named
 
     def is_row(self, value: Mapping[str, Any]) -> bool:
-        return any(isinstance(lookup(value, name), str) for name in self._wanted)
+        return any(isinstance(lookup(value, name), str) for name in self.wanted)
 
     def texts(self, name: str, kind: str, rows: Iterator[Row], tally: Tally) -> Iterator[str]:
         """The text of each row. `name` is the file's, and `kind` its format."""
@@ -67,7 +73,7 @@ class TextField:
             yield text
 
     def _choose(self, name: str, records: Sequence[dict[str, Any]], tally: Tally) -> list[str]:
-        present, listed = fields_of(records)
+        present, listed = field_names(records), fields_sentence(records)
         if self._asked != "auto":
             for fields in ([self._asked], [part.strip() for part in self._asked.split(",")]):
                 if all(any(lookup(record, f) is not MISSING for record in records) for f in fields):
@@ -114,7 +120,7 @@ def _check_rest(name: str, field: str, records: Sequence[dict[str, Any]]) -> Non
     if all(
         isinstance(text, str) for row in records for key in others for text in as_list(row.get(key) or "")
     ):
-        together = [key for key in fields_of(records)[0] if key == field or key in others]
+        together = [key for key in field_names(records) if key == field or key in others]
         ways = f"To join them, give {setting('data.text_field', *together)}. {ways}"
     raise LeavesOutText(
         f"In {name}, {share:.0%} of the text is not in {field} but in {', '.join(others)}. {ways}", field
@@ -141,10 +147,13 @@ def first_rows(rows: Iterator[Row], most: int, most_characters: int) -> list[Row
     return next(batched(islice(rows, most), lambda row: len(str(row.value)), most_characters + 1), [])
 
 
-def fields_of(records: Sequence[dict[str, Any]]) -> tuple[list[str], str]:
-    """Their names, and a sentence that lists them."""
-    present = list(dict.fromkeys(str(key) for record in records for key in record))
-    return present, f"Its fields are {', '.join(present[:20])}." if present else "Its rows have no fields."
+def field_names(records: Sequence[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(str(key) for record in records for key in record))
+
+
+def fields_sentence(records: Sequence[dict[str, Any]]) -> str:
+    names = field_names(records)
+    return f"Its fields are {', '.join(names[:20])}." if names else "Its rows have no fields."
 
 
 def _lengths(record: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, int]]:

@@ -1,11 +1,13 @@
 """Tell a stream's format from its content, and read plain text, Parquet and WET."""
 
+import datetime
 import importlib
 import io
 import itertools
 import pkgutil
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -48,7 +50,7 @@ def open_contents(
     for name, (recognises, read) in READERS.items():
         # `data.format` names a kind of text, which a Parquet file can never be.
         if (data.format == "auto" or name == "Parquet") and recognises(stream):
-            yield Table(stream.name, name, read(stream, tally))
+            yield Table(stream.name, name, read(replace(stream, needs_column=field.needs_column), tally))
             return
     kind = office.kind_of(stream, markup=data.format == "auto")
     if kind in office.SPREADSHEETS:
@@ -184,7 +186,7 @@ def read_parquet(stream: Stream, tally: Tally) -> Iterator[Row]:
         with seekable(stream) as file:
             table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             schema, facts = table.schema_arrow, table.metadata
-            columns = text_columns(schema, tally)
+            columns = text_columns(schema, stream, tally)
             size = sum(facts.row_group(index).total_byte_size for index in range(facts.num_row_groups))
             rows = max(1, min(1024, _PARQUET_BATCH_BYTES * facts.num_rows // max(1, size)))
             batches = table.iter_batches(rows, columns=columns, use_threads=False)
@@ -196,9 +198,13 @@ def read_parquet(stream: Stream, tally: Tally) -> Iterator[Row]:
         ) from error
 
 
-def text_columns(schema: Any, tally: Tally) -> list[str]:
-    """Those of an Arrow schema that can hold text or a number; failing that, all."""
-    columns = [field.name for field in schema if _PARQUET_TYPES.search(str(field.type))]
+def text_columns(schema: Any, stream: Stream, tally: Tally) -> list[str]:
+    """The columns that can hold text or a number, and those that are needed. If there are none, all."""
+    columns = [
+        field.name
+        for field in schema
+        if _PARQUET_TYPES.search(str(field.type)) or stream.needs_column(field.name)
+    ]
     for field in schema:
         if columns and field.name not in columns and str(field.type) != "null":
             tally.not_read(field.name)
@@ -209,10 +215,21 @@ def python_rows(batch: Any) -> list[dict[str, Any]]:
     """Numbers keep the spelling that a viewer shows: as a Python float, a float32's 0.1 is 0.10000000149."""
     rows = batch.to_pylist()
     for field, column in zip(batch.schema, batch.columns, strict=True):
-        if kind := re.match("float|decimal|date", str(field.type)):
+        type_name = str(field.type)
+        if type_name.startswith(("float", "decimal")):
+            number = readers.DecimalNumber if type_name.startswith("decimal") else readers.Number
             for row, text in zip(rows, column.cast("string").to_pylist(), strict=True):
-                row[field.name] = text if text is None or kind[0] == "date" else readers.Number(text)
+                row[field.name] = None if text is None else number(text)
+        elif type_name.startswith(("date", "time")):
+            for row in rows:
+                if (value := row[field.name]) is not None:
+                    row[field.name] = readers.Shown.of(value, _time_text(value))
     return rows
+
+
+def _time_text(value: datetime.date | datetime.time) -> str:
+    """pandas saves a column of dates as timestamps at midnight, so those are shown as dates."""
+    return str(value).removesuffix(" 00:00:00")
 
 
 @reader("WET", lambda stream: stream.head.startswith((b"WARC/1.", b"WARC/0.")))

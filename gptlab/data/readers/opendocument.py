@@ -1,9 +1,11 @@
 """LibreOffice's texts (odt) and spreadsheets (ods), which store their text as it is shown."""
 
+import datetime
 import html
 import posixpath
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 
 from gptlab.data import readers
 from gptlab.data.readers import COMMENTS, DELETED_TEXT, HIDDEN_TEXT, OBJECTS, Stream, Tally
@@ -18,7 +20,7 @@ from gptlab.data.readers.libraries import (
     too_large,
 )
 from gptlab.data.readers.pages import page_text
-from gptlab.data.readers.sheets import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, Merge, Sheet
+from gptlab.data.readers.sheets import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, Merge, Sheet, typed_cell
 
 _OFFICE, _TEXT, _TABLE, _STYLE = (
     f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("office", "text", "table", "style")
@@ -97,6 +99,8 @@ def _read_sheet(table: Element, sheet: Sheet, stream: Stream) -> Sheet:
                     raise too_large(stream, MAX_CELLS, "cells")
                 if characters > 4 * readers.MAX_RECORD_CHARACTERS:
                     raise too_large(stream, 4 * readers.MAX_RECORD_CHARACTERS)
+                if (value := _typed_value(cell)) is not None:
+                    text = typed_cell(value, text)
                 for row_number in rows:
                     for column_number in columns:
                         sheet.put(row_number, column_number, text)
@@ -124,6 +128,19 @@ def _cell_text(cell: Element) -> str | None:
 def _cell_value(cell: Element) -> str | None:
     values = (cell.get(f"{_OFFICE}{kind}value") for kind in ("string-", "date-", "time-", "boolean-", ""))
     return next((value for value in values if value is not None), None)
+
+
+def _typed_value(cell: Element) -> object:
+    """The number, date or boolean that a cell stores. None if it stores text."""
+    with suppress(ValueError):
+        if date := cell.get(f"{_OFFICE}date-value"):
+            return (datetime.datetime if "T" in date else datetime.date).fromisoformat(date)
+        if flag := cell.get(f"{_OFFICE}boolean-value"):
+            return flag == "true"
+        if cell.get(f"{_OFFICE}value-type") in ("float", "percentage", "currency"):
+            number = cell.get(f"{_OFFICE}value", "")
+            return int(number) if number.lstrip("-").isdecimal() else float(number)
+    return None
 
 
 def _plain_text(element: Element) -> str:

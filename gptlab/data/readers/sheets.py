@@ -1,11 +1,12 @@
 """A sheet's cells as its program shows them: merged values fill their range, and hidden ones are gone."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gptlab.data.readers import ERROR_CELLS, HIDDEN_CELLS, HIDDEN_COLUMNS, HIDDEN_ROWS, Tally
+from gptlab.data.readers import ERROR_CELLS, HIDDEN_CELLS, HIDDEN_COLUMNS, HIDDEN_ROWS, Shown, Tally
 from gptlab.data.readers.tables import Cells
 from gptlab.errors import UserError
 
@@ -81,6 +82,13 @@ class Sheet:
                         self.texts[row][column] = text
                     else:  # Calc keeps what a merge has covered
                         self.texts[row].pop(column, None)
+
+
+def typed_cell(value: object, text: str) -> str:
+    """A cell's text with its value attached. A number that is shown as 00123 is an id, and stays text."""
+    if isinstance(value, int | float) and re.match(r"0\d", text):
+        return text
+    return Shown.of(value, text)
 
 
 def _within(numbers: list[int], span: range) -> list[int]:

@@ -1,5 +1,6 @@
 """Excel's workbooks: the values of their cells, and which of those are merged, hidden or not calculated."""
 
+import datetime
 import re
 import warnings
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from gptlab.data import readers
 from gptlab.data.readers import Stream
 from gptlab.data.readers.libraries import Element, library, open_package, parse_xml
 from gptlab.data.readers.number_formats import LOCAL_FORMATS, shown
-from gptlab.data.readers.sheets import MAX_COLUMNS, Merge, Sheet
+from gptlab.data.readers.sheets import MAX_COLUMNS, Merge, Sheet, typed_cell
 
 _TRUE = ("1", "true")
 
@@ -55,9 +56,10 @@ def _read_sheet(worksheet: Any, sheet: Sheet, *, calculates_on_load: bool) -> No
                 if cell["data_type"] == "e":
                     sheet.errors.append((row, cell["column"]))
                 elif (value := cell["value"]) is not None:
-                    text = shown(
-                        _unescaped(value), formats.get(cell["style_id"], "General"), date1904=date1904
-                    )
+                    number_format = formats.get(cell["style_id"], "General")
+                    text = shown(_unescaped(value), number_format, date1904=date1904)
+                    if not isinstance(value, str):
+                        text = typed_cell(_date_or_number(value, number_format, date1904=date1904), text)
                     sheet.put(row, cell["column"], text)
                     if value and not text:
                         sheet.masked.append((row, cell["column"]))
@@ -71,6 +73,22 @@ def _read_sheet(worksheet: Any, sheet: Sheet, *, calculates_on_load: bool) -> No
     for cells in parser.merged_cells.mergeCell if parser.merged_cells else ():
         rows, columns = range(cells.min_row, cells.max_row + 1), range(cells.min_col, cells.max_col + 1)
         sheet.merges.append(Merge(rows, columns))
+
+
+def _date_or_number(value: Any, number_format: str, *, date1904: bool) -> object:
+    """A workbook stores a date as a count of days, which only the cell's format tells from a number."""
+    numbers, dates = library("openpyxl.styles.numbers"), library("openpyxl.utils.datetime")
+    if type(value) not in (int, float) or not numbers.is_date_format(number_format):
+        return value
+    epoch = dates.MAC_EPOCH if date1904 else dates.WINDOWS_EPOCH
+    try:
+        moment = dates.from_excel(value, epoch, timedelta=numbers.is_timedelta_format(number_format))
+    except (OverflowError, ValueError):
+        return value
+    is_day = (
+        isinstance(moment, datetime.datetime) and value == int(value) and "h" not in number_format.lower()
+    )
+    return moment.date() if is_day else moment
 
 
 def _unescaped(value: Any) -> Any:
