@@ -18,6 +18,7 @@ hydra:
         gptlab finetune base=my-model/ data.path=qa.csv finetune.method=qlora gpu=8gb
         gptlab finetune -m base=outputs/a data.path=qa.csv lora.rank=8,32
         gptlab finetune resume=outputs/b
+        gptlab finetune job.yaml lora.rank=8     keys from a file, such as a run's config.yaml
 
         data.path             JSON Lines, JSON, CSV, Parquet, xlsx or ods; the usual layouts are detected
         finetune.prompt_field .answer_field .messages_field   for any other

@@ -21,6 +21,7 @@ hydra:
         gptlab train gpu=rtx4090 model=gpt_medium data.path=corpus.txt out=outputs/medium
         gptlab train -m gpu.batch_size=96,128,160,192 train.max_steps=50
         gptlab train resume=outputs/medium
+        gptlab train job.yaml train.seed=1    keys from a file, such as a run's config.yaml
 
       Choose with group=name, or add your own files with --config-dir:
 

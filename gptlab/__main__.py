@@ -46,7 +46,7 @@ def _answer(word: str, rest: Sequence[str]) -> str:
         raise UserError(f"Unknown verb {word}.{did_you_mean(word, VERBS)} Choices: {', '.join(VERBS)}.")
     verbs = "".join(f"  {name:<10}{job}\n" for name, job in VERBS.items())
     return (
-        f"usage: gptlab VERB key=value ...\n\n{verbs}\n`gptlab VERB --help` has examples.\n"
+        f"usage: gptlab VERB [job.yaml] key=value ...\n\n{verbs}\n`gptlab VERB --help` has examples.\n"
         'For completion in bash, zsh or fish: eval "$(gptlab completion bash)"'
     )
 

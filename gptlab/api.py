@@ -1,6 +1,6 @@
 """The commands as Python functions, with the same keys. Each returns what `json=true` would print.
 
-Keys are given as `"key=value"` words, as dictionaries or as keywords, which may be mixed:
+Keys are given as `"key=value"` words, in a job file, as dictionaries or as keywords, which may be mixed:
 
     api.train("model=gpt_nano", {"data.path": "books/"}, train={"max_time": "5m"}, out="outputs/a")
 
@@ -18,6 +18,7 @@ from gptlab import load
 from gptlab.config import compose as verbs
 from gptlab.config.arguments import read_arguments
 from gptlab.config.command import Result
+from gptlab.config.job_file import is_job_file, read_job
 from gptlab.config.options import flatten, show
 from gptlab.config.output import forgiving_output, show_messages
 from gptlab.diagnose import diagnose as _diagnose
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 __all__ = ["build", "load", "metrics", "sweep"]
 __all__ += ["diagnose", "export", "finetune", "prepare", "report", "train"]  # the verbs
 
-Keys = str | Mapping[str, Any]
+Keys = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @forgiving_output(to_stderr=False)
@@ -121,7 +122,11 @@ def metrics(run: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 
 def _verb_of(words: list[str]) -> verbs.Verb[Any]:
-    return verb_for(any(word.startswith("base=") and word != "base=null" for word in words))
+    for file in filter(is_job_file, words):
+        job = read_job(file, verbs.TRAIN.schema, verbs.TRAIN.groups, trusted=True)  # only `base` is looked at
+        words = [*(setting.override for setting in job.settings.values()), *words]
+    bases = [word for word in words if word.startswith("base=")]
+    return verb_for(bases and bases[-1] != "base=null")
 
 
 def _request(verb: verbs.Verb[Any], keys: tuple[Keys, ...], named: Mapping[str, Any]) -> verbs.Request[Any]:
@@ -131,8 +136,11 @@ def _request(verb: verbs.Verb[Any], keys: tuple[Keys, ...], named: Mapping[str, 
 
 def _words(keys: tuple[Keys, ...], named: Mapping[str, Any]) -> list[str]:
     words: list[str] = []
-    for own in (*keys, named):
-        words += [own] if isinstance(own, str) else [f"{k}={_text(v)}" for k, v in flatten(own).items()]
+    for given in (*keys, named):
+        if isinstance(given, Mapping):
+            words += [f"{key}={_text(value)}" for key, value in flatten(given).items()]
+        else:
+            words.append(os.fspath(given))
     return words
 
 

@@ -49,7 +49,11 @@ def test_every_link_leads_somewhere(page):
 
 
 @pytest.mark.slow
-def test_every_command_in_the_manual_has_valid_keys():
+def test_every_command_in_the_manual_has_valid_keys(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/fixtures/format-2-dpo/run", "outputs/mail")
+    job = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/jobs.md").read_text(encoding="utf-8"), re.DOTALL)[0]
+    (tmp_path / "job.yaml").write_text(job, encoding="utf-8")
     verbs, checked = {verb.name: verb for verb in VERBS}, 0
     for name, *words in (command for page in PAGES for command in commands(page)):
         if name in verbs and not any(word.startswith("-") or word.endswith("=mine") for word in words):

@@ -35,15 +35,16 @@ def run_command(
     show_messages()
     if sys.excepthook is sys.__excepthook__:  # a library's exception can quote the data
         sys.excepthook = lambda *error: traceback.print_exception(*error, file=forgiving(sys.stderr))
-    if words is None:  # the process ends with this command, and its last collection would take seconds
+    if words is None:  # the process ends with this command, and a last garbage collection takes seconds
         atexit.register(gc.freeze)
     results: list[Result] = []
 
     def task(composed: DictConfig, overrides: list[str]) -> None:
-        results.append(job(to_request(verb, composed, overrides)))
+        results.append(job(to_request(verb, composed, overrides, arguments.unchosen_keys)))
 
     try:
-        arguments = read_arguments(sys.argv[1:] if words is None else words, verb.schema, verb.groups)
+        with forgiving_output(to_stderr=True):  # it is not yet known whether stdout is for JSON alone
+            arguments = read_arguments(sys.argv[1:] if words is None else words, verb.schema, verb.groups)
         with forgiving_output(to_stderr=arguments.json and arguments.runs):
             if arguments.help:  # Hydra would first load its plugins and compose the whole config
                 print(OmegaConf.load(CONF_DIR / f"{verb.name}.yaml").hydra.help.template, end="")

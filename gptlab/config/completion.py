@@ -60,9 +60,9 @@ def complete(line: str, verbs: Iterable[Verb]) -> list[str]:
     if not equals:
         offered = [*(f"{name}=" for name in (*verb.groups, *fields)), "--help", "--cfg", "--config-dir", "-m"]
     elif key in verb.groups:
-        own = (user_path(word) for flag, word in pairwise(before) if flag in ("--config-dir", "-cd"))
+        folders = (user_path(word) for flag, word in pairwise(before) if flag in ("--config-dir", "-cd"))
         # Unlike Path.glob, this passes over a folder that cannot be read.
-        found = (glob("*.yaml", root_dir=top / key) for top in (CONF_DIR, user_conf_dir(), *own))  # noqa: PTH207
+        found = (glob("*.yaml", root_dir=top / key) for top in (CONF_DIR, user_conf_dir(), *folders))  # noqa: PTH207
         offered = sorted({f"{key}={name.removesuffix('.yaml')}" for names in found for name in names})
     else:
         offered = [f"{key}={value}" for value in (choices(fields[key]) if key in fields else ())]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +19,9 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from gptlab.config import schema
-from gptlab.config.arguments import key_name, quote, read_arguments
+from gptlab.config.arguments import read_arguments
 from gptlab.config.options import parse
+from gptlab.config.overrides import key_name, quote
 from gptlab.errors import UserError, did_you_mean
 from gptlab.places import user_conf_dir
 
@@ -63,15 +64,17 @@ class Request(Generic[C]):
 
     config: C
     overrides: tuple[str, ...] = ()
+    unchosen_keys: Collection[str] = ()  # set by a job file that spells out every key, and so not `given`
 
     def given(self, key: str) -> bool:
-        """Whether the key was set on the command line, and not by a file."""
+        """Whether the key was set on the command line or in a job file, and not by a group's file."""
         return any(key_name(override) == key for override in self.overrides)
 
 
 def compose(verb: Verb[C], words: Sequence[str] = ()) -> Request[C]:
-    """The request that the verb's command would make of these `key=value` words."""
-    overrides = read_arguments(words, verb.schema, verb.groups).overrides
+    """The request that the verb's command would make of these words."""
+    arguments = read_arguments(words, verb.schema, verb.groups)
+    overrides = arguments.overrides
     verb.register()
     running, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None  # a command may be calling
     try:
@@ -79,7 +82,7 @@ def compose(verb: Verb[C], words: Sequence[str] = ()) -> Request[C]:
             composed = hydra.compose(verb.name, [*user_search_path(overrides), *overrides])
     finally:
         GlobalHydra.instance().hydra = running
-    return to_request(verb, composed, overrides)
+    return to_request(verb, composed, overrides, arguments.unchosen_keys)
 
 
 def user_search_path(overrides: Sequence[str]) -> list[str]:
@@ -97,10 +100,13 @@ def user_search_path(overrides: Sequence[str]) -> list[str]:
     return [f"hydra.searchpath=[{quote(f'file://{folder}')}]"]
 
 
-def to_request(verb: Verb[C], composed: DictConfig, overrides: Sequence[str]) -> Request[C]:
+def to_request(
+    verb: Verb[C], composed: DictConfig, overrides: Sequence[str], unchosen_keys: Collection[str]
+) -> Request[C]:
     with config_errors():
         values = OmegaConf.to_container(composed, resolve=True)
-    return Request(parse(verb.schema, values), tuple(overrides))
+    given = tuple(override for override in overrides if key_name(override) not in unchosen_keys)
+    return Request(parse(verb.schema, values), given, unchosen_keys)
 
 
 @contextmanager

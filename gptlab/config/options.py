@@ -5,16 +5,16 @@ plain values and `parse` turns them into frozen dataclasses.
 """
 
 import dataclasses
-import functools
 import math
 import re
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import ge, gt, le, lt
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
+from gptlab.config.foreign_keys import our_key_for
 from gptlab.errors import UserError, did_you_mean
 from gptlab.units import parse_duration
 
@@ -32,13 +32,16 @@ class Rule:
     above: float | None = None
     below: float | None = None
     verbatim: bool = False  # a path or a text, taken from the shell with no parsing
-    names: bool = False  # a text of names with commas between, which a file may give as a list
     duration: bool = False
     among: Collection[str] = ()  # the words that it takes, where a program may add to them
+    takes_several: bool = False  # with commas between them, so a job file's list is joined and not swept
+    can_sweep: bool = True  # false if commas join its parts even under -m
+    needs_trust: bool = False  # it runs code or uploads, so a job file that came with a run may not set it
 
     def allows(self, value: float) -> bool:
         limits = ((ge, self.at_least), (gt, self.above), (le, self.at_most), (lt, self.below))
-        return abs(value) < math.inf and all(holds(value, at) for holds, at in limits if at is not None)
+        is_within = all(holds(value, limit) for holds, limit in limits if limit is not None)
+        return abs(value) < math.inf and is_within
 
 
 def option(default: Any, doc: str, *limits: Any, **rule: Any) -> Any:
@@ -47,13 +50,17 @@ def option(default: Any, doc: str, *limits: Any, **rule: Any) -> Any:
 
 
 def auto(doc: str, *limits: Any, **rule: Any) -> Any:
-    """One that the plan settles, unless it is given."""
+    """A key that the plan settles, unless it is given."""
     return option("auto", doc, *limits, **rule)
 
 
 def open_section(doc: str) -> Any:
-    """One whose keys the user names."""
+    """A section whose keys the user names."""
     return dataclasses.field(default_factory=dict, metadata={"rule": Rule(doc)})
+
+
+def rule_of(field: dataclasses.Field[Any]) -> Rule:
+    return field.metadata["rule"]
 
 
 def keys(schema: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
@@ -75,7 +82,7 @@ def parse(schema: type[T], values: object, prefix: str = "") -> T:
     parsed = {}
     for name, value in values.items():
         if name not in fields:
-            raise unknown_key(f"{prefix}{name}", [key for key, _ in keys(schema, prefix)])
+            raise UserError(unknown_keys([f"{prefix}{name}"], [key for key, _ in keys(schema, prefix)]))
         kind: Any = fields[name].type
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             parsed[name] = parse(kind, value, f"{prefix}{name}.")
@@ -91,7 +98,9 @@ def _with_arguments(values: Mapping[str, Any], known: Collection[str], prefix: s
         raise UserError(f"{prefix}arguments is not a value. Give each argument as in +{prefix}eps=1e-6.")
     arguments = {**stored, **{name: value for name, value in values.items() if name not in known}}
     if arguments and target is None:
-        raise unknown_key(f"{prefix}{next(iter(arguments))}", [prefix + name for name in known])
+        raise UserError(
+            unknown_keys([f"{prefix}{name}" for name in arguments], [prefix + name for name in known])
+        )
     if target is not None and not re.fullmatch(r"\w+(\.\w+)+", str(target)):
         raise UserError(f"{prefix}_target_={target} names no class. Write it as module.Class.")
     if twice := next((name for name in arguments if name in known), None):
@@ -110,24 +119,36 @@ def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, name = key.split(".")
-        functools.reduce(lambda inner, section: inner.setdefault(section, {}), sections, values)[name] = value
+        inner = values
+        for section in sections:
+            inner = inner.setdefault(section, {})
+        inner[name] = value
     return values
 
 
-def unknown_key(key: str, known: list[str]) -> UserError:
-    return UserError(f"Unknown key {key}.{did_you_mean(key, known)} `--cfg job` lists every key.")
+def unknown_keys(unknown: Sequence[str], known: Collection[str]) -> str:
+    """The message that refuses them, with the key that was probably meant for each."""
+    lines = []
+    for key in unknown:
+        ours = our_key_for(key, known)
+        lines.append(f"{key}. In gptlab that is {ours}." if ours else f"{key}.{did_you_mean(key, known)}")
+    if len(lines) == 1:
+        return f"Unknown key {lines[0]} `--cfg job` lists every key."
+    return "\n  ".join([f"{len(lines)} keys are unknown. `--cfg job` lists every key.", *lines])
 
 
 def show(value: object) -> str:
     """A value as it would be written on the command line."""
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "true" if value else "false"
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def describe(field: dataclasses.Field[Any]) -> str:
     """The values a key takes, in words."""
-    rule: Rule = field.metadata["rule"]
+    rule = rule_of(field)
     if rule.duration:
         return f"a time such as 90s, 20m or 8h (at most {_LONGEST_DAYS}d)"
     limits = {"at least": rule.at_least, "above": rule.above, "at most": rule.at_most, "below": rule.below}
@@ -142,8 +163,8 @@ def describe(field: dataclasses.Field[Any]) -> str:
 
 
 def choices(field: dataclasses.Field[Any]) -> list[str]:
-    """The words among those values."""
-    return [word for kind in _alternatives(field.type) for word in _words(kind, field.metadata["rule"])]
+    """The fixed words that a key takes, such as `auto` and `true`."""
+    return [word for kind in _alternatives(field.type) for word in _words(kind, rule_of(field))]
 
 
 def _words(kind: Any, rule: Rule) -> Collection[str]:
@@ -157,13 +178,13 @@ def _alternatives(kind: Any) -> tuple[Any, ...]:
 
 
 def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
-    rule: Rule = field.metadata["rule"]
+    rule = rule_of(field)
     kinds = _alternatives(field.type)
     if value is None and type(None) in kinds:
         return None
     if isinstance(value, Mapping) and dict in kinds:
         return dict(value)
-    if rule.names and isinstance(value, list) and all(isinstance(name, str | int) for name in value):
+    if rule.takes_several and isinstance(value, list) and all(isinstance(name, str | int) for name in value):
         return ",".join(map(str, value))
     if rule.duration:
         with suppress(ValueError):
@@ -173,11 +194,10 @@ def _parse_value(key: str, field: dataclasses.Field[Any], value: Any) -> Any:
         if bool in kinds:
             return value
     elif isinstance(value, str):
-        if (str in kinds and not rule.among) or any(value in (get_args(k) or rule.among) for k in kinds):
+        words = [word for kind in kinds for word in get_args(kind) or rule.among]
+        if (str in kinds and not rule.among) or value in words:
             return value
-        if any(
-            value.lower() in (get_args(kind) or rule.among) for kind in kinds
-        ):  # as llama.cpp spells Q4_K_M
+        if value.lower() in words:  # llama.cpp spells q4_k_m as Q4_K_M
             return value.lower()
     elif isinstance(value, int | float) and rule.allows(value):
         if float in kinds:

@@ -19,10 +19,10 @@ from gptlab.config.options import describe, keys, show
 _OPENING = """\
 # Config reference
 
-`make docs` writes this page from `gptlab/config/schema.py`. The command line overrides an `experiment`
-file, which overrides the other groups' files, which override the defaults below. The plan settles each
-`auto`, and `plan.json` gives its reason. `finetune`, `prepare` and `diagnose` take the keys under `train`,
-and `evaluate` takes those for reading data.
+`make docs` writes this page from `gptlab/config/schema.py`. The command line overrides a [job file](jobs.md),
+which overrides an `experiment` file, then the other groups' files, then the defaults below. The plan settles
+each `auto`, and `plan.json` gives its reason. `finetune`, `prepare` and `diagnose` take the keys under
+`train`. `evaluate` and `generate` take its `gpu` keys, and its `data` and `finetune` keys for reading a file.
 """
 
 

@@ -27,36 +27,47 @@ ScheduleName = Literal["linear", "cosine", "constant"]
 # The update rule for each optim.name. `optim.rules` fills them in, and a program may add its own there.
 OPTIMIZERS: dict[str, Any] = dict.fromkeys(("muon", "adamw", "adamw8bit"))
 
-# Limits lie above any real use, and stop a slip of the hand before it hangs or exhausts the machine.
+LENGTH_KEYS = ("train.max_steps", "train.epochs", "train.max_time")
+# These belong to one command, and not to the run that it trains.
+COMMAND_KEYS = ("out", "resume", "trust", "json", "report", "train.profile")
+
+# The limits lie above any real use. They stop a typing mistake before it hangs or exhausts the machine.
 MOST_SEQUENCES = 10**6
 _STEPS, _TOKENS, _SEED, _WIDTH = 10**12, 10**15, 2**63 - 1, 2**17
 _INTERVAL = (1e-9, 10**9)  # in minutes or epochs
+_JSON = "Print one JSON object on stdout, and all else on stderr."
 _RATE = {"above": 0, "at_most": 1e18}
 
 
 @dataclass(frozen=True)
 class CardConfig:
-    name: str | None = option(None, "The card that this file is for; a tier has none.")
+    name: str | None = option(None, "The card that this file is for; null in a file such as 8gb.")
     match: str | None = option(None, "A regular expression that finds the card in the driver's name for it.")
     tflops: float | None = option(None, "Dense 16-bit peak with fp32 accumulation, for MFU.", 0.001, 10**6)
-    bandwidth: float | None = option(None, "Of its memory, in GB/s, for estimates of speed.", 1, 10**6)
-    ceiling: float = option(0.6, "The share of that peak which its products reach in training.", 0.01, 1)
+    bandwidth: float | None = option(
+        None, "The card's memory bandwidth in GB/s, for estimates of speed.", 1, 10**6
+    )
+    ceiling: float = option(0.6, "The share of tflops that matrix products reach in training.", 0.01, 1)
     memory_gb: float | None = option(None, "A Mac's usual memory, for plans made without it.", 1, 10**6)
-    fp8: bool = option(False, "Whether it has 8-bit floats, for plans that are made without the card.")
+    fp8: bool = option(False, "Whether the card has fp8, for plans that are made without it.")
 
 
 @dataclass(frozen=True)
 class GpuConfig:
-    name: str = option("auto", "What messages call this file.")
+    name: str = option("auto", "The name of this gpu config in messages.")
     device: Auto | Literal["cuda", "mps", "cpu"] = auto("The kind of device to train on.")
-    precision: Auto | Precision | Literal["fp8"] = auto("Of the matrix products; weights stay in fp32.")
-    batch_size: Auto | int = auto("Micro-batch size: a ceiling in a file, exact if typed.", 1, 2**16)
+    precision: Auto | Precision | Literal["fp8"] = auto(
+        "The precision of matrix products; weights stay in fp32."
+    )
+    batch_size: Auto | int = auto("Micro-batch size: exact if given, a ceiling in a gpu file.", 1, 2**16)
     accumulation: Auto | int = auto("Gradient accumulation: micro-batches in a step.", 1, MOST_SEQUENCES)
     compile: Auto | bool | CompileMode = auto("The mode of `torch.compile`; true means default.")
     cuda_graphs: Auto | bool = auto("Record a step's kernels once and replay them.")
     recompute: Auto | bool | float = auto("Gradient checkpointing, of all layers or a share of them.", 0, 1)
     offload: Auto | bool = auto("Keep the optimizer's state in host memory between steps.")
-    offload_activations: Auto | bool = auto("In a fine-tune, keep checkpointed layers' inputs there too.")
+    offload_activations: Auto | bool = auto(
+        "In a fine-tune, keep checkpointed layers' inputs in host memory."
+    )
     memory_gb: float | None = option(None, "A cap on the plan's memory, in GiB.", above=0, at_most=10**6)
     fallback: bool = option(True, "False makes a missing GPU an error.")
     deterministic: bool = option(False, "Use repeatable kernels only.")
@@ -72,10 +83,10 @@ class ModelConfig:
     n_kv_head: Auto | int = auto("Key and value heads; they must divide the heads.", 1, 4096)
     d_mlp: Auto | int = auto("Width inside the MLP.", 1, 2**20)
     qk_norm: Auto | bool = auto("Normalise queries and keys (modern only).")
-    d_head: Auto | int = auto("Width of a head; auto shares the model's width out.", 2, _WIDTH)
+    d_head: Auto | int = auto("Width of a head; auto is d_model / n_head.", 2, _WIDTH)
     tied: Auto | bool = auto("Use the embedding as the output layer too.")
-    bigram_start: Auto | bool = auto("Start the untied embeddings from the counts of neighbouring tokens.")
-    norm_eps: float = option(1e-5, "Added under the norms' root.", 1e-30, 1)
+    bigram_start: Auto | bool = auto("Initialise untied embeddings from the data's bigram counts.")
+    norm_eps: float = option(1e-5, "The epsilon of the norm layers.", 1e-30, 1)
     rope_theta: float = option(10_000.0, "The base of the rotary wavelengths.", above=1, at_most=10**12)
     dropout: Auto | float = auto("Dropout on embeddings and residuals.", at_least=0, below=1)
     attention_dropout: Auto | float = auto("Dropout on attention weights.", at_least=0, below=1)
@@ -85,24 +96,34 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    name: str = option("python", "What messages call this corpus.")
-    path: str | None = option(None, "Files, folders or globs, in place of the named corpus.", verbatim=True)
-    mix: str | None = option(None, "Several sources with weights, as in books/:3,code/:1.", verbatim=True)
+    name: str = option("python", "The name of this corpus in messages.")
+    path: str | None = option(
+        None, "Files, folders or globs, in place of the named corpus.", verbatim=True, takes_several=True
+    )
+    mix: str | None = option(
+        None, "Several sources with weights, as in books/:3,code/:1.", verbatim=True, takes_several=True
+    )
     url: str | None = option(None, "Where the named corpus is downloaded from.", verbatim=True)
     sha256: str | None = option(None, "The hash that the download must have.", verbatim=True)
     hub: str | None = option(None, "A Hugging Face data set to stream.", verbatim=True)
-    hub_config: str | None = option(None, "Which of its subsets.", verbatim=True)
-    hub_split: str = option("train", "Which of its splits.", verbatim=True)
-    hub_revision: str | None = option(None, "Which of its branches or commits.", verbatim=True)
+    hub_config: str | None = option(None, "The subset of data.hub.", verbatim=True)
+    hub_split: str = option("train", "The split of data.hub.", verbatim=True)
+    hub_revision: str | None = option(None, "The branch or commit of data.hub.", verbatim=True)
     format: Auto | Literal["text", "jsonl", "json", "csv"] = auto("How text files are read.")
-    encoding: str = option("auto", "Of files with no byte order mark; auto is UTF-8.", verbatim=True)
+    encoding: str = option(
+        "auto", "The encoding of files with no byte order mark; auto is UTF-8.", verbatim=True
+    )
     text_field: str = option(
-        "auto", "The field with the text; title,body joins two.", verbatim=True, names=True
+        "auto", "The field with the text; title,body joins two.", verbatim=True, takes_several=True
     )
     separator: str | None = option(None, "What ends a document inside a plain text.", verbatim=True)
     skip_bad_rows: bool = option(False, "Skip and count broken rows, instead of stopping at the first.")
-    val_path: str | None = option(None, "A file, folder or glob to validate on.", verbatim=True)
-    test_path: str | None = option(None, "Rows to score a fine-tune on once, at the end.", verbatim=True)
+    val_path: str | None = option(
+        None, "A file, folder or glob to validate on.", verbatim=True, takes_several=True
+    )
+    test_path: str | None = option(
+        None, "Rows to score a fine-tune on once, at the end.", verbatim=True, takes_several=True
+    )
     val_fraction: Auto | float = auto("The share of the tokens held out.", at_least=0, below=1)
     split_seed: int = option(0, "Seeds which documents are held out.", 0, _SEED)
     max_tokens: int | None = option(None, "Read no more than this many tokens.", 1, _TOKENS)
@@ -110,8 +131,8 @@ class DataConfig:
     vocab_size: Auto | int = auto("The size of a bpe vocabulary.", 257, 2**22)
     mask_documents: bool = option(False, "Stop attention at document boundaries.")
     packing: bool = option(True, "In a fine-tune, pack examples end to end; false groups them by length.")
-    share_prefix: Auto | bool = auto("In a fine-tune, compute what examples begin with in common once.")
-    preload: Auto | bool = auto("Hold all training tokens on the device; a fine-tune's in RAM.")
+    share_prefix: Auto | bool = auto("In a fine-tune, compute a prefix that examples share only once.")
+    preload: Auto | bool = auto("Hold all training tokens on the device, or in a fine-tune in RAM.")
     workers: Auto | int = auto("Loader processes.", 0, 512)
     persistent_workers: bool = option(True, "Keep the loader's processes alive between epochs.")
     prefetch: Auto | int = auto("Steps that each worker reads ahead.", 1, 10**4)
@@ -129,36 +150,38 @@ class TrainingConfig:
     end_early: bool = option(True, "With a time limit alone, end when more epochs would not help.")
     seed: int = option(0, "Seeds the weights, the data order and dropout.", 0, _SEED)
     clip: float = option(1.0, "The largest gradient norm; 0 turns clipping off.", 0, 10**12)
-    label_smoothing: float = option(0.0, "Applies to the training loss only.", at_least=0, below=1)
+    label_smoothing: float = option(0.0, "Label smoothing, of the training loss only.", at_least=0, below=1)
     average: Auto | float = auto("Average the weights over about this share of the run; 0 for none.", 0, 1)
-    sampled_softmax: Auto | float = auto("The share of the run that scores a part of the vocabulary.", 0, 1)
+    sampled_softmax: Auto | float = auto("The share of the run that uses a sampled softmax.", 0, 1)
     log_every: Auto | int = auto("Steps between logged rows.", 1, _STEPS)
-    val_every: Auto | int = auto("Steps between validations; 0 for the last alone.", 0, _STEPS)
+    val_every: Auto | int = auto("Steps between validations; 0 validates only at the end.", 0, _STEPS)
     val_every_minutes: float | None = option(None, "Minutes between validations.", *_INTERVAL)
     val_every_epochs: float | None = option(None, "Epochs between validations.", *_INTERVAL)
     val_tokens: Auto | int = auto("Tokens in each validation before the last.", 1, _TOKENS)
     last_val_tokens: Auto | int = auto("Tokens in the last validation; 0 for the whole split.", 0, _TOKENS)
     sample_tokens: Auto | int = auto("Length of the sample at each validation.", 0, 10**6)
-    sample_prompt: str = option("", "What those samples continue.", verbatim=True)
+    sample_prompt: str = option("", "The text that those samples continue.", verbatim=True)
     patience: int | None = option(None, "Early stopping: validations with no new best.", 1, 10**9)
     profile: bool = option(False, "Trace a few steady steps, and print the top operators.")
 
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: str = option("muon", "Muon leaves all but the matrices to AdamW.", among=OPTIMIZERS)
+    name: str = option(
+        "muon", "The optimizer. With muon, AdamW updates all but the matrices.", among=OPTIMIZERS
+    )
     _target_: str | None = option(None, "A class such as torch.optim.SGD, in place of name.", verbatim=True)
     arguments: dict = open_section("That class's other arguments, given as in +optim.nesterov=true.")
     lr: Auto | float = auto("The peak learning rate of the matrices.", **_RATE)
-    embedding_lr: Auto | float = auto("The same for embeddings, gains and biases.", **_RATE)
+    embedding_lr: Auto | float = auto("The peak learning rate of embeddings, gains and biases.", **_RATE)
     schedule: ScheduleName = option("linear", "How the learning rate falls after the warm-up.")
     warmup: Auto | int = auto("Steps of learning rate warm-up.", 0, _STEPS)
     decay_fraction: float = option(0.7, "The share of the run that linear decay takes.", above=0, at_most=1)
-    weight_decay: Auto | float = auto("Of the matrices; decoupled in Muon and AdamW.", 0, 10**6)
-    momentum: Auto | float = auto("Muon's momentum, or a stock class's.", at_least=0, below=1)
+    weight_decay: Auto | float = auto("Weight decay of the matrices; decoupled in Muon and AdamW.", 0, 10**6)
+    momentum: Auto | float = auto("The momentum of Muon, or of optim._target_.", at_least=0, below=1)
     quick_muon: Auto | bool = auto("Orthogonalise in three Newton-Schulz iterations, in place of five.")
-    beta1: float = option(0.9, "AdamW's first moment.", at_least=0, below=1)
-    beta2: float = option(0.99, "AdamW's second moment.", at_least=0, below=1)
+    beta1: float = option(0.9, "The decay rate of AdamW's first moment.", at_least=0, below=1)
+    beta2: float = option(0.99, "The decay rate of AdamW's second moment.", at_least=0, below=1)
 
     @property
     def rule_name(self) -> str:
@@ -170,7 +193,7 @@ class CheckpointConfig:
     every_steps: int | None = option(None, "Steps between checkpoints.", 1, _STEPS)
     every_minutes: float | None = option(15.0, "Minutes between checkpoints.", *_INTERVAL)
     every_epochs: float | None = option(None, "Epochs between checkpoints.", *_INTERVAL)
-    keep: int = option(2, "The newest checkpoints kept; the latest and the best always stay.", 0, 10**9)
+    keep: int = option(2, "How many checkpoints to keep; the latest and the best always stay.", 0, 10**9)
     compress: bool = option(False, "Compress checkpoints with zstd.")
     upload: str | None = option(None, "An fsspec URL or a folder to copy checkpoints to.", verbatim=True)
     enabled: bool = option(True, "False saves no model at all, for measuring speed.")
@@ -180,11 +203,11 @@ class CheckpointConfig:
 class ParallelConfig:
     name: Auto | StrategyName = auto("How the devices share the batch; auto is ddp if that fits.")
     devices: Auto | int = auto(
-        "On each machine; auto is one, or every GPU if another key here is set.", 1, 256
+        "Devices on each machine; auto is one, or every GPU if another parallel key is set.", 1, 256
     )
     nodes: Auto | int = auto("Machines; auto takes the count from torchrun or SLURM.", 1, 10**5)
-    tensor: int = option(1, "Devices that each layer's matrices are cut across.", 1, 128)
-    pipeline: int = option(1, "Stages that the layers are cut into.", 1, 128)
+    tensor: int = option(1, "Tensor parallelism: devices that share each layer.", 1, 128)
+    pipeline: int = option(1, "Pipeline parallelism: the number of stages.", 1, 128)
     zero_stage: Auto | int = auto(
         "DeepSpeed shards optimizer and gradients at 2, and weights too at 3.", 2, 3
     )
@@ -192,44 +215,61 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class FinetuningConfig:
-    task: str = option("auto", "sft, dpo or kto; auto sees from the rows which they are for.")
+    task: str = option("auto", "sft, dpo or kto; auto chooses by the fields of the rows.")
     method: Method = option("lora", "Adapters, adapters on 4-bit weights, or all the weights.")
     prompt_field: str | None = option(
-        None, "The field with the prompt; a,b joins two.", verbatim=True, names=True
+        None, "The field with the prompt; a,b joins two.", verbatim=True, takes_several=True
     )
     answer_field: str | None = option(
-        None, "The field with the answer; a,b,c are learned as one JSON object.", verbatim=True, names=True
+        None,
+        "The field with the answer; a,b,c are learned as one JSON object.",
+        verbatim=True,
+        takes_several=True,
+        can_sweep=False,
     )
     messages_field: str | None = option(None, "The field with a list of turns.", verbatim=True)
     rejected_field: str | None = option(None, "The field with a pair's worse answer.", verbatim=True)
-    label_field: str | None = option(None, "The field that calls an answer good or bad.", verbatim=True)
+    label_field: str | None = option(None, "The field that marks an answer as good or bad.", verbatim=True)
     drop: str | None = option(
-        None, "Fields to leave out on purpose, such as tools,reasoning.", verbatim=True, names=True
+        None, "Fields to leave out on purpose, such as tools,reasoning.", verbatim=True, takes_several=True
     )
     template: str = option("auto", "The chat template: auto, model, plain or a Jinja file.", verbatim=True)
     system: str | None = option(None, "The system prompt of the rows that have none.", verbatim=True)
-    new_tokens: str | None = option(None, "Tokens to add and to train, as in <a>,<b>.", verbatim=True)
-    memorize: bool = option(False, "Train on every row until its answer comes back, held to the base.")
+    new_tokens: str | None = option(
+        None, "Tokens to add and to train, as in <a>,<b>.", verbatim=True, takes_several=True
+    )
+    memorize: bool = option(False, "Learn every row's answer by heart, while limiting forgetting.")
 
 
 @dataclass(frozen=True)
 class LoraConfig:
     rank: int = option(16, "The adapters' rank.", 1, 2**14)
-    alpha: Auto | float = auto("Their scale, times the rank; auto is twice the rank.", above=0, at_most=10**6)
-    dropout: float = option(0.0, "Dropout on their inputs.", at_least=0, below=1)
-    targets: str = option("all", "All linear layers, or names such as q_proj,v_proj.", verbatim=True)
-    experts: bool = option(True, "In a mixture of experts, `all` takes in the experts' matrices too.")
+    alpha: Auto | float = auto(
+        "Adapters are scaled by alpha / rank; auto is twice the rank.", above=0, at_most=10**6
+    )
+    dropout: float = option(0.0, "Dropout on the adapters' inputs.", at_least=0, below=1)
+    targets: str = option(
+        "all",
+        "The linear layers to adapt: all, or names such as q_proj,v_proj.",
+        verbatim=True,
+        takes_several=True,
+    )
+    experts: bool = option(True, "In a mixture of experts, targets=all includes the experts' matrices.")
 
 
 @dataclass(frozen=True)
 class DpoConfig:
     loss: PairLoss = option("sigmoid", "The loss on pairs; simpo and orpo need no reference.")
     beta: Auto | float = auto(
-        "The rewards' scale, in KTO too; higher stays nearer the base.", above=0, at_most=10**4
+        "The scale of the rewards, in DPO and KTO; higher keeps the model nearer its base.",
+        above=0,
+        at_most=10**4,
     )
     gamma: float = option(0.5, "The margin that simpo asks for.", 0, 10**4)
-    sft_weight: Auto | float = auto("Also learn the better answers, as SFT does, with this weight.", 0, 10**4)
-    bad_weight: Auto | float = auto("In KTO, of a bad answer against a good one.", above=0, at_most=10**6)
+    sft_weight: Auto | float = auto("The weight of an added SFT loss on the chosen answers.", 0, 10**4)
+    bad_weight: Auto | float = auto(
+        "In KTO, the weight of a bad answer against a good one.", above=0, at_most=10**6
+    )
 
 
 @dataclass(frozen=True)
@@ -245,15 +285,21 @@ class TrainConfig:
     optim: OptimConfig = OptimConfig()
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
-    out: str | None = option(None, "A new folder for the run or sweep; outputs/DATE/TIME.", verbatim=True)
-    resume: str | None = option(None, "A run's folder or URL; auto starts or continues out.", verbatim=True)
-    trust: bool = option(False, "On resuming, import code from the run's folder and obey its upload target.")
+    out: str | None = option(
+        None, "A new folder for the run or sweep; null is outputs/DATE/TIME.", verbatim=True
+    )
+    resume: str | None = option(
+        None, "A run's folder or URL; auto resumes out, or starts it.", verbatim=True, needs_trust=True
+    )
+    trust: bool = option(
+        False, "Let a resumed run, or a job file that came with a run, import its code and upload."
+    )
     init: str | None = option(None, "A run or a Hugging Face model to go on pretraining.", verbatim=True)
     weights: Which = auto("Which weights of the run in base or init; auto is its result.")
     callbacks: dict = open_section("Your Lightning callbacks, as in +callbacks.NAME._target_=module.Class.")
-    loggers: dict = open_section("Your own Lightning loggers, in the same way.")
+    loggers: dict = open_section("Your Lightning loggers, as in +loggers.NAME._target_=module.Class.")
     report: bool = option(True, "End with report.html and its plots.")
-    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+    json: bool = option(False, _JSON)
 
 
 @dataclass(frozen=True)
@@ -266,7 +312,7 @@ class PrepareConfig(TrainConfig):
 @dataclass(frozen=True)
 class DiagnoseConfig(TrainConfig):
     measure: bool = option(True, "Time a few real steps, if the device is here; false estimates.")
-    table: bool = option(False, "Also show which presets fit which tiers; with base, the catalog.")
+    table: bool = option(False, "Also show which models fit which sizes of card; with base, the catalog.")
     catalog: bool = option(False, "Show which popular sizes this card can fine-tune, and how fast.")
     tune: bool = option(False, "Time batch sizes and compile modes, and save the fastest as a gpu file.")
     name: str = option("tuned", "The name of that file, for gpu=NAME.", verbatim=True)
@@ -276,9 +322,11 @@ class DiagnoseConfig(TrainConfig):
 class GenerateConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
     base: str | None = option(
-        None, "A Hugging Face name, model folder or adapter; with run, its moved base.", verbatim=True
+        None,
+        "A Hugging Face name, model folder or adapter; with run, where its base has moved to.",
+        verbatim=True,
     )
-    weights: Which = auto("Which of its weights to load; auto is the run's result.")
+    weights: Which = auto("Which of the run's weights to load; auto is its result.")
     system: str | None = option(None, "The system prompt, in place of the template's own.", verbatim=True)
     prompt: str = option("", "The text to continue; empty starts a document.", verbatim=True)
     prompts: str | None = option(None, "A prompt on each line or row of a file; - for stdin.", verbatim=True)
@@ -292,14 +340,14 @@ class GenerateConfig:
     )
     top_k: int | None = option(None, "Draw from this many likeliest tokens; 0 for all.", 0, 10**9)
     top_p: float = option(1.0, "Draw from the likeliest tokens that add up to this.", above=0, at_most=1)
-    min_p: float = option(0.0, "Drop tokens below this share of the likeliest's chance.", 0, 1)
+    min_p: float = option(0.0, "Drop tokens below this share of the highest probability.", 0, 1)
     repetition_penalty: float = option(1.0, "Above 1, tokens in the context become less likely.", 0.001, 1000)
     stop: str = option("", "End at this text, or at any in a JSON list.", verbatim=True)
     seed: int | None = option(None, "Makes the text repeatable.", 0, _SEED)
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
     merge: bool = option(False, "Merge a fine-tune's adapters even in 16 bits: faster, and less exact.")
     gpu: GpuConfig = GpuConfig()
-    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+    json: bool = option(False, _JSON)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -323,53 +371,63 @@ class ExportConfig:
     format: Literal["hf", "gguf", "ollama", "adapter", "gguf_adapter"] = option(
         "hf", "For transformers, llama.cpp or Ollama; or a LoRA adapter for peft or llama.cpp."
     )
-    weights: Which = auto("Which of its weights to write; auto is the run's result.")
+    weights: Which = auto("Which of the run's weights to write; auto is its result.")
     quantize: str | None = option(
-        None, "int8 for hf; in GGUF that is q8_0, and null is f16.", among=_QUANTIZED
+        None,
+        "How to quantize: int8 for hf, or a GGUF type, where int8 is q8_0 and null is f16.",
+        among=_QUANTIZED,
     )
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = auto(
-        "Of unquantized weights: fp32 for hf, fp16 in GGUF."
+        "The type of unquantized weights; auto is fp32 for hf, and fp16 in GGUF."
     )
     temperature: Auto | float = auto(
-        "That it is served with; auto is the run's own, as in generate.", 0, 10**6
+        "The temperature to serve with; auto is chosen as in generate.", 0, 10**6
     )
     check: bool = option(
         True, "Serve a GGUF file in llama.cpp and Ollama, if they are on PATH, and compare it with the run."
     )
-    push: str | None = option(None, "Also upload it to the Hugging Face Hub, as USER/NAME.", verbatim=True)
+    push: str | None = option(
+        None, "Also upload it to the Hugging Face Hub, as USER/NAME.", verbatim=True, needs_trust=True
+    )
     public: bool = option(False, "Let everyone see that upload.")
     prune: float = option(0.0, "The share of each MLP's channels to remove.", at_least=0, below=1)
-    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+    json: bool = option(False, _JSON)
 
 
 @dataclass(frozen=True)
 class EvaluateConfig:
     run: str | None = option(None, "The folder of a trained run.", verbatim=True)
     base: str | None = option(
-        None, "A Hugging Face name, model folder or adapter; with run, its moved base.", verbatim=True
+        None,
+        "A Hugging Face name, model folder or adapter; with run, where its base has moved to.",
+        verbatim=True,
     )
-    weights: Which = auto("Which of its weights to load; auto is the run's result.")
+    weights: Which = auto("Which of the run's weights to load; auto is its result.")
     answers: bool = option(False, "Also answer each question, and compare with the expected answer.")
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
     data: DataConfig = DataConfig()
     finetune: FinetuningConfig = FinetuningConfig()
     gpu: GpuConfig = GpuConfig()
-    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+    json: bool = option(False, _JSON)
 
 
 @dataclass(frozen=True)
 class ReportConfig:
     run: str | None = option(None, "The folder of a run or of a sweep.", verbatim=True)
-    compare: str | None = option(None, "Other runs to lay over it, with commas between.", verbatim=True)
+    compare: str | None = option(
+        None, "Other runs to compare it with, with commas between.", verbatim=True, takes_several=True
+    )
     to: str | None = option(None, "A file in place of the folder's report.html.", verbatim=True)
-    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+    json: bool = option(False, _JSON)
 
 
 @dataclass(frozen=True)
 class BenchDataConfig:
-    path: str | None = option(None, "A text in place of the suite's own.", verbatim=True)
+    path: str | None = option(None, "A text in place of the suite's usual one.", verbatim=True)
     large_path: str | None = option(None, "4 MB of prose or more, for suite=budget.", verbatim=True)
-    megabytes: int = option(500, "The larger corpus of suite=data; the smaller is a tenth.", 10, 10**6)
+    megabytes: int = option(
+        500, "The size of suite=data's larger corpus; the smaller is a tenth of it.", 10, 10**6
+    )
 
 
 @dataclass(frozen=True)
@@ -378,15 +436,22 @@ class BenchConfig:
     data: BenchDataConfig = BenchDataConfig()
     base: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "For finetune, preference and chat; or random-tinyllama. For chat also random-qwen3-0.6b or -8b.",
+        "The model of finetune, preference and chat, or random-tinyllama; for chat, also random-qwen3-0.6b "
+        "or -8b.",
         verbatim=True,
     )
-    precision: Auto | Precision = auto("For finetune, preference and chat; the device's best.")
-    steps: int | None = option(None, "Of suite=chat; one epoch, or 25 at Qwen3 8B's size.", 2, _STEPS)
+    precision: Auto | Precision = auto("For finetune, preference and chat; auto is the device's best.")
+    steps: int | None = option(
+        None, "Steps of suite=chat; null is one epoch, or 25 at Qwen3 8B's size.", 2, _STEPS
+    )
     only: Literal["gptlab", "TRL", "Unsloth"] | None = option(None, "One contestant of suite=chat.")
-    unsloth_python: str | None = option(None, "A Python that has Unsloth, for suite=chat.", verbatim=True)
-    release: str | None = option(None, "For suite=budget outside a clone: 82e78a5's source.", verbatim=True)
+    unsloth_python: str | None = option(
+        None, "A Python that has Unsloth, for suite=chat.", verbatim=True, needs_trust=True
+    )
+    release: str | None = option(
+        None, "For suite=budget outside a clone: 82e78a5's source.", verbatim=True, needs_trust=True
+    )
     kills: int = option(100, "How often suite=faults kills a run.", 1, 10**5)
     repeats: int = option(1, "Runs of each contestant; the median is reported.", 1, 1000)
-    out: str | None = option(None, "A new folder for the results; outputs/DATE/TIME.", verbatim=True)
-    json: bool = option(False, "Print one JSON object on stdout, and all else on stderr.")
+    out: str | None = option(None, "A new folder for the results; null is outputs/DATE/TIME.", verbatim=True)
+    json: bool = option(False, _JSON)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gptlab.config.arguments import key_name
 from gptlab.config.compose import TRAIN, Request, compose
+from gptlab.config.overrides import key_name
 from gptlab.config.schema import TrainConfig
 from gptlab.data.facts import DataFacts
 from gptlab.hardware.cards import imagine

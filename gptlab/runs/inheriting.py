@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from gptlab.config.arguments import key_name
 from gptlab.config.compose import TRAIN, Request, compose
 from gptlab.config.options import flatten, keys, parse, show, unflatten
-from gptlab.config.schema import ModelConfig, TrainConfig
+from gptlab.config.overrides import key_name
+from gptlab.config.schema import COMMAND_KEYS, LENGTH_KEYS, ModelConfig, TrainConfig
 from gptlab.errors import UserError
 from gptlab.runs.record import RunRecord
 from gptlab.urls import redact
 
 log = logging.getLogger(__name__)
 
-LENGTH_KEYS = ("train.max_steps", "train.epochs", "train.max_time")
 _FOLLOWING_DROPOUT = ("model.attention_dropout", "model.token_noise")
 _OF_TRAINING = ("model.dropout", *_FOLLOWING_DROPOUT, "model.quick_dropout", "model.bigram_start")
 _SHAPE_KEYS = tuple(key for key, _ in keys(ModelConfig, "model.") if key not in _OF_TRAINING)
@@ -28,7 +27,6 @@ _FIXED_KEYS = (
     *("lora.experts", "finetune.template", "finetune.system", "finetune.memorize", "dpo.loss"),
     "finetune.new_tokens",
 )
-COMMAND_KEYS = ("out", "resume", "trust", "json", "report", "train.profile")  # of one command, not of the run
 
 
 def resumed_requests(
@@ -111,6 +109,7 @@ def _keys_given(request: Request[TrainConfig], overrides: Sequence[str]) -> set[
     whole = named & {"gpu", "model", "optim"}
     by_file = {key for key in new if key.partition(".")[0] in whole}
     by_file |= {key for key in new if "experiment" in named and new[key] != plain.get(key)}
+    by_file |= new.keys() & request.unchosen_keys
     unnamed = ("model.tied", "model.norm_eps", "model.rope_theta", "model.quick_dropout")
     by_file -= {key for key in unnamed if new[key] == plain[key]}
     if "data" in named:

@@ -11,14 +11,14 @@ from typing import Any, Self
 
 from hydra.errors import HydraException
 
-from gptlab.config.arguments import key_name, unquote
 from gptlab.config.compose import CONF_DIR, Verb, compose
 from gptlab.config.options import flatten, show
+from gptlab.config.overrides import key_name, unquote
 from gptlab.config.released import as_released
+from gptlab.config.schema import COMMAND_KEYS
 from gptlab.errors import UserError
 from gptlab.files import NewerFormat, read_versioned
 from gptlab.runs.folder import FORMAT_VERSION, RunFolder
-from gptlab.runs.inheriting import COMMAND_KEYS
 from gptlab.runs.journal import read_rows
 from gptlab.runs.metrics import METRIC, Metric
 from gptlab.runs.migrations import stored_metrics

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,13 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import QuotedString
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from gptlab.config.arguments import Arguments, key_name, quote, unquote
+from gptlab.config.arguments import Arguments
 from gptlab.config.command import run_hydra
 from gptlab.config.compose import TRAIN, Request, Verb, to_request
 from gptlab.config.options import parse, unflatten
+from gptlab.config.overrides import key_name, quote, unquote, value_of
 from gptlab.config.schema import TrainConfig
 from gptlab.errors import GptlabError, Interrupted, UserError
 from gptlab.files import RUN_MARK, user_path, write_text
@@ -35,13 +37,14 @@ def run_sweep(
     arguments: Arguments, job: Job, verb: Verb[TrainConfig] = TRAIN
 ) -> tuple[Path, list[dict[str, Any]]]:
     """The sweep's folder and its rows. A signal ends the sweep, and the rows so far are returned."""
-    _check_inputs(arguments)
-    folder = _claim_folder(arguments)
+    out = _out_of(arguments)
+    _check_inputs(arguments, out)
+    folder = _claim_folder(arguments, out)
 
     def task(composed: DictConfig, overrides: list[str]) -> None:
         record = folder / "multirun.yaml"  # Hydra writes the overrides there as they were typed
         write_text(record, redact(record.read_text(encoding="utf-8")))
-        _launch(job, composed, overrides, folder / str(HydraConfig.get().job.num))
+        _launch(job, composed, overrides, arguments.unchosen_keys, folder / str(HydraConfig.get().job.num))
 
     try:
         run_hydra(verb, task, arguments, f"hydra.sweep.dir={quote(folder)}")
@@ -67,8 +70,18 @@ def check_outcome(rows: list[dict[str, Any]]) -> None:
         raise error
 
 
-def _check_inputs(arguments: Arguments) -> None:
-    """Of every job, before the sweep's folder is marked as a run's."""
+def _out_of(arguments: Arguments) -> str | None:
+    """The sweep's folder is claimed before Hydra composes any job's config."""
+    named = [override for override in arguments.overrides if key_name(override) == "out"]
+    if not named or (out := value_of(named[-1])) is None:
+        return None
+    if not isinstance(out, str) or re.search(r"(?<!\\)\$\{", out):
+        raise UserError("A sweep has one folder, in which its jobs are numbered. Give out a plain name.")
+    return OmegaConf.create({"out": out}).out  # which undoes the escaping of `${`
+
+
+def _check_inputs(arguments: Arguments, out: str | None) -> None:
+    """Check every job's inputs, before the sweep's folder is marked as a run's."""
     for word in arguments.overrides:
         if (key := key_name(word)) in INPUT_KEYS:
             override = OverridesParser.create().parse_override(word)
@@ -76,16 +89,16 @@ def _check_inputs(arguments: Arguments) -> None:
             for value in values:
                 text = value.text if isinstance(value, QuotedString) else value
                 if isinstance(text, str):
-                    check_inputs(parse(TrainConfig, unflatten({key: text})), arguments.out)
+                    check_inputs(parse(TrainConfig, unflatten({key: text})), out)
 
 
-def _claim_folder(arguments: Arguments) -> Path:
-    out = user_path(arguments.out or "")
+def _claim_folder(arguments: Arguments, out: str | None) -> Path:
+    folder = user_path(out or "")
     # With resume=auto, a sweep that was cut off goes on in its folder, and each job in its own.
-    again = arguments.out and f"resume={quote('auto')}" in arguments.overrides
-    if again and (out / RUN_MARK).exists() and (out / "multirun.yaml").exists():
-        return out
-    folder = claim_out(arguments.out)
+    again = out and f"resume={quote('auto')}" in arguments.overrides
+    if again and (folder / RUN_MARK).exists() and (folder / "multirun.yaml").exists():
+        return folder
+    folder = claim_out(out)
     for path in folder.glob("[0-9]*"):
         if path.name.isdecimal() and (not path.is_dir() or any(path.glob("*"))):
             release_out(folder)
@@ -96,10 +109,14 @@ def _claim_folder(arguments: Arguments) -> Path:
     return folder
 
 
-def _launch(job: Job, composed: DictConfig, overrides: list[str], folder: Path) -> None:
-    log.info("\nJob %s: %s", folder.name, " ".join(unquote(o) for o in overrides if key_name(o) != "out"))
+def _launch(
+    job: Job, composed: DictConfig, overrides: list[str], unchosen_keys: Collection[str], folder: Path
+) -> None:
+    overrides = [override for override in overrides if key_name(override) not in unchosen_keys]
+    shown = (unquote(override) for override in overrides if key_name(override) != "out")
+    log.info("\nJob %s: %s", folder.name, " ".join(shown))
     try:
-        request = to_request(TRAIN, composed, overrides)
+        request = to_request(TRAIN, composed, overrides, unchosen_keys)
         saves = request.config.checkpoint
         saves = replace(saves, upload=saves.upload and join_url(saves.upload, folder.name))
         request = replace(request, config=replace(request.config, out=str(folder), checkpoint=saves))

@@ -9,7 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from gptlab.config.arguments import key_name, unquote
+from gptlab.config.overrides import key_name, unquote
 from gptlab.errors import GptlabError
 from gptlab.files import to_json
 from gptlab.runs.folder import FORMAT_VERSION, RunFolder

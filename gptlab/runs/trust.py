@@ -1,15 +1,13 @@
 """A run's folder may come from anyone, so what its record asks for is not done blindly on resuming."""
 
 import logging
-import sys
-import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 from gptlab.config.compose import Request
+from gptlab.config.imports import code_inside
 from gptlab.config.schema import TrainConfig
 from gptlab.errors import UserError
 from gptlab.runs.folder import RunFolder
@@ -20,11 +18,11 @@ log = logging.getLogger(__name__)
 
 
 def check_imports(config: TrainConfig, typed: Request[TrainConfig], run: RunFolder) -> None:
-    """Say which classes the record has us import, and refuse those whose code came with the run."""
+    """Announce the classes that the record asks to import, and refuse those whose code came with the run."""
     named_now = set(_class_names(typed.config))
     stored = [name for name in _class_names(config) if name not in named_now]
-    for name in () if typed.config.trust else stored:
-        if file := next((own for own in _files_behind(name) if _came_with(run, own)), None):
+    for name in stored:
+        if not typed.config.trust and (file := code_inside(run.path, name)):
             raise UserError(
                 f"{run.path} asks to import {name}, whose code lies inside the run's folder, at {file}. "
                 "Importing it runs it. Read it, and add trust=true if you trust it."
@@ -60,21 +58,3 @@ def _class_names(config: TrainConfig) -> list[str]:
     entries = [*config.callbacks.values(), *config.loggers.values(), asdict(config.optim)]
     names = (entry.get("_target_") if isinstance(entry, Mapping) else entry for entry in entries)
     return [name for name in names if isinstance(name, str)]
-
-
-def _files_behind(name: str) -> Iterator[Path]:
-    """The modules that importing `a.b.C` would run, found without running any of them."""
-    places = [*sys.path, str(Path.cwd())]
-    for part in name.split("."):
-        if not part or (found := PathFinder.find_spec(part, places)) is None:
-            return
-        if found.origin:
-            yield Path(found.origin)
-        places = list(found.submodule_search_locations or ())
-
-
-def _came_with(run: RunFolder, file: Path) -> bool:
-    """By its name or through a link. This Python's own packages do not count, wherever they lie."""
-    file, folder = file.absolute(), run.path.resolve()
-    inside = file.resolve().is_relative_to(folder) or any(own.resolve() == folder for own in file.parents)
-    return inside and not file.resolve().is_relative_to(Path(sysconfig.get_path("purelib")).resolve())

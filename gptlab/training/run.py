@@ -15,7 +15,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from gptlab.config.arguments import key_name
+from gptlab.config.overrides import key_name
 from gptlab.config.schema import Precision, TrainConfig, Which
 from gptlab.data.sources import absolute_places
 from gptlab.engine.generation import Prompter
