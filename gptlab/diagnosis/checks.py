@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gptlab import __version__
 from gptlab.data.facts import DataFacts
+from gptlab.engine.attention import ROW_KERNELS
 from gptlab.engine.causal_lm import DTYPES
 from gptlab.files import user_path
 from gptlab.hardware.facts import Hardware
-from gptlab.model.accelerate import KERNELS
 from gptlab.model.shape import ModelShape
 from gptlab.planning.hyperparameters import TOKENS_PER_PARAMETER
 from gptlab.planning.memory import checkpoint_bytes
@@ -120,10 +120,10 @@ class _Operators(TorchDispatchMode):
 
 def _attention(hardware: Hardware, plan: Plan | None) -> Check:
     """Run the plan's attention on one short sequence, and see which kernel PyTorch takes."""
-    heads, kv_heads, width, dropout, masked = 2, 2, 64, 0.0, False
-    attend, dtype = KERNELS["fastest"], torch.float16 if hardware.kind == "cuda" else torch.float32
+    heads, kv_heads, width, dropout = 2, 2, 64, 0.0
+    attend, dtype = ROW_KERNELS["fastest"], torch.float16 if hardware.kind == "cuda" else torch.float32
     if plan:
-        model, masked = plan.model, plan.execution.masked
+        model = plan.model
         heads, kv_heads, width, dropout = (
             model.n_head,
             model.n_kv_head,
@@ -132,12 +132,11 @@ def _attention(hardware: Hardware, plan: Plan | None) -> Check:
         )
         if dropout and model.quick_dropout and hardware.kind == "cpu":
             return Check("attention", "plain products, with one dropout mask for a micro-batch")
-        attend, dtype = KERNELS[plan.execution.attention], DTYPES[plan.execution.precision]
+        attend, dtype = ROW_KERNELS[plan.execution.attention], DTYPES[plan.execution.precision]
     zeros = partial(torch.zeros, dtype=dtype, device=hardware.kind, requires_grad=True)
     q, k = zeros(1, heads, 128, width), zeros(1, kv_heads, 128, width)
-    mask = torch.ones(1, 1, 128, 128, dtype=torch.bool, device=hardware.kind).tril() if masked else None
     with _Operators() as seen:
-        attend(q, k, k, dropout, mask)
+        attend(q, k, k, dropout)
     kernels = "".join(name for name in seen.names if "scaled_dot_product" in name)
     names = {"cudnn": "cuDNN", "flash": "FlashAttention", "efficient": "memory-efficient", "fused": "fused"}
     if name := next((shown for word, shown in names.items() if word in kernels), None):

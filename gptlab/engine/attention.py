@@ -1,60 +1,75 @@
-"""Attention over a packed row, in which each token sees only those before it in its own example.
+"""Causal attention for both kinds of model: over whole rows, and over a row that is packed with examples.
 
-A mask over the row would score every pair of its tokens. These kernels compute the same without one.
-transformers calls them with queries (1, heads, time, head_dim), and takes (1, time, heads, head_dim) back.
+In a packed row each token sees only the earlier tokens of its example. A mask would say so at the price of
+scoring every pair of the row's tokens, so the packed kernels take the examples' bounds (`Branches`) instead.
+They take queries (1, heads, time, head_dim) and return (1, time, heads, head_dim), as transformers expects.
 """
 
-import inspect
 from collections.abc import Callable
-from itertools import accumulate, pairwise
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from gptlab.data.examples.packing import Branches
-from gptlab.engine.execution import KEPT_KEYS
-from gptlab.extras import library
+from gptlab.data.examples.packing import Branches, to_device
+from gptlab.engine.block_attention import BlockAttention
+from gptlab.engine.execution import KEPT_KEYS, AttentionKernel
 
+# (queries, keys, values, dropout). All tensors, the result too, are (rows, heads, time, head_dim).
+RowKernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+# (queries, keys, values, branches, dropout, scale, sliding window)
 Kernel = Callable[[Tensor, Tensor, Tensor, Any, float, float | None, int | None], Tensor]
 
-# Not the math kernel, which keeps all the scores, and not cuDNN's, which plans anew for each length.
-_GPU_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-_UNKNOWN = ("softcap", "s_aux", "position_bias")  # changes to the scores that some models ask for
-_SMALLEST_HALVED = 128
+# The kernels that keep no scores, but for cuDNN's, which builds a new plan for every length.
+_FUSED_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
-# Before torch 2.12 it takes grouped heads without being told.
-_GROUPED: Any = (
-    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
-)
+# Before torch 2.12, `varlen_attn` takes grouped heads without being told.
+_TORCH_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+_ENABLE_GQA: dict[str, Any] = {"enable_gqa": True} if _TORCH_RELEASE >= (2, 12) else {}
+# As `torch.compiler.disable`, but importing this file does not import the compiler, which takes 1.5 s.
+_uncompiled = torch._disable_dynamo
 
 
-def register(kernel: Kernel) -> str:
-    """The name under which transformers now knows it."""
+# Whole rows
 
-    def attend(
-        _layer: object,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Tensor | None = None,
-        dropout: float = 0.0,
-        scaling: float | None = None,
-        sliding_window: int | None = None,
-        branches: Branches | None = None,
-        **others: Any,
-    ) -> tuple[Tensor, None]:
-        if attention_mask is not None or any(others.get(name) is not None for name in _UNKNOWN):
-            raise NotImplementedError("this model changes its attention scores")
-        query, key = query.to(value.dtype), key.to(value.dtype)  # rotary positions may have widened them
-        return kernel(query, key, value, branches, dropout, scaling, sliding_window), None
 
-    library("transformers").AttentionInterface.register(name := f"gptlab_{kernel.__name__}", attend)
-    return name
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    """PyTorch chooses the kernel. On an H100 that is cuDNN's: 1.09 ms, where FlashAttention took 1.40."""
+    return F.scaled_dot_product_attention(
+        q, k, v, None, dropout, is_causal=True, enable_gqa=q.size(1) != k.size(1)
+    )
+
+
+def _ungrouped_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    return causal_attention(q, *repeat_kv(q, k, v), dropout)
+
+
+def _fp32_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return causal_attention(q.float(), k.float(), v.float(), dropout)
+
+
+ROW_KERNELS: dict[AttentionKernel, RowKernel] = {
+    "fastest": causal_attention,
+    "ungrouped": _ungrouped_attention,
+    "fp32": _fp32_attention,
+}
+
+
+def repeat_kv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values with a head for each query head, since the memory-efficient kernel needs that."""
+    group = q.size(1) // k.size(1)
+    if group == 1:
+        return k, v
+    return k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+
+
+# A packed row in one call. These kernels read the bounds on the device, so a CUDA graph can replay them.
 
 
 def has_flash_attention(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
@@ -66,6 +81,13 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype, head_dim: int)
     return cuda.can_use_flash_attention(cuda.SDPAParams(head, head, head, None, 0.0, True, False))
 
 
+def variable_length_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> Kernel | None:
+    """The device's kernel that takes a packed row in one call, if it has one."""
+    if has_flash_attention(device, dtype, head_dim):
+        return variable_length
+    return variable_length_efficient if device.type == "cuda" else None
+
+
 def variable_length(
     q: Tensor,
     k: Tensor,
@@ -75,15 +97,18 @@ def variable_length(
     scale: float | None,
     window: int | None,
 ) -> Tensor:
-    """One call of flash attention."""
+    """One call of FlashAttention."""
     if dropout:
         return by_branch(q, k, v, branches, dropout, scale, window)
     starts, key_starts, longest = *branches.bounds, branches.longest
-    seen = ((window or 0) - 1, 0)  # aligned at the bottom right, where a branch has more keys than queries
+    # Keys seen to the left and to the right. A branch with more keys than queries is aligned at its end.
+    seen = (window - 1 if window else -1, 0)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        from torch.nn.attention import varlen  # it imports the compiler
+
         return varlen.varlen_attn(
-            q, k, v, starts, key_starts, longest, longest, scale=scale, window_size=seen, **_GROUPED
+            q, k, v, starts, key_starts, longest, longest, scale=scale, window_size=seen, **_ENABLE_GQA
         )
 
     return _with_gathered_keys(attend, q, k, v, branches)
@@ -98,17 +123,16 @@ def variable_length_efficient(
     scale: float | None,
     window: int | None,
 ) -> Tensor:
-    """One call of the memory-efficient kernel, for a card that has no flash attention, and for fp32.
+    """One call of the memory-efficient kernel, for a card that has no FlashAttention, and for fp32.
 
-    No example may be longer than the window, of which PyTorch would not tell the backward pass.
+    No example may be longer than the sliding window, since PyTorch does not pass that to the backward pass.
     """
     if dropout:
         return by_branch(q, k, v, branches, dropout, scale, window)
     starts, key_starts, longest = *branches.bounds, branches.longest
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if (group := q.size(1) // k.size(1)) > 1:  # it takes no grouped heads
-            k, v = (heads[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for heads in (k, v))
+        k, v = repeat_kv(q, k, v)
         sizes = (starts, key_starts, min(longest, len(q)), min(longest, len(k)))  # it refuses looser bounds
         return torch.ops.aten._efficient_attention_forward(
             q[None], k[None], v[None], None, *sizes, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True, scale=scale
@@ -120,18 +144,30 @@ def variable_length_efficient(
 def _with_gathered_keys(
     attend: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor, branches: Branches
 ) -> Tensor:
-    """Each query once, and for each branch the keys and values of its whole example."""
+    """Give `attend` each query once, and for each branch the keys and values of its whole example."""
     q, k, v = (heads.squeeze(0).transpose(0, 1) for heads in (q, k, v))  # (time, heads, head_dim)
     if not branches.shares:
         return attend(q, k, v)[None]
 
-    def gathering(q: Tensor, k: Tensor, v: Tensor, paths: Tensor) -> Tensor:
+    def gather_and_attend(q: Tensor, k: Tensor, v: Tensor, paths: Tensor) -> Tensor:
         return attend(q, k.index_select(0, paths), v.index_select(0, paths))
 
-    return _called(gathering, q, k, v, branches.paths, keeps=len(branches.paths) <= KEPT_KEYS * len(q))[None]
+    if len(branches.paths) <= KEPT_KEYS * len(q):
+        return gather_and_attend(q, k, v, branches.paths)[None]
+    return _recomputed(gather_and_attend, q, k, v, branches.paths)[None]
 
 
-@torch.compiler.disable  # its loop would be compiled anew for each set of lengths
+def _recomputed(attend: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Gathered keys are a copy of the prefix for each branch, so the backward pass gathers them again."""
+    if not torch.is_grad_enabled():
+        return attend(*tensors)
+    return checkpoint(attend, *tensors, use_reentrant=False, preserve_rng_state=False)
+
+
+# A packed row in several calls, on any device. Their loops would be compiled anew for each set of lengths.
+
+
+@_uncompiled
 def by_branch(
     q: Tensor,
     k: Tensor,
@@ -141,43 +177,44 @@ def by_branch(
     scale: float | None,
     window: int | None,
 ) -> Tensor:
-    """One call for each branch, on any device. Without `branches`, each row is one example."""
+    """One call for each branch. Without `branches`, each row is one example."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, path: Tensor | None) -> Tensor:
-        k, v = (k, v) if path is None else (k.index_select(2, path), v.index_select(2, path))
-        if (group := q.size(1) // k.size(1)) > 1:  # the memory-efficient kernel takes no grouped heads
-            k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = repeat_kv(q, k, v)
         queries, keys, mask = q.size(2), k.size(2), None
         if window and keys > window:
             mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
             mask = mask.triu(keys - queries - window + 1)
         elif keys > queries:
+            from torch.nn.attention.bias import causal_lower_right  # it imports the compiler
+
             mask = causal_lower_right(queries, keys)
-        with sdpa_kernel([*_GPU_KERNELS, *[SDPBackend.MATH] * (not q.is_cuda)]):
+        with sdpa_kernel(_FUSED_BACKENDS if q.is_cuda else [*_FUSED_BACKENDS, SDPBackend.MATH]):
             return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale)
 
-    dtype, device = v.dtype, v.device.type
-    if device == "cpu":  # whose backward pass is slow in 16 bits
+    def gather_and_attend(q: Tensor, k: Tensor, v: Tensor, path: Tensor) -> Tensor:
+        return attend(q, k.index_select(2, path), v.index_select(2, path))
+
+    dtype = v.dtype
+    if v.is_cpu:  # a CPU's backward pass is slow in 16 bits
         q, k, v = q.float(), k.float(), v.float()
-    lengths, shared = (branches.lengths, branches.shared) if branches else ((q.size(2),), (0,))
-    paths = branches.paths.split([*map(sum, zip(lengths, shared, strict=True))]) if branches else (None,)
-    parts = zip(shared, paths, q.split(lengths, 2), k.split(lengths, 2), v.split(lengths, 2), strict=True)
-    with torch.autocast(device, enabled=False):
-        outputs = [
-            _called(attend, own_q, k, v, path, keeps=False) if before else attend(own_q, own_k, own_v, None)
-            for before, path, own_q, own_k, own_v in parts
-        ]
+    outputs = []
+    with torch.autocast(v.device.type, enabled=False):
+        if branches is None:
+            outputs.append(attend(q, k, v))
+        else:
+            lengths, prefixes = branches.lengths, branches.shared
+            paths = branches.paths.split([sum(sizes) for sizes in zip(lengths, prefixes, strict=True)])
+            parts = zip(prefixes, paths, *(heads.split(lengths, 2) for heads in (q, k, v)), strict=True)
+            for prefix, path, branch_q, branch_k, branch_v in parts:
+                if prefix:
+                    outputs.append(_recomputed(gather_and_attend, branch_q, k, v, path))
+                else:
+                    outputs.append(attend(branch_q, branch_k, branch_v))
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).to(dtype)
 
 
-def _called(attend: Callable[..., Tensor], *tensors: Tensor | None, keeps: bool) -> Tensor:
-    """Gathered keys are a copy of the prefix for each branch, so the backward pass gathers them again."""
-    if keeps or not torch.is_grad_enabled():
-        return attend(*tensors)
-    return checkpoint(attend, *tensors, use_reentrant=False, preserve_rng_state=False)
-
-
-@torch.compiler.disable
+@_uncompiled
 def by_block(
     q: Tensor,
     k: Tensor,
@@ -187,69 +224,56 @@ def by_block(
     scale: float | None,
     window: int | None,
 ) -> Tensor:
-    """For a CPU. Nothing is gathered: all the queries that see a prefix meet its keys in one call."""
+    """For a CPU. Nothing is gathered: all the queries that see a shared prefix meet its keys in one call."""
     if dropout or (window and window < branches.longest):
         return by_branch(q, k, v, branches, dropout, scale, window)
     with torch.autocast("cpu", enabled=False):
-        return _Blocks.apply(q.float(), k.float(), v.float(), branches, scale).transpose(1, 2).to(v.dtype)
+        output = BlockAttention.apply(q.float(), k.float(), v.float(), branches, scale)
+    return output.transpose(1, 2).to(v.dtype)
 
 
-class _Blocks(torch.autograd.Function):
-    """Softmaxes over disjoint keys merge exactly, each weighted by its sum of exponentials."""
+@_uncompiled
+def by_length(
+    q: Tensor, k: Tensor, v: Tensor, branches: Branches, dropout: float, attend: RowKernel
+) -> Tensor:
+    """For hundreds of branches that share no prefix: those of about one length are the rows of one call.
 
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, branches: Branches, scale: float | None) -> Tensor:
-        def attend(queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
-            return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                q[:, :, queries], k[:, :, keys], v[:, :, keys], is_causal=queries == keys, scale=scale
-            )
-
-        spans = pairwise([0, *accumulate(branches.lengths)])
-        tiles = [tile for start, end in spans for tile in _causal_tiles(start, end)]
-        ctx.own = [queries for queries, keys in tiles if queries == keys]
-        ctx.blocks, ctx.scale = [tile for tile in tiles if tile[0] != tile[1]] + branches.blocks, scale
-        parts = zip(*(attend(own, own) for own in ctx.own), strict=True)
-        output, log_sum = (_end_to_end(own) for own in parts)
-        for queries, keys in ctx.blocks:
-            part, part_log_sum = attend(queries, keys)
-            output[:, :, queries].lerp_(part, (part_log_sum - log_sum[:, :, queries]).sigmoid_()[..., None])
-            log_sum[:, :, queries] = torch.logaddexp(log_sum[:, :, queries], part_log_sum)
-        ctx.save_for_backward(q, k, v, output, log_sum)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, output, log_sum = ctx.saved_tensors
-
-        def gradients(queries: slice, keys: slice) -> tuple[Tensor, ...]:
-            """Given the merged output and sums, the kernel gives this block's share of the whole."""
-            return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(gradient[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys]),
-                *(output[:, :, queries], log_sum[:, :, queries], 0.0, queries == keys),
-                scale=ctx.scale,
-            )
-
-        totals = [_end_to_end(own) for own in zip(*(gradients(own, own) for own in ctx.own), strict=True)]
-        for queries, keys in ctx.blocks:
-            for total, part, places in zip(
-                totals, gradients(queries, keys), (queries, keys, keys), strict=True
-            ):
-                total[:, :, places] += part
-        return *totals, None, None
+    The rows are padded at their ends, where causal attention does not look.
+    """
+    groups = _length_groups(branches.lengths, q.device)
+    sizes = [rows * time for rows, time in groups.shapes]
+    padded = (heads[0].transpose(0, 1).index_select(0, groups.sources).split(sizes) for heads in (q, k, v))
+    outputs = []
+    with sdpa_kernel([*_FUSED_BACKENDS, SDPBackend.MATH]):  # the last is for heads of odd widths, and dropout
+        for shape, *group in zip(groups.shapes, *padded, strict=True):
+            group_q, group_k, group_v = (heads.unflatten(0, shape).transpose(1, 2) for heads in group)
+            outputs.append(attend(group_q, group_k, group_v, dropout).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, groups.places)[None]
 
 
-def _causal_tiles(start: int, end: int) -> list[tuple[slice, slice]]:
-    """Queries and keys. The kernel scores 512 keys at a time and masks after, so halving saves work."""
-    if end - start < _SMALLEST_HALVED:
-        return [(slice(start, end), slice(start, end))]
-    middle = (start + end) // 2
-    return [
-        *_causal_tiles(start, middle),
-        (slice(middle, end), slice(start, middle)),
-        *_causal_tiles(middle, end),
-    ]
+class _LengthGroups(NamedTuple):
+    shapes: list[tuple[int, int]]  # the rows and the time of each group
+    sources: Tensor  # for each place in the padded groups, the token of the packed row that goes there
+    places: Tensor  # for each token of the packed row, its place in the padded groups
 
 
-def _end_to_end(parts: tuple[Tensor, ...]) -> Tensor:
-    """Along time, which comes before the heads in memory."""
-    return torch.cat([part.transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
+@lru_cache(maxsize=2)  # every layer asks for the same
+@torch.inference_mode(False)  # a training step may be the next to ask, and keep them for its backward pass
+def _length_groups(branch_lengths: tuple[int, ...], device: torch.device) -> _LengthGroups:
+    """The lengths in a group are within a factor of √2, which bounds both the padding and the calls."""
+    lengths = np.array(branch_lengths)
+    starts, tokens = lengths.cumsum() - lengths, int(lengths.sum())
+    group_of = np.ceil(2 * np.log2(lengths))
+    shapes, sources, real = [], [], []
+    for group in np.unique(group_of):
+        members = group_of == group
+        offsets = np.arange(lengths[members].max())
+        shapes.append((int(members.sum()), len(offsets)))
+        sources.append((starts[members, None] + offsets).ravel() % tokens)  # any token serves as padding
+        real.append((offsets < lengths[members, None]).ravel())
+    all_sources, real_places = np.concatenate(sources), np.flatnonzero(np.concatenate(real))
+    places = np.empty(tokens, dtype=np.int64)
+    places[all_sources[real_places]] = real_places
+    return _LengthGroups(
+        shapes, *to_device([torch.from_numpy(all_sources), torch.from_numpy(places)], device)
+    )

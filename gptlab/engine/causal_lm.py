@@ -6,14 +6,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from gptlab.data.examples.filling import Filling
-from gptlab.data.examples.packing import Branches, Pack, padded
+from gptlab.data.examples.packing import Branches, Pack, padded, to_device
 from gptlab.data.examples.store import Tokens
+from gptlab.engine.documents import document_branches
 from gptlab.engine.loss import ChunkedLoss, TrainedRows
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -71,6 +73,7 @@ class CausalLM(nn.Module, ABC):
     gradient_checkpointing: float  # the share of the blocks that keep only their input, and are run again
     filling: Filling | None = None  # set while packs are filled up to the shapes of CUDA graphs
     autocast_dtype = torch.float32  # the precision in which it is scored outside a training step
+    documents_in_one_call = False  # whether a variable-length kernel takes its `document_branches`
     norms_in_bf16 = True  # whether its norms take bf16 weights with fp32 hidden states, on a CPU too
     saves_every_weight = True  # whether `rebuilt` can make the whole model from its `state_dict`
 
@@ -137,6 +140,10 @@ class CausalLM(nn.Module, ABC):
         if self.filling:
             pack = self.filling(pack)
         return pack.to(self.device)
+
+    def document_branches(self, is_boundary: np.ndarray) -> Branches:
+        """`forward`'s `branches`, on the device, for rows of text whose documents begin at those places."""
+        return to_device(document_branches(is_boundary, few_shapes=self.documents_in_one_call), self.device)
 
     # The output layer
 

@@ -25,7 +25,7 @@ class Execution:
     offload: bool = False  # of the optimizer's state
     offload_activations: bool = False  # of the checkpointed layers' inputs, and of a frozen embedding
     attention: AttentionKernel = "fastest"
-    masked: bool = False  # whether attention takes a mask of the documents
+    masked: bool = False  # whether attention stops at the boundaries of documents
     loss_chunk_tokens: int = 1024
     deterministic: bool = False
     onednn: bool = False  # for fp32 products

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from gptlab.data.examples.filling import Filling
 from gptlab.data.examples.packing import Branches, Pack, packed, padded
 from gptlab.data.examples.store import Tokens
-from gptlab.engine.attention import by_branch, register
+from gptlab.engine.attention import by_branch
 from gptlab.engine.causal_lm import DTYPES, UNCHECKED, CausalLM, Decoder
 from gptlab.engine.execution import GATHERED_KEYS, Execution, checkpointed_layers
 from gptlab.engine.loss import ChunkedLoss, TrainedRows, score_chunk
@@ -30,7 +30,8 @@ from gptlab.hf.joining import Adapters
 from gptlab.hf.kernels import fuse_adapters, fuse_norms, plain_norms, unfuse_adapters
 from gptlab.hf.layers import has_llama_layers
 from gptlab.hf.llama_layer import LlamaLayer
-from gptlab.hf.probing import Probe, Route
+from gptlab.hf.probing import Probe
+from gptlab.hf.route import Route, register
 from gptlab.hf.token_rows import fuse_token_rows, is_token_rows, trained_rows, without_rows
 from gptlab.hf.weights import load_weights
 from gptlab.model.cpu import times_transposed
@@ -120,7 +121,7 @@ class HFModel(CausalLM):
 
     def _apply_fast_paths(self) -> None:
         self.route = self._best_route
-        if self.route.gathers and not self._uses("variable_length_attention"):
+        if self.route.is_variable_length and not self._uses("variable_length_attention"):
             self.route = replace(self.route, attention=register(by_branch), kernel=by_branch)
         self._use(self.route)
         fuse_norms(self._norms, fused=self._uses("fused_norms"))
@@ -132,7 +133,7 @@ class HFModel(CausalLM):
             layer.triton = kernels
 
     def _why_not_variable_length(self, device: str, packing: bool) -> str | None:
-        if self.route.gathers:
+        if self.route.is_variable_length:
             return None
         if device != "cuda":
             return "it needs an NVIDIA GPU"
@@ -147,9 +148,9 @@ class HFModel(CausalLM):
 
     def prepare_for_graphs(self, micro_batch_size: int | None, *, largest: bool = False) -> str | None:
         self.filling, route, spec = None, self.route, self.spec
-        if not route.gathers:
+        if not route.is_variable_length:
             return "they need variable-length attention"
-        if route.random and self.gradient_checkpointing:
+        if route.has_dropout and self.gradient_checkpointing:
             return "a graph cannot replay dropout for gradient checkpointing"
         if micro_batch_size:
             self.filling = Filling(
@@ -195,7 +196,7 @@ class HFModel(CausalLM):
             save_on_cpu(pin_memory=self.output_weight.is_cuda) if self.offload_activations else nullcontext()
         ):
             again = partial(forward, **named)
-            return checkpoint(again, *inputs, use_reentrant=False, preserve_rng_state=self.route.random)
+            return checkpoint(again, *inputs, use_reentrant=False, preserve_rng_state=self.route.has_dropout)
 
     def _offload_embedding(self) -> None:
         """A frozen table that the output layer does not share stays on the host, which looks its rows up."""
@@ -245,7 +246,7 @@ class HFModel(CausalLM):
 
     @property
     def has_dropout(self) -> bool:
-        return self.route.random
+        return self.route.has_dropout
 
     @property
     def shares_prefixes(self) -> bool:
@@ -258,7 +259,7 @@ class HFModel(CausalLM):
             return padded(examples, budget, together)
         if not route.kernel:
             budget = min(budget, max(self.max_positions or budget, self.spec.context))
-        most_keys = GATHERED_KEYS * budget if route.gathers else 2**62
+        most_keys = GATHERED_KEYS * budget if route.is_variable_length else 2**62
         return packed(examples, budget, share=route.shares, most_keys=most_keys, together=together)
 
     def forward(

@@ -3,46 +3,25 @@
 import importlib.util
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gptlab.data.examples.packing import Branches, Pack, packed
+from gptlab.data.examples.packing import Pack, packed
 from gptlab.data.examples.store import Tokens
 from gptlab.engine import attention
 from gptlab.engine.attention import Kernel
 from gptlab.engine.causal_lm import DTYPES
 from gptlab.engine.execution import Execution
 from gptlab.hardware.detect import is_out_of_memory
+from gptlab.hf.route import Route, register
 from gptlab.hf.token_rows import without_rows
 from gptlab.model.shape import BaseShape
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Route:
-    attention: str  # its name in transformers
-    kernel: Kernel | None = None  # if it is one of gptlab's
-    packs: bool = False  # examples go into one row, and are otherwise padded
-    shares: bool = False  # common beginnings are computed once
-    # Many models scale or cap their logits. Unless this one is known not to, it runs its own output layer,
-    # and what it returns as hidden states are the logits already.
-    plain_head: bool = False
-    random: bool = False  # whether it has dropout
-
-    @property
-    def gathers(self) -> bool:
-        return self.kernel in (attention.variable_length, attention.variable_length_efficient)
-
-    def inputs(self, ids: Tensor, positions: Tensor | None, branches: Branches | None) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
-        if self.packs:  # transformers' own kernels find the examples where the positions start again
-            inputs["position_ids"] = positions
-        return inputs | {"branches": branches} if self.packs and self.kernel else inputs
 
 
 class Probe:
@@ -72,7 +51,7 @@ class Probe:
                 "Shared prefixes are off, since they would not be exact in this model: it has dropout, "
                 "recurrent or convolutional layers, or attention of its own."
             )
-        return replace(route, shares=shares, plain_head=plain_head, random=random)
+        return replace(route, shares=shares, plain_head=plain_head, has_dropout=random)
 
     @torch.no_grad()
     def gives_the_same(self, forward: Callable[[Pack], Tensor]) -> bool:
@@ -85,24 +64,27 @@ class Probe:
                 return False
 
     def _candidates(self, packing: bool) -> Iterator[Route]:
-        device, own = self._network.device, self._kernels_apply()
-        flash = attention.has_flash_attention(device, self._dtype, self._spec.head_dim)
-        window = getattr(self._config, "sliding_window", None)
-        fastest: list[Kernel] = []
-        if flash:
-            fastest = [attention.variable_length]
-        elif self._destination == "cpu":
-            fastest = [attention.by_block]
-        elif device.type == "cuda" and not (window and window < self._spec.context):
-            fastest = [attention.variable_length_efficient]
-        for kernel in [*fastest, attention.by_branch] * (own and packing):
-            yield Route(attention.register(kernel), kernel, packs=True)
-        if packing and flash and importlib.util.find_spec("flash_attn"):
+        """The routes to try, the fastest first."""
+        kernels_apply = self._kernels_apply()
+        fastest = self._fastest_kernel()
+        if packing and kernels_apply:
+            for kernel in filter(None, (fastest, attention.by_branch)):
+                yield Route(register(kernel), kernel, packs=True)
+        if packing and fastest is attention.variable_length and importlib.util.find_spec("flash_attn"):
             yield Route("flash_attention_2", packs=True)
         if packing:
             yield replace(self._stock, packs=True)
-        if own:
-            yield Route(attention.register(attention.by_branch), attention.by_branch)
+        if kernels_apply:
+            yield Route(register(attention.by_branch), attention.by_branch)
+
+    def _fastest_kernel(self) -> Kernel | None:
+        kernel = attention.variable_length_kernel(self._network.device, self._dtype, self._spec.head_dim)
+        if kernel is attention.variable_length:
+            return kernel
+        if self._destination == "cpu":
+            return attention.by_block
+        window = getattr(self._config, "sliding_window", None)
+        return None if window and window < self._spec.context else kernel
 
     def _kernels_apply(self) -> bool:
         """A few tokens cannot show whether a long window is honoured, so the layers must hand theirs over."""
@@ -120,7 +102,7 @@ class Probe:
             return False
         if not (slides and window and window < self._spec.context):
             return True
-        return self._is_exact(Route(attention.register(noting), noting)) and window in given
+        return self._is_exact(Route(register(noting), noting)) and window in given
 
     def _drops_values(self, route: Route) -> bool:
         """Then each example needs a prefix of its own. The outputs may not show it: new adapters add zero."""

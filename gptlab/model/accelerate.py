@@ -8,21 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
+from gptlab.engine.attention import ROW_KERNELS
+from gptlab.engine.causal_lm import DTYPES
+from gptlab.engine.documents import checked_kernel
 from gptlab.engine.execution import Execution
 from gptlab.engine.loss import score_chunk
 from gptlab.errors import one_line
 from gptlab.extras import require
 from gptlab.model.cpu import use_cpu_forms
-from gptlab.model.gpt import GPT, Attention, causal_attention
+from gptlab.model.gpt import GPT, Attention
 from gptlab.model.shape import FP8_TILE
 
 log = logging.getLogger(__name__)
 
 
 def accelerate(model: GPT, execution: Execution, device: str = "cpu") -> None:
-    for module in model.modules():
-        if isinstance(module, Attention):
-            module.attend = KERNELS[execution.attention]
+    model.autocast_dtype = DTYPES[execution.precision]
+    _choose_attention(model, execution, torch.device(device))
     if execution.cpu_forms:
         use_cpu_forms(model, onednn=execution.onednn)
     if execution.fp8:
@@ -31,15 +33,27 @@ def accelerate(model: GPT, execution: Execution, device: str = "cpu") -> None:
     model.loss.chunk_tokens = execution.loss_chunk_tokens
     if execution.compile:
         # The compiler's own CUDA graphs overwrite gradients that are being accumulated, so no mode
-        # uses them. `CudaGraphs` records the whole micro-batch instead.
+        # uses them. `Replayed` records the whole micro-batch instead.
         mode = "max-autotune-no-cudagraphs" if execution.compile == "max-autotune" else "default"
-        compiled = torch.compile(mode=mode, dynamic=False, fullgraph=True)
+        # Without a variable-length kernel, attention within documents runs uncompiled, between two graphs.
+        whole_blocks = model.documents_in_one_call or not execution.masked
+        compiled = torch.compile(mode=mode, dynamic=False, fullgraph=whole_blocks)
         torch.compiler.reset()  # an earlier run's shapes would count against the limit on recompiles
         # In place, so parameter names don't change; block by block, so all share one compiled graph.
         # Only `forward`, which leaves the hooks that gather sharded weights outside the graph.
         for region in (*model.blocks, model.norm):
             region.forward = compiled(region.forward)  # type: ignore[method-assign]
         model.loss.score_chunk = compiled(score_chunk)
+
+
+def _choose_attention(model: GPT, execution: Execution, device: torch.device) -> None:
+    shape, kernel = model.spec, None
+    if execution.masked and not shape.dropped_attention:  # the variable-length kernels have no dropout
+        kernel = checked_kernel(device, model.autocast_dtype, shape.n_head, shape.n_kv_head, shape.head_dim)
+    model.masks_documents, model.documents_in_one_call = execution.masked, kernel is not None
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.attend, module.variable_length = ROW_KERNELS[execution.attention], kernel
 
 
 def fp8_library() -> Any:
@@ -88,17 +102,3 @@ def _compiled_or_plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]
             return function(*arguments)
 
     return call
-
-
-def _ungrouped_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
-    if (group := q.size(1) // k.size(1)) > 1:
-        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    return causal_attention(q, k, v, dropout, mask)
-
-
-def _fp32_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        return causal_attention(q.float(), k.float(), v.float(), dropout, mask)
-
-
-KERNELS = {"fastest": causal_attention, "ungrouped": _ungrouped_attention, "fp32": _fp32_attention}

@@ -6,6 +6,7 @@ There torch draws a random number for each value, on one thread, which costs a t
 import torch
 from torch import Tensor, nn
 
+from gptlab.engine.attention import repeat_kv
 from gptlab.model.shape import GPTShape
 
 
@@ -20,17 +21,14 @@ class Dropout(nn.Dropout):
         return x * _mask(x.shape, self.p, x.dtype)
 
 
-def dropped_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None) -> Tensor:
+def dropped_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     """Causal attention on (batch, heads, time, head_dim). All sequences share one dropout mask."""
-    if (group := q.size(1) // k.size(1)) > 1:
-        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    k, v = repeat_kv(q, k, v)
     batch, heads, time, width = q.shape
     with torch.autocast("cpu", enabled=False):
-        q, k, v = (own.float().reshape(-1, time, width) for own in (q, k, v))
-        hidden = torch.full((time, time), -torch.inf).triu_(1)
-        if mask is not None:
-            hidden = torch.where(mask, 0.0, -torch.inf).expand(-1, heads, -1, -1).flatten(0, 1)
-        weights = torch.baddbmm(hidden, q, k.mT, alpha=width**-0.5).softmax(-1).unflatten(0, (batch, heads))
+        q, k, v = (tensor.float().reshape(-1, time, width) for tensor in (q, k, v))
+        future = torch.full((time, time), -torch.inf).triu_(1)
+        weights = torch.baddbmm(future, q, k.mT, alpha=width**-0.5).softmax(-1).unflatten(0, (batch, heads))
         return (weights * _mask(weights.shape[1:], dropout, q.dtype)) @ v.unflatten(0, (batch, heads))
 
 

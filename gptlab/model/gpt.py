@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from gptlab.data.examples.packing import Branches
+from gptlab.engine.attention import Kernel, RowKernel, by_length, causal_attention
 from gptlab.engine.causal_lm import CausalLM, Decoder, ParallelPair
 from gptlab.engine.execution import checkpointed_layers
 from gptlab.engine.loss import ChunkedLoss
@@ -21,11 +23,6 @@ from gptlab.model.kv_cache import CachedGPT, rotate
 from gptlab.model.shape import GPTShape
 
 INIT_STD = 0.02
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, mask: Tensor | None = None) -> Tensor:
-    grouped, causal = q.size(1) != k.size(1), mask is None
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=grouped)
 
 
 class Norm(nn.Module):
@@ -57,19 +54,28 @@ class Attention(nn.Module):
         self.q_norm = Norm(shape, shape.head_dim) if shape.qk_norm else nn.Identity()
         self.k_norm = Norm(shape, shape.head_dim) if shape.qk_norm else nn.Identity()
         self.out = nn.Linear(self.widths[0], shape.d_model, bias=shape.bias)
-        self.attend: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] = causal_attention
+        self.attend: RowKernel = causal_attention
+        self.variable_length: Kernel | None = None  # for documents, where the device has such a kernel
 
-    def forward(self, x: Tensor, rotary: Tensor | None, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, rotary: Tensor | None, documents: Branches | None) -> Tensor:
         parts = self.qkv(x).split(self.widths, dim=-1)
-        q, k, v = (own.unflatten(-1, (-1, self.head_dim)) for own in parts)  # (batch, time, heads, head_dim)
+        q, k, v = (
+            part.unflatten(-1, (-1, self.head_dim)) for part in parts
+        )  # (batch, time, heads, head_dim)
         q, k = self.q_norm(q), self.k_norm(k)
         if rotary is not None:
             q, k = rotate(q, rotary).to(v.dtype), rotate(k, rotary).to(v.dtype)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (batch, heads, time, head_dim)
         dropout = self.dropout if self.training else 0.0
         attend = dropped_attention if dropout and self.quick_dropout and x.is_cpu else self.attend
-        y = attend(q, k, v, dropout, mask)
-        return self.out(y.transpose(1, 2).flatten(2))
+        if documents is None:
+            y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), dropout).transpose(1, 2)
+            return self.out(y.flatten(2))
+        q, k, v = (heads.flatten(0, 1).transpose(0, 1)[None] for heads in (q, k, v))  # as one packed row
+        if self.variable_length:
+            y = self.variable_length(q, k, v, documents, dropout, None, None)
+        else:
+            y = by_length(q, k, v, documents, dropout, attend)
+        return self.out(y.reshape(*x.shape[:2], -1))
 
 
 class MLP(nn.Module):
@@ -97,8 +103,8 @@ class Block(nn.Module):
         self.mlp = MLP(shape)
         self.dropout = Dropout(shape)
 
-    def forward(self, x: Tensor, rotary: Tensor | None, mask: Tensor | None = None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), rotary, mask))
+    def forward(self, x: Tensor, rotary: Tensor | None, documents: Branches | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), rotary, documents))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -112,6 +118,7 @@ class Elsewhere(nn.Module):
 class GPT(CausalLM):
     spec: GPTShape
     rotary: Tensor | None
+    masks_documents = False  # whether the run stops attention at documents' boundaries
 
     def __init__(self, shape: GPTShape) -> None:
         super().__init__()
@@ -144,32 +151,44 @@ class GPT(CausalLM):
         ids: Tensor,
         positions: Tensor | None = None,
         *,
-        branches: object = None,
+        branches: Branches | None = None,
         keep: Tensor | None = None,
         hidden: Tensor | None = None,
     ) -> Tensor:
-        """A pipeline's later stages give the `hidden` states that the stage before made of the same ids."""
+        """`positions` without `branches` are read back, which waits for the device.
+
+        A pipeline's later stages give the `hidden` states that the stage before made of the same ids.
+        """
         end = ids.size(1)
         if end > self.spec.context:
             raise ValueError(f"{end} tokens exceed the model's context of {self.spec.context}")
-        places, mask = torch.arange(end, device=ids.device), None
-        if positions is not None:
-            first = places - positions  # of each token's document
-            mask = (first[:, None, :, None] <= places) & (places <= places[:, None])  # (batch, 1, query, key)
+        if positions is None:
+            places = torch.arange(end, device=ids.device)
+        else:
             places = positions  # rotary positions are relative, so only learned ones need this
+            branches = branches or self.document_branches((positions == 0).cpu().numpy())
+        if branches and self.documents_in_one_call:  # or each number of documents would be compiled apart
+            torch._dynamo.maybe_mark_dynamic(branches.bounds, 1)
         x = self._embed(ids, places) if hidden is None else hidden
         rotary = None if self.rotary is None else self.rotary[:, :end].to(x.dtype)
         checkpointed = checkpointed_layers(self.gradient_checkpointing, len(self.blocks))
         for number, block in enumerate(self.blocks):
             if number < checkpointed and torch.is_grad_enabled():
                 random = self.spec.random_blocks
-                x = checkpoint(block, x, rotary, mask, use_reentrant=False, preserve_rng_state=random)
+                x = checkpoint(block, x, rotary, branches, use_reentrant=False, preserve_rng_state=random)
             else:
-                x = block(x, rotary, mask)
+                x = block(x, rotary, branches)
         return self.norm(x) if keep is None else self.norm(x).flatten(0, 1)[keep]
 
+    def prepare_for_graphs(self, micro_batch_size: int | None, *, largest: bool = False) -> str | None:
+        if not self.masks_documents or self.documents_in_one_call:
+            return None
+        if self.spec.dropped_attention:
+            return "with data.mask_documents=true they need model.attention_dropout=0"
+        return "with data.mask_documents=true they need variable-length attention"
+
     def _embed(self, ids: Tensor, places: Tensor) -> Tensor:
-        x = self.embedding(with_noise(ids, self.spec.token_noise * self.training))
+        x = self.embedding(with_noise(ids, self.spec.token_noise if self.training else 0.0))
         if self.positions is not None:
             x = x + self.positions(places)
         return self.dropout(x.to(_residual_dtype(x)))
@@ -177,6 +196,10 @@ class GPT(CausalLM):
     @property
     def output_weight(self) -> Tensor:
         return (self.head or self.embedding).weight
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device  # a pipeline's stage may have no output layer
 
     @property
     def max_positions(self) -> int:
@@ -237,14 +260,6 @@ class GPT(CausalLM):
             self.head = None
             self.register_module("norm", Elsewhere())
         return self.get_parameter("embedding.weight") if holds_tied else None
-
-
-def document_positions(ids: Tensor, boundary_token: int | None) -> Tensor | None:
-    """The end-of-text token opens the next document, as it does in an empty prompt."""
-    if boundary_token is None:
-        return None
-    places = torch.arange(ids.size(1), device=ids.device)
-    return places - (places * (ids == boundary_token)).cummax(dim=1).values
 
 
 def _residual_dtype(x: Tensor) -> torch.dtype:

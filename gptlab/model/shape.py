@@ -256,21 +256,22 @@ class GPTShape(ModelShape):
         size, width = run.value_bytes, self.d_model
         attention_size = 4 if run.attention == "fp32" else size
         upcast = attention_size > size  # whether attention computes in fp32 in a 16-bit model
+        grouped_by_length = run.masked and (device != "cuda" or self.dropped_attention > 0)  # the documents
         kept = 2 * width * (run.hidden_bytes + size)  # each norm's input and output
         kept += attention_size * (self.qkv_width + width) + size * (self.up_width + self.d_mlp)
-        if upcast:
-            kept += size * width  # attention's output, cast back to 16 bits
+        if upcast or grouped_by_length:
+            kept += size * width  # attention's output, cast back to 16 bits or put back in order
         if self.arch == "modern":
             queries_and_keys = size * (self.n_head + self.n_kv_head) * self.head_dim
             # Before rotation they share a tensor with the values, so they stay unless the values are copied.
-            if not (upcast or (run.cpu_forms and self.dropped_attention > 0)):
+            if not (upcast or grouped_by_length or (run.cpu_forms and self.dropped_attention > 0)):
                 kept += queries_and_keys
             if not run.compile:  # a compiled block computes these again in its backward pass
                 kept += size * self.d_mlp
                 if self.qk_norm:
                     kept += queries_and_keys
-        if run.masked:
-            kept += attention_size * self.context
+        if grouped_by_length:  # with about 15% of padding
+            kept += int(0.15 * attention_size * (self.qkv_width + width))
         if self.dropout:  # two masks
             kept += 2 * width * (size if device == "cpu" else 1)
         scores = self.n_head * self.context

@@ -13,7 +13,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from gptlab.data.batches import Windows
 from gptlab.engine.causal_lm import CausalLM
-from gptlab.model.gpt import document_positions
+from gptlab.engine.documents import document_positions
 from gptlab.parallel.ddp import DDP
 from gptlab.parallel.optimizers import ShardedOptimizer, trained_heights
 from gptlab.tasks.task import MicroBatch

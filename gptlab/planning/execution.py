@@ -26,11 +26,11 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
         notes.warn("data.mask_documents=true has no effect on a single text. data.separator splits one.")
         masked = False
     shape, unsharded = problem.shape, problem.layout.strategy in ("single", "ddp")
-    # Only flash attention takes grouped heads: in 16 bits, from compute capability 8, with no mask, and not
+    # Only flash attention takes grouped heads: in 16 bits, from compute capability 8, and not
     # on Windows. Elsewhere PyTorch would fall back to a kernel that holds the whole score matrix. The CPU
     # kernel's backward pass is several times slower in 16 bits.
     flash = problem.hardware.native_bf16 and not problem.hardware.windows
-    grouped = flash and problem.precision != "fp32" and not masked
+    grouped = flash and problem.precision != "fp32"
     run = Execution(
         precision=problem.precision,
         micro_batch_size=1,

@@ -234,7 +234,7 @@ class Pretrain(Task):
     def micro_batches(
         self, model: Any, batch: Windows, size: int, rank: int = 0, ranks: int = 1
     ) -> list[MicroBatch]:
-        from gptlab.model.gpt import document_positions
+        from gptlab.engine.documents import document_positions
 
         share = -(-batch.sequences // ranks)
         own = batch.rows(rank * share, share) if ranks > 1 else batch

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from torch.nn.attention import varlen
 
 from gptlab import finetune
 from gptlab.benchmarks.stand_in import provide_flash_attention
@@ -46,7 +47,7 @@ def ask(capsys):
 @pytest.fixture
 def as_a_gpu(monkeypatch):
     """Take a GPU's attention paths on a CPU, with a stand-in for flash attention. It lists the calls."""
-    calls, stock = [], attention.varlen.varlen_attn
+    calls, stock = [], varlen.varlen_attn
     provide_flash_attention()
 
     def varlen_attn(q, k, *others, **named):
@@ -55,7 +56,7 @@ def as_a_gpu(monkeypatch):
 
     def become(*, flash):
         monkeypatch.setattr(attention, "has_flash_attention", lambda *_: flash)
-        monkeypatch.setattr(attention.varlen, "varlen_attn", varlen_attn)
+        monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
         return calls
 
     return become

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import varlen
 
 from gptlab import api
 from gptlab.benchmarks.stand_in import standing_in
 from gptlab.config.compose import FINETUNE, compose
-from gptlab.engine import attention
 from gptlab.engine.cuda_graphs import Replayed
 from gptlab.hf import llama_layer
 from gptlab.tasks import TASKS
@@ -205,7 +205,7 @@ def test_a_kernel_that_is_wrong_on_this_card_is_turned_off(run_finetune, monkeyp
 
     expected = losses(run_finetune("optim.lr=0.01"))
     if fault == "failure":
-        monkeypatch.setattr(attention.varlen._varlen_attn, "_backward_fn", refuse)
+        monkeypatch.setattr(varlen._varlen_attn, "_backward_fn", refuse)
         wanted = {"variable_length_attention": "no kernel image", "cuda_graphs": "variable-length attention"}
     else:
         monkeypatch.setattr(llama_layer._Rotated, "backward", lambda _, gradient: (-gradient, None, None))

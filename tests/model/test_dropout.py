@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from gptlab.engine.attention import causal_attention
 from gptlab.model.dropout import Dropout, dropped_attention, with_noise
-from gptlab.model.gpt import causal_attention
 from tests.support import small_shape
 
 
@@ -21,15 +21,11 @@ def test_without_it_the_masks_are_torchs_own():
     assert torch.equal(ours, torch.nn.functional.dropout(torch.ones(100), 0.3))
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_dropped_attention_is_causal_attention_on_average(masked):
+def test_dropped_attention_is_causal_attention_on_average():
     torch.manual_seed(0)
     q, k, v = torch.randn(2, 4, 6, 8), torch.randn(2, 2, 6, 8), torch.randn(2, 2, 6, 8)
-    mask = torch.ones(2, 1, 6, 6, dtype=torch.bool).tril() if masked else None
-    if masked:
-        mask[1, :, 3:, :3] = False
-    draws = torch.stack([dropped_attention(q, k, v, 0.2, mask) for _ in range(2000)])
-    torch.testing.assert_close(draws.mean(0), causal_attention(q, k, v, 0.0, mask), atol=0.1, rtol=0)
+    draws = torch.stack([dropped_attention(q, k, v, 0.2) for _ in range(2000)])
+    torch.testing.assert_close(draws.mean(0), causal_attention(q, k, v, 0.0), atol=0.1, rtol=0)
     assert not torch.equal(draws[0], draws[1])
 
 

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from gptlab.model.gpt import GPT, document_positions
+from gptlab.engine.documents import document_positions
+from gptlab.model.gpt import GPT
 from gptlab.model.kv_cache import rotate
 from tests.support import corpus, make_plan, randomised, small_shape
 

@@ -9,9 +9,10 @@ import torch
 from gptlab.benchmarks.texts import PLAIN_MODEL
 from gptlab.config.schema import GpuConfig
 from gptlab.engine.causal_lm import DTYPES
+from gptlab.engine.documents import document_positions
 from gptlab.hardware.detect import detect
 from gptlab.model.accelerate import accelerate
-from gptlab.model.gpt import GPT, document_positions
+from gptlab.model.gpt import GPT
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.units import MIB
 from tests.support import CPU, corpus, make_plan
@@ -26,7 +27,8 @@ def _saved_bytes(plan, sequences):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    ids = torch.zeros(sequences, plan.seq_len, dtype=torch.long, device=device)
+    ids = torch.ones(sequences, plan.seq_len, dtype=torch.long, device=device)
+    ids[:, [23, 55]] = 0  # three documents in each row
     autocast = nullcontext() if run.precision == "fp32" else torch.autocast(device, DTYPES[run.precision])
     with autocast, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         hidden = model(ids, document_positions(ids, plan.boundary_token))

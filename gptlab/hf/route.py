@@ -1,0 +1,64 @@
+"""`Route`: how a transformers model is called, and which attention kernel its layers then use."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gptlab.data.examples.packing import Branches
+from gptlab.engine import attention
+from gptlab.engine.attention import Kernel
+from gptlab.extras import library
+
+_SCORE_CHANGES = ("softcap", "s_aux", "position_bias")  # some models ask for these, and no kernel has them
+
+
+@dataclass(frozen=True)
+class Route:
+    attention: str  # the attention function's name in transformers
+    kernel: Kernel | None = None  # if that function is one of gptlab's
+    packs: bool = False  # examples go into one row, and are otherwise padded
+    shares: bool = False  # shared prefixes are computed once
+    # Many models scale or cap their logits. Unless this one is known not to, it runs its own output layer,
+    # and what it returns as hidden states are the logits already.
+    plain_head: bool = False
+    has_dropout: bool = False
+
+    @property
+    def is_variable_length(self) -> bool:
+        """Whether the kernel takes a pack in one call, for which it gathers the keys of shared prefixes."""
+        return self.kernel in (attention.variable_length, attention.variable_length_efficient)
+
+    def inputs(self, ids: Tensor, positions: Tensor | None, branches: Branches | None) -> dict[str, Any]:
+        """The keyword arguments of the network's forward pass."""
+        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
+        if self.packs:  # transformers' own kernels find the examples where the positions start again
+            inputs["position_ids"] = positions
+        if self.packs and self.kernel:
+            inputs["branches"] = branches
+        return inputs
+
+
+def register(kernel: Kernel) -> str:
+    """Make a kernel one of transformers' attention functions, and return its name there."""
+
+    def attend(
+        _layer: object,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        sliding_window: int | None = None,
+        branches: Branches | None = None,
+        **others: Any,
+    ) -> tuple[Tensor, None]:
+        if attention_mask is not None or any(others.get(name) is not None for name in _SCORE_CHANGES):
+            raise NotImplementedError("this model changes its attention scores")
+        query, key = query.to(value.dtype), key.to(value.dtype)  # rotary positions may have upcast them
+        return kernel(query, key, value, branches, dropout, scaling, sliding_window), None
+
+    name = f"gptlab_{kernel.__name__}"
+    library("transformers").AttentionInterface.register(name, attend)
+    return name
