@@ -62,6 +62,7 @@ def test_the_signature_command_is_a_short_trial_without_its_card(tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="signals a process group")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("sweep", [False, True])
+@pytest.mark.usefixtures("forked_children")
 def test_a_signal_to_the_whole_process_group_saves_and_sets_the_exit_status(
     tmp_path, text_file, number, sweep
 ):
@@ -88,6 +89,7 @@ def _started(*words):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a worker who sent a signal")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGUSR2"])
+@pytest.mark.usefixtures("forked_children")
 def test_a_signal_to_every_process_saves_even_if_nobody_reads_the_output(request, tmp_path, text_file, name):
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the run would rightly ignore it
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))

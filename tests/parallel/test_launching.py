@@ -11,9 +11,14 @@ import psutil
 import pytest
 
 from gptlab import train
+from tests.forking import others_in_group
 from tests.support import ROOT, TINY, read_json
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="signals and loopback")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="signals and loopback"),
+    pytest.mark.usefixtures("forked_children"),
+]
 TRAIN = (sys.executable, "-m", "gptlab.train")
 
 
@@ -30,7 +35,7 @@ def start(*command, **environment):
 
 def training(process):
     next(line for line in process.stdout if line.startswith("step"))
-    return sorted(psutil.Process(process.pid).children(), key=lambda child: child.cmdline())
+    return others_in_group(process)[:2]  # the ranks, which are older than their workers
 
 
 def free_port():
@@ -75,7 +80,7 @@ def test_a_schedulers_warning_to_the_command_saves_on_all_ranks(words, tmp_path)
 def test_a_killed_process_ends_the_others_and_is_named(words, victim):
     with start(*TRAIN, *words, "parallel=ddp", "train.max_steps=9000", "data.workers=1") as process:
         ranks = training(process)
-        everyone = psutil.Process(process.pid).children(recursive=True)
+        everyone = others_in_group(process)
         (process if victim == "the command" else ranks[victim]).kill()
         errors = process.communicate(timeout=120)[1]
     if victim != "the command":
@@ -139,7 +144,6 @@ def test_a_sweep_goes_over_device_counts(words, tmp_path, launcher):
     assert read_json(tmp_path / "run/0/summary.json")["devices"] == 2
 
 
-@pytest.mark.usefixtures("forked_children")
 def test_a_time_limit_ends_all_ranks_at_the_same_step(words, tmp_path):
     clock = ("train.max_steps=null", "train.max_time=6s", "checkpoint.every_minutes=0.02")
     assert train.main([*words, "parallel.pipeline=2", *clock]) == 0
