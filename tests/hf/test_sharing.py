@@ -10,7 +10,7 @@ from gptlab import api
 from gptlab.config.schema import LoraConfig
 from gptlab.data.examples.packing import dealt, packed, tree_tokens
 from gptlab.data.examples.store import ExampleBatch, Tokens
-from gptlab.engine import attention
+from gptlab.engine import attention, block_attention
 from tests.hf.support import (
     CHATML,
     QUICK,
@@ -50,7 +50,7 @@ def example(*ids):
 def test_random_trees_give_the_loss_and_gradient_of_each_example_alone(
     as_a_gpu, monkeypatch, kernel, family, changes
 ):
-    monkeypatch.setattr(attention, "_SMALLEST_HALVED", 5)  # so that these few tokens take many tiles
+    monkeypatch.setattr(block_attention, "_SMALLEST_HALVED", 5)  # so that these few tokens take many tiles
     monkeypatch.setattr("gptlab.engine.loss._SLICE_ROWS", 100)
     if kernel != "by_block":
         as_a_gpu(flash=kernel == "variable_length")
