@@ -9,7 +9,7 @@ from gptlab.hardware.cards import is_card
 from gptlab.hardware.facts import Hardware
 from gptlab.planning.settings import Notes
 
-# What a gpu file says about its own card, and so says nothing about another device.
+# A gpu file sets these for its card. On another device they go back to their defaults.
 _CARD_KEYS = ("precision", "batch_size", "compile", "cuda_graphs", "recompute", "offload", "memory_gb")
 
 
@@ -45,10 +45,11 @@ def settle_device(request: Request[TrainConfig], hardware: Hardware, notes: Note
 
 
 def settle_precision(gpu: GpuConfig, hardware: Hardware, notes: Notes, *, exact: bool) -> Precision:
+    """`exact` says that the user gave `gpu.precision`, which is then kept even if it is emulated."""
     best = hardware.best_precision
     reasons = {"bf16": "native here", "fp16": "no native bf16 here; the loss is scaled"}
     reason = reasons.get(best, "no native 16-bit arithmetic here")
-    if gpu.precision == "fp8":  # which goes on top of the best; the execution says whether it can
+    if gpu.precision == "fp8":  # that is for the blocks' products alone, and `settle_execution` settles it
         return best
     native = {"bf16": hardware.native_bf16, "fp16": hardware.native_fp16}
     if hardware.kind != "mps" and not native.get(gpu.precision, True):

@@ -5,7 +5,7 @@ from math import inf
 from typing import Literal
 
 from gptlab.config.schema import CompileMode, GpuConfig
-from gptlab.engine.execution import Execution
+from gptlab.engine.execution import AttentionKernel, Execution
 from gptlab.errors import UserError
 from gptlab.planning.fitting import DoesNotFit, settle_batching, settle_savings
 from gptlab.planning.hyperparameters import settle_length
@@ -31,13 +31,14 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     # kernel's backward pass is several times slower in 16 bits.
     flash = problem.hardware.native_bf16 and not problem.hardware.windows
     grouped = flash and problem.precision != "fp32"
+    attention: AttentionKernel = "fastest" if grouped else "ungrouped"
     run = Execution(
         precision=problem.precision,
         micro_batch_size=1,
         compile=False,
         gradient_checkpointing=gpu.recompute != "auto" and gpu.recompute,
         offload=gpu.offload is True,
-        attention="fp32" if problem.hardware.kind == "cpu" else "fastest" if grouped else "ungrouped",
+        attention="fp32" if problem.hardware.kind == "cpu" else attention,
         masked=masked,
         loss_chunk_tokens=loss_chunk_tokens(problem.shape, problem.hardware, problem.capacity_bytes),
         onednn=problem.hardware.faster_onednn and (unsharded or shape.takes_onednn_when_sharded),
@@ -48,7 +49,7 @@ def settle_execution(problem: Problem, notes: Notes) -> tuple[Execution, int]:
     run = replace(run, cpu_forms=problem.hardware.kind == "cpu" and shape.has_cpu_forms and not run.compile)
     if run.fp8 and (not run.compile or problem.shape.d_model < _FP8_WIDTH):
         notes.warn(f"fp8 repays its conversions only compiled and from width {_FP8_WIDTH:,} up. Try bf16.")
-    # Graphs get their room before the batch does.
+    # Memory is set aside for CUDA graphs before the micro-batch size is chosen.
     if problem.hardware.has_cuda_graphs:
         run = replace(run, cuda_graphs=_graphs_wanted(gpu, run) or _graphs_repay_their_room(problem, run))
     run = settle_savings(problem, run, notes)
@@ -83,7 +84,7 @@ def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMo
     if asked == "auto":
         if not problem.cuda and not problem.shape.gains_from_compiling_anywhere:
             return notes.decide("gpu.compile", False, "the uncompiled path has faster attention here")
-        # Compiling for any size of micro-batch takes longer.
+        # Compiling takes twice as long when micro-batches vary in size.
         cost = COMPILE_SECONDS[hardware.kind] * (2 if problem.shape.workload.varying_batches else 1)
         run = replace(run, cuda_graphs=_graphs_repay_their_room(problem, run))
         run, sequences = settle_batching(problem, run, Notes())
@@ -92,7 +93,7 @@ def _settle_compile(problem: Problem, run: Execution, notes: Notes) -> CompileMo
         compiled = problem.step_time(replace(run, compile=mode), sequences).seconds
         length = settle_length(problem.request.config, problem.shape, problem.data, sequences, Notes())
         saving = min((length.max_steps or inf) * eager, length.max_seconds or inf) * (1 - compiled / eager)
-        if saving < 1.5 * cost:
+        if saving < 1.5 * cost:  # on a CPU, compiling may even slow a small model down
             return notes.decide("gpu.compile", False, f"too short a run to repay about {cost}s of compiling")
         reason = f"should save about {format_duration(saving)} for {cost}s of compiling"
         notes.decide("gpu.compile", mode, reason)
@@ -134,12 +135,15 @@ def _graphs_repay_their_room(problem: Problem, run: Execution) -> bool:
         or _graphs_obstacle(problem, run)
     ):
         return False
-    (plain, size), (recorded, recorded_size) = (
-        settle_batching(problem, settle_savings(problem, replace(run, cuda_graphs=graphs), Notes()), Notes())
-        for graphs in (False, True)
-    )
+
+    def settled(*, graphs: bool) -> tuple[Execution, int]:
+        saving = settle_savings(problem, replace(run, cuda_graphs=graphs), Notes())
+        return settle_batching(problem, saving, Notes())
+
+    plain, size = settled(graphs=False)
+    recorded, recorded_size = settled(graphs=True)
     return (
-        recorded_size == size  # which gpu.accumulation may set
+        recorded_size == size  # with gpu.accumulation, a smaller micro-batch would change the global batch
         and problem.fits(recorded)
         and not _graphs_obstacle(problem, recorded)
         and _host_holds_up(problem, recorded, size)
@@ -148,6 +152,7 @@ def _graphs_repay_their_room(problem: Problem, run: Execution) -> bool:
 
 
 def _host_holds_up(problem: Problem, run: Execution, global_batch_size: int) -> bool:
+    """Whether launching kernels would take a large part of a step that has no CUDA graphs."""
     time = problem.step_time(replace(run, cuda_graphs=False), global_batch_size)
     return time.host_seconds > time.device_seconds / 2
 
@@ -164,9 +169,8 @@ def _graphs_obstacle(problem: Problem, run: Execution) -> str | None:
         return "a graph cannot replay dropout for gradient checkpointing"
     if config.train.sampled_softmax not in ("auto", 0):
         return "a sampled softmax changes the step in mid-run"
-    if (
-        shape.workload.varying_batches
-    ):  # whose passes are worth recording even if the optimizer's step cannot be
+    # Varying batches record their passes alone, so the optimizer's step is no obstacle for them.
+    if shape.workload.varying_batches:
         if not config.data.packing:
             return "a fine-tune needs data.packing for them"
         if run.offload_activations:
@@ -179,12 +183,13 @@ def _graphs_obstacle(problem: Problem, run: Execution) -> str | None:
 
 
 def settle_layout(problem: Problem, layouts: list[Layout], notes: Notes) -> Layout:
-    """The first of `layouts` that the run allows and fits."""
+    """The first of `layouts` that the run allows and fits, or else the last that it allows."""
     asked, gpus = problem.request.config.parallel, problem.hardware.gpus or 0
     allowed = [layout for layout in layouts if not _obstacle(problem, layout)]
     if not allowed:
         raise UserError(_obstacle(problem, layouts[0]) or "")
-    layout = next((own for own in allowed[:-1] if _fits_unaided(replace(problem, layout=own))), allowed[-1])
+    fitting = (layout for layout in allowed[:-1] if _fits_unaided(replace(problem, layout=layout)))
+    layout = next(fitting, allowed[-1])
     if layout.strategy == "single":
         if asked.name != "auto":
             notes.warn(f"There is one device, so parallel={asked.name} has no effect.")
@@ -203,7 +208,7 @@ def settle_layout(problem: Problem, layouts: list[Layout], notes: Notes) -> Layo
 
 
 def _fits_unaided(problem: Problem) -> bool:
-    """Without gradient checkpointing or offload that was not asked for, since sharding costs less."""
+    """Whether it fits with only the checkpointing and offload that were asked for. Sharding costs less."""
     gpu = problem.gpu
     unaided = replace(gpu, recompute=gpu.recompute != "auto" and gpu.recompute, offload=gpu.offload is True)
     try:
@@ -214,6 +219,7 @@ def _fits_unaided(problem: Problem) -> bool:
 
 
 def _obstacle(problem: Problem, layout: Layout) -> str | None:
+    """Why the run cannot use that layout, with the remedy."""
     if layout.strategy == "single":
         return None
     shape, config, rule = problem.shape, problem.request.config, problem.rule

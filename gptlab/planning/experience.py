@@ -16,9 +16,11 @@ from gptlab.planning.settings import Plan
 
 FORMAT_VERSION = 1
 _KEPT_RUNS = 50
-_FORMULA_WEIGHT = 0.02  # beside 1 for the same run, so that a far smaller model says little about a large one
-_OLDER = 0.7  # what is left of a run's weight after each later one
-_OTHER_KIND = 0.1  # and of one that was computed in another way
+# An earlier run counts with a weight of up to 1, and the formula with this. So a run of a far smaller model,
+# whose weight is lower still, says little about a large one.
+_FORMULA_WEIGHT = 0.02
+_OLDER = 0.7  # what is left of a run's weight after each later run
+_OTHER_KIND = 0.1  # what is left of the weight of a run that was computed in another way
 
 
 def remember(plan: Plan, tokens_per_second: float) -> None:
@@ -30,18 +32,20 @@ def remember(plan: Plan, tokens_per_second: float) -> None:
 
 
 def corrected(plan: Plan) -> Plan:
-    ours, weights, ratios = _described(plan), [], []
+    """The plan with its speed scaled by a weighted geometric mean of the earlier runs' errors."""
+    planned = _described(plan)
+    weights, log_ratios = [], []
     with suppress(UserError, KeyError, TypeError, ValueError):
-        for age, run in enumerate(
-            own for own in reversed(_earlier_runs()) if own["device"] == ours["device"]
-        ):
-            distance = math.log(run["flops_per_token"] / ours["flops_per_token"])
-            alike = math.exp(-(distance**2) / 2) * (1 if run["kind"] == ours["kind"] else _OTHER_KIND)
-            ratios.append(math.log(run["ratio"]))
+        newest_first = [run for run in reversed(_earlier_runs()) if run["device"] == planned["device"]]
+        for age, run in enumerate(newest_first):
+            distance = math.log(run["flops_per_token"] / planned["flops_per_token"])
+            alike = math.exp(-(distance**2) / 2) * (1 if run["kind"] == planned["kind"] else _OTHER_KIND)
+            log_ratios.append(math.log(run["ratio"]))
             weights.append(alike * max(_OLDER**age, _OTHER_KIND))
     if sum(weights) < _FORMULA_WEIGHT:
         return plan
-    mean = sum(w * ratio for w, ratio in zip(weights, ratios, strict=True)) / (sum(weights) + _FORMULA_WEIGHT)
+    total = sum(weight * log_ratio for weight, log_ratio in zip(weights, log_ratios, strict=True))
+    mean = total / (sum(weights) + _FORMULA_WEIGHT)
     return replace(plan.at_rate(_by_formula(plan) * math.exp(mean)), earlier_runs=len(weights))
 
 

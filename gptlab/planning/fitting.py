@@ -21,10 +21,11 @@ _PREFIXES = 10  # each micro-batch computes a shared prefix again, so it should 
 _STEP_MARGIN = 2  # few steps have more tokens than this many times the mean
 _MICRO_BATCHES_PER_STAGE = 4
 _CONTEXT_MULTIPLE = 64
-_SCANNED = 1024  # larger sizes are found by bisection
 
 
 class DoesNotFit(UserError):
+    """The run needs more memory than there is. The message names settings that would fit."""
+
     def __init__(self, problem: Problem, run: Execution) -> None:
         self.problem, self.run, self.memory = problem, run, problem.memory(run)
         shape, hardware = problem.shape, problem.hardware
@@ -33,34 +34,27 @@ class DoesNotFit(UserError):
         if problem.host_fits(run):
             model += f" with {run.micro_batch_size} × {shape.context} tokens in a micro-batch"
             needed, usable = format_bytes(self.memory.total), format_bytes(problem.usable_bytes)
-            need = (
-                f"{'a little over' if needed == usable else 'about'} {needed}, and {usable} is available on "
-            )
-            need += f"{hardware.name} once {HEADROOM:.0%} is kept as headroom"
+            roughly = "a little over" if needed == usable else "about"
+            need = f"{roughly} {needed}, and {usable} is available on {hardware.name}"
+            need += f" once {HEADROOM:.0%} is kept as headroom"
         self.cause, self.remedy = f"{model} needs {need}.", f"Try {' or '.join(_remedies(problem, run))}."
         super().__init__(f"{self.cause} {self.remedy}")
 
 
 def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Execution, int]:
     """`run` with its micro-batch size, which may not fit, and the global batch size."""
-    request, gpu, layout, shape = problem.request, problem.gpu, problem.layout, problem.shape
-    packed, kind = shape.workload.varying_batches, problem.hardware.kind
-    step, count = request.config.train.batch_size, gpu.accumulation
+    request, gpu, layout = problem.request, problem.gpu, problem.layout
+    step, accumulation = request.config.train.batch_size, gpu.accumulation  # `step` is the global batch size
     exact = gpu.batch_size if gpu.batch_size != "auto" and request.given("gpu.batch_size") else None
-    ceiling = max(1, (_USEFUL_PACK_TOKENS if packed else _USEFUL_TOKENS)[kind] // shape.context)
-    if packed and kind == "cuda":  # a usual step that fits is one micro-batch, which a graph replays at once
-        usual_step = layout.share(problem.default_global_batch_size if step == "auto" else step)
-        usual_tokens = _STEP_MARGIN * usual_step * (shape.workload.mean_tokens - shape.workload.saved_tokens)
-        ceiling = max(ceiling, ceil(min(usual_tokens, _USEFUL_TOKENS[kind]) / shape.context))
-    ceiling = max(ceiling, ceil(_PREFIXES * shape.workload.prefix_tokens / shape.context))
-    if gpu.batch_size != "auto":
-        ceiling = min(ceiling, gpu.batch_size) if packed else gpu.batch_size
+    ceiling = _micro_batch_ceiling(problem)
     ranks, default = layout.data_ranks, problem.default_global_batch_size
     if step == "auto":
-        if count != "auto":
+        if accumulation != "auto":
             most = _largest_fitting(problem, run, min(ceiling, layout.share(default))) or 1
             batch = exact or notes.decide("gpu.batch_size", most, "the most that suits")
-            step = _step_set_by(f"gpu.accumulation={count}", batch * count * ranks, default, notes)
+            step = _step_set_by(
+                f"gpu.accumulation={accumulation}", batch * accumulation * ranks, default, notes
+            )
             return replace(run, micro_batch_size=batch), step
         if exact and exact > layout.share(default):
             notes.decide("gpu.accumulation", 1, "the step is one micro-batch")
@@ -83,13 +77,13 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
             "Add train.batch_size=auto to let it set the global batch size."
         )
         exact = notes.decide("gpu.batch_size", share, f"the {whole}")
-    if count != "auto":
-        batch = exact or notes.decide("gpu.batch_size", ceil(share / count), "set by gpu.accumulation")
-        if ceil(share / batch) != count:
-            values = f"gpu.accumulation={count}" + (f" with gpu.batch_size={exact}" if exact else "")
+    if accumulation != "auto":
+        batch = exact or notes.decide("gpu.batch_size", ceil(share / accumulation), "set by gpu.accumulation")
+        if ceil(share / batch) != accumulation:
+            values = f"gpu.accumulation={accumulation}" + (f" with gpu.batch_size={exact}" if exact else "")
             raise UserError(
                 f"{values} cannot make a global batch of train.batch_size={step}. The nearest that work are "
-                f"gpu.accumulation={ceil(share / batch)}, or train.batch_size={batch * count * ranks}."
+                f"gpu.accumulation={ceil(share / batch)}, or train.batch_size={batch * accumulation * ranks}."
             )
         return replace(run, micro_batch_size=batch), step
 
@@ -98,7 +92,7 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
     batch = exact or _largest_fitting(problem, run, min(ceiling, share)) or 1
     if not exact:
         limit = "fits in memory" if batch < min(ceiling, share) else "is useful on this device"
-        if not (packed and kind == "cuda"):  # where packs differ in size anyway
+        if not (problem.shape.workload.varying_batches and problem.cuda):  # such packs differ in size anyway
             batch = _even_out(share, batch)
         reason = f"the {whole}" if batch == share else f"about the most that {limit}"
         notes.decide("gpu.batch_size", batch, reason)
@@ -106,15 +100,29 @@ def settle_batching(problem: Problem, run: Execution, notes: Notes) -> tuple[Exe
     return replace(run, micro_batch_size=batch), step
 
 
+def _micro_batch_ceiling(problem: Problem) -> int:
+    """The largest micro-batch size that is worth trying."""
+    workload, context, kind = problem.shape.workload, problem.shape.context, problem.hardware.kind
+    packed = workload.varying_batches
+    ceiling = max(1, (_USEFUL_PACK_TOKENS if packed else _USEFUL_TOKENS)[kind] // context)
+    if packed and kind == "cuda":  # a usual step that fits is one micro-batch, which a graph replays at once
+        step = problem.request.config.train.batch_size
+        usual_step = problem.layout.share(problem.default_global_batch_size if step == "auto" else step)
+        usual_tokens = _STEP_MARGIN * usual_step * (workload.mean_tokens - workload.saved_tokens)
+        ceiling = max(ceiling, ceil(min(usual_tokens, _USEFUL_TOKENS[kind]) / context))
+    ceiling = max(ceiling, ceil(_PREFIXES * workload.prefix_tokens / context))
+    if problem.gpu.batch_size == "auto":
+        return ceiling
+    return min(ceiling, problem.gpu.batch_size) if packed else problem.gpu.batch_size
+
+
 def _largest_fitting(problem: Problem, run: Execution, most: int) -> int | None:
-    """Small sizes are tried one by one, since a CPU's memory does not always grow with the size."""
+    """The largest micro-batch size up to `most` that fits. Memory never falls as the size grows."""
 
-    def fits(size: int) -> bool:
-        return problem.fits(replace(run, micro_batch_size=size))
+    def too_large(size: int) -> bool:
+        return not problem.fits(replace(run, micro_batch_size=size))
 
-    if most > _SCANNED and fits(_SCANNED):
-        return bisect_left(range(most + 1), True, _SCANNED, key=lambda size: not fits(size)) - 1
-    return next((size for size in range(min(most, _SCANNED), 0, -1) if fits(size)), None)
+    return bisect_left(range(1, most + 1), True, key=too_large) or None
 
 
 def _step_set_by(cause: str, step: int, default: int, notes: Notes) -> int:
@@ -146,11 +154,7 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
 
     if gpu.recompute == "auto":
         run = replace(run, gradient_checkpointing=needed("gpu.recompute"))
-    obstacle = problem.shape.obstacle("offload_activations") or (
-        "it needs one NVIDIA GPU" * (not cuda or problem.layout.strategy != "single")
-        or "it needs gradient checkpointing" * (gpu.recompute != "auto" and not gpu.recompute)
-    )
-    if obstacle:
+    if obstacle := _offload_activations_obstacle(problem):
         if gpu.offload_activations is True:
             notes.warn(f"gpu.offload_activations=true has no effect: {obstacle}.")
         notes.settle("gpu.offload_activations", gpu.offload_activations, False, obstacle)
@@ -186,14 +190,24 @@ def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
         layers = problem.shape.n_layer
         shares: list[float] = [floor(1e4 * count / layers) / 1e4 for count in range(1, layers)]
         least = bisect_left(shares, True, key=lambda share: fits(problem, gradient_checkpointing=share))
-        share = True if run.offload_activations else [*shares, True][least]
+        share = True if run.offload_activations or least == len(shares) else shares[least]
         reason = f"memory demands it of {checkpointed_layers(share, layers)} of {layers} layers"
         run = replace(run, gradient_checkpointing=notes.decide("gpu.recompute", share, reason))
     return run
 
 
+def _offload_activations_obstacle(problem: Problem) -> str | None:
+    if obstacle := problem.shape.obstacle("offload_activations"):
+        return obstacle
+    if not problem.cuda or problem.layout.strategy != "single":
+        return "it needs one NVIDIA GPU"
+    if problem.gpu.recompute != "auto" and not problem.gpu.recompute:
+        return "it needs gradient checkpointing"
+    return None
+
+
 def longest_context(problem: Problem, run: Execution) -> int | None:
-    """Of those shorter than the problem's own."""
+    """The longest context that fits and is shorter than the problem's."""
 
     def too_long(context: int) -> bool:
         return not replace(problem, shape=replace(problem.shape, context=context)).fits(run)
@@ -204,7 +218,7 @@ def longest_context(problem: Problem, run: Execution) -> int | None:
 
 
 def _remedies(problem: Problem, run: Execution) -> list[str]:
-    """Each of them has been checked to fit."""
+    """Settings with which the run would fit. Each is checked against the estimate of memory."""
     gpu, shape, layout, rule = problem.gpu, problem.shape, problem.layout, problem.rule
     asked = gpu.recompute != "auto" and gpu.recompute
     plain = replace(run, gradient_checkpointing=asked, offload=gpu.offload is True, offload_activations=False)
@@ -212,13 +226,16 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
         if size := _largest_fitting(problem, allowed, run.micro_batch_size):
             fixed = gpu.accumulation != "auto" and problem.request.config.train.batch_size != "auto"
             return ["gpu.accumulation=auto" if fixed else f"gpu.batch_size={size}"]
-    least, also = replace(run, micro_batch_size=1), " with gpu.batch_size=auto" * (run.micro_batch_size > 1)
+    least = replace(run, micro_batch_size=1)
+    also = " with gpu.batch_size=auto" if run.micro_batch_size > 1 else ""
     if problem.fits(replace(least, gradient_checkpointing=True)):
         return [f"gpu.recompute=true{also}"]
     can_offload = problem.cuda and not (layout.uses_dtensors or rule.stock)
     if can_offload and problem.fits(replace(least, gradient_checkpointing=True, offload=True)):
-        return [f"gpu.offload=true{' and gpu.recompute=true' * (not run.gradient_checkpointing)}{also}"]
-    remedies, sharded = [], layout.uses_dtensors or layout.strategy == "deepspeed"
+        keys = "gpu.offload=true" if run.gradient_checkpointing else "gpu.offload=true and gpu.recompute=true"
+        return [keys + also]
+    remedies = []
+    sharded = layout.uses_dtensors or layout.strategy == "deepspeed"
     ddp = layout.strategy == "ddp" and layout.pipeline == 1
     can_shard = ddp and rule.shardable and not shape.obstacle("sharding")
     if can_shard and replace(problem, layout=replace(layout, strategy="fsdp")).fits(least):
@@ -233,8 +250,9 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
         if replace(problem, shape=variant).fits(least):  # a smaller model is the last thing to try
             remedies.insert(0 if variant.parameters == shape.parameters else len(remedies), key)
             break
-    for key, variant in variants.items() if shape.workload.varying_batches and not remedies else ():
-        if context := longest_context(replace(problem, shape=variant), least):
-            remedies = [f"{key} with train.seq_len={context}"]
+    if shape.workload.varying_batches and not remedies:
+        for key, variant in variants.items():  # the last is the leanest, and so allows the longest examples
+            if context := longest_context(replace(problem, shape=variant), least):
+                remedies = [f"{key} with train.seq_len={context}"]
     more_memory = "a higher gpu.memory_gb" if gpu.memory_gb else "closing other programs"
     return [remedy + also for remedy in remedies] or [shape.last_resort or more_memory]

@@ -17,7 +17,7 @@ MAX_STEP_TOKENS = 2**19
 ENDS_EARLY = "more would not help"
 _LEAST_STEP_TOKENS, _FEWEST_STEPS = 1024, 50
 LARGE_TEXT_TOKENS = 10**7
-_QUICK_MUON_TOKENS = 64  # in a step, for each channel of the width; with more, Muon is under 7% of the FLOPs
+_QUICK_MUON_TOKENS = 64  # with this many times the width in a step's tokens, Muon is under 7% of the FLOPs
 
 
 def has_length(train: TrainingConfig) -> bool:
@@ -29,7 +29,7 @@ def may_end_early(train: TrainingConfig) -> bool:
 
 
 def pretrained_epochs(shape: ModelShape, data: DataFacts) -> float:
-    """For `init`. A model that is larger than its text overfits in its second epoch."""
+    """The default length with `init`. A model that is larger than its text overfits in its second epoch."""
     return MAX_EPOCHS if shape.parameters < data.train_tokens < LARGE_TEXT_TOKENS else 1
 
 
@@ -38,7 +38,10 @@ def default_tokens(shape: ModelShape, data: DataFacts) -> int:
 
 
 def default_global_batch_size(shape: ModelShape, data: DataFacts, run_tokens: float) -> int:
-    """A longer run makes use of a larger batch: about 1,000 tokens up to 2M, and 250,000 at 2.5B."""
+    """A longer run makes use of a larger batch: about 1,000 tokens up to 2M, and 250,000 at 2.5B.
+
+    Half of that mostly gives a lower loss for the same tokens, but takes twice the optimizer's steps.
+    """
     tokens = min(max(_LEAST_STEP_TOKENS, run_tokens**0.75 / 45), run_tokens / _FEWEST_STEPS, MAX_STEP_TOKENS)
     sequences = 2 ** round(math.log2(max(1, tokens / shape.context)))
     return min(sequences, windows_in(data.train_tokens, shape.context))
@@ -62,7 +65,7 @@ def settle_length(
         steps = notes.decide("train.max_steps", max(1, min(by_model, by_data) // global_batch_size), reason)
         limits.append(steps * global_batch_size)
     return Length(
-        max_steps=-(-min(limits) // global_batch_size) if limits else None,
+        max_steps=math.ceil(min(limits) / global_batch_size) if limits else None,
         max_sequences=min(limits, default=None),
         max_seconds=parse_duration(train.max_time) if train.max_time else None,
     )
@@ -85,14 +88,14 @@ def settle_optimizer(
     steps: int,
     notes: Notes,
     step_tokens: float = math.inf,
-    strength: float = 0,
+    regularisation: float = 0,
 ) -> OptimizerSettings:
-    """`strength` is that of the regularisation, from 0 to about 1."""
+    """`regularisation` runs from 0 to about 1, by how often the text is repeated."""
     optim, rule = config.optim, rule_for(config.optim.rule_name)
     usual = rule.defaults(shape.d_model)
     # A learning rate that suits random weights would undo much of what trained ones hold.
     scale, why = (0.1, "; a tenth of it, for trained weights") if config.init else (1, "")
-    gain = min(usual.short_run_gain, (2000 / steps) ** (0.3 * max(0, 1 - strength)))
+    gain = min(usual.short_run_gain, (2000 / steps) ** (0.3 * max(0, 1 - regularisation)))
     if gain > 1 and not config.init:
         scale, why = gain, "; higher in a short run"
     lr = notes.settle("optim.lr", optim.lr, rounded(usual.lr * scale), usual.reason + why)
@@ -108,7 +111,7 @@ def settle_optimizer(
     else:
         # Decay forgets old updates over 1 / (lr × decay) steps, which should stay a fair share of the run.
         decay, reason = rounded(1 / max(10, 0.3 * steps * lr)), "less in long runs"
-        if (for_repeats := rounded(min(1.0, 5 * strength / (steps * lr)))) > decay:
+        if (for_repeats := rounded(min(1.0, 5 * regularisation / (steps * lr)))) > decay:
             decay, reason = for_repeats, "more, since the text is repeated"
         decay = notes.settle("optim.weight_decay", optim.weight_decay, decay, reason)
         momentum = 0.8 if steps < 400 else 0.9 if steps < 2000 else 0.95
@@ -128,4 +131,5 @@ def settle_schedule(config: TrainConfig, steps: int, notes: Notes) -> Schedule:
 
 
 def rounded(value: float) -> float:
+    """The value to two significant digits."""
     return float(f"{value:.2g}")

@@ -1,5 +1,6 @@
 """How a run is spread over devices."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +13,7 @@ from gptlab.files import Serializer
 class Layout:
     """Ranks that share a model's parts are neighbours, so that their traffic stays inside a machine."""
 
-    strategy: StrategyName | Literal["single"] = "single"  # among the ranks that share a batch out
+    strategy: StrategyName | Literal["single"] = "single"  # for the ranks that split a batch
     devices: int = 1  # on each machine
     nodes: int = 1
     tensor: int = 1
@@ -25,7 +26,7 @@ class Layout:
 
     @property
     def model_ranks(self) -> int:
-        """Those that work on the same sequences."""
+        """The number of ranks that work on the same sequences."""
         return self.tensor * self.pipeline
 
     @property
@@ -55,13 +56,16 @@ class Layout:
         return self.strategy in ("single", "ddp") and self.model_ranks == 1
 
     def share(self, sequences: int) -> int:
-        """The most that one rank takes of them."""
-        return -(-sequences // self.data_ranks)
+        """The most sequences that one rank takes of a global batch."""
+        return math.ceil(sequences / self.data_ranks)
 
     def __str__(self) -> str:
         name = f"deepspeed, ZeRO stage {self.zero_stage}" if self.zero_stage else self.strategy
-        parts = [name] * (self.data_ranks > 1 or self.model_ranks == 1)
-        parts += [f"{key} {n}" for key, n in (("tensor", self.tensor), ("pipeline", self.pipeline)) if n > 1]
+        parts = [name] if self.data_ranks > 1 or self.model_ranks == 1 else []
+        if self.tensor > 1:
+            parts.append(f"tensor {self.tensor}")
+        if self.pipeline > 1:
+            parts.append(f"pipeline {self.pipeline}")
         where = f"{self.nodes} machines of {self.devices}" if self.nodes > 1 else f"{self.devices} devices"
         return f"{' × '.join(parts)} on {where}"
 
@@ -77,7 +81,7 @@ def wants_several(config: ParallelConfig) -> bool:
 
 
 def count_devices(config: ParallelConfig, gpus: int | None) -> int:
-    """`gpus` is 0 on a CPU, where the fewest processes that make use of the other keys are taken."""
+    """The devices to use on each machine. A CPU, where `gpus` is 0, gets the fewest that the keys need."""
     if config.devices != "auto":
         return config.devices
     if not wants_several(config):
@@ -102,7 +106,7 @@ def candidates(config: ParallelConfig, devices: int) -> list[Layout]:
     if ranks % (group := tensor * pipeline):
         key = "tensor" if tensor > 1 else "pipeline"
         raise UserError(
-            f"parallel.{key}={group} does not divide the {ranks} device{'s' * (ranks > 1)}. "
+            f"parallel.{key}={group} does not divide the {ranks} device{'s' if ranks > 1 else ''}. "
             f"Give parallel.devices={group * max(1, devices // group)}."
         )
     sizes = {"devices": devices, "nodes": nodes, "tensor": tensor, "pipeline": pipeline}
@@ -114,4 +118,4 @@ def candidates(config: ParallelConfig, devices: int) -> list[Layout]:
     if group > 1:
         return [Layout(strategy="fsdp" if tensor > 1 else "ddp", **sizes)]
     names: tuple[StrategyName, ...] = ("ddp", "fsdp") if name == "auto" else (name,)
-    return [Layout(strategy=own, **sizes) for own in names]
+    return [Layout(strategy=strategy, **sizes) for strategy in names]

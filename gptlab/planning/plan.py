@@ -1,7 +1,7 @@
 """`plan()`: a pure function from the config, the hardware, the data and the task to a run's settings."""
 
 from dataclasses import replace
-from math import inf, log2
+from math import ceil, inf, log2
 from typing import NamedTuple, Protocol
 
 from gptlab.config.compose import Request
@@ -19,15 +19,25 @@ from gptlab.planning.execution import settle_execution, settle_layout
 from gptlab.planning.layout import ONE_DEVICE, Layout, candidates, count_devices
 from gptlab.planning.memory import capacity_bytes, checkpoint_bytes
 from gptlab.planning.problem import Problem
-from gptlab.planning.settings import VALIDATION_SPEEDUP, Closing, Interval, Loader, Monitoring, Notes, Plan
+from gptlab.planning.settings import (
+    VALIDATION_SPEEDUP,
+    Closing,
+    Interval,
+    Length,
+    Loader,
+    Monitoring,
+    Notes,
+    Plan,
+)
 from gptlab.planning.speed import COMPILE_SECONDS, RECORDING_SECONDS
 from gptlab.units import MIB, format_bytes, format_duration, parse_duration
 
-PRELOAD_SHARE = 0.05  # of the capacity
+PRELOAD_SHARE = 0.05  # the share of the capacity that preloaded tokens may take by default
 PRELOAD_BYTES = 32 * MIB  # more would slow the start, and the disk keeps up with any GPU
 _SAVE_BYTES_PER_SECOND = 3e8
 _REPORT_SECONDS = 1.5
-_VALIDATION_SHARE, _FEWEST_VAL_TOKENS = 0.02, 2**16  # of a time limit, for the last validation
+_VALIDATION_SHARE = 0.02  # the share of a time limit that the last validation should take
+_FEWEST_VAL_TOKENS = 2**16
 _SAMPLE_SECONDS_PER_LAYER = 4e-4  # for each token
 
 
@@ -35,7 +45,7 @@ class Situation(NamedTuple):
     """What is known before a task settles its defaults."""
 
     request: Request[TrainConfig]
-    hardware: Hardware  # of one rank
+    hardware: Hardware  # what one rank has
     ranks: int
     capacity_bytes: int
     data: DataFacts
@@ -44,12 +54,14 @@ class Situation(NamedTuple):
 
 
 class TaskDefaults(NamedTuple):
-    config: TrainConfig  # with the task's own `auto` keys settled; the planner settles the rest
+    """What a task settles for the planner."""
+
+    config: TrainConfig  # with the task's `auto` keys settled; the planner settles the rest
     shape: ModelShape
     global_batch_size: int  # unless the config sets it
-    preload_in_host: bool = False  # whether `data.preload` holds the tokens there, and not on the device
+    preload_in_host: bool = False  # whether `data.preload` holds the tokens in the host, not on the device
     regularisation: float = 0.0  # from 0 to about 1, by how often the text is repeated
-    first_sight: float = 0.0  # what each example needs once beforehand, as a share of its time in a step
+    first_sight: float = 0.0  # work that each example needs only once, as a share of its time in a step
 
 
 class Recipe(Protocol):
@@ -73,7 +85,7 @@ def plan(
     kept: Execution | None = None,
     kept_layout: Layout = ONE_DEVICE,
 ) -> Plan:
-    """`hardware` is what one process has to itself. `kept` is how the run went before, and stays if it fits.
+    """`hardware` is what one process has to itself. A resumed run keeps its execution, `kept`, if that fits.
 
     plan(compose(TRAIN, ["model=gpt_small"]), hardware, data.facts, task).execution.micro_batch_size
     """
@@ -86,17 +98,19 @@ def plan(
     capacity = capacity_bytes(hardware, gpu.memory_gb)
     trial = absent and not hyperparameters.has_length(request.config.train)
     situation = Situation(request, hardware, layouts[0].ranks, capacity, data, base, trial)
-    config, shape, global_batch_size, preload_in_host, strength, first_sight = task.defaults(situation, notes)
+    defaults = task.defaults(situation, notes)
+    config, shape = defaults.config, defaults.shape
     drop_last = notes.settle("data.drop_last", config.data.drop_last, True, "every step has a full batch")
     config = replace(config, data=replace(config.data, drop_last=drop_last))
     if config.optim._target_ and request.given("optim.name"):
         raise UserError("optim.name and optim._target_ each choose the optimizer. Drop one of them.")
 
     token_bytes = data.train_tokens * token_dtype(data.vocab_size).itemsize
-    apart = preload_in_host and hardware.kind == "cuda"  # from the memory that the plan is for
-    room = (hardware.host_bytes or capacity) if apart else capacity
+    tokens_off_device = defaults.preload_in_host and hardware.kind == "cuda"
+    room = (hardware.host_bytes or capacity) if tokens_off_device else capacity
     loader = _settle_loader(config.data, hardware, room, token_bytes, notes)
     average = notes.settle("train.average", config.train.average, 0.0, "little to gain in this kind of run")
+    task_bytes = task.footprint(config, shape)
     problem = Problem(
         request=replace(request, config=config),
         gpu=gpu,
@@ -105,10 +119,10 @@ def plan(
         shape=shape,
         optimizer=config.optim.rule_name,
         precision=precision,
-        default_global_batch_size=global_batch_size,
+        default_global_batch_size=defaults.global_batch_size,
         capacity_bytes=capacity,
-        token_bytes=token_bytes if loader.preload and not apart else 0,
-        task_bytes=task.footprint(config, shape) + shape.trained_bytes * bool(average),
+        token_bytes=token_bytes if loader.preload and not tokens_off_device else 0,
+        task_bytes=task_bytes + shape.trained_bytes if average else task_bytes,
         recordable=task.recordable,
     )
     if kept and kept_layout in layouts and replace(problem, layout=kept_layout).fits(kept):
@@ -118,7 +132,7 @@ def plan(
         if request.given("train.average"):
             raise UserError("train.average needs each device to hold the whole model. Drop it, or use ddp.")
         average = notes.decide("train.average", 0.0, "no device holds the whole model")
-        problem = replace(problem, task_bytes=task.footprint(config, shape))
+        problem = replace(problem, task_bytes=task_bytes)
     sampled = _settle_sampled_softmax(problem, notes)
     unchanged = kept and problem.layout == kept_layout and kept.masked == config.data.mask_documents
     if kept and unchanged and config.train.batch_size != "auto" and problem.fits(kept):
@@ -133,16 +147,18 @@ def plan(
     compile_seconds = COMPILE_SECONDS[hardware.kind] if execution.compile else 0
     if execution.cuda_graphs and shape.workload.varying_batches:
         compile_seconds += RECORDING_SECONDS
-    seen = min(data.examples or 0, length.max_sequences or inf)
-    warm_up_seconds = compile_seconds + first_sight * seen / global_batch_size * step_seconds
-    by_steps = length.max_steps * step_seconds + warm_up_seconds if length.max_steps else inf
-    seconds = min(by_steps, length.max_seconds or inf)
-    steps = (seconds == by_steps and length.max_steps) or max(1, int(seconds / step_seconds))
+    examples_seen = min(data.examples or 0, length.max_sequences or inf)
+    warm_up_seconds = (
+        compile_seconds + defaults.first_sight * examples_seen / global_batch_size * step_seconds
+    )
+    steps, seconds = _expected_length(length, step_seconds, warm_up_seconds)
     hyperparameters.check_repeats(data, steps * step_tokens, notes)
-    # These follow the step limit if there is one, so that they are the same on every device.
+    # The hyperparameters follow the step limit if there is one, so that they are the same on every device.
     # The epochs that a time limit is cut to are only a ceiling.
     planned = steps if hyperparameters.may_end_early(request.config.train) else length.max_steps or steps
-    optimizer = hyperparameters.settle_optimizer(config, shape, planned, notes, step_tokens, strength)
+    optimizer = hyperparameters.settle_optimizer(
+        config, shape, planned, notes, step_tokens, defaults.regularisation
+    )
     schedule = hyperparameters.settle_schedule(config, planned, notes)
     time_limit = None if steps == length.max_steps else length.max_seconds
     monitoring = _settle_monitoring(problem, time_limit, steps, step_tokens, notes, trial=trial)
@@ -174,12 +190,20 @@ def plan(
         average=average,
         sampled_softmax=sampled,
     )
-    if execution is kept:  # which running out of memory may have taken below what was given
+    if execution is kept:  # running out of memory may have lowered it below what the user gave
         asked = flatten(made.resolve(config))
         for key, value in made.execution_keys().items():
             if asked[key] not in ("auto", value):
                 notes.decide(key, value, "as the run went before")
     return replace(made, decisions=tuple(notes.decisions.values()))
+
+
+def _expected_length(length: Length, step_seconds: float, warm_up_seconds: float) -> tuple[int, float]:
+    """The steps and the seconds that the run should take, by whichever limit comes first."""
+    time_limit = length.max_seconds or inf
+    if length.max_steps and (seconds := length.max_steps * step_seconds + warm_up_seconds) <= time_limit:
+        return length.max_steps, seconds
+    return max(1, int(time_limit / step_seconds)), time_limit
 
 
 def _settle_sampled_softmax(problem: Problem, notes: Notes) -> float:
@@ -194,7 +218,7 @@ def _settle_sampled_softmax(problem: Problem, notes: Notes) -> float:
 
 
 def _settle_loader(config: DataConfig, hardware: Hardware, capacity: int, size: int, notes: Notes) -> Loader:
-    """`size` is that of the training tokens, and `capacity` that of the memory that would hold them."""
+    """`size` is the bytes of the training tokens, and `capacity` is the memory that would hold them."""
     small = size <= min(PRELOAD_SHARE * capacity, PRELOAD_BYTES)
     reason = "the tokens fit easily" if small else f"{format_bytes(size)} of tokens are read from disk"
     preload = notes.settle("data.preload", config.preload, small, reason)
@@ -229,19 +253,22 @@ def _settle_monitoring(
 ) -> Monitoring:
     """`steps` is the number expected, which is an estimate if a `time_limit` ends the run first."""
     train, checkpoint, data = problem.request.config.train, problem.request.config.checkpoint, problem.data
-    rows = next((every for every in (50, 20, 10, 5, 2) if steps >= 25 * every), 1)
-    log_every = notes.settle("train.log_every", train.log_every, rows, "logging waits for the device")
+    usual_log_every = next((every for every in (50, 20, 10, 5, 2) if steps >= 25 * every), 1)
+    log_every = notes.settle(
+        "train.log_every", train.log_every, usual_log_every, "logging waits for the device"
+    )
 
     every_steps, minutes, reason = 0, train.val_every_minutes, "validation is by time or epochs"
     if train.val_every == "auto" and not (minutes or train.val_every_epochs):
         times, spread = min(20, max(4, steps // 200)), "spread over the run"
-        # Its epochs may take longer than estimated, and the clock needs a validation timed before the last.
+        # Planned epochs may overrun the time limit, and the clock must time a validation before the last.
         ceiling = train.max_time and "train.epochs" in notes.decisions and parse_duration(train.max_time)
         if limit := time_limit or ceiling:
             spacing = round(max(3, limit / times) / 60, 2)
             minutes = notes.decide("train.val_every_minutes", spacing, spread)
         if not time_limit:
-            every_steps, reason = max(20, -(-steps // (times * rows)) * rows), spread
+            every_steps = max(20, ceil(steps / (times * usual_log_every)) * usual_log_every)
+            reason = spread
     every_steps = notes.settle("train.val_every", train.val_every, every_steps, reason)
     seconds = minutes and 60 * minutes
     part = min(data.val_tokens, max(2**14, min(8 * step_tokens, 2**19)))
@@ -266,7 +293,8 @@ def _settle_monitoring(
 def _settle_last_validation(
     problem: Problem, usual: Monitoring, throughput: float, notes: Notes
 ) -> Monitoring:
-    train, data, tokens, reason = problem.request.config.train, problem.data, 0, "the whole split"
+    train, data = problem.request.config.train, problem.data
+    tokens, reason = 0, "the whole split"
     if train.max_time and not data.examples:
         affordable = _VALIDATION_SHARE * parse_duration(train.max_time) * VALIDATION_SPEEDUP * throughput
         if 2 * (enough := max(_FEWEST_VAL_TOKENS, affordable)) < data.val_tokens:
@@ -281,7 +309,10 @@ def _settle_last_validation(
 def _background_copy_bytes(
     problem: Problem, run: Execution, monitoring: Monitoring, steps: int, seconds: float, notes: Notes
 ) -> int:
-    """Of one rank's checkpoint, if there are saves before the last, and room in the host for a copy."""
+    """The size of the copy that one rank saves from in the background.
+
+    It is 0 if the run saves only at its end, or if the host has no room for the copy.
+    """
     if monitoring.checkpoints is None or not any(
         (every.steps or inf) < steps or (every.seconds or inf) < 2 * seconds or every.epochs
         for every in (monitoring.checkpoints, monitoring.validation)
@@ -305,11 +336,12 @@ def _estimate_closing(problem: Problem, monitoring: Monitoring, throughput: floa
     config, shape, data = problem.request.config, problem.shape, problem.data
     val_tokens = monitoring.last_val_tokens or data.val_tokens
     val_tokens = val_tokens if monitoring.val_whole else monitoring.val_part_tokens
+    save_seconds = checkpoint_bytes(shape, problem.optimizer) / _SAVE_BYTES_PER_SECOND
     closing = Closing(
         validation=val_tokens / (VALIDATION_SPEEDUP * throughput),
         sample=monitoring.sample_tokens * (shape.n_layer + 1) * _SAMPLE_SECONDS_PER_LAYER,
-        save=config.checkpoint.enabled * checkpoint_bytes(shape, problem.optimizer) / _SAVE_BYTES_PER_SECOND,
-        report=config.report * _REPORT_SECONDS,
+        save=save_seconds if config.checkpoint.enabled else 0.0,
+        report=_REPORT_SECONDS if config.report else 0.0,
     )
     if config.train.max_time and closing.validation > parse_duration(config.train.max_time) / 3:
         notes.warn(

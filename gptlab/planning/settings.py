@@ -1,7 +1,7 @@
 """A plan: every setting of a run, settled, and why. Nothing after it asks what device it is on."""
 
 from dataclasses import asdict, dataclass, field, replace
-from math import inf
+from math import ceil, inf
 from typing import Any, Self, TypeVar
 
 from gptlab.config.options import Auto, show
@@ -15,7 +15,7 @@ from gptlab.planning.layout import LAYOUT, ONE_DEVICE, Layout
 from gptlab.planning.speed import StepTime, step_time
 
 FORMAT_VERSION = 1
-VALIDATION_SPEEDUP = 3  # over training, which also has a backward pass
+VALIDATION_SPEEDUP = 3  # validation is this much faster than training, which also has a backward pass
 
 T = TypeVar("T")
 
@@ -33,6 +33,8 @@ class Decision:
 
 @dataclass
 class Notes:
+    """The decisions and the warnings that are collected while a plan is made."""
+
     decisions: dict[str, Decision] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -41,7 +43,7 @@ class Notes:
         return value
 
     def settle(self, key: str, given: T | Auto, value: T, reason: str) -> T:
-        """`given`, unless that is `auto`."""
+        """Return `given`, or decide on `value` if `given` is `auto`."""
         return self.decide(key, value, reason) if given == "auto" else given
 
     def warn(self, message: str) -> None:
@@ -104,16 +106,16 @@ class Monitoring:
     log_every: int
     validation: Interval
     val_part_tokens: int  # in each validation before the last
-    val_whole: bool  # whether the last covers the whole split; a trial's does not
+    val_whole: bool  # whether the last validation covers the whole split; a trial's does not
     sample_tokens: int
     sample_prompt: str
     checkpoints: Interval | None
     keep_checkpoints: int
-    background_saves: bool = False  # from a copy in host memory
+    background_saves: bool = False  # whether saves are written from a copy in host memory
     compress: bool = False
     patience: int | None = None
     profile: bool = False
-    last_val_tokens: int = 0  # if the time limit leaves no room for the whole split
+    last_val_tokens: int = 0  # in the last validation, if the time limit cuts it short; else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,15 +146,15 @@ class Plan:
     # These four are estimates.
     memory: Memory
     tokens_per_second: float
-    warm_up_seconds: float  # compiling
+    warm_up_seconds: float  # compiling, and other work that is done once
     closing: Closing
     decisions: tuple[Decision, ...]
     warnings: tuple[str, ...]
     first_sequence: int = 0  # where a resumed run goes on
     layout: Layout = ONE_DEVICE
     average: float = 0.0  # the share of the run that the weights are averaged over
-    sampled_softmax: float = 0.0  # the share of the run, from its start, that has one
-    earlier_runs: int = 0  # on this machine, by which the estimate of its speed was corrected
+    sampled_softmax: float = 0.0  # the share of the run, from its start, that uses a sampled softmax
+    earlier_runs: int = 0  # how many runs on this machine have corrected the estimate of its speed
 
     @property
     def seq_len(self) -> int:
@@ -160,12 +162,14 @@ class Plan:
 
     @property
     def accumulation(self) -> int:
-        return -(-self.layout.share(self.global_batch_size) // self.execution.micro_batch_size)
+        return ceil(self.layout.share(self.global_batch_size) / self.execution.micro_batch_size)
 
     @property
     def may_end_early(self) -> bool:
         """Whether the plan has put a limit in epochs beside the user's time limit."""
-        return bool(self.length.max_seconds) and any(own.key == "train.epochs" for own in self.decisions)
+        return bool(self.length.max_seconds) and any(
+            decision.key == "train.epochs" for decision in self.decisions
+        )
 
     @property
     def memory_bytes(self) -> int:
@@ -173,13 +177,13 @@ class Plan:
 
     @property
     def seconds(self) -> float:
-        """From the first step to the end."""
+        """An estimate of the time from the first step to the end."""
         sequences = (self.length.max_sequences or inf) - self.first_sequence
         stepping = sequences * self.model.workload.mean_tokens / self.tokens_per_second
         return min(self.warm_up_seconds + stepping + self.closing.seconds, self.length.max_seconds or inf)
 
     def step_time(self) -> StepTime:
-        """By the formula, whatever has been measured since."""
+        """The formula's estimate, whatever has been measured since."""
         size, optimizer = self.global_batch_size, self.optimizer.name
         return step_time(self.model, self.hardware, self.execution, size, optimizer, self.layout)
 
@@ -192,7 +196,7 @@ class Plan:
         return tokens_per_second * self.model.flops_per_token / (self.hardware.peak_flops * self.layout.ranks)
 
     def with_execution(self, execution: Execution, reason: str) -> Self:
-        """After running out of memory. `resolve` then gives the new values, even for keys that were given."""
+        """The plan after running out of memory. `resolve` gives the new values even for given keys."""
         made, before = replace(self, execution=execution), self.execution_keys()
         decisions = {decision.key: decision for decision in self.decisions}
         for key, value in made.execution_keys().items():
@@ -201,7 +205,7 @@ class Plan:
         return replace(made, decisions=tuple(decisions.values()))
 
     def execution_keys(self) -> dict[str, Any]:
-        """Those that running out of memory can change."""
+        """The config keys that running out of memory can change, with their values."""
         run = self.execution
         sizes = {"gpu.batch_size": run.micro_batch_size, "gpu.accumulation": self.accumulation}
         return sizes | {"gpu.recompute": run.gradient_checkpointing, "gpu.cuda_graphs": run.cuda_graphs}

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from gptlab.config.schema import Arch, ModelConfig, TrainConfig
 from gptlab.data.facts import DataFacts
@@ -24,23 +25,30 @@ from gptlab.planning.settings import Notes
 from gptlab.planning.speed import COMPILE_SECONDS, arithmetic_tokens_per_second, step_time
 from gptlab.units import format_count, format_duration, parse_duration
 
-# Layers and width, as in conf/model/.
+
+class Size(NamedTuple):
+    n_layer: int
+    d_model: int
+
+
+# As in conf/model/.
 PRESETS = {
-    "gpt_nano": (4, 128),
-    "gpt_micro": (6, 384),
-    "gpt_mini": (8, 512),
-    "gpt_small": (12, 768),
-    "gpt_medium": (24, 1024),
-    "gpt_large": (36, 1280),
-    "gpt_xl": (48, 1600),
+    "gpt_nano": Size(4, 128),
+    "gpt_micro": Size(6, 384),
+    "gpt_mini": Size(8, 512),
+    "gpt_small": Size(12, 768),
+    "gpt_medium": Size(24, 1024),
+    "gpt_large": Size(36, 1280),
+    "gpt_xl": Size(48, 1600),
 }
 # For a time limit: the presets, and sizes between them so that no step up is far over threefold.
-SIZES = sorted([*PRESETS.values(), (2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (4, 256), (16, 1024)])
-OVERHEAD_SECONDS = 10  # of a command: its start-up, validations and report
+_BETWEEN = [(2, 64), (2, 96), (3, 96), (3, 128), (4, 192), (4, 256), (16, 1024)]
+SIZES = sorted([*PRESETS.values(), *(Size(n_layer, d_model) for n_layer, d_model in _BETWEEN)])
+OVERHEAD_SECONDS = 10  # what a command spends on start-up, validations and its report
 TOO_LITTLE_REMEDY = "Add text, or adapt a pretrained model with finetune."
-_WIDEST_NARROW = 192
+_WIDEST_NARROW = 192  # the widest model that gets a narrow MLP
 EVENING_SECONDS = 4 * 3600
-_Choice = tuple[tuple[int, int], str]  # layers and width, and the reason
+_Choice = tuple[Size, str]  # with the reason
 
 
 class ContextTooLong(UserError):
@@ -53,20 +61,22 @@ def settle_shape(
     model, presets = config.model, PRESETS.values()
     if model.d_model != "auto":
         width = model.d_model
-        size, reason = min(presets, key=lambda s: abs(s[1] - width)), "as in the preset of the nearest width"
+        size = min(presets, key=lambda preset: abs(preset.d_model - width))
+        reason = "as in the preset of the nearest width"
     elif model.n_layer != "auto":
         layers = model.n_layer
-        size, reason = min(presets, key=lambda s: abs(s[0] - layers)), "as in the preset of the nearest depth"
+        size = min(presets, key=lambda preset: abs(preset.n_layer - layers))
+        reason = "as in the preset of the nearest depth"
     elif config.train.max_time:
         size, reason = _best_for_time(config, hardware, capacity_bytes, data)
-        if narrow := _narrow_mlp(model, size[1]):
+        if narrow := _narrow_mlp(model, size.d_model):
             model = replace(
                 model, d_mlp=notes.settle("model.d_mlp", model.d_mlp, narrow, "narrow, for speed")
             )
     else:
         size, reason = _largest_supported(config, hardware, capacity_bytes, data)
-    n_layer = notes.settle("model.n_layer", model.n_layer, size[0], reason)
-    d_model = notes.settle("model.d_model", model.d_model, size[1], reason)
+    n_layer = notes.settle("model.n_layer", model.n_layer, size.n_layer, reason)
+    d_model = notes.settle("model.d_model", model.d_model, size.d_model, reason)
     context = _settle_context(config, d_model, data, notes)
     shape = complete_shape(model, n_layer, d_model, context, data.vocab_size, notes)
     if not config.init and too_large_for(shape, data):
@@ -79,7 +89,7 @@ def settle_shape(
 
 
 def too_large_for(shape: ModelShape, data: DataFacts) -> bool:
-    """Even with dropout, which lets a model be somewhat larger than its text."""
+    """Whether the model is too large even with dropout, which lets it be somewhat larger than its text."""
     starved = data_verdict(shape.parameters, data.train_tokens) == "too little"
     return starved and shape.matrix_parameters > 1.5 * most_matrix_parameters(data)
 
@@ -98,7 +108,7 @@ def _largest_supported(config: TrainConfig, hardware: Hardware, capacity: int, d
 
 
 def _best_for_time(config: TrainConfig, hardware: Hardware, capacity: int, data: DataFacts) -> _Choice:
-    scored: list[tuple[float, tuple[int, int], float]] = []
+    scored: list[tuple[float, Size, float]] = []
     for n_layer, d_model in SIZES:
         context = usual_context(d_model) if config.train.seq_len == "auto" else config.train.seq_len
         model = ModelConfig(arch=config.model.arch, d_mlp=_narrow_mlp(config.model, d_model) or "auto")
@@ -108,7 +118,7 @@ def _best_for_time(config: TrainConfig, hardware: Hardware, capacity: int, data:
         if scored and (too_large or not roomy(shape, hardware, capacity)):
             break
         tokens = expected_tokens(config, shape, hardware, data)
-        scored.append((excess_loss(shape, tokens, data.train_tokens), (n_layer, d_model), tokens))
+        scored.append((excess_loss(shape, tokens, data.train_tokens), Size(n_layer, d_model), tokens))
     _, size, tokens = min(scored)
     limit = format_duration(parse_duration(config.train.max_time or 0))
     return size, f"the size that should learn most in {limit}, from {format_count(tokens)} tokens"
@@ -120,13 +130,13 @@ def _narrow_mlp(model: ModelConfig, d_model: int) -> int | None:
 
 
 def roomy(shape: GPTShape, hardware: Hardware, capacity_bytes: int) -> bool:
-    """Weights, gradients and AdamW's moments leave half the memory for a useful batch."""
-    own_bytes = 0 if hardware.kind == "cuda" else hardware.resident_bytes
-    return 8 * shape.trained_bytes <= capacity_bytes - own_bytes
+    """Whether weights, gradients and AdamW's moments leave half the memory for a useful batch."""
+    process_bytes = 0 if hardware.kind == "cuda" else hardware.resident_bytes
+    return 8 * shape.trained_bytes <= capacity_bytes - process_bytes
 
 
 def expected_tokens(config: TrainConfig, shape: GPTShape, hardware: Hardware, data: DataFacts) -> float:
-    """In the whole run. Only a time limit makes that depend on the hardware."""
+    """The tokens of the whole run. Only a time limit makes them depend on the hardware."""
     train = config.train
     epochs = useful_epochs(shape, data) if may_end_early(train) else train.epochs
     tokens = epochs * data.train_tokens if epochs else math.inf
@@ -143,7 +153,7 @@ def expected_tokens(config: TrainConfig, shape: GPTShape, hardware: Hardware, da
 
 
 def usual_batch_size(config: TrainConfig, shape: GPTShape, data: DataFacts, tokens: float) -> int:
-    """A limit in steps is no guide, since it counts batches."""
+    """The default global batch size. A limit in steps is no guide to it, since that counts batches."""
     train = config.train
     if train.max_steps:
         tokens = train.epochs * data.train_tokens if train.epochs else default_tokens(shape, data)
@@ -156,11 +166,13 @@ def _batch_size(config: TrainConfig, shape: GPTShape, data: DataFacts, tokens: f
 
 
 def _tokens_in(seconds: float, size: int, config: TrainConfig, shape: GPTShape, hardware: Hardware) -> float:
+    """The tokens that fit in that time at that global batch size, compiled if that gives more."""
     eager = Execution(precision=hardware.best_precision, micro_batch_size=size, compile=False)
-    eager, most = replace(eager, cuda_graphs=hardware.kind == "cuda"), 1.0
+    eager = replace(eager, cuda_graphs=hardware.kind == "cuda")
+    most = 1.0
     for run in [eager] if hardware.compiler_problem else [eager, replace(eager, compile="default")]:
         time = step_time(shape, hardware, run, size, config.optim.rule_name, ONE_DEVICE)
-        left = seconds - bool(run.compile) * COMPILE_SECONDS[hardware.kind]
+        left = seconds - COMPILE_SECONDS[hardware.kind] if run.compile else seconds
         most = max(most, left * size * shape.context / time.seconds)
     return most
 
@@ -180,8 +192,10 @@ def _settle_context(config: TrainConfig, d_model: int, data: DataFacts, notes: N
 
 
 def preset_shape(name: str, vocab_size: int, arch: Arch = "modern") -> GPTShape:
-    (n_layer, d_model), model = PRESETS[name], ModelConfig(arch=arch)
-    return complete_shape(model, n_layer, d_model, usual_context(d_model), vocab_size, Notes())
+    n_layer, d_model = PRESETS[name]
+    return complete_shape(
+        ModelConfig(arch=arch), n_layer, d_model, usual_context(d_model), vocab_size, Notes()
+    )
 
 
 def data_verdict(parameters: int, train_tokens: int) -> str:
@@ -192,7 +206,10 @@ def data_verdict(parameters: int, train_tokens: int) -> str:
 
 
 def usual_context(d_model: int) -> int:
-    return 128 if d_model <= 128 else 256 if d_model <= 384 else 512 if d_model <= 512 else 1024
+    for widest, context in ((128, 128), (384, 256), (512, 512)):
+        if d_model <= widest:
+            return context
+    return 1024
 
 
 def complete_shape(
@@ -204,7 +221,9 @@ def complete_shape(
         if modern and width != "auto" and width % 2:
             raise UserError(f"model.{key}={width} is odd, and rotary positions need pairs. Try {width + 1}.")
     possible = [n for n in _divisors(d_model) if not modern or d_model // n % 2 == 0]
-    head_dim = 32 if d_model <= 128 else 128 if d_model >= 1024 and d_model % 128 == 0 else 64
+    head_dim = 32 if d_model <= 128 else 64
+    if d_model >= 1024 and d_model % 128 == 0:
+        head_dim = 128
     usual_heads = _nearest(possible, d_model / head_dim)
     n_head = notes.settle("model.n_head", model.n_head, usual_heads, "usual at this width")
     if not modern and model.d_head not in ("auto", d_model / n_head):

@@ -13,14 +13,16 @@ from gptlab.planning.layout import Layout
 COMPILE_SECONDS = {"cuda": 20, "cpu": 40, "mps": 40}
 RECORDING_SECONDS = 5  # an estimate for a fine-tune: the check at its start, and all its CUDA graphs
 _BUS_BYTES_PER_SECOND = 1e10  # about what PCIe 3.0 carries on 16 lanes, or 4.0 on 8
-# What a compiled pass moves through a GPU's memory for each token: for a channel of a block, and for a logit.
-# They were fitted on an H100, as was how many times that an uncompiled pass moves.
-_CHANNEL_BYTES, _LOGIT_BYTES, _EAGER_PASSES = 124, 9, 3.1
-_SCORE_BYTES, _UPDATE_BYTES = 40, 80  # estimates: for a score of attention, and for a weight's update
-# Estimates for `LlamaLayer`: its passes with Triton's kernels and without.
-_TRITON_PASSES, _JOINED_PASSES = 1.15, 2.2
+# Memory traffic. The first three were fitted on an H100, and the others are estimates.
+_CHANNEL_BYTES = 124  # what a compiled pass moves for one token and one channel of a block
+_LOGIT_BYTES = 9  # and for one logit
+_EAGER_TRAFFIC = 3.1  # an uncompiled pass moves this many times as much
+_TRITON_TRAFFIC = 1.15  # the same for uncompiled fused layers with Triton's kernels
+_FUSED_TRAFFIC = 2.2  # and without them
+_SCORE_BYTES = 40  # for one score of attention, where scores are written out
+_UPDATE_BYTES = 80  # for the update of one weight
 _ADAPTER_SECONDS = 1.5e-4  # an estimate for a layer: its adapters' products are too small to fill a card
-_FILLER = 1.08  # a fine-tune's tokens under CUDA graphs, for each that is real
+_GRAPH_PADDING = 1.08  # under CUDA graphs, a fine-tune computes this many tokens for each real one
 _FLOPS_PER_BYTE = {"cuda": 200, "mps": 35}  # usual, for a device whose bandwidth is not known
 # In bytes a second: inside a machine, and between machines.
 DATACENTRE_LINKS = (2e11, 4e10)  # NVLink; InfiniBand at 400 Gb/s
@@ -48,7 +50,7 @@ class StepTime(NamedTuple):
 
 
 def arithmetic_tokens_per_second(shape: ModelShape, hardware: Hardware, *, compiled: bool = True) -> float:
-    """Forward and backward alone, in the fastest precision."""
+    """The throughput of the forward and backward passes alone, in the fastest precision."""
     if hardware.kind != "cpu":
         return 1 / sum(_gpu_seconds(shape, hardware, compiled=compiled))
     # Work between the matrix products grows with the width, and the products with its square. So a
@@ -64,27 +66,25 @@ def arithmetic_tokens_per_second(shape: ModelShape, hardware: Hardware, *, compi
 
 
 def _gpu_seconds(shape: ModelShape, hardware: Hardware, *, compiled: bool) -> tuple[float, float]:
-    """For one token: of the blocks, and of the output layer.
+    """The seconds that one token takes in the blocks, and in the output layer.
 
-    Products run at the card's ceiling. All between them waits for its memory, so a narrow model, which has
-    more of that for each product, reaches a lower share of the peak.
+    Matrix products run at the card's ceiling. The work between them waits for memory, so a narrow model,
+    which has more such work for each product, reaches a lower share of the peak.
     """
-    blocks, logits = (
-        shape.n_layer * shape.d_model * _CHANNEL_BYTES,
-        shape.workload.scored_share * shape.vocab_size * _LOGIT_BYTES,
-    )
-    passes = 1 if compiled else _EAGER_PASSES
+    workload = shape.workload
+    block_bytes = shape.n_layer * shape.d_model * _CHANNEL_BYTES
+    logit_bytes = workload.scored_share * shape.vocab_size * _LOGIT_BYTES
+    traffic = 1 if compiled else _EAGER_TRAFFIC
     if shape.fused_layers and hardware.kind == "cuda" and not compiled:
-        passes = _JOINED_PASSES if hardware.compiler_problem else _TRITON_PASSES
+        traffic = _FUSED_TRAFFIC if hardware.compiler_problem else _TRITON_TRAFFIC
     if hardware.kind == "mps":  # its attention writes every score out, and all is in fp32
-        blocks = 2 * blocks + int(
-            shape.n_layer * shape.n_head * shape.workload.mean_tokens * _SCORE_BYTES / passes
-        )
+        scores = shape.n_layer * shape.n_head * workload.mean_tokens
+        block_bytes = 2 * block_bytes + int(scores * _SCORE_BYTES / traffic)
     flops, bandwidth = hardware.ceiling * hardware.peak_flops, _bandwidth(hardware)
+    block_flops = shape.flops_per_token - shape.head_flops
     return (
-        (shape.flops_per_token - shape.head_flops) / flops
-        + passes * shape.workload.computed_share * blocks / bandwidth,
-        shape.head_flops / flops + passes * logits / bandwidth,
+        block_flops / flops + traffic * workload.computed_share * block_bytes / bandwidth,
+        shape.head_flops / flops + traffic * logit_bytes / bandwidth,
     )
 
 
@@ -107,37 +107,40 @@ def step_time(
     slowdown = 1.0
     if run.precision == "fp32" and (hardware.native_bf16 or hardware.native_fp16):
         slowdown = 1.5 if run.onednn else 2
-    count, again = (
-        _micro_batches(shape, share, run.micro_batch_size),
-        run.gradient_checkpointing * shape.forward_share,
-    )
-    passes = slowdown * share * shape.workload.mean_tokens / rate
+    micro_batches = _micro_batches(shape, share, run.micro_batch_size)
+    recomputed = run.gradient_checkpointing * shape.forward_share  # as a share of the blocks' work
+    pass_seconds = slowdown * share * shape.workload.mean_tokens / rate
     if on_cpu:
-        passes *= 1 + again
+        pass_seconds *= 1 + recomputed
     else:
         blocks, head = _gpu_seconds(shape, hardware, compiled=bool(run.compile))
-        passes *= 1 + again * blocks / (blocks + head)
-        # However few its tokens, a micro-batch reads every weight in each pass.
-        moved = count * _moved_bytes(shape, run) * (2 + run.gradient_checkpointing) / layout.model_ranks
+        pass_seconds *= 1 + recomputed * blocks / (blocks + head)
         if shape.workload.varying_batches:
-            passes *= _FILLER if run.cuda_graphs else 1
-            passes += count * shape.n_layer * _ADAPTER_SECONDS * (1 + again)
-        passes += moved / _bandwidth(hardware)
-    each = 2e-9 if on_cpu else _UPDATE_BYTES / _bandwidth(hardware)
-    update = shape.trained_bytes / 4 * each * (4 if rule.eight_bit else 1)
+            if run.cuda_graphs:
+                pass_seconds *= _GRAPH_PADDING
+            pass_seconds += micro_batches * shape.n_layer * _ADAPTER_SECONDS * (1 + recomputed)
+        # However few its tokens, a micro-batch reads every weight in each pass.
+        passes = micro_batches * (2 + run.gradient_checkpointing)
+        pass_seconds += passes * _moved_bytes(shape, run) / layout.model_ranks / _bandwidth(hardware)
+
+    seconds_per_weight = 2e-9 if on_cpu else _UPDATE_BYTES / _bandwidth(hardware)
+    update = shape.trained_bytes / 4 * seconds_per_weight * (4 if rule.eight_bit else 1)
     if run.offload:
         update += 2 * rule.state_bytes(shape.trained_bytes, shape.matrix_parameters) / _BUS_BYTES_PER_SECOND
     update /= layout.state_shards * layout.model_ranks
     on_matrices = matrix_seconds(shape, hardware, optimizer)
     update += slowdown * on_matrices / min(layout.ranks, shape.n_layer)
-    exchange = _exchange_seconds(shape, hardware, run, layout, count, passes / count, on_matrices > 0)
-    if on_cpu:
-        return StepTime(passes + 0.002 * shape.n_layer, update, 0, exchange)
-    layer = (
-        (0.0012 if run.compile else 0.003) * (1 + again) * shape.relative_launches(compiled=bool(run.compile))
+
+    exchange = _exchange_seconds(
+        shape, hardware, run, layout, micro_batches, pass_seconds / micro_batches, muon=on_matrices > 0
     )
-    launches = count * (shape.n_layer / layout.pipeline + 2) * layer + 0.004
-    return StepTime(passes, update + 0.001, 0.001 if run.cuda_graphs else launches, exchange)
+    if on_cpu:
+        return StepTime(pass_seconds + 0.002 * shape.n_layer, update, 0, exchange)
+    # The host's time for launching kernels. The embedding and the loss count as two more layers.
+    layer_seconds = (0.0012 if run.compile else 0.003) * shape.relative_launches(compiled=bool(run.compile))
+    layers = micro_batches * (shape.n_layer / layout.pipeline + 2) * (1 + recomputed)
+    host_seconds = 0.001 if run.cuda_graphs else layers * layer_seconds + 0.004
+    return StepTime(pass_seconds, update + 0.001, host_seconds, exchange)
 
 
 def _micro_batches(shape: ModelShape, sequences: int, micro_batch_size: int) -> int:
@@ -154,38 +157,47 @@ def _moved_bytes(shape: ModelShape, run: Execution) -> float:
 
 
 def _exchange_seconds(
-    shape: ModelShape, hardware: Hardware, run: Execution, layout: Layout, count: int, each: float, muon: bool
+    shape: ModelShape,
+    hardware: Hardware,
+    run: Execution,
+    layout: Layout,
+    count: int,
+    micro_batch_seconds: float,
+    *,
+    muon: bool,
 ) -> float:
-    """What the exchanges between devices add to a step of `count` micro-batches of `each` seconds.
+    """What the exchanges between devices add to a step of `count` micro-batches.
 
     Every collective is taken as a ring: over n ranks, an all-gather or a reduce-scatter of B bytes sends
     B × (n − 1) / n from each, and an all-reduce twice that. The links' speeds are assumed, not measured.
     """
     links = DATACENTRE_LINKS if hardware.peak_flops >= DATACENTRE_FLOPS else DESKTOP_LINKS
     inside, between = CPU_LINKS if hardware.kind == "cpu" else links
-    size = run.value_bytes
+    size, backward_seconds = run.value_bytes, micro_batch_seconds * 2 / 3
 
     def ring(payload_bytes: float, ranks: int, span: int) -> float:
         return payload_bytes * (ranks - 1) / ranks / (inside if span <= layout.devices else between)
 
-    def beside(seconds: float, arithmetic_seconds: float) -> float:
+    def exposed(seconds: float, arithmetic_seconds: float) -> float:
+        """The part of an exchange that the arithmetic beside it does not hide."""
         return seconds - (0 if hardware.kind == "cpu" else min(HIDDEN_SHARE * seconds, arithmetic_seconds))
 
     once = ring(shape.trained_bytes / layout.model_ranks, layout.data_ranks, layout.ranks)  # in fp32
     if layout.weight_shards > 1:  # each micro-batch gathers the weights twice, and scatters the gradients
-        total = count * beside(once * (1 + size / 2), each)
+        total = count * exposed(once * (1 + size / 2), micro_batch_seconds)
     elif layout.state_shards > 1:  # each micro-batch scatters the gradients, and the step gathers the weights
-        total = count * beside(once, each * 2 / 3) + once
+        total = count * exposed(once, backward_seconds) + once
     else:  # one all-reduce, during the last backward pass
-        total = 2 * once if layout.pipeline > 1 else beside(2 * once, each * 2 / 3)
+        total = 2 * once if layout.pipeline > 1 else exposed(2 * once, backward_seconds)
 
     hidden_bytes = size * shape.micro_batch_tokens(run.micro_batch_size) * shape.d_model
     total += count * shape.n_layer * 4 * 2 * ring(hidden_bytes, layout.tensor, layout.tensor)
-    if layout.pipeline > 1:  # the stages fill and drain, and the two ends add up the embedding's gradient
-        total += (layout.pipeline - 1) * each
-        total += 2 * ring(4 * shape.tied * shape.padded_vocab_size * shape.d_model, 2, layout.pipeline)
+    if layout.pipeline > 1:  # the stages fill and drain, and the two ends add up a tied embedding's gradient
+        total += (layout.pipeline - 1) * micro_batch_seconds
+        if shape.tied:
+            total += 2 * ring(4 * shape.padded_vocab_size * shape.d_model, 2, layout.pipeline)
     if muon:  # each rank updates some matrices, and all gather the results
         sharers = layout.ranks // layout.pipeline
-        gathers = 1 + layout.uses_dtensors
+        gathers = 2 if layout.uses_dtensors else 1
         total += gathers * ring(size * shape.matrix_parameters / layout.pipeline, sharers, layout.ranks)
     return total
