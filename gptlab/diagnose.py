@@ -64,7 +64,7 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
 
 
 def _catalog(request: Request[TrainConfig], data: Any = None) -> Result:
-    """With a base, that comes first, and its tokenizer counts the examples."""
+    """If the config has a base, that is the first row, and its tokenizer counts the examples."""
     from gptlab.diagnosis.catalog import catalog, with_base
     from gptlab.diagnosis.diagnosis import target_of
     from gptlab.reporting.diagnosis import print_catalog
@@ -72,8 +72,8 @@ def _catalog(request: Request[TrainConfig], data: Any = None) -> Result:
     request, hardware, _, card = target_of(request)
     if hardware.gpu_problem and not request.config.base:
         log.warning("This machine's GPU is not used: %s.", hardware.gpu_problem)
-    work, own = with_base(request.config, data)
-    cells = catalog(request, hardware, work, own, here=not card)
+    work, of_base = with_base(request.config, data)
+    cells = catalog(request, hardware, work, of_base, here=not card)
     print_catalog(cells, work, hardware)
     return {
         "catalog": cells,

@@ -32,7 +32,10 @@ class Serializer(Generic[T]):
 
     def __init__(self, kind: type[T], keys: str, **parts: "Serializer[Any]") -> None:
         self._kind, self._parts = kind, parts
-        self._fields = {key.partition(":")[0]: key.rpartition(":")[2] for key in (*parts, *keys.split())}
+        self._fields = {}  # the name of the field, by its stored key
+        for entry in (*parts, *keys.split()):
+            key, _, name = entry.partition(":")
+            self._fields[key] = name or key
 
     def dump(self, value: T) -> dict[str, Any]:
         return {key: self._convert(key, getattr(value, name), "dump") for key, name in self._fields.items()}
@@ -74,7 +77,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def sync_folder(path: Path) -> None:
-    """Or a power cut could undo a rename in it."""
+    """Flush a folder to the disk, so that a power cut cannot undo a rename in it."""
     with suppress(OSError):  # Windows and some network disks cannot sync a folder
         folder = os.open(path, os.O_RDONLY)
         try:
@@ -89,7 +92,7 @@ def remove_folder(path: Path) -> None:
 
 
 def remove_path(path: Path) -> None:
-    """A file, or a folder with all in it."""
+    """Remove a file, or a folder with all in it."""
     if path.is_dir():
         shutil.rmtree(path)
     else:

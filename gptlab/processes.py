@@ -21,7 +21,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -88,7 +88,7 @@ def supervise(
     children: list[subprocess.Popen[bytes]] = []
 
     def ask_to_stop(_received: list[int]) -> None:
-        # As SIGTERM: they may have had the terminal's Ctrl-C as well, and after two they would not save.
+        # Send SIGTERM: a child may have had the terminal's Ctrl-C already, and after two it would not save.
         # On Windows `terminate` kills at once, and the console's Ctrl-C reaches them anyway.
         if sys.platform != "win32":
             for child in children:
@@ -106,7 +106,8 @@ def supervise(
             for file, (name, job) in zip(files, jobs.items(), strict=True):
                 file.write_bytes(pickle.dumps((name, job)))
                 command = [sys.executable, "-P", "-m", __name__, str(file), str(os.getpid())]
-                command += ["rank"] if process_group else []
+                if process_group:
+                    command.append("rank")
                 output = 2 if to_stderr else None
                 child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, env=environment)
                 children.append(child)
@@ -118,7 +119,8 @@ def supervise(
         results = [_result_of(file) for file in files]
     if not isinstance(results[0], GptlabError | _NoResult):
         return results[0], received
-    return _failure(list(zip(jobs, results, statuses, strict=True)), received), received
+    ends = [_End(*end) for end in zip(jobs, results, statuses, strict=True)]
+    return _failure(ends, received), received
 
 
 def _wait(children: list[subprocess.Popen[bytes]], received: list[int]) -> list[int | None]:
@@ -143,18 +145,26 @@ def _kill(children: list[subprocess.Popen[bytes]]) -> None:
 
 
 class _NoResult:
-    """Of a child that died. A job may well return None."""
+    """Stands for the result of a child that died. None would not do, since a job may return that."""
+
+
+class _End(NamedTuple):
+    """How a child ended."""
+
+    name: str
+    result: object
+    status: int | None  # None if it had to be killed
 
 
 def _result_of(job_file: Path) -> Any:
     with suppress(OSError, EOFError, pickle.UnpicklingError):
-        return pickle.loads(job_file.with_suffix(".result").read_bytes())  # our own, in a private folder
+        return pickle.loads(job_file.with_suffix(".result").read_bytes())  # the folder is private
     return _NoResult()
 
 
-def _failure(ends: list[tuple[str, Any, int | None]], received: list[int]) -> GptlabError:
+def _failure(ends: list[_End], received: list[int]) -> GptlabError:
     """The first cause. When one rank fails the others do too, but they can only say that a peer did."""
-    errors = [result for _, result, _ in ends if isinstance(result, GptlabError)]
+    errors = [end.result for end in ends if isinstance(end.result, GptlabError)]
     if cause := next((error for error in errors if not isinstance(error, PeerFailed | Interrupted)), None):
         return cause
     if received:  # an interrupted job's own message says how to resume it
@@ -168,7 +178,7 @@ def _failure(ends: list[tuple[str, Any, int | None]], received: list[int]) -> Gp
             hint = ": it was killed, most likely for lack of memory" if status == -9 else ""
             others = " The others are stopped." if len(ends) > 1 else ""
             return GptlabError(f"{name} {how}{hint}.{others} {PeerFailed.REMEDY}")
-    return errors[0] if errors else GptlabError(f"{ends[0][0]} ended with no result. {PeerFailed.REMEDY}")
+    return errors[0] if errors else GptlabError(f"{ends[0].name} ended with no result. {PeerFailed.REMEDY}")
 
 
 def _run_child(job_file: Path, supervisor_pid: int) -> int:

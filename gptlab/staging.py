@@ -55,7 +55,9 @@ def staged(
                 partial.mkdir()
             yield partial
             _settle(partial, file_mode)
-            moves = {own: target / own.name for own in partial.iterdir()} if inside else {partial: target}
+            moves = (
+                {child: target / child.name for child in partial.iterdir()} if inside else {partial: target}
+            )
             for path in moves.values():  # again, since the work may have taken minutes
                 _check_free(path, ours)
             for source, path in moves.items():

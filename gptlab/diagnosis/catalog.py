@@ -1,6 +1,6 @@
 """What a card can fine-tune: popular sizes by each method, from their shapes alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, get_args
@@ -32,7 +32,7 @@ from gptlab.tasks.sft_planning import ASSUMED_LIMIT, assumed_examples, workload_
 
 METHODS: tuple[Method, ...] = get_args(Method)
 BYTES_PER_TOKEN, _MOST_POSITIONS = 4, 2**17
-# It shows every part of a row, so that all of them are counted.
+# A chat template that shows every part of a row, so that all of them are counted.
 _ANY_ROW = (
     "{{ tools | tojson if tools else '' }}{% for m in messages %}{{ m.role }}\n"
     "{{ m.reasoning_content or '' }}{{ m.content or '' }}"
@@ -42,7 +42,7 @@ _ANY_ROW = (
 
 
 class Model(NamedTuple):
-    """As its config.json has it."""
+    """A popular model's sizes, from its config.json."""
 
     layers: int
     width: int
@@ -69,6 +69,13 @@ POPULAR = {
     "Mistral-Small-24B": Model(40, 5120, 32768, 32, 8, 128, 131072, 32768, False),
     "Qwen3-32B": Model(64, 5120, 25600, 64, 8, 128, 151936, 40960, False),
 }
+
+
+class Candidate(NamedTuple):
+    """A model with one method of fine-tuning, which makes one cell of the catalog."""
+
+    shape: BaseShape
+    positions: int  # the longest context that the model takes
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,8 @@ class CatalogData:
             raise UserError("The catalog weighs a data.mix only with a tokenizer. Give a base, or data.path.")
         if not (config.data.path or config.data.hub):
             return cls.assumed(config)
-        (tokenizer := stock_tokenizer(ByteTokenizer())).chat_template = _ANY_ROW
+        tokenizer = stock_tokenizer(ByteTokenizer())
+        tokenizer.chat_template = _ANY_ROW
         folder, _ = tokenize_examples(
             whole_source(config.data), config.finetune, Chat(tokenizer, ""), unwatched
         )
@@ -129,13 +137,22 @@ class CatalogData:
 
 
 def shape_of(name: str, method: Method, rank: int, work: CatalogData) -> BaseShape:
-    own = POPULAR[name]
-    sizes: dict[str, Any] = {"arch": "modern", "n_layer": own.layers, "d_model": own.width, "d_mlp": own.mlp}
-    sizes |= {"n_head": own.heads, "n_kv_head": own.kv_heads, "d_head": own.head_width, "tied": own.tied}
-    sizes |= {"vocab_size": own.vocab_size, "qk_norm": name.startswith("Qwen3")}
-    whole = GPTShape(**sizes, context=own.positions)
-    # An adapter has the rank times both sides of its matrix, and a block has seven.
-    sides = 7 * own.width + whole.qkv_width + own.heads * own.head_width + 3 * own.mlp
+    model = POPULAR[name]
+    sizes: dict[str, Any] = {
+        "arch": "modern",
+        "n_layer": model.layers,
+        "d_model": model.width,
+        "d_mlp": model.mlp,
+        "n_head": model.heads,
+        "n_kv_head": model.kv_heads,
+        "d_head": model.head_width,
+        "tied": model.tied,
+        "vocab_size": model.vocab_size,
+        "qk_norm": name.startswith("Qwen3"),
+    }
+    whole = GPTShape(**sizes, context=model.positions)
+    # An adapter's weights are its rank times the inputs and outputs of its matrix. A block has seven.
+    sides = 7 * model.width + whole.qkv_width + model.heads * model.head_width + 3 * model.mlp
     return BaseShape(
         **sizes,
         context=work.context,
@@ -144,14 +161,12 @@ def shape_of(name: str, method: Method, rank: int, work: CatalogData) -> BaseSha
         method=method,
         all_parameters=whole.parameters,
         linear_parameters=whole.matrix_parameters,
-        trainable_parameters=whole.parameters if method == "full" else rank * own.layers * sides,
+        trainable_parameters=whole.parameters if method == "full" else rank * model.layers * sides,
     )
 
 
-def with_base(
-    config: TrainConfig, data: PreparedExamples | None
-) -> tuple[CatalogData, list[tuple[BaseShape, int]]]:
-    """The examples, and the config's own base, if it has one, by each method that it can be tuned with."""
+def with_base(config: TrainConfig, data: PreparedExamples | None) -> tuple[CatalogData, list[Candidate]]:
+    """The examples, and a candidate for each method that can tune the config's base, if it has one."""
     if not config.base:
         return CatalogData.read(config), []
     base, work = data.base if data else find_base(config.base, config.weights), None
@@ -159,51 +174,44 @@ def with_base(
         shape = task_for(config, data).base_spec(config, data)
         assert shape is not None
         work = CatalogData.of(len(data.train), shape, "by this base's tokenizer")
-    work, shapes = work or CatalogData.assumed(config), {}
+    work = work or CatalogData.assumed(config)
+    by_method = {}
     for method in METHODS:
-        with suppress(UserError):  # a base that is stored quantized allows only some
-            own = base_shape(
-                base,
-                replace(config, finetune=replace(config.finetune, method=method)),
-                work.context,
-                work.workload,
-            )
-            shapes[own.method] = own, base.most_positions or _MOST_POSITIONS
-    return work, list(shapes.values())
+        with suppress(UserError):  # a base that is stored quantized allows only some methods
+            tuned = base_shape(base, _with_method(config, method), work.context, work.workload)
+            by_method[tuned.method] = Candidate(tuned, base.most_positions or _MOST_POSITIONS)
+    return work, list(by_method.values())
+
+
+def _with_method(config: TrainConfig, method: Method) -> TrainConfig:
+    return replace(config, finetune=replace(config.finetune, method=method))
 
 
 def catalog(
     request: Request[TrainConfig],
     hardware: Hardware,
     work: CatalogData,
-    own: Sequence[tuple[BaseShape, int]] = (),
+    first: Sequence[Candidate] = (),
     *,
     here: bool = False,
 ) -> list[dict[str, Any]]:
-    """A cell for each model and method. `own` are more of them, each with its most positions.
+    """A cell for each candidate in `first`, and then for each popular model and method.
 
     If the hardware is `here`, earlier runs correct the times.
     """
-
-    def popular() -> Iterator[tuple[BaseShape, int]]:
-        for name, model in POPULAR.items():
-            for method in METHODS:
-                yield shape_of(name, method, request.config.lora.rank, work), model.positions
-
-    return [_cell(request, hardware, work, *entry, here=here) for entry in (*own, *popular())]
+    popular = [
+        Candidate(shape_of(name, method, request.config.lora.rank, work), model.positions)
+        for name, model in POPULAR.items()
+        for method in METHODS
+    ]
+    return [_cell(request, hardware, work, candidate, here=here) for candidate in (*first, *popular)]
 
 
 def _cell(
-    request: Request[TrainConfig],
-    hardware: Hardware,
-    work: CatalogData,
-    shape: BaseShape,
-    positions: int,
-    *,
-    here: bool,
+    request: Request[TrainConfig], hardware: Hardware, work: CatalogData, candidate: Candidate, *, here: bool
 ) -> dict[str, Any]:
-    config = request.config
-    request = replace(request, config=replace(config, finetune=replace(config.finetune, method=shape.method)))
+    shape, positions = candidate.shape, candidate.positions
+    request = replace(request, config=_with_method(request.config, shape.method))
 
     def planned(shape: BaseShape) -> Plan:
         return plan(request, hardware, work.facts(shape), SFT(), shape)

@@ -61,7 +61,11 @@ def check_setup(hardware: Hardware, plan: Plan | None, out: str | None) -> list[
 def _versions() -> Check:
     found = {name: version(name) for name in LEAST_VERSIONS}
     listed = ", ".join(f"{name} {number}" for name, number in found.items())
-    old = [f"'{n}>={least}'" for n, least in LEAST_VERSIONS.items() if Version(found[n]) < Version(least)]
+    old = [
+        f"'{name}>={least}'"
+        for name, least in LEAST_VERSIONS.items()
+        if Version(found[name]) < Version(least)
+    ]
     finding = f"gptlab {__version__}, Python {platform.python_version()}, {listed}"
     return Check("versions", finding, f"Run: pip install {' '.join(old)}" if old else None)
 
@@ -79,9 +83,7 @@ def _driver(hardware: Hardware) -> Check:
     finding = f"NVIDIA {driver}; {build}" if driver else f"no NVIDIA driver; {build}"
     if hardware.gpu_problem:
         cause, _, remedy = hardware.gpu_problem.rpartition("; ")
-        return Check(
-            "driver", f"{finding}. The GPU is not used: {cause}.", f"{remedy[0].upper()}{remedy[1:]}."
-        )
+        return Check("driver", f"{finding}. The GPU is not used: {cause}.", _sentence(remedy))
     if driver and not torch.cuda.is_available():
         remedy = "Check CUDA_VISIBLE_DEVICES, then update the driver or install a torch for an older CUDA."
         return Check("driver", f"{finding}, and sees no GPU.", remedy)
@@ -104,13 +106,15 @@ def _operation(hardware: Hardware) -> Check:
 
 
 def _precisions(hardware: Hardware) -> Check:
-    native = ["fp32", *["bf16"] * hardware.native_bf16, *["fp16"] * hardware.native_fp16]
-    native += ["fp8"] * hardware.native_fp8
+    supported = {"bf16": hardware.native_bf16, "fp16": hardware.native_fp16, "fp8": hardware.native_fp8}
+    native = ["fp32", *(name for name, is_native in supported.items() if is_native)]
     peak = f"{hardware.peak_flops / 1e12:.3g} TFLOP/s {'measured' if hardware.peak_measured else 'published'}"
     return Check("precisions", f"native: {', '.join(native)}; {peak}")
 
 
 class _Operators(TorchDispatchMode):
+    """Notes the name of every operator that runs."""
+
     names: tuple[str, ...] = ()
 
     def __torch_dispatch__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,12 +128,8 @@ def _attention(hardware: Hardware, plan: Plan | None) -> Check:
     attend, dtype = ROW_KERNELS["fastest"], torch.float16 if hardware.kind == "cuda" else torch.float32
     if plan:
         model = plan.model
-        heads, kv_heads, width, dropout = (
-            model.n_head,
-            model.n_kv_head,
-            model.head_dim,
-            model.dropped_attention,
-        )
+        heads, kv_heads = model.n_head, model.n_kv_head
+        width, dropout = model.head_dim, model.dropped_attention
         if dropout and model.quick_dropout and hardware.kind == "cpu":
             return Check("attention", "plain products, with one dropout mask for a micro-batch")
         attend, dtype = ROW_KERNELS[plan.execution.attention], DTYPES[plan.execution.precision]
@@ -154,7 +154,11 @@ def _compiler(hardware: Hardware) -> Check:
     cause, semicolon, remedy = hardware.compiler_problem.rpartition("; ")
     if not semicolon:
         cause, remedy = remedy, "use gpu.compile=false"
-    return Check("compiler", f"torch.compile cannot be used: {cause}.", f"{remedy[0].upper()}{remedy[1:]}.")
+    return Check("compiler", f"torch.compile cannot be used: {cause}.", _sentence(remedy))
+
+
+def _sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
 
 
 def _cores(hardware: Hardware, plan: Plan | None) -> Check:
@@ -194,7 +198,7 @@ def _disk(plan: Plan | None, out: str | None) -> Check:
 
 
 def check_data(data: DataFacts, shape: ModelShape | None) -> list[Check]:
-    """`shape` is that of a model that is trained from scratch."""
+    """`shape` is None unless the model is trained from scratch."""
     size = (
         f"{format_count(data.train_tokens)} tokens in {format_number(data.documents, 'document')}, "
         f"and {format_count(data.val_tokens)} held out; {data.tokenizer}, {data.vocab_size:,} tokens"
@@ -228,6 +232,7 @@ def check_config(plan: Plan, *, idle_gpu: bool) -> list[Check]:
 
 
 def _underfed(plan: Plan) -> list[Check]:
+    """A failed check if the micro-batches are too small to keep the GPU busy."""
     size, time = plan.execution.micro_batch_size, plan.step_time()
     if time.host_seconds <= 1.5 * time.device_seconds and size * plan.seq_len >= _FEWEST_TOKENS:
         return []

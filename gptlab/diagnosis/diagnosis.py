@@ -33,13 +33,13 @@ _SLOWEST, _FASTEST = 0.6, 1.3
 
 @dataclass
 class Diagnosis:
-    hardware: Hardware  # that the plan is for
-    present: bool
+    hardware: Hardware  # the device that the plan is for
+    present: bool  # whether that device is in this machine
     sections: dict[str, list[Check]] = field(default_factory=dict)
     plan: Plan | None = None
     refusal: DoesNotFit | ContextTooLong | None = None
     speed_basis: str | None = None
-    speed_range: tuple[float, float] | None = None  # of an estimate, in tokens a second
+    speed_range: tuple[float, float] | None = None  # in tokens a second, if the speed is an estimate
 
     def to_dict(self) -> dict[str, Any]:
         values = self.plan.to_dict() if self.plan else self._refused()
@@ -47,8 +47,8 @@ class Diagnosis:
             values["seconds_range"] = [self.plan.at_rate(rate).seconds for rate in reversed(self.speed_range)]
         checks = [
             {"section": section, **asdict(check), "ok": check.ok}
-            for section, own in self.sections.items()
-            for check in own
+            for section, section_checks in self.sections.items()
+            for check in section_checks
         ]
         return values | {
             "ok": self.plan is not None and all(check["ok"] for check in checks),
@@ -76,7 +76,7 @@ class Diagnosis:
 def target_of(
     request: Request[TrainConfig],
 ) -> tuple[Request[TrainConfig], Hardware, Hardware, AbsentCard | None]:
-    """The request and the hardware to plan with, this machine's own, and the card if it is imagined."""
+    """The request and the hardware to plan with, this machine's hardware, and the card if it is imagined."""
     config = request.config
     here = detect(config.gpu)
     card = imagine(config.gpu) if absence(config.gpu, here) else None
@@ -96,7 +96,8 @@ def diagnose(
     facts, base = assumed or (data.facts, task.base_spec(config, data))
     rule_for(config.optim.rule_name).require(config.optim)
     request, hardware, here, card = target_of(request)
-    found, shape, problems = Diagnosis(hardware, present=not card), None, []
+    found = Diagnosis(hardware, present=not card)
+    shape, problems = None, []
     try:
         made = plan(request, hardware, facts, task, base)
     except DoesNotFit as error:
@@ -116,7 +117,8 @@ def diagnose(
                 problems = [Check("memory", finding, "Give a lower gpu.memory_gb.")]
         else:
             made = made if card else corrected(made)
-            throughput, (low, high) = made.tokens_per_second, card.spread if card else (1, 1)
+            low, high = card.spread if card else (1, 1)
+            throughput = made.tokens_per_second
             found.speed_range = (throughput * low * _SLOWEST, throughput * high * _FASTEST)
             found.speed_basis = "an estimate, since this card is not here" if card else "an estimate"
             if made.earlier_runs:

@@ -9,7 +9,7 @@ import re
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 import yaml
@@ -40,7 +40,7 @@ FEWEST_STEADY_STEPS = 3
 LONGEST_STEP_SECONDS = 1.5
 _FEWEST_TOKENS = 1024  # in a micro-batch that was cut down, so that its matrix products stay efficient
 _MARK = "# Written by `gptlab diagnose tune=true` (format 1)"
-_SIZES = 4  # of micro-batch, from twice the planned one down
+_SIZES = 4  # how many micro-batch sizes are tried, from twice the planned one down
 _CLEAR_GAIN = 1.03  # less than this is noise, so the smaller or simpler setting wins
 
 
@@ -57,7 +57,8 @@ def dry_run(config: TrainConfig, plan: Plan, data: Any, *, whole_micro_batches: 
     small = _cut_down(plan, whole_micro_batches=whole_micro_batches or plan.hardware.kind == "cuda")
     record = RunRecord(id="", requested={}, settled={}, data=data.facts).following(small, config)
     module, datamodule = assemble(record, small, data)
-    module.standalone, timer, counters = False, _Timer(), module.counters
+    module.standalone = False
+    timer, counters = _Timer(), module.counters
     with quiet_lightning():
         trainer = make_trainer(small, [timer], limit_val_batches=0)
         trainer.fit(module, datamodule=datamodule)
@@ -71,11 +72,11 @@ def dry_run(config: TrainConfig, plan: Plan, data: Any, *, whole_micro_batches: 
         "optimizer": whole.optimizer_seconds / part.optimizer_seconds,
     }
     steps = counters.step - UNSTEADY_STEPS
-    each = {phase: (seconds - timer.unsteady[phase]) / steps for phase, seconds in timer.ended.items()}
-    step_seconds = sum(seconds * scales.get(phase, 1) for phase, seconds in each.items())
+    per_step = {phase: (seconds - timer.unsteady[phase]) / steps for phase, seconds in timer.ended.items()}
+    step_seconds = sum(seconds * scales.get(phase, 1) for phase, seconds in per_step.items())
     return Timing(
         tokens_per_second=plan.global_batch_size * plan.seq_len / step_seconds,
-        warm_up_seconds=max(0.0, sum(timer.unsteady.values()) - UNSTEADY_STEPS * sum(each.values())),
+        warm_up_seconds=max(0.0, sum(timer.unsteady.values()) - UNSTEADY_STEPS * sum(per_step.values())),
         steps=steps,
         scaled=whole != part,
         ran_out_of_memory=counters.memory_retries > 0,
@@ -83,7 +84,7 @@ def dry_run(config: TrainConfig, plan: Plan, data: Any, *, whole_micro_batches: 
 
 
 def _cut_down(plan: Plan, *, whole_micro_batches: bool) -> Plan:
-    """A long step loses micro-batches first, then sequences of its only one, then layers."""
+    """A plan with a step short enough to time: fewer micro-batches, then a smaller one, then fewer layers."""
     plan = replace(plan, length=Length(max_steps=None, max_sequences=None, max_seconds=None))
     while plan.step_time().seconds > LONGEST_STEP_SECONDS:
         size = plan.execution.micro_batch_size
@@ -100,6 +101,8 @@ def _cut_down(plan: Plan, *, whole_micro_batches: bool) -> Plan:
 
 
 class _Timer(Callback):
+    """Reads the clock after the first, unsteady steps, and again when it stops the run."""
+
     def __init__(self) -> None:
         self.unsteady: dict[Phase, float] = {}
         self.ended: dict[Phase, float] = {}
@@ -114,7 +117,7 @@ class _Timer(Callback):
 
 
 def tuned_file(name: str) -> Path:
-    """Refuses a name that would hide or overwrite a file that tuning did not write."""
+    """Where to save the result. A name is refused if it would hide or replace a file from elsewhere."""
     path = user_conf_dir() / "gpu" / f"{name}.yaml"
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name) or name in ("null", "true", "false"):
         raise UserError(f"name={name} cannot name a gpu file. Use a letter, then letters, digits, - and _.")
@@ -133,13 +136,13 @@ def _is_tuned(path: Path) -> bool:
 
 
 def tune(request: Request[TrainConfig], first: Plan, data: PreparedData, path: Path) -> dict[str, Any]:
-    """Micro-batch sizes, then compile modes at the best. Keys that the command line gave are not tuned."""
+    """Try micro-batch sizes, then compile modes at the best size. Keys that the user gave are not tuned."""
     hardware, run, config = first.hardware, first.execution, request.config
     gpu = replace(config.gpu, accumulation="auto", recompute=run.gradient_checkpointing, offload=run.offload)
     config = replace(config, train=replace(config.train, batch_size=first.global_batch_size))
     trials: list[dict[str, Any]] = []
 
-    def attempt(size: int, mode: Any) -> None:
+    def attempt(size: int, mode: CompileMode | Literal[False]) -> None:
         tried = replace(config, gpu=replace(gpu, batch_size=size, compile=mode))
         exact = Request(tried, (*request.overrides, "gpu.batch_size="))
         try:
@@ -153,12 +156,14 @@ def tune(request: Request[TrainConfig], first: Plan, data: PreparedData, path: P
             trials.append({"batch_size": size, "compile": made.execution.compile, "tokens_per_second": rate})
 
     log.info("Tuning on %s", hardware.name)
-    around = {min(first.global_batch_size, max(1, 2 * run.micro_batch_size >> n)) for n in range(_SIZES + 1)}
-    for size in [run.micro_batch_size] if request.given("gpu.batch_size") else sorted(around)[-_SIZES:]:
+    halved = (2 * run.micro_batch_size // 2**times for times in range(_SIZES + 1))
+    sizes = sorted({min(first.global_batch_size, max(1, size)) for size in halved})[-_SIZES:]
+    for size in [run.micro_batch_size] if request.given("gpu.batch_size") else sizes:
         attempt(size, run.compile if request.given("gpu.compile") else False)
     if not request.given("gpu.compile") and not hardware.compiler_problem:
         size = _winner(trials)["batch_size"] if trials else run.micro_batch_size
-        for mode in get_args(CompileMode) if hardware.kind == "cuda" else ["default"]:
+        modes: tuple[CompileMode, ...] = get_args(CompileMode) if hardware.kind == "cuda" else ("default",)
+        for mode in modes:
             attempt(size, mode)
     if not trials:
         raise UserError("Every setting ran out of memory. Close other programs, or try gpu.recompute=true.")

@@ -25,13 +25,15 @@ class Yardstick(NamedTuple):
     gpu: str
     source: str
     tokens_per_second: int
-    tolerance: float | None  # that the estimate is held to; None for kernels that gptlab does not have
-    method: Method | None = None
+    tolerance: float | None  # the fit's largest error; None for a figure that was left out of the fit
+    method: Method | None = None  # None is pretraining
     keys: str = ""
 
     def estimate(self) -> float:
         words = [f"gpu={self.gpu}", "gpu.compile=default", *self.keys.split()]
-        request = compose(TRAIN, words + [f"model={self.model}", "train.batch_size=256"] * (not self.method))
+        if not self.method:
+            words += [f"model={self.model}", "train.batch_size=256"]
+        request = compose(TRAIN, words)
         gpu = request.config.gpu
         card = imagine(gpu)
         assert card is not None

@@ -36,7 +36,7 @@ class Driver(NamedTuple):
 class Build(NamedTuple):
     name: str
     least_driver: tuple[int, ...]
-    capabilities: tuple[float, float]  # that it has kernels for: the first, and the first that it has not
+    capabilities: tuple[float, float]  # it has kernels from the first up to, but not including, the second
 
     def has_kernels(self, driver: Driver) -> bool:
         return driver.capability is None or self.capabilities[0] <= driver.capability < self.capabilities[1]
@@ -52,7 +52,7 @@ _CARD = re.compile(r"^(\d+(?:\.\d+)+), ([^,\n]+)(?:, (\d+\.\d+))?(?:, (GPU-\S+))
 
 
 def find_driver() -> Driver | None:
-    """With the card that a run takes."""
+    """The NVIDIA driver, with the card that a run would take."""
     for fields in ("driver_version,name,compute_cap,uuid", "driver_version,name,uuid"):
         try:
             words = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
@@ -83,7 +83,7 @@ def _first_for_cuda(cards: list[Driver]) -> Driver:
 
 
 def build_for(driver: Driver) -> Build | None:
-    """The newest that works. Failing that, the one that will after the driver is updated."""
+    """The newest build that works, or else the one that will work once the driver is updated."""
     published = (CUDA_13, CUDA_12_6) if sys.platform == "win32" else (CUDA_13, CUDA_12_6, CUDA_12_9)
     able = [build for build in published if build.has_kernels(driver)]
     return next(filter(driver.runs, able), able[0] if able else None)
@@ -101,7 +101,9 @@ def problem(cuda: str | None, driver: Driver) -> str | None:
     if cuda is None:
         return f"this build of torch has no CUDA; {remedy}"
     version = tuple(map(int, cuda.split(".")[:2]))
-    installed = CUDA_13 if version >= (13, 0) else CUDA_12_9 if version >= (12, 8) else CUDA_12_6
+    installed = CUDA_12_9 if version >= (12, 8) else CUDA_12_6
+    if version >= (13, 0):
+        installed = CUDA_13
     if not installed.has_kernels(driver):
         return f"this torch, for CUDA {cuda}, has no kernels for the {driver.card}; {remedy}"
     if installed is CUDA_13 and not driver.runs(CUDA_13):
@@ -110,12 +112,12 @@ def problem(cuda: str | None, driver: Driver) -> str | None:
 
 
 def visible_driver() -> Driver | None:
-    """A card that the user has hidden is no problem."""
+    """The driver, or None if the user has hidden every card."""
     return None if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else find_driver()
 
 
 def installed_problem(driver: Driver | None) -> str | None:
-    """Of the torch that is installed, which is not imported for this."""
+    """Why the installed torch cannot use the card. This does not import torch."""
     if not (driver and (torch := importlib.util.find_spec("torch"))):
         return None
     built = runpy.run_path(str(Path(str(torch.origin)).with_name("version.py")))
@@ -129,5 +131,5 @@ def warn_of_unusable_gpu() -> None:
 
 
 def command(*words: object) -> str:
-    """As this platform's shell takes it."""
+    """The words as one command, quoted for this platform's shell."""
     return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([str(word) for word in words])

@@ -27,9 +27,9 @@ def card_files() -> dict[str, dict[str, Any]]:
 
 
 def published(device_name: str, chosen: CardConfig) -> CardConfig | None:
-    """A card with a peak. The chosen file is asked first, so a user's own card file counts."""
+    """The card file that has this device's peak. The chosen file comes first, since it may be the user's."""
     listed = [CardConfig(**file["card"]) for file in card_files().values() if "card" in file]
-    return next((own for own in [chosen, *listed] if own.tflops and is_card(own, device_name)), None)
+    return next((card for card in [chosen, *listed] if card.tflops and is_card(card, device_name)), None)
 
 
 class AbsentCard(NamedTuple):
@@ -40,15 +40,14 @@ class AbsentCard(NamedTuple):
 
 
 def imagine(gpu: GpuConfig) -> AbsentCard | None:
-    """None if the file does not describe a card's memory."""
+    """The card that a gpu file describes, or None if the file does not give its memory."""
     memory_gb, mac = gpu.memory_gb or gpu.card.memory_gb, gpu.device == "mps"
     if gpu.device not in ("cuda", "mps") or memory_gb is None:
         return None
     cards = sorted([gpu.card] if gpu.card.tflops else _cards_in_tier(gpu), key=_reached)
-    owned = [
-        own for own in cards if "RTX" in (own.name or "")
-    ] or cards  # what people with a tier mostly have
-    card, memory = owned[len(owned) // 2], int(memory_gb * GIB)
+    # A tier has the speed of its median RTX card, since those are what most people own.
+    common = [card for card in cards if "RTX" in (card.name or "")] or cards
+    card, memory = common[len(common) // 2], int(memory_gb * GIB)
     # macOS lets the GPU have two thirds of the memory, or three quarters of over 32 GB.
     usable = memory * (2 / 3 if memory_gb <= 32 else 3 / 4) - Hardware.resident_bytes
     hardware = Hardware(
@@ -71,14 +70,17 @@ def imagine(gpu: GpuConfig) -> AbsentCard | None:
 
 
 def _reached(card: CardConfig) -> float:
+    """The TFLOP/s that the card's products reach in training."""
     return (card.tflops or 0) * card.ceiling
 
 
 def _cards_in_tier(gpu: GpuConfig) -> list[CardConfig]:
-    """Those that extend this tier; for any other file, those in the tier of the nearest size."""
+    """The cards whose files extend this tier's. A file that is no tier gets the tier of the nearest size."""
     files = card_files()
     cards = [file for file in files.values() if file.get("card", {}).get("tflops") and "defaults" in file]
     tiers = {card["defaults"][0] for card in cards} - {"mps"}
     nearest = min(sorted(tiers), key=lambda name: abs(files[name]["memory_gb"] - (gpu.memory_gb or 0)))
-    tier = "mps" if gpu.device == "mps" else gpu.name if gpu.name in tiers else nearest
+    tier = gpu.name if gpu.name in tiers else nearest
+    if gpu.device == "mps":
+        tier = "mps"
     return [CardConfig(**card["card"]) for card in cards if card["defaults"][0] == tier]

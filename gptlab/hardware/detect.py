@@ -116,7 +116,7 @@ def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _onednn_is_faster(capabilities: dict[str, Any]) -> bool:
-    """MKL leaves AVX-512 unused on AMD's processors. A timing, unlike this, could differ between runs."""
+    """MKL leaves AVX-512 unused on AMD's processors. It is not timed, so that every run chooses alike."""
     amd = "AMD" in str(capabilities.get("cpu_name")) and bool(capabilities.get("avx512_f"))
     return amd and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -177,7 +177,7 @@ class GpuSensors:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's caching allocator has an exception of its own. cuBLAS, MPS and the CPU have words."""
+    """Only CUDA's allocator has an exception class for it. cuBLAS, MPS and the CPU say so in the message."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "bad_alloc")
     worded = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
     return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)

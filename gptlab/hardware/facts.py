@@ -15,9 +15,11 @@ from gptlab.config.schema import CardConfig, Precision
 from gptlab.units import MIB
 
 DeviceKind = Literal["cuda", "mps", "cpu"]
-MEASURED_CEILING = 0.8  # against one large product, which has lost part of the peak already
+# The share of a timed peak that training's products reach. A timed peak is already below the published one.
+MEASURED_CEILING = 0.8
 CUDA_CONTEXT_BYTES = 600 * MIB  # the driver's own share, which the allocator does not count
 KERNEL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")  # oneDNN's, and torch's
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's mallopt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +32,7 @@ class Hardware:
     native_bf16: bool
     native_fp16: bool
     peak_flops: float  # in the fastest native precision
-    peak_measured: bool  # timed here, for want of a published figure
+    peak_measured: bool  # whether the peak was timed here, since none is published
     cores: int
     bandwidth: float | None = None  # of its memory, in bytes a second, if that is published
     ceiling: float = CardConfig.ceiling  # the share of the peak that a GPU's products reach in training
@@ -38,7 +40,7 @@ class Hardware:
     gpus: int | None = 0  # NVIDIA cards in the machine; None for a machine that is only imagined
     host_bytes: int | None = None  # free in the host, if that is known
     resident_bytes: int = 400 * MIB  # what Python and the libraries already hold in the host
-    faster_onednn: bool = False  # its fp32 products beat the default library's on this CPU
+    faster_onednn: bool = False  # whether oneDNN's fp32 products beat the default library's on this CPU
     windows: bool = False
     compiler_problem: str | None = None  # why torch.compile cannot work, and the remedy
     gpu_problem: str | None = None  # why a GPU that is there cannot be used, and the remedy
@@ -52,13 +54,15 @@ class Hardware:
         return "bf16" if self.native_bf16 else "fp16" if self.native_fp16 else "fp32"
 
     def shared_by(self, processes: int, *, threads_divided: bool) -> Self:
-        """What each of them gets of this machine. `threads_divided` if this was seen from one of them."""
-        own = replace(self, host_bytes=self.host_bytes and self.host_bytes // processes)
+        """Each process's share of this machine. `threads_divided` says that `cores` is already a share."""
+        share = replace(self, host_bytes=self.host_bytes and self.host_bytes // processes)
         if self.kind == "cpu":
-            own = replace(own, free_bytes=self.free_bytes // processes)
+            share = replace(share, free_bytes=self.free_bytes // processes)
         if self.kind == "cpu" and not threads_divided:
-            own = replace(own, cores=max(1, self.cores // processes), peak_flops=self.peak_flops / processes)
-        return own
+            share = replace(
+                share, cores=max(1, self.cores // processes), peak_flops=self.peak_flops / processes
+            )
+        return share
 
 
 def available_host_bytes() -> int:
@@ -70,21 +74,24 @@ def available_host_bytes() -> int:
 
 
 def keep_freed_memory(*, all_of_it: bool = False) -> None:
-    """glibc hands a step's freed tensors back to the system, and the next step faults each page in again."""
+    """Keep glibc from returning a step's freed tensors to the system, which takes 17% off a CPU's step.
+
+    Otherwise the next step faults each page in again.
+    """
     if sys.platform == "linux":
         with suppress(AttributeError, OSError):  # another C library
-            libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-            libc.mallopt(mmap_threshold, 2**25)  # the most that it takes, and where it would rise by itself
-            libc.mallopt(trim_threshold, -1 if all_of_it else 2**29)
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the largest value that glibc accepts
+            libc.mallopt(_M_TRIM_THRESHOLD, -1 if all_of_it else 2**29)
             if not all_of_it:
                 libc.malloc_trim(0)
 
 
 def return_freed_memory() -> None:
-    """The opposite, for work with tensors of many sizes, whose gaps in the heap would add up."""
+    """Have glibc return large tensors at once, for work whose many sizes would fragment the heap."""
     if sys.platform == "linux":
         with suppress(AttributeError, OSError):
-            ctypes.CDLL(None).mallopt(-3, 2**20)
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def keep_few_kernels() -> None:

@@ -32,7 +32,8 @@ def print_diagnosis(found: Diagnosis) -> None:
             if check.remedy:
                 print(f"{'':<24}{check.remedy}")
     where = f"Plan for {found.hardware.name}"
-    where += "" if found.present else " (not here, so all of it is an estimate)"
+    if not found.present:
+        where += " (not here, so all of it is an estimate)"
     if isinstance(found.refusal, DoesNotFit):
         print(f"{where}: it does not fit, even at its smallest")
         _print_memory(found.refusal.memory, found.refusal.problem.usable_bytes)
@@ -63,14 +64,16 @@ def fits_rows(cells: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
     def shown(cell: dict[str, Any]) -> str:
         if not cell["fits"]:
             return "no"
-        marks = " R" * bool(cell["recompute"]) + " O" * cell["offload"]
+        marks = " R" if cell["recompute"] else ""
+        if cell["offload"]:
+            marks += " O"
         return f"{cell['batch_size']}{marks}, {format_bytes(cell['memory_bytes'])}"
 
     rows = []
     for model in MODELS:
-        own = [cell for cell in cells if cell["model"] == model]
-        context = next((f"{cell['seq_len']:,}" for cell in own if cell["fits"]), "")
-        rows.append([model, context, *map(shown, own)])
+        row = [cell for cell in cells if cell["model"] == model]
+        context = next((f"{cell['seq_len']:,}" for cell in row if cell["fits"]), "")
+        rows.append([model, context, *map(shown, row)])
     return ["model", "context", *TIERS], rows
 
 
@@ -84,23 +87,26 @@ def catalog_rows(cells: list[dict[str, Any]]) -> tuple[list[str], list[list[str]
     def shown(cell: dict[str, Any] | None) -> str:
         if not (cell and cell["fits"]):
             return "no"
-        return f"{cell['longest_context']:,}{'*' * cell['cuts']} / {format_duration(cell['epoch_seconds'])}"
+        mark = "*" if cell["cuts"] else ""
+        return f"{cell['longest_context']:,}{mark} / {format_duration(cell['epoch_seconds'])}"
 
     by_key = {(cell["model"], cell["method"]): cell for cell in cells}
     models = {cell["model"]: format_count(cell["parameters"]) for cell in cells}
     rows = [
-        [name, size, *(shown(by_key.get((name, own))) for own in METHODS)] for name, size in models.items()
+        [name, size, *(shown(by_key.get((name, method))) for method in METHODS)]
+        for name, size in models.items()
     ]
     return ["model", "parameters", *METHODS], rows
 
 
 def catalog_legend(work: CatalogData, *, cuts: bool = True) -> str:
     mean, longest = f"{work.workload.mean_tokens:,.0f}", f"{work.context:,}"
-    return (
+    legend = (
         "Estimates of the longest example that fits, in tokens, and of the time for one epoch.\n"
         f"That is of {work.examples:,} examples with {mean} tokens on average and up to {longest} "
-        f"({work.basis})." + "\n*: the longest of them would be cut." * cuts
+        f"({work.basis})."
     )
+    return f"{legend}\n*: the longest of them would be cut." if cuts else legend
 
 
 def print_catalog(cells: list[dict[str, Any]], work: CatalogData, hardware: Hardware) -> None:

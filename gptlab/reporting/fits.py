@@ -53,7 +53,8 @@ def render() -> str:
     lines, work = [_OPENING], CatalogData.assumed(compose(TRAIN).config)
     lines += [catalog_legend(work).replace("*", "\\*"), ""]
     for tier in TIERS:
-        card = imagine((request := compose(TRAIN, [f"gpu={tier}"])).config.gpu)
+        request = compose(TRAIN, [f"gpu={tier}"])
+        card = imagine(request.config.gpu)
         assert card is not None
         lines += [
             f"### {tier}, at the speed of an {card.like or tier.upper()}",
@@ -73,14 +74,16 @@ def render() -> str:
 
 def _yardstick_table() -> list[str]:
     rows = []
-    for own in YARDSTICKS:
-        work, estimate = " ".join(filter(None, [own.model, own.method])), own.estimate()
+    for known in YARDSTICKS:
+        work, estimate = " ".join(filter(None, [known.model, known.method])), known.estimate()
         figures = [
-            format_count(own.tokens_per_second),
+            format_count(known.tokens_per_second),
             format_count(estimate),
-            f"{estimate / own.tokens_per_second - 1:+.0%}",
+            f"{estimate / known.tokens_per_second - 1:+.0%}",
         ]
-        rows.append([work, own.gpu, own.source, *figures, f"{own.tolerance:.0%}" if own.tolerance else "–"])
+        rows.append(
+            [work, known.gpu, known.source, *figures, f"{known.tolerance:.0%}" if known.tolerance else "–"]
+        )
     return _table(
         ["work", "card", "source", "its figure", "gptlab's estimate", "difference", "tolerance"], rows
     )
@@ -90,7 +93,7 @@ def _scaling_table() -> list[str]:
     rows = []
     for model, strategy in product(("gpt2", "gpt_medium", "gpt_xl"), ("ddp", "fsdp")):
         rates = {count: _throughput(model, strategy, count) for count in (1, 8, 64)}
-        cells = [f"{format_count(rates[n])} ({rates[n] / n / rates[1]:.0%})" for n in (8, 64)]
+        cells = [f"{format_count(rates[gpus])} ({rates[gpus] / gpus / rates[1]:.0%})" for gpus in (8, 64)]
         rows.append([model, strategy, format_count(rates[1]), *cells])
     return _table(["model", "parallel", "1 GPU", "8 GPUs", "64 GPUs"], rows)
 

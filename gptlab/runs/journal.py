@@ -45,7 +45,7 @@ class Journal:
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """A run that was killed may have left half a row."""
+    """The whole rows in a file. A run that was killed may have left half a row, which is skipped."""
     rows = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):

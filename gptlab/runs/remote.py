@@ -51,6 +51,8 @@ PATIENCE_SECONDS, PATIENCE_BYTES_PER_SECOND = 30, 5e5
 
 
 class Remote:
+    """The place that holds the copy. `key` is the config key that named it, for messages."""
+
     def __init__(self, url: str, key: str) -> None:
         """Checks what can be checked without the network."""
         import fsspec
@@ -103,9 +105,11 @@ class Remote:
             if self._protocol == "file":
                 raise
         if not self._blind:
-            parent, _, own = path.rpartition("/")
+            parent, _, last_part = path.rpartition("/")
             try:
-                return any(found.rstrip("/").endswith(f"/{own}") for found in store.ls(parent, detail=False))
+                return any(
+                    found.rstrip("/").endswith(f"/{last_part}") for found in store.ls(parent, detail=False)
+                )
             except PermissionError as error:
                 # Unlike the answer to a HEAD request, this one says whether the credentials are wrong.
                 answer = getattr(error.__cause__, "response", {}).get("Error", {})
@@ -149,7 +153,7 @@ class Remote:
 
         def look() -> None:
             for place in (lambda: self, lambda: self.below(run_id)):
-                with suppress(Exception):  # each store has its own
+                with suppress(Exception):  # each store raises different errors
                     if (record := place().record()) and record["id"] == run_id:
                         return found.set()
 
@@ -172,7 +176,7 @@ class Remote:
         return not any(map(self.has, (*SMALL_FILES, *folders, _INDEX, *base_files)))
 
     def check_readable(self) -> None:
-        """Credentials that may only write would take any place for an empty one."""
+        """Refuse credentials that may only write, since to them every place looks empty."""
         if self._blind and not self.has(RUN_MARK):
             self.put(RUN_MARK, b"")
             if not self.has(RUN_MARK):
@@ -235,9 +239,12 @@ class Remote:
         write_json(run.path / "run.json", record)  # last, since it is what makes the folder a run
 
     def _lacking(self, run: RunFolder, base_files: dict[str, str]) -> dict[str, str]:
-        """Those of the files whose folder the run has yet to get. Refuses a folder with the user's own."""
+        """The base files whose folder has yet to be downloaded. It refuses to replace the user's files."""
         there = [name for name in base_files if (run.path / name.split("/")[0]).exists()]
-        for name in () if run.has_begun else ["samples.jsonl"] * run.samples.exists() + there:
+        at_risk = []
+        if not run.has_begun:
+            at_risk = ["samples.jsonl", *there] if run.samples.exists() else there
+        for name in at_risk:
             if not (run.path / name).is_file() or file_sha256(run.path / name) != base_files.get(name):
                 raise UserError(
                     f"out={run.path} holds its own {name.split('/')[0]}, which the download would replace. "
@@ -246,7 +253,7 @@ class Remote:
         return {name: sha256 for name, sha256 in base_files.items() if name not in there}
 
     def _files_of(self, name: str) -> list[str]:
-        """Those that are there, of a plain file or of a sharded checkpoint."""
+        """The files in the store that make up `name`, which is a plain file or a sharded checkpoint."""
         names = [name]
         if is_sharded(name):
             store, path = self._locate(f"{name}/{MANIFEST}")
@@ -282,11 +289,11 @@ class Uploader:
 
     def __init__(self, run: RunFolder, remote: Remote, local: CheckpointIndex) -> None:
         self._run, self.remote, self._local = run, remote, local
-        self._there: list[Entry] | None = None
+        self._uploaded: list[Entry] | None = None  # the store's checkpoints; None until it has been reached
         self._wanted, self._ending = threading.Event(), threading.Event()
         self._problem: str | None = "the store did not answer"
         self._abandoned = False
-        self.upload_seconds: float | None = None  # of the last checkpoint
+        self.upload_seconds: float | None = None  # what the last checkpoint took
         self._thread = threading.Thread(target=self._work, name="gptlab-uploader", daemon=True)
         self._wanted.set()  # at once, so that wrong credentials are reported while someone is watching
         self._thread.start()
@@ -303,9 +310,12 @@ class Uploader:
         """Wait for the last upload, and say whether the store is up to date."""
         self._ending.set()
         self.nudge()
-        missing = [self._local.folder / e.file for e in self._local.entries if e not in (self._there or ())]
-        missing += self._base_files().values() if self._there is None else []
-        size_bytes = sum(f.stat().st_size for path in missing for f in (path, *path.glob("*")) if f.exists())
+        uploaded = self._uploaded or []
+        missing = [self._local.folder / entry.file for entry in self._local.entries if entry not in uploaded]
+        if self._uploaded is None:
+            missing += self._base_files().values()
+        files = (file for path in missing for file in (path, *path.glob("*")))
+        size_bytes = sum(file.stat().st_size for file in files if file.exists())
         self._thread.join(PATIENCE_SECONDS + size_bytes / PATIENCE_BYTES_PER_SECOND)
         problem = self._problem or ("the store did not answer" if self._thread.is_alive() else None)
         if problem:
@@ -321,12 +331,14 @@ class Uploader:
             ending = self._ending.is_set()
             try:
                 self._bring_up_to_date()
-            except Exception as error:  # each store has its own
+            except Exception as error:  # each store raises different errors
                 self._problem = self.remote.explain(error)
                 if not failing:
                     problem = f"Cannot upload to {self.remote}: {self._problem}."
                     log.warning("%s Training goes on, and it is tried again.", problem)
-                failing, last_attempts = True, last_attempts + ending
+                failing = True
+                if ending:
+                    last_attempts += 1
                 if last_attempts == LAST_ATTEMPTS:
                     return
                 if ending:
@@ -342,15 +354,15 @@ class Uploader:
                 return
 
     def _bring_up_to_date(self) -> None:
-        if self._there is None:
-            self._there = self._first_contact()
+        if self._uploaded is None:
+            self._uploaded = self._first_contact()
         if self._abandoned:
             return
         entries = self._local.entries
-        if not entries or entries == self._there:
+        if not entries or entries == self._uploaded:
             self._put_small_files()
         for entry in index.by_preference(entries):
-            if entry in self._there:
+            if entry in self._uploaded:
                 continue
             started = time.perf_counter()
             try:
@@ -361,40 +373,42 @@ class Uploader:
                     raise
                 continue  # a newer one has replaced it, and has asked for its own upload
             self._put_small_files()
-            self._relist([*(e for e in self._there if e.file != entry.file), entry])
+            self._relist([*(other for other in self._uploaded if other.file != entry.file), entry])
             self.upload_seconds = time.perf_counter() - started
-        if entries and all(entry in self._there for entry in entries):
+        if entries and all(entry in self._uploaded for entry in entries):
             self._relist(entries)
 
     def _first_contact(self) -> list[Entry]:
         """Find a place that is this run's own, put its base there, and return the checkpoints that it has."""
-        own = self._run.record().id
+        run_id = self._run.record().id
         files = {name: file_sha256(path) for name, path in self._base_files().items()}
         while True:
-            if not self.remote.is_free_for(own, files):
+            if not self.remote.is_free_for(run_id, files):
                 taken = f"{self.remote} holds another run or other files, which are left alone."
-                self.remote = self.remote.below(own)
+                self.remote = self.remote.below(run_id)
                 log.warning("%s This run goes to %s.", taken, self.remote)
             elif self.remote.is_folder(self._run.path):
                 log.warning("checkpoint.upload is the run's own folder, so nothing is copied.")
                 self.abandon()
                 return []
-            elif self.remote.base_files(own) == files:
+            elif self.remote.base_files(run_id) == files:
                 return self.remote.entries()
             else:
                 self.remote.check_readable()
-                upload = {"format_version": FORMAT_VERSION, "id": own, "files": files}
+                upload = {"format_version": FORMAT_VERSION, "id": run_id, "files": files}
                 self.remote.put_json(UPLOAD_FILE, upload | {"complete": False})
                 for name in files:
                     self.remote.put(name, self._run.path / name)
-                if self.remote.is_free_for(own, files):  # another run may have come meanwhile
+                if self.remote.is_free_for(run_id, files):  # another run may have come meanwhile
                     self.remote.put_json(UPLOAD_FILE, upload | {"complete": True})
                     return self.remote.entries()
 
     def _base_files(self) -> dict[str, Path]:
-        """Beside a pretraining run, a `base/` or a `tokenizer/` is the user's own."""
+        """A fine-tune's `tokenizer/` and `base/`. In a pretraining run, such folders are the user's."""
         base = self._run.record().base
-        folders = [self._run.tokenizer, *[self._run.base] * base.copied] if base else []
+        if not base:
+            return {}
+        folders = [self._run.tokenizer, self._run.base] if base.copied else [self._run.tokenizer]
         paths = (path for top in folders for path in top.rglob("*") if path.is_file())
         named = {path.relative_to(self._run.path).as_posix(): path for path in paths}
         return {name: path for name, path in named.items() if _BASE_FILE.fullmatch(name)}
@@ -403,17 +417,17 @@ class Uploader:
         for name in (*SMALL_FILES, "run.json"):
             if (self._run.path / name).exists():
                 self.remote.put(name, (self._run.path / name).read_bytes())
-            elif name == "summary.json":  # of an earlier end
+            elif name == "summary.json":  # the store may have one from before the run was resumed
                 self.remote.remove(name)
 
     def _relist(self, entries: list[Entry]) -> None:
         """As on disk: a file is listed once it is whole, and deleted once it is unlisted."""
         entries = sorted(entries, key=lambda entry: entry.step)
-        if entries == self._there:
+        if entries == self._uploaded:
             return
         self.remote.put_json(_INDEX, index.describe(entries))
-        before, self._there = self._there or [], entries
+        before, self._uploaded = self._uploaded or [], entries
         for entry in before:
-            # A later one is from a machine that got further, and is not this one's to delete.
+            # A later one is from a machine that got further, so this machine must not delete it.
             if entry.step < entries[-1].step and entry.file not in {kept.file for kept in entries}:
                 self.remote.remove(f"checkpoints/{entry.file}")

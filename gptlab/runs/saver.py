@@ -19,21 +19,23 @@ from gptlab.runs.index import CheckpointIndex, Entry
 
 log = logging.getLogger(__name__)
 
+_Kind = tuple[torch.Size, torch.dtype, bool]  # a tensor's shape and type, and whether it is on a GPU
+
 RETRY_SECONDS = (0.5, 2, 5, 15, 60)  # the last is repeated
 LAST_SAVE_ATTEMPTS = 3
 
 
 class Saver:
-    """There is one copy, so a save that comes while another is being written waits for it."""
+    """It holds one copy of the state, so a save waits until the previous one has been written."""
 
     def __init__(
         self, index: CheckpointIndex, *, keep: int, before: Callable[[], None], after: Callable[[], None]
     ) -> None:
         self._index, self._keep, self._before, self._after = index, keep, before, after
-        self._buffers: defaultdict[tuple, list[Tensor]] = defaultdict(list)
+        self._buffers: defaultdict[_Kind, list[Tensor]] = defaultdict(list)
         self._thread: threading.Thread | None = None
         self._superseded, self._cancelled = threading.Event(), threading.Event()
-        self.write_seconds: float | None = None  # of the last write
+        self.write_seconds: float | None = None  # what the last write took
 
     def reserve(self, tensors: Iterable[Tensor]) -> None:
         """Get the copy's memory ready ahead of time: touching fresh pages takes longer than copying."""
@@ -78,7 +80,7 @@ class Saver:
             raise GptlabError(f"{problem} The run has no checkpoint.")
 
     def wait(self) -> None:
-        """For the write that is under way. One that keeps failing is given up."""
+        """Wait for the write that is under way. A write that keeps failing is given up."""
         if self._thread:
             self._superseded.set()
             self._thread.join()
@@ -94,7 +96,7 @@ class Saver:
         self._thread.start()
 
     def _copy(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        used: defaultdict[tuple, int] = defaultdict(int)
+        used: defaultdict[_Kind, int] = defaultdict(int)
 
         def copied(tensor: Tensor) -> Tensor:
             kind = (tensor.shape, tensor.dtype, tensor.is_cuda)
@@ -117,7 +119,7 @@ class Saver:
             log.info("The checkpoint of step %d is saved after all.", entry.step)
 
     def _try(self, checkpoint: dict[str, Any], entry: Entry) -> str | None:
-        """What went wrong, if anything did."""
+        """Write once, and return what went wrong, if anything did."""
         path, started = self._index.folder / entry.file, time.perf_counter()
         try:
             self._before()
