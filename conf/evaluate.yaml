@@ -15,6 +15,7 @@ hydra:
         gptlab evaluate run=outputs/a data.path=other.txt   on all of other data
 
         answers=true   of a fine-tune: also compare its answers with the expected ones and its base's
+        to=FILE        write every row with its answer, as .csv, .xlsx, .jsonl or .parquet
         base=MODEL     in place of run: any Hugging Face model, or an adapter
         weights        auto for its result, or latest or best
         gpu=cpu        where to run

@@ -22,6 +22,7 @@ hydra:
 
         data.path             JSON Lines, JSON, CSV, Parquet, xlsx or ods; the usual layouts are detected
         finetune.prompt_field .answer_field .messages_field   for any other
+        data.test_path        rows to score the result on, once, at the end
         finetune.template     auto, model, plain or a Jinja file
         finetune.system       the system prompt of rows that have none
         finetune.drop         fields to leave out on purpose, such as tools,reasoning

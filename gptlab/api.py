@@ -23,7 +23,9 @@ from gptlab.config.options import flatten, show
 from gptlab.config.output import forgiving_output, show_messages
 from gptlab.diagnose import diagnose as _diagnose
 from gptlab.errors import UserError
+from gptlab.evaluate import evaluate as _evaluate
 from gptlab.export import export as _export
+from gptlab.generate import generate as _generate
 from gptlab.prepare import prepare as _prepare
 from gptlab.report import report as _report
 from gptlab.runs.folder import RunFolder
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
     from gptlab.training.module import LanguageModule
 
 __all__ = ["build", "load", "metrics", "sweep"]
-__all__ += ["diagnose", "export", "finetune", "prepare", "report", "train"]  # the verbs
+__all__ += ["diagnose", "evaluate", "export", "finetune", "generate", "prepare", "report", "train"]
 
 Keys = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -90,6 +92,17 @@ def prepare(*keys: Keys, **named: Any) -> Result:
 @forgiving_output(to_stderr=False)
 def diagnose(*keys: Keys, **named: Any) -> Result:
     return _diagnose(_request(verbs.DIAGNOSE, keys, named))
+
+
+@forgiving_output(to_stderr=False)
+def generate(*keys: Keys, **named: Any) -> Result:
+    """Write text, or with `data.path` and `to` fill a table. For many calls, `load` keeps the model."""
+    return _generate(_request(verbs.GENERATE, keys, named))
+
+
+@forgiving_output(to_stderr=False)
+def evaluate(*keys: Keys, **named: Any) -> Result:
+    return _evaluate(_request(verbs.EVALUATE, keys, named))
 
 
 @forgiving_output(to_stderr=False)

@@ -1,8 +1,9 @@
-"""`python -m gptlab.generate`: sample text from a run, or chat with it."""
+"""`python -m gptlab.generate`: sample text from a run, chat with it, or fill a table with its answers."""
 
 import sys
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import GENERATE, Request
@@ -10,6 +11,9 @@ from gptlab.config.schema import GenerateConfig
 from gptlab.errors import UserError
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks import confirm_base
+
+# The functions below import what needs torch only once the keys are checked. That takes seconds, which
+# --help and a wrong path should not wait for.
 
 
 def generate(request: Request[GenerateConfig]) -> Result:
@@ -19,43 +23,84 @@ def generate(request: Request[GenerateConfig]) -> Result:
         confirm_base(run, config.base)
     if config.prompts is not None and (config.prompt or config.chat):
         raise UserError("prompts cannot be given with prompt or chat. Drop one.")
-    # Torch takes seconds to import, which --help and a wrong path should not wait for.
+    if config.to is not None or config.data.path is not None or config.data.hub:
+        return _fill(request, run)
+    return _write_text(request, run)
+
+
+def _fill(request: Request[GenerateConfig], run: RunFolder | None) -> Result:
+    from gptlab.data.table_files import destination
+
+    config = request.config
+    if config.data.path is None and not config.data.hub:
+        raise UserError(f"to={config.to} takes a table with its answers. Give the table as data.path.")
+    if config.to is None:
+        raise UserError("The table's answers need a file to go to. Give one, as in to=filled.csv.")
+    if config.prompt or config.prompts is not None or config.chat:
+        raise UserError(
+            "A table has its own prompts. Drop prompt, prompts and chat, or else data.path and to."
+        )
+    target = destination(config.to)
+
+    from gptlab.inference import tables
+    from gptlab.inference.api import conversation_prompt_ids, sampling_of, with_system
+    from gptlab.reporting.talking import batch_size_given, open_model, print_filled
+    from gptlab.tasks.bases import run_behind
+
+    trained = run or run_behind(config.base or "")
+    table = tables.open_table(config.data, config.finetune, trained)
+    rows = iter(table)
+    first_row = next(rows)  # so that a table with no prompts is refused before the model is loaded
+    opened = open_model(run, request)
+    model = with_system(opened.model, config)
+    answerer = tables.Answerer(
+        model,
+        f"{opened.identity()} quantize={config.quantize} merge={config.merge}",
+        sampling_of(config, run),
+        partial(conversation_prompt_ids, model, system=config.system, raw=config.raw),
+        tables.trained_form(trained),
+        batch_size_given(request),
+    )
+    for_excel = tables.came_from_excel(config.data)
+    result = tables.fill_table(chain([first_row], rows), answerer, target, for_excel=for_excel)
+    result["warnings"] = table.warnings()
+    print_filled(result)
+    return result | opened.change
+
+
+def _write_text(request: Request[GenerateConfig], run: RunFolder | None) -> Result:
     from gptlab.inference.api import complete_all, prompt_ids, sampling_of, with_system
     from gptlab.inference.prompts import read_prompts
-    from gptlab.reporting.talking import (
-        batch_size_given,
-        chat,
-        device_for,
-        open_base,
-        open_model,
-        show_text,
-        warn_of_cuts,
-    )
+    from gptlab.reporting.talking import batch_size_given, chat, open_model, show_text, warn_of_cuts
 
-    prompt_field = run.record().config.finetune.prompt_field if run else None
+    config = request.config
+    prompt_field = config.finetune.prompt_field or (
+        run.record().config.finetune.prompt_field if run else None
+    )
     prompts = None if config.prompts is None else read_prompts(config.prompts, prompt_field)
     sampling = sampling_of(config, run)
-    hardware = device_for(request)
-    model, change = open_model(run, request, hardware) if run else (open_base(request, hardware)[1], {})
-    model = with_system(model, config)
-    echo, show = config.raw or model.prompter.plain, partial(show_text, is_result=not config.json)
+    opened = open_model(run, request)
+    model = with_system(opened.model, config)
+    continues_prompt = config.raw or model.prompter.plain
+    show = partial(show_text, is_result=not config.json)
     if config.chat:
-        return {"messages": chat(model, sampling, config.prompt, show), **change}
+        return {"messages": chat(model, sampling, config.prompt, show), **opened.change}
     if prompts is None:
         ids = prompt_ids(model, config.prompt, raw=config.raw)
-        if echo:
+        if continues_prompt:
             show(config.prompt)
         (completion,) = model.continue_all([ids], sampling, on_text=show)
         print(flush=True)
         warn_of_cuts(model, [completion], sampling)
-        return asdict(completion) | change
+        return asdict(completion) | opened.change
     completions = complete_all(model, prompts, sampling, raw=config.raw, batch_size=batch_size_given(request))
+    separator = "" if continues_prompt else "\n"
     rows = []
     for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
-        show(f"--- {number}\n{prompt}" + ("" if echo else "\n") + completion.text + "\n")
+        show(f"--- {number}\n{prompt}{separator}{completion.text}\n")
         rows.append({"prompt": prompt, **asdict(completion)})
     warn_of_cuts(model, completions, sampling)
-    return {"completions": rows, **change}
+    return {"completions": rows, **opened.change}
 
 
 main = partial(run_command, GENERATE, generate)

@@ -330,6 +330,11 @@ class GenerateConfig:
     system: str | None = option(None, "The system prompt, in place of the template's own.", verbatim=True)
     prompt: str = option("", "The text to continue; empty starts a document.", verbatim=True)
     prompts: str | None = option(None, "A prompt on each line or row of a file; - for stdin.", verbatim=True)
+    to: str | None = option(
+        None,
+        "A new .csv, .xlsx, .jsonl or .parquet file for data.path's rows with their answers.",
+        verbatim=True,
+    )
     chat: bool = option(False, "Keep a conversation, with a turn on each line of stdin.")
     raw: bool = option(False, "Do not wrap the prompt in a fine-tuned run's template.")
     max_tokens: int = option(200, "The most tokens to add.", 0, 10**9)
@@ -346,6 +351,8 @@ class GenerateConfig:
     seed: int | None = option(None, "Makes the text repeatable.", 0, _SEED)
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
     merge: bool = option(False, "Merge a fine-tune's adapters even in 16 bits: faster, and less exact.")
+    data: DataConfig = DataConfig()
+    finetune: FinetuningConfig = FinetuningConfig()
     gpu: GpuConfig = GpuConfig()
     json: bool = option(False, _JSON)
 
@@ -404,6 +411,9 @@ class EvaluateConfig:
     )
     weights: Which = auto("Which of the run's weights to load; auto is its result.")
     answers: bool = option(False, "Also answer each question, and compare with the expected answer.")
+    to: str | None = option(
+        None, "A new .csv, .xlsx, .jsonl or .parquet file for every row with its answer.", verbatim=True
+    )
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
     data: DataConfig = DataConfig()
     finetune: FinetuningConfig = FinetuningConfig()

@@ -77,7 +77,7 @@ def check_room(path: Path, *, rows: int, columns: int, longest_cell: int) -> Non
     for what, (count, most) in limits.items():
         if _is_xlsx(path) and count > most:
             raise UserError(
-                f"The table has {count:,} {what}, and xlsx holds {most:,}. Give to={path.with_suffix('.csv')}."
+                f"The table has {count:,} {what}, and xlsx holds {most:,}. Write it as .csv or .parquet."
             )
 
 
@@ -99,7 +99,7 @@ def write_table(
         )
     if cut := table.counts["cut"]:
         log.warning(
-            "%s had more than the %s characters that xlsx holds, and lost the rest. The other formats keep it.",
+            "%s had more than the %s characters that xlsx holds, and lost the rest. Other formats keep it.",
             format_number(cut, "cell"),
             f"{XLSX_CELL_CHARACTERS:,}",
         )
@@ -226,7 +226,7 @@ class _NeedsText(Exception):
 
 
 def _write_parquet(path: Path, table: _Table) -> None:
-    """A Parquet file states its types first, so the rows are read once to find them and once to be written."""
+    """A Parquet file states its types first, so the rows are read once to find them, and then written."""
     import pyarrow
     from pyarrow import parquet
 

@@ -4,7 +4,8 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -19,15 +20,22 @@ from gptlab.config.schema import (
     Precision,
     Which,
 )
-from gptlab.engine.causal_lm import DTYPES
+from gptlab.data.cache import content_digest
+from gptlab.data.chat.conversations import Conversation, Turn
+from gptlab.engine.causal_lm import DTYPES, CausalLM
 from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.errors import UserError
 from gptlab.hardware.detect import choose_device
 from gptlab.inference.temperature import base_temperature, run_temperature
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.loading import load_for_use
 from gptlab.tasks import confirm_base, task_for
 from gptlab.tasks.task import Task
+
+if TYPE_CHECKING:
+    from gptlab.hf.base import Base
+    from gptlab.tasks.sft import ChatPrompter
 
 MICRO_BATCH_TOKENS = 4096
 
@@ -66,8 +74,8 @@ def score(task: Task, model: TextModel, batches: Iterable[Any], bytes_per_token:
     return Score(loss, math.exp(min(loss, 700)), loss / math.log(2) / max(1e-9, bytes_per_token), tokens)
 
 
-def load_base(base: Any, device: str, precision: Precision, method: Method = "lora") -> Any:
-    """An `hf.base.Base` as a `CausalLM`, with any adapter that it comes with."""
+def load_base(base: "Base", device: str, precision: Precision, method: Method = "lora") -> CausalLM:
+    """A base that is ready to generate, with any adapter that it comes with."""
     from gptlab.hf.layers import add_adapters, text_part
     from gptlab.hf.model import HFModel
     from gptlab.hf.weights import load_weights
@@ -78,18 +86,30 @@ def load_base(base: Any, device: str, precision: Precision, method: Method = "lo
     return HFModel(network).eval()
 
 
+def run_identity(run: RunFolder, which: Which) -> str:
+    """A text that changes whenever `load_run` may give other weights. The run itself checks its base."""
+    checkpoints = [(entry.step, entry.sha256) for entry in CheckpointIndex(run.checkpoints).entries]
+    return f"{run.record().id} {checkpoints} {which} {run.stored_summary().get('result_weights')}"
+
+
+def base_identity(base: "Base") -> str:
+    """A text that changes whenever `load_base` may give other weights."""
+    adapter_files = sorted(Path(base.adapter_place).glob("adapter_*")) if base.adapter_place else []
+    return f"{base.identity()} {content_digest(adapter_files)}"
+
+
 def with_system(model: TextModel, config: GenerateConfig) -> TextModel:
     if config.system is None:
         return model
     if model.prompter.plain or config.raw:
         cause = "raw=true leaves out" if config.raw else "this model does not have"
         raise UserError(f"system needs a chat template, which {cause}. Put that text in the prompt.")
-    prompter: Any = model.prompter
+    prompter = cast("ChatPrompter", model.prompter)
     return replace(model, prompter=replace(prompter, system=config.system))
 
 
 def sampling_of(config: GenerateConfig, run: RunFolder | None) -> Sampling:
-    """With no `run`, it is for `config.base`."""
+    """The config's sampling. `temperature=auto` is settled by the run, or else by `config.base`."""
     if (temperature := config.temperature) == "auto":
         temperature = run_temperature(run) if run else base_temperature(config.base or "")
     keys = ("max_tokens", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
@@ -102,8 +122,21 @@ def prompt_ids(model: TextModel, prompt: str, *, raw: bool) -> list[int]:
     return ids if raw else within_context(model, ids)
 
 
+def conversation_prompt_ids(
+    model: TextModel, conversation: Conversation, *, system: str | None, raw: bool
+) -> list[int]:
+    """A row's prompt, with its earlier turns and its tools. A given `system` replaces the row's."""
+    turns = conversation.turns
+    if raw or model.prompter.plain:
+        return prompt_ids(model, turns[-1].text, raw=raw)
+    if system is not None:
+        turns = [Turn("system", system), *(turn for turn in turns if turn.role != "system")]
+    chat = cast("ChatPrompter", model.prompter).chat
+    return within_context(model, chat.conversation_ids(replace(conversation, turns=turns)))
+
+
 def within_context(model: TextModel, ids: list[int], remedy: str = "Shorten it") -> list[int]:
-    """A text can be continued from its end alone, but a chat would lose its system prompt and more."""
+    """Refuse a chat that is too long, since cutting it would lose its system prompt. A text may be cut."""
     if model.prompter.plain:
         return ids
     most = model.model.max_positions
@@ -138,18 +171,17 @@ class Model:
         self, prompt: str | Sequence[str] = "", *, stop: str | Sequence[str] = (), **keys: Any
     ) -> Any:
         """The continuation, or a list of them for a list of prompts. `keys` are those of the command."""
-        config, stops = parse(GenerateConfig, keys), (stop,) if isinstance(stop, str) else tuple(stop)
+        config = parse(GenerateConfig, keys)
+        if config.to or config.data.path:
+            raise UserError("A loaded model takes prompts. To fill a table, use gptlab.api.generate.")
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
         sampling = replace(sampling_of(config, self.run), stop=tuple(filter(None, stops)))
         prompts = [prompt] if isinstance(prompt, str) else prompt
-        texts = [
-            completion.text
-            for completion in complete_all(
-                with_system(self._model, config), prompts, sampling, raw=config.raw
-            )
-        ]
+        completions = complete_all(with_system(self._model, config), prompts, sampling, raw=config.raw)
+        texts = [completion.text for completion in completions]
         return texts[0] if isinstance(prompt, str) else texts
 
     def evaluate(self, path: str | os.PathLike[str] | None = None, **data_keys: Any) -> Score:
-        """On all of `path`, or else on the run's validation split."""
+        """The score on all of `path`, or else on the run's validation split."""
         other = None if path is None else parse(DataConfig, {**data_keys, "path": os.fspath(path)}, "data.")
         return evaluate(self.run, self._model, EvaluateConfig(data=other) if other else None)

@@ -26,6 +26,7 @@ _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
     "\U00020000-\U0003ffff]"
 )
+_WHOLE_NUMBER = re.compile(r"\A(-?\d+)\.0\Z")
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -77,19 +78,30 @@ def final(text: str) -> str:
     return _THOUGHT.sub("", text).strip()
 
 
+def same_value(one: Any, other: Any) -> bool:
+    """Whether two JSON values are equal. "2.0" equals "2", since pandas saves 2 so beside an empty cell."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_value(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(same_value, one, other))
+    if isinstance(one, str) and isinstance(other, str):
+        return _WHOLE_NUMBER.sub(r"\1", one) == _WHOLE_NUMBER.sub(r"\1", other)
+    return one == other
+
+
 def matches(answer: str, expected: str) -> bool:
     answer, expected = final(answer), final(expected)
     values, rest = structure(expected)
     if not values:
         return words(answer) == words(expected)
     given_values, given_rest = structure(answer)
-    return given_values == values and "".join(words(given_rest)) == "".join(words(rest))
+    return same_value(given_values, values) and "".join(words(given_rest)) == "".join(words(rest))
 
 
 def wrong_fields(answer: str, expected: str) -> list[str]:
     """The fields of the expected JSON object that the answer lacks, or gives another value."""
     answered, wanted = fields_in(answer) or {}, fields_in(expected) or {}
-    return [name for name, value in wanted.items() if answered.get(name, _MISSING) != value]
+    return [name for name, value in wanted.items() if not same_value(answered.get(name, _MISSING), value)]
 
 
 def overlap(answer: str, expected: str) -> float:
@@ -193,9 +205,9 @@ def _field_scores(rows: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]
         return {}
     scores = {}
     for name, triples in values_by_field.items():
-        mistakes = [(expected, answer) for expected, answer, _ in triples if answer != expected]
+        mistakes = [(expected, answer) for expected, answer, _ in triples if not same_value(answer, expected)]
         scores[name] = _share(len(triples) - len(mistakes), len(triples)) | {
-            "base_match": statistics.fmean(base_answer == expected for expected, _, base_answer in triples),
+            "base_match": statistics.fmean(same_value(by_base, expected) for expected, _, by_base in triples),
             "confusions": _commonest(_shown_apart(*mistake) for mistake in mistakes),
         }
     return scores

@@ -92,8 +92,8 @@ def saved_answers(target: Path, job: str) -> Iterator[SavedAnswers]:
         with lock:
             if not path.exists() and any(folder.glob(_ANSWER_FILES)):
                 log.warning(
-                    "The answers that were saved for %s are from another model or other settings, so all rows "
-                    "are answered anew.",
+                    "The answers that were saved for %s are from another model or other settings, so all "
+                    "rows are answered anew.",
                     target,
                 )
             with write_errors(target):

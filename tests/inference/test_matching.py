@@ -29,6 +29,8 @@ CALL = '<tool_call>\n{"name": "count", "arguments": {"bin": 3, "all": true}}\n</
         ("", "?", False),
         ("<think>\nOne way\n</think>\n\n4", "<think>\nAnother\n</think>\n\n4", True),
         ('```json\n{"b": [1, 2], "a": 1.0}\n```', '{"a": 1, "b": [1,2]}', True),
+        ('{"a": "2"}', '{"a": "2.0"}', True),
+        ('{"a": "1.1"}', '{"a": "1.10"}', False),
         ('{"a": "X"}', '{"a": "x"}', False),
         ('{"a": 1', '{"a": 1}', False),
         ('Sure: {"a": 1}', '{"a": 1}', False),

@@ -103,11 +103,11 @@ class Template:
 
     # Rendering
 
-    def prompt(self, turns: Sequence[Turn]) -> str:
+    def prompt(self, turns: Sequence[Turn], tools: Tools = None) -> str:
         """What stock tools make of these turns, with the defaults that the template was saved with."""
         messages = [self._message(turn, self.dialect) for turn in turns]
         return self._as_saved.render(
-            self._variables, messages=messages, tools=None, add_generation_prompt=True
+            self._variables, messages=messages, tools=tools, add_generation_prompt=True
         )
 
     def render(self, messages: Sequence[dict[str, Any]], tools: Tools, mode: Mode, *, prompt: bool) -> str:

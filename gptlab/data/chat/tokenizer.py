@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 from jinja2 import TemplateError
 
-from gptlab.data.chat.conversations import Message, Turn
+from gptlab.data.chat.conversations import Conversation, Message, Turn, Unsupported
 from gptlab.data.chat.template import PLAIN_TEMPLATE, SYSTEM_AS_USER, Template
 from gptlab.errors import UserError, one_line
 from gptlab.files import user_path
@@ -132,6 +132,22 @@ class Chat:
         if raw:
             return self.start_ids() + self.encode([prompt])[0] or [self.stop_id]
         return self.encode([self.render([*first, {"role": "user", "content": prompt}])])[0]
+
+    def conversation_ids(self, conversation: Conversation) -> list[int]:
+        """The prompt for the answer that would come next, with the conversation's tools and calls."""
+        turns, opening = conversation.turns, self.template.opening
+        if lacking := self.lacks([turn.text for turn in turns]):
+            raise UserError(f"The model's char tokenizer has no {lacking}. Leave that out of the prompt.")
+        text = turns[0].text.rstrip()
+        if len(turns) == 1 and text.endswith(opening.rstrip()) and self.template.special.search(opening):
+            # It is in the template already, and training does not put it in again either.
+            (ids,), start = self.encode([text.removesuffix(opening.rstrip()) + opening]), self.start_ids()
+            return ids if ids[: len(start)] == start else start + ids
+        try:
+            adapted, _ = self.template.adapted(conversation)
+            return self.encode([self.template.prompt(adapted.turns, adapted.tools)])[0]
+        except (TemplateError, Unsupported) as error:
+            raise UserError(f"The chat template refuses it: {one_line(error)}.") from error
 
     def encode_all(self, texts: list[str]) -> list[np.ndarray]:
         """The ids that `encode` gives, in a few bytes of memory for each, however long the texts."""
