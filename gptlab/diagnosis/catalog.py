@@ -17,7 +17,7 @@ from gptlab.data.sources import whole_source
 from gptlab.data.text.tokenizer import ByteTokenizer
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
-from gptlab.hf.layers import base_shape
+from gptlab.hf.base_shape import base_shape
 from gptlab.hf.native import stock_tokenizer
 from gptlab.model.shape import BaseShape, GPTShape
 from gptlab.model.workload import Workload

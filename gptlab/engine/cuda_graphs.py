@@ -20,7 +20,7 @@ class RecordingFailed(RuntimeError):
 
 @cache
 def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for good, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """One stream for each device, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
@@ -32,7 +32,7 @@ class Recorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Callable[[], Tensor]) -> Tensor:
-        """On the stream that will record, since cuBLAS and autograd keep state for each stream."""
+        """Run `work` on the stream that will record, since cuBLAS and autograd keep state for each stream."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             output = work()
@@ -40,7 +40,7 @@ class Recorder:
         return output
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        """What replays it, and the tensor that each replay fills."""
+        """Return a function that replays `work`, and the tensor that each replay fills."""
         graph = torch.cuda.CUDAGraph()
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         random_state = generator.clone_state()
@@ -95,7 +95,7 @@ class Replayed:
 
     @property
     def count(self) -> int:
-        """Of its graphs."""
+        """How many graphs have been recorded."""
         return len(self._recordings)
 
     def __call__(self, *arguments: Any) -> Tensor:
@@ -108,13 +108,13 @@ class Replayed:
         return recording.output.clone()  # the next graph may use the same memory
 
     def warm_up(self, *arguments: Any) -> Tensor:
-        """A plain call, which builds the kernels and makes the gradients' buffers. A recording cannot."""
+        """A plain call, which builds the kernels and the gradients' buffers, as a recording cannot."""
         output = self._recorder.warm_up(lambda: self._function(*arguments))
         self._is_warm = True
         return output
 
     def record(self, *arguments: Any) -> tuple[_Recording, list[Tensor]]:
-        """Unless that shape has been. Nothing runs. Returns the arguments' tensors too."""
+        """The graph for these arguments, recorded now if it is new, and their tensors. Nothing runs."""
         leaves, structure = tree_flatten(arguments)
         shapes = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         if (key := (self._mode(), structure, shapes)) not in self._recordings:

@@ -29,7 +29,7 @@ class Execution:
     loss_chunk_tokens: int = 1024
     deterministic: bool = False
     onednn: bool = False  # for fp32 products
-    cpu_forms: bool = False  # those of `model.cpu`
+    cpu_forms: bool = False  # whether the GPT uses the forms in `model/cpu.py`
     fp8: bool = False  # for the blocks' products, with all else in `precision`
 
     @property
@@ -45,7 +45,7 @@ class Execution:
         return 2 if self.precision == "bf16" else 4
 
     def lighter(self) -> Self | None:
-        """What to try after running out of memory, if anything is left."""
+        """The settings to try next after running out of memory, or None if there are none left."""
         if self.micro_batch_size > 1:
             return replace(self, micro_batch_size=self.micro_batch_size // 2, cuda_graphs=False)
         if self.cuda_graphs:

@@ -19,7 +19,7 @@ _SLICE_ROWS = 1024
 
 
 class TrainedRows(NamedTuple):
-    """They stand in for those rows of a frozen output layer."""
+    """Trained rows that replace the rows `ids` of a frozen output layer."""
 
     ids: Tensor  # (rows,)
     weight: Tensor  # (rows, width)
@@ -28,7 +28,7 @@ class TrainedRows(NamedTuple):
 def score_chunk(
     logits: Tensor, targets: Tensor, vocab_size: int, smoothing: float, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Each loss of logits (tokens, padded vocabulary), and their gradient in the logits' type."""
+    """Each token's loss from logits (tokens, padded vocabulary), and the logits' gradient in their type."""
     compiling = torch.compiler.is_compiling()
     columns = torch.arange(logits.size(1), dtype=torch.int32, device=logits.device)
     real = columns < vocab_size
@@ -67,7 +67,7 @@ class ChunkedLoss:
         self.vocab_size = vocab_size
         self.chunk_tokens = chunk_tokens
         self.score_chunk = score_chunk  # replaced by its compiled form where that pays
-        # x @ weight.T. It is given for fp32 on a CPU.
+        # Computes x @ weight.T. It is set for fp32 on a CPU, where a frozen layer is then read in slices.
         self.cpu_product: Product | None = None
 
     def __call__(
@@ -83,7 +83,7 @@ class ChunkedLoss:
     def per_token(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, trained_rows: TrainedRows | None = None
     ) -> Tensor:
-        """Unsummed. A weight's gradient is added up before the backward pass, so it must need none."""
+        """Each target's loss. `weight` must need no gradient, since that is summed in the forward pass."""
         assert not (weight.requires_grad and torch.is_grad_enabled())
         return self._apply(hidden, weight, targets, 0.0, trained_rows).view_as(targets)
 
@@ -113,8 +113,8 @@ class _Chunks(torch.autograd.Function):
         loss: ChunkedLoss,
         smoothing: float,
         with_gradient: bool,
-        given_ids: Tensor | None,
-        given_logits: Tensor | None,  # (tokens, ids): they replace those that `weight` gives for these ids
+        row_ids: Tensor | None,
+        row_logits: Tensor | None,  # (tokens, ids): they replace those that `weight` gives for these ids
     ) -> Tensor:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -122,38 +122,38 @@ class _Chunks(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden, dtype=dtype) if with_gradient else None
         trained = with_gradient and weight.requires_grad
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trained else None
-        given_grad = None if given_logits is None else torch.empty_like(given_logits, dtype=dtype)
+        row_grad = None if row_logits is None else torch.empty_like(row_logits, dtype=dtype)
         with torch.autocast(device, enabled=False):
             hidden, weight = hidden.to(dtype), weight.to(dtype)
             for start in range(0, len(hidden), loss.chunk_tokens):
                 rows = slice(start, start + loss.chunk_tokens)
                 logits = hidden[rows] @ weight.T
-                if given_ids is not None and given_logits is not None:
-                    logits.index_copy_(1, given_ids, given_logits[rows].to(dtype))
+                if row_ids is not None and row_logits is not None:
+                    logits.index_copy_(1, row_ids, row_logits[rows].to(dtype))
                 losses[rows], gradient = loss.score_chunk(
                     logits, targets[rows], loss.vocab_size, smoothing, with_gradient
                 )
                 del logits
-                if gradient is not None and given_ids is not None and given_grad is not None:
-                    given_grad[rows] = gradient.index_select(1, given_ids)
-                    gradient.index_fill_(1, given_ids, 0)
+                if gradient is not None and row_ids is not None and row_grad is not None:
+                    row_grad[rows] = gradient.index_select(1, row_ids)
+                    gradient.index_fill_(1, row_ids, 0)
                 if gradient is not None and hidden_grad is not None:
                     torch.mm(gradient, weight, out=hidden_grad[rows])
                 if gradient is not None and weight_grad is not None:
                     _add_product(weight_grad, gradient.T, hidden[rows])
                 del gradient  # or it would outlive the next chunk's logits
-        ctx.save_for_backward(hidden_grad, weight_grad, given_grad)
+        ctx.save_for_backward(hidden_grad, weight_grad, row_grad)
         return losses.sum() if trained else losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, weight_grad, given_grad = ctx.saved_tensors
+        hidden_grad, weight_grad, row_grad = ctx.saved_tensors
         # As a vector the scale promotes the product to fp32, where 1/tokens cannot underflow.
         return (
             hidden_grad * scale.reshape(-1, 1),
             None if weight_grad is None else weight_grad * scale,
-            *[None] * 5,
-            None if given_grad is None else given_grad * scale.reshape(-1, 1),
+            *(None,) * 5,  # targets, loss, smoothing, with_gradient, row_ids
+            None if row_grad is None else row_grad * scale.reshape(-1, 1),
         )
 
 
@@ -177,9 +177,9 @@ class _VocabularySlices(torch.autograd.Function):
             if with_gradient:
                 mean.lerp_(product(logits, rows.T).div_(total), (log_part - log_total).sigmoid_())
             log_total = torch.logaddexp(log_total, log_part)
-        right, counted = weight[targets.clamp(min=0)], targets != IGNORE
-        ctx.save_for_backward(mean.sub_(right).mul_(counted[:, None]))
-        return (log_total.squeeze(1) - (hidden * right).sum(dim=1)) * counted
+        target_rows, counted = weight[targets.clamp(min=0)], targets != IGNORE
+        ctx.save_for_backward(mean.sub_(target_rows).mul_(counted[:, None]))
+        return (log_total.squeeze(1) - (hidden * target_rows).sum(dim=1)) * counted
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:

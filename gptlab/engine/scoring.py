@@ -33,23 +33,30 @@ def label_distributions(model: CausalLM, examples: Sequence[Tokens]) -> list[Ten
 
 
 def reduced_logits(
-    model: CausalLM, examples: Sequence[Tokens], reduce: Callable[[Tensor], Tensor]
+    model: CausalLM,
+    examples: Sequence[Tokens],
+    reduce: Callable[[Tensor], Tensor],
+    *,
+    pack_tokens: int = _PACK_TOKENS,
 ) -> list[Tensor]:
     """What `reduce` makes of the fp32 logits that predict the labelled tokens. It must keep their rows."""
 
     def score_pack(hidden: Tensor, _: Pack) -> Tensor:
         return torch.cat([reduce(model.logits(rows).float()).cpu() for rows in hidden.split(_LOGIT_ROWS)])
 
-    return _score(model, examples, score_pack)
+    return _score(model, examples, score_pack, pack_tokens)
 
 
 @torch.no_grad()
 def _score(
-    model: CausalLM, examples: Sequence[Tokens], score_pack: Callable[[Tensor, Pack], Tensor]
+    model: CausalLM,
+    examples: Sequence[Tokens],
+    score_pack: Callable[[Tensor, Pack], Tensor],
+    pack_tokens: int = _PACK_TOKENS,
 ) -> list[Tensor]:
     if not examples:
         return []
-    budget = max(_PACK_TOKENS, *(len(example.ids) for example in examples))
+    budget = max(pack_tokens, *(len(example.ids) for example in examples))
     scores, owners = [], []
     for pack in model.packs_within(examples, budget):
         owners.append(torch.from_numpy(pack.owners))

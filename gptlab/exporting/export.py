@@ -32,7 +32,7 @@ from gptlab.hf.base import Base, pretrained
 from gptlab.hf.layers import outline
 from gptlab.hf.model import HFModel
 from gptlab.hf.results import base_of, with_adapters, write_adapter
-from gptlab.hf.saving import generation_config, narrowed, write_model
+from gptlab.hf.saving import downcast, generation_config, write_model
 from gptlab.hf.streaming import Stock, StoredModel, Streamed, stored_file
 from gptlab.inference.compression import measure, prune, quantize, run_samples, validation_samples
 from gptlab.inference.temperature import run_temperature
@@ -343,7 +343,7 @@ def _rounded(model: Streamed, dtype: torch.dtype) -> Streamed:
     rounded = Streamed(model.network)
     for parameter in model.network.parameters():
         source = model.sources.get(parameter, parameter.data.detach)
-        rounded.sources[parameter] = lambda source=source: narrowed(source(), dtype)  # type: ignore[misc]
+        rounded.sources[parameter] = lambda source=source: downcast(source(), dtype)  # type: ignore[misc]
     return rounded
 
 

@@ -20,7 +20,7 @@ from gptlab.exporting.shipped import Shipped
 from gptlab.extras import require
 from gptlab.hf.layers import text_prefix
 from gptlab.hf.results import adapted_layers
-from gptlab.hf.saving import narrowed
+from gptlab.hf.saving import downcast
 from gptlab.hf.streaming import Streamed
 
 if TYPE_CHECKING:
@@ -143,6 +143,6 @@ def _write(writer: GGUFWriter, tensors: Mapping[str, _Tensor]) -> None:
 
 def _bytes(tensor: Tensor, gguf_type: str) -> np.ndarray:
     if gguf_type in _FLOATS:
-        return narrowed(tensor, _FLOATS[gguf_type]).contiguous().view(torch.uint8).numpy()
+        return downcast(tensor, _FLOATS[gguf_type]).contiguous().view(torch.uint8).numpy()
     gguf, parts = _gguf(), (rows.float().contiguous().numpy() for rows in tensor.split(_Q8_ROWS))
     return np.concatenate([gguf.quantize(rows, gguf.GGMLQuantizationType.Q8_0) for rows in parts])

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from gptlab.engine.scoring import answer_example, reduced_logits
 from gptlab.exporting.probes import Probe
+from gptlab.hf.model import HFModel
 from gptlab.hf.streaming import Streamed
 
 _MOST_LOGITS, _MOST_PASS_TOKENS = 2**25, 2048
@@ -42,15 +43,12 @@ def score_answers(model: Streamed, answers: Sequence[Answer]) -> list[Score]:
     return scores
 
 
-def _answer_logits(model: Streamed, answers: Sequence[Answer]) -> Sequence[Tensor]:
+def _answer_logits(streamed: Streamed, answers: Sequence[Answer]) -> Sequence[Tensor]:
     """For each answer, the logits that predict its tokens: (tokens, vocabulary)."""
-    sequences = [torch.tensor(answer.probe.ids + answer.tokens[:-1]) for answer in answers]
-    ids = pad_sequence(sequences, batch_first=True)
-    flat_positions = [
-        row * ids.size(1) + len(answer.probe.ids) - 1 + torch.arange(len(answer.tokens))
-        for row, answer in enumerate(answers)
-    ]
-    return model.logits(ids, torch.cat(flat_positions))[0].split([len(answer.tokens) for answer in answers])
+    with streamed.running() as network:
+        model = HFModel(network)
+        examples = [answer_example(model, answer.probe.ids, answer.tokens) for answer in answers]
+        return reduced_logits(model, examples, lambda logits: logits, pack_tokens=_MOST_PASS_TOKENS)
 
 
 def _kl_divergence(run_logits: Tensor, file_logprobs: dict[int, float]) -> float:

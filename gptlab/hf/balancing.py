@@ -2,19 +2,24 @@
 
     loss = coefficient × experts × Σ_e f_e × P_e       (Fedus et al., 2021, "Switch Transformers", eq. 4)
 
-f_e is the share of the tokens that are sent to expert e, and P_e the mean chance that the router gives it.
+f_e is the share of the tokens that are sent to expert e, and P_e its mean probability under the router.
 Both are means over all layers. Over a whole micro-batch, they would make what is learned depend on its size.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gptlab.data.examples.packing import Pack
 from gptlab.engine.loss import IGNORE
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 
 class Balancing(NamedTuple):
@@ -37,9 +42,9 @@ class Balancing(NamedTuple):
         )
         real = (places <= last_places[example_of]).float()[:, None]
 
-        chances, choices = real.new_zeros(tokens, experts), real.new_zeros(tokens, experts)
+        probabilities, choices = real.new_zeros(tokens, experts), real.new_zeros(tokens, experts)
         for logits in router_logits:
-            chances = chances + logits.softmax(-1, dtype=torch.float32)
+            probabilities = probabilities + logits.softmax(-1, dtype=torch.float32)
             chosen = logits.topk(self.chosen_experts, dim=-1).indices
             choices.scatter_add_(1, chosen, real.expand_as(chosen))
 
@@ -47,12 +52,12 @@ class Balancing(NamedTuple):
             return values.new_zeros(len(ends), values.size(1)).index_add(0, example_of, values)
 
         decisions = (by_example(real) * len(router_logits)).clamp(min=1)
-        f, p = by_example(choices) / decisions, by_example(chances * real) / decisions
+        f, p = by_example(choices) / decisions, by_example(probabilities * real) / decisions
         return self.coefficient * experts * (f * p).sum(1).index_select(0, example_of_target) * counted
 
 
-def balancing_of(model: Any) -> Balancing | None:
-    """None for a family that has no such loss, as those that balance by a bias have none."""
+def balancing_of(model: PreTrainedModel) -> Balancing | None:
+    """None for a family without such a loss, as for those that balance their experts by a bias."""
     config = model.config.get_text_config()
     coefficient, chosen = balancing_coefficient(model.config), getattr(config, "num_experts_per_tok", None)
     defined = hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func")
@@ -62,6 +67,6 @@ def balancing_of(model: Any) -> Balancing | None:
     return None
 
 
-def balancing_coefficient(config: Any) -> float:
+def balancing_coefficient(config: PreTrainedConfig) -> float:
     text = config.get_text_config()
     return getattr(text, "router_aux_loss_coef", None) or getattr(text, "aux_loss_coef", None) or 0.0

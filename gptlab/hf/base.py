@@ -1,5 +1,7 @@
 """The pretrained model that a fine-tune starts from: its config and its tokenizer, without its weights."""
 
+from __future__ import annotations
+
 import copy
 import json
 import warnings
@@ -7,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gptlab.config.schema import Method
 from gptlab.data.cache import content_digest
@@ -15,9 +17,12 @@ from gptlab.errors import UserError, is_network_error, one_line
 from gptlab.extras import library
 from gptlab.files import user_path
 
-# Ways of storing weights that have no backward pass, so they are widened as they are loaded. For some,
-# a config of transformers does that.
-WIDENED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config", "torchao": None}
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+# Quantizations that have no backward pass, so they are dequantized as they are loaded. The value is the class
+# of transformers' config that does it, if there is one.
+DEQUANTIZED_ON_LOAD = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config", "torchao": None}
 # Keys of a config.json that change nothing that the model computes.
 _BOOKKEEPING = ("_name_or_path", "transformers_version", "use_cache")
 
@@ -32,23 +37,24 @@ def pretrained(kind: str, place: str | Path, **options: Any) -> Any:
         options.setdefault("use_kernels", False)
     loaded = getattr(library("transformers"), kind).from_pretrained(place, trust_remote_code=False, **options)
     if kind == "AutoTokenizer" and getattr(loaded, "legacy", False):
-        # Llama 2's then puts a space after each special token, which a saved copy would no longer do.
+        # Llama 2's tokenizer puts a space after each special token. Without this, a saved copy would not.
         loaded.init_kwargs["legacy"] = True
     if kind == "AutoTokenizer" and loaded.init_kwargs.get("gptlab_characters"):
-        # An export's raises at an unknown character. gptlab looks for those itself, and names them.
+        # An exported character tokenizer raises at an unknown character. gptlab finds and names those itself.
         loaded.backend_tokenizer.model.unk_token = None
     return loaded
 
 
 @contextmanager
 def loading(what: str) -> Iterator[None]:
+    """Turn any error inside into a `UserError` that names `what` and gives a remedy."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # advice to programmers, from several libraries
             yield
     except (UserError, MemoryError):
         raise
-    except Exception as error:  # the libraries, the Hub's client and the network each have their own
+    except Exception as error:  # the libraries, the Hub's client and the network raise many kinds
         from gptlab.hardware.detect import is_out_of_memory
 
         if is_out_of_memory(error):
@@ -68,7 +74,7 @@ def loading(what: str) -> Iterator[None]:
 def _remedy(error: BaseException) -> str:
     if is_network_error(error):
         return "Check the network, or download it elsewhere and give its folder"
-    causes = {type(own).__name__ for own in (error, error.__cause__, error.__context__)}
+    causes = {type(cause).__name__ for cause in (error, error.__cause__, error.__context__)}
     if causes & {"GatedRepoError", "RepositoryNotFoundError", "HfHubHTTPError"}:
         return "Check the name; a gated or private model needs `hf auth login`"
     if isinstance(error, ImportError):
@@ -92,12 +98,22 @@ def _refuse_an_adapter(what: str, place: str, revision: str | None) -> None:
     )
 
 
-def most_positions(config: Any) -> int | None:
+def _predicts_next_token(config: PreTrainedConfig) -> bool:
+    transformers = library("transformers")
+    if getattr(config, "is_encoder_decoder", False):
+        return False
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        return False
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return type(config) in causal or type(getattr(config, "text_config", None)) in causal
+
+
+def most_positions(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def weights_digest(place: str) -> str | None:
-    """Of a folder's weights. On the Hub the revision says the same."""
+    """A hash of a folder's weight files. A model on the Hub has none, and is known by its revision."""
     files = sorted([*Path(place).glob("*.safetensors"), *Path(place).glob("*.bin")])
     return content_digest(files) if files else None
 
@@ -112,21 +128,21 @@ def stored_config(place: str) -> dict[str, Any] | None:
 
 @dataclass(frozen=True)
 class Base:
-    name: str  # as it was given
-    place: str  # on the Hub, or a folder
-    config: Any
+    name: str  # as the user gave it
+    place: str  # a name on the Hub, or a folder
+    config: PreTrainedConfig
     revision: str | None = None
-    text_only: bool = True  # the first release gave adapters to the layers for images too
+    text_only: bool = True  # false only for runs of the first release, which adapted image encoders too
     copied: bool = False  # whether a run must keep a copy, since `place` will not last
     adapter: dict[str, Any] | None = None  # peft's config of an adapter that comes with it
     adapter_place: str | None = None  # the folder with that adapter's weights, and maybe its tokenizer
-    vocab_size: int | None = None  # that its embeddings are resized to as they are loaded
-    trained_tokens: tuple[int, ...] = ()  # that it never learned, and whose rows a new run trains
+    vocab_size: int | None = None  # if set, the embeddings are resized to it as they are loaded
+    trained_tokens: tuple[int, ...] = ()  # tokens that the base never learned, whose rows the run trains
 
     @classmethod
     def open(
         cls, name: str, place: str | None = None, revision: str | None = None, *, key: str = "base"
-    ) -> "Base":
+    ) -> Base:
         path = user_path(place or name)
         if not path.exists() and (path.is_absolute() or len(path.parts) > 2 or name.startswith(".")):
             raise UserError(f"{key}={place or name} does not exist. Give a folder or a Hugging Face name.")
@@ -142,25 +158,22 @@ class Base:
             if not (revision or path.exists()):  # the commit, so that a later change on the Hub does no harm
                 hub = transformers.utils.hub
                 revision = hub.extract_commit_hash(hub.cached_file(place, "config.json"), None)
-        masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        encodes = getattr(config, "is_encoder_decoder", 0) or (
-            masked and not getattr(config, "is_decoder", 0)
-        )
-        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if encodes or not (type(config) in causal or type(getattr(config, "text_config", None)) in causal):
+        if not _predicts_next_token(config):
             raise UserError(
                 f"{key}={name} is a {config.model_type} model, which does not predict the next token. Give a "
                 "causal model, such as HuggingFaceTB/SmolLM2-135M."
             )
         return cls(name, place, config, revision)
 
-    def bare(self) -> "Base":
+    def bare(self) -> Base:
+        """The same base without its adapter."""
         return replace(self, adapter=None, adapter_place=None)
 
-    def _with_tokenizer(self) -> tuple[str, str | None]:
-        """The place and the revision of its tokenizer."""
-        own = self.adapter_place and (Path(self.adapter_place) / "tokenizer_config.json").is_file()
-        return (str(self.adapter_place), None) if own else (self.place, self.revision)
+    def _tokenizer_place(self) -> tuple[str, str | None]:
+        """The place and the revision of the tokenizer. One that comes with the adapter wins."""
+        if self.adapter_place and (Path(self.adapter_place) / "tokenizer_config.json").is_file():
+            return self.adapter_place, None
+        return self.place, self.revision
 
     @property
     def loader(self) -> str:
@@ -175,11 +188,15 @@ class Base:
         return str(stored.get("quant_method", "bitsandbytes")) if isinstance(stored, dict) else None
 
     def method_for(self, asked: Method) -> Method:
-        """What that method comes to with these weights."""
+        """The method that is used when that one is asked for: LoRA on 4-bit weights is QLoRA."""
         if self.quantization == "bitsandbytes" and self.config.quantization_config.get("load_in_4bit"):
             if asked != "full":
                 return "qlora"
-        elif not self.quantization or asked == "lora" or (asked == "full" and self.quantization in WIDENED):
+        elif (
+            not self.quantization
+            or asked == "lora"
+            or (asked == "full" and self.quantization in DEQUANTIZED_ON_LOAD)
+        ):
             return asked
         raise UserError(
             f"base={self.name} is stored quantized ({self.quantization}), which finetune.method={asked} "
@@ -191,32 +208,36 @@ class Base:
         return most_positions(self.config)
 
     @property
-    def sized_config(self) -> Any:
-        """With `vocab_size` in it."""
+    def sized_config(self) -> PreTrainedConfig:
+        """A copy of the config, with `vocab_size` applied."""
         config = copy.deepcopy(self.config)
         if self.vocab_size:
             config.get_text_config().vocab_size = self.vocab_size
         return config
 
     def identity(self) -> str:
-        """All that its outputs depend on, without its adapter. For keys in the cache."""
+        """A string for cache keys, with all that the outputs of the base without its adapter depend on."""
         digest = weights_digest(self.place)
         files = (digest, stored_config(self.place)) if digest else (self.place, self.revision)
         return f"{files} {self.vocab_size}"
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         with loading(f"the tokenizer of base={self.name}"):
-            place, revision = self._with_tokenizer()
+            place, revision = self._tokenizer_place()
             tokenizer = pretrained("AutoTokenizer", place, revision=revision)
             if len(tokenizer) < 5:  # with no files, some classes make an empty one
                 raise ValueError("it has no tokenizer files")
         return tokenizer
 
     def end_tokens(self) -> list[int]:
-        """Those that the model was trained to stop at."""
+        """The tokens at which the model was trained to stop."""
         configs = [self.config.get_text_config()]
-        for place, revision in dict.fromkeys([(self.place, self.revision), self._with_tokenizer()]):
+        for place, revision in dict.fromkeys([(self.place, self.revision), self._tokenizer_place()]):
             with suppress(OSError):  # many models have none
                 configs.append(pretrained("GenerationConfig", place, revision=revision))
-        listed = (ids for own in configs if (ids := getattr(own, "eos_token_id", None)) is not None)
-        return [token for ids in listed for token in (ids if isinstance(ids, list) else [ids])]
+        tokens = []
+        for config in configs:
+            ids = getattr(config, "eos_token_id", None)
+            if ids is not None:
+                tokens += ids if isinstance(ids, list) else [ids]
+        return tokens

@@ -12,9 +12,9 @@ from gptlab.runs.record import BaseRecord
 
 
 def open_recorded(recorded: BaseRecord, place: str) -> Base:
-    """`place` is where the run expects it."""
+    """Open the base at `place`, where the run expects it, or else at a place that was remembered."""
     if difference := _difference(recorded, place):
-        if not (moved := _recalled(recorded)):
+        if not (moved := _remembered_place(recorded)):
             raise UserError(
                 f"The run was tuned on {place}, {difference}. Restore it. If it is now elsewhere, add "
                 "base=FOLDER to run=RUN or resume=RUN, which gptlab then remembers."
@@ -24,7 +24,7 @@ def open_recorded(recorded: BaseRecord, place: str) -> Base:
 
 
 def remember_place(recorded: BaseRecord, place: str, name: str) -> None:
-    """If that is the run's base. `name` is what the user called it."""
+    """Note that the run's base is now at `place`, or refuse another model. `name` is as the user typed it."""
     if recorded.digest is None:
         raise UserError(
             f"The run was tuned on {recorded.place}, and loads it from the Hub. Drop base={name}."
@@ -35,22 +35,22 @@ def remember_place(recorded: BaseRecord, place: str, name: str) -> None:
             "or drop base."
         )
     with writing_to_cache():
-        write_text(_memo(recorded), to_json(str(Path(place).absolute())))
+        write_text(_remembered_place_file(recorded), to_json(str(Path(place).absolute())))
 
 
-def _memo(recorded: BaseRecord) -> Path:
+def _remembered_place_file(recorded: BaseRecord) -> Path:
     return cache_folder("places") / cache_key(f"{recorded.digest} {recorded.config}")
 
 
-def _recalled(recorded: BaseRecord) -> str | None:
+def _remembered_place(recorded: BaseRecord) -> str | None:
     with suppress(OSError, ValueError, UserError):
-        if not _difference(recorded, place := json.loads(_memo(recorded).read_bytes())):
+        if not _difference(recorded, place := json.loads(_remembered_place_file(recorded).read_bytes())):
             return place
     return None
 
 
 def _difference(recorded: BaseRecord, place: str) -> str | None:
-    """As a clause that follows the name of the place."""
+    """How the model at `place` differs from the recorded one, as a clause to follow the place's name."""
     if (digest := weights_digest(place)) != recorded.digest:
         return "whose weights have changed" if digest else "which is gone or holds no weights"
     if recorded.config is None:  # a model on the Hub, or a run that kept only the weights' hash

@@ -21,9 +21,9 @@ def compiler(run: Execution) -> Callable[[Any], Any]:
 
 
 def for_any_size(inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A layer's arguments, with all that varies marked. Or the first sizes would get a graph of their own."""
+    """A layer's arguments, with the sizes that vary marked as dynamic, so that the first graph serves all."""
     hidden, branches = inputs[0], named["branches"]
-    if not hidden.requires_grad:  # as every later layer's input does
+    if not hidden.requires_grad:  # every later layer's input does, and they are to share the graph
         hidden = hidden.detach().requires_grad_()
     angles = named.get("angles") or named.get("position_embeddings") or ()
     for tensor in (hidden, branches.bounds, named.get("position_ids"), *angles):

@@ -11,8 +11,9 @@ from torch import Tensor
 from gptlab.config.schema import LoraConfig
 from gptlab.errors import UserError
 from gptlab.extras import library
+from gptlab.hf.adapters import add_adapters, changes_base_weights
 from gptlab.hf.base import Base, loading
-from gptlab.hf.layers import add_adapters, changes_base_weights, end_names, outline
+from gptlab.hf.layers import end_names, outline
 from gptlab.hf.streaming import StoredModel
 from gptlab.hf.token_rows import token_adapter
 
@@ -20,7 +21,8 @@ _PREFIX = "base_model.model."  # of the names in an adapter's file
 _FROM_DATA = ("corda", "astra", "lora_ga")  # values of init_lora_weights
 # These act in peft's wrapper round the model, or through other adapters, and so cannot be merged.
 _NEED_THE_WRAPPER = ("num_virtual_tokens", "alora_invocation_tokens", "arrow_config", "xlora_depth")
-# Variants of LoRA that change the model's layers, keep more than trained weights, or train in another way.
+# Variants of LoRA that a run cannot continue: they change the model's layers, keep more than
+# trained weights, or train in another way.
 _NOT_CONTINUED = (
     *("layer_replication", "lora_bias", "use_bdlora", "use_qalora"),
     *("kasa_config", "monteclora_config", "velora_config"),
@@ -38,15 +40,16 @@ def check_adapter(name: str, adapter: Mapping[str, Any]) -> None:
             f"base={name} is an adapter ({adapter.get('peft_type')}) with {key}, which works only through "
             "peft's own model class. Give a LoRA adapter without that, or its base."
         )
-    if (first := adapter.get("init_lora_weights")) in _FROM_DATA:
+    if (initialization := adapter.get("init_lora_weights")) in _FROM_DATA:
         raise UserError(
-            f"base={name} has init_lora_weights={first}, which changed its base by data that the adapter "
-            "does not hold. Save it as plain LoRA, with peft's path_initial_model_for_weight_conversion."
+            f"base={name} has init_lora_weights={initialization}, which changed its base by data that the "
+            "adapter does not hold. Save it as plain LoRA, with peft's "
+            "path_initial_model_for_weight_conversion."
         )
 
 
 def vocab_size_for(base: Base) -> int | None:
-    """The rows that its adapter needs the embeddings to have, if they are stored with another number."""
+    """How many rows the base's adapter needs in the embeddings, or None if they have that many."""
     model = outline(base)
     stored = len(model.get_input_embeddings().weight)
     starts = tuple(f"{_PREFIX}{name}." for name in end_names(model))
@@ -55,16 +58,16 @@ def vocab_size_for(base: Base) -> int | None:
             size = tensor.size(1 if "lora_embedding_A" in key else 0)
             return None if size == stored else size
     indices = (base.adapter or {}).get("trainable_token_indices") or []
-    size = 1 + max(
-        (max(ids) for ids in indices.values()) if isinstance(indices, dict) else indices, default=0
-    )
+    if isinstance(indices, dict):  # a list for each table
+        indices = [token for ids in indices.values() for token in ids]
+    size = 1 + max(indices, default=0)
     if (tokens := len(base.tokenizer())) > max(stored, size) and tokens > len(base.bare().tokenizer()):
         size = tokens
     return size if size > stored else None
 
 
 def tokens_trained_by(base: Base) -> set[int]:
-    """Those whose rows its adapter replaces, in the embedding and in the output layer."""
+    """The tokens whose rows the base's adapter replaces, in both the embedding and the output layer."""
     add_adapters(model := outline(base), base, LoraConfig())
     size, by_end = base.sized_config.get_text_config().vocab_size, []
     for end in (model.get_input_embeddings(), model.get_output_embeddings()):
@@ -72,11 +75,14 @@ def tokens_trained_by(base: Base) -> set[int]:
             by_end.append(set(adapter.token_indices["default"]))
         else:
             by_end.append(set(range(size)) if hasattr(end, "modules_to_save") else set())
-    return by_end[0] & by_end[1]
+    return set.intersection(*by_end)
 
 
 def obstacles_to_continuing(base: Base) -> list[str]:
-    """A run keeps only what it trains, so the rest must be the base as it is stored."""
+    """What keeps a run from training the base's adapter further, in words.
+
+    A run saves only what it trains, so all other weights must be the base's as they are stored.
+    """
     adapter = base.adapter or {}
     if adapter.get("peft_type") != "LORA":
         return [f"its type, {adapter.get('peft_type')}"]

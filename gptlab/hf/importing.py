@@ -1,9 +1,11 @@
 """A GPT-2, Llama or Qwen3 of transformers as a native GPT, stored as a run that `init` can start from."""
 
+from __future__ import annotations
+
 import logging
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 import torch
@@ -22,6 +24,9 @@ from gptlab.runs.checkpoints import FORMAT_VERSION, write_checkpoint
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex, Entry
 from gptlab.runs.record import RunRecord
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger(__name__)
 
@@ -46,26 +51,27 @@ def native_shape(base: Base) -> GPTShape:
         raise UserError(
             f"init={base.name} does not fit gptlab's GPT: {obstacle}. Use finetune base={base.name}."
         )
-    width, heads, classic = config.hidden_size, config.num_attention_heads, family == "gpt2"
+    width, heads, is_gpt2 = config.hidden_size, config.num_attention_heads, family == "gpt2"
+    positions = config.max_position_embeddings
     return GPTShape(
-        arch="gpt2" if classic else "modern",
+        arch="gpt2" if is_gpt2 else "modern",
         vocab_size=config.vocab_size,
-        context=min(config.max_position_embeddings, 2**62 if classic else _USUAL_CONTEXT),
+        context=positions if is_gpt2 else min(positions, _USUAL_CONTEXT),
         n_layer=config.num_hidden_layers,
         d_model=width,
         n_head=heads,
-        n_kv_head=heads if classic else config.num_key_value_heads,
+        n_kv_head=heads if is_gpt2 else config.num_key_value_heads,
         d_head=getattr(config, "head_dim", None) or width // heads,
-        d_mlp=(config.n_inner or 4 * width) if classic else config.intermediate_size,
+        d_mlp=(config.n_inner or 4 * width) if is_gpt2 else config.intermediate_size,
         qk_norm=family == "qwen3",
         tied=config.tie_word_embeddings,
-        norm_eps=config.layer_norm_epsilon if classic else config.rms_norm_eps,
+        norm_eps=config.layer_norm_epsilon if is_gpt2 else config.rms_norm_eps,
         rope_theta=float(rope.get("rope_theta", GPTShape.rope_theta)),
     )
 
 
 def import_model(name: str) -> Path:
-    """The folder, in the cache."""
+    """Convert the model, unless that has been done, and return its folder in the cache."""
     base = Base.open(name, key="init")
     shape = native_shape(base)
     key = cache_key(f"{base.place} {base.identity()} {shape}")
@@ -93,8 +99,11 @@ def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
             f"init={base.name} does not fit gptlab's GPT, which gives other logits with its weights. Use "
             f"finetune base={base.name}."
         )
-    own = {"format_version": FORMAT_VERSION, "shape": shape.to_dict(), "start_token": tokenizer.eos_id}
-    checkpoint = {"gptlab": own, "state_dict": {f"model.{name}": tensor for name, tensor in weights.items()}}
+    header = {"format_version": FORMAT_VERSION, "shape": shape.to_dict(), "start_token": tokenizer.eos_id}
+    checkpoint = {
+        "gptlab": header,
+        "state_dict": {f"model.{name}": tensor for name, tensor in weights.items()},
+    }
     path = (index := CheckpointIndex(run.checkpoints)).path_for(0)
     index.add(Entry(0, path.name, sha256=write_checkpoint(checkpoint, path)), keep=1)
     tokenizer.save(run.vocabulary)
@@ -107,7 +116,7 @@ def _write(run: RunFolder, base: Base, shape: GPTShape) -> None:
     RunRecord(id=run.path.stem, requested=config, settled=config, data=facts).save(run.path, None)
 
 
-def _native_tokenizer(stock: Any) -> Tokenizer:
+def _native_tokenizer(stock: PreTrainedTokenizerBase) -> Tokenizer:
     if stock.init_kwargs.get("gptlab_characters"):
         return CharTokenizer(token for token in stock.get_vocab() if token != stock.eos_token)
     model = tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str())

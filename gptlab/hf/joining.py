@@ -73,8 +73,8 @@ class _Stacked(torch.autograd.Function):
         return (None,) * len(parts)
 
 
-class _Place(NamedTuple):
-    """Of one layer in a joined product."""
+class _Part(NamedTuple):
+    """One layer's part of a joined product."""
 
     outputs: int
     rank: int  # 0 if it has no adapter
@@ -87,40 +87,42 @@ class Adapters:
     def __init__(self, products: Sequence[JoinedLinear], *, hooked: bool) -> None:
         """`hooked` says that something waits for each parameter's gradient to arrive, as DDP does."""
         self._hooked = hooked
-        self._kinds: dict[tuple[int, tuple[_Place, ...]], list[JoinedLinear]] = defaultdict(list)
+        self._kinds: dict[tuple[int, tuple[_Part, ...]], list[JoinedLinear]] = defaultdict(list)
         for product in products:
             if product.frozen:
                 inputs = product.frozen.layers[0].in_features
-                self._kinds[inputs, tuple(map(_place_of, product.layers))].append(product)
+                self._kinds[inputs, tuple(map(_part_of, product.layers))].append(product)
 
     def gather(self) -> dict[JoinedLinear, Adapter]:
         gathered: dict[JoinedLinear, Adapter] = {}
-        for (_, places), products in self._kinds.items():
-            a, b = self._of_kind(places, products)
+        for (_, layout), products in self._kinds.items():
+            a, b = self._of_kind(layout, products)
             gathered.update(zip(products, map(Adapter, a.unbind(), b.unbind()), strict=True))
         return gathered
 
-    def _of_kind(self, places: Sequence[_Place], products: list[JoinedLinear]) -> tuple[Tensor, Tensor]:
+    def _of_kind(self, layout: Sequence[_Part], products: list[JoinedLinear]) -> tuple[Tensor, Tensor]:
         frozen = products[0].frozen
         assert frozen
-        ranks, before = sum(place.rank for place in places), 0
+        ranks, before = sum(part.rank for part in layout), 0
         a_parts, b_parts = [], []
-        for place, layers in zip(places, zip(*(p.layers for p in products), strict=True), strict=True):
-            if not place.rank:
-                shape, device = (len(products), place.outputs, ranks), layers[0].weight.device
+        for part, layers in zip(
+            layout, zip(*(product.layers for product in products), strict=True), strict=True
+        ):
+            if not part.rank:
+                shape, device = (len(products), part.outputs, ranks), layers[0].weight.device
                 b_parts.append(torch.zeros(shape, dtype=frozen.dtype, device=device))
                 continue
             a_parts.append(self._stack([layer.lora_A["default"].weight for layer in layers]).to(frozen.dtype))
-            b = self._stack([layer.lora_B["default"].weight for layer in layers]) * place.scaling
-            b_parts.append(F.pad(b.to(frozen.dtype), (before, ranks - before - place.rank)))
-            before += place.rank
+            b = self._stack([layer.lora_B["default"].weight for layer in layers]) * part.scaling
+            b_parts.append(F.pad(b.to(frozen.dtype), (before, ranks - before - part.rank)))
+            before += part.rank
         return torch.cat(a_parts, dim=1), torch.cat(b_parts, dim=1)
 
     def _stack(self, weights: list[Tensor]) -> Tensor:
         return torch.stack(weights) if self._hooked else _Stacked.apply(*weights)
 
 
-def _place_of(layer: Any) -> _Place:
+def _part_of(layer: Any) -> _Part:
     if is_plain_lora(layer):
-        return _Place(layer.out_features, layer.r["default"], layer.scaling["default"])
-    return _Place(layer.out_features, 0, 0.0)
+        return _Part(layer.out_features, layer.r["default"], layer.scaling["default"])
+    return _Part(layer.out_features, 0, 0.0)

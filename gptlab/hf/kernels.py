@@ -78,7 +78,7 @@ def _product_sum(
     x: Tensor, weight: Tensor, low_rank: Tensor, b: Tensor, bias: Tensor | None, onednn: bool
 ) -> Tensor:
     """x @ weight.T + low_rank @ b + bias. The large product comes last, and adds the rest as it writes."""
-    if onednn and x.dtype == torch.float32:  # whose kernel adds nothing but a bias
+    if onednn and x.dtype == torch.float32:  # oneDNN's kernel adds nothing but a bias
         return times_transposed(x, weight, onednn, bias).addmm_(low_rank, b)
     update = low_rank @ b if bias is None else torch.addmm(bias.to(x.dtype), low_rank, b)
     return update.addmm_(x, weight.T)
@@ -112,7 +112,7 @@ class AdaptedLinear(torch.autograd.Function):
 
 
 def without_adapter(x: Tensor, frozen: FrozenMatrix) -> Tensor:
-    """By the same kernel as with one, so that an adapter that adds zero changes no rounding either."""
+    """x @ W.T by `AdaptedLinear`'s kernel, so that it rounds as it does with an adapter that adds zero."""
     with torch.autocast(x.device.type, enabled=False):
         weight = frozen.weight()
         flat = x.reshape(-1, x.size(-1)).to(weight.dtype)
@@ -163,7 +163,7 @@ def unfuse_adapters(model: nn.Module) -> None:
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """Over the last dimension. The gain is (width,), or (heads, width) with one row for each head."""
+    """RMSNorm over the last dimension. The gain is (width,), or (heads, width) with a row for each head."""
     with torch.autocast(x.device.type, enabled=False):
         if x.is_cpu and not torch.compiler.is_compiling():
             return RmsNorm.apply(x, None, gain, eps)
@@ -181,8 +181,8 @@ def plain_norms(model: nn.Module) -> list[Any]:
         named = type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon")
         if named and getattr(layer, "weight", None) is not None and layer.weight.ndim == 1:
             x = torch.linspace(-1, 2, 2 * len(layer.weight), device=layer.weight.device).view(1, 2, -1)
-            ours = rms_norm(x, layer.weight, layer.variance_epsilon)
-            if torch.allclose(ours, layer(x).float(), atol=1e-6):
+            fused = rms_norm(x, layer.weight, layer.variance_epsilon)
+            if torch.allclose(fused, layer(x).float(), atol=1e-6):
                 found.append(layer)
     return found
 

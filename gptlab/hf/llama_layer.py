@@ -44,13 +44,14 @@ class LlamaLayer:
     ) -> Tensor:
         layer, attention, x = self._layer, self._attention, hidden.squeeze(0)
         qkv, output, gate_up, down = self.products
-        joined = qkv(layer.input_layernorm(x), adapters[0]).unflatten(-1, (-1, attention.head_dim))
+        qkv_adapter, output_adapter, gate_up_adapter, down_adapter = adapters
+        joined = qkv(layer.input_layernorm(x), qkv_adapter).unflatten(-1, (-1, attention.head_dim))
         q, k, v = (heads.transpose(0, 1)[None] for heads in self._split_heads(joined, *angles))
         dropout = attention.attention_dropout if attention.training else 0.0
         mixed = kernel(q, k, v, branches, dropout, attention.scaling, self._window).reshape(len(x), -1)
-        x = torch.add(x, output(mixed, adapters[1]), alpha=self._residual_gain)
-        activated = self._swiglu(gate_up(layer.post_attention_layernorm(x), adapters[2]))
-        return torch.add(x, down(activated, adapters[3]), alpha=self._residual_gain)[None]
+        x = torch.add(x, output(mixed, output_adapter), alpha=self._residual_gain)
+        activated = self._swiglu(gate_up(layer.post_attention_layernorm(x), gate_up_adapter))
+        return torch.add(x, down(activated, down_adapter), alpha=self._residual_gain)[None]
 
     def _split_heads(self, joined: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
         """Queries, keys and values, each (tokens, heads, head_dim), with norms and rotary positions."""
@@ -106,7 +107,7 @@ class _Rotated(torch.autograd.Function):
 
 
 class _SwiGLU(torch.autograd.Function):
-    """It keeps only its input, and writes both halves of the gradient into one tensor."""
+    """silu(gate) × up. It keeps only its input, and writes both halves of the gradient into one tensor."""
 
     @staticmethod
     def forward(ctx: Any, joined: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """A transformers model as a `CausalLM`: packed examples, logits at labels only, and fast paths."""
 
+from __future__ import annotations
+
 import importlib
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +39,9 @@ from gptlab.hf.weights import load_weights
 from gptlab.model.cpu import times_transposed
 from gptlab.model.shape import BaseShape
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 log = logging.getLogger(__name__)
 
 
@@ -45,7 +50,7 @@ class HFModel(CausalLM):
     norms_in_bf16 = False  # a CPU's kernel refuses bf16 weights in a norm whose hidden states are fp32
     spec: BaseShape
 
-    def __init__(self, network: Any, base: Base | None = None) -> None:
+    def __init__(self, network: PreTrainedModel, base: Base | None = None) -> None:
         """`as_base` reads the weights of `base` again, if the network has no adapters to switch off."""
         super().__init__()
         self.network, self._base = network, base
@@ -279,6 +284,12 @@ class HFModel(CausalLM):
             states = (outputs := self.network.base_model(**inputs))[0]
         elif keep is not None and len(ids) == 1 and "logits_to_keep" in forward_arguments(self.network):
             states, keep = (outputs := self.network(**inputs, logits_to_keep=keep)).logits[0], None
+        elif keep is not None:  # several rows, whose logits at every place would be a very large tensor
+            head, places = self.network.get_output_embeddings(), keep
+            with head.register_forward_pre_hook(
+                lambda _, x: x[0].flatten(0, 1).index_select(0, places)[None]
+            ):
+                states, keep = (outputs := self.network(**inputs)).logits[0], None
         else:
             states = (outputs := self.network(**inputs)).logits
         if self._balancing:

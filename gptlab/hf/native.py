@@ -1,8 +1,10 @@
 """A native GPT and its tokenizer as the stock transformers classes that compute the same."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 import torch
@@ -13,6 +15,9 @@ from gptlab.data.text.tokenizer import END_OF_TEXT, CharTokenizer, SubwordTokeni
 from gptlab.extras import library
 from gptlab.hf.streaming import Streamed, from_config
 from gptlab.model.shape import GPTShape
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 _GPT2_OUTER_NAMES = {"positions.weight": "wpe.weight", "norm.weight": "ln_f.weight", "norm.bias": "ln_f.bias"}
 _GPT2_NAMES = {
@@ -35,37 +40,40 @@ _MODERN_NAMES = {
 }
 
 
-def stock_model(shape: GPTShape, weights: Mapping[str, Tensor], end_token: int) -> Any:
+def stock_model(shape: GPTShape, weights: Mapping[str, Tensor], end_token: int) -> PreTrainedModel:
     return streamed_stock_model(shape, weights.__getitem__, end_token).whole()
 
 
 def streamed_stock_model(shape: GPTShape, read: Callable[[str], Tensor], end_token: int) -> Streamed:
-    """`read` takes the native GPT's names."""
+    """The stock model, whose weights `read` gives by the native GPT's names."""
+
+    gpt2_outer_names = {stock: native for native, stock in _GPT2_OUTER_NAMES.items()}
+    gpt2_names = {stock: native for native, stock in _GPT2_NAMES.items()}
+    qkv_widths = [heads * shape.head_dim for heads in (shape.n_head, shape.n_kv_head, shape.n_kv_head)]
 
     def stock_weight(name: str) -> Tensor:
         if name == "lm_head.weight":
             return read("head.weight")[: shape.vocab_size]
-        if (name := name.partition(".")[2]) in ("wte.weight", "embed_tokens.weight"):
+        name = name.partition(".")[2]  # without "model." or "transformer."
+        if name in ("wte.weight", "embed_tokens.weight"):
             return read("embedding.weight")[: shape.vocab_size]
         if not name.startswith(("h.", "layers.")):
-            return read(next((ours for ours, own in _GPT2_OUTER_NAMES.items() if own == name), name))
+            return read(gpt2_outer_names.get(name, name))
         _, block, *path, kind = name.split(".")
         layer = ".".join(path)
-        if shape.arch == "gpt2":
-            return read(
-                f"blocks.{block}.{next(n for n, own in _GPT2_NAMES.items() if own == layer)}.{kind}"
-            ).t()
-        ours, parts = next((ours, parts) for ours, parts in _MODERN_NAMES.items() if layer in parts)
-        fused = read(f"blocks.{block}.{ours}.{kind}")
-        qkv = [heads * shape.head_dim for heads in (shape.n_head, shape.n_kv_head, shape.n_kv_head)]
-        return (fused.split(qkv) if ours == "attention.qkv" else fused.chunk(len(parts)))[parts.index(layer)]
+        if shape.arch == "gpt2":  # transformers stores GPT-2's matrices transposed
+            return read(f"blocks.{block}.{gpt2_names[layer]}.{kind}").t()
+        native, parts = next((native, parts) for native, parts in _MODERN_NAMES.items() if layer in parts)
+        fused = read(f"blocks.{block}.{native}.{kind}")
+        pieces = fused.split(qkv_widths) if native == "attention.qkv" else fused.chunk(len(parts))
+        return pieces[parts.index(layer)]
 
     return Streamed(from_config(_config(shape, end_token)), stock_weight)
 
 
-def native_weights(shape: GPTShape, model: Any) -> dict[str, Tensor]:
-    """The way back: a stock model's weights under the native GPT's names."""
-    stock, classic, blocks = model.base_model.state_dict(), shape.arch == "gpt2", range(shape.n_layer)
+def native_weights(shape: GPTShape, model: PreTrainedModel) -> dict[str, Tensor]:
+    """A stock model's weights under the native GPT's names."""
+    stock, blocks = model.base_model.state_dict(), range(shape.n_layer)
 
     def padded(rows: Tensor) -> Tensor:
         return F.pad(rows[: shape.vocab_size].detach(), (0, 0, 0, shape.padded_vocab_size - shape.vocab_size))
@@ -73,19 +81,23 @@ def native_weights(shape: GPTShape, model: Any) -> dict[str, Tensor]:
     weights = {"embedding.weight": padded(model.get_input_embeddings().weight)}
     if not shape.tied:
         weights["head.weight"] = padded(model.lm_head.weight)
-    if classic:
-        weights |= {ours: stock[theirs] for ours, theirs in _GPT2_OUTER_NAMES.items()}
-        for block, (ours, theirs), kind in product(blocks, _GPT2_NAMES.items(), ("weight", "bias")):
-            weights[f"blocks.{block}.{ours}.{kind}"] = stock[f"h.{block}.{theirs}.{kind}"].t().contiguous()
+    if shape.arch == "gpt2":
+        weights |= {native_name: stock[stock_name] for native_name, stock_name in _GPT2_OUTER_NAMES.items()}
+        for block, (native_name, stock_name), kind in product(
+            blocks, _GPT2_NAMES.items(), ("weight", "bias")
+        ):
+            weights[f"blocks.{block}.{native_name}.{kind}"] = (
+                stock[f"h.{block}.{stock_name}.{kind}"].t().contiguous()
+            )
         return weights
-    for block, (ours, parts) in product(range(shape.n_layer), _MODERN_NAMES.items()):
-        if shape.qk_norm or ours not in ("attention.q_norm", "attention.k_norm"):
+    for block, (native_name, parts) in product(blocks, _MODERN_NAMES.items()):
+        if shape.qk_norm or native_name not in ("attention.q_norm", "attention.k_norm"):
             fused = [stock[f"layers.{block}.{part}.weight"] for part in parts]
-            weights[f"blocks.{block}.{ours}.weight"] = torch.cat(fused)
+            weights[f"blocks.{block}.{native_name}.weight"] = torch.cat(fused)
     return weights | {"norm.weight": stock["norm.weight"]}
 
 
-def _config(shape: GPTShape, end_token: int) -> Any:
+def _config(shape: GPTShape, end_token: int) -> PreTrainedConfig:
     transformers = library("transformers")
     shared = {"vocab_size": shape.vocab_size, "tie_word_embeddings": shape.tied}
     shared |= {"bos_token_id": end_token, "eos_token_id": end_token}
@@ -115,7 +127,7 @@ def _config(shape: GPTShape, end_token: int) -> Any:
     )
 
 
-def stock_tokenizer(tokenizer: Tokenizer) -> Any:
+def stock_tokenizer(tokenizer: Tokenizer) -> PreTrainedTokenizerBase:
     options: dict[str, Any] = {"eos_token": END_OF_TEXT}
     if isinstance(tokenizer, SubwordTokenizer):
         model = tokenizers.Tokenizer.from_str(tokenizer.model.to_str())

@@ -1,8 +1,11 @@
 """Tokens that a base never learned: those that `finetune.new_tokens` adds, and those that its files hold."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+import tokenizers
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,9 +13,12 @@ from torch.nn import functional as F
 from gptlab.errors import UserError
 from gptlab.extras import library
 from gptlab.hf.base import Base
-from gptlab.hf.layers import end_names, outline
+from gptlab.hf.layers import end_names, is_tied, outline
 from gptlab.hf.streaming import StoredModel
 from gptlab.hf.token_rows import token_adapter, without_rows
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _COMPARED_ROWS, _SAMPLED_ROWS = 8192, 64
 _SAME_ROW = 0.1  # a distance, as a share of a usual row's from the mean
@@ -26,15 +32,15 @@ def token_names(new_tokens: str | None) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def add_tokens(tokenizer: Any, names: Sequence[str]) -> None:
-    """Not as special tokens, which servers leave out of an answer."""
+def add_tokens(tokenizer: PreTrainedTokenizerBase, names: Sequence[str]) -> None:
+    """Add the names as ordinary tokens, since servers leave special ones out of an answer."""
     added_token = library("transformers").AddedToken
     lacking = [name for name in names if token_id(tokenizer, name) is None]
     tokenizer.add_tokens([added_token(name, normalized=False, special=False) for name in lacking])
 
 
-def token_id(tokenizer: Any, text: str) -> int | None:
-    """If the text is one token."""
+def token_id(tokenizer: PreTrainedTokenizerBase, text: str) -> int | None:
+    """The text's token, or None if the text is not exactly one token."""
     if text in tokenizer.added_tokens_encoder:
         return tokenizer.added_tokens_encoder[text]
     ids = tokenizer.encode(text, add_special_tokens=False)
@@ -42,14 +48,13 @@ def token_id(tokenizer: Any, text: str) -> int | None:
 
 
 def never_learned(base: Base, in_prompts: Collection[int], in_answers: Collection[int]) -> set[int]:
-    """Judged by the embedding's rows for the tokens that are read, and the output layer's for the written."""
+    """The tokens with an untrained row: in the embedding for any, or in the output layer for an answer's."""
     files, found = StoredModel(base), set[int]()
     model = outline(base)
     embedding, head = end_names(model)
-    if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
-        tables = {embedding: {*in_prompts, *in_answers}}
-    else:
-        tables = {embedding: {*in_prompts, *in_answers}, head: set(in_answers)}
+    tables = {embedding: {*in_prompts, *in_answers}}
+    if not is_tied(model):
+        tables[head] = set(in_answers)
     for name, tokens in tables.items():
         if ids := sorted(tokens):
             untrained = _untrained(files.read(f"{name}.weight"), torch.tensor(ids))
@@ -58,7 +63,7 @@ def never_learned(base: Base, in_prompts: Collection[int], in_answers: Collectio
 
 
 def _untrained(table: Tensor, ids: Tensor) -> Tensor:
-    """Whether each of those rows is as training found it.
+    """Whether each of those rows still has its initial value.
 
     Such a row is zero, the mean of the others, or nearly a copy of another that was never used. Or it is
     random: unlike a learned row, it is then no nearer to any other than chance has it.
@@ -81,8 +86,10 @@ def _untrained(table: Tensor, ids: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def start_from_spelling(network: Any, tokenizer: Any, ids: Sequence[int]) -> None:
-    """Give each of those rows the mean of the rows that spell its text. As copies, they are hard to part."""
+def start_from_spelling(
+    network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]
+) -> None:
+    """Give each token's row the mean of the rows that spell its text. Equal rows would be slow to diverge."""
     if not tokenizer.is_fast:
         return
     for end in (network.get_input_embeddings(), network.get_output_embeddings()):
@@ -97,8 +104,8 @@ def start_from_spelling(network: Any, tokenizer: Any, ids: Sequence[int]) -> Non
                 table[token] = row
 
 
-def _spelling(tokenizer: Any, token: int) -> list[int]:
-    """The tokens of an added token's text, were it not one. None for an ordinary token."""
+def _spelling(tokenizer: tokenizers.Tokenizer, token: int) -> list[int]:
+    """The tokens that would spell an added token's text without it. An ordinary token has none."""
     if not (added := tokenizer.get_added_tokens_decoder().get(token)):
         return []
     splitter = tokenizer.pre_tokenizer

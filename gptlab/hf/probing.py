@@ -1,10 +1,12 @@
 """Find the fastest way to run a transformers model that is still exact, by trying each on a few tokens."""
 
+from __future__ import annotations
+
 import importlib.util
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,13 +23,18 @@ from gptlab.hf.route import Route, register
 from gptlab.hf.token_rows import without_rows
 from gptlab.model.shape import BaseShape
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 log = logging.getLogger(__name__)
 
 
 class Probe:
     """Three examples begin alike. The last must come out as it does alone, however the first goes on."""
 
-    def __init__(self, network: Any, stock: str, spec: BaseShape, run: Execution, destination: str) -> None:
+    def __init__(
+        self, network: PreTrainedModel, stock: str, spec: BaseShape, run: Execution, destination: str
+    ) -> None:
         self._network, self._stock, self._spec, self._destination = network, Route(stock), spec, destination
         self._config, self._dtype = network.config.get_text_config(), DTYPES[run.precision]
         self._tolerance = 1e-3 if run.precision == "fp32" and spec.method != "qlora" else 0.08
@@ -35,14 +42,13 @@ class Probe:
     @torch.no_grad()
     def best_route(self, *, packing: bool, share: bool) -> Route:
         device = self._network.eval().device
-        cuda, narrow = device.type == "cuda", self._dtype != torch.float32
-        with torch.random.fork_rng([device] * cuda), torch.autocast("cuda", self._dtype, cuda and narrow):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), self._autocast():
             self._alone = self._hidden(self._stock, self._pack(None))
             if not (plain_head := self._head_is_plain()):
                 log.info("This model adjusts its logits, so they are taken by its own code, not in chunks.")
             route = next(filter(self._is_exact, self._candidates(packing)), self._stock)
-            random = self._drops_values(route)
-            shares = share and route.packs and bool(route.kernel) and not random
+            has_dropout = self._has_dropout(route)
+            shares = share and route.packs and bool(route.kernel) and not has_dropout
             shares = shares and self._is_exact(replace(route, shares=True))
         if packing and not route.packs:
             log.warning("Packed examples would see each other in this model, so they are grouped by length.")
@@ -51,17 +57,21 @@ class Probe:
                 "Shared prefixes are off, since they would not be exact in this model: it has dropout, "
                 "recurrent or convolutional layers, or attention of its own."
             )
-        return replace(route, shares=shares, plain_head=plain_head, has_dropout=random)
+        return replace(route, shares=shares, plain_head=plain_head, has_dropout=has_dropout)
 
     @torch.no_grad()
     def gives_the_same(self, forward: Callable[[Pack], Tensor]) -> bool:
         """Whether another way to the hidden states at a pack's labels agrees with transformers' own."""
-        cuda, mixed = self._network.eval().device.type == "cuda", self._dtype != torch.float32
-        with torch.autocast("cuda", self._dtype, cuda and mixed), torch.compiler.set_stance("force_eager"):
+        self._network.eval()
+        with self._autocast(), torch.compiler.set_stance("force_eager"):
             try:
                 return self._agree(forward(self._pack(1)), self._alone)
             except (AttributeError, KeyError, TypeError):  # a newer transformers has changed the layer
                 return False
+
+    def _autocast(self) -> torch.autocast:
+        enabled = self._network.device.type == "cuda" and self._dtype != torch.float32
+        return torch.autocast("cuda", self._dtype, enabled)
 
     def _candidates(self, packing: bool) -> Iterator[Route]:
         """The routes to try, the fastest first."""
@@ -87,14 +97,18 @@ class Probe:
         return None if window and window < self._spec.context else kernel
 
     def _kernels_apply(self) -> bool:
-        """A few tokens cannot show whether a long window is honoured, so the layers must hand theirs over."""
+        """Whether gptlab's kernels are told of any limit on how far back the model attends.
+
+        A few tokens cannot show whether a long sliding window is honoured, so the layers must pass it on.
+        """
         chunk, window = (
             getattr(self._config, key, None) for key in ("attention_chunk_size", "sliding_window")
         )
         given: set[int | None] = set()
 
         def noting(*arguments: Any) -> Tensor:
-            given.add(arguments[-1])
+            *_, given_window = arguments
+            given.add(given_window)
             return attention.by_branch(*arguments)
 
         slides = "sliding_attention" in (getattr(self._config, "layer_types", None) or ["sliding_attention"])
@@ -104,8 +118,8 @@ class Probe:
             return True
         return self._is_exact(Route(register(noting), noting)) and window in given
 
-    def _drops_values(self, route: Route) -> bool:
-        """Then each example needs a prefix of its own. The outputs may not show it: new adapters add zero."""
+    def _has_dropout(self, route: Route) -> bool:
+        """Judged by the random state, since the outputs may not show dropout: new adapters add zero."""
         device = self._network.train().device
         state = torch.get_rng_state if device.type == "cpu" else torch.get_device_module(device).get_rng_state
         before = state()
@@ -118,8 +132,8 @@ class Probe:
         prefix, stem, tail = np.split(
             np.random.default_rng(0).integers(self._spec.vocab_size, size=9), [4, 6]
         )
-        own = np.random.default_rng(seed).integers(self._spec.vocab_size, size=9)
-        texts = [[*prefix, 0, *own], [*prefix, 1, *stem, 0, *tail], [*prefix, 1, *stem, 1, *tail]]
+        ending = np.random.default_rng(seed).integers(self._spec.vocab_size, size=9)
+        texts = [[*prefix, 0, *ending], [*prefix, 1, *stem, 0, *tail], [*prefix, 1, *stem, 1, *tail]]
         examples = [Tokens(np.array(ids), np.full(len(ids), ids is texts[-1])) for ids in texts]
         return next(packed(examples[-1:] if seed is None else examples, 64, share=share)).to(
             self._network.device
@@ -140,9 +154,9 @@ class Probe:
             return False
         return self._agree(results[0], self._alone) and self._agree(results[0], results[-1], 0.02)
 
-    def _agree(self, ours: Tensor, theirs: Tensor, strictness: float = 1.0) -> bool:
-        most = strictness * self._tolerance * theirs.float().norm()
-        return ours.shape == theirs.shape and bool((ours.float() - theirs.float()).norm() <= most)
+    def _agree(self, actual: Tensor, expected: Tensor, strictness: float = 1.0) -> bool:
+        most = strictness * self._tolerance * expected.float().norm()
+        return actual.shape == expected.shape and bool((actual.float() - expected.float()).norm() <= most)
 
     def _head_is_plain(self) -> bool:
         whole_head, pack = self._network.get_output_embeddings(), self._pack(None)

@@ -18,9 +18,10 @@ from gptlab.data.chat.tokenizer import Chat, date_for
 from gptlab.engine.causal_lm import DTYPES
 from gptlab.extras import library
 from gptlab.files import user_path
+from gptlab.hf.adapters import adapter_config, add_adapters, merge_adapters
 from gptlab.hf.base import Base, loading, pretrained
 from gptlab.hf.base_places import open_recorded
-from gptlab.hf.layers import adapter_config, add_adapters, merge_adapters, outline, text_part
+from gptlab.hf.layers import outline, text_part
 from gptlab.hf.streaming import Stock, StoredModel, Streamed, as_stored
 from gptlab.hf.token_rows import token_adapter, without_rows
 from gptlab.hf.weights import as_causal_lm, dequantized, is_quantized, load_weights

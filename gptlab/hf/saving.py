@@ -23,8 +23,8 @@ def write_model(stock: Stock, folder: Path, dtype: torch.dtype = torch.float32) 
     network = stock.model.network
     config = copy.deepcopy(network.config)
     config.architectures = [type(network).__name__]
-    for own in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
-        own.dtype = dtype
+    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+        part.dtype = dtype
     config.save_pretrained(folder)
     generation_config(stock).save_pretrained(folder)
     stock.tokenizer.save_pretrained(folder)
@@ -32,7 +32,7 @@ def write_model(stock: Stock, folder: Path, dtype: torch.dtype = torch.float32) 
 
 
 def generation_config(stock: Stock) -> Any:
-    """The base's, without the settings that have no effect, which transformers will not save."""
+    """The base's generation config, without settings that have no effect: transformers refuses those."""
     config = copy.deepcopy(stock.model.network.generation_config)
     config.pad_token_id = stock.tokenizer.eos_token_id
     if not config.do_sample:
@@ -45,7 +45,8 @@ def generation_config(stock: Stock) -> Any:
     return config
 
 
-def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def downcast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor in that type, unless it would overflow."""
     if (
         dtype == torch.float16
         and not tensor.is_meta
@@ -60,27 +61,34 @@ def _write_weights(model: Streamed, path: Path, dtype: torch.dtype) -> None:
     network = model.network
     distinct = dict(network.named_parameters()).keys() | dict(network.named_buffers()).keys()
     # A family's files may fuse several tensors of one block.
-    block_of = {own: block for block in model.blocks for own in (*block.parameters(), *block.buffers())}
+    block_of = {tensor: block for block in model.blocks for tensor in (*block.parameters(), *block.buffers())}
     groups: dict[Any, dict[str, Tensor]] = {}
-    for name, own in network.state_dict(keep_vars=True).items():
+    for name, tensor in network.state_dict(keep_vars=True).items():
         if name in distinct:
-            groups.setdefault(block_of.get(own, name), {})[name] = own
+            groups.setdefault(block_of.get(tensor, name), {})[name] = tensor
 
     def typed(owner: Tensor, value: Tensor) -> Tensor:
-        return narrowed(value, dtype) if isinstance(owner, torch.nn.Parameter) else value
+        return downcast(value, dtype) if isinstance(owner, torch.nn.Parameter) else value
 
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for group in groups.values():
-        shapes = {name: typed(own, own.detach().to("meta")) for name, own in group.items()}
-        for name, own in as_stored(network, shapes).items():
-            span = [end, end := end + own.nbytes]
-            table[name] = {"dtype": _TYPE_NAMES[own.dtype], "shape": list(own.shape), "data_offsets": span}
+        shapes = {name: typed(tensor, tensor.detach().to("meta")) for name, tensor in group.items()}
+        for name, tensor in as_stored(network, shapes).items():
+            span = [end, end + tensor.nbytes]
+            end += tensor.nbytes
+            table[name] = {
+                "dtype": _TYPE_NAMES[tensor.dtype],
+                "shape": list(tensor.shape),
+                "data_offsets": span,
+            }
     header = json.dumps(table).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for group in groups.values():
-            weights = as_stored(network, {n: typed(own, model.value(own)) for n, own in group.items()})
+            weights = as_stored(
+                network, {name: typed(tensor, model.value(tensor)) for name, tensor in group.items()}
+            )
             for name in list(weights):
                 file.write(weights.pop(name).contiguous().view(-1).view(torch.uint8).numpy().data)

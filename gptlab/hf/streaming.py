@@ -4,13 +4,15 @@ Such a model is hollow. Its parameters have their shapes but no storage, and rea
 which is used without being read cannot go unnoticed.
 """
 
+from __future__ import annotations
+
 import copy
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,20 +22,23 @@ from gptlab.extras import library
 from gptlab.hf.base import Base, loading, pretrained
 from gptlab.hf.weights import dequantized, load_weights, resized
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
 Reader = Callable[[str], Tensor]  # a weight by its name, in any type
 
 
 class Streamed:
-    """`read` takes the names that the hollow parameters have now. Layers may be wrapped or moved later."""
+    """A hollow network and its weights' sources. `read` takes the names that the parameters have now."""
 
     def __init__(self, network: Any, read: Reader | None = None) -> None:
         self.network = network
         self.sources: dict[Tensor, Callable[[], Tensor]] = (
-            {own: partial(read, name) for name, own in network.named_parameters()} if read else {}
+            {weight: partial(read, name) for name, weight in network.named_parameters()} if read else {}
         )
 
     def value(self, tensor: Tensor) -> Tensor:
-        """Of one of the network's parameters or buffers. It must not be changed in place."""
+        """The value of one of the network's parameters or buffers. It must not be changed in place."""
         return self.sources[tensor]() if tensor in self.sources else tensor.detach()
 
     def whole(self) -> Any:
@@ -45,7 +50,8 @@ class Streamed:
 
     @contextmanager
     def filled(self, parameters: Iterable[Tensor]) -> Iterator[None]:
-        hollow = [own for own in parameters if own in self.sources]
+        """Inside, those parameters hold their values."""
+        hollow = [parameter for parameter in parameters if parameter in self.sources]
         try:
             for parameter in hollow:
                 parameter.data = self.value(parameter).float()
@@ -59,15 +65,16 @@ class Streamed:
         if hasattr(self.network, "blocks"):
             return list(self.network.blocks)
         kinds = self.network._no_split_modules or ()
-        found = {name: own for name, own in self.network.named_modules() if type(own).__name__ in kinds}
-        return [own for name, own in found.items() if not any(name.startswith(f"{n}.") for n in found)]
+        found = {name: block for name, block in self.network.named_modules() if type(block).__name__ in kinds}
+        nested = tuple(f"{name}." for name in found)
+        return [block for name, block in found.items() if not name.startswith(nested)]
 
     @contextmanager
     def running(self) -> Iterator[Any]:
         """The network, for forward passes. It holds its embeddings, and one block at a time."""
-        inner = {own for block in self.blocks for own in block.parameters()}
+        in_blocks = {weight for block in self.blocks for weight in block.parameters()}
         with torch.no_grad(), ExitStack() as stack:
-            stack.enter_context(self.filled(own for own in self.network.parameters() if own not in inner))
+            stack.enter_context(self.filled(set(self.network.parameters()) - in_blocks))
             current = stack.enter_context(ExitStack())
 
             def enter(block: nn.Module, _: Any) -> None:
@@ -78,14 +85,9 @@ class Streamed:
                 stack.enter_context(block.register_forward_pre_hook(enter))
             yield self.network.eval()
 
-    def logits(self, ids: Tensor, keep: Tensor | None = None) -> Tensor:
-        """Of a transformers model: at every place, or as (1, kept, vocabulary) at the flattened `keep`."""
-        with self.running() as network, ExitStack() as stack:
-            if keep is not None:
-                head = network.get_output_embeddings()
-                stack.enter_context(
-                    head.register_forward_pre_hook(lambda _, x: x[0].flatten(0, 1)[None, keep])
-                )
+    def logits(self, ids: Tensor) -> Tensor:
+        """A transformers model's logits (rows, time, vocabulary)."""
+        with self.running() as network:
             return network(input_ids=ids, use_cache=False).logits
 
 
@@ -93,7 +95,7 @@ class Stock(NamedTuple):
     """A run's model as stock tools take it."""
 
     model: Streamed  # of transformers, with any adapters merged
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     run_logits: Callable[[Tensor], Tensor]  # as the run itself computes them, to check the other against
 
 
@@ -102,10 +104,10 @@ def _nothing(like: Tensor) -> Tensor:
 
 
 def hollow(build: Callable[[], Any]) -> Any:
-    """What `build` returns, with real buffers."""
+    """The network that `build` returns, with hollow parameters and real buffers."""
 
-    def without_storage(_: nn.Module, __: str, own: nn.Parameter) -> Any:
-        return None if own.is_meta else nn.Parameter(own.to("meta"), own.requires_grad)
+    def without_storage(_: nn.Module, __: str, tensor: nn.Parameter) -> Any:
+        return None if tensor.is_meta else nn.Parameter(tensor.to("meta"), tensor.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(without_storage):
         network = build()
@@ -114,14 +116,14 @@ def hollow(build: Callable[[], Any]) -> Any:
     return network.eval()
 
 
-def from_config(config: Any, loader: str = "AutoModelForCausalLM") -> Any:
+def from_config(config: PreTrainedConfig, loader: str = "AutoModelForCausalLM") -> PreTrainedModel:
     vars(config := copy.deepcopy(config)).pop("quantization_config", None)
     build = getattr(library("transformers"), loader).from_config
     return hollow(lambda: build(config, dtype=torch.float32, trust_remote_code=False))
 
 
-def as_stored(network: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Under the names and in the layout of the family's files, which other programs expect."""
+def as_stored(network: PreTrainedModel, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights under the names and in the layout of the family's files, which other programs expect."""
     return library("transformers.core_model_loading").revert_weight_conversion(network, dict(weights))
 
 
@@ -139,34 +141,33 @@ class StoredModel:
         with loading(f"the weights of base={base.name}"):
             self._files = {} if base.quantization else _safetensors_files(base)
             network = from_config(base.config, base.loader)
-        shapes = {name: own.to("meta") for name, own in network.state_dict().items()}
+        shapes = {name: tensor.to("meta") for name, tensor in network.state_dict().items()}
         ends = network.get_input_embeddings(), network.get_output_embeddings()
         tables = {table for end in ends for table in end.parameters()} if base.vocab_size else set()
         self._resized = {
             name for name, table in network.named_parameters(remove_duplicate=False) if table in tables
         }
-        stored = {id(own): name for name, own in as_stored(network, shapes).items()}
-        self._keys = {
-            name: key
-            for name, own in shapes.items()
-            if id(own) in stored
-            for key in (stored[id(own)].removeprefix(f"{network.base_model_prefix}."), name, stored[id(own)])
-            if key in self._files
-        }
-        # transformers unties the output layer of a model whose files hold one of its own.
+        stored_names = {id(tensor): name for name, tensor in as_stored(network, shapes).items()}
+        self._keys: dict[str, str] = {}  # in the files, for each tensor that transformers takes as it stands
+        for name, tensor in shapes.items():
+            if stored := stored_names.get(id(tensor)):
+                for key in (stored.removeprefix(f"{network.base_model_prefix}."), name, stored):
+                    if key in self._files:
+                        self._keys[name] = key
+        # transformers unties the output layer of a model whose files hold a separate one.
         distinct, self._config = dict(network.named_parameters()), base.sized_config
-        owners = {own: name for name, own in distinct.items()}
-        for name, own in network.named_parameters(remove_duplicate=False):
+        owners = {tensor: name for name, tensor in distinct.items()}
+        for name, tensor in network.named_parameters(remove_duplicate=False):
             if (
                 name not in distinct
                 and name in self._keys
-                and not self.read(name).equal(self.read(owners[own]))
+                and not self.read(name).equal(self.read(owners[tensor]))
             ):
                 self._config.tie_word_embeddings = self._config.get_text_config().tie_word_embeddings = False
 
     def read(self, name: str) -> Tensor:
         if (key := self._keys.get(name)) is None or self._quantizes:
-            return _widened(self._loaded(), name)
+            return _dequantized_tensor(self._loaded(), name)
         # Not mapped, or every page that was read would stay resident.
         with (
             loading(f"the weights of base={self._base.name}"),
@@ -176,11 +177,11 @@ class StoredModel:
         return resized(tensor, size) if size and name in self._resized else tensor
 
     def streamed(self, read: Reader | None = None) -> Streamed:
-        """With other weights, if `read` gives them."""
+        """A hollow model that reads these files, or else the weights that `read` gives."""
         network, base = from_config(self._config, self._base.loader), self._base
-        for name, own in network.state_dict(keep_vars=True).items():
-            if not isinstance(own, nn.Parameter):
-                own.copy_(self.read(name))
+        for name, tensor in network.state_dict(keep_vars=True).items():
+            if not isinstance(tensor, nn.Parameter):
+                tensor.copy_(self.read(name))
         with suppress(OSError):  # many models have none
             network.generation_config = pretrained("GenerationConfig", base.place, revision=base.revision)
         return Streamed(network, read or self.read)
@@ -193,7 +194,7 @@ def stored_file(base: Base, name: str) -> str | None:
 
 
 def weights_are_here(base: Base) -> bool:
-    """Whether reading them would download nothing."""
+    """Whether the base's weights can be read without a download."""
     if Path(base.place).is_dir():
         return True
     in_cache = partial(library("huggingface_hub").try_to_load_from_cache, base.place, revision=base.revision)
@@ -215,14 +216,14 @@ def _safetensors_files(base: Base) -> dict[str, str]:
     return files
 
 
-def _load_whole(base: Base, method: Method) -> Any:
+def _load_whole(base: Base, method: Method) -> PreTrainedModel:
     network = load_weights(base, method, "auto", "cpu")
     if base.quantization == "bitsandbytes" or method == "qlora":
         return network
     return dequantized(network, base, network.dtype)
 
 
-def _widened(network: Any, name: str) -> Tensor:
+def _dequantized_tensor(network: PreTrainedModel, name: str) -> Tensor:
     path, _, kind = name.rpartition(".")
     layer = network.get_submodule(path)
     if type(tensor := getattr(layer, kind)).__module__.startswith("bitsandbytes"):

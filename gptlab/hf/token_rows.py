@@ -4,8 +4,10 @@ peft copies the whole table in each forward pass, takes its whole gradient, and 
 host, which a CUDA graph cannot replay. These forms give the same results, and touch only the rows.
 """
 
+from __future__ import annotations
+
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,31 +15,38 @@ from torch.nn import functional as F
 
 from gptlab.engine.loss import TrainedRows
 
-
-def token_adapter(end: nn.Module) -> Any:
-    """Of the embedding or the output layer, if it has trained rows."""
-    return getattr(end, "token_adapter", None)
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
-def without_rows(end: nn.Module) -> Any:
-    return adapter.base_layer if (adapter := token_adapter(end)) else end
+def token_adapter(table: nn.Module) -> Any:
+    """peft's layer that holds the trained rows of an embedding or an output layer, or None."""
+    return getattr(table, "token_adapter", None)
+
+
+def without_rows(table: nn.Module) -> Any:
+    """The frozen embedding or output layer beneath any trained rows."""
+    return adapter.base_layer if (adapter := token_adapter(table)) else table
 
 
 def is_token_rows(parameter_name: str) -> bool:
     return ".trainable_tokens_delta." in parameter_name
 
 
-def trained_rows(end: nn.Module) -> TrainedRows | None:
-    """Those that are in use now. `fuse_token_rows` must have been called."""
-    adapter = token_adapter(end)
+def trained_rows(table: nn.Module) -> TrainedRows | None:
+    """The trained rows, unless adapters are switched off. `fuse_token_rows` must have been called."""
+    adapter = token_adapter(table)
     if not adapter or adapter.disable_adapters:
         return None
     return TrainedRows(adapter.token_ids, adapter.trainable_tokens_delta["default"])
 
 
-def fuse_token_rows(network: Any) -> None:
-    for end, forward in ((network.get_input_embeddings(), _embed), (network.get_output_embeddings(), _score)):
-        if adapter := token_adapter(end):
+def fuse_token_rows(network: PreTrainedModel) -> None:
+    for table, forward in (
+        (network.get_input_embeddings(), _embed),
+        (network.get_output_embeddings(), _score),
+    ):
+        if adapter := token_adapter(table):
             ids = torch.tensor(adapter.token_indices["default"], device=adapter.base_layer.weight.device)
             adapter.register_buffer("token_ids", ids, persistent=False)
             adapter.forward = MethodType(forward, adapter)

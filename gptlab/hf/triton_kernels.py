@@ -217,7 +217,7 @@ def _cross_entropy(
 def score_chunk(
     logits: Tensor, targets: Tensor, vocab_size: int, smoothing: float, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """As `model.loss.score_chunk`, for a vocabulary with no padding."""
+    """As `engine.loss.score_chunk`, for a vocabulary with no padding."""
     assert logits.size(1) == vocab_size and logits.is_contiguous()
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     settings = (float(smoothing), int(with_gradient), vocab_size, _LOGITS_AT_ONCE)

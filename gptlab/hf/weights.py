@@ -1,38 +1,38 @@
-"""Load a base model's weights, however they are stored, and ask them what the config does not say."""
+"""Load a base model's weights, however they are stored."""
+
+from __future__ import annotations
 
 import copy
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
 from gptlab.config.schema import Method
-from gptlab.data.cache import build_once, cache_key
-from gptlab.data.chat.tokenizer import Chat
 from gptlab.errors import UserError
 from gptlab.extras import library
-from gptlab.files import read_versioned, write_json
-from gptlab.hf.base import WIDENED, Base, loading, pretrained
+from gptlab.hf.base import DEQUANTIZED_ON_LOAD, Base, loading, pretrained
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 QLORA_QUANTIZATION = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-_PROBE_FILE, _PROBE_VERSION = "probe.json", 1
-_COMPARED_TOKENS, _TOLERANCE = 16, 1e-3  # the second as a share of the largest logit
+_COMPARED_TOKENS = 16
+_TOLERANCE = 1e-3  # as a share of the largest logit
 
 
-def load_weights(base: Base, method: Method, dtype: torch.dtype | str, device: str, **options: Any) -> Any:
-    """Straight onto the device in its final type, so the host never holds a second copy."""
+def load_weights(
+    base: Base, method: Method, dtype: torch.dtype | str, device: str, **options: Any
+) -> PreTrainedModel:
+    """Load the base straight onto the device in its final type, so the host never holds a second copy."""
     transformers = library("transformers")
     if base.quantization == "bitsandbytes" or method == "qlora":
         library("bitsandbytes")
-    if widening := WIDENED.get(base.quantization or ""):
-        options["quantization_config"] = getattr(transformers, widening)(dequantize=True)
+    if dequantizing := DEQUANTIZED_ON_LOAD.get(base.quantization or ""):
+        options["quantization_config"] = getattr(transformers, dequantizing)(dequantize=True)
     elif method == "qlora" and not base.quantization:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             **QLORA_QUANTIZATION, bnb_4bit_compute_dtype=None if dtype == "auto" else dtype
@@ -57,7 +57,7 @@ def load_weights(base: Base, method: Method, dtype: torch.dtype | str, device: s
         # With this set, one pass in eval mode repacks the weights, and no gradient passes after that.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
-        # A base that is stored in 4 bits names a type of its own, which the card may lack.
+        # A base that is stored in 4 bits names its type for computing, which the card may lack.
         if type(layer).__name__ == "Linear4bit" and isinstance(dtype, torch.dtype):
             layer.compute_dtype, layer.compute_type_is_set = dtype, True
     if base.vocab_size:
@@ -65,7 +65,7 @@ def load_weights(base: Base, method: Method, dtype: torch.dtype | str, device: s
     return model
 
 
-def _check_whole(base: Base, model: Any, report: Mapping[str, Any]) -> None:
+def _check_whole(base: Base, model: PreTrainedModel, report: Mapping[str, Any]) -> None:
     """transformers fills what the files lack with random values, and passes over what it has no place for."""
     missing, unexpected = (sorted(report[key]) for key in ("missing_keys", "unexpected_keys"))
     if missing:
@@ -81,8 +81,8 @@ def _check_whole(base: Base, model: Any, report: Mapping[str, Any]) -> None:
         )
 
 
-def _belongs_to_the_model(model: Any, key: str) -> bool:
-    """A further layer, or a part of a matrix such as its bias. Other heads and old buffers are harmless."""
+def _belongs_to_the_model(model: PreTrainedModel, key: str) -> bool:
+    """Whether an unused weight is an extra layer or a matrix's bias. Other heads and buffers are harmless."""
     config, owner = model.config.get_text_config(), key.rpartition(".")[0]
     with suppress(AttributeError):
         return type(model.get_submodule(owner)) is torch.nn.Linear
@@ -97,7 +97,7 @@ def _listed(keys: Sequence[str]) -> str:
 
 
 @torch.no_grad()
-def _resize_embeddings(model: Any, size: int) -> None:
+def _resize_embeddings(model: PreTrainedModel, size: int) -> None:
     stored = len(model.get_input_embeddings().weight)
     model.resize_token_embeddings(size, mean_resizing=False)
     for end in (model.get_input_embeddings(), model.get_output_embeddings()):
@@ -122,12 +122,12 @@ def same_logits(actual: Tensor, expected: Tensor) -> bool:
     return bool((actual - expected).abs().max() <= _TOLERANCE * expected.abs().max().clamp(min=1))
 
 
-def is_quantized(model: Any) -> bool:
+def is_quantized(model: PreTrainedModel) -> bool:
     return getattr(model.config, "quantization_config", None) is not None
 
 
-def dequantized(model: Any, base: Base, dtype: torch.dtype) -> Any:
-    """For merging. Added to quantized weights, an adapter's small changes would be rounded away."""
+def dequantized(model: PreTrainedModel, base: Base, dtype: torch.dtype) -> PreTrainedModel:
+    """The model in plain floats. Merged into quantized weights, an adapter would be rounded away."""
     if not is_quantized(model):
         return model
     try:
@@ -139,7 +139,7 @@ def dequantized(model: Any, base: Base, dtype: torch.dtype) -> Any:
         ) from error
 
 
-def as_causal_lm(model: Any, base: Base) -> Any:
+def as_causal_lm(model: PreTrainedModel, base: Base) -> PreTrainedModel:
     """A model that only a loader for images knows becomes its language model, which any tool loads."""
     if base.loader == "AutoModelForCausalLM":
         return model
@@ -150,48 +150,3 @@ def as_causal_lm(model: Any, base: Base) -> Any:
     setattr(text, text.base_model_prefix, model.base_model.language_model)
     text.set_output_embeddings(head)
     return text
-
-
-def choose_chat(base: Base, template: str = "auto", *, download: bool = True, tokenizer: Any = None) -> Chat:
-    """Without `download`, a model whose weights are not here is not asked whether it ends its turns.
-
-    `tokenizer` stands in for the base's own.
-    """
-
-    def ask(texts: list[list[int]]) -> float | None:
-        @torch.no_grad()
-        def write(folder: Path) -> None:
-            log.info("Asking %s whether it ends its turns, which its config does not say", base.name)
-            model = load_weights(base, "lora", "auto", "cpu", local_files_only=not download)
-            with loading(f"base={base.name}"):
-                known = max(map(max, texts)) < len(model.get_input_embeddings().weight)
-                scores = [model(input_ids=torch.tensor([ids[:-1]])).logits[0, -1] for ids in texts * known]
-            chances = [
-                float(own.float().softmax(0)[ids[-1]]) for own, ids in zip(scores, texts, strict=False)
-            ]
-            write_json(
-                folder / _PROBE_FILE, {"format_version": _PROBE_VERSION, "chance": sum(chances) / len(texts)}
-            )
-
-        try:
-            key = cache_key(f"{base.identity()} {texts}")
-            folder, _ = build_once(
-                "probes", key, write, check=lambda own: read_versioned(own / _PROBE_FILE, _PROBE_VERSION)
-            )
-        except UserError as error:
-            log.log(logging.WARNING if download else logging.DEBUG, "%s", error)
-            return None
-        return read_versioned(folder / _PROBE_FILE, _PROBE_VERSION)["chance"]
-
-    chat = Chat.choose(tokenizer or base.tokenizer(), base.end_tokens(), template, ask)
-    if chat.origin.startswith("a plain one"):
-        _space_after_special_tokens(chat.tokenizer)
-    return chat
-
-
-def _space_after_special_tokens(tokenizer: Any) -> None:
-    """If it puts one before a text. Such a base met one after each start token, and llama.cpp adds them."""
-    splitter = tokenizer.backend_tokenizer.pre_tokenizer if tokenizer.is_fast else None
-    if splitter and getattr(splitter, "prepend_scheme", None) == "first":
-        splitter.prepend_scheme = "always"
-        tokenizer.legacy = tokenizer.init_kwargs["legacy"] = True

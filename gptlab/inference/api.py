@@ -76,7 +76,8 @@ def score(task: Task, model: TextModel, batches: Iterable[Any], bytes_per_token:
 
 def load_base(base: "Base", device: str, precision: Precision, method: Method = "lora") -> CausalLM:
     """A base that is ready to generate, with any adapter that it comes with."""
-    from gptlab.hf.layers import add_adapters, text_part
+    from gptlab.hf.adapters import add_adapters
+    from gptlab.hf.layers import text_part
     from gptlab.hf.model import HFModel
     from gptlab.hf.weights import load_weights
 

@@ -1,1 +1,1 @@
-"""The GPT and its loss, in plain PyTorch."""
+"""The native GPT in plain PyTorch, and the shapes of models as the planner sees them."""

@@ -78,27 +78,29 @@ def use_fp8(model: GPT, device: str) -> None:
             layer.forward = _while_training(layer)  # type: ignore[method-assign]
 
 
-def _while_training(layer: nn.Linear) -> Any:
+def _while_training(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
     in_fp8 = layer.forward
     return lambda x: in_fp8(x) if torch.is_grad_enabled() else nn.Linear.forward(layer, x)
 
 
 def accelerate_optimizer(optimizer: Any, execution: Execution) -> None:
-    """AdamW is one fused kernel already. Muon is little of a step, so the default mode leaves it."""
+    """AdamW is one fused kernel already. Muon takes little of a step, so only the faster modes compile it."""
     if hasattr(optimizer, "newton_schulz") and execution.compile in ("reduce-overhead", "max-autotune"):
         optimizer.look_ahead = _compiled_or_plain(optimizer.look_ahead)
         optimizer.newton_schulz = _compiled_or_plain(optimizer.newton_schulz)
 
 
 def _compiled_or_plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    forms = [function, torch.compile(function, dynamic=True, fullgraph=True)]
+    compiled: Callable[..., Tensor] | None = torch.compile(function, dynamic=True, fullgraph=True)
 
     def call(*arguments: object) -> Tensor:
-        try:
-            return forms[-1](*arguments)
-        except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # raised before anything has run
-            log.warning("Compiling the optimizer failed, so it goes on uncompiled: %s", one_line(error))
-            forms.pop()
-            return function(*arguments)
+        nonlocal compiled
+        if compiled:
+            try:
+                return compiled(*arguments)
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # raised before anything has run
+                log.warning("Compiling the optimizer failed, so it goes on uncompiled: %s", one_line(error))
+                compiled = None
+        return function(*arguments)
 
     return call

@@ -18,7 +18,7 @@ from gptlab.model.gpt import GPT
 EMBEDDING_RMS = 0.25
 _DISCOUNT = 0.5  # taken off each pair's count, as in Kneser and Ney's smoothing
 _WEIGHT_POWER = 0.35  # a token's error in the factors counts by this power of its frequency
-_LONGEST = 1.2  # of an embedding, against the mean one
+_LONGEST = 1.2  # the greatest length of an embedding, as a multiple of their root mean square
 _POWER_ITERATIONS = 2
 
 

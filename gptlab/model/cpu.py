@@ -1,6 +1,8 @@
 """Forms of the GPT's parts that are faster on a CPU when nothing is compiled. Each computes the same.
 
-PyTorch's own CPU kernels for these are slow or unfused. docs/performance.md has what each form gains.
+PyTorch's CPU kernels for these are slow or unfused. The backward passes of RMSNorm and GELU that are written
+here give about 5% and 3 to 4% more tokens a second. fp32 products through oneDNN are 1.2 to 1.9× as fast on
+AMD CPUs with AVX-512, and no faster on Intel's.
 """
 
 import functools
@@ -28,28 +30,30 @@ def use_cpu_forms(model: GPT, *, onednn: bool) -> None:
 
 
 def times_transposed(x: Tensor, weight: Tensor, onednn: bool, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias."""
     if onednn and x.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    plain = torch.is_autocast_enabled("cpu") or x.size(1) == 1  # one token at a time is decoding
-    return (F.linear if plain else _Linear.apply)(x, layer.weight, layer.bias)
+    if torch.is_autocast_enabled("cpu") or x.size(1) == 1:  # one token at a time is decoding
+        return F.linear(x, layer.weight, layer.bias)
+    return _Linear.apply(x, layer.weight, layer.bias)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return times_transposed(x, weight, True, bias)
+        return times_transposed(x, weight, onednn=True, bias=bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         rows = gradient.flatten(0, -2)
         return (
-            times_transposed(gradient, weight.T, True),
+            times_transposed(gradient, weight.T, onednn=True),
             _weight_gradient(rows, x.flatten(0, -2)),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )
@@ -58,8 +62,8 @@ class _Linear(torch.autograd.Function):
 def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     """oneDNN copies a first factor that is transposed, so this takes the order that moves fewer values."""
     if x.numel() + gradient.size(1) * x.size(1) < gradient.numel():
-        return times_transposed(x.T, gradient.T, True).T
-    return times_transposed(gradient.T, x.T, True)
+        return times_transposed(x.T, gradient.T, onednn=True).T
+    return times_transposed(gradient.T, x.T, onednn=True)
 
 
 def _gelu(x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Noise for training on repeated text, and `model.quick_dropout`'s ways to make it cheap on a CPU.
 
-There torch draws a random number for each value, on one thread, which costs a third of a small model's step.
+On a CPU torch draws a random number for each value, on one thread, which is a third of a small model's step.
 """
 
 import torch
@@ -33,7 +33,7 @@ def dropped_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor
 
 
 def with_noise(ids: Tensor, share: float) -> Tensor:
-    """That share is replaced by other tokens of the micro-batch, so that no passage recurs exactly."""
+    """Replace that share of the tokens by others of the micro-batch, so that no passage recurs exactly."""
     if not share:
         return ids
     others = ids.flatten()[torch.randint(ids.numel(), ids.shape, device=ids.device)]
@@ -41,7 +41,7 @@ def with_noise(ids: Tensor, share: float) -> Tensor:
 
 
 def _mask(shape: torch.Size, dropout: float, dtype: torch.dtype) -> Tensor:
-    """Zeros, and what keeps the mean at one. Each 64-bit draw serves four values."""
+    """A dropout mask, scaled to a mean of one. Each 64-bit draw serves four values."""
     if torch.compiler.is_compiling():
         return (torch.rand(shape) >= dropout).to(dtype) / (1 - dropout)
     words = torch.empty(-(-shape.numel() // 4), dtype=torch.int64).random_(-(2**63), None)

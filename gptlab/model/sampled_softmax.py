@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from gptlab.engine.loss import IGNORE, ChunkedLoss
 
-_LEAST_SHARE = 8  # one in that many tokens of the vocabulary
-_CHANNELS = 8  # that carry the bias, so that the products keep their alignment
+_LEAST_SHARE = 8  # at least one in this many tokens of the vocabulary is a candidate
+_CHANNELS = 8  # added to the width. One carries the bias, and the rest keep the products aligned
 
 
 class Candidates(NamedTuple):
@@ -34,7 +34,7 @@ def draw_candidates(targets: Tensor, vocab_size: int, seed: int) -> Candidates:
 def sampled_cross_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, candidates: Candidates, chunk_tokens: int
 ) -> Tensor:
-    """Summed. The softmax's denominator is estimated without bias."""
+    """The summed loss. The softmax's denominator is estimated without bias."""
     ids, bias = candidates
     rows = torch.cat([F.embedding(ids, weight), F.pad(bias[:, None], (0, _CHANNELS - 1))], dim=1)
     among = torch.where(targets == IGNORE, IGNORE, torch.searchsorted(ids, targets.contiguous()))

@@ -1,4 +1,4 @@
-"""Data parallelism: each rank takes a share of a step. Every strategy for several devices does."""
+"""Data parallelism: each rank takes a share of a step. Every strategy for several devices builds on it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -19,7 +19,7 @@ from gptlab.planning.settings import Plan
 from gptlab.tasks.task import MicroBatch
 
 
-class Joined(LightningEnvironment):
+class JoinedEnvironment(LightningEnvironment):
     """The ranks have met already, and each has chosen its device. To Lightning, each is a node with one."""
 
     creates_processes_externally = True
@@ -35,7 +35,7 @@ class DataParallel(ParallelStrategy, InPlace):
     """Every rank sees the whole step and takes its own rows, so the batches are those of one process."""
 
     group: Ranks
-    model: Any  # the wrapper
+    model: Any  # the LightningModule inside the strategy's wrapper, such as DistributedDataParallel
     lightning_module: Any
     parallel_devices: Any
     cluster_environment: Any
@@ -44,7 +44,7 @@ class DataParallel(ParallelStrategy, InPlace):
 
     def __init__(self, plan: Plan, group: Ranks, **options: Any) -> None:
         super().__init__(plan, group, **options)
-        self.parallel_devices, self.cluster_environment = [group.device], Joined()
+        self.parallel_devices, self.cluster_environment = [group.device], JoinedEnvironment()
 
     def trainer_options(self) -> dict[str, Any]:
         return {"strategy": self, "num_nodes": self.group.size}
@@ -60,7 +60,7 @@ class DataParallel(ParallelStrategy, InPlace):
             self.lightning_module.validation_step(*arguments)
 
     def pre_backward(self, _loss: object) -> None:
-        """The wrapper's own forward pass has prepared for it."""
+        """The wrapper's forward pass has already prepared for the backward pass."""
 
     def wrapped(self, module: LightningModule) -> Callable[..., Tensor]:
         return self.model
@@ -69,10 +69,10 @@ class DataParallel(ParallelStrategy, InPlace):
         self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
     ) -> Tensor:
         losses = []
-        for number, own in enumerate(micro_batches, 1):
+        for number, micro_batch in enumerate(micro_batches, 1):
             with self._synchronising(last=number == len(micro_batches)):
                 # The wrappers average over the ranks, and `weight` is already that of the whole step.
-                losses.append(run(weight * self.layout.data_ranks, *own))
+                losses.append(run(weight * self.layout.data_ranks, *micro_batch))
         return self._total(torch.stack(losses).sum(0))
 
     def _synchronising(self, *, last: bool) -> AbstractContextManager[object]:
@@ -83,7 +83,7 @@ class DataParallel(ParallelStrategy, InPlace):
         return self._total(super().score(forward, micro_batches))
 
     def _total(self, loss: Tensor) -> Tensor:
-        """Of the ranks that work on the same rows, the last counts."""
+        """The loss summed over the ranks. Of those that work on the same rows, only the last is counted."""
         loss = loss if self.model_rank == self.layout.model_ranks - 1 else torch.zeros_like(loss)
         dist.all_reduce(loss)
         return loss

@@ -1,13 +1,10 @@
-"""The process group of one run: what its ranks' hosts tell each other, and noticing one that fails."""
+"""The process group of one run: how its ranks meet, and what their hosts tell each other."""
 
 import logging
 import os
-import re
 import sys
-import threading
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,21 +13,17 @@ import torch
 import torch.distributed as dist
 
 from gptlab.config.schema import GpuConfig
-from gptlab.errors import GptlabError, PeerFailed, UserError, one_line
+from gptlab.errors import UserError
 from gptlab.parallel.launcher import Member
-from gptlab.urls import redact
+from gptlab.parallel.watch import Watch
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# The others wait while rank 0 prepares a corpus. It is the watch that notices a rank which is gone.
+# The others wait while rank 0 prepares a corpus. A rank that is gone is noticed by `Watch`, not by this.
 PATIENCE = timedelta(days=2)
 _MEETING = timedelta(minutes=10)
-BEAT_SECONDS = 1.0
-MISSED_BEATS = 30  # counted, not timed, so that suspending the whole job does no harm
-GRACE_SECONDS = 10.0  # for the main thread to notice by itself, and write the summary
-_LINK_ERROR = re.compile(r"gloo|nccl|connection (closed|reset)|broken pipe", re.IGNORECASE)
 
 
 class ProcessGroup:
@@ -43,7 +36,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def max(self, *values: float) -> list[float]:
-        """The largest of each over the ranks. The devices are not waited for."""
+        """Each value's maximum over the ranks. It does not wait for the devices."""
         return list(values)
 
     def broadcast(self, value: T) -> T:
@@ -61,13 +54,13 @@ ALONE = ProcessGroup()
 
 
 class Ranks(ProcessGroup):
-    def __init__(self, member: Member, device: torch.device, watch: "Watch") -> None:
+    def __init__(self, member: Member, device: torch.device, watch: Watch) -> None:
         self.rank, self.size, self.local_size = member.rank, member.size, member.local_size
         self.device, self._watch = device, watch
         self.hosts = self.new_host_group()
 
     @staticmethod
-    def new_host_group() -> Any:
+    def new_host_group() -> dist.ProcessGroup:
         return dist.new_group(backend="gloo", timeout=PATIENCE)
 
     def max(self, *values: float) -> list[float]:
@@ -91,8 +84,8 @@ class Ranks(ProcessGroup):
 
 @contextmanager
 def joined(member: Member, gpu: GpuConfig) -> Iterator[Ranks]:
-    """Only rank 0 prints inside it."""
-    device, store = _own_device(member, gpu), _meet(member)
+    """Join the process group. Inside, only rank 0 prints."""
+    device, store = _choose_device(member, gpu), _meet(member)
     if member.rank:
         logging.getLogger("gptlab").setLevel(logging.ERROR)
     dist.init_process_group(
@@ -103,9 +96,9 @@ def joined(member: Member, gpu: GpuConfig) -> Iterator[Ranks]:
         timeout=PATIENCE,
         device_id=device if backend == "nccl" else None,
     )
-    # Its own connection, since one that is waiting for a key serves nobody else.
-    own = store.clone()  # type: ignore[attr-defined]
-    watch = Watch(dist.PrefixStore("watch", own), member.rank, member.size)
+    # A separate connection, since one that is waiting for a key serves nobody else.
+    connection = store.clone()  # type: ignore[attr-defined]
+    watch = Watch(dist.PrefixStore("watch", connection), member.rank, member.size)
     try:
         with ExitStack() as stack:
             if member.rank:
@@ -131,16 +124,17 @@ def backend_for(device: torch.device) -> str:
     return "gloo"
 
 
-def _own_device(member: Member, gpu: GpuConfig) -> torch.device:
+def _choose_device(member: Member, gpu: GpuConfig) -> torch.device:
     gpus = 0 if gpu.device == "cpu" else torch.cuda.device_count()
     if "OMP_NUM_THREADS" not in os.environ and (member.launcher == "gptlab" or not gpus):
         torch.set_num_threads(max(1, torch.get_num_threads() // member.local_size))
     if not gpus:
         return torch.device("cpu")
-    bound = gpus == 1 and member.launcher == "SLURM"  # it can show each task its own card alone
-    if gpus < member.local_size and not bound:
+    one_each = gpus == 1 and member.launcher == "SLURM"  # which can show each task only its card
+    if gpus < member.local_size and not one_each:
+        found = "1 GPU" if gpus == 1 else f"{gpus} GPUs"
         raise UserError(
-            f"The run has {member.local_size} processes on a machine with {gpus} GPU{'s' * (gpus > 1)}. "
+            f"The run has {member.local_size} processes on a machine with {found}. "
             f"Give parallel.devices={gpus}, or gpu=cpu."
         )
     device = torch.device("cuda", member.local_rank % gpus)
@@ -162,66 +156,3 @@ def _meet(member: Member) -> dist.Store:
     store = next(dist.rendezvous("env://", member.rank, member.size, timeout=_MEETING))[0]
     # torchrun keeps its store when it restarts the ranks, with the last attempt's fault in it.
     return dist.PrefixStore(f"gptlab/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-
-
-class Watch:
-    """Each rank beats in the store, and watches the next one round a ring.
-
-    NCCL would wait many minutes for a rank that has failed, and name no cause.
-    """
-
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._store, self._rank, self._next = store, rank, (rank + 1) % size
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="gptlab-watch", daemon=True)
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join(BEAT_SECONDS)
-        with suppress(RuntimeError):
-            self._store.set(f"done/{self._rank}", "")
-
-    def explain(self, error: Exception) -> Exception:
-        """Tell the others of this rank's own error, or find the cause of a link that broke."""
-        if isinstance(error, PeerFailed):
-            return error
-        if isinstance(error, GptlabError) or not _LINK_ERROR.search(str(error)):
-            kind = "failed" if isinstance(error, GptlabError) else f"raised {type(error).__name__}"
-            self._report(f"Rank {self._rank} {kind}: {redact(one_line(error))}.")
-            return error
-        for _ in range(5):
-            if cause := self._fault():
-                return PeerFailed(cause)
-            time.sleep(0.1)
-        detail = re.sub(r"^\[[^]]*] ", "", one_line(error)).partition(". ")[0]
-        return PeerFailed(f"Another rank has died or cannot be reached: {detail}. {PeerFailed.REMEDY}")
-
-    def _report(self, cause: str) -> None:
-        with suppress(RuntimeError):
-            self._store.compare_set("fault", "", cause)  # the first cause stands
-
-    def _fault(self) -> str | None:
-        with suppress(RuntimeError):
-            if self._store.check(["fault"]):
-                return self._store.get("fault").decode()
-        return None
-
-    def _watch(self) -> None:
-        seen, missed, cause = -1, 0, None
-        while not cause and not self._stopped.wait(BEAT_SECONDS):
-            try:
-                self._store.add(f"beat/{self._rank}", 1)
-                beat = self._store.add(f"beat/{self._next}", 0)
-                done = self._store.check([f"done/{self._next}"])
-            except RuntimeError:
-                cause = "The machine that the ranks meet on has died or cannot be reached."
-                break
-            seen, missed = beat, 0 if beat != seen or done else missed + 1
-            if missed == MISSED_BEATS:
-                self._report(f"Rank {self._next} has not answered for {MISSED_BEATS * BEAT_SECONDS:.0f}s.")
-            cause = self._fault()
-        if cause and not self._stopped.wait(GRACE_SECONDS):
-            with suppress(OSError):
-                os.write(2, f"error: {cause} {PeerFailed.REMEDY}\n".encode())
-            os._exit(1)

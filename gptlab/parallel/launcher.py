@@ -17,6 +17,8 @@ from gptlab.processes import call_scheduler_handlers, supervise
 
 @dataclass(frozen=True, kw_only=True)
 class Member:
+    """This process's place among the ranks."""
+
     rank: int
     size: int
     local_rank: int
@@ -26,7 +28,7 @@ class Member:
 
 
 def external_member(config: ParallelConfig) -> Member | None:
-    """If torchrun or srun started this process as one of several."""
+    """This process's place, if torchrun or srun started it as one of several."""
     env = os.environ
     if "RANK" in env and "MASTER_ADDR" in env:
         size, rank = int(env.get("WORLD_SIZE", 1)), int(env["RANK"])
@@ -51,7 +53,7 @@ def external_member(config: ParallelConfig) -> Member | None:
 
 
 def as_launched(request: Request[TrainConfig], member: Member, typed: ParallelConfig) -> Request[TrainConfig]:
-    """The request with the launcher's counts. `typed` is this command's own config, which must agree."""
+    """The request with the launcher's counts. `typed` is what the user gave, which must agree."""
     if member.launcher == "gptlab":
         return request
     counts = {"devices": member.local_size, "nodes": member.size // member.local_size}
@@ -68,7 +70,7 @@ def as_launched(request: Request[TrainConfig], member: Member, typed: ParallelCo
 
 
 def processes_to_start(config: TrainConfig) -> int:
-    """On this machine; 0 for a run that needs no process group, and so stays in this process."""
+    """How many ranks to start on this machine. A run that needs no process group gives 0."""
     parallel, gpus = config.parallel, 0
     if parallel.nodes != "auto" and parallel.nodes > 1:
         raise UserError(

@@ -20,7 +20,7 @@ Heights = dict[str, list[int]]
 
 
 def trained_heights(model: CausalLM) -> Heights:
-    """The trained parameters by name, as a checkpoint numbers them, with the heights of a matrix's maps."""
+    """The trained parameters by name, as a checkpoint numbers them, with their projections' heights."""
     names, matrices = {p: name for name, p in model.named_parameters() if p.requires_grad}, model.matrices()
     return {names[p]: matrices.get(p, []) for p in (*matrices, *names)}
 
@@ -28,18 +28,18 @@ def trained_heights(model: CausalLM) -> Heights:
 class SharingOptimizer(GPTOptimizer):
     """For ranks with the same gradients. Each orthogonalises some matrices, and gathers the rest."""
 
-    group: Any = None  # of those ranks; None for all
+    group: dist.ProcessGroup | None = None  # those ranks, or None for all
 
     def _orthogonalise(self, matrices: Tensor) -> Tensor:
         rank, size = dist.get_rank(self.group), dist.get_world_size(self.group)
         if size == 1:
             return super()._orthogonalise(matrices)
-        each = -(-len(matrices) // size)
-        own = matrices.new_zeros(each, *matrices.shape[1:], dtype=self.muon_dtype)
-        if len(share := matrices[rank * each : (rank + 1) * each]):
-            own[: len(share)] = super()._orthogonalise(share)
-        gathered = own.new_empty(size * each, *own.shape[1:])
-        dist.all_gather(list(gathered.split(each)), own, self.group)
+        per_rank = math.ceil(len(matrices) / size)
+        local = matrices.new_zeros(per_rank, *matrices.shape[1:], dtype=self.muon_dtype)
+        if len(share := matrices[rank * per_rank : (rank + 1) * per_rank]):
+            local[: len(share)] = super()._orthogonalise(share)
+        gathered = local.new_empty(size * per_rank, *local.shape[1:])
+        dist.all_gather(list(gathered.split(per_rank)), local, self.group)
         return gathered[: len(matrices)]
 
 
@@ -47,7 +47,7 @@ class ShardedOptimizer(SharingOptimizer):
     """For a rank with a part of the model: shards as DTensors, or some whole parameters, or both.
 
     It works on the local tensors alone, since fused kernels and `clip_grad_norm_` refuse a mixture.
-    `whole` is of the model before it was cut.
+    `whole` is `trained_heights` of the model before it was cut.
     """
 
     def __init__(self, model: CausalLM, whole: Heights, plan: Plan, muon_dtype: torch.dtype) -> None:
@@ -58,7 +58,7 @@ class ShardedOptimizer(SharingOptimizer):
             if whole[origin]:
                 matrices[parameter] = whole[origin] if piece is None else [len(parameter)]
         super().__init__(self._names, matrices, plan.optimizer, muon_dtype, offload=plan.execution.offload)
-        # How many ranks hold each.
+        # How many ranks hold a copy of each parameter's local values.
         self.copies = {p: plan.layout.ranks // plan.layout.pipeline // _shards(p) for p in self._names}
 
     def _local(self, tensor: Any) -> Tensor:
@@ -69,7 +69,9 @@ class ShardedOptimizer(SharingOptimizer):
         for parameter, copies in self.copies.items():
             if parameter.grad is not None:
                 by_copies[copies].append(self._local(parameter.grad))
-        squares = [torch.nn.utils.get_total_norm(own) ** 2 / copies for copies, own in by_copies.items()]
+        squares = [
+            torch.nn.utils.get_total_norm(gradients) ** 2 / copies for copies, gradients in by_copies.items()
+        ]
         total = torch.stack(squares).sum()
         dist.all_reduce(total)
         return total.sqrt()
@@ -80,9 +82,11 @@ class ShardedOptimizer(SharingOptimizer):
 
         def direct(shards: Tensor, first: int) -> tuple[Tensor, float]:
             like = used[first]
-            whole = torch.stack([_as_shard(own, like).full_tensor() for own in shards.to(self.muon_dtype)])
+            whole = torch.stack(
+                [_as_shard(shard, like).full_tensor() for shard in shards.to(self.muon_dtype)]
+            )
             maps = [self._orthogonalise(m) * aspect_gain(m) for m in whole.split(self._heights[like], dim=1)]
-            return torch.stack([_own_part(matrix, like) for matrix in torch.cat(maps, dim=1)]), 1.0
+            return torch.stack([_local_part(matrix, like) for matrix in torch.cat(maps, dim=1)]), 1.0
 
         kinds = [(p.shape, p.placements, tuple(self._heights[p])) for p in used]
         with self.moments(used, "momentum") as momenta:
@@ -98,7 +102,7 @@ class ShardedOptimizer(SharingOptimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """By name, in the form that `runs.shards` stores."""
+        """The state by parameter name, in the form that `runs.shards` stores."""
         state = {
             name: {key: _as_shard(value, p) if value.ndim else value for key, value in self.state[p].items()}
             for p, name in self._names.items()
@@ -106,7 +110,7 @@ class ShardedOptimizer(SharingOptimizer):
         return {"state": state, "order": list(self._whole)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """From that of one device."""
+        """Take this rank's part of a state that is in the form of one device's."""
         stored = {name: state_dict["state"][index] for index, name in enumerate(self._whole)}
         for parameter, name in self._names.items():
             origin, piece = piece_of(name)
@@ -114,7 +118,7 @@ class ShardedOptimizer(SharingOptimizer):
                 whole = stored[origin][key]
                 if whole.ndim and piece is not None:  # a bias is cut as its layer's weight is
                     whole = whole.split(self._whole[origin.rpartition(".")[0] + ".weight"])[piece]
-                tensor.copy_(_own_part(whole, parameter) if whole.ndim else whole)
+                tensor.copy_(_local_part(whole, parameter) if whole.ndim else whole)
 
 
 def _shards(parameter: Tensor) -> int:
@@ -132,7 +136,7 @@ def _as_shard(local: Tensor, like: Tensor) -> Any:
     )
 
 
-def _own_part(whole: Tensor, like: Tensor) -> Tensor:
+def _local_part(whole: Tensor, like: Tensor) -> Tensor:
     if not isinstance(like, DTensor):
         return whole
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()

@@ -18,11 +18,13 @@ def saver_for(plan: Plan, group: ProcessGroup, index: CheckpointIndex, **hooks: 
     keep = plan.monitoring.keep_checkpoints
     if plan.layout.saves_shards:
         return ShardSaver(index, keep=keep, **hooks)
-    return (Saver if group.is_rank_zero else Bystander)(index, keep=keep, **hooks)
+    if group.is_rank_zero:
+        return Saver(index, keep=keep, **hooks)
+    return Bystander(index, keep=keep, **hooks)
 
 
 class Bystander(Saver):
-    """Rank 0 has the whole state, and writes it."""
+    """The saver of a rank that writes nothing, since rank 0 has the whole state."""
 
     def reserve(self, tensors: Iterable[Tensor]) -> None:
         pass
@@ -39,7 +41,7 @@ class ShardSaver(Saver):
 
     def __init__(self, index: CheckpointIndex, *, keep: int, **hooks: Callable[[], None]) -> None:
         super().__init__(index, keep=keep, **hooks)
-        self._group = Ranks.new_host_group()  # its own, since the steps go on using the others
+        self._group = Ranks.new_host_group()  # a separate group, since steps go on during a save
 
     def reserve(self, tensors: Iterable[Tensor]) -> None:
         """The stager makes its own copy."""

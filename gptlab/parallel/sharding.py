@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -43,10 +43,10 @@ class Sharded(DataParallel, ModelParallelStrategy):
         )
         for block in model.blocks:
             fully_shard(block, mesh=mesh["data_parallel"], mp_policy=policy)
-        # The root takes in the loss, which uses the embedding.
+        # The root is the LightningModule, whose forward pass includes the loss, which reads the embedding.
         fully_shard(module, mesh=mesh["data_parallel"], reshard_after_forward=True)
 
-    def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
+    def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> ShardedOptimizer:
         return ShardedOptimizer(model, self._whole, self.plan, dtype)
 
     def accumulate(
@@ -58,7 +58,7 @@ class Sharded(DataParallel, ModelParallelStrategy):
         return loss
 
     @contextmanager
-    def whole(self, model: CausalLM) -> Iterator[Any]:
+    def whole(self, model: CausalLM) -> Iterator[CausalLM | None]:
         if model.saves_every_weight:
             weights = {}
             for name, weight in model.state_dict().items():
@@ -74,7 +74,7 @@ class Sharded(DataParallel, ModelParallelStrategy):
 
 
 class Unfused(nn.Module):
-    """The maps of a fused layer, each cut by itself. Cut as one, a rank would get queries and no keys."""
+    """A fused layer's projections, split one by one. Otherwise a rank would get queries and no keys."""
 
     def __init__(self, fused: nn.Linear, widths: list[int], mesh: DeviceMesh) -> None:
         super().__init__()
@@ -101,9 +101,10 @@ def cut_tensors(model: CausalLM, mesh: DeviceMesh) -> None:
 
 @torch.no_grad()
 def reduce_whole_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
-    """A query's or a key's gain has seen this rank's heads only, so its gradients add up.
+    """Reduce the gradients of the parameters that tensor parallelism leaves whole.
 
-    The others should agree already. They are averaged, or a GPU's rounding would let the copies drift apart.
+    The norms of queries and keys have seen only this rank's heads, so their gradients add up. The others
+    should agree already. They are averaged, or a GPU's rounding would let the copies drift apart.
     """
     for name, parameter in model.named_parameters():
         gradient = parameter.grad

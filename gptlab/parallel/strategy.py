@@ -25,7 +25,7 @@ class InPlace(Strategy):
     """
 
     def setup_optimizers(self, trainer: Trainer) -> None:
-        """Not until Lightning's `setup` has moved those that it finds."""
+        """`setup` does this later, so that Lightning finds no optimizer to move."""
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -42,7 +42,7 @@ class InPlace(Strategy):
 
 
 class ParallelStrategy:
-    """The module calls these in the order in which they stand."""
+    """The LightningModule calls these methods in the order in which they stand."""
 
     optimizer_class: type[GPTOptimizer] = GPTOptimizer
 
@@ -52,14 +52,14 @@ class ParallelStrategy:
         self.data_rank, self.model_rank = divmod(group.rank, plan.layout.model_ranks)
 
     def trainer_options(self) -> dict[str, Any]:
-        """In place of the Trainer's arguments for one device."""
+        """The Trainer's arguments that differ from those for one device."""
         return {}
 
     def cut(self, model: CausalLM) -> None:
-        """Leave the model in the form that this rank computes. The ranks do it in turn, so none may wait."""
+        """Drop what this rank does not compute. The ranks do this in turn, so it must not wait for others."""
 
     def shard(self, module: LightningModule) -> None:
-        """Just before it moves to the device."""
+        """Shard the module's weights, just before it moves to the device."""
 
     def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
         options: dict[str, Any] = {"offload": self.plan.execution.offload, "kind": self.optimizer_class}
@@ -73,10 +73,10 @@ class ParallelStrategy:
         self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
     ) -> Tensor:
         """Leave the gradient of the whole step's loss times `weight`, and return that loss, summed."""
-        return torch.stack([run(weight, *own) for own in micro_batches]).sum(0)
+        return torch.stack([run(weight, *micro_batch) for micro_batch in micro_batches]).sum(0)
 
     def score(self, forward: Callable[..., Tensor], micro_batches: list[MicroBatch]) -> Tensor:
-        return torch.stack([forward(*own) for own in micro_batches]).sum(0)
+        return torch.stack([forward(*micro_batch) for micro_batch in micro_batches]).sum(0)
 
     @contextmanager
     def whole(self, model: CausalLM) -> Iterator[CausalLM | None]:
@@ -85,9 +85,16 @@ class ParallelStrategy:
 
 
 def strategy_for(plan: Plan, group: ProcessGroup) -> ParallelStrategy:
-    """Each is imported only when it is used, since some take seconds."""
-    if (layout := plan.layout).strategy == "single":
+    """A strategy is imported only when it is used, since some take seconds."""
+    layout = plan.layout
+    if layout.strategy == "single":
         return ParallelStrategy(plan, group)
-    name = "sharding:Sharded" if layout.uses_dtensors else "zero:Zero" if layout.zero_stage else "ddp:DDP"
-    name = "pipeline:Pipeline" if layout.pipeline > 1 else name
+    if layout.pipeline > 1:
+        name = "pipeline:Pipeline"
+    elif layout.uses_dtensors:
+        name = "sharding:Sharded"
+    elif layout.zero_stage:
+        name = "zero:Zero"
+    else:
+        name = "ddp:DDP"
     return resolve_name(f"gptlab.parallel.{name}")(plan, group)

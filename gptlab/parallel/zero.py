@@ -35,9 +35,9 @@ def deepspeed_on(device: str) -> Any:
     return deepspeed
 
 
-class Unconverted(DeepSpeedPrecision):
+class AutocastPrecision(DeepSpeedPrecision):
     def convert_input(self, data: Any) -> Any:
-        return data  # tokens
+        return data  # token ids must keep their type
 
     def optimizer_step(self, optimizer: Any, model: Any = None, *_: Any, **__: Any) -> None:
         self._after_closure(model, optimizer)
@@ -45,7 +45,7 @@ class Unconverted(DeepSpeedPrecision):
 
 
 class Zero(DataParallel, DeepSpeedStrategy):
-    """The weights stay in fp32 and autocast narrows the products, as under the other strategies."""
+    """The weights stay in fp32 and autocast makes the products 16-bit, as under the other strategies."""
 
     def __init__(self, plan: Plan, group: Ranks) -> None:
         device = torch.device(group.device.type, group.device.index or 0)  # it wants a number, of a CPU too
@@ -65,7 +65,7 @@ class Zero(DataParallel, DeepSpeedStrategy):
         self.parallel_devices = [device]
 
     def setup_environment(self) -> None:
-        """Lightning's refuses a CPU, and sets the process group up itself."""
+        """Lightning's version refuses a CPU, and sets up the process group itself."""
         assert self.accelerator is not None
         self.accelerator.setup_device(self.root_device)
         rank, size, index = self.group.rank, self.group.size, self.root_device.index
@@ -76,7 +76,7 @@ class Zero(DataParallel, DeepSpeedStrategy):
         return nullcontext()  # the model is built already
 
     def trainer_options(self) -> dict[str, Any]:
-        return super().trainer_options() | {"precision": Unconverted("32-true")}
+        return super().trainer_options() | {"precision": AutocastPrecision("32-true")}
 
     def shard(self, module: LightningModule) -> None:
         model = cast(CausalLM, module.model)
@@ -92,7 +92,7 @@ class Zero(DataParallel, DeepSpeedStrategy):
         return nullcontext()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """Gathered, so that the checkpoint is that of one device."""
+        """The weights, gathered on rank 0, so that the checkpoint is that of one device."""
         model, weights = self.lightning_module.model, {}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
@@ -102,7 +102,7 @@ class Zero(DataParallel, DeepSpeedStrategy):
         return weights
 
     @contextmanager
-    def whole(self, model: CausalLM) -> Iterator[Any]:
+    def whole(self, model: CausalLM) -> Iterator[CausalLM | None]:
         if self.layout.zero_stage == 2:
             yield model if self.group.is_rank_zero else None
         elif model.saves_every_weight:
@@ -127,7 +127,7 @@ class ZeroOptimizer:
             group["lr"] = share_of_peak * group["peak"]
 
     def zero_grad(self) -> None:
-        """The engine's step has done it."""
+        """The engine's step has already zeroed the gradients."""
 
     def step(self) -> None:
         engine = self._strategy.model
@@ -139,7 +139,7 @@ class ZeroOptimizer:
         self.skipped_in_a_row.add_(1).mul_(skipped)
 
     def state_dict(self) -> dict[str, Any]:
-        """Gathered on rank 0, in the form of `GPTOptimizer`'s."""
+        """The state, gathered on rank 0, in the form of `GPTOptimizer`'s."""
         self._make_moments()
         step, state = next(iter(self.state.values()))["step"].cpu(), {}
         for index, parameter in enumerate(self._parameters):
@@ -157,9 +157,11 @@ class ZeroOptimizer:
             state["step"].copy_(state_dict["state"][0]["step"])
 
     def held_bytes(self) -> int:
-        """Of the parameters, the master copy and the moments in this process."""
+        """The size of the parameters, the master copy and the moments in this process."""
         weights = sum(getattr(parameter, "ds_tensor", parameter).nbytes for parameter in self._parameters)
-        return weights + sum(t.nbytes for shard, own in self.state.items() for t in (shard, *own.values()))
+        return weights + sum(
+            tensor.nbytes for shard, state in self.state.items() for tensor in (shard, *state.values())
+        )
 
     def _make_moments(self) -> None:
         """AdamW would make them during its first step, after DeepSpeed has looked for them."""

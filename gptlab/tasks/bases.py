@@ -16,10 +16,10 @@ from gptlab.data.cache import build_once, cache_key, content_digest
 from gptlab.data.examples.splits import PreparedExamples
 from gptlab.errors import UserError, one_line
 from gptlab.files import user_path
+from gptlab.hf.adapters import add_adapters, lora_keys, merge_adapters
 from gptlab.hf.base import Base, loading
 from gptlab.hf.base_places import remember_place
 from gptlab.hf.given_adapters import check_adapter, obstacles_to_continuing, vocab_size_for
-from gptlab.hf.layers import add_adapters, lora_keys, merge_adapters
 from gptlab.hf.results import is_a_run, is_result_of, stored_base, write_adapter
 from gptlab.hf.saving import write_model
 from gptlab.hf.streaming import StoredModel

@@ -326,7 +326,7 @@ class Preference(SFT):
     def comparison(
         self, run: RunFolder, config: EvaluateConfig, base_model: HFModel, size: int
     ) -> Callable[[HFModel], dict[str, Any]]:
-        from gptlab.hf.layers import add_adapters
+        from gptlab.hf.adapters import add_adapters
 
         settled, (base, chat) = run.record().config, base_of(run)
         other = config.data.path is not None or config.data.hub

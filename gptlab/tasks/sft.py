@@ -47,8 +47,10 @@ from gptlab.engine.causal_lm import DTYPES, CausalLM
 from gptlab.engine.execution import Execution
 from gptlab.engine.generation import TextModel
 from gptlab.errors import UserError
+from gptlab.hf.adapters import add_adapters
 from gptlab.hf.base import Base, stored_config, weights_digest
-from gptlab.hf.layers import add_adapters, text_part
+from gptlab.hf.chat import choose_chat
+from gptlab.hf.layers import text_part
 from gptlab.hf.new_tokens import add_tokens, start_from_spelling, token_names
 from gptlab.hf.results import (
     base_of,
@@ -60,7 +62,7 @@ from gptlab.hf.results import (
     write_result,
 )
 from gptlab.hf.streaming import Stock
-from gptlab.hf.weights import choose_chat, load_weights
+from gptlab.hf.weights import load_weights
 from gptlab.model.shape import BaseShape
 from gptlab.planning.hyperparameters import rounded
 from gptlab.planning.plan import Situation, TaskDefaults

@@ -20,7 +20,7 @@ from gptlab.data.examples.store import Examples, Tokens
 from gptlab.data.facts import DataFacts
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
-from gptlab.hf.layers import base_shape, may_share
+from gptlab.hf.base_shape import base_shape, may_share
 from gptlab.model.shape import BaseShape
 from gptlab.model.workload import Workload
 from gptlab.optim.rules import rule_for

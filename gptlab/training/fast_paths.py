@@ -16,12 +16,12 @@ from gptlab.training.titles import fast_path_title
 log = logging.getLogger(__name__)
 
 COMPILED, GRAPHS = "compiled_layers", "cuda_graphs"
-KEYS = {COMPILED: "gpu.compile", GRAPHS: "gpu.cuda_graphs"}  # the config keys of those that have one
+KEYS = {COMPILED: "gpu.compile", GRAPHS: "gpu.cuda_graphs"}  # the fast paths that have a config key
 
 
 class StepGraphs(NamedTuple):
-    micro_batch: Replayed  # its forward pass, loss and backward pass
-    score: Replayed | None  # its loss alone, for validation and a reference
+    micro_batch: Replayed  # a micro-batch's forward pass, loss and backward pass
+    score: Replayed | None  # a micro-batch's loss alone, for validation and a reference
     update: Replayed | None  # the optimizer's step
 
 
@@ -39,7 +39,7 @@ class FastPaths:
         self._plain_update: tuple[Any, Callable[[Tensor], Tensor]] | None = None
 
     def why_off(self) -> dict[str, str | None]:
-        """Of each, in the order in which they build on each other. None means that it is in use."""
+        """For each fast path, why it is off, or None if it is in use. Later ones build on earlier ones."""
         return self._model.fast_paths() | self._why_off
 
     def uses(self, name: str) -> bool:
@@ -58,6 +58,7 @@ class FastPaths:
         log.warning("The run goes on without %s: %s.", fast_path_title(name), why.rstrip("."))
 
     def replay(self, graphs: StepGraphs, optimizer: Any) -> None:
+        """From here on, steps replay these graphs."""
         self.graphs = graphs
         self._gradients = [
             (weight, weight.grad) for weight in self._model.parameters() if weight.requires_grad
@@ -83,7 +84,7 @@ class FastPaths:
             torch.cuda.empty_cache()
 
     def report(self) -> dict[str, dict[str, Any]]:
-        """For the summary."""
+        """The summary's `fast_paths`."""
         return {
             name: {"used": why is None, **({"why": why} if why else {}), **self.measured.get(name, {})}
             for name, why in self.why_off().items()

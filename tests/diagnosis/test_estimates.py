@@ -11,7 +11,7 @@ from gptlab.diagnosis import catalog
 from gptlab.diagnosis.yardsticks import YARDSTICKS
 from gptlab.hardware.cards import card_files
 from gptlab.hf.base import Base
-from gptlab.hf.layers import base_shape
+from gptlab.hf.base_shape import base_shape
 from gptlab.planning.experience import corrected, remember
 from gptlab.units import GIB, format_bytes
 from tests.hf.support import LLAMA_8B, write_jsonl

@@ -205,7 +205,7 @@ def test_an_export_that_fails_its_check_or_its_write_leaves_nothing(
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as spoiled:
-        spoiled.setattr(saving, "narrowed", lambda tensor, dtype: (tensor * 1.01).to(dtype))
+        spoiled.setattr(saving, "downcast", lambda tensor, dtype: (tensor * 1.01).to(dtype))
         for dtype in ("fp32", "bf16"):
             assert "logits differ" in run_export(trained_run, f"dtype={dtype}", status=1)
     monkeypatch.setattr(exporting, "write_text", full)

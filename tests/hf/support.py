@@ -14,7 +14,7 @@ import transformers
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.config.schema import LoraConfig
 from gptlab.engine.execution import Execution
-from gptlab.hf import layers
+from gptlab.hf import adapters
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
 from gptlab.model.shape import BaseShape
@@ -85,7 +85,7 @@ def make_model(family, vocab_size=340, end_token=0, **changes):
 def add_adapters(network, lora):
     config = copy.deepcopy(network.config)
     vars(config).pop("quantization_config", None)
-    return layers.add_adapters(network, Base("tiny", "tiny", config), lora)
+    return adapters.add_adapters(network, Base("tiny", "tiny", config), lora)
 
 
 def adapted(family, device="cpu", **changes):

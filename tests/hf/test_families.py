@@ -118,7 +118,7 @@ def test_a_family_is_tuned_resumed_evaluated_and_exported(name, method, tmp_path
         experts = any(".experts." in key for key in trained)
         found = [
             FAMILIES[name][0],
-            *("yes" if own else "no" for own in (model.route.packs, model.route.shares)),
+            *("yes" if used else "no" for used in (model.route.packs, model.route.shares)),
         ]
         note = (
             "adapters on the experts too" if experts else "only the language model" * bool(FAMILIES[name][1])

@@ -71,8 +71,8 @@ def test_with_flash_attention_a_layer_makes_one_call_with_each_query_once(as_a_g
     calls.clear()
     with torch.no_grad():
         sft.SFT().loss(model, *sft.SFT().micro_batches(model, batch(5, 7, 9), 4), 0.0)
-    own = 4 + 6 + 8  # an example's last token is only a target
-    assert calls == [{"queries": 12 + own, "keys": 3 * 12 + own, "key_heads": 2}] * 2
+    unshared = 4 + 6 + 8  # an example's last token is only a target
+    assert calls == [{"queries": 12 + unshared, "keys": 3 * 12 + unshared, "key_heads": 2}] * 2
 
 
 @pytest.mark.slow

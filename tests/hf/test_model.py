@@ -123,8 +123,8 @@ def test_changing_one_packed_example_leaves_the_next_unchanged():
     other = Tokens(first.ids[::-1].copy(), first.labelled)
     one, two = (
         model(p.ids, p.positions, branches=p.branches)[0]
-        for own in (first, other)
-        for p in packed([own, second], 64)
+        for before in (first, other)
+        for p in packed([before, second], 64)
     )
     assert one[30:].equal(two[30:]) and not one[:30].allclose(two[:30])
 
@@ -152,7 +152,7 @@ def test_prompts_that_are_decoded_together_get_the_texts_that_they_get_alone(fam
         for number, ids in enumerate(prompts)
     ]
     network.register_forward_hook(lambda *_: calls.append(1))
-    assert [own.token_ids for own in model.continue_all(prompts, sampling)] == alone
+    assert [completion.token_ids for completion in model.continue_all(prompts, sampling)] == alone
     assert len(alone[0]) <= 6 < len(alone[2]) and (len(calls) <= 20 or family in ("gpt2", "mamba"))
 
 
@@ -160,7 +160,7 @@ def test_a_batch_of_prompts_meets_the_output_layer_in_one_product():
     model = HFModel(make_model("llama").eval().requires_grad_(False))
     with model.decoding(3, 8) as decoder, FlopCounterMode(display=False) as counter:
         decoder.prefill([0, 1, 2], [[1, 2, 3], [4, 5], [6, 7, 8]])
-    (of_head,) = (own for name, own in counter.get_flop_counts().items() if name.endswith("lm_head"))
+    (of_head,) = (counts for name, counts in counter.get_flop_counts().items() if name.endswith("lm_head"))
     assert of_head == {torch.ops.aten.mm: 2 * 3 * model.output_weight.numel()}
 
 
@@ -185,8 +185,8 @@ def test_what_prompts_begin_with_is_read_once_where_that_changes_no_text(family)
     prompter = SimpleNamespace(decode=lambda ids: "".join(map(chr, ids)), stop_ids=(), vocab_size=340)
     network = make_model(family, **{"sliding_window": 8} if family == "mistral" else {}).eval()
     model, greedy, read = TextModel(HFModel(network), prompter), Sampling(max_tokens=8, temperature=0), []
-    prompts = [[*range(20, 50), *own] for own in ([1], [1, 2, 3, 4], [5, 6])]
+    prompts = [[*range(20, 50), *ending] for ending in ([1], [1, 2, 3, 4], [5, 6])]
     alone = [model.continue_all([ids], greedy)[0].token_ids for ids in prompts]
     network.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
-    assert [own.token_ids for own in model.continue_all(prompts, greedy)] == alone
+    assert [completion.token_ids for completion in model.continue_all(prompts, greedy)] == alone
     assert (sum(read) < 3 * 30) == (family != "mistral")

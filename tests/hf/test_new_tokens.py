@@ -15,7 +15,7 @@ from gptlab import api, finetune
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.config.schema import LoraConfig
 from gptlab.data.examples.store import ExampleBatch, Tokens
-from gptlab.hf import layers
+from gptlab.hf import adapters
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
 from gptlab.hf.weights import QLORA_QUANTIZATION
@@ -85,7 +85,7 @@ def test_a_chat_models_own_tokens_need_no_rows(tmp_path, pairs):
 def test_the_rows_get_the_loss_and_the_gradient_that_peft_gives(family, changes):
     network = make_model(family, **changes)
     base = Base("tiny", "tiny", copy.deepcopy(network.config), trained_tokens=(7, 300))
-    layers.add_adapters(network, base, LoraConfig(rank=2))
+    adapters.add_adapters(network, base, LoraConfig(rank=2))
     for weight in (weight for weight in network.parameters() if weight.requires_grad):
         torch.nn.init.normal_(weight, std=0.1)
     texts = ([5, 7, 9, 300, 7, 4, 8, 300, 2], [300, 3, 7, 7])

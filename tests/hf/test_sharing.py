@@ -104,7 +104,9 @@ def test_every_label_is_in_one_micro_batch_of_one_rank_within_the_budget(batch, 
 def test_examples_that_share_most_go_into_one_micro_batch():
     mixed = [example(7, *[document] * 10, question, 9) for question in range(4) for document in (1, 2)]
     packs = list(packed(mixed, 16, share=True))
-    assert sorted(pack.ids[0].tolist() for pack in packs) == [[7, *[own] * 10, 0, 1, 2, 3] for own in (1, 2)]
+    assert sorted(pack.ids[0].tolist() for pack in packs) == [
+        [7, *[token] * 10, 0, 1, 2, 3] for token in (1, 2)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +136,7 @@ def prompted(tmp_path_factory):
     folder, system = tmp_path_factory.mktemp("prompted"), sample_text(8, seed=99)
     base = save_base(folder / "base", tokenizer=make_tokenizer(CHATML), end=TURN_END)
     turns = ({"system": system, "user": f"{n}?", "assistant": sample_text(1, seed=n)} for n in range(40))
-    rows = ({"messages": [{"role": role, "content": text} for role, text in own.items()]} for own in turns)
+    rows = ({"messages": [{"role": role, "content": text} for role, text in turn.items()]} for turn in turns)
     return [*QUICK, f"base={base}", f"data.path={write_jsonl(folder / 'chats.jsonl', rows)}", "optim.lr=0.01"]
 
 
@@ -151,7 +153,7 @@ def test_a_run_learns_the_same_from_fewer_tokens_and_says_how_many(prompted, tmp
     assert f"prefixes save about {planned:.0%}" in said and f"prefixes saved {saved:.0%}" in said
     for key in ("val_loss_before", "val_loss"):
         assert shared[key] == pytest.approx(plain[key], rel=1e-4)
-    ours, theirs = ([row["train_loss"] for row in read_rows(own["run"])] for own in (shared, plain))
+    ours, theirs = ([row["train_loss"] for row in read_rows(summary["run"])] for summary in (shared, plain))
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 

@@ -92,9 +92,9 @@ def test_a_killed_process_ends_the_others_and_is_named(words, victim):
 RAISING = """
 import os, sys
 from gptlab import train
-from gptlab.parallel import group
+from gptlab.parallel import watch
 from gptlab.training.module import LanguageModule
-advance, group.MISSED_BEATS, group.GRACE_SECONDS = LanguageModule.advance, 3, 1
+advance, watch.MISSED_BEATS, watch.GRACE_SECONDS = LanguageModule.advance, 3, 1
 def failing(module, batch):
     if module.counters.step == 3 and module.group.rank == 1:
         {fault}

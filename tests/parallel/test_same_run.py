@@ -59,7 +59,7 @@ def assert_same_run(run, reference, tolerance=1e-4):
     assert rows[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], abs=tolerance)
     ours, theirs = weights(run), weights(reference)
     assert ours.keys() == theirs.keys()
-    flat = [torch.cat([own[name].flatten() for name in theirs]) for own in (ours, theirs)]
+    flat = [torch.cat([state[name].flatten() for name in theirs]) for state in (ours, theirs)]
     assert relative_error(*flat) < 10 * tolerance
 
 

@@ -60,7 +60,7 @@ class Toy(torch.Tensor):
         ]
         if any(tensor.ndim for tensor in on_host) and not (operator in MAY_MIX and isinstance(given[0], Toy)):
             assert operator is aten.copy_.default, f"{operator} mixes the host's tensors with the device's"
-        inner, inner_named = tree_map_only(Toy, lambda own: own.host, (given, named))
+        inner, inner_named = tree_map_only(Toy, lambda toy: toy.host, (given, named))
         leaves = (named.get("device") or TOY).type == "cpu" or (
             operator is aten.copy_.default and on_host and on_host[0] is given[0]
         )
