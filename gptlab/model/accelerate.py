@@ -75,7 +75,7 @@ def use_fp8(model: GPT, device: str) -> None:
     # Samples and the last window of a validation have any number of tokens, so only training uses fp8.
     for layer in model.blocks.modules():
         if isinstance(layer, nn.Linear):
-            layer.forward = _while_training(layer)  # type: ignore[method-assign]
+            layer.forward = _while_training(layer)  # type: ignore[method-assign, assignment]
 
 
 def _while_training(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
