@@ -16,6 +16,7 @@ VERBS = {
     "evaluate": "score a run on its validation split or on other data",
     "export": "write a model for Ollama, llama.cpp, transformers or peft",
     "report": "write one page for a run, a comparison or a sweep",
+    "runs": "list the runs under a folder, with their progress and results",
     "bench": "measure speed and memory",
 }
 
@@ -23,7 +24,8 @@ VERBS = {
 def main(words: Sequence[str] | None = None) -> int:
     verb, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
     if verb in VERBS:
-        return importlib.import_module(f"gptlab.{verb}").main(rest)
+        module = "list_runs" if verb == "runs" else verb  # gptlab.runs is a package
+        return importlib.import_module(f"gptlab.{module}").main(rest)
     try:
         print(_answer(verb, rest).removesuffix("\n"))
     except UserError as error:
@@ -33,7 +35,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _answer(word: str, rest: Sequence[str]) -> str:
-    """To a first word that is no verb."""
+    """What to print when the first word is no verb."""
     if word == "completion":
         from gptlab.config import completion, compose
 

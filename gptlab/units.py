@@ -39,6 +39,11 @@ def format_count(count: float) -> str:
     return f"{count:.0f}"
 
 
+def format_share(share: float) -> str:
+    """A share in percent. Only exactly 0 or 1 reads as 0% or 100%."""
+    return f"{min(0.99, max(0.01, share)) if 0 < share < 1 else share:.0%}"
+
+
 def format_bytes(size_bytes: float) -> str:
     return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.0f} MiB"
 

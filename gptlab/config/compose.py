@@ -54,8 +54,20 @@ EVALUATE = Verb("evaluate", schema.EvaluateConfig, ("gpu",))
 DIAGNOSE = Verb("diagnose", schema.DiagnoseConfig, TRAIN.groups)
 GENERATE = Verb("generate", schema.GenerateConfig, ("gpu",))
 REPORT = Verb("report", schema.ReportConfig)
+RUNS = Verb("runs", schema.RunsConfig)
 BENCH = Verb("bench", schema.BenchConfig)
-VERBS: tuple[Verb, ...] = (TRAIN, FINETUNE, PREPARE, DIAGNOSE, GENERATE, EVALUATE, EXPORT, REPORT, BENCH)
+VERBS: tuple[Verb, ...] = (
+    TRAIN,
+    FINETUNE,
+    PREPARE,
+    DIAGNOSE,
+    GENERATE,
+    EVALUATE,
+    EXPORT,
+    REPORT,
+    RUNS,
+    BENCH,
+)
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,8 @@
 
 import sys
 
-from gptlab.config.compose import (
-    BENCH,
-    CONF_DIR,
-    DIAGNOSE,
-    EVALUATE,
-    EXPORT,
-    GENERATE,
-    PREPARE,
-    REPORT,
-    TRAIN,
-    Verb,
-)
-from gptlab.config.options import describe, keys, show
+from gptlab.config.compose import BENCH, CONF_DIR, FINETUNE, TRAIN, VERBS, Verb
+from gptlab.config.options import describe, keys, rule_of, show
 
 _OPENING = """\
 # Config reference
@@ -31,20 +20,28 @@ def render() -> str:
     for group in TRAIN.groups:
         choices = sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
         lines.append(f"| `{group}` | {', '.join(f'`{choice}`' for choice in choices)} |")
-    verbs: list[Verb] = [TRAIN, PREPARE, DIAGNOSE, GENERATE, EVALUATE, EXPORT, REPORT, BENCH]
-    for verb in verbs:
+    for verb in VERBS:
+        if verb is FINETUNE:
+            continue
         lines.append(f"\n## `{verb.name}`")
-        sections: dict[str, list[str]] = {}
+        tables: dict[str, list[str]] = {}  # only `train` has enough keys for a table of each section
         for key, field in keys(verb.schema):
-            section = key.split(".")[0] if "." in key and verb is TRAIN else ""
-            shared = key.startswith(("gpu.", "data.", "finetune.")) and verb not in (TRAIN, BENCH)
-            if not (shared or (verb in (PREPARE, DIAGNOSE) and key in dict(keys(TRAIN.schema)))):
+            if not _is_listed_under_train(verb, key):
+                section = key.split(".")[0] if "." in key and verb is TRAIN else ""
                 default = "{}" if field.type is dict else show(field.default) or '""'
-                row = f"| `{key}` | `{default}` | {describe(field)} | {field.metadata['rule'].doc} |"
-                sections.setdefault(section, []).append(row)
-        for rows in sections.values():
+                row = f"| `{key}` | `{default}` | {describe(field)} | {rule_of(field).doc} |"
+                tables.setdefault(section, []).append(row)
+        for rows in tables.values():
             lines += ["\n| key | default | values | meaning |", "|---|---|---|---|", *rows]
     return "\n".join(lines) + "\n"
+
+
+def _is_listed_under_train(verb: Verb, key: str) -> bool:
+    if verb in (TRAIN, BENCH):
+        return False
+    if issubclass(verb.schema, TRAIN.schema):
+        return key in dict(keys(TRAIN.schema))
+    return key.startswith(("gpu.", "data.", "finetune."))
 
 
 if __name__ == "__main__":

@@ -432,6 +432,12 @@ class ReportConfig:
 
 
 @dataclass(frozen=True)
+class RunsConfig:
+    folder: str | None = option(None, "Where to look; null is outputs, or else this folder.", verbatim=True)
+    json: bool = option(False, _JSON)
+
+
+@dataclass(frozen=True)
 class BenchDataConfig:
     path: str | None = option(None, "A text in place of the suite's usual one.", verbatim=True)
     large_path: str | None = option(None, "4 MB of prose or more, for suite=budget.", verbatim=True)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gptlab.runs import ranking
 from gptlab.runs.metrics import Metric, headline_metrics
-from gptlab.units import format_bytes, format_count, format_duration
+from gptlab.units import format_bytes, format_count, format_duration, format_share
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,11 @@ class Figure:
         return None if value is None else self.show(value)
 
 
-LOSS = Figure("val_loss", "validation loss", "{:.4f}".format)
-BITS_PER_BYTE = Figure("val_bits_per_byte", "bits per byte", "{:.3f}".format)
+TEST_MATCH = Figure("test_match", "test match", format_share)
+VAL_MATCH = Figure("val_match", ranking.MATCH.label, format_share)
+FORGETTING = Figure("forgetting", "forgetting", "{:.2f}".format)
+LOSS = Figure("val_loss", ranking.LOSS.label, "{:.4f}".format)
+BITS_PER_BYTE = Figure("val_bits_per_byte", ranking.BITS_PER_BYTE.label, "{:.3f}".format)
 TOKENS = Figure("tokens", "tokens", format_count)
 TIME = Figure("wall_seconds", "time", format_duration)
 SPEED = Figure("tokens_per_second", "tokens/s", format_count)
@@ -28,13 +32,19 @@ MFU = Figure("mfu", "MFU", "{:.0%}".format)
 MEMORY = Figure("peak_memory_bytes", "peak memory", format_bytes)
 
 
+def figure_of(metric: Metric) -> Figure:
+    """The figure for the metric's validation value."""
+    usual = {figure.key: figure for figure in (LOSS, BITS_PER_BYTE)}
+    return usual.get(metric.val_key) or Figure(metric.val_key, metric.label, metric.show)
+
+
 def metric_figures(metrics: Sequence[Metric]) -> list[Figure]:
-    return [Figure(metric.val_key, metric.label, metric.show) for metric in headline_metrics(metrics)]
+    return [figure_of(metric) for metric in headline_metrics(metrics)]
 
 
-def run_figures(metrics: Sequence[Metric]) -> list[Figure]:
-    """In the order in which they are shown."""
-    return [*metric_figures(metrics), LOSS, BITS_PER_BYTE, TOKENS, TIME, SPEED, MFU, MEMORY]
+def outcome_figures(metrics: Sequence[Metric]) -> list[Figure]:
+    """The figures that say what a run has learned, with the most telling first."""
+    return [VAL_MATCH, TEST_MATCH, *metric_figures(metrics), FORGETTING, LOSS]
 
 
 def metric_lines(

@@ -1,27 +1,41 @@
-"""What a report shows: of a run, of several laid over each other, or of a sweep."""
+"""What a report shows: of a run, of several laid over each other, or of a sweep. The result comes first."""
 
-import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gptlab.config.options import show
-from gptlab.errors import printable
+from gptlab.inference.matching import wilson_interval
+from gptlab.reporting import answers, curves
 from gptlab.reporting.advice import result_notes
-from gptlab.reporting.figures import run_figures
-from gptlab.reporting.plots import Bars, Line, bar_charts, line_chart
-from gptlab.reporting.results import sweep_lines, time_split
-from gptlab.reporting.verdict import verdict_lines, verdict_table
+from gptlab.reporting.curves import Views
+from gptlab.reporting.figures import (
+    BITS_PER_BYTE,
+    FORGETTING,
+    LOSS,
+    MEMORY,
+    MFU,
+    SPEED,
+    TEST_MATCH,
+    TIME,
+    TOKENS,
+    VAL_MATCH,
+    Figure,
+    figure_of,
+    metric_figures,
+    outcome_figures,
+)
+from gptlab.reporting.page import Block, Page, Section, Tile
+from gptlab.reporting.results import sweep_lines
+from gptlab.reporting.verdict import SIDES, verdict_lines
+from gptlab.runs import ranking
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.metrics import Metric
 from gptlab.runs.reading import Damage, RunView
-from gptlab.runs.sweep_table import swept_keys
-from gptlab.tasks import verb_for
+from gptlab.runs.sweep_table import sweep_ranking, swept_keys
 from gptlab.training.titles import fast_path_title
-from gptlab.units import GIB, capitalized, format_count, format_duration
+from gptlab.units import format_count, format_number
 
 _STATUS = {
     "in progress": "In progress: this page shows the steps so far.",
@@ -30,94 +44,104 @@ _STATUS = {
     "finished": "Finished.",
     "unknown": "How it ended is not known.",
 }
-_MEASURES = {
-    "speed": ("Throughput, tokens/s", "tokens_per_second", 1),
-    "memory": ("Peak memory, GiB", "peak_memory_bytes", GIB),
-    "loss": ("Validation loss", "val_loss", 1),
-}
-_WIDE_RANGE = 7  # values that span more than this are drawn on a logarithmic axis
+_COSTS = (TOKENS, SPEED, MFU, MEMORY)
 _MOST_SAMPLES = 8
 
 
-@dataclass(frozen=True)
-class Section:
-    title: str
-    notes: Sequence[str] = ()
-    plots: Mapping[str, bytes] = field(default_factory=dict)  # PNG, by a name that suits a file
-    headings: Sequence[str] = ()
-    rows: Sequence[Sequence[object]] = ()
-    blocks: Sequence[tuple[str, str]] = ()  # a caption, and text that keeps its layout
-
-
-@dataclass(frozen=True)
-class Page:
-    title: str
-    status: str
-    figures: Mapping[str, str]
-    sections: Sequence[Section]
-
-
-def run_page(views: Sequence[RunView]) -> Page:
-    first, named = views[0], dict(zip(_names(views), views, strict=True))
-    alone = len(views) == 1
-
-    def of(name: str, what: str) -> str:
-        return what if alone else f"{name}: {what}"
-
-    advice = [of(name, view.summary["advice"]) for name, view in named.items() if view.summary.get("advice")]
-    samples = [(of(name, what), text) for name, view in named.items() for what, text in _samples(view, alone)]
-    reasons = [[own["key"], show(own["value"]), own["reason"]] for own in first.record.get("decisions", ())]
-    warnings = [f"Warning: {warning}" for warning in first.plan.get("warnings", ())]
-    plan = "The plan" if alone else f"The plan of {next(iter(named))}"
-    results = [
-        of(name, note) for name, view in named.items() for note in result_notes(view.summary, view.metrics)
+def run_page(view: RunView) -> Page:
+    views = {"": view}
+    if view.base:
+        tiles, cost_tiles = _fine_tunes_tiles(view), _tiles(view, _COSTS)
+    else:
+        tiles, cost_tiles = (
+            _tiles(view, [*metric_figures(view.metrics), LOSS, BITS_PER_BYTE, TIME, *_COSTS]),
+            [],
+        )
+    sections = []
+    if answers.has_verdict(view):
+        sections += [
+            answers.verdict_section(view),
+            answers.fields_section(view),
+            *answers.answer_sections(view),
+        ]
+    notes = result_notes(view.summary, view.metrics) if view.rows else ["No step has been logged yet."]
+    advice = [view.summary["advice"]] if view.summary.get("advice") else []
+    sections += [
+        Section("Learning", notes, curves.learning_plots(views)),
+        Section("Speed and memory", advice, curves.cost_plots(views), tiles=cost_tiles),
+        _fast_paths("Fast paths", view),
+        Section("Samples", blocks=_samples(view), folded=bool(answers.sides_of(view))),
+        _plan("The plan", view),
+        Section("To repeat it", blocks=[Block("", view.command())]),
     ]
-    used = {
-        frozenset(name for name, path in view.summary.get("fast_paths", {}).items() if path["used"])
-        for view in views
+    return Page(str(view.run.path), _status(view), _facts(view), tiles, sections)
+
+
+def _status(view: RunView) -> str:
+    status = _STATUS.get(view.status) or f"Failed: {view.summary.get('error', 'the cause is not recorded.')}"
+    return f"A short trial. {status}" if view.plan.get("trial") else status
+
+
+def _facts(view: RunView) -> dict[str, str]:
+    """What was trained, from what, on what and where."""
+    plan, settings, data = view.plan, view.settings, view.data_name
+    if data and (examples := view.record.get("data", {}).get("examples")):
+        data += f" ({format_number(examples, 'example')} trained on)"
+    facts = {
+        "Base": view.base,
+        "Starts from": settings.get("init"),
+        "Data": data,
+        "Validation data": settings.get("data.val_path"),
+        "Test data": settings.get("data.test_path"),
     }
-    with_fast_paths = named if alone or len(used) > 1 else {}  # a comparison shows only what differs
-    sections = [
-        *(
-            _verdict(of(name, "Verdict"), v.summary, v.metrics)
-            for name, v in named.items()
-            if v.summary.keys() >= {"verdict", "forgetting"}
-        ),
-        Section(
-            "Learning", results if first.rows else ["No step has been logged yet."], _learning_plots(named)
-        ),
-        Section("Speed and memory", advice, _cost_plots(named)),
-        *(_fast_paths(of(name, "Fast paths"), view.summary) for name, view in with_fast_paths.items()),
-        Section("Samples", blocks=samples),
-        Section(plan, warnings, headings=["setting", "value", "why"], rows=reasons),
-        Section(
-            "To repeat it",
-            blocks=[
-                ("" if alone else name, v.command(verb_for(v.record.get("base"))))
-                for name, v in named.items()
-            ],
-        ),
-    ]
-    if alone:
-        return Page(str(first.run.path), _status(first), _figures(first), sections)
-    return Page(", ".join(named), "A comparison of runs.", {}, [*_comparison(named), *sections])
+    if view.base:
+        facts["Method"] = ", ".join(
+            map(str, filter(None, map(settings.get, ("finetune.task", "finetune.method"))))
+        )
+    if plan.keys() >= {"model", "parameters", "hardware", "precision"}:
+        model, device = plan["model"], plan["hardware"]["name"]
+        if (devices := view.summary.get("devices", 1)) > 1:
+            device = f"{devices} × {device}"
+        facts["Model"] = (
+            f"{model['n_layer']} layers × {model['d_model']}, {format_count(plan['parameters'])} parameters, "
+            f"in {plan['precision']} on {device}"
+        )
+    return {label: str(fact) for label, fact in facts.items() if fact}
 
 
-def _verdict(title: str, summary: Mapping[str, Any], metrics: Sequence[Metric]) -> Section:
-    (headings, rows), lines = verdict_table(summary, metrics, 12), verdict_lines(summary, metrics)
-    notes = [lines.pop("verdict"), *(f"{label.capitalize()}: {line}" for label, line in lines.items())]
-    return Section(title, notes, headings=headings, rows=rows)
+def _tiles(view: RunView, figures: Sequence[Figure]) -> list[Tile]:
+    tiles = []
+    for figure in figures:
+        if (value := view.latest(figure.key)) is not None:
+            before = view.summary.get(f"{figure.key}_before")
+            detail = f"before: {figure.show(before)}" if isinstance(before, float) else ""
+            tiles.append(Tile(figure.label, figure.show(value), detail))
+    return tiles
 
 
-def _fast_paths(title: str, summary: Mapping[str, Any]) -> Section:
+def _fine_tunes_tiles(view: RunView) -> list[Tile]:
+    tiles = answers.match_tiles(view) + _tiles(view, metric_figures(view.metrics))
+    if "forgetting" in view.summary:
+        tiles.append(answers.forgetting_tile(view.summary["forgetting"]))
+    return tiles + _tiles(view, [LOSS, TIME])
+
+
+def _plan(title: str, view: RunView) -> Section:
+    warnings = [f"Warning: {warning}" for warning in view.plan.get("warnings", ())]
+    decisions = view.record.get("decisions", ())
+    rows = [[decision["key"], show(decision["value"]), decision["reason"]] for decision in decisions]
+    return Section(title, warnings, headings=["setting", "value", "why"], rows=rows)
+
+
+def _fast_paths(title: str, view: RunView) -> Section:
     rows = [
-        [fast_path_title(name), "yes" if path["used"] else "no", path.get("why") or _how_it_compared(path)]
-        for name, path in summary.get("fast_paths", {}).items()
+        [fast_path_title(name), "yes" if path["used"] else "no", path.get("why") or _check_result(path)]
+        for name, path in view.summary.get("fast_paths", {}).items()
     ]
     return Section(title, headings=["", "used", "notes"], rows=rows)
 
 
-def _how_it_compared(path: Mapping[str, Any]) -> str:
+def _check_result(path: Mapping[str, Any]) -> str:
     difference, speedup = path.get("gradient_difference"), path.get("speedup")
     if not isinstance(difference, float):
         return ""
@@ -125,202 +149,199 @@ def _how_it_compared(path: Mapping[str, Any]) -> str:
     return f"{checked}, and a pass is {speedup:.2f}× as fast" if isinstance(speedup, float) else checked
 
 
+def _samples(view: RunView) -> list[Block]:
+    """A fine-tune's answers before training, then samples at even distances from the first to the last."""
+    before = view.summary.get("answers_before", ())
+    blocks = [Block("before training", f"{answer['prompt']}\n{answer['text']}") for answer in before]
+    if not view.samples:
+        return blocks
+    last, losses = len(view.samples) - 1, dict(zip(*view.series("step", "val_loss"), strict=True))
+    for number in sorted({round(place * last / (_MOST_SAMPLES - 1)) for place in range(_MOST_SAMPLES)}):
+        step, text = view.samples[number]["step"], view.samples[number]["text"]
+        loss = f", validation loss {losses[step]:.3f}" if step in losses else ""
+        blocks.append(Block(f"step {step:,}{loss}", text))
+    return blocks
+
+
+def comparison_page(runs: Sequence[RunView]) -> Page:
+    views = dict(zip(_names(runs), runs, strict=True))
+    judged = {name: view for name, view in views.items() if answers.has_verdict(view)}
+    findings = {name: verdict_lines(view.summary, view.metrics)["verdict"] for name, view in judged.items()}
+    tiles, notes = _best_run(views)
+    sections = [
+        Section("Results", notes, headings=["", *views], rows=_result_rows(views)),
+        _compared_fields(judged),
+        _differing_settings(views),
+        Section("Verdicts", facts=findings),
+    ]
+    learning, advice, samples = [], [], []
+    for name, view in views.items():
+        if name in judged:
+            shown = [answer for section in answers.answer_sections(view) for answer in section.answers]
+            sections.append(Section(f"{name}: answers", answers=shown, folded=True))
+        learning += [f"{name}: {note}" for note in result_notes(view.summary, view.metrics)]
+        if view.summary.get("advice"):
+            advice.append(f"{name}: {view.summary['advice']}")
+        samples += [Block(f"{name}: {caption}", text) for caption, text in _samples(view)[-1:]]
+    sections += [
+        Section("Learning", learning, curves.learning_plots(views)),
+        Section("Speed and memory", advice, curves.cost_plots(views)),
+    ]
+    if len({_used_fast_paths(view) for view in runs}) > 1:
+        sections += [_fast_paths(f"{name}: fast paths", view) for name, view in views.items()]
+    sections += [
+        Section("Samples", blocks=samples, folded=bool(judged)),
+        replace(_plan(f"The plan of {next(iter(views))}", runs[0]), folded=True),
+        Section("To repeat a run", blocks=[Block(name, view.command()) for name, view in views.items()]),
+    ]
+    return Page(", ".join(views), "A comparison of runs.", _shared_facts(views), tiles, sections)
+
+
 def _names(views: Sequence[RunView]) -> list[str]:
-    """The shortest that tell them apart. A sweep's job has more than its number."""
+    """The shortest ends of the runs' paths that tell them apart. A sweep's job keeps its sweep's name."""
     paths = [view.run.path.resolve() for view in views]
-    for parts in range(1, max(len(path.parts) for path in paths)):
-        names = [str(Path(*path.parts[-parts - path.name.isdigit() :])) for path in paths]
+    for count in range(1, max(len(path.parts) for path in paths)):
+        names = [str(Path(*path.parts[-(count + 1 if path.name.isdigit() else count) :])) for path in paths]
         if len(set(names)) == len(paths):
             return names
     return list(map(str, paths))
 
 
-def _status(view: RunView) -> str:
-    state = _STATUS.get(view.status) or f"Failed: {view.summary.get('error', 'the cause is not recorded.')}"
-    if not view.plan.keys() >= {"model", "parameters", "hardware", "trial", "precision"}:
-        return state
-    plan, model = view.plan, view.plan["model"]
-    size = f"{model['n_layer']} layers × {model['d_model']}, {format_count(plan['parameters'])} parameters"
-    devices = view.summary.get("devices", 1)
-    where = f"{devices} × " * (devices > 1) + plan["hardware"]["name"]
-    return f"{'A short trial. ' * plan['trial']}{state} {size}, in {plan['precision']} on {where}."
+def _shared_facts(views: Views) -> dict[str, str]:
+    all_facts = [_facts(view) for view in views.values()]
+    first = all_facts[0] if all_facts else {}
+    return {
+        label: fact for label, fact in first.items() if all(facts.get(label) == fact for facts in all_facts)
+    }
 
 
-def _figures(view: RunView) -> dict[str, str]:
-    values = {figure: view.latest(figure.key) for figure in run_figures(view.metrics)}
-    return {figure.label: figure.show(value) for figure, value in values.items() if value is not None}
+def _used_fast_paths(view: RunView) -> frozenset[str]:
+    return frozenset(name for name, path in view.summary.get("fast_paths", {}).items() if path["used"])
 
 
-def _comparison(named: dict[str, RunView]) -> list[Section]:
-    figures = [_figures(view) for view in named.values()]
-    labels = [figure.label for figure in run_figures(_metrics_of(named))]
-    results = [[label, *(shown.get(label) for shown in figures)] for label in labels]
-    settings = [view.settings for view in named.values()]
-    differing = [
-        [key, *(show(own.get(key)) if own else "?" for own in settings)]
-        for key in dict.fromkeys(key for own in settings for key in own)
-        if len({show(own.get(key)) for own in settings if own}) > 1
+def _best_run(views: Views) -> tuple[list[Tile], list[str]]:
+    """A tile that names the best of the finished runs, and what to keep in mind about the comparison."""
+    finished = {name: view for name, view in views.items() if view.status == "finished"}
+    results = {name: view.summary for name, view in finished.items()}
+    metric = ranking.ranking_metric(list(results.values()), curves.metrics_of(finished))
+    notes = []
+    data_facts = [view.record["data"] for view in views.values() if "data" in view.record]
+    if len({(facts["tokenizer"], facts["vocab_size"]) for facts in data_facts}) > 1:
+        notes.append("The tokenizers differ, so compare bits per byte, not losses.")
+        metric = ranking.BITS_PER_BYTE if metric == ranking.LOSS else metric
+    if len({(view.data_name, str(view.settings.get("data.val_path"))) for view in views.values()}) > 1:
+        notes.append("The runs name different data, so their figures may come from different rows.")
+    if len({tuple(known.name for known in view.metrics) for view in finished.values()}) > 1:
+        notes.append("The runs learn different tasks, so their losses do not compare.")
+        if metric == ranking.LOSS:
+            return [], notes
+    best = ranking.best_of(results, metric)
+    if best is None or len(finished) < 2:
+        return [], notes
+    return [_best_tile(best, finished[best], metric)], notes + _doubts(best, finished, metric)
+
+
+def _best_tile(name: str, view: RunView, metric: Metric) -> Tile:
+    figure = figure_of(metric)
+    return Tile(f"best by {figure.label}", name, _result(view, figure) or "")
+
+
+def _doubts(best: str, views: Views, metric: Metric) -> list[str]:
+    """A note on the runs whose match rate lies within the interval of the best one's."""
+    side = answers.sides_of(views[best]).get("held_out")
+    if metric != ranking.MATCH or not side:
+        return []
+    low, _ = wilson_interval(side["right"], side["count"])
+    close = [
+        name for name, view in views.items() if name != best and view.summary.get("val_match", -1) >= low
     ]
-    vocabularies = {(d["tokenizer"], d["vocab_size"]) for v in named.values() if (d := v.record.get("data"))}
-    notes = ["The tokenizers differ, so compare bits per byte, not losses."] * (len(vocabularies) > 1)
-    results.insert(0, ["status", *(view.status for view in named.values())])
+    if not close:
+        return []
     return [
-        Section("Results", notes, headings=["", *named], rows=results),
-        Section(
-            "Settings that differ",
-            ["None." if all(settings) else "None that are known."] * (not differing),
-            headings=["", *named],
-            rows=differing,
-        ),
+        f"With {format_number(side['count'], 'held-out row')}, the lead of {best} over {' and '.join(close)} "
+        "may be chance. A tie goes to the lower validation loss, and the test split is not used to choose."
     ]
 
 
-def _lines(
-    named: dict[str, RunView], x: str, y: str, label: str = "", unit: float = 1, **look: Any
-) -> list[Line]:
-    """A single run's lines are told apart by `label`, and several runs' by their names."""
-    lines = []
-    for number, (name, view) in enumerate(named.items()):
-        xs, ys = view.series(x, y)
-        shown = label if len(named) == 1 else "" if look.get("faint") else name
-        lines += [Line(shown, xs, [value / unit for value in ys], colour=number, **look)] * bool(xs)
-    return lines
+def _result(view: RunView, figure: Figure) -> str | None:
+    """A figure as text. A match rate has its count and its interval on a second line."""
+    value = view.latest(figure.key)
+    if value is None:
+        return None
+    side = answers.sides_of(view).get({VAL_MATCH: "held_out", TEST_MATCH: "test"}.get(figure, ""))
+    return f"{figure.show(value)}\n{answers.count_text(side)}" if side else figure.show(value)
 
 
-def _loss_plots(named: dict[str, RunView]) -> dict[str, bytes]:
-    title, plots = "Loss" if len(named) == 1 else "Validation loss, and training loss (faint)", {}
-    for name, x, x_label in (("tokens", "tokens", "tokens"), ("time", "seconds", "seconds of training")):
-        training = _lines(named, x, "train_loss", "training", faint=True)
-        if lines := [*training, *_lines(named, x, "val_loss", "validation", style="o-")]:
-            plots[f"loss-by-{name}"] = line_chart(title, x_label, lines)
-    return plots
-
-
-def _metrics_of(named: dict[str, RunView]) -> list[Metric]:
-    return list({metric.name: metric for view in named.values() for metric in view.metrics}.values())
-
-
-def _metric_plots(named: dict[str, RunView]) -> dict[str, bytes]:
-    """Colours tell runs apart, so metrics share a chart only on the page of a single run."""
-    charts: dict[str, list[Metric]] = defaultdict(list)
-    for metric in _metrics_of(named):
-        charts[metric.chart if metric.chart and len(named) == 1 else capitalized(metric.label)].append(metric)
-    plots = {}
-    for title, metrics in charts.items():
-        lines = []
-        for number, metric in enumerate(metrics):
-            label = f"{metric.label}, " if len(metrics) > 1 else ""
-            training = _lines(named, "step", metric.train_key, f"{label}training", faint=True)
-            validation = _lines(named, "step", metric.val_key, f"{label}validation", style="o-")
-            lines += [replace(line, colour=line.colour + number) for line in training + validation]
-        if lines:
-            name = re.sub(r"\W+", "-", title.lower())
-            plots[name] = line_chart(title, "step", lines, from_zero=metrics[0].is_share)
-    return plots
-
-
-def _learning_plots(named: dict[str, RunView]) -> dict[str, bytes]:
-    plots = _loss_plots(named) | _metric_plots(named)
-    for name, key, title in (
-        ("learning-rate", "lr", "Learning rate"),
-        ("gradient-norm", "grad_norm", "Gradient norm, before clipping"),
+def _result_rows(views: Views) -> list[list[str | None]]:
+    """A row for each figure that any of the runs has, and for the base and the data if they differ."""
+    cells: dict[str, list[str | None]] = {"status": [view.status for view in views.values()]}
+    for label, names in (
+        ("base", [view.base for view in views.values()]),
+        ("data", [view.data_name for view in views.values()]),
     ):
-        if lines := _lines(named, "step", key):
-            plots[name] = line_chart(title, "step", lines, from_zero=True)
-    return plots
+        if len(set(names)) > 1:
+            cells[label] = names
+    for figure in (*outcome_figures(curves.metrics_of(views)), BITS_PER_BYTE, TIME, *_COSTS):
+        label = f"{figure.label}, nats a token" if figure == FORGETTING else figure.label
+        cells[label] = [_result(view, figure) for view in views.values()]
+    return [[label, *row] for label, row in cells.items() if any(row)]
 
 
-def _cost_plots(named: dict[str, RunView]) -> dict[str, bytes]:
-    plots = {}
-    for name, planned, (title, key, unit) in (
-        ("throughput", "tokens_per_second", _MEASURES["speed"]),
-        ("memory", "memory_bytes", _MEASURES["memory"]),
-    ):
-        if lines := _lines(named, "step", key, "measured", unit):
-            for number, view in enumerate(named.values()):
-                if view.rows and planned in view.plan:
-                    xs, ys = [0, view.rows[-1]["step"]], [view.plan[planned] / unit] * 2
-                    lines.append(Line("predicted" * (number == 0), xs, ys, number, "--", faint=True))
-            plots[name] = line_chart(title, "step", lines, from_zero=True)
-    splits = [
-        [Bars("Where the time went" if len(named) == 1 else name, split, format_duration)]
-        for name, view in named.items()
-        if (split := _time_split(view))
+def _compared_fields(views: Views) -> Section:
+    """Each field's score, on the most telling side that all the runs with fields have."""
+    scored = {}
+    for name, view in views.items():
+        if sides := {
+            key: side["fields"] for key, side in answers.sides_of(view).items() if side.get("fields")
+        }:
+            scored[name] = sides
+    shared = [key for key in reversed(SIDES) if all(key in sides for sides in scored.values())]
+    if not scored or not shared:
+        return Section("Fields")
+    columns = [sides[shared[0]] for sides in scored.values()]
+    rows = [
+        [field, *(answers.field_score(scores[field]) if field in scores else None for scores in columns)]
+        for field in dict.fromkeys(field for scores in columns for field in scores)
     ]
-    return plots | ({"time": bar_charts(splits)} if splits else {})
+    return Section(f"Fields ({SIDES[shared[0]]})", headings=["", *scored], rows=rows)
 
 
-def _time_split(view: RunView) -> dict[str, float]:
-    if split := time_split(view.summary):
-        return split
-    # Until the summary is written, the rows tell steps from the rest. A resume's pause is left out.
-    rows = [row for row in view.rows if "seconds" in row and "unix_time" in row]
-    gaps = [
-        (b["unix_time"] - a["unix_time"], b["seconds"] - a["seconds"], "val_loss" in a)
-        for a, b in pairwise(rows)
-    ]
-    validation = sum(max(0.0, wall - steps) for wall, steps, validated in gaps if validated)
-    return {"steps": rows[-1]["seconds"], "validation and saving": validation} if rows else {}
-
-
-def _samples(view: RunView, all_along: bool) -> list[tuple[str, str]]:
-    count = len(view.samples)
-    kept = sorted({round(n * (count - 1) / (_MOST_SAMPLES - 1)) for n in range(_MOST_SAMPLES) if count})
-    losses = dict(zip(*view.series("step", "val_loss"), strict=True))
-    samples = [
-        ("before training", f"{own['prompt']}\n{own['text']}")
-        for own in view.summary.get("answers_before", ())
-    ]
-    for sample in (view.samples[number] for number in kept):
-        loss = f", validation loss {losses[sample['step']]:.3f}" if sample["step"] in losses else ""
-        samples.append((f"step {sample['step']:,}{loss}", sample["text"]))
-    return samples if all_along else samples[-1:]
+def _differing_settings(views: Views) -> Section:
+    all_settings = [view.settings for view in views.values()]  # empty for a run whose record is damaged
+    rows = []
+    for key in dict.fromkeys(key for settings in all_settings for key in settings):
+        if len({show(settings.get(key)) for settings in all_settings if settings}) > 1:
+            rows.append([key, *(show(settings.get(key)) if settings else "?" for settings in all_settings)])
+    notes = [] if rows else ["None." if all(all_settings) else "None that are known."]
+    return Section("Settings that differ", notes, headings=["", *views], rows=rows)
 
 
 def sweep_page(folder: Path, rows: list[dict[str, Any]], damage: Damage) -> Page:
     keys, finished = swept_keys(rows), [row for row in rows if row["status"] == "finished"]
-
-    def label(row: dict[str, Any]) -> str:
-        return ", ".join(f"{key}={row[key]}" for key in keys if row[key] is not None) or f"job {row['job']}"
-
-    runs = {row["job"]: RunFolder(folder / str(row["job"])) for row in rows}
-    views = {label(row): RunView.of(run, damage) for row in rows if (run := runs[row["job"]]).has_begun}
+    metric = sweep_ranking(folder, rows)
+    views, tiles, notes = {}, [], []
+    names = {row["job"]: _job_name(row, keys) for row in rows}
+    for job, name in names.items():
+        if (run := RunFolder(folder / str(job))).has_begun:
+            views[name] = RunView.of(run, damage)
+    for row in rows:
+        name = names[row["job"]]
+        if row["best"] and name in views:
+            tiles.insert(0, _best_tile(name, views[name], metric))
+            notes = _doubts(name, views, metric)
+        if row["fastest"]:
+            tiles.append(Tile("fastest", name, f"{SPEED.shown(row)} tokens/s"))
     headings, lines = sweep_lines(folder, rows)
-    sections = [
-        Section("Jobs", headings=headings, rows=lines),
-        *(Section(f"Against {key}", plots=_against(key, keys, finished)) for key in keys or ["job"]),
-        Section("Learning", plots=_loss_plots(views)),
-        Section(
-            "To repeat a job",
-            blocks=[(name, view.command(verb_for(view.record.get("base")))) for name, view in views.items()],
-        ),
+    sections = [Section("Jobs", notes, headings=headings, rows=lines)]
+    for key in keys or ["job"]:
+        sections.append(Section(f"Against {key}", plots=curves.sweep_plots(key, keys, finished, metric)))
+    sections += [
+        Section("Learning", plots=curves.loss_plots(views)),
+        Section("To repeat a job", blocks=[Block(name, view.command()) for name, view in views.items()]),
     ]
-    figures = {f"best loss, {row['val_loss']:.4f}": label(row) for row in rows if row["best"]}
-    for row in (row for row in rows if row["fastest"]):
-        figures[f"fastest, {format_count(row['tokens_per_second'])} tokens/s"] = label(row)
     status = f"A sweep: {len(finished)} of {len(rows)} jobs finished. Each job's folder has its own page."
-    return Page(str(folder), status, figures, sections)
+    return Page(str(folder), status, _shared_facts(views), tiles, sections)
 
 
-def _against(key: str, keys: list[str], rows: list[dict[str, Any]]) -> dict[str, bytes]:
-    """A line for each combination of the other swept keys."""
-    try:
-        places: list[Any] = [float(row[key]) for row in rows]
-    except (TypeError, ValueError):
-        places = [printable(str(row[key]))[-24:] for row in rows]
-    numeric = bool(places) and isinstance(places[0], float)
-    groups = defaultdict(list)
-    for place, row in sorted(zip(places, rows, strict=True), key=lambda pair: pair[0] if numeric else 0):
-        groups[", ".join(f"{other}={row[other]}" for other in keys if other != key)].append((place, row))
-    wide = numeric and 0 < _WIDE_RANGE * min(places) < max(places)
-    plots = {}
-    for name, (title, measure, unit) in _MEASURES.items():
-        lines = []
-        for number, (label, own) in enumerate(groups.items()):
-            if points := [(place, row[measure] / unit) for place, row in own if row[measure] is not None]:
-                xs, ys = zip(*points, strict=True)
-                lines.append(Line(label, xs, ys, number, "o-" if numeric else "o"))
-        if lines:
-            file_name = name + "-by-" + re.sub(r"[^\w.]", "-", key)
-            plots[file_name] = line_chart(title, key, lines, from_zero=name != "loss", log_x=wide)
-    return plots
+def _job_name(row: Mapping[str, Any], keys: Sequence[str]) -> str:
+    return ", ".join(f"{key}={row[key]}" for key in keys if row[key] is not None) or f"job {row['job']}"

@@ -11,7 +11,8 @@ from typing import Any
 from gptlab import __version__
 from gptlab.errors import UserError, one_line, printable
 from gptlab.files import user_path
-from gptlab.reporting.pages import Page, run_page, sweep_page
+from gptlab.reporting.page import Page
+from gptlab.reporting.pages import comparison_page, run_page, sweep_page
 from gptlab.reporting.plots import SIGNATURE
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage, RunView
@@ -38,7 +39,8 @@ def write_report(name: str | None, others: Sequence[str] = (), to: str | None = 
     else:
         runs = [RunFolder.open(name, "run"), *(RunFolder.open(other, "compare") for other in others)]
         views = [RunView.of(run, damage) for run in {run.path.resolve(): run for run in runs}.values()]
-        page, status = run_page(views), views[0].status
+        page = run_page(views[0]) if len(views) == 1 else comparison_page(views)
+        status = views[0].status
     path = user_path(to) if to else folder / "report.html"
     if path.is_dir():
         path /= "report.html"
@@ -77,7 +79,7 @@ def _save(page: Page, damage: str, path: Path) -> list[Path]:
 
 
 def _html(page: Page, damage: str) -> str:
-    """Everything that goes into it is escaped, so all text stays text."""
+    """Every value that goes into the page is escaped, so all text stays text."""
     import jinja2
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -87,7 +89,7 @@ def _html(page: Page, damage: str) -> str:
 
 
 def try_report(folder: Path) -> str | None:
-    """At the end of a run, whose outcome must not depend on its page."""
+    """Write the page at the end of a run, which must not fail if its page does."""
     try:
         return write_report(str(folder))["report"]
     except Exception as error:

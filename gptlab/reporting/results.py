@@ -1,18 +1,28 @@
-"""What a run, a sweep, and quantization or pruning end with."""
+"""What the terminal shows at the end of a run, a sweep or an export."""
 
-import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from gptlab.errors import printable
 from gptlab.reporting.advice import result_notes
-from gptlab.reporting.figures import LOSS, MEMORY, SPEED, TOKENS, metric_figures, metric_lines, run_figures
+from gptlab.reporting.figures import (
+    BITS_PER_BYTE,
+    LOSS,
+    MEMORY,
+    MFU,
+    SPEED,
+    TIME,
+    TOKENS,
+    Figure,
+    metric_lines,
+    outcome_figures,
+)
 from gptlab.reporting.terminal import command, print_table, quoted
 from gptlab.reporting.verdict import SIDES, print_verdict
+from gptlab.runs import ranking
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
-from gptlab.runs.sweep_table import sweep_metrics, swept_keys
+from gptlab.runs.sweep_table import sweep_metrics, sweep_ranking, swept_keys
 from gptlab.training.titles import fast_path_title
 from gptlab.units import format_count, format_duration, format_number, format_size
 
@@ -21,66 +31,38 @@ _PHASES = {"startup": "start-up", "data": "data wait", "forward_backward": "forw
 
 def print_summary(stored: dict[str, Any]) -> None:
     """A finished run that is resumed shows its stored summary, with a question mark for what that lacks."""
-    damage = Damage()
-    run = RunFolder(Path(stored["run"]))
+    damage, run = Damage(), RunFolder(Path(stored["run"]))
     summary, metrics = damage.summary(run, stored), damage.metrics(run)
-    forms = {figure.key: figure.show for figure in run_figures(metrics)}
     damage.warn()
-
-    def shown(key: str, form: Callable[[Any], str] | None = None) -> str:
-        return (form or forms[key])(summary[key]) if key in summary else "?"
+    has_verdict = summary.keys() >= {"verdict", "forgetting"}
 
     if profile := summary.get("profile"):
-        print(f"\nTop operators in {profile['steps']} steps; open {profile['trace']} in Perfetto")
-        rows = [
-            [o["name"][:70], o["calls"], f"{1000 * o['seconds']:.1f}", f"{o['share']:.0%}"]
-            for o in profile["operators"]
-        ]
-        print_table(["operator", "calls", "ms", "share"], rows)
+        _print_profile(profile)
     if sample := summary.get("sample"):
         print("\nSample\n" + quoted(sample))
-    judged = summary.keys() >= {"verdict", "forgetting"}
-    shown_below = [
-        row["prompt"] for name in SIDES for row in summary.get("verdict", {}).get(name, {}).get("answers", ())
-    ]
-    if summary.keys() >= {"answers_before", "answers"} and not any(
-        answer["prompt"] in shown_below for answer in summary["answers"]
-    ):
+    if summary.keys() >= {"answers_before", "answers"} and not _verdict_shows_the_samples(summary):
         print_answers(summary)
-    before = f" (before: {summary['val_loss_before']:.4f})" if "val_loss_before" in summary else ""
     trial = "a SHORT TRIAL of " if summary.get("trial") else ""
+    steps = f"{summary['steps']:,}" if "steps" in summary else "?"
+    training = format_duration(summary["train_seconds"]) if "train_seconds" in summary else "?"
     print(
-        f"\nFinished {trial}{shown('steps', '{:,}'.format)} steps, "
-        f"{shown('tokens')} tokens, in {shown('wall_seconds')} "
-        f"({shown('train_seconds', format_duration)} of training)"
+        f"\nFinished {trial}{steps} steps, {_shown(TOKENS, summary)} tokens, in {_shown(TIME, summary)} "
+        f"({training} of training)"
     )
-    split = time_split(summary)
-    shares = [f"{phase} {seconds / (sum(split.values()) or 1):.0%}" for phase, seconds in split.items()]
-    saved = 1 - summary.get("computed_tokens", math.inf) / (summary.get("tokens") or 1)
-    bits = f", {shown('val_bits_per_byte')} bits per byte" if "val_bits_per_byte" in summary else ""
-    scored = ", of the averaged weights" if summary.get("averaged") else ""
-    if summary.get("held_out") is False:
-        scored += ", on training data, since nothing is held out"
-    if "val_tokens" in summary:
-        scored += f", on {format_count(summary['val_tokens'])} of the held-out tokens"
-    paths = summary.get("fast_paths", {})
-    checked = [name for name, path in paths.items() if path["used"] and "gradient_difference" in path]
-    lines = {
-        "validation": f"loss {shown('val_loss')}{before}{bits}{scored}",
-        **({} if judged else metric_lines(metrics, summary)),
-        "speed": f"{shown('tokens_per_second')} tokens/s, MFU {shown('mfu')} of {shown('mfu_against', str)}",
-        "fast paths": ", ".join(map(fast_path_title, checked)),
-        "shared": saved >= 0.005
-        and f"{format_count(summary['computed_tokens'])} tokens computed; shared prefixes saved {saved:.0%}",
-        "memory": f"{shown('peak_memory_bytes')} at the peak",
-        "time": shares and f"{', '.join(shares[:4])},\n{'':<14}{', '.join(shares[4:])}",
-        "advice": not (judged and summary.get("bottleneck") == "validation") and summary.get("advice"),
-        "result": "result" in summary
-        and f"{summary['result']}, from the {shown('result_weights', str)} checkpoint",
-        "report": summary.get("report"),
-        "next": not judged and summary.get("best_step") and command("generate", run=summary["run"]),
-    }
-    print("\n".join(printable(f"  {label:<12}{line}") for label, line in lines.items() if line))
+    lines = {"validation": _validation_line(summary)}
+    if not has_verdict:  # a verdict has the metrics, and the next step
+        lines |= metric_lines(metrics, summary)
+    lines |= _cost_lines(summary)
+    if summary.get("advice") and not (has_verdict and summary.get("bottleneck") == "validation"):
+        lines["advice"] = summary["advice"]
+    if "result" in summary:
+        lines["result"] = f"{summary['result']}, from the {summary.get('result_weights', '?')} checkpoint"
+    if summary.get("report"):
+        lines["report"] = summary["report"]
+    if summary.get("best_step") and not has_verdict:
+        lines["next"] = command("generate", run=summary["run"])
+    print("\n".join(printable(f"  {label + ' ':<12}{line}") for label, line in lines.items()))
+
     notes = result_notes(summary, metrics)
     if "result_weights" not in summary and summary.get("best_step") not in (None, summary.get("steps")):
         notes.append(
@@ -88,8 +70,69 @@ def print_summary(stored: dict[str, Any]) -> None:
         )
     for paragraph in filter(None, ("\n".join(notes), summary.get("suggestion"))):
         print("\n" + printable(paragraph))
-    if judged:
+    if has_verdict:
         print_verdict(summary, metrics)
+
+
+def _shown(figure: Figure, summary: dict[str, Any]) -> str:
+    return figure.shown(summary) or "?"
+
+
+def _print_profile(profile: dict[str, Any]) -> None:
+    print(f"\nTop operators in {profile['steps']} steps; open {profile['trace']} in Perfetto")
+    rows = [
+        [
+            operator["name"][:70],
+            operator["calls"],
+            f"{1000 * operator['seconds']:.1f}",
+            f"{operator['share']:.0%}",
+        ]
+        for operator in profile["operators"]
+    ]
+    print_table(["operator", "calls", "ms", "share"], rows)
+
+
+def _verdict_shows_the_samples(summary: dict[str, Any]) -> bool:
+    verdict = summary.get("verdict", {})
+    asked = {row["prompt"] for name in SIDES if name in verdict for row in verdict[name]["answers"]}
+    # A verdict keeps only some of its rows, so the samples' prompts may be among those that it left out.
+    is_cut = any(
+        verdict[name].get("count", 0) > len(verdict[name]["answers"]) for name in SIDES if name in verdict
+    )
+    return is_cut or any(answer["prompt"] in asked for answer in summary["answers"])
+
+
+def _validation_line(summary: dict[str, Any]) -> str:
+    line = f"loss {_shown(LOSS, summary)}"
+    if "val_loss_before" in summary:
+        line += f" (before: {LOSS.show(summary['val_loss_before'])})"
+    if bits := BITS_PER_BYTE.shown(summary):
+        line += f", {bits} bits per byte"
+    if summary.get("averaged"):
+        line += ", of the averaged weights"
+    if summary.get("held_out") is False:
+        line += ", on training data, since nothing is held out"
+    if "val_tokens" in summary:
+        line += f", on {format_count(summary['val_tokens'])} of the held-out tokens"
+    return line
+
+
+def _cost_lines(summary: dict[str, Any]) -> dict[str, str]:
+    mfu = f"MFU {_shown(MFU, summary)} of {summary.get('mfu_against', '?')}"
+    lines = {"speed": f"{_shown(SPEED, summary)} tokens/s, {mfu}"}
+    paths = summary.get("fast_paths", {})
+    if checked := [name for name, path in paths.items() if path["used"] and "gradient_difference" in path]:
+        lines["fast paths"] = ", ".join(map(fast_path_title, checked))
+    if "computed_tokens" in summary and summary.get("tokens"):
+        computed = summary["computed_tokens"]
+        if (saved := 1 - computed / summary["tokens"]) >= 0.005:
+            lines["shared"] = f"{format_count(computed)} tokens computed; shared prefixes saved {saved:.0%}"
+    lines["memory"] = f"{_shown(MEMORY, summary)} at the peak"
+    if split := time_split(summary):
+        total_seconds = sum(split.values()) or 1
+        shares = [f"{phase} {seconds / total_seconds:.0%}" for phase, seconds in split.items()]
+        lines["time"] = f"{', '.join(shares[:4])},\n{'':<14}{', '.join(shares[4:])}"
+    return lines
 
 
 def time_split(summary: dict[str, Any]) -> dict[str, float]:
@@ -106,8 +149,10 @@ def print_answers(summary: dict[str, Any]) -> None:
 
 def describe_interruption(summary: dict[str, Any], verb: str) -> str:
     step, saved_step = summary["steps"], summary["saved_step"]
-    partly = f"saved up to step {saved_step:,}" if saved_step else "not saved"
-    saved = "saved" if saved_step == step else partly
+    if saved_step == step:
+        saved = "saved"
+    else:
+        saved = f"saved up to step {saved_step:,}" if saved_step else "not saved"
     resume = command(verb, resume=summary["run"])
     return f"the run was interrupted after step {step:,}, and is {saved}. To go on:\n  {resume}"
 
@@ -120,17 +165,22 @@ def print_sweep(folder: Path, rows: list[dict[str, Any]], page: str | None = Non
 
 
 def sweep_lines(folder: Path, rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
-    """The headings and the cells of a sweep's table."""
+    """The headings and the cells of a sweep's table. A figure that no job has gets no column."""
     swept = ["job", *swept_keys(rows)]
-    figures = [*metric_figures(sweep_metrics(folder)), LOSS, TOKENS, SPEED, MEMORY]
+    figures = [*outcome_figures(sweep_metrics(folder)), TOKENS, SPEED, MEMORY]
+    figures = [figure for figure in figures if any(figure.shown(row) for row in rows)]
+    ranked_by = sweep_ranking(folder, rows)
+    marks = {
+        "best": "best loss" if ranked_by == ranking.LOSS else f"best {ranked_by.label}",
+        "fastest": "fastest",
+    }
     lines = []
     for row in rows:
-        marks = ", ".join(mark for key, mark in (("best", "best loss"), ("fastest", "fastest")) if row[key])
-        failure = ": ".join(filter(None, (row["status"], row["error"])))
-        measured = [figure.shown(row) for figure in figures]
-        lines.append(
-            [*(row[key] for key in swept), *measured, marks if row["status"] == "finished" else failure]
-        )
+        if row["status"] == "finished":
+            remark = ", ".join(mark for key, mark in marks.items() if row[key])
+        else:
+            remark = ": ".join(filter(None, (row["status"], row["error"])))
+        lines.append([*(row[key] for key in swept), *(figure.shown(row) for figure in figures), remark])
     return [*swept, *(figure.label for figure in figures), ""], lines
 
 

@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 LOCK_SECONDS = 1.0  # a process that was just killed may take a moment to go
 
 _LOCK = ".lock"
-_FIGURES = ("steps", "tokens", "val_loss", "val_bits_per_byte", "tokens_per_second", "mfu", "wall_seconds")
+_FIGURES = ("steps", "tokens", "val_loss", "tokens_per_second", "mfu", "wall_seconds")
 FIRST_FILES = (_LOCK, "vocabulary.json", "config.yaml", "plan.json")
 # What a command writes once it is under way.
 _LATER_FILES = ("run.json", "metrics.jsonl", "sweep.csv", "multirun.yaml", "bench.json")
@@ -149,6 +149,8 @@ class RunFolder:
 
     def is_locked(self) -> bool:
         """Whether a process is training it now."""
+        if not (self.path / _LOCK).exists():  # asking for the lock would make the file
+            return False
         try:
             with FileLock(self.path / _LOCK).acquire(timeout=0):
                 return False

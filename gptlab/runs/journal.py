@@ -44,10 +44,16 @@ class Journal:
             self._file.close()
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The whole rows in a file. A run that was killed may have left half a row, which is skipped."""
+def read_rows(path: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
+    """The whole rows, of all the file or of its end. A run that was killed may have left half a row."""
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        if last_bytes:
+            file.seek(max(0, path.stat().st_size - last_bytes))
+        lines = file.read().splitlines()
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in lines:
         with suppress(ValueError):
             if isinstance(row := json.loads(line), dict) and "step" in row:
                 rows.append(row)

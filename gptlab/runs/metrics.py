@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from string import Template
 
 from gptlab.files import Serializer
+from gptlab.units import format_share
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Metric:
     """Rows of `metrics.jsonl` hold it as `train_<name>` and `val_<name>`, and the summary as `val_<name>`.
 
     A metric that has a direction is a headline: it gets a tile, and a column in comparisons and sweeps. The
-    first of them names a sweep's best job.
+    first of them names the best run, unless there are match rates.
     """
 
     name: str
@@ -50,7 +51,7 @@ class Metric:
 
     def show(self, value: float) -> str:
         if self.is_share:
-            return f"{value:.0%}"
+            return format_share(value)
         return f"{value:,.2f}" if abs(value) >= 0.1 else f"{value:.2g}"
 
     def sentence(self, text: str, value: float, *, held_out: bool = True) -> str:

@@ -1,4 +1,4 @@
-"""Bring a `run.json` of an earlier release up to today's, so that the run does what it did then."""
+"""Bring the files of an earlier release's run up to today's, so that the run does what it did then."""
 
 import copy
 from contextlib import suppress
@@ -54,6 +54,15 @@ def stored_metrics(stored: dict[str, Any]) -> list[dict[str, Any]]:
     if stored.get("data", {}).get("preferences"):
         return [metric | {"group": "preference"} for metric in _PREFERENCE_METRICS]
     return []
+
+
+def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
+    """A verdict of format 1 came with no `val_match`. Long and preferred answers have none."""
+    verdict = summary.get("verdict", {})
+    held_out = None if "format_version" in verdict else verdict.get("held_out")
+    if held_out and held_out["kind"] != "long" and "val_preference_accuracy" not in summary:
+        return summary | {"val_match": held_out["match"]}
+    return summary
 
 
 def _from_format_1(stored: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -14,12 +14,23 @@ from gptlab.errors import GptlabError
 from gptlab.files import to_json
 from gptlab.runs.folder import FORMAT_VERSION, RunFolder
 from gptlab.runs.metrics import Metric, headline_metrics
-from gptlab.runs.reading import MEASURES, OVERRIDES, Damage, unrecorded_status
+from gptlab.runs.ranking import best_of, ranking_metric
+from gptlab.runs.reading import Damage, unrecorded_status
+from gptlab.runs.shapes import JOB, OVERRIDES
 from gptlab.staging import staged
 
 log = logging.getLogger(__name__)
 
-_JOB = {"overrides": OVERRIDES, "exit_status": int, "error": str}
+_MEASURES = (
+    "val_loss",
+    "train_loss",
+    "steps",
+    "tokens",
+    "tokens_per_second",
+    "peak_memory_bytes",
+    "train_seconds",
+)
+_OF_A_VERDICT = ("val_match", "test_match", "forgetting")  # columns only if a job has them
 _JOB_FILE = "job.json"
 
 
@@ -31,7 +42,7 @@ def record_job(folder: Path, overrides: list[str], exit_status: int, error: str)
 
 
 def update_sweep(run: RunFolder) -> Path | None:
-    """After a run has been resumed. Returns the folder of the sweep that it is a job of, if any."""
+    """If a resumed run is a sweep's job, bring that sweep's table up to date, and return its folder."""
     folder, summary = run.path.resolve(), run.stored_summary()
     if not (folder.name.isdecimal() and is_sweep(folder.parent)):
         return None
@@ -46,7 +57,7 @@ def update_sweep(run: RunFolder) -> Path | None:
 
 
 def _write(path: Path, text: str, our_start: bytes) -> None:
-    """A sweep that goes on writes its files again. It knows them by how they start."""
+    """A sweep that goes on writes its files again. It tells them from the user's by how they start."""
     with staged(path, ours=lambda old: bool(re.match(our_start, old.read_bytes()))) as partial:
         partial.write_bytes(text.encode("utf-8", "backslashreplace"))
 
@@ -64,28 +75,33 @@ def _job_in(run: RunFolder, damage: Damage) -> dict[str, Any] | None:
     path = run.path / _JOB_FILE
     if not (path.exists() or run.has_begun):
         return None
-    job = damage.read(path, _JOB) if path.exists() else {}
-    if "overrides" not in job and run.has_begun:  # it goes on, or the whole sweep was killed
+    job = damage.read(path, JOB) if path.exists() else {}
+    if "overrides" not in job and run.has_begun:  # the job is running, or the sweep was killed
         job |= damage.read(run.path / "run.json", {"overrides": OVERRIDES})
     summary = damage.summary(run)
     if exit_status := job.get("exit_status"):
         status = "interrupted" if exit_status > 128 else "failed"
     else:
         status = unrecorded_status(run) if exit_status is None else "unknown"
-    known = {key: job[key] for key in _JOB if key in job}
+    known = {key: job[key] for key in JOB if key in job}
     return {"status": status, **summary, "overrides": [], "exit_status": 1, "error": "", **known}
 
 
 def job_folders(folder: Path) -> dict[int, RunFolder]:
-    """By their numbers, in order."""
+    """The folders of a sweep's jobs by their numbers, in order."""
     numbered = sorted((int(path.name), path) for path in folder.glob("[0-9]*") if path.name.isdecimal())
     return {number: RunFolder(path) for number, path in numbered}
 
 
 def sweep_metrics(folder: Path) -> list[Metric]:
-    """The headline metrics of its jobs' tasks, each once."""
+    """The headline metrics of the jobs' tasks, each once."""
     metrics = (metric for run in job_folders(folder).values() for metric in Damage().metrics(run))
     return list({metric.name: metric for metric in headline_metrics(metrics)}.values())
+
+
+def sweep_ranking(folder: Path, rows: list[dict[str, Any]]) -> Metric:
+    """The metric by which the best job is named."""
+    return ranking_metric([row for row in rows if row["status"] == "finished"], sweep_metrics(folder))
 
 
 def gather_rows(folder: Path, damage: Damage | None = None) -> list[dict[str, Any]]:
@@ -95,8 +111,8 @@ def gather_rows(folder: Path, damage: Damage | None = None) -> list[dict[str, An
             jobs[number] = job
     settings = {number: _settings_of(job["overrides"]) for number, job in jobs.items()}
     swept = _differing_keys([setting for setting in settings.values() if setting])
-    metrics = sweep_metrics(folder)
-    measures = [*MEASURES, *(metric.val_key for metric in metrics)]
+    measures = [*_MEASURES, *(metric.val_key for metric in sweep_metrics(folder))]
+    measures += [key for key in _OF_A_VERDICT if any(key in job for job in jobs.values())]
     rows = [
         {
             "job": number,
@@ -109,10 +125,10 @@ def gather_rows(folder: Path, damage: Damage | None = None) -> list[dict[str, An
         }
         for number, job in jobs.items()
     ]
-    finished = [row for row in rows if row["status"] == "finished"]
-    if scored := [row for row in finished if row["val_loss"] is not None]:
-        min(scored, key=itemgetter("val_loss"))["best"] = True
-    if timed := [row for row in finished if row["tokens_per_second"] is not None]:
+    finished = {row["job"]: row for row in rows if row["status"] == "finished"}
+    if (best := best_of(finished, sweep_ranking(folder, rows))) is not None:
+        finished[best]["best"] = True
+    if timed := [row for row in finished.values() if row["tokens_per_second"] is not None]:
         max(timed, key=itemgetter("tokens_per_second"))["fastest"] = True
     return rows
 

@@ -20,11 +20,7 @@ from tests.support import ROOT, read_json, read_rows
 OLD_DPO_RUN = ROOT / "tests/fixtures/format-2-dpo/run"
 RHYME = Metric("rhyme", "rhyme rate", higher_is_better=True)
 
-
-@pytest.fixture(autouse=True)
-def _no_drawing(monkeypatch):
-    monkeypatch.setattr("gptlab.reporting.pages.line_chart", lambda *_, **__: b"")
-    monkeypatch.setattr("gptlab.reporting.pages.bar_charts", lambda *_, **__: b"")
+pytestmark = pytest.mark.usefixtures("quick_plots")
 
 
 def run_with(folder, metrics, value=0.75):
@@ -51,8 +47,8 @@ def plots_of(page):
 def test_a_name_a_label_and_a_direction_reach_every_view(tmp_path, capsys):
     run = run_with(tmp_path / "0", [METRIC.dump(RHYME)])
     assert {"task/rhyme/train", "task/rhyme/val"} <= tags_of(run)
-    page = run_page([RunView.of(run, Damage())])
-    assert next(iter(page.figures.items())) == ("rhyme rate", "0.75") and "rhyme-rate" in plots_of(page)
+    page = run_page(RunView.of(run, Damage()))
+    assert page.tiles[0] == ("rhyme rate", "0.75", "") and "rhyme-rate" in plots_of(page)
     print_summary(run.stored_summary() | {"run": str(run.path)})
     print_comparison({"rhyme": 0.25}, [RHYME], with_base=False)
     printed = capsys.readouterr().out
@@ -68,7 +64,7 @@ def test_a_preference_run_that_stored_no_metrics_keeps_its_tags_and_plots(tmp_pa
     assert run.record().metrics == DPO.metrics == tuple(Damage().metrics(run))
     names = ("accuracy", "margin", "chosen_reward", "rejected_reward", "chosen_gain")
     assert {f"preference/{name}/{side}" for name in names for side in ("train", "val")} <= tags_of(run)
-    assert {"preference-accuracy", "margin", "rewards"} <= plots_of(run_page([RunView.of(run, Damage())]))
+    assert {"preference-accuracy", "margin", "rewards"} <= plots_of(run_page(RunView.of(run, Damage())))
     assert RunFolder(ROOT / "tests/fixtures/format-1-lora/run").record().metrics == ()
 
 
@@ -87,5 +83,7 @@ def test_a_metric_can_give_the_verdict_and_its_own_advice(value, finding, step):
 @pytest.mark.parametrize("metrics", [3, [3], [{"name": "a"}], [{"name": "a", "label": "b", "chart": 1}]])
 def test_damaged_metrics_are_named_and_left_out(tmp_path, metrics):
     damage = Damage()
-    assert "validation loss" in run_page([RunView.of(run_with(tmp_path / "run", metrics), damage)]).figures
+    assert (
+        run_page(RunView.of(run_with(tmp_path / "run", metrics), damage)).tiles[0].label == "validation loss"
+    )
     assert "run.json has a wrong value for metrics" in str(damage)

@@ -1,8 +1,6 @@
-import base64
 import json
 import shlex
 import shutil
-from html.parser import HTMLParser
 
 import pytest
 
@@ -11,37 +9,10 @@ from gptlab.errors import UserError
 from gptlab.reporting.results import print_summary
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.sweep_table import gather_rows, record_job, write_csv
+from tests.reporting.support import HOSTILE, Page, page_of
 from tests.support import TINY, read_json
 
-HOSTILE = "<img src=x onerror=alert(1)> & $a_$"
 PLOTS = {"loss-by-tokens", "loss-by-time", "learning-rate", "gradient-norm", "throughput", "memory", "time"}
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.images, self.text, self.blocks, self.rows = set(), {}, "", [], []
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        own = dict(attributes)
-        assert "href" not in own and own.get("src", "data:").startswith("data:")  # so it opens offline
-        if tag == "img":
-            self.images[own["alt"].replace(" ", "-")] = base64.b64decode(own["src"].partition(",")[2])
-        self.rows += [[]] * (tag == "tr")
-
-    def handle_data(self, data):
-        self.text += data
-        if self.lasttag == "pre" and data.strip():
-            self.blocks.append(data)
-        if self.lasttag in ("td", "th") and data.strip():
-            self.rows[-1].append(data)
-
-
-def page_of(run, *words):
-    assert report.main([f"run={run}", *words]) == 0
-    return Page(run / "report.html")
 
 
 @pytest.fixture
@@ -51,11 +22,11 @@ def run(trained_run, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_ends_with_a_page_whose_command_repeats_it(tmp_path, text_file):
-    (tmp_path / "own/optim").mkdir(parents=True)
-    (tmp_path / "own/optim/mine.yaml").write_text("name: adamw\nlr: 0.00123456789\n", encoding="utf-8")
+    (tmp_path / "conf/optim").mkdir(parents=True)
+    (tmp_path / "conf/optim/mine.yaml").write_text("name: adamw\nlr: 0.00123456789\n", encoding="utf-8")
     words = [*TINY, f"data.path={text_file}", "report=true", "train.sample_tokens=9", "train.val_every=3"]
-    own = ["--config-dir", str(tmp_path / "own"), "optim=mine", "train.sample_prompt=The cat"]
-    assert train.main([*words, *own, f"out={tmp_path / 'a'}"]) == 0
+    with_file = ["--config-dir", str(tmp_path / "conf"), "optim=mine", "train.sample_prompt=The cat"]
+    assert train.main([*words, *with_file, f"out={tmp_path / 'a'}"]) == 0
     page, summary = Page(tmp_path / "a/report.html"), read_json(tmp_path / "a/summary.json")
     assert page.images == {name: (tmp_path / f"a/plots/{name}.png").read_bytes() for name in PLOTS}
     assert all(png.startswith(b"\x89PNG") for png in page.images.values())
@@ -141,12 +112,6 @@ def test_a_mistake_gets_one_message(run, word, message, capsys):
     assert message in errors and len(errors.splitlines()) == 1
 
 
-@pytest.fixture
-def quick_plots(monkeypatch):
-    """Drawing takes most of a report's time."""
-    monkeypatch.setattr("gptlab.reporting.plots._png", lambda _: b"png")
-
-
 def spoil(path, how):
     content = path.read_text(encoding="utf-8")
     if how == "cut":
@@ -165,7 +130,7 @@ def spoil(path, how):
 def test_a_damaged_file_is_named_and_the_rest_is_drawn(run, trained_run, name, how, capsys, quick_plots):
     spoil(run / name, how)
     capsys.readouterr()
-    page = page_of(run, *[f"compare={trained_run}"] * (how != "cut"))
+    page = page_of(run) if how == "cut" else page_of(run, f"compare={trained_run}")
     (warning,) = capsys.readouterr().err.splitlines()
     assert set(page.images) == PLOTS and name in warning and warning.removeprefix("WARNING: ") in page.text
 
