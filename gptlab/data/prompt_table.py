@@ -25,8 +25,9 @@ from gptlab.data.chat.row_contents import ContentReader, with_inner_prompt
 from gptlab.data.chat.turns import ANSWER_FIELDS, PROMPT_FIELDS
 from gptlab.data.documents import Documents
 from gptlab.data.readers import NoTextField, Row, Tally, stored_value
-from gptlab.data.readers.fields import USUAL_FIELDS, field_names, fields_sentence, first_rows, fold
+from gptlab.data.readers.fields import USUAL_FIELDS, field_names, fields_sentence, first_rows, fold, is_blank
 from gptlab.data.readers.office import SPREADSHEETS
+from gptlab.data.readers.prose import is_words
 from gptlab.data.sources import whole_source
 from gptlab.errors import UserError
 
@@ -131,6 +132,12 @@ class _PromptReader(ContentReader):
         tally: Tally,
     ) -> None:
         self._objects, self._expected, self._exists = objects, expected, field_finder(objects)
+        # A column with no name is named by its number. If it is empty too, it is only a margin.
+        self._margins = {
+            name
+            for number, name in enumerate(field_names(objects), 1)
+            if name == str(number) and all(is_blank(row.get(name)) for row in objects)
+        }
         self.trained_prompt_field = expected[0] if any(map(self._exists, expected)) else None
         named = replace(
             named,
@@ -179,7 +186,10 @@ class _PromptReader(ContentReader):
         usual = [name for name in _USUAL_PROMPTS if self._exists(name) and name not in answers]
         if self._expected:  # `user` beside an unknown column is more likely an id than the prompt
             usual = [name for name in usual if name != "user"]
-        if not usual and len(columns) != 1:
+        only_column_is_text = len(columns) == 1 and any(
+            is_words(str(row.get(columns[0]))) for row in self._objects
+        )
+        if not (usual or only_column_is_text):
             raise self._no_prompt_column(self._expected[0] if self._expected else None)
         field = (usual or columns)[0]
         if self._expected:
@@ -211,7 +221,11 @@ class _PromptReader(ContentReader):
     def _prompt_row(
         self, place: str, cells: dict[str, Any], value: dict[str, Any], layout: Layout
     ) -> PromptRow:
-        cells = {str(name): stored_value(cell) for name, cell in cells.items()}
+        cells = {
+            str(name): stored_value(cell)
+            for name, cell in cells.items()
+            if not (name in self._margins and is_blank(cell))
+        }
         row = Record(with_inner_prompt(value, layout), self.dropped)
         if layout.fields and layout.kind != "tree" and not row.find(fold(layout.fields[0])):
             # Files that were joined mix layouts.

@@ -7,10 +7,17 @@ from gptlab.config.schema import DataConfig, FinetuningConfig
 from gptlab.data.chat.doubts import Doubts
 from gptlab.data.chat.layouts import Example, ExampleFields, read_examples
 from gptlab.data.documents import Documents
-from gptlab.data.readers import Tally
+from gptlab.data.readers import Tally, json_rows, json_stream
 from gptlab.data.sources import whole_source
 
 TABLE_FORMATS = ("csv", "xlsx", "jsonl", "parquet")
+
+
+def stream_json_from(monkeypatch, characters):
+    """Treat a JSON file, and a list in it, as huge from this size on."""
+    monkeypatch.setattr(json_rows, "LARGEST_LOADED_CHARACTERS", characters)
+    monkeypatch.setattr(json_rows, "LONGEST_HELD_CHARACTERS", characters)
+    monkeypatch.setattr(json_stream, "_BLOCK_CHARACTERS", characters // 8)
 
 
 def save_table(path, rows):

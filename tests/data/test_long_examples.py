@@ -14,8 +14,8 @@ from gptlab.data.chat.template import Template
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import unwatched
 from gptlab.data.examples import tokenizing
-from gptlab.data.readers import json_rows
 from gptlab.data.sources import find_corpus
+from tests.data.support import stream_json_from
 from tests.hf.support import CHATML, END, TURN_END, make_tokenizer, save_base, write_jsonl
 from tests.support import sample_text
 
@@ -116,7 +116,7 @@ def test_the_work_on_a_chat_grows_in_proportion_to_its_turns(tokenize, monkeypat
 
 
 def test_a_chat_too_long_to_be_loaded_as_a_wrapped_list_is_still_one_row(tokenize, monkeypatch):
-    monkeypatch.setattr(json_rows, "WHOLE_CHARACTERS", 100)
+    stream_json_from(monkeypatch, 100)
     assert tokenize([conversation(200)], chat_with(None), "cache")["rows"] == 1
 
 

@@ -10,6 +10,7 @@ from gptlab import prepare as verb
 from gptlab.config.schema import DataConfig
 from gptlab.data.text import encoding, vocabulary
 from gptlab.data.text.prepare import prepare
+from tests.data.support import stream_json_from
 from tests.support import sample_text, split_documents, write_rows
 
 
@@ -149,7 +150,7 @@ def test_a_vocabulary_has_not_seen_the_held_out_text(tmp_path, monkeypatch, form
 @pytest.mark.parametrize("form", ["one line", "lines", "list", "wrapped list", "table"])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch, form):
     monkeypatch.setattr(encoding, "BATCH_CHARACTERS", 2**16)
-    monkeypatch.setattr("gptlab.data.readers.json_rows.WHOLE_CHARACTERS", 2**16)
+    stream_json_from(monkeypatch, 2**16)
 
     def peak_bytes(megabytes):
         texts = [f"{number} " + "word " * 2000 for number in range(100 * megabytes)]

@@ -123,6 +123,7 @@ def test_prompts_are_found_however_the_file_was_saved(tmp_path, name, content):
     ("content", "prompt_field", "message"),
     [
         ("id,mail\n1,a\n", "email", "has no field email, which the run read.*Its fields are id, mail"),
+        ("ticket\n1000\n1001\n", "email", "has no field email"),
         ("id,subject\n1,a\n", "subject,body", "has no field body"),
         ("id,mail\n1,a\n", None, "not clear which field"),
         ("id,email\n", "email", "has no rows"),
@@ -133,6 +134,12 @@ def test_a_table_whose_prompts_cannot_be_told_is_refused(tmp_path, content, prom
     (tmp_path / "a.csv").write_text(content)
     with pytest.raises(UserError, match=message):
         list(table_of(tmp_path / "a.csv", prompt_field=prompt_field))
+
+
+def test_a_separator_at_the_end_of_each_line_adds_no_column(tmp_path):
+    (tmp_path / "a.csv").write_text("id,email,note,\n1,a,,\n")
+    (row,) = table_of(tmp_path / "a.csv", **MAIL_KEYS)
+    assert row.cells == {"id": "1", "email": "a", "note": ""}
 
 
 def test_memory_does_not_grow_with_the_rows(tmp_path):

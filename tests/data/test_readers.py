@@ -14,8 +14,9 @@ from pyarrow import parquet
 from warcio.warcwriter import WARCWriter
 
 from gptlab.data import readers
-from gptlab.data.readers import BAD_ROWS, BINARY, EMPTY, HIDDEN, NO_TEXT_FIELD, Tally, formats, json_rows
+from gptlab.data.readers import BAD_ROWS, BINARY, EMPTY, HIDDEN, NO_TEXT_FIELD, Tally, formats
 from gptlab.errors import UserError
+from tests.data.support import examples_in, stream_json_from
 from tests.support import read_documents
 
 TEXTS = [
@@ -164,7 +165,7 @@ def test_tables_written_without_quoting_keep_their_commas_and_quotes(read):
     assert read("a.csv", 'id, text\n1, "One, two"\n2, three\n') == ["One, two", "three"]
 
 
-@pytest.mark.parametrize("whole_characters", [2**22, 40])
+@pytest.mark.parametrize("streamed_from", [2**22, 40])
 @pytest.mark.parametrize(
     "value",
     [
@@ -178,17 +179,17 @@ def test_tables_written_without_quoting_keep_their_commas_and_quotes(read):
     ],
     ids=range(7),
 )
-def test_the_usual_layouts_of_json_give_their_rows(read, monkeypatch, value, whole_characters):
-    monkeypatch.setattr(json_rows, "WHOLE_CHARACTERS", whole_characters)
+def test_the_usual_layouts_of_json_give_their_rows(read, monkeypatch, value, streamed_from):
+    stream_json_from(monkeypatch, streamed_from)
     assert read("a.json", json.dumps(value)) == read("a.json", json.dumps(value, indent=1)) == TEXTS
 
 
-@pytest.mark.slow
-def test_json_values_that_cross_the_readers_buffer_are_whole(read):
-    rows = [{"n": 12345.678, "ok": True, "text": "é\\" * (number % 97) + "x"} for number in range(3000)]
-    rows.append({"text": "long " * 100_000})
-    for content in (json.dumps(rows), json.dumps({"data": rows * 8})):
-        assert read("a.json", content)[:3001] == [row["text"] for row in rows]
+def test_json_values_that_cross_the_readers_buffer_are_whole(read, monkeypatch):
+    stream_json_from(monkeypatch, 2**10)
+    rows = [{"n": 12345.678, "ok": True, "text": "é\\" * (number % 97) + "x"} for number in range(300)]
+    rows.append({"text": "long " * 1000})
+    for content in (json.dumps(rows), json.dumps({"data": rows})):
+        assert read("a.json", content) == [row["text"] for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -440,15 +441,41 @@ def test_json_that_a_strict_parser_refuses_is_read(read, content, texts):
     [
         (b'{"text": "b', "the file is cut short"),
         (b'{"text": "\xe9"}]', "it is not utf-8"),
-        (b"[" * 200, "it is nested"),
+        (b"[" * 200 + b"]" * 201, "it is nested"),
+        (b'{"text": oops}]', "it is not valid JSON"),
+        (b"1" * 5000 + b"]", "it holds a number with thousands of digits"),
     ],
-    ids=range(3),
+    ids=range(5),
 )
-def test_json_is_read_up_to_its_first_fault_if_bad_rows_are_skipped(read, end, cause):
+@pytest.mark.parametrize(("streamed_from", "place"), [(2**22, "line 2"), (8, "after row 1")])
+def test_json_is_read_up_to_its_first_fault_if_bad_rows_are_skipped(
+    read, monkeypatch, streamed_from, place, end, cause
+):
+    stream_json_from(monkeypatch, streamed_from)
     content = b'[\n{"text": "a"}, ' + end
-    with pytest.raises(UserError, match=f"line 2: {cause}"):
+    with pytest.raises(UserError, match=f"{place}: {cause}"):
         read("a.json", content)
     assert read("a.json", content, skip_bad_rows=True) == ["a"]
+
+
+def test_a_huge_json_file_must_be_strict_and_have_no_endless_record(read, monkeypatch):
+    stream_json_from(monkeypatch, 8)
+    with pytest.raises(UserError, match=r"must be strict, with no NaN.*JSON Lines"):
+        read("a.json", '[{"text": "a", "score": NaN}]')
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 100)
+    assert read("a.json", json.dumps([{"text": "a"}] * 50)) == ["a"] * 50
+    with pytest.raises(UserError, match="limit of 100 characters"):
+        read("a.json", json.dumps([{"text": "a", "id": "b" * 200}]))
+
+
+@pytest.mark.parametrize("streamed_from", [2**22, 8])
+def test_a_number_in_json_keeps_its_digits(tmp_path, monkeypatch, streamed_from):
+    stream_json_from(monkeypatch, streamed_from)
+    (tmp_path / "a.json").write_text(
+        '[{"prompt": "a", "answer": 1.50}, {"prompt": "b", "answer": 0.0000001}]'
+    )
+    examples, _ = examples_in(tmp_path / "a.json")
+    assert [example.content.turns[-1].text for example in examples] == ["1.50", "0.0000001"]
 
 
 TOY_READER = """

@@ -15,7 +15,7 @@ import transformers
 import gptlab
 from gptlab import api, finetune, train
 from gptlab.config.compose import FINETUNE, TRAIN, compose
-from gptlab.data.chat import template as templates
+from gptlab.data.chat import rendering
 from gptlab.data.chat import tokenizer as chats
 from gptlab.data.text import prepare as preparing
 from gptlab.errors import UserError
@@ -256,7 +256,7 @@ def test_a_run_whose_template_tells_the_date_resumes_on_another_day(chat_base, p
     fit(launched(compose(FINETUNE, words)), [lambda _: signal_at(2)])
     today = datetime.date.today()
     later = type("Later", (datetime.datetime,), {"now": staticmethod(lambda: datetime.datetime(2099, 1, 2))})
-    monkeypatch.setattr(templates, "datetime", SimpleNamespace(datetime=later))
+    monkeypatch.setattr(rendering, "datetime", SimpleNamespace(datetime=later))
     monkeypatch.setattr(
         chats, "datetime", SimpleNamespace(date=SimpleNamespace(today=lambda: later.now().date()))
     )

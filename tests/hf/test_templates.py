@@ -7,8 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from jinja2.exceptions import SecurityError
 
 from gptlab.config.schema import DataConfig, FinetuningConfig, TrainConfig, TrainingConfig
+from gptlab.data.chat.rendering import DEFAULT_MODE
+from gptlab.data.chat.template import Template
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.dump import example_rows
 from gptlab.data.examples.splits import prepare_examples
@@ -153,3 +156,17 @@ def test_loss_falls_on_what_the_model_must_produce_and_what_cannot_be_shown_is_r
         drop = re.search(r"finetune\.drop=([\w,]+)", str(error))[1]
         expected = [["FIRST"]] if "tool_calls" in drop else [["ARGUMENT"], ["FIRST"]]
         assert holds(trial.prepare(calls, drop, tools=TOOLS), *words) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["{{ messages[0].__class__.__mro__ }}", "{{ messages.append(1) }}", "{{ messages[0].update(a=1) }}"],
+    ids=["internals", "a list", "a message"],
+)
+def test_a_template_can_neither_reach_python_nor_change_its_messages(source):
+    template = Template(source, make_tokenizer())
+    messages = [{"role": "user", "content": "Hi"}]
+    with pytest.raises(SecurityError):
+        template.render(messages, None, DEFAULT_MODE, prompt=True)
+    with pytest.raises(SecurityError):
+        template.render_as_saved(messages)

@@ -10,6 +10,7 @@ from gptlab.errors import UserError
 
 Role = Literal["system", "user", "assistant", "tool"]
 Message = dict[str, str]  # a role and its content, as they are typed in a chat
+Tools = list[dict[str, Any]]  # JSON schemas, as OpenAI's API takes them
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -65,6 +66,10 @@ class Turn(NamedTuple):
     def is_plain(self) -> bool:
         return not (self.reasoning or self.calls or THINK in self.text)
 
+    @property
+    def has_reasoning(self) -> bool:
+        return bool(self.reasoning) or (THINK in self.text and bool(self.thought_apart().reasoning))
+
     def thought_apart(self) -> "Turn":
         """With a think block at the start of its text as its reasoning."""
         thought, closed, answer = self.text.partition(END_THINK)
@@ -84,7 +89,7 @@ class Turn(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Conversation:
     turns: list[Turn]
-    tools: list[dict[str, Any]] | None = None  # JSON schemas, as OpenAI's API takes them
+    tools: Tools | None = None
 
     @property
     def system(self) -> str | None:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from gptlab.data.chat.conversations import Call, Role, Turn, Unsupported
+from gptlab.data.chat.conversations import Call, Role, Tools, Turn, Unsupported
 from gptlab.data.chat.records import Record, as_flag, as_json, text_in
-from gptlab.data.chat.tool_calls import Tools, read_calls
+from gptlab.data.chat.tool_calls import read_calls
 from gptlab.data.readers import Tally
 from gptlab.data.readers.fields import as_list, fold, is_blank, lookup
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from gptlab.data.readers import SURROGATE, Number, Tally, composed
 from gptlab.data.readers.fields import MISSING, fold, is_blank, lookup, note_unused
-from gptlab.data.readers.json_rows import loads
+from gptlab.data.readers.json_text import loads
 
 
 class Record:

@@ -7,12 +7,11 @@ table is saved as JSON. So a null counts only where the tool's schema allows one
 from collections.abc import Iterator
 from typing import Any
 
-from gptlab.data.chat.conversations import Call
+from gptlab.data.chat.conversations import Call, Tools
 from gptlab.data.chat.records import Record, parsed, text_in
 from gptlab.data.readers import Tally
 from gptlab.data.readers.fields import as_list, note_unused
 
-Tools = list[dict[str, Any]]
 _SCHEMA_FIELDS = ("input_schema", "parametersJsonSchema", "parameters_json_schema")
 
 

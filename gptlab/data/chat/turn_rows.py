@@ -21,7 +21,7 @@ from gptlab.data.chat.turns import (
 )
 from gptlab.data.readers import Row, Tally
 from gptlab.data.readers.fields import fold, is_blank
-from gptlab.data.readers.json_rows import loads
+from gptlab.data.readers.json_text import loads
 
 _CHAT_IDS = tuple(
     f"{name}{end}"

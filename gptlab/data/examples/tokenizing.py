@@ -21,7 +21,7 @@ from gptlab.data.chat.conversations import Conversation, Refusal, Unsupported
 from gptlab.data.chat.doubts import LABEL, Doubts
 from gptlab.data.chat.layouts import Example, ExampleFields, read_examples
 from gptlab.data.chat.named_fields import dropped_fields
-from gptlab.data.chat.template import SYSTEM_AS_USER, Template, thinks
+from gptlab.data.chat.template import SYSTEM_AS_USER, Template
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import Documents, Watcher, normalise
 from gptlab.data.examples.store import (
@@ -77,7 +77,7 @@ class Habits:
         self.chats += 1
         for turn in content.turns:
             if turn.role == "assistant" and turn.learned:
-                self.answers, self.thinking = self.answers + 1, self.thinking + thinks(turn)
+                self.answers, self.thinking = self.answers + 1, self.thinking + turn.has_reasoning
 
 
 def tokenize_examples(

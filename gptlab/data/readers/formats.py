@@ -16,7 +16,8 @@ from gptlab.data import readers
 from gptlab.data.readers import READERS, NotText, Row, Stream, Tally, numbered, office, reader, split_named
 from gptlab.data.readers.decoding import Decoded
 from gptlab.data.readers.fields import TextField
-from gptlab.data.readers.json_rows import parses, read_json, read_json_lines
+from gptlab.data.readers.json_rows import read_json
+from gptlab.data.readers.json_text import parses, read_json_lines
 from gptlab.data.readers.streams import seekable, suffix_of
 from gptlab.data.readers.tables import find_layout, read_cells, read_table, without_total
 from gptlab.data.text.tokenizer import END_OF_TEXT

@@ -16,7 +16,7 @@ import numpy as np
 from gptlab.config.schema import DataConfig
 from gptlab.data.cache import build_once, cache_folder, cache_key, content_digest
 from gptlab.data.documents import Watcher, reading_files, unwatched
-from gptlab.data.facts import DataFacts, Provenance, SourceFacts
+from gptlab.data.facts import NOTHING_HELD_OUT, DataFacts, Provenance, SourceFacts
 from gptlab.data.readers import RULES_VERSION, Tally, added_readers
 from gptlab.data.readers.streams import list_files, suffix_of
 from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
@@ -152,7 +152,7 @@ def _tokenize(
             file.seek(-size, os.SEEK_END)
             file.write(file.read(size))
             written.append(Written(0, tokens=size // dtype.itemsize))
-            validation = tokens.NOTHING_HELD_OUT
+            validation = NOTHING_HELD_OUT
         else:
             usual = min(VAL_FRACTION, MAX_VAL_TOKENS / max(1, sum(kept)))
             share = usual if data.val_fraction == "auto" else data.val_fraction
