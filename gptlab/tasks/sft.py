@@ -25,7 +25,7 @@ from gptlab.config.schema import (
 )
 from gptlab.data.batches import ExampleSteps, Steps, Validation, ValidationExamples
 from gptlab.data.chat.conversations import Message, Refusal
-from gptlab.data.chat.layouts import dropped_fields
+from gptlab.data.chat.named_fields import dropped_fields
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import Watcher, normalise, unwatched
 from gptlab.data.dump import example_rows, labelled_spans
