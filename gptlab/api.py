@@ -26,11 +26,11 @@ from gptlab.errors import UserError
 from gptlab.evaluate import evaluate as _evaluate
 from gptlab.export import export as _export
 from gptlab.generate import generate as _generate
+from gptlab.model_sources import verb_for, with_import
 from gptlab.prepare import prepare as _prepare
 from gptlab.report import report as _report
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.journal import read_rows
-from gptlab.tasks import verb_for, with_import
 from gptlab.train import sweep as _sweep
 from gptlab.train import train as _train
 

@@ -10,8 +10,9 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import DIAGNOSE, Request
 from gptlab.config.schema import DiagnoseConfig, ParallelConfig, TrainConfig
 from gptlab.errors import UserError
+from gptlab.model_sources import source_for, with_import
 from gptlab.startup import import_lightning
-from gptlab.tasks import task_for, with_import
+from gptlab.tasks import task_for
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,9 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     config = request.config
     if config.resume not in (None, "auto"):
         raise UserError("diagnose plans a new run. Drop resume; the run's own plan is in its plan.json.")
-    task = task_for(config)
-    if config.tune and (config.catalog or not task.has_dry_run):
+    task_for(config)  # a task that does not exist is refused before anything is read
+    source = source_for(config)
+    if config.tune and (config.catalog or not source.has_dry_run):
         raise UserError("tune is for pretraining. Drop it, or base and catalog.")
     if config.tune and config.parallel != ParallelConfig():
         raise UserError("tune times one device, and its file then serves for each. Drop the parallel keys.")
@@ -33,7 +35,7 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     if config.catalog and not config.base:
         return _catalog(Request(TrainConfig(**keys), request.overrides))
     start = new_start(with_import(Request(TrainConfig(**keys), request.overrides)))
-    training, assumed = start.request, task.assumed_inputs(config)
+    training, assumed = start.request, source.assumed_inputs()
     data = None if assumed else data_in_view(start)
     import_lightning()
     import gptlab.training.run  # noqa: F401  for the memory that a run's imports take

@@ -10,8 +10,8 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import EVALUATE, Request
 from gptlab.config.schema import EvaluateConfig
 from gptlab.errors import UserError
+from gptlab.model_sources import confirm_base
 from gptlab.runs.folder import RunFolder
-from gptlab.tasks import confirm_base
 
 if TYPE_CHECKING:
     from gptlab.engine.generation import TextModel

@@ -7,9 +7,9 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import EXPORT, Request
 from gptlab.config.schema import ExportConfig
 from gptlab.hardware.builds import warn_of_unusable_gpu
+from gptlab.model_sources import confirm_base
 from gptlab.reporting.results import print_export
 from gptlab.runs.folder import RunFolder
-from gptlab.tasks import confirm_base
 
 
 def export(request: Request[ExportConfig]) -> Result:

@@ -9,8 +9,8 @@ from gptlab.config.command import Result, run_command
 from gptlab.config.compose import GENERATE, Request
 from gptlab.config.schema import GenerateConfig
 from gptlab.errors import UserError
+from gptlab.model_sources import confirm_base
 from gptlab.runs.folder import RunFolder
-from gptlab.tasks import confirm_base
 
 # The functions below import what needs torch only once the keys are checked. That takes seconds, which
 # --help and a wrong path should not wait for.
@@ -42,10 +42,10 @@ def _fill(request: Request[GenerateConfig], run: RunFolder | None) -> Result:
         )
     target = destination(config.to)
 
+    from gptlab.hf.results import run_behind
     from gptlab.inference import tables
     from gptlab.inference.api import conversation_prompt_ids, sampling_of, with_system
     from gptlab.reporting.talking import batch_size_given, open_model, print_filled
-    from gptlab.tasks.bases import run_behind
 
     trained = run or run_behind(config.base or "")
     table = tables.open_table(config.data, config.finetune, trained)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gptlab.config.compose import Request, Verb
 from gptlab.config.schema import GpuConfig, TrainConfig
+from gptlab.model_sources import check_verb, confirm_base, source_for, with_import
 from gptlab.parallel.launcher import Member, as_launched, external_member, processes_to_start, run_ranks
 from gptlab.processes import call_scheduler_handlers
 from gptlab.reporting.advice import small_text_advice
@@ -16,7 +17,7 @@ from gptlab.reporting.reports import try_report
 from gptlab.runs.resume import Start, find_start
 from gptlab.runs.sweep_table import update_sweep
 from gptlab.startup import import_lightning
-from gptlab.tasks import check_verb, confirm_base, task_for, with_import
+from gptlab.tasks import task_for
 
 if TYPE_CHECKING:
     from gptlab.parallel.group import ProcessGroup
@@ -40,7 +41,8 @@ def run_job(request: Request[TrainConfig], verb: Verb[TrainConfig], started: flo
 
 @contextmanager
 def begin(request: Request[TrainConfig], verb: Verb[TrainConfig]) -> Iterator[Start]:
-    with find_start(with_import(request), task_for(request.config).written_names(request.config)) as start:
+    task_for(request.config)  # a task that does not exist is refused before anything is read
+    with find_start(with_import(request), source_for(request.config).written_names()) as start:
         check_verb(start.request.config, verb)
         if start.run and start.record and request.config.base != start.request.config.base:
             confirm_base(start.run, request.config.base)
@@ -87,6 +89,7 @@ def _on_rank(
                 request = as_launched(start.request, member, typed.parallel)
                 return _lead(replace(start, request=request), started, group)
         found: Any = group.broadcast(None)
-        summary = fit(run := follow(found, data_in_view(found), group))
+        run = follow(found, data_in_view(found), group)
+        summary = fit(run)
     call_scheduler_handlers(list(run.signals))
     return summary

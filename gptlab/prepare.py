@@ -10,8 +10,9 @@ from gptlab.config.options import parse
 from gptlab.config.schema import PrepareConfig, TrainConfig
 from gptlab.hardware.builds import warn_of_unusable_gpu
 from gptlab.hardware.facts import peak_resident_bytes
+from gptlab.model_sources import with_import
 from gptlab.startup import uncollected
-from gptlab.tasks import task_for, with_import
+from gptlab.tasks import task_for
 from gptlab.units import format_number
 
 
@@ -29,11 +30,11 @@ def prepare(request: Request[PrepareConfig]) -> Result:
     keys = asdict(request.config)
     dump, as_a_run = keys.pop("dump"), Request(parse(TrainConfig, keys), request.overrides)
     data = data_in_view(new_start(with_import(as_a_run)), reread=True)
-    report = task_for(config := request.config, data).describe(data)
+    config, report = request.config, data.describe()
     # The table holds the data against new models' sizes, which says nothing of pretrained weights.
     print_data(replace(report, table=None) if config.init else report, cached=data.cached)
     if dump:
-        rows = write_dump(dump, task_for(config, data).dump(data), config.data)
+        rows = write_dump(dump, data.dump(), config.data)
         print(f"\nWrote {format_number(rows, 'row')} to {dump}")
     if suggestion := small_text_advice(config, data.facts):
         print(f"\n{suggestion}")

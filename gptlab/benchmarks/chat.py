@@ -33,8 +33,8 @@ from gptlab.engine.causal_lm import DTYPES
 from gptlab.errors import GptlabError, UserError
 from gptlab.extras import library
 from gptlab.files import remove_folder, user_path, write_json
+from gptlab.model_sources.bases import find_base
 from gptlab.runs.resume import new_start
-from gptlab.tasks.bases import find_base
 from gptlab.tasks.sft import SFT
 from gptlab.units import format_bytes
 

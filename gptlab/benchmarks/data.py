@@ -113,18 +113,18 @@ def tokenizer(words: Sequence[str]) -> dict[str, float]:
 
 def loader(words: Sequence[str]) -> dict[str, float]:
     """Batches as the training loop gets them, with no model."""
-    from gptlab.data.text.prepare import prepare
     from gptlab.hardware.detect import detect
     from gptlab.planning.plan import plan
+    from gptlab.runs.resume import new_start
     from gptlab.tasks.pretrain import Pretrain
     from gptlab.training.clock import Clock
     from gptlab.training.datamodule import LanguageDataModule
 
     sizes = ["model=gpt_nano", "train.seq_len=1024", "train.batch_size=64", "train.max_steps=10000000"]
     request = compose(TRAIN, [*words, *sizes])
-    data = prepare(request.config.data)
+    data = Pretrain().data(new_start(request))
     settled = plan(request, detect(request.config.gpu), data.facts, Pretrain())
-    datamodule = LanguageDataModule(Pretrain(), data, settled, Clock(settled, data.facts))
+    datamodule = LanguageDataModule(data, settled, Clock(settled, data.facts))
     batches = iter(datamodule.train_dataloader())
     for _ in islice(batches, 10):  # workers start, and tokens are preloaded
         pass
@@ -139,8 +139,8 @@ def start(words: Sequence[str]) -> dict[str, float]:
     started = time.perf_counter()
     from lightning.pytorch import Callback
 
-    from gptlab.data.text.prepare import prepare
     from gptlab.runs.resume import new_start
+    from gptlab.tasks.pretrain import Pretrain
     from gptlab.training.run import fit, launch
 
     measured = {}
@@ -153,7 +153,7 @@ def start(words: Sequence[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         request = compose(TRAIN, [*words, f"out={folder}"])
         opening = time.perf_counter()
-        data = prepare(request.config.data)
+        data = Pretrain().data(new_start(request))
         measured["open_seconds"] = time.perf_counter() - opening
         fit(launch(new_start(request), data), [lambda _: StopAtOnce()])
     return measured

@@ -16,7 +16,8 @@ import torch
 from gptlab.benchmarks.contest import Bench, Command, Rows, ask, probe, verdict
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.data.batches import ExampleSteps
-from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.data.examples.batch import ExampleBatch
+from gptlab.data.examples.store import Tokens
 from gptlab.data.text.tokenizer import ByteTokenizer
 from gptlab.engine.causal_lm import DTYPES
 from gptlab.extras import library
@@ -24,8 +25,8 @@ from gptlab.files import remove_folder, write_text
 from gptlab.hardware.detect import peak_memory_bytes, synchronize
 from gptlab.hf.base import pretrained
 from gptlab.hf.native import stock_tokenizer
+from gptlab.model_sources.bases import find_base
 from gptlab.runs.resume import new_start
-from gptlab.tasks.bases import find_base
 from gptlab.tasks.sft import SFT
 from gptlab.units import GIB, format_bytes
 

@@ -9,6 +9,7 @@ import torch
 from gptlab.benchmarks.contest import Bench, Rows, gptlab_train, run_contest, run_folder, verdict
 from gptlab.benchmarks.texts import MOST_CHARACTERS, save_text, size_words
 from gptlab.data.text.tokenizer import ByteTokenizer
+from gptlab.datasets.text import PlainPrompter
 from gptlab.engine.generation import Sampling, TextModel
 from gptlab.hf.native import stock_model
 from gptlab.inference import compression
@@ -16,7 +17,6 @@ from gptlab.inference.api import load_run
 from gptlab.model.gpt import GPT
 from gptlab.planning.sizing import preset_shape
 from gptlab.runs.folder import RunFolder
-from gptlab.tasks.pretrain import PlainPrompter
 
 # The target, and the tokens that are timed.
 MODELS = {"gpt_micro": (1.5, 200), "gpt_small": (1.0, 48)}

@@ -18,7 +18,7 @@ from gptlab.data.examples.preferences import Rated
 from gptlab.errors import UserError
 from gptlab.files import remove_folder
 from gptlab.hardware.detect import peak_memory_bytes, synchronize
-from gptlab.tasks.bases import find_base
+from gptlab.model_sources.bases import find_base
 from gptlab.units import format_bytes
 
 SPEED_TARGET, MEMORY_TARGET, LOSS_TOLERANCE = 3.0, 1.1, 0.02
@@ -136,33 +136,36 @@ def run_trl(
     config, data, model, batch, arguments = PeerSetUp.of(words, size, trial_steps)
     trl, table = importlib.import_module("trl"), importlib.import_module("datasets").Dataset.from_list
     as_they_are = type("Trainer", (trl.DPOTrainer,), {"_prepare_dataset": lambda _, rows, *__: rows})
-    items = batch.items[: len(data.train)]
+    pairs = [data.train.rated(number) for number in batch.numbers[: len(data.train)]]
     arguments |= {"beta": config.dpo.beta, "max_length": None, "precompute_ref_log_probs": beforehand}
-    arguments["num_train_epochs"] = len(batch.items) // len(items)
+    arguments["num_train_epochs"] = batch.sequences // len(pairs)
     with tempfile.TemporaryDirectory() as folder:
         model.to("cpu" if arguments["use_cpu"] else "cuda")
         started = time.perf_counter()
         trainer = as_they_are(
             model,
             args=trl.DPOConfig(**arguments, output_dir=folder),
-            train_dataset=table([_row(item) for item in items]),
+            train_dataset=table([_row(pair) for pair in pairs]),
             processing_class=data.chat.tokenizer,
         )
         started = started if beforehand else time.perf_counter()  # which it does as it is made
         trainer.train()
         synchronize(model.device)
         seconds, peak = time.perf_counter() - started, peak_memory_bytes(model.device)
-        held_out = table([_row(data.val.item(number)) for number in range(len(data.val))])
+        held_out = table([_row(data.val.rated(number)) for number in range(len(data.val))])
         val_loss = 0.0 if trial_steps else trainer.evaluate(held_out)["eval_loss"]
     return {
         "val_loss": val_loss,
         "train_seconds": seconds,
-        "sequences": len(batch.items),
+        "sequences": batch.sequences,
         "peak_memory_bytes": peak,
     }
 
 
-def _row(item: Rated) -> dict[str, list[int]]:
-    asked = int(item.answers[0].labelled.argmax())
-    chosen, rejected = (own.ids[asked:].tolist() for own in item.answers)
-    return {"prompt_ids": item.ids[:asked].tolist(), "chosen_ids": chosen, "rejected_ids": rejected}
+def _row(pair: Rated) -> dict[str, list[int]]:
+    prompt_length = int(pair.answer.labelled.argmax())
+    return {
+        "prompt_ids": pair.answer.ids[:prompt_length].tolist(),
+        "chosen_ids": pair.answer.ids[prompt_length:].tolist(),
+        "rejected_ids": pair.other.ids[prompt_length:].tolist(),
+    }

@@ -11,10 +11,10 @@ import torch
 from gptlab.benchmarks.contest import shortest_run
 from gptlab.benchmarks.texts import SPEED_ONLY
 from gptlab.config.compose import TRAIN, compose
-from gptlab.data.text.prepare import prepare
 from gptlab.errors import Interrupted
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.runs.resume import new_start
+from gptlab.tasks.pretrain import Pretrain
 from gptlab.training.module import LanguageModule
 from gptlab.training.run import CallbackFactory, fit, launch
 
@@ -22,8 +22,8 @@ from gptlab.training.run import CallbackFactory, fit, launch
 def train(words: Sequence[str], *watchers: CallbackFactory, disk: Path | None = None) -> dict[str, Any]:
     """The summary of a run whose folder is not kept."""
     with tempfile.TemporaryDirectory(dir=disk) as folder:
-        request = compose(TRAIN, [*words, f"out={folder}"])
-        summary = fit(launch(new_start(request), prepare(request.config.data)), watchers)
+        start = new_start(compose(TRAIN, [*words, f"out={folder}"]))
+        summary = fit(launch(start, Pretrain().data(start)), watchers)
     if summary["status"] == "interrupted":  # in good order, but what was measured is only a part
         raise Interrupted("the benchmark was interrupted, and has no result.", summary["signal"])
     return summary

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -11,37 +11,51 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-from gptlab.data.examples.store import ExampleBatch, Examples
+from gptlab.data.examples.batch import Cut, ExampleBatch, Packer, batches_in_order
+from gptlab.data.examples.packing import IGNORE
+from gptlab.data.examples.store import Examples
 from gptlab.data.order import MixedOrder, windows_in
 from gptlab.data.text.tokens import PreparedData
-from gptlab.engine.loss import IGNORE
-from gptlab.model.sampled_softmax import Candidates
 
 ENDLESS = 2**50  # sequences in a run that only the clock ends
 
 
 class Batch(Protocol):
-    """What the LightningModule counts of a batch. Only the task looks further into it."""
+    """What the LightningModule sees of a batch. Only the task looks further into it."""
 
     @property
     def sequences(self) -> int: ...
     @property
     def tokens(self) -> int: ...
     @property
-    def loss_tokens(self) -> Tensor | int: ...
+    def loss_terms(self) -> Tensor | int:
+        """What the summed loss is divided by: usually, the number of targets."""
+
     @property
     def in_part(self) -> bool:
         """Whether it belongs to the fixed part of the validation split, on which checkpoints compare."""
 
-    def to(self, device: torch.device, *, non_blocking: bool) -> "Batch": ...
+    def to(self, device: torch.device, *, non_blocking: bool = False) -> Self: ...
+
+    def cut(self, model: Packer, size: int, rank: int = 0, ranks: int = 1) -> Cut:
+        """Into that rank's micro-batches, each of `size` sequences at most."""
+
+
+class Candidates(NamedTuple):
+    """The part of the vocabulary that a sampled softmax scores."""
+
+    ids: Tensor  # in rising order
+    bias: Tensor  # the log of how many tokens each stands for
 
 
 class Windows(NamedTuple):
+    """Rows of running text: a batch, or a micro-batch of one."""
+
     inputs: Tensor  # (sequences, time)
     targets: Tensor  # the same; IGNORE where there is no loss
     boundary_token: int | None = None  # attention stops at it; None lets attention cross documents
     in_part: bool = True
-    candidates: Candidates | None = None  # for a sampled softmax
+    candidates: Candidates | None = None
 
     @property
     def sequences(self) -> int:
@@ -52,18 +66,26 @@ class Windows(NamedTuple):
         return self.inputs.numel()
 
     @property
-    def loss_tokens(self) -> Tensor:
+    def loss_terms(self) -> Tensor:
         return (self.targets != IGNORE).sum()
 
     def rows(self, first: int, count: int) -> "Windows":
-        """Filled up to `count` with rows that carry no loss."""
+        """Those rows, filled up to `count` with rows that carry no loss."""
         inputs, targets = self.inputs[first : first + count], self.targets[first : first + count]
         filling = (0, 0, 0, count - len(inputs))
         return self._replace(inputs=F.pad(inputs, filling), targets=F.pad(targets, filling, value=IGNORE))
 
     def to(self, device: torch.device, *, non_blocking: bool = False) -> "Windows":
-        inputs, targets = (tensor.to(device, non_blocking=non_blocking) for tensor in self[:2])
-        return self._replace(inputs=inputs, targets=targets)
+        return self._replace(
+            inputs=self.inputs.to(device, non_blocking=non_blocking),
+            targets=self.targets.to(device, non_blocking=non_blocking),
+        )
+
+    def cut(self, model: Packer, size: int, rank: int = 0, ranks: int = 1) -> Cut:
+        rows_per_rank = -(-self.sequences // ranks)
+        shard = self.rows(rank * rows_per_rank, rows_per_rank) if ranks > 1 else self
+        parts = zip(shard.inputs.split(size), shard.targets.split(size), strict=True)
+        return Cut([(shard._replace(inputs=inputs, targets=targets),) for inputs, targets in parts])
 
 
 class Steps(Dataset[Any], ABC):
@@ -83,7 +105,7 @@ class Steps(Dataset[Any], ABC):
 
     @abstractmethod
     def read(self, first: int, count: int) -> Any:
-        """Those sequences of the run. This may be in a worker."""
+        """Read those sequences of the run. This may run in a worker."""
 
     def on_device(self, item: Any, device: torch.device) -> Batch:
         """The batch for what `read` gave, in the process that trains."""
@@ -109,12 +131,12 @@ class ExampleSteps(Steps):
         self._ends = np.cumsum([count for count, _ in sources])
 
     def numbers(self, first: int, count: int) -> np.ndarray:
-        """Of the examples at those places in the run."""
+        """The numbers of the examples at those places in the run."""
         starts = self._order.starts(first, count)
         return starts - np.searchsorted(self._ends, starts, side="right")
 
     def read(self, first: int, count: int) -> ExampleBatch:
-        return self._examples.batch(self.numbers(first, count))._replace(first=first)
+        return ExampleBatch.of(self._examples, self.numbers(first, count), first)
 
 
 class TrainingSteps(Steps):
@@ -158,11 +180,12 @@ class TrainingSteps(Steps):
         return Windows(windows[:, :-1], windows[:, 1:], self._boundary)
 
     def _copy_aside(self, batch: Tensor, device: torch.device) -> Tensor:
-        """On a stream of its own, so that it overlaps the step before, which the GPU is still working on."""
+        """Copy on a second stream, to overlap with the step before, which the GPU is still working on."""
         self._copies = self._copies or torch.cuda.Stream(device)
         with torch.cuda.stream(self._copies):
             batch = batch.to(device, non_blocking=True)
-        (computing := torch.cuda.current_stream(device)).wait_stream(self._copies)
+        computing = torch.cuda.current_stream(device)
+        computing.wait_stream(self._copies)
         batch.record_stream(computing)
         return batch
 
@@ -200,11 +223,12 @@ class Validation(ABC):
 
 class ValidationExamples(Validation):
     def __init__(self, examples: Examples, batch_size: int = 16) -> None:
-        self._examples, self._batch_size, self.part_tokens = examples, batch_size, examples.tokens
-        self.tokens = self.part_tokens
+        self._examples, self._batch_size = examples, batch_size
+        self.tokens = self.part_tokens = examples.tokens
 
     def __iter__(self) -> Iterator[ExampleBatch]:
-        yield next(batches := self._examples.in_order(self._batch_size))
+        batches = batches_in_order(self._examples, self._batch_size)
+        yield next(batches)
         yield from self._unless_cancelled(batches)
 
 

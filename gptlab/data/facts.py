@@ -37,6 +37,7 @@ class DataFacts:
     # Of a fine-tune, in which only the answers' tokens are predicted and `val_bytes` counts those.
     examples: int | None = None
     val_targets: int | None = None
+    bad_share: float = 0.0  # of the training examples, that are rated bad
     # Where a table's prompts and answers were found. Several answer fields are the keys of a JSON object.
     prompt_fields: Sequence[str] = ()
     answer_fields: Sequence[str] = ()
@@ -94,7 +95,7 @@ FACTS = Serializer(
     DataFacts,
     "documents characters text_bytes train_tokens val_tokens val_bytes vocab_size tokenizer tokenizer_reason "
     "end_token start_token fingerprint sources examples val_targets preferences "
-    "prompt_fields answer_fields",
+    "bad_share prompt_fields answer_fields",
     sources=Serializer(SourceFacts, "name train_tokens weight"),
 )
 PROVENANCE = Serializer(

@@ -9,26 +9,30 @@ from gptlab.config.compose import Request
 from gptlab.config.schema import Method, TrainConfig
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import unwatched
-from gptlab.data.examples.splits import USUAL_LIMIT, PreparedExamples, examples_for
+from gptlab.data.examples.lengths import USUAL_LIMIT
+from gptlab.data.examples.preferences import Rows
+from gptlab.data.examples.splits import examples_for
 from gptlab.data.examples.store import read_index
 from gptlab.data.examples.tokenizing import tokenize_examples
 from gptlab.data.facts import DataFacts
 from gptlab.data.sources import whole_source
 from gptlab.data.text.tokenizer import ByteTokenizer
+from gptlab.datasets.examples import ExampleDataset
+from gptlab.datasets.workload import ASSUMED_LIMIT, assumed_examples, workload_of
 from gptlab.errors import UserError
 from gptlab.hardware.facts import Hardware
 from gptlab.hf.base_shape import base_shape
 from gptlab.hf.native import stock_tokenizer
 from gptlab.model.shape import BaseShape, GPTShape
 from gptlab.model.workload import Workload
+from gptlab.model_sources import source_for
+from gptlab.model_sources.bases import find_base
 from gptlab.planning.experience import corrected
 from gptlab.planning.fitting import DoesNotFit, longest_context
 from gptlab.planning.plan import plan
 from gptlab.planning.settings import Plan
 from gptlab.tasks import task_for
-from gptlab.tasks.bases import find_base
 from gptlab.tasks.sft import SFT
-from gptlab.tasks.sft_planning import ASSUMED_LIMIT, assumed_examples, workload_of
 
 METHODS: tuple[Method, ...] = get_args(Method)
 BYTES_PER_TOKEN, _MOST_POSITIONS = 4, 2**17
@@ -113,7 +117,7 @@ class CatalogData:
         if (seq_len := config.train.seq_len) == "auto":
             seq_len = USUAL_LIMIT if read_index(folder)["plain"].all() else _MOST_POSITIONS
         limit = BYTES_PER_TOKEN * seq_len
-        examples = examples_for("sft", folder, limit)[0]
+        examples = examples_for(Rows.ANSWERS, folder, limit)[0]
         longest = int(examples.lengths.max())
         in_bytes = workload_of(config, longest, examples, shares=config.data.packing)
 
@@ -165,13 +169,13 @@ def shape_of(name: str, method: Method, rank: int, work: CatalogData) -> BaseSha
     )
 
 
-def with_base(config: TrainConfig, data: PreparedExamples | None) -> tuple[CatalogData, list[Candidate]]:
+def with_base(config: TrainConfig, data: ExampleDataset | None) -> tuple[CatalogData, list[Candidate]]:
     """The examples, and a candidate for each method that can tune the config's base, if it has one."""
     if not config.base:
         return CatalogData.read(config), []
     base, work = data.base if data else find_base(config.base, config.weights), None
     if data:
-        shape = task_for(config, data).base_spec(config, data)
+        shape = source_for(config).base_shape(data, task_for(config, data).workload(config, data))
         assert shape is not None
         work = CatalogData.of(len(data.train), shape, "by this base's tokenizer")
     work = work or CatalogData.assumed(config)

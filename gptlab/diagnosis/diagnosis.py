@@ -14,6 +14,7 @@ from gptlab.hardware.cards import AbsentCard, imagine
 from gptlab.hardware.detect import choose_device, detect
 from gptlab.hardware.facts import Hardware
 from gptlab.model.shape import BaseShape
+from gptlab.model_sources import source_for
 from gptlab.optim.rules import rule_for
 from gptlab.planning.device import absence
 from gptlab.planning.experience import corrected
@@ -93,7 +94,8 @@ def diagnose(
 ) -> Diagnosis:
     """A fine-tune is never timed, since that would take its weights, and nor is a run on several devices."""
     config, task = request.config, task_for(request.config, data)
-    facts, base = assumed or (data.facts, task.base_spec(config, data))
+    source = source_for(config)
+    facts, base = assumed or (data.facts, source.base_shape(data, task.workload(config, data)))
     rule_for(config.optim.rule_name).require(config.optim)
     request, hardware, here, card = target_of(request)
     found = Diagnosis(hardware, present=not card)
@@ -106,7 +108,7 @@ def diagnose(
     except ContextTooLong as error:
         found.refusal, problems = error, [Check.from_message("context", str(error))]
     else:
-        if measure and not card and made.layout.strategy == "single" and task.has_dry_run:
+        if measure and not card and made.layout.strategy == "single" and source.has_dry_run:
             log.info("Timing a few steps%s", ", after compiling" if made.execution.compile else "")
             timing = dry_run(config, made, data)
             made = replace(made.at_rate(timing.tokens_per_second), warm_up_seconds=timing.warm_up_seconds)

@@ -18,7 +18,7 @@ from lightning.pytorch import Callback, Trainer
 from gptlab.config.compose import CONF_DIR, Request
 from gptlab.config.options import show
 from gptlab.config.schema import CompileMode, GpuConfig, TrainConfig
-from gptlab.data.text.tokens import PreparedData
+from gptlab.datasets.dataset import Dataset
 from gptlab.errors import UserError
 from gptlab.places import user_conf_dir
 from gptlab.planning.fitting import DoesNotFit
@@ -135,7 +135,7 @@ def _is_tuned(path: Path) -> bool:
     return path.is_file() and path.read_bytes().startswith(_MARK.encode())
 
 
-def tune(request: Request[TrainConfig], first: Plan, data: PreparedData, path: Path) -> dict[str, Any]:
+def tune(request: Request[TrainConfig], first: Plan, data: Dataset, path: Path) -> dict[str, Any]:
     """Try micro-batch sizes, then compile modes at the best size. Keys that the user gave are not tuned."""
     hardware, run, config = first.hardware, first.execution, request.config
     gpu = replace(config.gpu, accumulation="auto", recompute=run.gradient_checkpointing, offload=run.offload)

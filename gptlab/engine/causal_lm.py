@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from gptlab.data.batches import Windows
 from gptlab.data.examples.filling import Filling
 from gptlab.data.examples.packing import Branches, Pack, padded, to_device
 from gptlab.data.examples.store import Tokens
-from gptlab.engine.documents import document_branches
+from gptlab.engine.documents import document_branches, document_positions
 from gptlab.engine.loss import ChunkedLoss, TrainedRows
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -94,9 +95,11 @@ class CausalLM(nn.Module, ABC):
         stood alone. The `branches` of a pack say the same, and also which prefixes are shared.
         """
 
-    def at_targets(self, pack: Pack) -> Tensor:
-        """The hidden states (targets, width) that predict a pack's targets."""
-        return self(pack.ids, pack.positions, branches=pack.branches, keep=pack.labelled)
+    def at_targets(self, part: Pack | Windows) -> Tensor:
+        """The hidden states that predict a micro-batch's `targets`: one for each, in the same shape."""
+        if isinstance(part, Windows):
+            return self(part.inputs, document_positions(part.inputs, part.boundary_token))
+        return self(part.ids, part.positions, branches=part.branches, keep=part.labelled)
 
     @property
     def device(self) -> torch.device:

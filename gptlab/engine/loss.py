@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gptlab.data.examples.packing import IGNORE
+
 Product = Callable[[Tensor, Tensor], Tensor]
 
-IGNORE = -100  # a target that carries no loss
 _SLICE_ROWS = 1024
 
 

@@ -45,7 +45,7 @@ def model_card(
     parts = [
         f"---\n{yaml.safe_dump(front_matter)}---",
         f"# {name}",
-        f"{kind} {task_for(record.config).origin(record)} with gptlab {__version__}.",
+        f"{kind} {task_for(record.config).origin(record.config)} with gptlab {__version__}.",
         "\n".join(["| | |", "|---|---|", *(f"| {label} | {value} |" for label, value in facts.items())]),
     ]
     if config.format in _LIBRARIES:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gptlab.config.schema import ExportConfig
 from gptlab.data.chat.tokenizer import Chat
+from gptlab.datasets.examples import ChatPrompter
 from gptlab.engine.causal_lm import DTYPES
 from gptlab.engine.generation import TextModel
 from gptlab.errors import GptlabError, UserError, printable
@@ -36,11 +37,10 @@ from gptlab.hf.saving import downcast, generation_config, write_model
 from gptlab.hf.streaming import Stock, StoredModel, Streamed, stored_file
 from gptlab.inference.compression import measure, prune, quantize, run_samples, validation_samples
 from gptlab.inference.temperature import run_temperature
+from gptlab.model_sources import source_for
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.loading import StoredWeights
 from gptlab.staging import staged
-from gptlab.tasks import task_for
-from gptlab.tasks.sft import ChatPrompter
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class _Export:
     def check_keys(self) -> None:
         config, run_config = self.config, self.record.config
         if config.format.endswith("adapter"):
-            if not task_for(run_config).has_adapter(run_config):
+            if not source_for(run_config).has_adapter:
                 raise UserError(f"{self.run.path} is no LoRA run, so it has no adapter. Use format=hf.")
             if config.prune or config.quantize or (config.format == "adapter" and config.dtype != "auto"):
                 raise UserError(
@@ -210,7 +210,7 @@ class _Export:
     @cached_property
     def stock(self) -> Stock:
         """The model to write. Pruning or quantizing it loads all of its weights into memory."""
-        stock = task_for(self.record.config).as_stock(self.run, self.weights)
+        stock = source_for(self.record.config).as_stock(self.run, self.weights)
         int8 = self.config.format == "hf" and self.config.quantize == "int8"
         if not (self.config.prune or int8):
             return stock

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from gptlab.data.examples.packing import Pack
-from gptlab.engine.loss import IGNORE
+from gptlab.data.examples.packing import IGNORE, Pack
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel

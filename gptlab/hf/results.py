@@ -32,7 +32,7 @@ from gptlab.staging import staged
 
 log = logging.getLogger(__name__)
 
-_WEIGHT_FILES = ("adapter_model.safetensors", "model.safetensors")
+_ADAPTER_FILE, _MODEL_FILE = "adapter_model.safetensors", "model.safetensors"
 
 
 def result_name(config: TrainConfig) -> str:
@@ -51,6 +51,14 @@ def keep_base(run: RunFolder, base: Base, chat: Chat) -> None:
 
 def is_a_run(name: str) -> bool:
     return RunFolder(user_path(name)).has_begun
+
+
+def run_behind(name: str) -> RunFolder | None:
+    """The run that `base=` names, itself or by the folder of its result."""
+    path = user_path(name)
+    is_result = path.is_dir() and path.name.partition("-")[0] in ("adapter", "model")
+    run = RunFolder(path.parent if is_result and not is_a_run(name) else path)
+    return run if run.has_begun else None
 
 
 def stored_base(record: RunRecord, run: RunFolder | None) -> Base:
@@ -81,7 +89,7 @@ def base_of(run: RunFolder) -> tuple[Base, Chat]:
 def load_tuned(
     run: RunFolder, state_dict: Mapping[str, Tensor], device: str, *, merged: bool | None = None
 ) -> tuple[Any, Chat]:
-    """On a CPU in fp32, elsewhere in the type that it was tuned in.
+    """The tuned model: on a CPU in fp32, and elsewhere in the type that it was tuned in.
 
     Adapters are merged where that costs no accuracy. Given `merged`, a 4-bit base is dequantized.
     """
@@ -140,7 +148,7 @@ def with_adapters(stored: StoredModel, base: Base, config: TrainConfig, trained:
 
 def adapted_layers(network: Any) -> dict[str, Any]:
     kind = library("peft").tuners.tuners_utils.BaseTunerLayer
-    return {name: own for name, own in network.named_modules() if isinstance(own, kind)}
+    return {name: layer for name, layer in network.named_modules() if isinstance(layer, kind)}
 
 
 def _has_more_than_layers(network: Any) -> bool:
@@ -164,23 +172,23 @@ def _merging(model: Streamed) -> Callable[[str], Tensor]:
     parameters = {
         name.replace(".base_layer", "").replace(".token_adapter", ""): weight for name, weight in named
     }
-    owners = {own: layer for layer in wrappers for own in layer.parameters()}
+    owners = {weight: layer for layer in wrappers for weight in layer.parameters()}
 
     @torch.no_grad()
     def read(name: str) -> Tensor:
         if (layer := owners.get(wanted := parameters[name])) is None:
             return model.value(wanted)
-        kept = {own: own.data for own in layer.parameters()}
+        kept = {weight: weight.data for weight in layer.parameters()}
         try:
-            for own in kept:
-                own.data = model.value(own).to(torch.float32, copy=True)
+            for weight in kept:
+                weight.data = model.value(weight).to(torch.float32, copy=True)
             for wrapper in wrappers[layer]:
                 wrapper.merge()
                 wrapper.merged_adapters.clear()
             return wanted.data
         finally:
-            for own, data in kept.items():
-                own.data = data
+            for weight, data in kept.items():
+                weight.data = data
 
     return read
 
@@ -190,7 +198,7 @@ def _stops(chat: Chat) -> int | list[int]:
 
 
 def _put(network: Any, state_dict: Mapping[str, Tensor]) -> None:
-    """The trained weights. A checkpoint has no others: no buffers, and no encoder of images."""
+    """Load the trained weights. A checkpoint has no others: no buffers, and no encoder of images."""
     parameters = dict(network.named_parameters())
     for name, tensor in state_dict.items():
         parameter = parameters[name.removeprefix("model.")]
@@ -213,36 +221,40 @@ def write_result(run: RunFolder, which: Which) -> Path:
 
 
 def is_result_of(record: RunRecord, folder: Path) -> bool:
-    """Its weights carry the run's id."""
-    for name in _WEIGHT_FILES:  # safetensors has errors of its own
+    """A result's weights carry the id of the run that wrote them."""
+    for name in (_ADAPTER_FILE, _MODEL_FILE):
+        # safetensors raises errors of its own kinds.
         with suppress(Exception), library("safetensors").safe_open(folder / name, "pt") as file:
             stamp = (file.metadata() or {}).get("gptlab_run")
             return stamp == record.id or (stamp is None and record.unstamped_result)
-    return folder.is_dir() and not any(own.name[0] != "." for own in folder.iterdir())
+    return folder.is_dir() and not any(not path.name.startswith(".") for path in folder.iterdir())
 
 
 def write_adapter(run: RunFolder, which: Which, folder: Path) -> None:
-    """The trained weights, which after full fine-tuning are the whole model."""
+    """Write the trained weights, which after full fine-tuning are the whole model."""
     record, (base, chat) = run.record(), base_of(run)
     state_dict = load_for_use(run, which)[1]["state_dict"]
     chat.tokenizer.save_pretrained(folder)
     stops = {"eos_token_id": _stops(chat), "pad_token_id": chat.stop_id}
     library("transformers").GenerationConfig(**stops).save_pretrained(folder)
-    if full := record.config.finetune.method == "full":
+    full = record.config.finetune.method == "full"
+    if full:
         # In its stored type the base is mapped from disk, so only what was not trained is ever read.
-        _put(network := load_weights(base, "full", "auto", "cpu"), state_dict)
-        config = (network := as_causal_lm(network, base)).config
+        network = load_weights(base, "full", "auto", "cpu")
+        _put(network, state_dict)
+        network = as_causal_lm(network, base)
+        config = network.config
         config.architectures, config.dtype = [type(network).__name__], torch.float32
         config.get_text_config().eos_token_id, config.get_text_config().dtype = _stops(chat), torch.float32
         config.save_pretrained(folder)
         distinct = dict(network.named_parameters()).keys() | dict(network.named_buffers()).keys()
-        weights = {name: own for name, own in network.state_dict().items() if name in distinct}
+        weights = {name: weight for name, weight in network.state_dict().items() if name in distinct}
         weights = as_stored(network, weights)
     else:
         adapter_config(base, record.config.lora).save_pretrained(folder)
-        weights = {f"base_model.{name}": own for name, own in state_dict.items()}
+        weights = {f"base_model.{name}": weight for name, weight in state_dict.items()}
         wrapper = add_adapters(outline(base), base, record.config.lora)
         weights = library("peft").get_peft_model_state_dict(wrapper, weights, save_embedding_layers=False)
     weights = {name: tensor.contiguous() for name, tensor in weights.items()}
     stamp = {"format": "pt", "gptlab_run": record.id}
-    library("safetensors.torch").save_file(weights, folder / _WEIGHT_FILES[full], stamp)
+    library("safetensors.torch").save_file(weights, folder / (_MODEL_FILE if full else _ADAPTER_FILE), stamp)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -18,24 +18,28 @@ from gptlab.config.schema import (
     LoraConfig,
     Method,
     Precision,
+    TrainConfig,
     Which,
 )
 from gptlab.data.cache import content_digest
 from gptlab.data.chat.conversations import Conversation, Turn
+from gptlab.data.examples.preferences import Rows
 from gptlab.engine.causal_lm import DTYPES, CausalLM
 from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.errors import UserError
 from gptlab.hardware.detect import choose_device
 from gptlab.inference.temperature import base_temperature, run_temperature
+from gptlab.model_sources import confirm_base, source_for
+from gptlab.model_sources.source import ScoringSet
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.loading import load_for_use
-from gptlab.tasks import confirm_base, task_for
-from gptlab.tasks.task import Task
+from gptlab.runs.resume import Start
+from gptlab.tasks import task_for
 
 if TYPE_CHECKING:
+    from gptlab.datasets.examples import ChatPrompter
     from gptlab.hf.base import Base
-    from gptlab.tasks.sft import ChatPrompter
 
 MICRO_BATCH_TOKENS = 4096
 
@@ -49,29 +53,44 @@ class Score:
 
 
 def load_run(run: RunFolder, which: Which = "auto", device: str = "cpu", *, merge: bool = False) -> TextModel:
-    task = task_for(run.record().config)
-    return task.load(run, load_for_use(run, which)[1], device, merged=merge or None)
+    source = source_for(run.record().config)
+    return source.load(run, load_for_use(run, which)[1], device, merged=merge or None)
 
 
 def evaluate(
     run: RunFolder, model: TextModel, other: EvaluateConfig | None = None, micro_batch_size: int | None = None
 ) -> Score:
     """`other` names data to score whole, in place of the validation split."""
-    task, seq_len = task_for(config := run.record().config), int(config.train.seq_len)
-    size = micro_batch_size or max(1, MICRO_BATCH_TOKENS // seq_len)
-    with task.held_out(run, model, other, size) as (batches, bytes_per_token):
-        return score(task, model, batches, bytes_per_token, size)
+    config = run.record().config
+    source, size = (
+        source_for(config),
+        micro_batch_size or max(1, MICRO_BATCH_TOKENS // int(config.train.seq_len)),
+    )
+    if not other:
+        data = task_for(config).data(Start.as_stored(run))
+        return score(model.model, source.held_out(run, model, data, size), size)
+    with source.other_data(run, model, other, rows_to_read(config, other), size) as scored:
+        return score(model.model, scored, size)
+
+
+def rows_to_read(config: TrainConfig, other: EvaluateConfig) -> Rows:
+    """Other data is read as the run's task reads it, unless `evaluate` names a task."""
+    if other.finetune.task != "auto":
+        config = replace(config, finetune=other.finetune)
+    return task_for(config).rows
 
 
 @torch.no_grad()
-def score(task: Task, model: TextModel, batches: Iterable[Any], bytes_per_token: float, size: int) -> Score:
+def score(model: CausalLM, scored: ScoringSet, size: int) -> Score:
+    """By plain cross-entropy, whatever loss the model was trained with."""
     total, tokens = 0.0, 0
-    for batch in batches:
-        micro_batches = task.micro_batches(model.model, batch.to(model.model.output_weight.device), size)
-        total += sum(float(task.loss(model.model, micro_batch, 0.0)) for micro_batch in micro_batches)
-        tokens += int(batch.loss_tokens)
+    for batch in scored.batches:
+        for (part,) in batch.to(model.device).cut(model, size).micro_batches:
+            total += float(model.cross_entropy(model.at_targets(part), part.targets))
+        tokens += int(batch.loss_terms)
     loss = total / tokens
-    return Score(loss, math.exp(min(loss, 700)), loss / math.log(2) / max(1e-9, bytes_per_token), tokens)
+    bits_per_byte = loss / math.log(2) / max(1e-9, scored.bytes_per_token)
+    return Score(loss, math.exp(min(loss, 700)), bits_per_byte, tokens)
 
 
 def load_base(base: "Base", device: str, precision: Precision, method: Method = "lora") -> CausalLM:

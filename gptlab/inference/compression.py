@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from gptlab.data.examples.store import Tokens
+from gptlab.datasets.dataset import Samples
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.generation import Sampling, TextModel
 from gptlab.engine.scoring import label_logprobs
 from gptlab.errors import UserError
 from gptlab.extras import require
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.resume import Start
 from gptlab.tasks import task_for
 
 log = logging.getLogger(__name__)
@@ -21,14 +23,15 @@ log = logging.getLogger(__name__)
 SAMPLE_TOKENS = 8192
 
 
-def run_samples(run: RunFolder) -> tuple[list[Tokens], list[Tokens]]:
+def run_samples(run: RunFolder) -> Samples:
     """A few thousand tokens, spread over each of the training and the validation split."""
-    return task_for(run.record().config).samples(run, SAMPLE_TOKENS)
+    config = run.record().config
+    return task_for(config).data(Start.as_stored(run)).samples(SAMPLE_TOKENS, int(config.train.seq_len))
 
 
 def validation_samples(run: RunFolder) -> list[Tokens]:
     try:
-        return run_samples(run)[1]
+        return run_samples(run).val
     except UserError as error:
         log.warning("The loss is not compared, for want of the run's data. %s", error)
         return []
@@ -58,7 +61,7 @@ def _stored_bytes(tensor: Any) -> int:
 
 
 def quantize(model: CausalLM) -> Any:
-    """In place, and it returns torchao's config. Embeddings and the output layer stay as they are."""
+    """Quantize in place, and return torchao's config. Embeddings and the output layer stay as they are."""
     torchao = require("torchao.quantization", "quantize=int8", extra="export")
     linear = (layer for layer in model.modules() if type(layer) is nn.Linear)
     layers = [layer for layer in linear if layer.weight is not model.output_weight]
@@ -67,9 +70,8 @@ def quantize(model: CausalLM) -> Any:
             "quantize=int8 takes plain linear layers, and this model has none: transformers' GPT-2 and 4-bit "
             "models have their own kinds. Drop quantize."
         )
-    torchao.quantize_(
-        model, config := torchao.Int8WeightOnlyConfig(version=2), lambda layer, _: layer in layers
-    )
+    config = torchao.Int8WeightOnlyConfig(version=2)
+    torchao.quantize_(model, config, lambda layer, _: layer in layers)
     return config
 
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 
 from gptlab.errors import UserError
 from gptlab.files import user_path
+from gptlab.hf.results import run_behind
 from gptlab.inference.matching import has_exact_answers
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
 from gptlab.runs.resume import Start
 from gptlab.tasks import task_for
-from gptlab.tasks.bases import run_behind
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +20,14 @@ USUAL_TEMPERATURE = 0.8
 
 def run_temperature(run: RunFolder) -> float:
     record = run.record()
-    if not record.base:
+    if not record.data.examples:  # running text has no answers
         return USUAL_TEMPERATURE
-    return 0.0 if record.config.finetune.memorize or has_exact_answers(_kind(run)) else USUAL_TEMPERATURE
+    is_learned_by_heart = record.config.finetune.memorize
+    return 0.0 if is_learned_by_heart or has_exact_answers(_kind(run)) else USUAL_TEMPERATURE
 
 
 def base_temperature(name: str) -> float:
-    """Of what `base=` names: a run, its result, an export or any other model."""
+    """The temperature for what `base=` names: a run, its result, an export or any other model."""
     if run := run_behind(name):
         return run_temperature(run)
     with suppress(OSError, ValueError, KeyError, TypeError):
@@ -37,7 +38,7 @@ def base_temperature(name: str) -> float:
 
 
 def _kind(run: RunFolder) -> str:
-    """Of its answers. A run that has no verdict, as one that is not finished, is known by its examples."""
+    """The kind of a run's answers. An unfinished run has no verdict to say so, and its examples are read."""
     verdict = Damage().summary(run).get("verdict", {})
     for judged in (verdict, verdict.get("trained", {})):
         if isinstance(kind := judged.get("kind"), str):

@@ -18,15 +18,14 @@ from torch import Tensor
 
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.examples.general import MEASURED, general_prompts
-from gptlab.data.examples.splits import MOST_VAL_EXAMPLES, PreparedExamples
+from gptlab.data.examples.splits import MOST_VAL_EXAMPLES
 from gptlab.data.examples.store import Examples, Tokens
+from gptlab.datasets.examples import ChatPrompter, ExampleDataset
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.generation import Completion, Prompt, Sampling, TextModel
 from gptlab.engine.scoring import answer_example, label_distributions
 from gptlab.inference.answer_form import ANSWER_FORM, AnswerForm
 from gptlab.inference.matching import VERDICT_VERSION, final, judged, kind_of, matches, words
-from gptlab.tasks.bases import continues_text
-from gptlab.tasks.sft import ChatPrompter
 
 GENERAL_TOKENS = 16  # that the base writes for each general prompt
 MOST_ANSWER_TOKENS = 1024  # in `evaluate`, and for the rows of `data.test_path`
@@ -158,14 +157,14 @@ def answer_rows(model: TextModel | None, before: BaseSide) -> list[dict[str, Any
 
 
 def run_verdict(
-    model: CausalLM, data: PreparedExamples, *, limit: int, trained_tokens: int, every_row: bool
+    model: CausalLM, data: ExampleDataset, *, limit: int, trained_tokens: int, every_row: bool
 ) -> dict[str, Any]:
     """Keys of a finished run's summary.
 
     `limit` is on an answer's tokens. With 0, only the rows of `data.test_path` are asked.
     """
     began = time.perf_counter()
-    prompter = ChatPrompter(data.chat, continues_text(data))
+    prompter = data.prompter()
     text_model = TextModel(model, prompter)
     typical = _typical_answers(data)
     kind = kind_of(typical) if typical else ""
@@ -200,12 +199,12 @@ def run_verdict(
     return keys | {"verdict": verdict | {"seconds": time.perf_counter() - began}}
 
 
-def _can_match(data: PreparedExamples, kind: str) -> bool:
+def _can_match(data: ExampleDataset, kind: str) -> bool:
     """Whether the answers are meant to come back word for word, which makes every row worth asking."""
     return kind in ("json", "labels", "short") and not data.facts.preferences
 
 
-def _sample_size(data: PreparedExamples, trained_tokens: int, *, every_row: bool) -> int:
+def _sample_size(data: ExampleDataset, trained_tokens: int, *, every_row: bool) -> int:
     if data.facts.preferences:
         return FEWEST_SAMPLED
     if every_row:
@@ -214,7 +213,7 @@ def _sample_size(data: PreparedExamples, trained_tokens: int, *, every_row: bool
     return int(min(MOST_SAMPLED, max(FEWEST_SAMPLED, affordable / 2)))  # two splits may be sampled
 
 
-def _sides_to_ask(data: PreparedExamples, kind: str, limit: int, sample_size: int) -> dict[str, _Side]:
+def _sides_to_ask(data: ExampleDataset, kind: str, limit: int, sample_size: int) -> dict[str, _Side]:
     held_out_size = MOST_HELD_OUT if _can_match(data, kind) else sample_size
     # JSON that is cut short does not parse, and one long value would then count against every field.
     spare = 2 if kind == "json" else 1
@@ -241,7 +240,7 @@ def _sides_to_ask(data: PreparedExamples, kind: str, limit: int, sample_size: in
     return {name: side for name, side in sides.items() if side.questions}
 
 
-def expected_questions(data: PreparedExamples) -> int:
+def expected_questions(data: ExampleDataset) -> int:
     """About how many questions the run's verdict will ask, for a run that must leave time for them."""
     sides = _sides_to_ask(data, kind_of_answers(data), 1, FEWEST_SAMPLED)
     return sum(len(side.questions) for side in sides.values())
@@ -253,13 +252,13 @@ def _rows_to_store(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [rows[number] for number in sorted(wrong_first[:MOST_STORED])]
 
 
-def kind_of_answers(data: PreparedExamples) -> str:
+def kind_of_answers(data: ExampleDataset) -> str:
     """The kind of the training answers, as `kind_of` names it. It is empty for plain text."""
     expected = _typical_answers(data)
     return kind_of(expected) if expected else ""
 
 
-def form_of_answers(data: PreparedExamples, kind: str) -> AnswerForm:
+def form_of_answers(data: ExampleDataset, kind: str) -> AnswerForm:
     """It reads every training answer, since a label may be in one row only."""
 
     def whole_answers() -> Iterator[str]:
@@ -271,7 +270,7 @@ def form_of_answers(data: PreparedExamples, kind: str) -> AnswerForm:
     return AnswerForm.of(whole_answers(), kind)
 
 
-def _typical_answers(data: PreparedExamples) -> list[str]:
+def _typical_answers(data: ExampleDataset) -> list[str]:
     return [question.expected for question in _sample(data.train.good(), data.chat, _TYPICAL_ROWS, _WHOLE)]
 
 

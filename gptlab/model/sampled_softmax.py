@@ -3,21 +3,16 @@
 In a small model the output layer is most of the arithmetic, and a small step's targets are few of its rows.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptlab.engine.loss import IGNORE, ChunkedLoss
+from gptlab.data.batches import Candidates
+from gptlab.data.examples.packing import IGNORE
+from gptlab.engine.loss import ChunkedLoss
 
 _LEAST_SHARE = 8  # at least one in this many tokens of the vocabulary is a candidate
 _CHANNELS = 8  # added to the width. One carries the bias, and the rest keep the products aligned
-
-
-class Candidates(NamedTuple):
-    ids: Tensor  # in rising order
-    bias: Tensor  # the log of how many tokens each stands for
 
 
 def draw_candidates(targets: Tensor, vocab_size: int, seed: int) -> Candidates:

@@ -11,12 +11,12 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
+from gptlab.data.examples.batch import MicroBatch
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.parallel.group import Ranks
 from gptlab.parallel.optimizers import SharingOptimizer
 from gptlab.parallel.strategy import InPlace, ParallelStrategy
 from gptlab.planning.settings import Plan
-from gptlab.tasks.task import MicroBatch
 
 
 class JoinedEnvironment(LightningEnvironment):

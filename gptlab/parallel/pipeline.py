@@ -12,11 +12,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from gptlab.data.batches import Windows
+from gptlab.data.examples.batch import MicroBatch
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.documents import document_positions
 from gptlab.parallel.ddp import DDP
 from gptlab.parallel.optimizers import ShardedOptimizer, trained_heights
-from gptlab.tasks.task import MicroBatch
 
 
 class Stage(nn.Module):
@@ -64,7 +64,8 @@ class Pipeline(DDP):
         self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
     ) -> Tensor:
         # The schedule cuts the rows up itself, and always into as many micro-batches.
-        inputs, targets = (torch.cat([own[part] for own in micro_batches]) for part in (0, 1))
+        inputs = torch.cat([windows.inputs for (windows,) in micro_batches])
+        targets = torch.cat([windows.targets for (windows,) in micro_batches])
         rows = self._micro_batches * self.plan.execution.micro_batch_size
         inputs, targets, *_ = Windows(inputs, targets).rows(0, rows)
         self._weight, losses = weight, []  # type: ignore[var-annotated]
@@ -107,8 +108,8 @@ class Pipeline(DDP):
     def score(self, forward: Callable[..., Tensor], micro_batches: list[MicroBatch]) -> Tensor:
         """By plain sends, since a schedule takes one shape and the split's last window is shorter."""
         total = torch.zeros((), device=self.group.device)
-        for ids, targets, *_ in micro_batches:
-            hidden = None
+        for (windows,) in micro_batches:
+            ids, targets, hidden = windows.inputs, windows.targets, None
             if not self._first:
                 dist.recv(hidden := self._empty_hidden(ids), self.group.rank - 1)
             hidden = self._stage(hidden, ids=ids)

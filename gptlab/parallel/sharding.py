@@ -14,13 +14,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from gptlab.data.examples.batch import MicroBatch
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.parallel.ddp import DataParallel
 from gptlab.parallel.group import Ranks
 from gptlab.parallel.optimizers import ShardedOptimizer, trained_heights
 from gptlab.planning.settings import Plan
 from gptlab.runs.shards import put_together
-from gptlab.tasks.task import MicroBatch
 
 
 class Sharded(DataParallel, ModelParallelStrategy):

@@ -10,11 +10,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
+from gptlab.data.examples.batch import MicroBatch
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.optim.optimizer import GPTOptimizer, build_optimizer
 from gptlab.parallel.group import ProcessGroup
 from gptlab.planning.settings import Plan
-from gptlab.tasks.task import MicroBatch
 
 
 class InPlace(Strategy):

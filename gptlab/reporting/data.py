@@ -2,14 +2,13 @@
 
 import time
 from contextlib import closing
-from typing import Any
 
 from rich import progress as bars
 
+from gptlab.datasets.dataset import DataReport, Dataset
 from gptlab.reporting.terminal import LINE_SECONDS, ProgressBar, print_table, quoted
 from gptlab.runs.resume import Start
-from gptlab.tasks import task_for
-from gptlab.tasks.task import DataReport
+from gptlab.tasks import task_at
 
 
 class _Stages:
@@ -40,9 +39,9 @@ class _Stages:
             self._bar.stop()
 
 
-def data_in_view(start: Start, *, reread: bool = False) -> Any:
+def data_in_view(start: Start, *, reread: bool = False) -> Dataset:
     with closing(_Stages()) as stages:
-        return task_for(start.request.config).data(start, stages, reread=reread)
+        return task_at(start).data(start, stages, reread=reread)
 
 
 def print_data(report: DataReport, *, cached: bool) -> None:
@@ -51,8 +50,8 @@ def print_data(report: DataReport, *, cached: bool) -> None:
         print(f"  {label:<11}{line}")
     print_example(report)
     if report.table:
-        print(f"\n{report.table[0]}")
-        print_table(*report.table[1:])
+        print(f"\n{report.table.title}")
+        print_table(report.table.headings, report.table.rows)
 
 
 def print_example(report: DataReport) -> None:

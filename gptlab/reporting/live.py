@@ -23,7 +23,7 @@ def print_checklist(run: Run) -> None:
     if is_complete(plan, run.progress):
         print(f"{run.folder.path} has already finished. A train.max_steps above {step:,} would extend it.")
         return
-    print_example(report := run.module.task.describe(run.data.data))
+    print_example(report := run.data.data.describe())
     lines = {
         **report.checklist,
         **plan_lines(plan),

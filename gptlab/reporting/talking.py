@@ -77,9 +77,9 @@ def open_model(run: RunFolder | None, request: Request[Any], hardware: Hardware 
 
 def open_base(request: Request[Any], hardware: Hardware) -> tuple["Base", TextModel]:
     """A model that gptlab did not train, under the template that `finetune` would give it."""
+    from gptlab.datasets.examples import ChatPrompter
     from gptlab.hf.chat import choose_chat
-    from gptlab.tasks.bases import find_base
-    from gptlab.tasks.sft import ChatPrompter
+    from gptlab.model_sources.bases import find_base
 
     config = request.config
     base = find_base(config.base, config.weights)

@@ -13,7 +13,7 @@ import torch
 from gptlab.errors import UserError
 from gptlab.files import atomic_write, check_version, file_sha256, zstd_module
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Where Lightning keeps the state of the DataModule, and of gptlab's own callbacks.
 DATA_KEY = "LanguageDataModule"
 METRICS_KEY, EARLY_STOPPING_KEY, SAMPLES_KEY = CALLBACK_KEYS = (
@@ -109,5 +109,20 @@ def migrate(checkpoint: Any, path: Path) -> dict[str, Any]:
         # last resume, which the module corrects as it loads any checkpoint.
         checkpoint[DATA_KEY] = {"steps": progress["step"], "sequences": progress["sequences"]}
         checkpoint["callbacks"] = checkpoint.get("callbacks", {}) | dict.fromkeys(CALLBACK_KEYS, progress)
+    if metadata["format_version"] == 2 and "reference_scores" in metadata.get("task", {}):
+        _name_preference_state(metadata)
     metadata["format_version"] = FORMAT_VERSION
     return checkpoint
+
+
+def _name_preference_state(metadata: dict[str, Any]) -> None:
+    """Format 2 kept a preference run's first weights in its task's state, and its sums in one vector."""
+    metadata["first_weights"] = metadata["task"].pop("first_weights")
+    if (sums := metadata.pop("unlogged_sums", {}).get("train")) is not None:
+        right, rows, chosen, chosen_reward, rejected, rejected_reward, gain, tokens = sums.tolist()
+        metadata["unlogged_metrics"] = {
+            "preference_accuracy": [right, rows],
+            "chosen_reward": [chosen_reward, chosen],
+            "rejected_reward": [rejected_reward, rejected],
+            "chosen_gain": [gain, tokens],
+        }

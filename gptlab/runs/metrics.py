@@ -4,7 +4,7 @@ A run's record stores its task's metrics, so a report needs neither torch nor th
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from string import Template
 
 from gptlab.files import Serializer
@@ -36,6 +36,8 @@ class Metric:
     chart: str | None = None  # the title of a chart that it shares with other metrics
     verdict: str | None = None  # a sentence that judges the run, in place of how many answers match
     floor: Floor | None = None
+    # It is not measured, but is the first of these metrics less the second. A record does not store this.
+    difference_of: tuple[str, str] | None = field(default=None, compare=False)
 
     @property
     def val_key(self) -> str:

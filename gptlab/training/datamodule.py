@@ -13,10 +13,10 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from gptlab.data.batches import Batch, Validation
+from gptlab.datasets.dataset import Dataset
 from gptlab.errors import UserError
 from gptlab.planning.settings import Plan
 from gptlab.processes import STOP_SIGNALS
-from gptlab.tasks.task import Task
 from gptlab.training.clock import Clock
 
 
@@ -26,12 +26,12 @@ class LanguageDataModule(LightningDataModule):
     The batch of step N is a function of the seed, the data and N, so its state is only a position.
     """
 
-    def __init__(self, task: Task, data: Any, plan: Plan, clock: Clock, earlier: str | None = None) -> None:
+    def __init__(self, data: Dataset, plan: Plan, clock: Clock, earlier: str | None = None) -> None:
         """`earlier` is the fingerprint that the same files had under earlier reading rules."""
         super().__init__()
         self._earlier = earlier
-        self.task, self.data, self.plan, self.clock = task, data, plan, clock
-        self.validation = task.validation(data, plan)
+        self.data, self.plan, self.clock = data, plan, clock
+        self.validation = data.validation(plan)
         self.steps_taken = self.sequences_taken = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -58,11 +58,11 @@ class _StepLoader:
 
     def __init__(self, owner: LanguageDataModule) -> None:
         self._owner, self.state_dict, self.load_state_dict = owner, owner.state_dict, owner.load_state_dict
-        self._steps = owner.task.steps(owner.data, owner.plan, owner.sequences_taken)
+        self._steps = owner.data.steps(owner.plan, owner.sequences_taken)
         self._first_step = owner.steps_taken
 
     def __len__(self) -> int:
-        """Of the whole run. Lightning counts the steps before a resume too, and would end early."""
+        """The steps of the whole run. Lightning counts those before a resume too, and would end early."""
         return self._first_step + len(self._steps)
 
     def __iter__(self) -> Iterator[Batch]:

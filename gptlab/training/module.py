@@ -1,12 +1,13 @@
 """The LightningModule of every task. One Lightning batch is one step, which it cuts into micro-batches."""
 
+import copy
 import gc
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,19 +16,21 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.nn.modules.module import _IncompatibleKeys
-from torchmetrics import Metric
 
 from gptlab.config.compose import Request
 from gptlab.config.options import parse
 from gptlab.config.schema import GpuConfig, ParallelConfig, TrainConfig
 from gptlab.data.batches import Batch
+from gptlab.data.examples.batch import Cut, MicroBatch
+from gptlab.datasets.dataset import Dataset
 from gptlab.engine.causal_lm import DTYPES, CausalLM
 from gptlab.engine.cuda_graphs import RecordingFailed
 from gptlab.engine.execution import Execution
 from gptlab.errors import UserError, one_line
-from gptlab.files import Serializer, to_json
+from gptlab.files import to_json
 from gptlab.hardware.detect import detect, is_out_of_memory
 from gptlab.model.accelerate import accelerate_optimizer
+from gptlab.model_sources import source_for
 from gptlab.parallel.group import ALONE, ProcessGroup
 from gptlab.parallel.strategy import strategy_for
 from gptlab.planning.settings import LENGTH, Plan
@@ -37,70 +40,25 @@ from gptlab.runs.loading import read_entry
 from gptlab.runs.record import RunRecord
 from gptlab.runs.resume import check_room, is_extended, plan_again
 from gptlab.tasks import task_for
-from gptlab.tasks.task import MicroBatch, Task
+from gptlab.tasks.forward import forward_pass, score_on_one_device
+from gptlab.tasks.metric_sums import MetricSums, loss_in
+from gptlab.tasks.task import Task
 from gptlab.training.clock import Clock
+from gptlab.training.counters import (
+    COUNTERS,
+    POSITION,
+    Counters,
+    SchedulePosition,
+    TokenMean,
+    set_loop_counters,
+)
 from gptlab.training.fast_paths import COMPILED, GRAPHS, FastPaths
+from gptlab.training.run_engine import RunEngine
 from gptlab.training.self_check import check_fast_paths
 
 log = logging.getLogger(__name__)
 
 _REWARM_STEPS = 20
-
-
-class TokenMean(Metric):
-    """Adds up losses and target counts without waiting for the device.
-
-    `MeanMetric` reads back to look for NaN, and with that check turned off it ignores its weights.
-    """
-
-    full_state_update = False
-    loss_sum: Tensor
-    tokens: Tensor
-
-    def __init__(self) -> None:
-        super().__init__(sync_on_compute=False)  # what it is given is already summed over the ranks
-        self.add_state("loss_sum", torch.tensor(0.0), dist_reduce_fx="sum")
-        self.add_state("tokens", torch.tensor(0), dist_reduce_fx="sum")
-
-    def update(self, loss_sum: Tensor, tokens: Tensor | int) -> None:
-        self.loss_sum += loss_sum
-        self.tokens += tokens
-
-    def compute(self) -> Tensor:
-        return self.loss_sum / self.tokens
-
-    def take(self) -> float:
-        """The mean since the last call. This waits for the device."""
-        mean = float(self.compute())
-        self.reset()
-        return mean
-
-
-@dataclass
-class Counters:
-    step: int = 0
-    sequences: int = 0
-    tokens: int = 0
-    saved_tokens: int = 0  # those of them that were shared, and so not computed
-    memory_retries: int = 0
-    val_loss: float | None = None  # of the latest validation
-    val_part_loss: float | None = None  # on its fixed part
-
-
-@dataclass
-class SchedulePosition:
-    lr_share: float = 0.0  # the last step's learning rate, as a share of the peak
-    clock_share: float = 0.0  # how much of the schedule the clock has used up
-    # Where the schedule starts from: the run's start, or the last change of its length.
-    start_step: int = 0
-    start_lr_share: float = 0.0
-    at_end: bool = False
-
-
-_COUNTERS = Serializer(Counters, "step sequences tokens saved_tokens memory_retries val_loss val_part_loss")
-_POSITION = Serializer(
-    SchedulePosition, "rate:lr_share clock_share start_step start_rate:start_lr_share last:at_end"
-)
 
 
 class LanguageModule(LightningModule):
@@ -112,13 +70,15 @@ class LanguageModule(LightningModule):
 
     def __init__(
         self,
-        task: Task,
+        task: Task[Any, Any],
         model: CausalLM,
         plan: Plan,
         record: RunRecord,
         clock: Clock | None = None,
         group: ProcessGroup = ALONE,
+        engine: RunEngine[Any] | None = None,
     ) -> None:
+        """`engine` is the one that the task was set up with. Without it, the task waits for a DataModule."""
         super().__init__()
         # Lightning's gradient accumulation weights all micro-batches alike, whatever their number of targets.
         self.automatic_optimization = False
@@ -126,10 +86,13 @@ class LanguageModule(LightningModule):
         self.clock = clock or Clock(plan, record.data)
         self.standalone = True  # false where a run's callbacks log the losses and end the training
         self.counters, self.position = Counters(), SchedulePosition()
-        self.validated = False  # whether the last step has been
+        self.validated = False  # whether the last step has been validated
         self.train_loss, self.val_loss, self.val_part_loss = TokenMean(), TokenMean(), TokenMean()
         self.step_loss = torch.zeros(())
-        self._sums: dict[str, Tensor] = {}  # the task's, of training and of validation
+        self._metric_sums = {side: MetricSums(task.metrics) for side in ("train", "val")}
+        self._saved_tokens = 0  # of the step, by sharing prefixes
+        self.engine = engine or RunEngine(task, model, None, record, plan, group)
+        self.engine.connect(self._scored, self._after_reference)
         self.val_figures: dict[str, float] = {}
         self.fast_paths = FastPaths(model, plan)
         self.recording_seconds = 0.0  # of CUDA graphs, inside steps
@@ -164,6 +127,21 @@ class LanguageModule(LightningModule):
             raise UserError("gpu.deterministic=true needs Trainer(deterministic=True).")
         if stage == "fit" and trainer.max_steps > (steps := self.plan.length.max_steps or math.inf):
             log.warning("The schedule ends at step %d, and so will training. Raise train.max_steps.", steps)
+        if self.engine.data is None and (data := self._data_of_trainer()) is not None:
+            self.engine.data, self.engine.step = data, self.counters.step
+            with self._task_state_kept():
+                self.task.setup(self.engine)
+
+    def _data_of_trainer(self) -> Dataset | None:
+        return getattr(self.trainer.datamodule, "data", None)  # type: ignore[attr-defined]
+
+    @contextmanager
+    def _task_state_kept(self) -> Iterator[None]:
+        state = copy.deepcopy(self.task.state_dict())
+        try:
+            yield
+        finally:
+            self.task.load_state_dict(state)
 
     def configure_model(self) -> None:
         self.parallel.shard(self)
@@ -174,22 +152,21 @@ class LanguageModule(LightningModule):
         return self.optimizer.inner
 
     def on_fit_start(self) -> None:
-        data = getattr(self.trainer.datamodule, "data", None)  # type: ignore[attr-defined]
-        hardware = self.plan.hardware
+        data, hardware = self._data_of_trainer(), self.plan.hardware
         if data is not None and (hardware.has_cuda_graphs or hardware.kind == "mps"):
             check_fast_paths(self, data)
         elif self.fast_paths.uses(GRAPHS):
             self.fast_paths.turn_off(GRAPHS, "checking them takes gptlab's DataModule")
 
     def on_train_start(self) -> None:
-        own, self._pending = self._pending, {}
-        if "progress" in own:
-            self.optimizer.skipped_steps.fill_(own["progress"]["skipped_steps"])
-            self.optimizer.skipped_in_a_row.fill_(own["skipped_in_a_row"])
-            self.train_loss.update(*(part.to(self.device) for part in own["unlogged_loss"]))
-            self._sums = {side: sums.to(self.device) for side, sums in own.get("unlogged_sums", {}).items()}
-        if own:
-            self._restore_random_state([own, *own.get("other_ranks", ())])
+        stored, self._pending = self._pending, {}
+        if "progress" in stored:
+            self.optimizer.skipped_steps.fill_(stored["progress"]["skipped_steps"])
+            self.optimizer.skipped_in_a_row.fill_(stored["skipped_in_a_row"])
+            self.train_loss.update(*(part.to(self.device) for part in stored["unlogged_loss"]))
+            self._metric_sums["train"].load_state_dict(stored.get("unlogged_metrics", {}))
+        if stored:
+            self._restore_random_state([stored, *stored.get("other_ranks", ())])
         self.clock.add("compile", self.fast_paths.check_seconds)
         self.clock.start()
         self.on_train_batch_end()
@@ -210,22 +187,21 @@ class LanguageModule(LightningModule):
     # A step
 
     def forward(self, *micro_batch: Any, smoothing: float = 0.0) -> Tensor:
-        """The summed loss of one micro-batch."""
+        """The summed loss of one micro-batch, and behind it the task's metrics, if it has any."""
         with self.mixed_precision():
-            return self.task.loss(self.model, micro_batch, smoothing)
+            return forward_pass(self.task, self.model, micro_batch, smoothing)
 
     def training_step(self, batch: Batch) -> Tensor:
         self.clock.mark("other")
-        if self.share_done() < self.plan.sampled_softmax:
-            seed = hash((self.plan.seed, self.counters.step))
-            batch = self.task.with_sampled_softmax(batch, self.plan.model.vocab_size, seed)
-        loss_tokens = batch.loss_tokens
-        if isinstance(loss_tokens, int):  # a copy from the host would wait for the device
-            loss_tokens = torch.full((), loss_tokens, device=self.device)
-        weight = 1 / loss_tokens.clamp(min=1)
-        loss = self._counted("train", self._with_fallbacks(self._accumulate, self._ready(batch), weight))
-        self.train_loss.update(loss, loss_tokens)
-        self.step_loss = loss * weight
+        batch = self.prepared(batch)
+        loss_terms = batch.loss_terms
+        if isinstance(loss_terms, int):  # a copy from the host would wait for the device
+            loss_terms = torch.full((), loss_terms, device=self.device)
+        weight = 1 / loss_terms.clamp(min=1)
+        result = self._with_fallbacks(self._accumulate, batch, weight)
+        self._metric_sums["train"].add(result)
+        self.train_loss.update(loss_in(result), loss_terms)
+        self.step_loss = loss_in(result) * weight
         self.clock.mark("forward_backward")
         self.position.lr_share = self._next_lr_share()
         self.optimizer.set_lr_share(self.position.lr_share)
@@ -242,23 +218,25 @@ class LanguageModule(LightningModule):
         if self.standalone and self.position.at_end:
             self.trainer.should_stop = True
 
-    def _ready(self, batch: Batch) -> Batch:
-        if self.task.make_ready(self.model, batch, self._scored, self.group):
-            self.clock.mark("reference" if self.training else "validation")
-        return self.task.look_ahead(batch, self._scored)
+    def prepared(self, batch: Batch) -> Batch:
+        self.engine.step, self.engine.share_done = self.counters.step, self.share_done()
+        return self.task.prepare_batch(batch, self.engine)
 
-    def _counted(self, side: str | None, result: Tensor) -> Tensor:
-        """The loss in what the task's `loss` gave. The rest is added to that side's sums."""
-        if result.ndim and side:
-            self._sums[side] = self._sums.get(side, 0) + result[1:]
-        return result.flatten()[0]
+    def rehearsed(self, batch: Batch) -> Batch:
+        """As `prepared`, for the check of the fast paths, which must leave no trace in the run."""
+        self.engine.rehearsing = True
+        try:
+            with self._task_state_kept():
+                return self.prepared(batch)
+        finally:
+            self.engine.rehearsing = False
+
+    def _after_reference(self) -> None:
+        self.clock.mark("reference" if self.training else "validation")
 
     def take_figures(self, side: str) -> dict[str, float]:
-        """The task's, since the last call. This waits for the device."""
-        if (sums := self._sums.pop(side, None)) is None:
-            return {}
-        figures = self.task.figures(dict(zip(self.task.sums, sums.tolist(), strict=True)))
-        return {f"{side}_{name}": value for name, value in figures.items()}
+        """The task's metrics since the last call. This waits for the device."""
+        return {f"{side}_{name}": mean for name, mean in self._metric_sums[side].take().items()}
 
     def _accumulate(self, batch: Batch, weight: Tensor) -> Tensor:
         """Leave the gradient of the step's mean loss in the parameters, and return the summed loss."""
@@ -268,7 +246,8 @@ class LanguageModule(LightningModule):
         run = graphs.micro_batch if graphs else self.forward_and_backward
         recorded_before = graphs.micro_batch.recording_seconds if graphs else 0.0
         with nullcontext() if self.fast_paths.uses(COMPILED) else self.uncompiled():
-            loss = self.parallel.accumulate(run, self.micro_batches(batch), weight)
+            micro_batches, self._saved_tokens = self._cut(batch)
+            loss = self.parallel.accumulate(run, micro_batches, weight)
         if graphs and (seconds := graphs.micro_batch.recording_seconds - recorded_before):
             self.recording_seconds += seconds
             self.clock.add("compile", seconds)
@@ -276,13 +255,17 @@ class LanguageModule(LightningModule):
         return loss
 
     def micro_batches(self, batch: Batch) -> list[MicroBatch]:
+        """This rank's part of a batch that has been prepared."""
+        return self._cut(batch).micro_batches
+
+    def _cut(self, batch: Batch) -> Cut:
         size, ranks = self.plan.execution.micro_batch_size, self.plan.layout.data_ranks
-        return self.task.micro_batches(self.model, batch, size, self.parallel.data_rank, ranks)
+        return batch.cut(self.model, size, self.parallel.data_rank, ranks)
 
     def forward_and_backward(self, weight: Tensor, *micro_batch: Any) -> Tensor:
         loss = self.parallel.wrapped(self)(*micro_batch, smoothing=self.plan.label_smoothing)
         with self.full_precision():
-            self.manual_backward(loss.flatten()[0] * weight)
+            self.manual_backward(loss_in(loss) * weight)
         return loss.detach()
 
     def _with_fallbacks(self, work: Callable[..., Tensor], *arguments: Any) -> Tensor:
@@ -294,8 +277,7 @@ class LanguageModule(LightningModule):
                 # Other ranks would be left waiting in the middle of an exchange.
                 alone = self.plan.layout.strategy == "single"
                 lighter = self.plan.execution.lighter() if alone and is_out_of_memory(error) else None
-                compiling = isinstance(error, TorchDynamoException | FailOnRecompileLimitHit)
-                failed = GRAPHS if isinstance(error, RecordingFailed) else COMPILED if compiling else None
+                failed = _failed_path(error)
                 if not lighter and (is_out_of_memory(error) or not (failed and self.fast_paths.uses(failed))):
                     raise
                 cause = one_line(error)[:200]
@@ -319,10 +301,10 @@ class LanguageModule(LightningModule):
         log.warning(
             "Out of memory at step %d, so it is repeated with gpu.batch_size=%d and gpu.accumulation=%d%s. "
             "What is learned does not change.",
-            self.counters.step + self.training,
+            self.counters.step + 1 if self.training else self.counters.step,
             execution.micro_batch_size,
             self.plan.accumulation,
-            ", with gradient checkpointing" * bool(execution.gradient_checkpointing),
+            ", with gradient checkpointing" if execution.gradient_checkpointing else "",
         )
 
     def mixed_precision(self) -> AbstractContextManager[object]:
@@ -349,13 +331,13 @@ class LanguageModule(LightningModule):
         self.counters.step += 1
         self.counters.sequences += batch.sequences
         self.counters.tokens += batch.tokens
-        self.counters.saved_tokens += self.task.saved_tokens
+        self.counters.saved_tokens += self._saved_tokens
         if self.plan.length.max_seconds:
             self._follow_clock(batch.tokens)
         self.position.at_end, self.validated = self.share_done() >= 1, False
 
     def share_done(self) -> float:
-        """Of the schedule, by the steps or by the clock."""
+        """The share of the schedule that is used up, by the steps or by the clock."""
         steps, first = self.plan.length.max_steps, self.position.start_step
         by_steps = (self.counters.step - first) / (steps - first) if steps else 0.0
         return max(self.position.clock_share, by_steps)
@@ -382,17 +364,17 @@ class LanguageModule(LightningModule):
     # Validation
 
     def validation_step(self, batch: Batch) -> None:
-        loss = self.score(batch, "val")
-        self.val_loss.update(loss, batch.loss_tokens)
+        batch = self.prepared(batch)
+        result = self._scored(batch)
+        self._metric_sums["val"].add(result)
+        self.val_loss.update(loss_in(result), batch.loss_terms)
         if batch.in_part:
-            self.val_part_loss.update(loss, batch.loss_tokens)
-
-    def score(self, batch: Batch, side: str | None = None) -> Tensor:
-        """The summed loss, never smoothed."""
-        return self._counted(side, self._scored(self._ready(batch)))
+            self.val_part_loss.update(loss_in(result), batch.loss_terms)
 
     @torch.no_grad()
     def _scored(self, batch: Batch) -> Tensor:
+        """What `forward` gives, with no smoothing, summed over a prepared batch on all ranks."""
+
         def score() -> Tensor:
             graphs = self.fast_paths.graphs
             return self.parallel.score((graphs and graphs.score) or self, self.micro_batches(batch))
@@ -404,15 +386,15 @@ class LanguageModule(LightningModule):
     def mean_loss(self, batches: Iterable[Batch], *, alone: bool = False) -> float:
         """Outside Lightning's loop, in eval mode. `alone` is for rank zero, once the others have ended."""
         mean, size = TokenMean().to(self.device), self.plan.execution.micro_batch_size
-        for batch in (own.to(self.device, non_blocking=False) for own in batches):
-            if alone:
-                with self.uncompiled():
-                    micro_batches = self.task.micro_batches(self.model, batch, size)
-                    loss = torch.stack([self.forward(*own) for own in micro_batches]).sum()
-            else:
-                with self.trainer.precision_plugin.forward_context():
-                    loss = self.score(batch)
-            mean.update(loss, batch.loss_tokens)
+        for batch in batches:
+            with nullcontext() if alone else self.trainer.precision_plugin.forward_context():
+                prepared = self.prepared(batch.to(self.device))
+                if alone:
+                    with self.uncompiled(), self.mixed_precision():
+                        result = score_on_one_device(self.task, self.model, size, prepared)
+                else:
+                    result = self._scored(prepared)
+            mean.update(loss_in(result), prepared.loss_terms)
         return mean.take()
 
     def on_validation_epoch_end(self) -> None:
@@ -430,8 +412,8 @@ class LanguageModule(LightningModule):
     def progress(self) -> dict[str, Any]:
         """How far training has come, in plain containers, which load with weights_only=True."""
         return {
-            **_COUNTERS.dump(self.counters),
-            **_POSITION.dump(self.position),
+            **COUNTERS.dump(self.counters),
+            **POSITION.dump(self.position),
             **self.clock.state_dict(),
             "finished": self.finished,
             "length": LENGTH.dump(self.plan.length),
@@ -443,8 +425,8 @@ class LanguageModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         cuda_state = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
-        own = {"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state}
-        random_states = self.group.gather(own)
+        random_state = {"cpu_random_state": torch.get_rng_state(), "cuda_random_state": cuda_state}
+        random_states = self.group.gather(random_state)
         checkpoint["gptlab"] = {
             **checkpoint.get("gptlab", {}),  # from the callbacks
             "format_version": FORMAT_VERSION,
@@ -454,7 +436,9 @@ class LanguageModule(LightningModule):
             "progress": self.progress(),
             "skipped_in_a_row": int(self._optimizer_count("skipped_in_a_row")),
             "unlogged_loss": [self.train_loss.loss_sum, self.train_loss.tokens],
-            **({"unlogged_sums": dict(self._sums), "task": self.task.state_dict()} if self.task.sums else {}),
+            "unlogged_metrics": self._metric_sums["train"].state_dict(),
+            "task": self.task.state_dict(),
+            "first_weights": self.engine.first_weights,
             **random_states[0],
             "other_ranks": random_states[1:],
         }
@@ -462,9 +446,10 @@ class LanguageModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning goes on reading `checkpoint` after this, so what is changed here counts."""
         self._pending = migrate(checkpoint, Path("The checkpoint"))["gptlab"]
-        self.task.load_state_dict(self._pending.get("task", {}))
-        self.clock.load_state_dict(progress := self._pending["progress"])
-        self.counters, self.position = _COUNTERS.load(progress), _POSITION.load(progress)
+        self._load_task_state(self._pending)
+        progress = self._pending["progress"]
+        self.clock.load_state_dict(progress)
+        self.counters, self.position = COUNTERS.load(progress), POSITION.load(progress)
         self.validated = progress["finished"]
         if is_extended(self.plan, progress):
             check_room(self.plan, progress)
@@ -472,9 +457,14 @@ class LanguageModule(LightningModule):
             self.position = SchedulePosition(start_step=step, start_lr_share=share)
         if DATA_KEY in checkpoint:
             validating = self.position.at_end and not (self.validated or self.standalone)
-            _set_loop_counters(checkpoint["loops"]["fit_loop"], self.counters.step, validating=validating)
-        for key in CALLBACK_KEYS if self.standalone else ():  # a run's own, which a stock Trainer lacks
+            set_loop_counters(checkpoint["loops"]["fit_loop"], self.counters.step, validating=validating)
+        for key in CALLBACK_KEYS if self.standalone else ():  # gptlab's, which a stock Trainer lacks
             checkpoint.get("callbacks", {}).pop(key, None)
+
+    def _load_task_state(self, stored: Mapping[str, Any]) -> None:
+        self.engine.first_weights = stored.get("first_weights")
+        if "task" in stored:
+            self.task.load_state_dict(stored["task"])
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
         self.model.load_weights(state_dict)
@@ -482,7 +472,7 @@ class LanguageModule(LightningModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | Path, map_location: Any = None, **_: Any) -> Self:  # type: ignore[override]
-        """From any checkpoint of gptlab's, planned anew for one device of this machine. It needs no data."""
+        """Any checkpoint of gptlab's, planned anew for one device of this machine. It needs no data."""
         path = Path(checkpoint_path)
         checkpoint, run = read_entry(path), RunFolder(path.absolute().parent.parent)
         stored = checkpoint["gptlab"].get("record")  # format 1 leaves it to the run's folder
@@ -492,31 +482,19 @@ class LanguageModule(LightningModule):
         config, task = replace(record.config, parallel=ParallelConfig()), task_for(record.config)
         asked = parse(TrainConfig, record.requested).gpu
         config = replace(config, gpu=asked if gpu.device in ("auto", record.config.gpu.device) else gpu)
-        spec = task.stored_spec(checkpoint["gptlab"]["shape"])
-        plan = plan_again(Request(config), detect(config.gpu), task, spec, record, None)
-        module = cls(task, task.model(record, plan, run if run.has_begun else None), plan, record)
+        source = source_for(record.config)
+        shape = source.stored_shape(checkpoint["gptlab"]["shape"])
+        plan = plan_again(Request(config), detect(config.gpu), task, shape, record, None)
+        model = source.build(record, plan, run if run.has_begun else None, None, exact=task.has_reference)
+        module = cls(task, model, plan, record)
         module.load_state_dict(checkpoint["state_dict"])
-        module.counters = _COUNTERS.load(checkpoint["gptlab"]["progress"])
+        module._load_task_state(checkpoint["gptlab"])
+        module.counters = COUNTERS.load(checkpoint["gptlab"]["progress"])
         return module.to(plan.hardware.kind)
 
 
-def _set_loop_counters(loop: dict[str, Any], step: int, *, validating: bool) -> None:
-    """Make Lightning's counters those of a save just after `step`, in the middle of the run's one epoch.
-
-    As saved, they depend on which hook saved, and on whether that `fit` had ended its epoch. `validating`
-    leaves a validation begun, which Lightning then runs before anything else.
-    """
-
-    def tracker(**counts: int) -> dict[str, Any]:
-        return {"total": counts, "current": dict(counts)}
-
-    begun = int(validating)
-    loop.pop("combined_loader", None)  # the DataModule has the position
-    loop["epoch_progress"] = tracker(ready=1, started=1, processed=0, completed=0)
-    loop["epoch_loop.state_dict"] = {"_batches_that_stepped": step - 1}
-    loop["epoch_loop.manual_optimization.optim_step_progress"] = tracker(ready=step, completed=step)
-    for key, counts in (
-        ("epoch_loop.batch_progress", tracker(ready=step, started=step, processed=step, completed=step - 1)),
-        ("epoch_loop.val_loop.batch_progress", tracker(ready=begun, started=begun, processed=0, completed=0)),
-    ):
-        loop[key] = counts | {"is_last_batch": False}
+def _failed_path(error: BaseException) -> str | None:
+    """The fast path that an error comes from, if it is one that a step can do without."""
+    if isinstance(error, RecordingFailed):
+        return GRAPHS
+    return COMPILED if isinstance(error, TorchDynamoException | FailOnRecompileLimitHit) else None

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from gptlab.data.facts import NOTHING_HELD_OUT
+from gptlab.datasets.dataset import Dataset
 from gptlab.errors import UserError, one_line
 from gptlab.hardware.detect import is_out_of_memory
 from gptlab.runs.folder import RunFolder
@@ -35,13 +35,13 @@ def _overfitted(rows: list[dict[str, Any]], state: Mapping[str, Any]) -> bool:
 
 
 def pick_result(
-    run: RunFolder, index: CheckpointIndex, module: LanguageModule, data: Any, state: Mapping[str, Any]
+    run: RunFolder, index: CheckpointIndex, module: LanguageModule, data: Dataset, state: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Keys of the summary. If an earlier checkpoint wins, `module` is left with its weights."""
     found: dict[str, Any] = {"overfit": _overfitted(read_rows(run.metrics), state)}
     if not index.best:
         return found
-    if data.provenance.validation == NOTHING_HELD_OUT:
+    if not data.holds_out:
         found |= {"overfit": False, "held_out": False}
     if ("held_out" in found or module.task.stops_when_learned) and not module.plan.average:
         return found | {"result_weights": "latest", "result_step": state["step"]}
@@ -55,8 +55,8 @@ def pick_result(
         return found
 
     task, val_loss = module.task, entry.val_loss
-    found["sample"] = next((r["text"] for r in read_rows(run.samples) if r["step"] == entry.step), None)
-    validation = task.validation(data, plan)
+    found["sample"] = next((row["text"] for row in read_rows(run.samples) if row["step"] == entry.step), None)
+    validation = data.validation(plan)
     validation.whole = plan.monitoring.val_whole
     if not plan.layout.holds_whole_model:  # no rank could score it alone, so the fixed part's loss stands
         found |= {"val_tokens": validation.part_tokens, "answers": []}
@@ -73,10 +73,9 @@ def pick_result(
 
 def task_figures(run: RunFolder, module: LanguageModule, step: int) -> dict[str, Any]:
     """What the task measured beside the loss, in that step's validation."""
-    rows = (row for row in read_rows(run.metrics) if module.task.sums and row.get("step") == step)
-    return {
-        key: own for row in rows for key, own in row.items() if key.startswith("val_") and key != "val_loss"
-    }
+    keys = [metric.val_key for metric in module.task.metrics]
+    rows = [row for row in read_rows(run.metrics) if row.get("step") == step] if keys else []
+    return {key: row[key] for row in rows for key in keys if key in row}
 
 
 def judge(
@@ -92,7 +91,7 @@ def judge(
         return {}
     from gptlab.inference.verdict import run_verdict
 
-    model: Any = module.model
+    model = module.model
     if result.get("averaged"):
         model.load_weights(load_for_use(run, "best")[1]["state_dict"])
     module.zero_grad(set_to_none=True)

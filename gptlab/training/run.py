@@ -18,11 +18,15 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from gptlab.config.overrides import key_name
 from gptlab.config.schema import Precision, TrainConfig, Which
 from gptlab.data.sources import absolute_places
+from gptlab.datasets.dataset import Dataset
 from gptlab.engine.generation import Prompter
 from gptlab.errors import GptlabError, UserError
 from gptlab.files import user_path
 from gptlab.hardware.detect import detect, is_out_of_memory
 from gptlab.model.accelerate import fp8_library
+from gptlab.model.shape import ModelShape
+from gptlab.model_sources import source_for
+from gptlab.model_sources.source import OverflowsFp16
 from gptlab.optim.rules import rule_for
 from gptlab.parallel.group import ALONE, ProcessGroup
 from gptlab.parallel.saving import saver_for
@@ -38,7 +42,7 @@ from gptlab.runs.remote import Remote, Uploader
 from gptlab.runs.resume import Start, is_complete, plan_again, rewind
 from gptlab.staging import write_errors
 from gptlab.tasks import task_for
-from gptlab.tasks.task import NeedsWiderType, Task
+from gptlab.tasks.task import Task
 from gptlab.training.callbacks.averaging import Averaging
 from gptlab.training.callbacks.checkpoints import Checkpoints, VerifiedIO
 from gptlab.training.callbacks.control import (
@@ -50,12 +54,13 @@ from gptlab.training.callbacks.control import (
     check_result,
 )
 from gptlab.training.callbacks.metrics import Metrics, Profile
-from gptlab.training.callbacks.samples import Samples
+from gptlab.training.callbacks.samples import Samples, answers_text
 from gptlab.training.clock import Clock
 from gptlab.training.datamodule import LanguageDataModule
 from gptlab.training.loggers import Dashboard, MetricsFile
 from gptlab.training.module import LanguageModule
 from gptlab.training.result import judge, pick_result, task_figures
+from gptlab.training.run_engine import RunEngine
 from gptlab.training.summary import summarize
 from gptlab.training.trainer import make_plugins, make_trainer, quiet_lightning
 from gptlab.urls import redact
@@ -75,7 +80,7 @@ class Run:
     module: LanguageModule
     data: LanguageDataModule
     config: TrainConfig  # as it was planned, with its credentials
-    callbacks: Sequence[Callback]  # the user's own
+    callbacks: Sequence[Callback]  # that the user has configured
     loggers: Sequence[Logger] = ()
     entry: Entry | None = None  # to resume from
     checkpoint: dict[str, Any] = field(default_factory=dict)  # its content, until the Trainer takes it
@@ -88,20 +93,20 @@ class Run:
 
 def build(
     start: Start,
-    data: Any,
+    data: Dataset,
     checkpoint: dict[str, Any] | None = None,
     started: float | None = None,
     group: ProcessGroup = ALONE,
 ) -> tuple[LanguageModule, LanguageDataModule]:
     """Plan, and load the model. Nothing is written."""
     request, config, task = start.request, start.request.config, task_for(start.request.config, data)
-    _check_prompt(task.prompter(data), config.train.sample_prompt)
+    _check_prompt(data.prompter(), config.train.sample_prompt)
     hardware = detect(config.gpu).shared_by(group.local_size, threads_divided=True)
-    spec = task.base_spec(config, data)
+    shape = source_for(config).base_shape(data, task.workload(config, data))
     if start.record:
-        made = plan_again(request, hardware, task, spec, start.record, _progress(checkpoint))
+        made = plan_again(request, hardware, task, shape, start.record, _progress(checkpoint))
     else:
-        made = plan(request, hardware, data.facts, task, spec)
+        made = plan(request, hardware, data.facts, task, shape)
     made = corrected(made)
     rule_for(made.optimizer.name).require(config.optim)
     if made.execution.fp8:
@@ -109,7 +114,7 @@ def build(
     record = _new_record(start, task, data).following(made, config)
     try:
         return assemble(record, made, data, start.run, checkpoint, started, group)
-    except NeedsWiderType:
+    except OverflowsFp16:
         wider: Precision = "bf16" if hardware.native_bf16 else "fp32"
     log.warning("This model's activations overflow fp16, so the run uses %s.", wider)
     config = replace(config, gpu=replace(config.gpu, precision=wider))
@@ -123,34 +128,37 @@ def build(
 def assemble(
     record: RunRecord,
     made: Plan,
-    data: Any,
+    data: Dataset,
     folder: RunFolder | None = None,
     checkpoint: dict[str, Any] | None = None,
     started: float | None = None,
     group: ProcessGroup = ALONE,
 ) -> tuple[LanguageModule, LanguageDataModule]:
-    task, clock = task_for(record.config), Clock(made, data.facts, started)
+    task, source = task_for(record.config), source_for(record.config)
+    clock = Clock(made, data.facts, started)
     torch.manual_seed(made.seed)
-    model = task.model(record, made, folder, data)
+    model = source.build(record, made, folder, data, exact=task.has_reference)
     if model.spec != made.model:  # it cannot do all that its config promised
         slower = made.model.flops_per_token / model.spec.flops_per_token
-        made = replace(made, model=model.spec).at_rate(made.tokens_per_second * slower)
+        made = replace(made, model=cast(ModelShape, model.spec)).at_rate(made.tokens_per_second * slower)
+    engine = RunEngine(task, model, data, record, made, group)
+    task.setup(engine)
     if not checkpoint and record.init:
         checkpoint = load_for_use(RunFolder.open(record.init, "init"), record.config.weights)[1]
     if checkpoint:  # now, since a parallel strategy cuts the model up before Lightning would load it
         model.load_weights(checkpoint["state_dict"])
     else:
-        task.initialise(model, record.config, made, data)
-    module = LanguageModule(task, model, made, record, clock, group)
-    return module, LanguageDataModule(task, data, made, clock, record.earlier_fingerprint)
+        source.initialise(model, made, data, exact=task.has_reference)
+    module = LanguageModule(task, model, made, record, clock, group, engine)
+    return module, LanguageDataModule(data, made, clock, record.earlier_fingerprint)
 
 
-def _new_record(start: Start, task: Task, data: Any) -> RunRecord:
+def _new_record(start: Start, task: Task[Any, Any], data: Dataset) -> RunRecord:
     config, earlier, places = start.request.config, start.record, absolute_places(start.request.config.data)
     if earlier:  # a path that was not given again is not relative to this command's working folder
         places |= earlier.unchanged_places(config.data)
     init = config.init and str(user_path(config.init).absolute())
-    base, name = task.base_record(data), uuid.uuid4().hex[:12]
+    base, name = source_for(config).base_record(data), uuid.uuid4().hex[:12]
     # The base may have moved, and the first release kept no date for the chat template.
     if earlier and earlier.base and base:
         earlier = replace(earlier, base=replace(earlier.base, place=base.place, date=base.date))
@@ -171,7 +179,7 @@ def _progress(checkpoint: dict[str, Any] | None) -> dict[str, Any] | None:
     return checkpoint["gptlab"]["progress"] if checkpoint else None
 
 
-def launch(start: Start, data: Any, started: float | None = None, group: ProcessGroup = ALONE) -> Run:
+def launch(start: Start, data: Dataset, started: float | None = None, group: ProcessGroup = ALONE) -> Run:
     """Every mistake is found before the run's folder is made or touched. The other ranks call `follow`."""
     config = start.request.config
     callbacks = make_plugins("callbacks", config.callbacks, Callback)
@@ -180,18 +188,19 @@ def launch(start: Start, data: Any, started: float | None = None, group: Process
     if start.run and (index := CheckpointIndex(start.run.checkpoints)).entries:
         entry, checkpoint = load_checkpoint(index)
     module, datamodule = build(start, data, checkpoint, started, group)
-    with start.claimed(module.task.written_names(config)) as folder, write_errors(folder.path):
+    source = source_for(config)
+    with start.claimed(source.written_names()) as folder, write_errors(folder.path):
         record = module.record.following(module.plan, replace(module.record.config, out=str(folder.path)))
         module.record = record if start.record else replace(record, home=str(folder.path.resolve()))
         if start.record:
             rewind(folder, module.plan, entry, checkpoint)
-        module.task.keep(folder, data)
+        source.keep(folder, data)
         module.record.save(folder.path, module.plan)
     group.broadcast((RunFolder(folder.path.absolute()), module.plan, module.record, entry))
     return Run(folder, module, datamodule, config, callbacks, loggers, entry, checkpoint)
 
 
-def follow(start: Start, data: Any, group: ProcessGroup) -> Run:
+def follow(start: Start, data: Dataset, group: ProcessGroup) -> Run:
     """Take rank zero's plan, and load what it has loaded."""
     folder, made, record, entry = cast(Any, group.broadcast(None))
     if data.facts.fingerprint != record.data.fingerprint:
@@ -237,11 +246,10 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
                     remember(module.plan, module.clock.tokens_per_second)
                 written = earlier and (folder.path / Path(earlier.get("result", "")).name).exists()
                 if index.entries and not written:
-                    outcome |= _write_result(
-                        run, "best" if outcome.get("result_weights") == "best" else "latest"
-                    )
+                    outcome |= _write_result(run, outcome.get("result_weights", "latest"))
                 if not earlier:
-                    outcome |= (judged := judge(folder, module, run.data.data, state, outcome))
+                    judged = judge(folder, module, run.data.data, state, outcome)
+                    outcome |= judged
                     _log_answers(run, judged.get("answers", ()), state["step"])
             else:
                 outcome = {"status": "interrupted", "signal": state["signal"]}
@@ -273,7 +281,7 @@ def _stored_state(run: Run) -> dict[str, Any]:
         return {}
     run.module.clock.load_state_dict(progress)
     stored = (run.checkpoint["callbacks"].get(key, {}) for key in CALLBACK_KEYS)
-    return progress | {key: value for own in stored for key, value in own.items()}
+    return progress | {key: value for state in stored for key, value in state.items()}
 
 
 def _train(
@@ -305,20 +313,20 @@ def _train(
     samples = Samples(control, run.data.data)
     interval = settled.monitoring.checkpoints
     profile = Profile(metrics, folder.trace)
-    callbacks = [
-        *(control, stopping),
-        *(
-            [UntilLearned(control, run.data.data)]
-            * (module.task.stops_when_learned and settled.layout.holds_whole_model)
-        ),
-        samples,
-        *([Averaging(control)] if settled.average else []),
-        metrics,
-        *([profile] if settled.monitoring.profile and rows else []),
-        *(watcher(metrics) for watcher in watchers),
-        *([*run.callbacks, EndProperly(control)] if run.callbacks else []),
-        *([Checkpoints(metrics, index, saver, interval)] if interval else []),
-    ]
+    callbacks: list[Callback] = [control, stopping]  # their order matters, as each class says
+    if module.task.stops_when_learned and settled.layout.holds_whole_model:
+        callbacks.append(UntilLearned(control))
+    callbacks.append(samples)
+    if settled.average:
+        callbacks.append(Averaging(control))
+    callbacks.append(metrics)
+    if settled.monitoring.profile and rows:
+        callbacks.append(profile)
+    callbacks += [watcher(metrics) for watcher in watchers]
+    if run.callbacks:
+        callbacks += [*run.callbacks, EndProperly(control)]
+    if interval:
+        callbacks.append(Checkpoints(metrics, index, saver, interval))
     io, run.checkpoint = VerifiedIO(run.checkpoint), {}  # so that its memory is freed once it is loaded
     try:
         with quiet_lightning():
@@ -340,11 +348,10 @@ def _train(
 
 
 def _log_answers(run: Run, answers: Sequence[dict[str, str]], step: int) -> None:
-    """They come after the Trainer has closed its loggers, and a new Dashboard starts from the run's rows."""
+    """The Trainer has closed its loggers by now. A new Dashboard starts from the run's rows."""
     if answers:
-        (rows := MetricsFile(run.folder)).log_sample(
-            "\n\n".join(f"{a['prompt']}\n{a['text']}" for a in answers), step
-        )
+        rows = MetricsFile(run.folder)
+        rows.log_sample(answers_text(answers), step)
         rows.finalize("success")
         _dashboard(run).finalize("success")
 
@@ -358,7 +365,7 @@ def _dashboard(run: Run) -> Dashboard:
 
 def _write_result(run: Run, which: Which) -> dict[str, Any]:
     try:
-        result = run.module.task.write_result(run.folder, which)
+        result = source_for(run.config).write_result(run.folder, which)
     except UserError as error:
         raise GptlabError(f"{error} The run is saved, and resuming it writes its result.") from error
     return {"result": str(result)} if result else {}

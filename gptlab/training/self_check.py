@@ -186,12 +186,13 @@ class _GraphCheck:
 
     def __init__(self, module: LanguageModule, data: Any) -> None:
         self._module, plan = module, module.plan
-        steps = module.task.steps(data, replace(plan, loader=replace(plan.loader, preload=False)), 0)
+        steps = data.steps(replace(plan, loader=replace(plan.loader, preload=False)), 0)
         self._batch, self._other = (
-            steps.on_device(steps[min(step, len(steps) - 1)], module.device) for step in (0, 1)
+            module.rehearsed(steps.on_device(steps[min(step, len(steps) - 1)], module.device))
+            for step in (0, 1)
         )
         scale = _FP16_SCALE / _FIRST_LOSS_SCALE if plan.execution.precision == "fp16" else 1
-        self._weight = torch.full((), scale / max(1, int(self._batch.loss_tokens)), device=module.device)
+        self._weight = torch.full((), scale / max(1, int(self._batch.loss_terms)), device=module.device)
         self._loss_scale = torch.ones((), device=module.device)
         recorder, rule = cuda_graphs.Recorder(), rule_for(plan.optimizer.name)
         replays_update = rule.sync_free and not (rule.eight_bit or plan.execution.offload)
@@ -209,7 +210,7 @@ class _GraphCheck:
         with nullcontext() if module.fast_paths.uses(COMPILED) else module.uncompiled():
             if not module.plan.model.workload.varying_batches:  # the last micro-batch may be compiled apart
                 first, *others = module.micro_batches(self._batch)
-                if others and others[-1][0].shape != first[0].shape:
+                if others and others[-1][0].targets.shape != first[0].targets.shape:
                     replayed.warm_up(self._weight, *others[-1])
             twin = self._outcome(replayed.warm_up, None if update is None else update.warm_up)
             plain_seconds = self._plain_seconds() if _timing_counts(module, GRAPHS) else None

@@ -7,7 +7,6 @@ import torch
 
 from gptlab.data.facts import DataFacts
 from gptlab.hardware.detect import peak_memory_bytes
-from gptlab.model.shape import BaseShape
 from gptlab.planning.settings import Plan
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
@@ -38,7 +37,7 @@ def summarize(
     wall_seconds, timed = clock.wall_seconds(), clock.read()
     split = {phase: timed[phase] for phase in get_args(Phase) if phase != "reference" or timed[phase]}
     split["other"] += max(0.0, wall_seconds - sum(split.values()))  # what follows the last step
-    bottleneck, advice = find_bottleneck(split, plan)
+    bottleneck, advice = find_bottleneck(split, plan, has_answers=bool(before))
     peak = peak_memory_bytes(torch.device(plan.hardware.kind))
     comparison = before and {
         "val_loss_before": before["val_loss"],
@@ -84,7 +83,9 @@ def summarize(
     }
 
 
-def find_bottleneck(seconds: Mapping[Phase, float], plan: Plan) -> tuple[Phase, str] | tuple[None, None]:
+def find_bottleneck(
+    seconds: Mapping[Phase, float], plan: Plan, *, has_answers: bool = False
+) -> tuple[Phase, str] | tuple[None, None]:
     total = sum(seconds.values()) - seconds["startup"]
     excess = {
         phase: seconds[phase] - fair * total
@@ -94,11 +95,11 @@ def find_bottleneck(seconds: Mapping[Phase, float], plan: Plan) -> tuple[Phase, 
     if not excess:
         return None, None
     phase = max(excess, key=lambda name: excess[name])
-    what, remedy = _advice(phase, plan)
+    what, remedy = _advice(phase, plan, has_answers)
     return phase, f"{what} took {seconds[phase] / total:.0%} of the time after start-up. {remedy}."
 
 
-def _advice(phase: Phase, plan: Plan) -> tuple[str, str]:
+def _advice(phase: Phase, plan: Plan, has_answers: bool) -> tuple[str, str]:
     if phase == "data":
         workers = plan.loader.workers
         if plan.loader.preload:
@@ -114,7 +115,7 @@ def _advice(phase: Phase, plan: Plan) -> tuple[str, str]:
             return "Compiling", "For a run this short, try gpu.compile=false"
         return "Checking and recording the fast paths", "A longer run spends no more time on it"
     if phase == "validation":
-        if isinstance(plan.model, BaseShape):  # which holds out few rows, and whose verdict counts here
+        if has_answers:  # a fine-tune holds out few rows, and its verdict counts as validation
             return "Validation", "train.sample_tokens=0 leaves out the answers of the verdict"
         return "Validation", "Try a smaller data.val_fraction, or a larger train.val_every"
     if not plan.monitoring.background_saves:

@@ -99,7 +99,7 @@ def test_a_unigram_tokenizer_is_never_cut_inside_a_word(monkeypatch):
 def test_a_long_chat_gets_the_tokens_that_rendering_every_history_gives(tokenize, monkeypatch, template):
     rows, chat = [conversation(1), conversation(14), conversation(2)], chat_with(TEMPLATES[template])
     slow = tokenize(rows, chat, "slow")
-    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 1)
+    monkeypatch.setattr("gptlab.data.examples.encoder.BATCH_CHARACTERS", 1)
     assert tokenize(rows, chat, "fast") == slow
 
 

@@ -136,7 +136,7 @@ def stock_loss_and_gradient(network, batch):
 
 def loss_and_gradient(model, batch, micro_batch_size=4):
     model.zero_grad()
-    losses = [SFT().loss(model, own, 0.0) for own in SFT().micro_batches(model, batch, micro_batch_size)]
+    losses = [SFT().loss(model, part, 0.0) for part in batch.cut(model, micro_batch_size).micro_batches]
     sum(losses).backward()
     return sum(losses).item(), gradient_of(model.network)
 

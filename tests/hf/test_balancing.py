@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from gptlab.data.examples.batch import ExampleBatch
 from gptlab.data.examples.filling import Filling
-from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.data.examples.store import Tokens
 from tests.hf.support import (
     SHAPE,
     accelerated,

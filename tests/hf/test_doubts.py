@@ -48,7 +48,7 @@ def read(base, tmp_path):  # noqa: F811
         data = prepared(base, write_jsonl(tmp_path / "a.jsonl", rows), "data.val_fraction=0", *words)
         texts = marked(data)[::2]  # validation repeats the training rows
         text = next((text for text in texts if "basil" in text), texts[0])
-        return data.task, text.replace("<|im_start|>", "").replace(TURN_END, "|"), len(data.train)
+        return data.rows.value, text.replace("<|im_start|>", "").replace(TURN_END, "|"), len(data.train)
 
     return read
 

@@ -17,8 +17,8 @@ from gptlab.benchmarks import finetune as suite
 from gptlab.benchmarks.faults import outcome
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.inference.api import load_run
+from gptlab.model_sources.bases import find_base
 from gptlab.runs.folder import RunFolder
-from gptlab.tasks.bases import find_base
 from gptlab.training import datamodule
 from gptlab.training.run import fit
 from tests.hf.support import CHATML, END, QUICK, make_model, make_tokenizer, save_base, write_jsonl

@@ -21,9 +21,10 @@ from gptlab.benchmarks import host
 from gptlab.benchmarks.chat import QWEN3, SMALL, chat_rows, chat_tokenizer
 from gptlab.benchmarks.stand_in import standing_in
 from gptlab.config.schema import LoraConfig
+from gptlab.data.examples.batch import ExampleBatch
 from gptlab.data.examples.filling import Filling
 from gptlab.data.examples.packing import packed
-from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.data.examples.store import Tokens
 from gptlab.engine import attention
 from gptlab.engine.execution import Execution
 from gptlab.engine.loss import score_chunk
@@ -31,7 +32,8 @@ from gptlab.errors import UserError
 from gptlab.hf.base import Base, loading
 from gptlab.hf.model import HFModel
 from gptlab.hf.weights import load_weights
-from gptlab.tasks import sft
+from gptlab.model_sources import pretrained
+from gptlab.tasks.sft import SFT
 from gptlab.units import GIB
 from tests.hf.support import (
     LLAMA_8B,
@@ -70,7 +72,7 @@ def test_with_flash_attention_a_layer_makes_one_call_with_each_query_once(as_a_g
     calls, model = as_a_gpu(flash=True), accelerated(adapted("llama"), share=True, device="cuda")
     calls.clear()
     with torch.no_grad():
-        sft.SFT().loss(model, *sft.SFT().micro_batches(model, batch(5, 7, 9), 4), 0.0)
+        SFT().loss(model, *batch(5, 7, 9).cut(model, 4).micro_batches, 0.0)
     unshared = 4 + 6 + 8  # an example's last token is only a target
     assert calls == [{"queries": 12 + unshared, "keys": 3 * 12 + unshared, "key_heads": 2}] * 2
 
@@ -279,9 +281,9 @@ def test_running_out_of_memory_while_loading_is_not_blamed_on_the_network():
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("merge", [False, True])
 def test_generating_merges_adapters_into_a_4_bit_base_only_when_asked(run_finetune, monkeypatch, merge):
-    run, loaded, stock = run_finetune("finetune.method=qlora")["run"], [], sft.load_tuned
+    run, loaded, stock = run_finetune("finetune.method=qlora")["run"], [], pretrained.load_tuned
     monkeypatch.setattr(
-        sft, "load_tuned", lambda *given, **named: loaded.append(stock(*given, **named)) or loaded[0]
+        pretrained, "load_tuned", lambda *given, **named: loaded.append(stock(*given, **named)) or loaded[0]
     )
     assert generate.main([f"run={run}", "prompt=Hello", "max_tokens=3", f"merge={merge}"]) == 0
     assert any("lora" in name for name, _ in loaded[0][0].named_parameters()) != merge

@@ -8,8 +8,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.config.schema import LoraConfig
+from gptlab.data.examples.batch import ExampleBatch
 from gptlab.data.examples.packing import packed
-from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.data.examples.store import Tokens
 from gptlab.engine.attention import by_block
 from gptlab.engine.generation import Sampling, TextModel
 from gptlab.hf.model import HFModel
@@ -133,7 +134,7 @@ def test_changing_one_packed_example_leaves_the_next_unchanged():
 def test_passes_hold_every_token_once_within_their_budget(budget):
     packs = list(packed(BATCH.examples, budget))
     assert all(pack.ids.numel() <= budget for pack in packs)
-    assert sum(len(pack.targets) for pack in packs) == BATCH.loss_tokens
+    assert sum(len(pack.targets) for pack in packs) == BATCH.loss_terms
     assert sum(pack.ids.numel() for pack in packs) == BATCH.tokens
 
 

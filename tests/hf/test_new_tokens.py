@@ -14,7 +14,8 @@ import transformers
 from gptlab import api, finetune
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.config.schema import LoraConfig
-from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.data.examples.batch import ExampleBatch
+from gptlab.data.examples.store import Tokens
 from gptlab.hf import adapters
 from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
@@ -100,7 +101,7 @@ def test_the_rows_get_the_loss_and_the_gradient_that_peft_gives(family, changes)
     model.zero_grad()  # now as a preference's loss takes them, each with a weight of its own
     ids, weights = torch.tensor(texts[0]), torch.linspace(-1, 2, 8)
     (stock(input_ids=ids[None]).logits[0, :-1].log_softmax(-1)[range(8), ids[1:]] * weights).sum().backward()
-    ((pack,),) = SFT().micro_batches(model, ExampleBatch([Tokens(ids.numpy(), np.arange(9) > 0)]), 1)
+    ((pack,),) = ExampleBatch([Tokens(ids.numpy(), np.arange(9) > 0)]).cut(model, 1).micro_batches
     (model.token_logprobs(model.at_targets(pack), pack.targets) * weights).sum().backward()
     assert relative_error(gradient_of(network), gradient_of(stock)) < 1e-4
     with model.as_base():

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import datasets
+import numpy as np
 import peft
 import pytest
 import torch
@@ -17,11 +18,11 @@ from trl.experimental import cpo, orpo
 import gptlab
 from gptlab import api, bench, evaluate, finetune
 from gptlab.config.compose import FINETUNE, compose
-from gptlab.data.examples.preferences import PreferenceBatch
+from gptlab.data.examples.batch import ExampleBatch
 from gptlab.hf.model import HFModel
-from gptlab.tasks import preference
+from gptlab.tasks.task_engine import TaskEngine
 from gptlab.training.run import fit
-from tests.hf.support import QUICK, gradient_of, save_base, write_jsonl, write_preferences
+from tests.hf.support import QUICK, gradient_of, loss_and_gradient, save_base, write_jsonl, write_preferences
 from tests.support import launched, read_json, read_rows, relative_error, sample_text, signal_at
 
 
@@ -37,8 +38,14 @@ def rows(tmp_path_factory):
 def scorings(monkeypatch, tmp_path):
     """How many items the reference scores each time, starting from an empty cache."""
     monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path / "cache"))
-    counts, score = [], preference._scores_of
-    monkeypatch.setattr(preference, "_scores_of", lambda *own: counts.append(len(own[1])) or score(*own))
+    counts, score = [], TaskEngine.example_logprobs
+
+    def counted(engine, batch):
+        if batch.together == 2:  # KTO's estimate of the KL divergence scores single answers
+            counts.append(len(batch.examples) // 2)
+        return score(engine, batch)
+
+    monkeypatch.setattr(TaskEngine, "example_logprobs", counted)
     return counts
 
 
@@ -46,17 +53,22 @@ def moved_step(base, path, *words):
     """A module that has moved from its reference, its model before and after, and a batch of all."""
     module, data = gptlab.build(*QUICK, f"base={base}", f"data.path={path}", "train.max_steps=9", *words)
     train, before = data.data.train, copy.deepcopy(module.model.network)
-    batch = train.batch(range(len(train)))._replace(first=0)
-    module._ready(batch)
+    batch = ExampleBatch.of(train, range(len(train)), first=0)
+    module.prepared(batch)
     torch.manual_seed(1)
     for weight in module.model.trained_weights().values():
         weight.data += torch.randn_like(weight) * (0.003 if "finetune.method=full" in words else 0.03)
     return module, before, batch, data.data.chat.tokenizer
 
 
+def rated(module):
+    train = module.engine.data.train
+    return [train.rated(number) for number in range(len(train))]
+
+
 def our_loss_and_gradient(module, batch):
     module.zero_grad()
-    loss = sum(module(*own)[0] for own in module.micro_batches(module._ready(batch))) / batch.sequences
+    loss = sum(module(*part)[0] for part in module.micro_batches(module.prepared(batch))) / batch.sequences
     loss.backward()
     return loss.item(), gradient_of(module.model.network)
 
@@ -77,7 +89,7 @@ def parts(example):
 
 def peer(kind, config, models, tokenizer, examples, tmp_path, **settings):
     settings |= {"output_dir": tmp_path, "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
-    as_they_are = type("Trainer", (kind,), {"_prepare_dataset": lambda _, own, *__: own})
+    as_they_are = type("Trainer", (kind,), {"_prepare_dataset": lambda _, dataset, *__: dataset})
     arguments = config(**settings, report_to=[], per_device_train_batch_size=len(examples))
     table = datasets.Dataset.from_list(examples)
     return as_they_are(*models, args=arguments, train_dataset=table, processing_class=tokenizer)
@@ -108,10 +120,10 @@ def assert_agrees(module, batch, loss, model, shown=None):
 )
 def test_dpo_gives_trls_loss_and_gradient(bases, rows, tmp_path, words, theirs):
     module, before, batch, tokenizer = moved_step(bases["llama"], rows["dpo"], "dpo.beta=0.3", *words)
-    models = [stock(own, bases["llama"]) for own in (module.model.network, before)]
+    models = [stock(network, bases["llama"]) for network in (module.model.network, before)]
     examples = [
         {"prompt_ids": parts(good)[0], "chosen_ids": parts(good)[1], "rejected_ids": parts(bad)[1]}
-        for good, bad in (item.answers for item in batch.items)
+        for good, bad, _ in rated(module)
     ]
     trainer = peer(trl.DPOTrainer, trl.DPOConfig, models, tokenizer, examples, tmp_path, beta=0.3, **theirs)
     loss = trainer.compute_loss(trainer.model, trainer.data_collator(examples))
@@ -140,12 +152,12 @@ def test_the_reference_free_losses_give_trls_loss_and_gradient(bases, rows, tmp_
     kinds = (cpo.CPOTrainer, cpo.CPOConfig) if loss == "simpo" else (orpo.ORPOTrainer, orpo.ORPOConfig)
     trainer = peer(*kinds, [model], tokenizer, texts, tmp_path, **settings)
     inputs = {}
-    for number, side in enumerate(("chosen", "rejected")):
-        answers = [item.answers[number] for item in batch.items]
+    chosen, rejected, _ = zip(*rated(module), strict=True)
+    for side, answers in (("chosen", chosen), ("rejected", rejected)):
         for key, filler, values in (
-            ("input_ids", 0, [own.ids for own in answers]),
-            ("attention_mask", 0, [own.ids * 0 + 1 for own in answers]),
-            ("labels", -100, [own.ids * own.labelled - 100 * ~own.labelled for own in answers]),
+            ("input_ids", 0, [answer.ids for answer in answers]),
+            ("attention_mask", 0, [np.ones_like(answer.ids) for answer in answers]),
+            ("labels", -100, [np.where(answer.labelled, answer.ids, -100) for answer in answers]),
         ):
             inputs[f"{side}_{key}"] = torch.nn.utils.rnn.pad_sequence(
                 [*map(torch.tensor, values)], True, filler
@@ -163,20 +175,21 @@ def test_kto_gives_trls_loss_and_gradient_in_any_micro_batch(bases, rows, tmp_pa
     module, before, batch, tokenizer = moved_step(bases["llama"], rows["kto"], f"gpu.batch_size={size}")
     optimizer = torch.optim.Adam(module.model.trained_weights().values(), 0.01)
     for _ in range(3):  # until the KL term is above zero, where it counts
-        mismatched = module.micro_batches(batch._replace(scored=(1,)))
-        (-sum(module(*own).sum() for own in mismatched)).backward()
+        loss_and_gradient(module.model, ExampleBatch([row.other for row in rated(module)]), 8)
         optimizer.step()
         optimizer.zero_grad()
-    assert module._ready(batch).kl > 1 and (len(module.micro_batches(batch)) > 8) == (size == 1)
-    models = [stock(own, bases["llama"]) for own in (module.model.network, before)]
+    assert module.prepared(batch).example_columns["kl"][0] > 1 and (len(module.micro_batches(batch)) > 8) == (
+        size == 1
+    )
+    models = [stock(network, bases["llama"]) for network in (module.model.network, before)]
     examples = [
         {
-            "prompt_ids": parts(own)[0],
-            "completion_ids": parts(own)[1],
+            "prompt_ids": parts(answer)[0],
+            "completion_ids": parts(answer)[1],
             "KL_completion_ids": parts(other)[1],
             "label": good,
         }
-        for _, (own, other), good in batch.items
+        for answer, other, good in rated(module)
     ]
     weight = module.record.config.dpo.bad_weight
     trainer = peer(
@@ -190,10 +203,11 @@ def test_kto_gives_trls_loss_and_gradient_in_any_micro_batch(bases, rows, tmp_pa
 
 def test_a_pairs_prompt_is_computed_once_and_no_micro_batch_splits_a_pair(bases, rows):
     module, _, batch, _ = moved_step(bases["llama"], rows["dpo"], "gpu.batch_size=1")
+    batch = module.prepared(batch)
     micro_batches = module.micro_batches(batch)
-    assert len(micro_batches) > 4 and isinstance(batch, PreferenceBatch)
+    assert len(micro_batches) > 4
     assert all({*(pack.owners ^ 1)} == {*pack.owners} for pack, *_ in micro_batches)
-    prompts = sum(len(parts(item.answers[0])[0]) for item in batch.items)
+    prompts = sum(len(parts(pair.answer)[0]) for pair in rated(module))
     assert sum(pack.ids.numel() for pack, *_ in micro_batches) <= batch.tokens - prompts
 
 
@@ -239,10 +253,10 @@ def test_a_run_shows_its_rewards_everywhere_and_exports(run_finetune, bases, row
     assert 0 < summary["time_split"]["reference"] < summary["train_seconds"]
     tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()["scalars"]
     assert {
-        f"preference/{own}_reward/{side}" for own in ("chosen", "rejected") for side in ("train", "val")
+        f"preference/{answer}_reward/{side}" for answer in ("chosen", "rejected") for side in ("train", "val")
     } < {*tags}
     assert {"rewards.png", "margin.png", "preference-accuracy.png"} < {
-        own.name for own in (run / "plots").iterdir()
+        path.name for path in (run / "plots").iterdir()
     }
     assert "towards the better answer in 100%" in capsys.readouterr().out and "forgetting" in summary
     api.export(f"run={run}", f"to={tmp_path / 'model'}")
@@ -314,8 +328,8 @@ def test_a_resume_is_exact_without_the_cache(run_finetune, bases, rows, scorings
     scorings.clear()
     assert finetune.main([f"resume={tmp_path / 'run'}"]) == 0 and not scorings
     learned = [
-        [{k: v for k, v in row.items() if k.startswith(("train_", "val_"))} for row in read_rows(own)]
-        for own in (whole, tmp_path / "run")
+        [{key: row[key] for key in row if key.startswith(("train_", "val_"))} for row in read_rows(run)]
+        for run in (whole, tmp_path / "run")
     ]
     assert learned[0] == learned[1]
 
@@ -333,8 +347,8 @@ def test_the_reference_stays_the_first_model_when_a_run_is_extended(run_finetune
     summary = api.finetune(f"resume={run}", "train.max_steps=3", "report=false")
     assert scorings == [2, 22, 8, 14]
     early, late = (
-        torch.load(f"{own}/checkpoints/step-00000003.ckpt")["gptlab"]["task"]["reference_scores"]
-        for own in (whole, run)
+        torch.load(f"{folder}/checkpoints/step-00000003.ckpt")["gptlab"]["task"]["reference_scores"]
+        for folder in (whole, run)
     )
     torch.testing.assert_close(late, early, rtol=1e-5, atol=0)
     assert ask(evaluate, f"run={run}")["preference_loss"] == pytest.approx(summary["val_loss"], rel=2e-3)

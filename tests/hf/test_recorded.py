@@ -138,9 +138,9 @@ class ReadsBack(SFT):
 class KeepsANumber(SFT):
     recordable = True
 
-    def micro_batches(self, model, batch, *others):
+    def prepare_batch(self, batch, engine):
         self.gain = 1 + batch.examples[0].ids.sum() % 97 / 100
-        return super().micro_batches(model, batch, *others)
+        return batch
 
     def loss(self, model, micro_batch, smoothing):
         return float(self.gain) * super().loss(model, micro_batch, smoothing)
@@ -149,10 +149,10 @@ class KeepsANumber(SFT):
 class ReplacesAGradient(SFT):
     recordable = True
 
-    def micro_batches(self, model, batch, *others):
-        for weight in model.trained_weights().values():
+    def prepare_batch(self, batch, engine):
+        for weight in engine.model.trained_weights().values():
             weight.grad = torch.zeros_like(weight)
-        return super().micro_batches(model, batch, *others)
+        return batch
 
 
 class SaysNothing(SFT):

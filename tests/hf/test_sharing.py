@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from gptlab import api
 from gptlab.config.schema import LoraConfig
-from gptlab.data.examples.packing import dealt, packed, tree_tokens
-from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.data.examples.batch import ExampleBatch
+from gptlab.data.examples.packing import packed, split_across_ranks, tree_tokens
+from gptlab.data.examples.store import Tokens
 from gptlab.engine import attention, block_attention
 from tests.hf.support import (
     CHATML,
@@ -89,9 +90,9 @@ def test_random_trees_give_the_same_on_a_real_gpu(precision):
 
 @given(trees(), st.sampled_from([32, 50, 400]), st.integers(1, 3))
 def test_every_label_is_in_one_micro_batch_of_one_rank_within_the_budget(batch, budget, ranks):
-    hands = dealt(batch.examples, ranks, share=True)
-    packs = [pack for hand in hands for pack in packed(hand, budget, share=True)]
-    assert sum(len(pack.targets) for pack in packs) == batch.loss_tokens
+    shards = split_across_ranks(batch.examples, ranks, share=True)
+    packs = [pack for shard in shards for pack in packed(shard, budget, share=True)]
+    assert sum(len(pack.targets) for pack in packs) == batch.loss_terms
     assert all(pack.ids.numel() <= budget for pack in packs)
     # An example's inputs end before its last target.
     inputs = [ids[: max(np.flatnonzero(labelled), default=0) or None] for ids, labelled in batch.examples]

@@ -151,7 +151,7 @@ def test_several_files_and_a_mix_are_fine_tuned_on(bases, tmp_path, run_finetune
     )
     assert len(dumped(tmp_path, f"base={bases['llama']}", f"data.path={few},{many}")) == 100
     module, data = gptlab.build(*QUICK, f"base={bases['llama']}", f"data.mix={few}:3,{many}:1")
-    drawn = module.task.steps(data.data, module.plan, 0).read(0, 400).examples
+    drawn = data.data.steps(module.plan, 0).read(0, 400).examples
     texts = Counter(data.data.chat.tokenizer.decode(ids) for ids, _ in drawn)
     assert sum(count for text, count in texts.items() if "TRAIN" in text) == 300 and len(texts) == 90
     run = run_finetune("data.path=null", f"data.mix={few}:3,{many}:1")
@@ -159,7 +159,7 @@ def test_several_files_and_a_mix_are_fine_tuned_on(bases, tmp_path, run_finetune
 
 
 def test_a_dump_has_the_whole_text_and_replaces_only_a_dump(tmp_path, monkeypatch):
-    monkeypatch.setattr("gptlab.data.dump.ROW_TOKENS", 100)
+    monkeypatch.setattr("gptlab.datasets.text.ROW_TOKENS", 100)
     (path := tmp_path / "a.txt").write_text(text := "Zoë 😀 sees\u2028" * 99, encoding="utf-8")
     (held := tmp_path / "b.txt").write_text("Held out", encoding="utf-8")
     for tokenizer in ("byte", "char"):

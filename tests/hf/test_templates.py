@@ -13,8 +13,9 @@ from gptlab.config.schema import DataConfig, FinetuningConfig, TrainConfig, Trai
 from gptlab.data.chat.rendering import DEFAULT_MODE
 from gptlab.data.chat.template import Template
 from gptlab.data.chat.tokenizer import Chat
-from gptlab.data.dump import example_rows
-from gptlab.data.examples.splits import prepare_examples
+from gptlab.data.documents import unwatched
+from gptlab.data.examples.splits import Wanted
+from gptlab.datasets.examples import ExampleDataset
 from gptlab.errors import UserError
 from tests.hf.support import END, TEMPLATES, make_tokenizer, write_jsonl
 
@@ -77,8 +78,8 @@ class Trial:
             finetune=FinetuningConfig(drop=drop),
         )
         chat = Chat.choose(tokenizer, [tokenizer.convert_tokens_to_ids(END)], "model")
-        data = prepare_examples(config, SimpleNamespace(most_positions=None), chat)
-        self.rows = [row for row in example_rows(data) if row["split"] == "train"]
+        data = ExampleDataset.prepare(config, SimpleNamespace(most_positions=None), chat, Wanted(), unwatched)
+        self.rows = [row for row in data.dump() if row["split"] == "train"]
         self.learned = [text for row in self.rows for text in row["learned"]]
         self.saved = tokenizer
         # Each answer ends with one stop token, and follows the very ids that stock tools would prompt with.

@@ -14,8 +14,8 @@ from gptlab import api, evaluate, export, finetune, generate
 from gptlab.errors import UserError
 from gptlab.hf.importing import import_model
 from gptlab.inference.api import load_base, load_run
+from gptlab.model_sources.bases import find_base
 from gptlab.runs.folder import RunFolder
-from gptlab.tasks.bases import find_base
 from tests.hf.support import QUICK, make_tokenizer, save_base, write_preferences
 from tests.support import read_json
 

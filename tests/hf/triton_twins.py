@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from gptlab.engine.loss import IGNORE
+from gptlab.data.examples.packing import IGNORE
 from gptlab.hf import triton_kernels
 
 

@@ -9,10 +9,10 @@ import torch
 import gptlab
 from gptlab import generate
 from gptlab.data.text.tokenizer import ByteTokenizer, CharTokenizer
+from gptlab.datasets.text import PlainPrompter
 from gptlab.engine.generation import Sampling, TextModel, TextStream, choose_token
 from gptlab.errors import UserError
 from gptlab.model.kv_cache import CachedGPT
-from gptlab.tasks.pretrain import PlainPrompter
 from tests.support import randomised, read_json, small_shape
 
 LETTERS = CharTokenizer(map(chr, range(65, 65 + 49)))

@@ -3,7 +3,8 @@ import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gptlab.engine.loss import IGNORE, ChunkedLoss
+from gptlab.data.examples.packing import IGNORE
+from gptlab.engine.loss import ChunkedLoss
 from gptlab.model.sampled_softmax import draw_candidates, sampled_cross_entropy
 
 VOCAB, PADDED = 50, 64

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from gptlab.config.schema import GpuConfig
 from gptlab.data.batches import Steps, Windows
-from gptlab.engine.loss import IGNORE
+from gptlab.data.examples.packing import IGNORE
 from gptlab.hardware.detect import detect
 from gptlab.model.accelerate import accelerate, use_fp8
 from gptlab.runs.record import RunRecord
@@ -59,14 +59,16 @@ class RandomSteps(Steps):
         return item.to(device)
 
 
-class RandomBatches(Pretrain):
-    def __init__(self, count):
-        self.count = count
+class RandomBatches:
+    """As much of a Dataset as the DataModule needs."""
 
-    def steps(self, data, plan, first_sequence):
+    def __init__(self, count):
+        self.count, self.facts = count, corpus(10**6, VOCAB)
+
+    def steps(self, plan, first_sequence):
         return RandomSteps(global_batch_size=SEQUENCES, sequences=self.count * SEQUENCES)
 
-    def validation(self, data, plan):
+    def validation(self, plan):
         return []
 
 
@@ -86,13 +88,14 @@ def run_steps(device, *words, steps=1, chunk_tokens=None):
         plan = replace(plan, execution=replace(plan.execution, loss_chunk_tokens=chunk_tokens))
     model = randomised(plan.model)
     accelerate(trained := copy.deepcopy(model), plan.execution, device)
-    record = RunRecord(id="", requested={}, settled={}, data=corpus(10**6, VOCAB))
-    task = RandomBatches(steps)
-    module, capture = LanguageModule(task, trained, plan, record), Capture()
+    record = RunRecord(
+        id="", requested={}, settled={"train": {"sampled_softmax": 0.0}}, data=corpus(10**6, VOCAB)
+    )
+    module, capture = LanguageModule(Pretrain(), trained, plan, record), Capture()
     with quiet_lightning():
         trainer = make_trainer(plan, [capture])
         trainer.limit_val_batches = 0
-        trainer.fit(module, datamodule=LanguageDataModule(task, record, plan, module.clock))
+        trainer.fit(module, datamodule=LanguageDataModule(RandomBatches(steps), plan, module.clock))
     return module, model, capture
 
 

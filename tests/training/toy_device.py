@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from gptlab.data.batches import TrainingSteps, ValidationWindows
-from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.data.examples.batch import ExampleBatch
+from gptlab.data.examples.store import Tokens
 from gptlab.engine.generation import Sampling, TextModel
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.runs.saver import Saver
@@ -93,7 +94,7 @@ def pretraining(device, *words, arch="modern", boundary=None, checkpointing=Fals
         tokens, seq_len=16, batch_size=4, part_tokens=200, boundary_token=boundary
     ):
         optimizer.zero_grad()
-        for micro_batch in task.micro_batches(model, batch.to(device), 2):
+        for micro_batch in batch.to(device).cut(model, 2).micro_batches:
             losses.append(task.loss(model, micro_batch, 0.1))
             losses[-1].backward()
         optimizer.step()

@@ -1,7 +1,8 @@
 """Fill a pack up to one of a few shapes, since a CUDA graph serves only the shape that it was recorded for.
 
 Filler is tokens at the end of the row, in branches of their own that no example sees, and targets that carry
-no loss. The shape is a function of the pack alone, so a resumed run rounds as an unbroken one does.
+no loss, with zeros in every column. The shape is a function of the pack alone, so a resumed run rounds as an
+unbroken one does.
 """
 
 from dataclasses import dataclass, replace
@@ -11,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gptlab.data.examples.packing import Branches, Pack
-from gptlab.engine.loss import IGNORE
+from gptlab.data.examples.packing import IGNORE, Branches, Pack
 
 _FEWEST_FILLER_BRANCHES, _MULTIPLE = 4, 32
 _SIZES_PER_DOUBLING = 4  # which makes about 8% of the tokens filler
@@ -69,7 +69,13 @@ class Filling:
             branches=Branches((), (), paths, torch.from_numpy(bounds), longest, self.shares),
             labelled=_followed_by(pack.labelled, np.arange(spare_targets) % tokens),
             targets=_followed_by(pack.targets, np.full(spare_targets, IGNORE)),
+            columns={name: with_zero_rows(values, spare_targets) for name, values in pack.columns.items()},
         )
+
+
+def with_zero_rows(values: Tensor, count: int) -> Tensor:
+    array = values.numpy()
+    return torch.from_numpy(np.concatenate([array, np.zeros((count, *array.shape[1:]), array.dtype)]))
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -52,14 +52,13 @@ _LONGEST_PROMPT = 256  # in tokens
 
 
 def general_prompts(prompts: tuple[str, ...], chat: Chat, *, plain: bool) -> list[list[int]]:
-    """As the run prompts. A model that continues text gets each as a text's first line."""
+    """In the template of the run. A model that continues text gets each prompt as a first line."""
     if plain:
-        return [
-            chat.start_ids() + ids or [chat.stop_id] for ids in chat.encode([f"{own}\n" for own in prompts])
-        ]
+        lines = chat.encode([f"{prompt}\n" for prompt in prompts])
+        return [chat.start_ids() + ids or [chat.stop_id] for ids in lines]
 
     def rendered(*first: dict[str, str]) -> list[list[int]]:
-        return chat.encode([chat.render([*first, {"role": "user", "content": own}]) for own in prompts])
+        return chat.encode([chat.render([*first, {"role": "user", "content": text}]) for text in prompts])
 
     usual = rendered()
     # A long system prompt would cost more than all the rest, and is no general text.

@@ -9,10 +9,10 @@ beginning that it has in common with the one before, and that lays out their pre
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise, takewhile
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -21,11 +21,7 @@ from torch.utils._pytree import register_pytree_node, tree_map_only
 
 from gptlab.data.examples.store import Tokens, common_length
 
-
-class Targeted(Tokens):
-    """An example whose labelled places have `targets` of their own, and not the tokens that follow them."""
-
-    targets: np.ndarray
+IGNORE = -100  # a target that carries no loss
 
 
 class _Inputs(NamedTuple):
@@ -40,12 +36,7 @@ class _Inputs(NamedTuple):
         # By position, not by id, so an end token keeps its label even if it is also the pad token.
         scored = np.flatnonzero(example.labelled[1:])
         end = scored[-1] + 1 if trimmed and len(scored) else None
-        return cls(
-            example.ids[:end],
-            scored,
-            example.targets if isinstance(example, Targeted) else example.ids[scored + 1],
-            number,
-        )
+        return cls(example.ids[:end], scored, example.ids[scored + 1], number)
 
 
 class _Unit(NamedTuple):
@@ -55,13 +46,21 @@ class _Unit(NamedTuple):
     members: list[_Inputs]
 
 
+class _Bin(NamedTuple):
+    """Examples on their way into one pack."""
+
+    members: list[_Inputs]
+    tokens: int  # with shared ones counted once
+    keys: int  # tokens, as if none were shared
+
+
 class _HasIds(Protocol):
     @property
     def ids(self) -> np.ndarray: ...
 
 
 Example = TypeVar("Example", bound=_HasIds)
-Tree = TypeVar("Tree")  # tensors, in any tuples or packs
+Tree = TypeVar("Tree")  # tensors, in any tuples, dictionaries or packs
 
 
 @dataclass(frozen=True)
@@ -97,54 +96,91 @@ class Pack:
     branches: Branches
     labelled: Tensor  # places in the flattened rows; a shared one, once for each example that learns from it
     targets: Tensor  # the token that follows each of them
-    saved_tokens: int  # by sharing
-    owners: np.ndarray  # on the host: the number of the example that each target is of
+    # The batch's columns: the values of this pack's targets, and of all of the batch's examples.
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    example_columns: dict[str, Tensor] = field(default_factory=dict)
+    # The rest is for the host alone.
+    saved_tokens: int = 0  # by sharing
+    owners: np.ndarray = field(default_factory=lambda: np.arange(0))  # the number of each target's example
 
     def to(self, device: torch.device) -> "Pack":
         return replace(to_device(self, device), saved_tokens=self.saved_tokens, owners=self.owners)
 
+    def with_targets(self, kept: np.ndarray) -> Self:
+        """The same tokens, with only the targets that a mask keeps. The pack must be on the host."""
 
-# As arguments of a CUDA graph. What a pack knows only for the host's sake is left behind.
-register_pytree_node(
-    Branches,
-    lambda branches: ([branches.paths, branches.bounds], _plain_values(branches)),
-    lambda tensors, plain: Branches(*plain[:2], *tensors, *plain[2:]),
-)
-register_pytree_node(
-    Pack,
-    lambda pack: ([pack.ids, pack.positions, pack.branches, pack.labelled, pack.targets], None),
-    lambda parts, _: Pack(*parts, saved_tokens=0, owners=np.arange(0)),  # type: ignore[misc]
-)
+        def select(values: Tensor) -> Tensor:
+            return torch.from_numpy(values.numpy()[kept])
+
+        return replace(
+            self,
+            labelled=select(self.labelled),
+            targets=select(self.targets),
+            columns={name: select(values) for name, values in self.columns.items()},
+            owners=self.owners[kept],
+        )
+
+    def sum_by_example(self, values: Tensor) -> Tensor:
+        """From a value for each target to a sum for each example of a batch that has `example_columns`.
+
+        An example that is in another pack gets 0.
+        """
+        examples = len(next(iter(self.example_columns.values())))
+        return values.new_zeros(examples).index_add(0, self.columns["example"], values)
 
 
-def _plain_values(branches: Branches) -> tuple[Any, ...]:
-    return branches.lengths, branches.shared, branches.longest, branches.shares
+def _branches_as_arguments(branches: Branches) -> tuple[list[Tensor], tuple[Any, ...]]:
+    plain_values = (branches.lengths, branches.shared, branches.longest, branches.shares)
+    return [branches.paths, branches.bounds], plain_values
+
+
+def _branches_from_arguments(tensors: Any, plain_values: tuple[Any, ...]) -> Branches:
+    (paths, bounds), (lengths, shared, longest, shares) = tensors, plain_values
+    return Branches(lengths, shared, paths, bounds, longest, shares)
+
+
+def _pack_as_arguments(pack: Pack) -> tuple[list[Any], None]:
+    parts = [pack.ids, pack.positions, pack.branches, pack.labelled, pack.targets]
+    return [*parts, pack.columns, pack.example_columns], None
+
+
+# A CUDA graph takes its arguments apart into tensors, and leaves behind what is for the host alone.
+register_pytree_node(Branches, _branches_as_arguments, _branches_from_arguments)
+register_pytree_node(Pack, _pack_as_arguments, lambda parts, _: Pack(*parts))
 
 
 def to_device(tensors: Tree, device: torch.device) -> Tree:
-    """From pinned memory, so that the host does not wait for the device to finish the step before."""
-    if device.type == "cuda":
-        return tree_map_only(
-            Tensor, lambda tensor: tensor.pin_memory().to(device, non_blocking=True), tensors
-        )
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), tensors)
+    """A GPU gets them from pinned memory, so that the host does not wait for the step before to finish."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if device.type == "cuda" and tensor.is_cpu:
+            return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return tree_map_only(Tensor, move, tensors)
 
 
 def in_tree_order(examples: Sequence[Example]) -> tuple[list[Example], list[int]]:
-    """Sorted, and how many tokens each has in common with the one before."""
+    """The examples in dictionary order, and how many tokens each has in common with the one before."""
+    if not examples:
+        return [], []
     ordered = sorted(examples, key=lambda example: example.ids.astype(">u4").tobytes())
-    return ordered, [0] * bool(ordered) + [common_length(a.ids, b.ids) for a, b in pairwise(ordered)]
+    return ordered, [0, *(common_length(before.ids, after.ids) for before, after in pairwise(ordered))]
 
 
 def tree_tokens(examples: Sequence[_HasIds]) -> int:
-    """With each common beginning counted once."""
+    """The examples' tokens, with each common beginning counted once."""
     return sum(len(example.ids) for example in examples) - sum(in_tree_order(examples)[1])
 
 
 def _units(examples: Sequence[Tokens], together: int, *, trimmed: bool = False) -> list[_Unit]:
-    inputs = [_Inputs.of(*own, trimmed=trimmed) for own in enumerate(examples)]
-    runs = (inputs[at : at + together] for at in range(0, len(inputs), together))
-    return [_Unit(own[0].ids[: min(common_length(own[0].ids, e.ids) for e in own)], own) for own in runs]
+    inputs = [_Inputs.of(number, example, trimmed=trimmed) for number, example in enumerate(examples)]
+    units = []
+    for first in range(0, len(inputs), together):
+        members = inputs[first : first + together]
+        common = min(common_length(members[0].ids, member.ids) for member in members)
+        units.append(_Unit(members[0].ids[:common], members))
+    return units
 
 
 def packed(
@@ -158,92 +194,115 @@ def packed(
     """`most_keys` limits a pack's tokens as if none were shared. Each run of `together` stays in one pack."""
     units = _units(examples, together, trimmed=share)
     ordered, common = in_tree_order(units) if share else (units, [0] * len(units))
-    keys = [sum(len(own.ids) for own in unit.members) for unit in ordered]
-    # Each group is its examples, its tokens and its keys.
-    groups = {
-        n: (unit.members, keys[n] - share * (together - 1) * len(unit.ids), keys[n])
-        for n, unit in enumerate(ordered)
-    }
+    bins: dict[int, _Bin] = {}  # by the place of its first unit in `ordered`
+    for place, unit in enumerate(ordered):
+        keys = sum(len(member.ids) for member in unit.members)
+        saved = (together - 1) * len(unit.ids) if share else 0
+        bins[place] = _Bin(unit.members, keys - saved, keys)
 
-    def joined(one: Any, other: Any, saved: int) -> Any:
-        both = (one[0] + other[0], one[1] + other[1] - saved, one[2] + other[2])
-        return both if both[1] <= budget and both[2] <= most_keys else None
+    def joined(first: _Bin, second: _Bin, saved: int) -> _Bin | None:
+        tokens, keys = first.tokens + second.tokens - saved, first.keys + second.keys
+        return (
+            _Bin(first.members + second.members, tokens, keys)
+            if tokens <= budget and keys <= most_keys
+            else None
+        )
 
-    # Neighbours join first where they share most. Then the largest group goes into the first pack with room.
-    for link in sorted(filter(common.__getitem__, range(len(common))), key=lambda link: -common[link]):
-        first = max(number for number in groups if number < link)
-        if both := joined(groups[first], groups[link], common[link]):
-            groups[first] = both
-            del groups[link]
-    packs, by_all = list[Any](), min(common[1:], default=0)
-    for group in sorted(groups.values(), key=lambda group: -group[1]):
-        room = next((n for n, own in enumerate(packs) if joined(own, group, by_all)), None)
-        if room is None:
-            packs.append(group)
+    # Neighbours join first where they share most.
+    sharing = (place for place, length in enumerate(common) if length)
+    for place in sorted(sharing, key=lambda place: -common[place]):
+        before = max(start for start in bins if start < place)
+        if both := joined(bins[before], bins[place], common[place]):
+            bins[before] = both
+            del bins[place]
+
+    # Then the largest bin goes into the first pack with room.
+    packs: list[_Bin] = []
+    common_to_all = min(common[1:], default=0)
+    for waiting in sorted(bins.values(), key=lambda waiting: -waiting.tokens):
+        for number, pack in enumerate(packs):
+            if both := joined(pack, waiting, common_to_all):
+                packs[number] = both
+                break
         else:
-            packs[room] = joined(packs[room], group, by_all)
-    for members, _, _ in packs:
-        yield _pack(*in_tree_order(members)) if share else _pack(members, [0] * len(members))
+            packs.append(waiting)
+    for pack in packs:
+        yield _pack(*in_tree_order(pack.members)) if share else _pack(pack.members, [0] * len(pack.members))
 
 
 def padded(examples: Sequence[Tokens], budget: int, together: int = 1) -> Iterator[Pack]:
-    """Grouped by length. Padding comes after the tokens, where a causal model cannot see it."""
+    """Examples of like length share a pack. Padding comes last, where a causal model cannot see it."""
 
     def longest(unit: _Unit) -> int:
-        return max(len(own.ids) for own in unit.members)
+        return max(len(member.ids) for member in unit.members)
 
     waiting = sorted(_units(examples, together), key=lambda unit: -longest(unit))
     while waiting:
         width = longest(waiting[0])
         count = min(max(1, budget // width // together), sum(2 * longest(unit) > width for unit in waiting))
-        own, waiting = [row for unit in waiting[:count] for row in unit.members], waiting[count:]
-        rows = [row._replace(ids=np.pad(row.ids, (0, width - len(row.ids)))) for row in own]
+        members, waiting = [member for unit in waiting[:count] for member in unit.members], waiting[count:]
+        rows = [member._replace(ids=np.pad(member.ids, (0, width - len(member.ids)))) for member in members]
         yield _pack(rows, [0] * len(rows), rows=len(rows))
 
 
-def dealt(examples: Sequence[Example], ranks: int, *, share: bool = False) -> list[list[Example]]:
+def split_across_ranks(
+    examples: Sequence[Example], ranks: int, *, share: bool = False
+) -> list[list[Example]]:
     """About as many tokens to each rank. With `share`, examples that begin alike stay together."""
-    hands: list[list[Example]] = [[] for _ in range(ranks)]
+    shards: list[list[Example]] = [[] for _ in range(ranks)]
     if share and examples:
         ordered, common = in_tree_order(examples)
-        by_all = min(common[1:], default=0)  # which every rank computes
-        added = np.array([len(own.ids) + 1 for own in ordered]) - np.maximum(common, by_all)
+        common_to_all = min(common[1:], default=0)  # which every rank computes
+        added = np.array([len(example.ids) + 1 for example in ordered]) - np.maximum(common, common_to_all)
         for example, middle in zip(ordered, added.cumsum() - added / 2, strict=True):
-            hands[int(middle * ranks / added.sum())].append(example)
-        return hands
+            shards[int(middle * ranks / added.sum())].append(example)
+        return shards
+    tokens = [0] * ranks
     for example in sorted(examples, key=lambda example: -len(example.ids)):
-        min(hands, key=lambda own: sum(len(e.ids) for e in own)).append(example)
-    return hands
+        lightest = tokens.index(min(tokens))
+        shards[lightest].append(example)
+        tokens[lightest] += len(example.ids)
+    return shards
 
 
 def empty_pack() -> Pack:
     """A micro-batch that adds nothing, for a rank that must keep in step with the others."""
-    return _pack([_blank(2)], [0])
-
-
-def _blank(length: int) -> _Inputs:
-    return _Inputs(np.zeros(length, dtype=np.int64), np.arange(0), np.arange(0))
+    return _pack([_Inputs(np.zeros(2, dtype=np.int64), np.arange(0), np.arange(0))], [0])
 
 
 def _pack(examples: Sequence[_Inputs], shared: Sequence[int], rows: int = 1) -> Pack:
-    path, end, branches, labelled = np.arange(0), 0, [], []
-    for (ids, scored, *_), before in zip(examples, shared, strict=True):
-        path = np.concatenate([path[:before], np.arange(end, end := end + len(ids) - before)])
-        if before < len(ids):  # a copy of the example before adds only its labels
-            branches.append((ids[before:], np.arange(before, len(ids)), path, before))
-        labelled.append(path[scored])
-    saved = sum(shared)
-    tokens, positions, paths, shared = zip(*branches, strict=True)
-    sizes = [[len(own) for own in parts] for parts in (tokens, paths)]
-    bounds = torch.from_numpy(np.array([[0, *accumulate(row)] for row in sizes], dtype=np.int32))
+    """`shared` counts the tokens that each example has in common with the one before."""
+    branch_ids, positions, paths, branch_shared, labelled = [], [], [], [], []
+    path, row_length = np.arange(0), 0
+    for example, before in zip(examples, shared, strict=True):
+        added = len(example.ids) - before
+        path = np.concatenate([path[:before], np.arange(row_length, row_length + added)])
+        row_length += added
+        if added:  # a copy of the example before adds only its labels
+            branch_ids.append(example.ids[before:])
+            positions.append(np.arange(before, len(example.ids)))
+            paths.append(path)
+            branch_shared.append(before)
+        labelled.append(path[example.scored])
+    lengths, path_lengths = tuple(map(len, branch_ids)), tuple(map(len, paths))
+    bounds = np.array([[0, *accumulate(lengths)], [0, *accumulate(path_lengths)]], dtype=np.int32)
+    branches = Branches(
+        lengths=lengths,
+        shared=tuple(branch_shared),
+        paths=_joined(paths),
+        bounds=torch.from_numpy(bounds),
+        longest=max(path_lengths),
+        shares=any(branch_shared),
+    )
+    target_counts = [len(example.targets) for example in examples]
     return Pack(
-        ids=_joined(tokens).view(rows, -1),
+        ids=_joined(branch_ids).view(rows, -1),
         positions=_joined(positions).view(rows, -1),
-        branches=Branches(tuple(sizes[0]), shared, _joined(paths), bounds, max(sizes[1]), any(shared)),
+        branches=branches,
         labelled=_joined(labelled),
         targets=_joined([example.targets for example in examples]),
-        saved_tokens=saved,
-        owners=np.repeat([own.number for own in examples], [len(own.targets) for own in examples]),
+        saved_tokens=sum(shared),
+        owners=np.repeat([example.number for example in examples], target_counts),
     )
 
 

@@ -1,9 +1,9 @@
-"""Tokenized preferences: which task they are for, and what each task takes of them."""
+"""Tokenized preferences: which kind of rows a file has, and what each kind takes of it."""
 
-from collections.abc import Iterable, Sequence
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,51 +14,32 @@ from gptlab.units import format_number
 _LONGER_SHARE, _LONGER_BY, _FEWEST_PAIRS = 0.8, 1.25, 10
 
 
+class Rows(Enum):
+    """What a task learns from. Each value names the task that `finetune.task=auto` chooses for such rows."""
+
+    ANSWERS = "sft"  # good answers, and plain texts
+    PAIRS = "dpo"  # a chosen and a rejected answer to each prompt
+    RATINGS = "kto"  # single answers, each good or bad
+
+
 class Rated(NamedTuple):
-    """Two answers to one prompt: the chosen and the rejected, or in KTO the rated one and another row's."""
+    """Two answers to one prompt: the chosen and the rejected one, or a rated one and another row's."""
 
-    number: int  # in its split
-    answers: tuple[Tokens, Tokens]
-    good: bool  # the first
-
-    @property
-    def ids(self) -> np.ndarray:
-        return self.answers[0].ids
-
-
-class PreferenceBatch(NamedTuple):
-    source: str  # the split
-    items: Sequence[Rated]
-    tokens: int
-    first: int | None = None  # as in `ExampleBatch`
-    in_part: bool = True
-    # Which answers of each item are only to be scored, in place of a loss.
-    scored: tuple[int, ...] = ()
-    kl: Any = 0.0  # KTO's estimate, over the whole batch
-
-    @property
-    def sequences(self) -> int:
-        return len(self.items)
-
-    @property
-    def loss_tokens(self) -> int:
-        """Losses are means over the pairs, or the rated answers."""
-        return len(self.items)
-
-    def to(self, *_: object, **__: object) -> Self:
-        return self
+    answer: Tokens
+    other: Tokens
+    good: bool  # whether `answer` is
 
 
 class Preferences(Examples):
-    """As `Examples` it gives the chosen or the rated answers. A batch has `Rated` items."""
+    """As `Examples` it gives the chosen or the rated answers. `rated` gives each with its other answer."""
 
-    split = "val"
-    others: "Preferences"  # whose answers KTO puts behind this split's prompts
+    donors: "Preferences"  # the split whose answers KTO puts behind this split's prompts
 
     def __init__(self, folder: Path, index: np.ndarray, seq_len: int) -> None:
         super().__init__(folder, index, seq_len)
         self.rejected_lengths = np.minimum(self.index["rejected_length"], seq_len).astype(np.int64)
-        self.totals, self.others = self.lengths + self.rejected_lengths, self
+        self.totals = self.lengths + self.rejected_lengths
+        self.donors = self
         self.cut = int((np.maximum(self.index["length"], self.index["rejected_length"]) > seq_len).sum())
 
     def good(self) -> Examples:
@@ -67,33 +48,34 @@ class Preferences(Examples):
     def __getitem__(self, number: int) -> Tokens:
         row, example = self.index[number], super().__getitem__(number)
         if row["rejected_length"]:
-            return _from(example, row["parting"] * row["plain"])
-        # A label is about a chat's last answer.
-        return _from(example, np.flatnonzero(np.diff(example.labelled, prepend=False) & example.labelled)[-1])
+            return _labelled_from(example, _shared_text(row))
+        # A rating is about a chat's last answer.
+        answer_starts = np.flatnonzero(np.diff(example.labelled, prepend=False) & example.labelled)
+        return _labelled_from(example, answer_starts[-1])
 
-    def item(self, number: int) -> Rated:
+    def rated(self, number: int) -> Rated:
         row, answer = self.index[number], self[number]
         if row["rejected_length"]:
-            other = self._read(int(row["start"]) + int(row["length"]), int(self.rejected_lengths[number]))
-            return Rated(number, (answer, _from(other, row["parting"] * row["plain"])), True)
-        other, asked = self.others[self.others.partners[number % len(self.others)]], _first_label(answer)
-        ids = np.concatenate([answer.ids[:asked], other.ids[_first_label(other) :]])[: self.seq_len]
-        return Rated(number, (answer, Tokens(ids, np.arange(len(ids)) >= asked)), not row["bad"])
+            rejected = self._read(int(row["start"]) + int(row["length"]), int(self.rejected_lengths[number]))
+            return Rated(answer, _labelled_from(rejected, _shared_text(row)), good=True)
+        donor = self.donors[self.donors.partners[number % len(self.donors)]]
+        prompt_length = _first_label(answer)
+        ids = np.concatenate([answer.ids[:prompt_length], donor.ids[_first_label(donor) :]])[: self.seq_len]
+        return Rated(answer, Tokens(ids, np.arange(len(ids)) >= prompt_length), good=not row["bad"])
 
     @cached_property
     def partners(self) -> np.ndarray:
-        """One for each row, for good, so that the reference scores each mismatched answer only once."""
+        """Another row for each row. It never changes, so the reference scores a mismatched answer once."""
         order = np.random.default_rng(0).permutation(len(self))
         return np.roll(order, 1)[order.argsort()]
 
-    def batch(self, numbers: Iterable[int]) -> PreferenceBatch:
-        rows = list(map(int, numbers))
-        return PreferenceBatch(
-            self.split, [self.item(number) for number in rows], int(self.totals[rows].sum())
-        )
+
+def _shared_text(rows: np.ndarray) -> np.ndarray:
+    """The tokens that both sides of a pair of plain texts begin with, which stand for its prompt."""
+    return np.where(rows["plain"], rows["parting"], 0)
 
 
-def _from(example: Tokens, first: int) -> Tokens:
+def _labelled_from(example: Tokens, first: int | np.ndarray) -> Tokens:
     return Tokens(example.ids, example.labelled & (np.arange(len(example.ids)) >= first))
 
 
@@ -101,55 +83,65 @@ def _first_label(example: Tokens) -> int:
     return max(1, int(example.labelled.argmax()))
 
 
-def task_of(index: np.ndarray, asked: str, name: str) -> str:
-    """What `finetune.task` comes to for these rows."""
+def kind_of_rows(index: np.ndarray, asked: Rows | None, name: str) -> Rows:
+    """The kind that was `asked` for, checked against the data; or else the kind that the data has."""
     pairs, bad = np.count_nonzero(index["rejected_length"]), np.count_nonzero(index["bad"])
-    if asked == "auto" and pairs and not bad and 2 * pairs < len(index):
+    if not asked and pairs and not bad and 2 * pairs < len(index):
         raise UserError(
             f"Only {pairs:,} of the {len(index):,} examples in {name} are preference pairs. Give finetune."
             "task=dpo for the pairs alone, sft for all the good answers, or kto for the good and the bad."
         )
-    task = ("kto" if bad else "dpo" if pairs else "sft") if asked == "auto" else asked
-    if task == "dpo" and not pairs:
+    if asked is Rows.PAIRS and not pairs:
         remedy = (
             "Its answers have labels, so use finetune.task=kto" if bad else "Give finetune.rejected_field"
         )
         raise UserError(
             f"finetune.task=dpo needs chosen and rejected answers, and {name} has none. {remedy}."
         )
-    if task == "kto" and not (pairs or bad):
+    if asked is Rows.RATINGS and not (pairs or bad):
         raise UserError(
             f"finetune.task=kto needs bad answers too, and {name} has none. Give each row a label that is "
             "true or false, or name that field with finetune.label_field."
         )
     if bad == len(index):
         raise UserError(f"Every answer in {name} is labelled bad. Add good ones, or correct the labels.")
-    return task
+    if asked:
+        return asked
+    if bad:
+        return Rows.RATINGS
+    return Rows.PAIRS if pairs else Rows.ANSWERS
 
 
-def rows_for(task: str, index: np.ndarray, seq_len: int) -> tuple[np.ndarray, dict[str, int]]:
-    """What that task trains on, and counts of what it leaves out."""
-    pair, bad = index["rejected_length"] > 0, index["bad"] > 0
-    if not (pair.any() or bad.any() or task == "dpo"):
+def index_for(kind: Rows, index: np.ndarray, seq_len: int) -> tuple[np.ndarray, dict[str, int]]:
+    """The index of that kind of rows, and counts of what it leaves out."""
+    is_pair, is_bad = index["rejected_length"] > 0, index["bad"] > 0
+    if not (is_pair.any() or is_bad.any() or kind is Rows.PAIRS):
         return index, {}
-    if task not in ("dpo", "kto"):
-        (rows := index[~bad])["rejected_length"] = 0
-        return rows, _counted({"bad answers": bad, "rejected answers": pair})
-    equal = pair & (index["parting"] >= np.maximum(index["length"], index["rejected_length"]))
+    if kind is Rows.ANSWERS:
+        rows = index[~is_bad]
+        rows["rejected_length"] = 0
+        return rows, _counted({"bad answers": is_bad, "rejected answers": is_pair})
+
+    equal = is_pair & (index["parting"] >= np.maximum(index["length"], index["rejected_length"]))
     # A pair whose prompt fills the limit is counted as any other example that has no room for its answer.
-    first = np.maximum(index["first_label"], index["rejected_label"])
-    alike = pair & ~equal & (first < seq_len) & (index["parting"] >= seq_len)
+    first_label = np.maximum(index["first_label"], index["rejected_label"])
+    alike = is_pair & ~equal & (first_label < seq_len) & (index["parting"] >= seq_len)
     left_out = {"equal pairs": equal, f"pairs that are equal in their first {seq_len:,} tokens": alike}
     kept = ~equal & ~alike
-    if task == "dpo":
-        (rows := index[kept & pair])["first_label"] = first[kept & pair]
-        return rows, _counted(left_out | {"examples with no rejected answer": ~pair})
-    rows = np.repeat(index[kept], 1 + pair[kept])
-    worse = np.cumsum(1 + pair[kept])[pair[kept]] - 1
-    rows["start"][worse] += rows["length"][worse]
-    for column, source in (("length", "rejected_length"), ("first_label", "rejected_label")):
-        rows[column][worse] = rows[source][worse]
-    rows["bad"][worse], rows["rejected_length"] = 1, 0
+    if kind is Rows.PAIRS:
+        rows = index[kept & is_pair]
+        rows["first_label"] = first_label[kept & is_pair]
+        return rows, _counted(left_out | {"examples with no rejected answer": ~is_pair})
+
+    # Each pair becomes two rows: a good answer, and then a bad one.
+    repeats = np.where(is_pair[kept], 2, 1)
+    rows = np.repeat(index[kept], repeats)
+    rejected = np.cumsum(repeats)[is_pair[kept]] - 1
+    rows["start"][rejected] += rows["length"][rejected]
+    rows["length"][rejected] = rows["rejected_length"][rejected]
+    rows["first_label"][rejected] = rows["rejected_label"][rejected]
+    rows["bad"][rejected] = 1
+    rows["rejected_length"] = 0
     return rows, _counted(left_out)
 
 
@@ -159,17 +151,15 @@ def _counted(masks: dict[str, np.ndarray]) -> dict[str, int]:
 
 def length_warning(pairs: Examples) -> str | None:
     index = pairs.index[pairs.index["rejected_length"] > 0]
-    shared = index["parting"] * index["plain"]
-    chosen, rejected = (
-        index[length] - np.maximum(index[first], shared)
-        for length, first in (("length", "first_label"), ("rejected_length", "rejected_label"))
-    )
-    if len(index) < _FEWEST_PAIRS or (longer := (chosen > rejected).mean()) < _LONGER_SHARE:
+    if len(index) < _FEWEST_PAIRS:
         return None
-    if chosen.mean() < _LONGER_BY * rejected.mean():
+    chosen = index["length"] - np.maximum(index["first_label"], _shared_text(index))
+    rejected = index["rejected_length"] - np.maximum(index["rejected_label"], _shared_text(index))
+    longer_share = (chosen > rejected).mean()
+    if longer_share < _LONGER_SHARE or chosen.mean() < _LONGER_BY * rejected.mean():
         return None
     return (
-        f"The chosen answer is the longer one in {longer:.0%} of {format_number(len(index), 'pair')} "
+        f"The chosen answer is the longer one in {longer_share:.0%} of {format_number(len(index), 'pair')} "
         f"({chosen.mean():.0f} tokens against {rejected.mean():.0f}), so the model may learn only to write "
         "more. Unless you want that, add pairs in which the shorter one wins, or try dpo.loss=simpo."
     )

@@ -1,10 +1,10 @@
 """Tokenized examples on disk, and the ones of them that fit a length limit."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -27,31 +27,14 @@ class Tokens(NamedTuple):
     ids: np.ndarray
     labelled: np.ndarray  # whether each token is to be predicted
 
-
-class ExampleBatch(NamedTuple):
-    examples: Sequence[Tokens]
-    in_part: bool = True  # the split is small, so every validation covers all of it
-    first: int | None = None  # of a training step: how many examples the run has taken before it
-
     @property
-    def sequences(self) -> int:
-        return len(self.examples)
-
-    @property
-    def tokens(self) -> int:
-        return sum(len(example.ids) for example in self.examples)
-
-    @property
-    def loss_tokens(self) -> int:
-        return sum(int(example.labelled[1:].sum()) for example in self.examples)
-
-    def to(self, *_: object, **__: object) -> "ExampleBatch":
-        """Examples stay on the host until they are packed into micro-batches."""
-        return self
+    def targets(self) -> np.ndarray:
+        """The tokens that carry loss. The first token never does, since nothing predicts it."""
+        return self.ids[1:][self.labelled[1:]]
 
 
 class Examples:
-    """Each is cut at `seq_len`. One that this leaves with nothing to predict is left out."""
+    """Each example is cut at `seq_len`. An example that then has nothing to predict is left out."""
 
     def __init__(self, folder: Path, index: np.ndarray, seq_len: int) -> None:
         self._path = folder / TOKENS_FILE
@@ -90,24 +73,18 @@ class Examples:
         return int(self.totals.sum())
 
     def good(self) -> "Examples":
-        """Those whose answers are to be given."""
+        """The examples whose answers the model should learn to give."""
         return self
 
-    def first(self, count: int) -> "Examples":
-        return Examples(self._path.parent, self.index[:count], self.seq_len)
+    def subset(self, selection: np.ndarray | slice) -> Self:
+        return type(self)(self._path.parent, self.index[selection], self.seq_len)
 
     def cut_at(self, seq_len: int) -> "Examples":
         return Examples(self._path.parent, self._uncut, seq_len)
 
     def largest_id(self) -> int:
-        blocks = (self._stored[at : at + 2**22] for at in range(0, len(self._stored), 2**22))
+        blocks = (self._stored[first : first + 2**22] for first in range(0, len(self._stored), 2**22))
         return max(int((block % LABELLED).max()) for block in blocks)
-
-    def batch(self, numbers: Iterable[int]) -> Any:
-        return ExampleBatch([self[number] for number in numbers])
-
-    def in_order(self, size: int) -> Iterator[Any]:
-        return (self.batch(range(first, min(len(self), first + size))) for first in range(0, len(self), size))
 
 
 def common_length(one: np.ndarray, other: np.ndarray) -> int:
@@ -116,7 +93,7 @@ def common_length(one: np.ndarray, other: np.ndarray) -> int:
 
 
 def read_index(folder: Path) -> np.ndarray:
-    """With the ratings' columns, which are zero where there are none."""
+    """The index with the ratings' columns, which are zero where there are no ratings."""
     stored = np.fromfile(folder / INDEX_FILE, INDEX_ROW)
     index = np.zeros(len(stored), INDEX_ROW.descr + RATING_ROW.descr)
     index[list(INDEX_ROW.names or ())] = stored

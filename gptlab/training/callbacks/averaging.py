@@ -34,14 +34,15 @@ class Averaging(Callback):
         self._average = checkpoint["gptlab"].get("average", {})
 
     def on_save_checkpoint(self, _trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
-        own = {"average": self._average, "calibrated": self._calibrated, "averaged": self._validated}
-        checkpoint["gptlab"] = own  # to which the module adds
+        state = {"average": self._average, "calibrated": self._calibrated, "averaged": self._validated}
+        checkpoint["gptlab"] = state  # to which the module adds
 
     def on_train_start(self, *_: object) -> None:
         validation, self._weights = self.control.validation, self.module.state_dict()
         self.module.clock.more_validations["average"] = _TRIALS * validation.part_tokens / validation.tokens
         self._average = {
-            name: self._average.get(name, own).to(own, copy=True) for name, own in self._weights.items()
+            name: self._average.get(name, weight).to(weight, copy=True)
+            for name, weight in self._weights.items()
         }
 
     def on_train_batch_end(self, *_: object, **__: object) -> None:
@@ -79,7 +80,8 @@ class Averaging(Callback):
 
         low, middle, high = map(loss_at, (-1, 0, 1))
         slope, curve = (high - low) / 2, high + low - 2 * middle
-        scale(steps := min(2.0, max(-2.0, -slope / curve)) if curve > 0 else 1.0)
+        steps = min(2.0, max(-2.0, -slope / curve)) if curve > 0 else 1.0
+        scale(steps)
         return middle + slope * steps + curve * steps**2 / 2
 
     def _part_loss(self) -> float:

@@ -97,10 +97,10 @@ class Control(Callback):
         # Any rank's signal counts, and rank zero's clock.
         module, position = self.module, self.module.position
         timed = (module.clock.wall_seconds(), position.clock_share, position.at_end)
-        own = timed if module.group.is_rank_zero else [-math.inf] * 3
-        number, self.now, position.clock_share, at_end = module.group.max(self._own_signal(), *own)
+        offered = timed if module.group.is_rank_zero else [-math.inf] * 3
+        number, self.now, position.clock_share, at_end = module.group.max(self._first_signal(), *offered)
         self.stop_signal, position.at_end = int(number) or None, bool(at_end)
-        # One just before a time limit would be repeated at once, and might overrun it.
+        # A validation just before a time limit would be repeated at once, and might overrun it.
         due = self._trigger.due(self.now) and module.group.broadcast(self._has_time_to_validate())
         self._schedule_validation(trainer, due=due or position.at_end)
         if self.stop_signal and not self.validating:
@@ -117,7 +117,7 @@ class Control(Callback):
         clock, share = self.module.clock, self.validation.part_tokens / self.validation.tokens
         return clock.spare_seconds() > 2 * (clock.closing().sample + share * clock.closing().validation)
 
-    def _own_signal(self) -> int:
+    def _first_signal(self) -> int:
         return self.received[0] if self.received else 0
 
     def on_validation_start(self, *_: object) -> None:
@@ -127,7 +127,7 @@ class Control(Callback):
 
     def on_validation_batch_end(self, *_: object, **__: object) -> None:
         # The whole split can take longer than a machine waits after SIGTERM.
-        self.stop_signal = int(self.module.group.max(self._own_signal())[0]) or None
+        self.stop_signal = int(self.module.group.max(self._first_signal())[0]) or None
         self.validation.cancelled = self.stop_signal is not None
 
     def on_validation_end(self, trainer: Trainer, *_: object) -> None:
@@ -197,16 +197,12 @@ class EarlyStopping(AfterStep):
 class UntilLearned(AfterStep):
     """End a run whose task says that there is no more to learn."""
 
-    def __init__(self, control: Control, data: Any) -> None:
-        super().__init__(control)
-        self.data = data
-
     def after_step(self) -> None:
         module, loss = self.module, self.module.counters.val_loss
         if not module.validated or loss is None or module.position.at_end or self.control.stop_signal:
             return
         with module.uncompiled():
-            learned = module.group.is_rank_zero and module.task.has_learned(module.model, self.data, loss)
+            learned = module.group.is_rank_zero and module.task.has_learned(module.engine, loss)
         module.clock.mark("validation")
         if module.group.broadcast(learned):
             log.info("Every answer comes back, so the run ends here.")
@@ -230,20 +226,23 @@ class Diverged(GptlabError):
 
 
 def advice(plan: Plan) -> str:
-    wider = ", or gpu.precision=fp32" if plan.execution.precision == "fp16" else ""
-    return f"Try an optim.lr below {plan.optimizer.lr:g}{wider}."
+    or_fp32 = ", or gpu.precision=fp32" if plan.execution.precision == "fp16" else ""
+    return f"Try an optim.lr below {plan.optimizer.lr:g}{or_fp32}."
 
 
 def check_gradients(module: LanguageModule) -> None:
     """Stop a run whose gradients stay non-finite. This waits for the device."""
     streak, step = int(module.optimizer.skipped_in_a_row), module.counters.step
-    if streak >= MOST_SKIPPED_IN_A_ROW + _SCALE_HALVINGS * (module.plan.execution.precision == "fp16"):
+    allowed = MOST_SKIPPED_IN_A_ROW
+    if module.plan.execution.precision == "fp16":
+        allowed += _SCALE_HALVINGS
+    if streak >= allowed:
         finding = f"the gradient was not finite in the {streak} steps up to step {step:,}"
         raise Diverged(finding, module.plan, step - streak)
 
 
 def check_result(plan: Plan, state: Mapping[str, Any], *, per_token: bool = True) -> None:
-    """Of a run that has taken all its steps."""
+    """Fail or warn, if a run has taken all its steps and has not learned from them."""
     step, skipped, val_loss = state["step"], state["skipped_steps"], state["val_loss"] or 0
     if not math.isfinite(val_loss):
         raise Diverged(f"its validation loss is {val_loss}", plan, step - skipped)

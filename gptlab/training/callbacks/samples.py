@@ -2,9 +2,11 @@
 
 import math
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
+from gptlab.datasets.dataset import Dataset
 from gptlab.engine.generation import Completion, Prompter, Sampling, TextModel
 from gptlab.planning.settings import Plan
 from gptlab.runs.checkpoints import SAMPLES_KEY
@@ -12,13 +14,16 @@ from gptlab.training.callbacks.control import AfterStep, Control
 from gptlab.training.loggers import Dashboard, MetricsFile
 from gptlab.training.module import LanguageModule
 
+if TYPE_CHECKING:
+    from gptlab.datasets.examples import ExampleDataset
+
 
 class Samples(AfterStep):
     state_key = SAMPLES_KEY
 
-    def __init__(self, control: Control, data: Any) -> None:
+    def __init__(self, control: Control, data: Dataset) -> None:
         super().__init__(control)
-        self.data, self.prompter = data, self.module.task.prompter(data)
+        self.data, self.prompter = data, data.prompter()
         self.last_sample: str | None = None
         self.before: dict[str, Any] | None = None  # the loss and the answers before the first step
         self.answers: list[dict[str, Any]] | None = None
@@ -35,15 +40,16 @@ class Samples(AfterStep):
             return
         module.eval()
         began = time.perf_counter()
-        loss = module.mean_loss(module.task.validation(self.data, module.plan))
+        loss = module.mean_loss(self.data.validation(module.plan))
         clock.timed["validation"] = time.perf_counter() - began
         self.before = {"val_loss": loss, "answers": answers_of(module, self.data)}
         clock.add("validation", time.perf_counter() - began)
         if has_verdict(module.plan):  # the base and the tuned model each read and answer its questions
             from gptlab.inference.verdict import expected_questions
 
-            questions = max(20, expected_questions(self.data)) if module.plan.length.max_seconds else 20
-            examples = 2 * questions / len(self.data.val) * clock.timed["validation"]
+            data = cast("ExampleDataset", self.data)
+            questions = max(20, expected_questions(data)) if module.plan.length.max_seconds else 20
+            examples = 2 * questions / len(data.val) * clock.timed["validation"]
             clock.timed["sample"] = (
                 clock.timed.get("sample", 0) + 2 * examples + 2 * module.plan.closing.sample
             )
@@ -54,13 +60,13 @@ class Samples(AfterStep):
         if module.task.starts_trained:
             if module.finished and (answers := answers_of(module, self.data)):
                 self.answers = answers
-                text = "\n\n".join(f"{own['prompt']}\n{own['text']}" for own in answers)
+                text = answers_text(answers)
         elif module.validated and math.isfinite(module.counters.val_loss or 0):
             prompt = plan.monitoring.sample_prompt
             # The same seed each time, so that samples differ only as the model does.
             sampling = Sampling(max_tokens=plan.monitoring.sample_tokens, top_k=50, seed=plan.seed)
-            for own in _complete(module, self.prompter, [self.prompter.prompt_ids(prompt)], sampling):
-                text = self.last_sample = prompt + own.text
+            for completion in _complete(module, self.prompter, [self.prompter.prompt_ids(prompt)], sampling):
+                text = self.last_sample = prompt + completion.text
         for logger in module.loggers:
             if text is not None and isinstance(logger, Dashboard | MetricsFile):
                 logger.log_sample(text, module.counters.step)
@@ -71,29 +77,40 @@ def has_verdict(plan: Plan) -> bool:
     return plan.layout.holds_whole_model and plan.monitoring.checkpoints is not None
 
 
-def answers_of(module: LanguageModule, data: Any, *, alone: bool = False) -> list[dict[str, Any]]:
-    """Greedy ones, to the user's prompt or the task's questions. `alone` is as in `mean_loss`."""
-    monitoring, prompter = module.plan.monitoring, module.task.prompter(data)
-    prompt, sampling = monitoring.sample_prompt, Sampling(max_tokens=monitoring.sample_tokens, temperature=0)
-    by_the_verdict = has_verdict(module.plan) and not data.plain
-    prompts = (
-        [prompter.prompt_ids(prompt)] if prompt else [] if by_the_verdict else module.task.questions(data)
-    )
+def answers_of(module: LanguageModule, data: Dataset, *, alone: bool = False) -> list[dict[str, Any]]:
+    """Greedy answers to the user's prompt, or else to the data's questions. `alone` is as in `mean_loss`."""
+    monitoring, prompter = module.plan.monitoring, data.prompter()
+    if monitoring.sample_prompt:
+        prompts = [prompter.prompt_ids(monitoring.sample_prompt)]
+    elif has_verdict(module.plan) and data.has_answers:
+        prompts = []  # the verdict's first answers are shown
+    else:
+        prompts = data.questions()
+    sampling = Sampling(max_tokens=monitoring.sample_tokens, temperature=0)
+    completions = _complete(module, prompter, prompts, sampling, alone)
     return [
-        {"prompt": prompter.decode(ids, special=False), "text": own.text, "stop": own.stop}
-        for ids, own in zip(prompts, _complete(module, prompter, prompts, sampling, alone), strict=False)
+        {"prompt": prompter.decode(ids, special=False), "text": completion.text, "stop": completion.stop}
+        for ids, completion in zip(prompts, completions, strict=False)
     ]
 
 
+def answers_text(answers: Sequence[Mapping[str, str]]) -> str:
+    return "\n\n".join(f"{answer['prompt']}\n{answer['text']}" for answer in answers)
+
+
 def _complete(
-    module: LanguageModule, prompter: Prompter, prompts: list[list[int]], how: Sampling, alone: bool = False
+    module: LanguageModule,
+    prompter: Prompter,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    alone: bool = False,
 ) -> list[Completion]:
-    """Empty on a rank that has no part in generating."""
-    if not (prompts and how.max_tokens):
+    """A rank that has no part in generating gets an empty list."""
+    if not (prompts and sampling.max_tokens):
         return []
     began, whole = time.perf_counter(), nullcontext if alone else module.parallel.whole
     with module.uncompiled(), module.full_precision(), whole(module.model) as model:
-        completions = TextModel(model, prompter).continue_all(prompts, how) if model else []
+        completions = TextModel(model, prompter).continue_all(prompts, sampling) if model else []
     module.clock.mark("validation")
     # A sample that met the end of a document was quick, and the next may not be.
     module.clock.timed["sample"] = max(module.clock.timed.get("sample", 0), time.perf_counter() - began)

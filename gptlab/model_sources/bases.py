@@ -13,7 +13,6 @@ import torch
 from gptlab.config.compose import Request
 from gptlab.config.schema import LoraConfig, TrainConfig, Which
 from gptlab.data.cache import build_once, cache_key, content_digest
-from gptlab.data.examples.splits import PreparedExamples
 from gptlab.errors import UserError, one_line
 from gptlab.files import user_path
 from gptlab.hf.adapters import add_adapters, lora_keys, merge_adapters
@@ -24,11 +23,11 @@ from gptlab.hf.results import is_a_run, is_result_of, stored_base, write_adapter
 from gptlab.hf.saving import write_model
 from gptlab.hf.streaming import StoredModel
 from gptlab.hf.weights import as_causal_lm, dequantized, load_weights, same_logits, some_ids
+from gptlab.model_sources import source_for
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.loading import StoredWeights
 from gptlab.runs.record import BaseRecord
 from gptlab.staging import write_errors
-from gptlab.tasks import task_for
 
 log = logging.getLogger(__name__)
 
@@ -44,45 +43,29 @@ def find_base(name: str, which: Which = "auto") -> Base:
             )
         folder = user_path(name)
         return _with_adapter(name, folder) if (folder / _ADAPTER_FILE).is_file() else Base.open(name)
-    record = (run := RunFolder(user_path(name))).record()
-    task, weights = task_for(record.config), StoredWeights(run, which)
-    entry, checkpoint = weights.entry, weights.checkpoint
-    identity = f"{record.id} {entry.step} {entry.sha256}" + " averaged" * checkpoint["gptlab"]["averaged"]
+    run = RunFolder(user_path(name))
+    record, weights = run.record(), StoredWeights(run, which)
+    source, identity = source_for(record.config), f"{record.id} {weights.entry.step} {weights.entry.sha256}"
+    if weights.checkpoint["gptlab"]["averaged"]:
+        identity += " averaged"
 
     def write(folder: Path) -> None:
         with write_errors(folder):
-            if task.has_adapter(record.config):
+            if source.has_adapter:
                 write_adapter(run, which, folder)
             else:
-                write_model(task.as_stock(run, weights), folder)
+                write_model(source.as_stock(run, weights), folder)
             if record.base and record.base.plain and record.base.template.startswith("a plain one"):
                 (folder / "chat_template.jinja").unlink(missing_ok=True)  # which it never learned
 
-    if task.has_adapter(record.config):
+    if source.has_adapter:
         folder = build_once("adapters", cache_key(identity), write)[0]
         return _with_adapter(name, folder, stored_base(record, run))
     return replace(Base.open(name, str(build_once("bases", cache_key(identity), write)[0])), copied=True)
 
 
-def run_behind(name: str) -> RunFolder | None:
-    """The run that `base=` names, itself or by the folder of its result."""
-    path = user_path(name)
-    is_result = path.is_dir() and path.name.partition("-")[0] in ("adapter", "model")
-    run = RunFolder(path.parent if is_result and not is_a_run(name) else path)
-    return run if run.has_begun else None
-
-
-def continues_text(data: PreparedExamples) -> bool:
-    """Whether prompts are to go unwrapped. A chat model stays one, though it is tuned on plain text."""
-    if not data.plain or data.chat.origin.startswith("a plain one"):
-        return data.plain
-    # The result of a run on plain text has a template too, which it never learned.
-    earlier = run_behind(data.base.adapter_place or data.base.name)
-    return bool(earlier and (stored := earlier.record().base) and stored.plain)
-
-
 def note_place(recorded: BaseRecord, name: str) -> None:
-    """Refuses a `name` that is not that base."""
+    """Remember that a run's base is now at `name`. A `name` that is another model is refused."""
     if recorded.digest is None and name in (recorded.name, recorded.place):
         return
     remember_place(recorded, find_base(name).place if is_a_run(name) else str(user_path(name)), name)
@@ -103,7 +86,8 @@ def base_to_tune(request: Request[TrainConfig]) -> Base:
     obstacles = [f"lora.{key}" for key in given if asked[key] not in ("auto", "all", stored.get(key))]
     if config.finetune.method == "full":
         obstacles.append("finetune.method=full")
-    if obstacles := obstacles or obstacles_to_continuing(base):
+    obstacles = obstacles or obstacles_to_continuing(base)
+    if obstacles:
         return merged_copy(config.base or "", base, obstacles)
     return replace(base, adapter=base.adapter | {"inference_mode": False})
 
@@ -140,7 +124,7 @@ def _base_of_result(folder: Path, named: str | None) -> Base | None:
 
 
 def merged_copy(name: str, base: Base, obstacles: Sequence[str]) -> Base:
-    """In the cache. It is checked to give the logits that peft gives."""
+    """Merge a base's adapter into a copy in the cache, and check that it gives the logits that peft gives."""
     cause = " and ".join(obstacles)
 
     @torch.no_grad()

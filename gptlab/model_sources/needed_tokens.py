@@ -6,21 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from gptlab.config.schema import TrainConfig
-from gptlab.data.examples.splits import PreparedExamples
 from gptlab.data.examples.store import LABELLED, TOKENS_FILE
+from gptlab.datasets.examples import ExampleDataset
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.given_adapters import tokens_trained_by
 from gptlab.hf.new_tokens import never_learned, token_id, token_names
 from gptlab.hf.streaming import weights_are_here
-from gptlab.tasks.bases import merged_copy
+from gptlab.model_sources.bases import merged_copy
 
 log = logging.getLogger(__name__)
 
 _BLOCK_TOKENS = 2**22
 
 
-def with_needed_tokens(config: TrainConfig, data: PreparedExamples, *, download: bool) -> Base:
+def with_needed_tokens(config: TrainConfig, data: ExampleDataset, *, download: bool) -> Base:
     """The data's base, with the rows to train. Without `download`, only weights on this machine count."""
     base, tokenizer = data.base, data.chat.tokenizer
     rows = base.sized_config.get_text_config().vocab_size
@@ -40,7 +40,8 @@ def with_needed_tokens(config: TrainConfig, data: PreparedExamples, *, download:
     in_prompts, in_answers = in_prompts & doubted, in_answers & doubted
     if (in_prompts or in_answers) and (download or weights_are_here(base)):
         needed |= never_learned(base, in_prompts, in_answers)
-    if not (needed := needed - learned):
+    needed -= learned
+    if not needed:
         return base
 
     if base.adapter:
@@ -56,15 +57,17 @@ def with_needed_tokens(config: TrainConfig, data: PreparedExamples, *, download:
     return replace(base, trained_tokens=tuple(sorted(needed)))
 
 
-def _borrows_its_template(config: TrainConfig, data: PreparedExamples) -> bool:
+def _borrows_its_template(config: TrainConfig, data: ExampleDataset) -> bool:
     """Whether the user has chosen a template that the model is not known to have been trained with."""
     asked = config.finetune.template
     return data.chat.stop_id not in data.base.end_tokens() if asked == "model" else asked != "auto"
 
 
-def _tokens_in(data: PreparedExamples) -> tuple[set[int], set[int]]:
+def _tokens_in(data: ExampleDataset) -> tuple[set[int], set[int]]:
     """The ids that are only read somewhere, and those that carry loss somewhere."""
     stored, found = np.memmap(data.folder / TOKENS_FILE, dtype="<u4", mode="r"), set[int]()
     for first in range(0, len(stored), _BLOCK_TOKENS):
         found.update(np.unique(stored[first : first + _BLOCK_TOKENS]).tolist())
-    return {token for token in found if token < LABELLED}, {t - LABELLED for t in found if t >= LABELLED}
+    return {token for token in found if token < LABELLED}, {
+        token - LABELLED for token in found if token >= LABELLED
+    }
