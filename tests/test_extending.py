@@ -40,7 +40,7 @@ def weights(run, step):
     return torch.load(f"{run}/checkpoints/step-{step:08d}.ckpt", weights_only=True)["state_dict"]
 
 
-def test_a_new_task_trains_with_its_own_loss_and_its_run_can_be_used(base, tmp_path):
+def test_a_new_task_trains_with_its_loss_and_its_run_can_be_used(base, tmp_path):
     words = [*QUICK, f"base={base}", f"data.path={write_pairs(tmp_path / 'pairs.jsonl')}", "optim.lr=0.01"]
     with pytest.raises(UserError, match="focal"):
         api.finetune(*words, "finetune.task=focal")
