@@ -97,6 +97,9 @@ def test_the_readmes_commands_run_in_order_in_a_short_form(tmp_path, monkeypatch
             "Once upon a time\n" + sample_text(400, seed), encoding="utf-8"
         )
     write_pairs(tmp_path / "chat.jsonl")
+    for name, numbers in (("train", range(8)), ("test", [8]), ("new", [9])):
+        rows = "".join(f"Where is parcel {number}?,shipping,low,{number}\n" for number in numbers)
+        (tmp_path / f"{name}.csv").write_text(f"email,category,urgency,order_id\n{rows}", encoding="utf-8")
     tiny = [
         "model.n_layer=1",
         "model.d_model=32",

@@ -103,7 +103,7 @@ def test_an_anchor_asks_for_no_change_and_a_run_with_them_resumes_exactly(base, 
     words = [*QUICK, f"base={base}", f"data.path={sheet}", "train.batch_size=4", "optim.lr=0.01", *words]
     plain = api.finetune(*words, "data.val_fraction=0", out=tmp_path / "plain")
     whole = api.finetune(*words, "finetune.memorize=true", out=tmp_path / "whole")
-    held, free = ([row["train_loss"] for row in read_rows(own["run"])] for own in (whole, plain))
+    held, free = ([row["train_loss"] for row in read_rows(summary["run"])] for summary in (whole, plain))
     assert held[0] == pytest.approx(free[0], rel=1e-4) and held[2] != pytest.approx(free[2], rel=1e-4)
     fit(
         launched(compose(FINETUNE, [*words, "finetune.memorize=true", f"out={tmp_path / 'run'}"])),
@@ -122,22 +122,19 @@ def test_the_figures_of_evaluate_agree_with_a_count_made_from_generate(memorized
     path, prompts = write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "prompts"
     prompts.write_text("".join(row["question"].strip() + "\n" for row in rows), encoding="utf-8")
     found = ask(evaluate, f"run={memorized['run']}", f"data.path={path}", "answers=true")
-    assert [(own["prompt"], own["expected"]) for own in found["answers"]] == [
+    assert [(row["prompt"], row["expected"]) for row in found["answers"]] == [
         (r["question"].strip(), r["answer"]) for r in rows
     ]
     for model, prefix in ((f"run={memorized['run']}", ""), (f"base={base}", "base_")):
+        generated = ask(generate, model, f"prompts={prompts}", "temperature=0", "max_tokens=60")
         said = [
-            own["text"].strip()
-            for own in ask(generate, model, f"prompts={prompts}", "temperature=0", "max_tokens=60")[
-                "completions"
-            ]
-        ]
+            completion["text"].strip() for completion in generated["completions"]]
         assert (
             found[f"{prefix}match"]
-            == sum(matches(own, row["answer"]) for own, row in zip(said, rows, strict=True)) / 7
+            == sum(matches(text, row["answer"]) for text, row in zip(said, rows, strict=True)) / 7
         )
         starts = (row[f"{prefix}answer"].rstrip("\ufffd") for row in found["answers"][:6])
-        assert all(own.startswith(start) for own, start in zip(said, starts, strict=False))
+        assert all(text.startswith(start) for text, start in zip(said, starts, strict=False))
     assert (found["match"], found["base_match"]) == (5 / 7, 0)
     alone = ask(evaluate, f"base={base}", f"data.path={write_jsonl(path, rows[:6])}", "answers=true")
     assert alone["loss"] == pytest.approx(
@@ -162,8 +159,8 @@ def test_forgetting_is_the_mean_kl_divergence_on_what_the_base_writes(base, shee
         )["input_ids"]
         text = before.generate(ids, max_new_tokens=GENERAL_TOKENS, do_sample=False, suppress_tokens=unused)
         p, q = (
-            own(input_ids=text).logits[0, ids.size(1) - 1 : -1].log_softmax(-1).detach()
-            for own in (before, after)
+            model(input_ids=text).logits[0, ids.size(1) - 1 : -1].log_softmax(-1).detach()
+            for model in (before, after)
         )
         divergences.append((p.exp() * (p - q)).sum(-1))
     found = ask(evaluate, f"run={summary['run']}")
@@ -174,9 +171,8 @@ def test_forgetting_is_the_mean_kl_divergence_on_what_the_base_writes(base, shee
 
 
 def test_generate_takes_a_system_prompt_and_any_model(memorized, base, trained_run, ask, capsys):
-    tokenizer, stock = (
-        own.from_pretrained(base) for own in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(base)
     turns = [{"role": "system", "content": "Be brief, Zoë."}, {"role": "user", "content": "Who?"}]
     ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     expected = stock.generate(
