@@ -153,6 +153,8 @@ class ExampleDataset(PreparedExamples, Dataset):
             f"{len(self.val):,} held out ({provenance.validation})" if self.holds_out else "none held out"
         )
         lines["pairs" if self.rows is Rows.PAIRS else "examples"] = f"{trained}, and {held_out}"
+        if self.test:
+            lines["test"] = f"{len(self.test.examples):,} to score once, on the result"
         if len(self.mix) > 1:
             sources = zip(self.facts.sources, self.mix, strict=True)
             lines["mix"] = ", ".join(

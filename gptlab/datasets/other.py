@@ -54,14 +54,20 @@ def other_rows(other: EvaluateConfig, config: TrainConfig, chat: Chat, rows: Row
     return examples if len(examples) and (rows is Rows.ANSWERS or compares) else None
 
 
+def names_fields(given: FinetuningConfig) -> bool:
+    return any(value is not None for key, value in vars(given).items() if key.endswith("_field"))
+
+
+def reading_keys(given: FinetuningConfig, of_run: FinetuningConfig) -> FinetuningConfig:
+    """The keys that other data is read with. Fields that are named replace all of the run's fields."""
+    changes = {key: value for key, value in vars(given).items() if value != getattr(FinetuningConfig, key)}
+    if names_fields(given):
+        of_run = FinetuningConfig(drop=of_run.drop, system=of_run.system)
+    return replace(of_run, **changes)
+
+
 def _tokenized(
     other: EvaluateConfig, config: TrainConfig, chat: Chat, rows: Rows
 ) -> tuple[Path, dict[str, Any]]:
-    given = {
-        key: value for key, value in vars(other.finetune).items() if value != getattr(FinetuningConfig, key)
-    }
-    keys = config.finetune
-    if any(key.endswith("_field") for key in given):  # fields that are named replace all of the run's
-        keys = replace(other.finetune, drop=keys.drop, system=keys.system)
-    source, accepted = whole_source(other.data), doubts_accepted_for(rows)
-    return tokenize_examples(source, replace(keys, **given), chat, unwatched, accepted)
+    keys = reading_keys(other.finetune, config.finetune)
+    return tokenize_examples(whole_source(other.data), keys, chat, unwatched, doubts_accepted_for(rows))

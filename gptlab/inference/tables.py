@@ -26,6 +26,7 @@ from gptlab.data.prompt_table import NO_PROMPT, PromptRow, PromptTable
 from gptlab.data.readers.streams import Listing
 from gptlab.data.sources import whole_source
 from gptlab.data.table_files import cell_text, check_room, write_table
+from gptlab.datasets.other import names_fields, reading_keys
 from gptlab.engine.generation import Sampling, TextModel
 from gptlab.errors import Interrupted, UserError
 from gptlab.inference.answer_form import ANSWER_FORM, AnswerForm
@@ -48,11 +49,10 @@ def open_table(data: DataConfig, given: FinetuningConfig, run: RunFolder | None)
     if run is None:
         return PromptTable(data, given)
     record = run.record()
-    keys = record.config.finetune
-    changes = {key: value for key, value in vars(given).items() if value != getattr(FinetuningConfig, key)}
-    if any(key.endswith("_field") for key in changes):
-        return PromptTable(data, replace(replace(given, drop=keys.drop, system=keys.system), **changes))
-    return PromptTable(data, replace(keys, **changes), record.data.prompt_fields, record.data.answer_fields)
+    keys = reading_keys(given, record.config.finetune)
+    if names_fields(given):
+        return PromptTable(data, keys)
+    return PromptTable(data, keys, record.data.prompt_fields, record.data.answer_fields)
 
 
 def trained_form(run: RunFolder | None) -> AnswerForm:
@@ -140,7 +140,7 @@ class _Scratch:
         for row in rows:
             ids, problem = None, row.problem
             try:
-                ids = row.prompt and answerer.prompt_ids(row.prompt)
+                ids = answerer.prompt_ids(row.prompt) if row.prompt else None
             except UserError as error:
                 problem = str(error)
             pickle.dump(_Row(row.cells, ids, problem), file)
@@ -288,22 +288,17 @@ def _rows_behind(
 ) -> list[tuple[dict[str, Any], Mapping[str, Any] | None]] | None:
     """The table's own rows, each with its answer if it has one. None if they do not pair up one to one."""
 
-    def is_for(answer: Mapping[str, Any] | None, prompt: Conversation) -> bool:
-        return answer is not None and "".join(prompt.turns[-1].text.split()) in "".join(
-            answer["prompt"].split()
-        )
+    def is_for(answer: Mapping[str, Any], prompt: Conversation) -> bool:
+        """A template may strip a question's spaces, or put the system prompt before it."""
+        return "".join(prompt.turns[-1].text.split()) in "".join(answer["prompt"].split())
 
-    rows, waiting = [], iter(answers)
     try:
-        for row in table:
-            answer = None
-            if row.prompt and row.expected and not is_for(answer := next(waiting, None), row.prompt):
-                break
-            rows.append((row.cells, answer))
-        else:
-            if next(waiting, None) is None:
-                return rows
-    except UserError as error:
-        log.info("%s", error)
-    log.info("The rows do not hold one question each, so the file has a row for each question instead.")
-    return None
+        rows = list(table)
+    except UserError:  # `evaluate` has read the file, so only finding a prompt in each row can have failed
+        rows = []
+    asked = {number: row.prompt for number, row in enumerate(rows) if row.prompt and row.expected}
+    if len(asked) != len(answers) or not all(map(is_for, answers, asked.values())):
+        log.info("The rows do not hold one question each, so the file has a row for each question instead.")
+        return None
+    answer_of = dict(zip(asked, answers, strict=True))
+    return [(row.cells, answer_of.get(number)) for number, row in enumerate(rows)]

@@ -65,9 +65,10 @@ def open_model(run: RunFolder | None, request: Request[Any], hardware: Hardware 
     if run is None:
         base, model = open_base(request, hardware)
         return Opened(model, partial(base_identity, base), {})
+    # Taken before loading, so that a run which is still training never has old weights under a new identity.
+    identity = run_identity(run, config.weights)
     model = load_run(run, config.weights, hardware.kind, merge=getattr(config, "merge", False))
     change: dict[str, Any] = {}
-    identity = run_identity(run, config.weights)
     if config.quantize:
         change = quantize_and_measure(model, validation_samples(run))
         with redirect_stdout(sys.stderr):  # stdout is for the generated text

@@ -127,8 +127,7 @@ def test_the_figures_of_evaluate_agree_with_a_count_made_from_generate(memorized
     ]
     for model, prefix in ((f"run={memorized['run']}", ""), (f"base={base}", "base_")):
         generated = ask(generate, model, f"prompts={prompts}", "temperature=0", "max_tokens=60")
-        said = [
-            completion["text"].strip() for completion in generated["completions"]]
+        said = [completion["text"].strip() for completion in generated["completions"]]
         assert (
             found[f"{prefix}match"]
             == sum(matches(text, row["answer"]) for text, row in zip(said, rows, strict=True)) / 7

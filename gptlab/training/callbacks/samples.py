@@ -17,6 +17,8 @@ from gptlab.training.module import LanguageModule
 if TYPE_CHECKING:
     from gptlab.datasets.examples import ExampleDataset
 
+_ANSWERS_AT_ONCE = 32  # about this many of a verdict's answers take as long as one sample
+
 
 class Samples(AfterStep):
     state_key = SAMPLES_KEY
@@ -50,9 +52,8 @@ class Samples(AfterStep):
             data = cast("ExampleDataset", self.data)
             questions = max(20, expected_questions(data)) if module.plan.length.max_seconds else 20
             examples = 2 * questions / len(data.val) * clock.timed["validation"]
-            clock.timed["sample"] = (
-                clock.timed.get("sample", 0) + 2 * examples + 2 * module.plan.closing.sample
-            )
+            answers = 2 * math.ceil(questions / _ANSWERS_AT_ONCE) * module.plan.closing.sample
+            clock.timed["sample"] = clock.timed.get("sample", 0) + 2 * examples + answers
         module.train()
 
     def after_step(self) -> None:
