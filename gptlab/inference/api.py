@@ -62,10 +62,8 @@ def evaluate(
 ) -> Score:
     """`other` names data to score whole, in place of the validation split."""
     config = run.record().config
-    source, size = (
-        source_for(config),
-        micro_batch_size or max(1, MICRO_BATCH_TOKENS // int(config.train.seq_len)),
-    )
+    source = source_for(config)
+    size = micro_batch_size or max(1, MICRO_BATCH_TOKENS // int(config.train.seq_len))
     if not other:
         data = task_for(config).data(Start.as_stored(run))
         return score(model.model, source.held_out(run, model, data, size), size)
@@ -82,7 +80,7 @@ def rows_to_read(config: TrainConfig, other: EvaluateConfig) -> Rows:
 
 @torch.no_grad()
 def score(model: CausalLM, scored: ScoringSet, size: int) -> Score:
-    """By plain cross-entropy, whatever loss the model was trained with."""
+    """The score by plain cross-entropy, whatever loss the model was trained with."""
     total, tokens = 0.0, 0
     for batch in scored.batches:
         for (part,) in batch.to(model.device).cut(model, size).micro_batches:

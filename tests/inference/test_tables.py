@@ -15,8 +15,9 @@ import transformers
 from pyarrow import parquet
 
 from gptlab import api
+from gptlab.config.schema import DataConfig, FinetuningConfig
 from gptlab.data.chat.conversations import Conversation, Turn
-from gptlab.data.prompt_table import PromptRow
+from gptlab.data.prompt_table import PromptRow, PromptTable
 from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.errors import Interrupted, UserError
 from gptlab.inference import verdict
@@ -25,7 +26,16 @@ from gptlab.inference.saved_answers import folder_for, saved_answers
 from gptlab.inference.tables import Answerer, fill_table, free_names, trained_form
 from gptlab.runs.folder import RunFolder
 from tests.data.support import save_table
-from tests.hf.support import CHATML, QUICK, TURN_END, make_tokenizer, save_base, write_preferences
+from tests.hf.support import (
+    CHATML,
+    QUICK,
+    TEMPLATES,
+    TURN_END,
+    make_tokenizer,
+    prepared,
+    save_base,
+    write_preferences,
+)
 from tests.support import TINY
 
 KINDS = {"cat": ("pet", "4"), "moon": ("sky", "")}
@@ -186,6 +196,25 @@ def test_confidence_is_the_probability_of_the_whole_answer_with_its_end(fill, su
     confidences = [row["confidence"] for row in read_table(result["to"])]
     assert confidences[0] == pytest.approx(math.exp(logprob), rel=1e-3)
     assert [row["confidence"] for row in result["least_confident"]] == sorted(confidences)[:5]
+
+
+def test_a_row_is_asked_with_the_very_tokens_that_training_gave_it(tmp_path):
+    template = (TEMPLATES / "qwen2_5.jinja").read_text(encoding="utf-8")
+    base = save_base(
+        tmp_path / "base", tokenizer=make_tokenizer(template), end=TURN_END, max_position_embeddings=2048
+    )
+    tool = {"type": "function", "function": {"name": "count", "parameters": {"type": "object"}}}
+    rows = [
+        {"question": " Zoe\u0308?\r\nWho? ", "context": "A list", "answer": "A"},
+        {"question": "How many?", "system": "Be brief.", "tools": [tool], "answer": "B"},
+        {"question": "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant", "answer": "C"},
+    ]
+    path = save_table(tmp_path / "a.jsonl", rows)
+    data = prepared(base, path, "data.val_fraction=0")
+    table = PromptTable(DataConfig(path=str(path)), FinetuningConfig())
+    assert [data.chat.conversation_ids(row.prompt) for row in table] == [
+        example.ids[: example.labelled.argmax()].tolist() for example in data.train
+    ]
 
 
 def test_an_answer_that_is_cut_is_marked_and_quoted(fill):
