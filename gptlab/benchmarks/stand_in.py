@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gptlab.engine import attention, cuda_graphs
+from gptlab.engine import attention, cuda_graphs, recorded_steps
 from gptlab.hardware.facts import Hardware
 from gptlab.training import self_check
 
@@ -49,6 +49,7 @@ def standing_in() -> Iterator[None]:
     with (
         mock.patch.object(Hardware, "has_cuda_graphs", True),
         mock.patch.object(cuda_graphs, "Recorder", Recorder),
+        mock.patch.object(recorded_steps, "can_record", lambda _: True),
         mock.patch.object(attention, "has_flash_attention", lambda *_: True),
         mock.patch.object(self_check, "seconds_of", lambda *_: 1.0),
     ):
@@ -118,6 +119,10 @@ class _Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # in which `reshape` and its like arrive whole, and may copy
+            with self:
+                if (results := operation.decompose(*args, **kwargs)) is not NotImplemented:
+                    return results
         if _needs_the_host(operation, args):
             _refuse(operation)
         if operation.is_view:
@@ -206,13 +211,22 @@ def provide_flash_attention() -> torch.library.Library:
 
 
 def _sequences(
-    starts: Tensor, key_starts: Tensor, most_queries: int, most_keys: int, window: int
+    starts: Tensor,
+    key_starts: Tensor,
+    most_queries: int,
+    most_keys: int,
+    window: int,
+    used_keys: Tensor | None = None,
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """The queries and the keys of each, and a mask to add to their scores."""
     assert starts.dtype == key_starts.dtype == torch.int32
     with _disable_current_modes():
         bounds = [pairwise(int(bound) for bound in row) for row in (starts, key_starts)]
-    for (start, end), (key_start, key_end) in zip(*bounds, strict=True):
+        used = None if used_keys is None else [int(count) for count in used_keys]
+    for number, ((start, end), (key_start, key_end)) in enumerate(zip(*bounds, strict=True)):
+        if used is not None:  # of a row of a KV cache, only so many keys are filled
+            assert used[number] <= key_end - key_start
+            key_end = key_start + used[number]
         queries, keys = end - start, key_end - key_start
         assert queries <= most_queries and queries <= keys <= most_keys
         if queries:
@@ -228,7 +242,8 @@ def _heads_first(tensor: Tensor) -> Tensor:
 @DEVICE.working()
 def _flash_forward(q: Tensor, k: Tensor, v: Tensor, *sizes: Any, **named: Any) -> tuple[Tensor, ...]:
     output, log_sum = q.new_full(q.shape, torch.nan), torch.full((q.size(1), len(q)), torch.nan)
-    for queries, keys, mask in _sequences(*sizes[:4], named["window_size_left"]):  # type: ignore[call-arg]
+    limits = named["window_size_left"], named.get("seqused_k")
+    for queries, keys, mask in _sequences(*sizes[:4], *limits):
         part, part_log_sum = aten._scaled_dot_product_flash_attention_for_cpu(
             *map(_heads_first, (q[queries], k[keys], v[keys])), attn_mask=mask, scale=named.get("scale")
         )

@@ -16,23 +16,12 @@ from gptlab.data.batches import Windows
 from gptlab.data.examples.filling import Filling
 from gptlab.data.examples.packing import Branches, Pack, padded, to_device
 from gptlab.data.examples.store import Tokens
+from gptlab.engine.decoder import Decoding
 from gptlab.engine.documents import document_branches, document_positions
 from gptlab.engine.loss import ChunkedLoss, TrainedRows
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 UNCHECKED = "it has not been checked on this card"  # as the reason why a fast path is off
-
-
-class Decoder(Protocol):
-    """Next-token scores for several texts at once, from a KV cache. Both calls return (rows, vocabulary)."""
-
-    context: int
-
-    def prefill(self, rows: list[int], prompts: list[list[int]]) -> Tensor:
-        """Forget those rows' texts, and take a prompt for each."""
-
-    def decode(self, rows: list[int], tokens: list[int]) -> Tensor:
-        """Add a token to each of those rows."""
 
 
 class Dimensions(Protocol):
@@ -121,7 +110,8 @@ class CausalLM(nn.Module, ABC):
         return torch.autocast(self.device.type, self.autocast_dtype)
 
     @abstractmethod
-    def decoding(self, rows: int, most_tokens: int) -> AbstractContextManager[Decoder]: ...
+    def decoding(self) -> Decoding:
+        """The model as the generation engine runs it."""
 
     # Packs
 

@@ -1,65 +1,36 @@
-"""The generation engine: sample several texts together, one token at a time, from any `CausalLM`."""
+"""Generate text from any `CausalLM`: one answer, or a stream of any number of them.
 
+| module | job |
+|---|---|
+| `answers` | a prompt, its answer while it is written, and the completion |
+| `batching` | which answers have the cache's rows, and the cache's size |
+| `decoder` | prefill and a decoding step, through the model's own layers |
+| `kv_cache` | the cache, and attention over it |
+| `sampling` | the next token of all rows |
+| `recorded_steps` | the same steps as CUDA graphs |
+"""
+
+import secrets
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any, Literal, Protocol
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from tqdm import tqdm
 
-from gptlab.engine.causal_lm import CausalLM, Decoder
+from gptlab.engine.answers import Answer, Completion, OnText, Prompt
+from gptlab.engine.batching import Choose, Engine, Job
+from gptlab.engine.causal_lm import CausalLM
+from gptlab.engine.sampling import Sampling, first_counter
+from gptlab.engine.text_stream import TextStream
 
-# cuDNN builds a new plan for every length, and decoding meets each length once.
-_DECODING_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_CONTEXT_TOKENS = 8  # some tokenizers drop the space before the first word that they decode
-_LONGEST_CHARACTER = 4  # in tokens, as in bytes
+__all__ = ["Completion", "Prompt", "Prompter", "Sampling", "TextModel"]
 
-_ROWS = 16
-
-OnText = Callable[[str], object]
-Choose = Callable[[int, Tensor], int]  # a prompt's number and its logits (vocabulary,) give the next token
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    max_tokens: int
-    temperature: float = 0.8
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    stop: tuple[str, ...] = ()
-    seed: int | None = None
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """A prompt with limits that the others do not share. Without any, a plain list of ids will do."""
-
-    ids: Sequence[int]
-    max_tokens: int | None = None  # in place of `Sampling.max_tokens`
-    enough: Callable[[list[int]], bool] | None = None  # is given the answer so far, and may end it early
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str  # the continuation alone, without a stop string
-    token_ids: list[int]
-    stop: Literal["eos", "length"]
-    tokens_per_second: float  # of all the answers so far
-    stop_string: str | None = None  # which counts as `eos`
-    # Under the model itself, before the temperature, the penalty and the cuts. One for each of `token_ids`.
-    logprobs: list[float] = field(default_factory=list)
-    stop_token: int | None = None  # the token that ended the answer, which `token_ids` leaves out
-    stop_logprob: float | None = None
-
-    @property
-    def logprob(self) -> float:
-        """The log-probability of the whole answer, with its stop token."""
-        return sum(self.logprobs) + (self.stop_logprob or 0.0)
+_QUIET_SECONDS = 2  # before a progress bar appears
+_ENDLESS_CONTEXT = 2**40  # of a model that states none
 
 
 class Prompter(Protocol):
@@ -89,12 +60,26 @@ class TextModel:
 
     model: CausalLM
     prompter: Prompter
+    cuda_graphs: bool = True  # whether decoding steps may be recorded
+    engine: Engine | None = field(default=None, repr=False)  # that `keeping_engine` holds
 
     def complete(self, prompt: str, sampling: Sampling, *, raw: bool = False) -> Completion:
         return self.continue_all([self.prompter.prompt_ids(prompt, raw=raw)], sampling)[0]
 
     def logits(self, ids: Tensor) -> Tensor:
-        return self.model.logits(self.model(ids.to(self.model.output_weight.device)))
+        return self.model.logits(self.model(ids.to(self.model.device)))
+
+    @contextmanager
+    def keeping_engine(self) -> Iterator["TextModel"]:
+        """The same model, whose KV cache and CUDA graphs last from one stream to the next until the end.
+
+        Between its streams the weights may be updated in place, as an optimizer does.
+        """
+        engine = Engine(self.model, cuda_graphs=self.cuda_graphs, lasting=True)
+        try:
+            yield replace(self, engine=engine)
+        finally:
+            engine.release()
 
     def continue_all(
         self, prompts: Iterable[Prompt | Sequence[int]], sampling: Sampling, **options: Any
@@ -116,167 +101,83 @@ class TextModel:
         endless: bool = False,
         choose: Choose | None = None,
     ) -> Iterator[Completion]:
-        """Yield `answers` completions for each prompt, in the prompts' order."""
-        wrapped = (prompt if isinstance(prompt, Prompt) else Prompt(prompt) for prompt in prompts)
-        numbered = (
-            (number, answer, prompt)
-            for number, prompt in enumerate(wrapped, first_number)
-            for answer in range(answers)
-        )
-        while batch := list(islice(numbered, rows or _ROWS)):
-            yield from self._batch(batch, sampling, on_text or len, endless, choose)
+        """Yield `answers` completions for each prompt, in order. It reads a few hundred prompts ahead.
 
-    def _batch(
+        - The prompts are numbered from `first_number`, and prompt N is seeded with `sampling.seed` + N.
+        - `rows` answers are written at a time. By default the free memory decides.
+        - `on_text` gets the text as it is written, which is of use for a single answer.
+        - `progress` is the title of a bar on a terminal. `count` stands in for the prompts' `len`.
+        - If `endless`, no token ends an answer.
+        - `choose` picks each token on the host, in place of the sampler.
+        """
+        if isinstance(prompts, Sized):
+            count = len(prompts)
+        began, engine = time.perf_counter(), self.engine or Engine(self.model, cuda_graphs=self.cuda_graphs)
+        unwritten = self._answers(enumerate(prompts, first_number), sampling, answers, on_text, endless)
+        job = Job(engine, unwritten, sampling, vocab_size=self.prompter.vocab_size, rows=rows, choose=choose)
+        bar = _ProgressBar(progress, None if count is None else count * answers)
+
+        def rate() -> float:
+            return job.tokens / max(time.perf_counter() - began, 1e-9)
+
+        try:
+            while done := job.next_answers(lambda: bar.show(job.finished, rate())):
+                bar.hide()  # the caller may print
+                for answer in done:
+                    yield answer.completion(rate())
+        finally:
+            bar.close()
+            if engine is not self.engine:
+                engine.release()
+
+    def _answers(
         self,
-        batch: list[tuple[int, int, Prompt]],
+        numbered: Iterable[tuple[int, Prompt | Sequence[int]]],
         sampling: Sampling,
-        show: OnText,
+        per_prompt: int,
+        on_text: OnText | None,
         endless: bool,
-        choose: Choose | None,
-    ) -> list[Completion]:
-        prompts = [prompt for _, _, prompt in batch]
-        texts, started = [list(prompt.ids) for prompt in prompts], time.perf_counter()
-        streams = [TextStream(self.prompter.decode, ids, sampling.stop) for ids in texts]
-        generators = [seeded(sampling, number + (answer << 20)) for number, answer, _ in batch]
-        limits = [sampling.max_tokens if p.max_tokens is None else p.max_tokens for p in prompts]
-        cached, going, ended = [0] * len(texts), [row for row, most in enumerate(limits) if most], set()
-        logprobs: list[list[float]] = [[] for _ in texts]
-        stops: dict[int, tuple[int, float]] = {}
-        ends = () if endless else self.prompter.stop_ids
-        with (
-            self.model.decoding(len(texts), max(map(len, texts)) + max(limits)) as decoder,
-            sdpa_kernel(_DECODING_KERNELS),
-        ):
-            while going:
-                for row, scores in _next_scores(decoder, texts, cached, going):
-                    seen, scores = texts[row][-decoder.context :], scores[: self.prompter.vocab_size]
-                    if choose:
-                        token = choose(batch[row][0], scores)
-                    else:
-                        token = choose_token(scores, sampling, generators[row], seen)
-                    logprob = float(scores.float().log_softmax(-1)[token])
-                    if token in ends:
-                        stops[row] = token, logprob
-                    else:
-                        texts[row].append(token)
-                        logprobs[row].append(logprob)
-                        show(streams[row].add(token))
-                    new, enough = texts[row][len(prompts[row].ids) :], prompts[row].enough
-                    if token in ends or streams[row].stopped_by is not None:
-                        going.remove(row)
-                        ended.add(row)
-                    elif len(new) >= limits[row] or (enough and enough(new)):
-                        going.remove(row)
-        new_ids = [text[len(prompt.ids) :] for text, prompt in zip(texts, prompts, strict=True)]
-        rate = sum(map(len, new_ids)) / max(time.perf_counter() - started, 1e-9)
-        for stream in streams:
-            show(stream.finish())
-        return [
-            Completion(
-                stream.text,
-                new_ids[row],
-                "eos" if row in ended else "length",
-                rate,
-                stream.stopped_by,
-                logprobs[row],
-                *stops.get(row, (None, None)),
-            )
-            for row, stream in enumerate(streams)
-        ]
+    ) -> Iterator[Answer]:
+        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        stop_ids = frozenset(() if endless else self.prompter.stop_ids)
+        context = self.model.max_positions or _ENDLESS_CONTEXT
+        for number, given in numbered:
+            prompt = given if isinstance(given, Prompt) else Prompt(given)
+            for index in range(per_prompt):
+                yield Answer(
+                    prompt=prompt,
+                    number=number,
+                    max_tokens=sampling.max_tokens if prompt.max_tokens is None else prompt.max_tokens,
+                    first_counter=first_counter(seed + number, index),
+                    context=context,
+                    stop_ids=stop_ids,
+                    text=TextStream(self.prompter.decode, prompt.ids, sampling.stop),
+                    on_text=on_text,
+                    watches_text=bool(on_text or sampling.stop),
+                )
 
 
-def _next_scores(
-    decoder: Decoder, texts: list[list[int]], cached: list[int], rows: list[int]
-) -> list[tuple[int, Tensor]]:
-    """Each row with its scores. `cached` counts the tokens that each row has in the KV cache."""
-    context, scores = decoder.context, list[tuple[int, Tensor]]()
-    fresh = [row for row in rows if not 0 < cached[row] < context]
-    if stepping := [row for row in rows if 0 < cached[row] < context]:
-        scores += zip(stepping, decoder.decode(stepping, [texts[row][-1] for row in stepping]), strict=True)
-        for row in stepping:
-            cached[row] += 1
-    if fresh:
-        # Cached keys carry their positions, so a full cache cannot be cropped. Prefill a new one from the
-        # recent text, with room to grow.
-        for row in fresh:
-            cached[row] = min(len(texts[row]), max(1, context * 3 // 4) if cached[row] else context)
-        recent = [texts[row][-cached[row] :] for row in fresh]
-        scores += zip(fresh, decoder.prefill(fresh, recent), strict=True)
-    return scores
+class _ProgressBar:
+    """On stderr, if it has a title and that is a terminal."""
 
+    def __init__(self, title: str | None, total: int | None) -> None:
+        self._bar, self._is_drawn = None, False
+        if title and sys.stderr.isatty():
+            # The rate is the mean of the whole job, since answers finish in bursts.
+            options: dict[str, Any] = {"delay": _QUIET_SECONDS, "leave": False, "miniters": 0, "smoothing": 0}
+            self._bar = tqdm(desc=title, total=total, unit=" answers", dynamic_ncols=True, **options)
 
-def seeded(sampling: Sampling, number: int = 0) -> torch.Generator:
-    generator = torch.Generator()  # its own, so that sampling does not disturb a run's dropout
-    if sampling.seed is None:
-        generator.seed()
-    else:
-        generator.manual_seed(sampling.seed + number)
-    return generator
+    def show(self, finished: int, tokens_per_second: float) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"{tokens_per_second:,.0f} tokens/s", refresh=False)
+            if self._bar.update(finished - self._bar.n):
+                self._is_drawn = True
 
+    def hide(self) -> None:
+        """Until the next `show`."""
+        if self._bar is not None and self._is_drawn and sys.stdout.isatty():
+            self._bar.clear()
 
-def choose_token(
-    logits: Tensor, sampling: Sampling, generator: torch.Generator, seen: Sequence[int] = ()
-) -> int:
-    if sampling.repetition_penalty != 1 and seen:
-        repeated, penalty, logits = list(set(seen)), sampling.repetition_penalty, logits.float().clone()
-        own = logits[repeated]
-        logits[repeated] = torch.where(own > 0, own / penalty, own * penalty)
-    if sampling.temperature == 0:
-        return int(logits.argmax())
-    # On the host, so that a seed means the same on every device; in fp64, for tiny temperatures.
-    scores = logits.float().cpu().double()
-    scores, ids = (scores - scores.max()) / sampling.temperature, torch.arange(len(scores))
-    if sampling.top_k or sampling.top_p < 1:
-        scores, ids = scores.topk(min(sampling.top_k or len(scores), len(scores)))
-    probabilities = scores.softmax(dim=0)
-    if sampling.top_p < 1:
-        probabilities[probabilities.cumsum(dim=0) - probabilities >= sampling.top_p] = 0
-    if sampling.min_p:
-        probabilities[probabilities < sampling.min_p * probabilities.max()] = 0
-    return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
-
-
-class TextStream:
-    """Turns tokens into text as they come: whole characters only, and nothing of a stop string."""
-
-    def __init__(
-        self, decode: Callable[[list[int]], str], prompt_ids: list[int], stops: Sequence[str]
-    ) -> None:
-        self._decode, self._stops = decode, stops
-        self._settled, self._pending = prompt_ids[-_CONTEXT_TOKENS:], list[int]()
-        self._shown = 0
-        self.text = ""
-        self.stopped_by: str | None = None
-
-    def add(self, token: int) -> str:
-        """The text that can now be shown."""
-        self._pending.append(token)
-        new = self._pending_text()
-        if new.endswith("\ufffd") and len(self._pending) < 4 * _LONGEST_CHARACTER:
-            return ""
-        self._take(new)
-        if self.stopped_by is not None:
-            return self._show(len(self.text))
-        started = (n for stop in self._stops for n in range(1, len(stop)) if self.text.endswith(stop[:n]))
-        return self._show(len(self.text) - max(started, default=0))
-
-    def finish(self) -> str:
-        if self._pending:
-            self._take(self._pending_text())
-        return self._show(len(self.text))
-
-    def _pending_text(self) -> str:
-        before, whole = self._decode(self._settled), self._decode(self._settled + self._pending)
-        return whole[len(before) :] if whole.startswith(before) else self._decode(self._pending)
-
-    def _take(self, new: str) -> None:
-        self._settled, self._pending = (self._settled + self._pending)[-_CONTEXT_TOKENS:], []
-        self.text += new
-        found = [(at, stop) for stop in self._stops if (at := self.text.find(stop, self._shown)) >= 0]
-        if found:
-            at, self.stopped_by = min(found)
-            self.text = self.text[:at]
-
-    def _show(self, end: int) -> str:
-        start, self._shown = self._shown, max(self._shown, end)
-        return self.text[start : self._shown]
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

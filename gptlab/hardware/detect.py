@@ -26,32 +26,26 @@ def detect(gpu: GpuConfig) -> Hardware:
     facts.keep_few_kernels()
     kind, gpu_problem = choose_device(gpu)
     if kind == "cuda":
-        name, free_bytes = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]
-        free_bytes += torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        name = torch.cuda.get_device_name()
         # torch.cuda.is_bf16_supported() is also true where bf16 is emulated, slowly.
         bf16, fp16 = torch.cuda.get_device_capability() >= (8, 0), True
         if torch.version.hip:  # ROCm passes for CUDA, and its "capability" is the number of an AMD chip
             bf16 = torch.cuda.get_device_properties(0).gcnArchName.startswith(_BF16_CHIPS)
     elif kind == "mps":
         name, bf16, fp16 = _apple_chip(), False, False
-        free_bytes = min(torch.mps.recommended_max_memory(), facts.available_host_bytes())
     else:
-        if hasattr(torch.cpu, "get_capabilities"):
-            capabilities: dict[str, Any] = dict(torch.cpu.get_capabilities())
-        else:
-            capabilities = {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
+        capabilities = _cpu_capabilities()
         name = capabilities.get("cpu_name") or platform.processor() or platform.machine()
         # Intel's AVX512-BF16 multiplies at 0.6 of its fp32 throughput, so there it takes AMX.
         avx = capabilities.get("avx512_bf16") and "Intel" not in str(capabilities.get("cpu_name"))
         bf16, fp16 = bool(capabilities.get("amx_bf16") or avx), False
-        free_bytes = facts.available_host_bytes()
     nvidia = kind == "cuda" and not torch.version.hip
     card = published(name, gpu.card) if nvidia else None
     fastest = torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
     return Hardware(
         kind=kind,
         name=name,
-        free_bytes=free_bytes,
+        free_bytes=free_bytes(torch.device(kind)),
         native_bf16=bf16,
         native_fp16=fp16,
         native_fp8=nvidia and torch.cuda.get_device_capability() >= (8, 9),
@@ -65,7 +59,7 @@ def detect(gpu: GpuConfig) -> Hardware:
         gpus=torch.cuda.device_count() if kind == "cuda" else 0,
         host_bytes=facts.available_host_bytes(),
         resident_bytes=facts.resident_bytes(),
-        faster_onednn=kind == "cpu" and _onednn_is_faster(capabilities),
+        faster_onednn=kind == "cpu" and onednn_is_faster(),
         windows=sys.platform == "win32",
         compiler_problem=compiler_problem(kind),
         gpu_problem=gpu_problem,
@@ -115,8 +109,15 @@ def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(timings)
 
 
-def _onednn_is_faster(capabilities: dict[str, Any]) -> bool:
+def _cpu_capabilities() -> dict[str, Any]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return dict(torch.cpu.get_capabilities())
+    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
+
+
+def onednn_is_faster() -> bool:
     """MKL leaves AVX-512 unused on AMD's processors. It is not timed, so that every run chooses alike."""
+    capabilities = _cpu_capabilities()
     amd = "AMD" in str(capabilities.get("cpu_name")) and bool(capabilities.get("avx512_f"))
     return amd and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
@@ -139,6 +140,16 @@ def compiler_problem(kind: DeviceKind) -> str | None:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return min(torch.mps.recommended_max_memory(), facts.available_host_bytes())
+    return facts.available_host_bytes()
 
 
 def memory_bytes(device: torch.device) -> int:

@@ -1,83 +1,222 @@
-"""Decoding several prompts at once with a transformers model and its own KV cache."""
+"""A transformers model as the generation engine runs it: its own layers, attending over the engine's cache.
 
-import inspect
-from collections.abc import Mapping
+Whether that is exact for a model is found out once, from its config and by a trial on a few tokens.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from gptlab.data.examples.store import common_length
-from gptlab.hf.base import most_positions
+from gptlab.engine.decoder import CachedDecoder, Decoder, Decoding, quick_linears, replaced_forwards
+from gptlab.engine.kv_cache import CacheView, Scores
+from gptlab.extras import library
+from gptlab.hardware.detect import is_out_of_memory
+from gptlab.hf.joining import Adapter, Adapters, JoinedLinear
+from gptlab.hf.kernels import plain_norms, rms_norm
+from gptlab.hf.llama_layer import LlamaLayer
+from gptlab.hf.stock_decoder import StockDecoder, attention_named
 
-_WORTH_SHARING = 8  # tokens
-_ALL_FULL_ATTENTION = ("llama", "granite", "gpt2")  # of the families that have no `layer_types`
+log = logging.getLogger(__name__)
+
+_ATTENTION = "gptlab_cached"  # the name under which transformers knows `_attend`
+_ATTENDING_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_FP32_TOLERANCE, _TOLERANCE = 1e-3, 0.08  # of the logits' relative error
+_TRIAL_TEXTS = ([5, 9, 2, 7, 4], [5, 9, 2, 11, 3, 8, 6])  # which begin alike
 
 
-def forward_arguments(network: Any) -> Mapping[str, Any]:
-    return inspect.signature(network.forward).parameters
+@dataclass
+class Findings:
+    """What is known of a model. The model keeps them, so that only its first answers wait for the trial."""
+
+    bytes_per_token: int
+    exact_length: float = math.inf  # of the longest text for which the engine's cache is exact
+    why_not: str = ""  # for a longer text
+    joined: bool = False  # whether `LlamaLayer` may stand in for transformers' layers
+    is_announced: bool = False  # whether the user has been told of the fallback
 
 
-class CachedDecoder:
-    """Prompts that are prefilled together share one KV cache, padded on the left, and are decoded together.
+class HFDecoding(Decoding):
+    def __init__(
+        self,
+        network: Any,
+        device: torch.device,
+        *,
+        stock_attention: str,
+        llama_layers: Mapping[nn.Module, LlamaLayer],
+        adapters_on: Callable[[], bool],
+        is_sharded: bool,
+        is_compiled: bool,
+        findings: Findings | None,
+    ) -> None:
+        """`llama_layers` has a faster form for each block, if the family has one."""
+        library("transformers").AttentionInterface.register(_ATTENTION, _attend)
+        self._network, self._config = network, network.config.get_text_config()
+        self.device, self.is_sharded, self._is_compiled = device, is_sharded, is_compiled
+        self._stock_attention, self._adapters_on = stock_attention, adapters_on
+        self._forwards = dict(quick_linears(network))
+        if not is_sharded and not _has_other_layers(network):
+            self._forwards |= {norm: partial(_fused_norm, norm) for norm in plain_norms(network)}
+        self.findings = findings or self._find_out(llama_layers)
+        self.bytes_per_token = self.findings.bytes_per_token
+        self._use(llama_layers if self.findings.joined else {})
 
-    A model that takes no positions may not honour padding, so each of its prompts has a cache of its own.
-    """
-
-    def __init__(self, network: Any, device: torch.device) -> None:
-        self._network, self._device, names = network, device, forward_arguments(network)
-        self.context = most_positions(network.config) or 2**62
-        self._key = next((key for key in ("cache", "cache_params") if key in names), "past_key_values")
-        self._pads = "position_ids" in names and self._key != "cache_params"
-        # A window, a convolution or a recurrence would count padding that stands between two tokens.
-        config = network.config.get_text_config()
-        kinds = getattr(config, "layer_types", None) or [
-            config.model_type in _ALL_FULL_ATTENTION and "full_attention"
-        ]
-        self._sees_all = set(kinds) == {"full_attention"}
-        self._batches: dict[int, dict[str, Any]] = {}  # that each row is in
-
-    def prefill(self, rows: list[int], prompts: list[list[int]]) -> Tensor:
-        if len(rows) > 1 and not self._pads:
-            return torch.cat([self.prefill([row], [ids]) for row, ids in zip(rows, prompts, strict=True)])
-        batch: dict[str, Any] = {
-            "rows": rows,
-            "kv_cache": None,
-            "mask": torch.zeros(len(rows), 0, dtype=torch.long),
+    def _use(self, llama_layers: Mapping[nn.Module, LlamaLayer]) -> None:
+        products = [product for layer in llama_layers.values() for product in layer.products]
+        self._gatherer, self._adapters = Adapters(products, hooked=True), dict[JoinedLinear, Adapter]()
+        self._blocks = {
+            block: partial(_run_block, layer, self._adapters, self._adapters_on)
+            for block, layer in llama_layers.items()
         }
-        self._batches |= dict.fromkeys(rows, batch)
-        # What all prompts begin with is computed once. The padding then comes after it.
-        ordered = sorted(prompts)
-        shared = min(common_length(np.array(ordered[0]), np.array(ordered[-1])), min(map(len, prompts)) - 1)
-        if len(rows) > 1 and self._sees_all and shared >= _WORTH_SHARING:
-            self._forward(batch, [prompts[0][:shared]])
-            batch["kv_cache"].batch_repeat_interleave(len(rows))
-            batch["mask"], prompts = torch.ones(len(rows), shared).long(), [ids[shared:] for ids in prompts]
-        return self._forward(batch, prompts)
 
-    def decode(self, rows: list[int], tokens: list[int]) -> Tensor:
-        new, scores = dict(zip(rows, tokens, strict=True)), dict[int, Tensor]()
-        for row in rows:
-            if row not in scores:  # a row that has ended, or has left for another batch, is dropped or padded
-                batch = self._batches[row]
-                kept = [at for at, r in enumerate(batch["rows"]) if r in new and self._batches[r] is batch]
-                if self._sees_all and len(kept) < len(batch["rows"]):
-                    batch["kv_cache"].batch_select_indices(torch.tensor(kept, device=self._device))
-                    batch["rows"], batch["mask"] = [batch["rows"][at] for at in kept], batch["mask"][kept]
-                texts = [[new[r]] if r in new and self._batches[r] is batch else [] for r in batch["rows"]]
-                results = zip(batch["rows"], texts, self._forward(batch, texts), strict=True)
-                scores |= {r: result for r, ids, result in results if ids}
-        return torch.stack([scores[row] for row in rows])
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """The adapters are gathered once for a job, into the tensors that any CUDA graphs read."""
+        gathered = self._gatherer.gather()
+        if self._adapters:
+            kept = [matrix for product in gathered for matrix in self._adapters[product]]
+            torch._foreach_copy_(kept, [matrix for adapter in gathered.values() for matrix in adapter])
+        else:
+            self._adapters.update(gathered)
 
-    def _forward(self, batch: dict[str, Any], texts: list[list[int]]) -> Tensor:
-        width = max(map(len, texts))
-        inputs = {"input_ids": torch.tensor([[0] * (width - len(ids)) + ids for ids in texts])}
-        if len(texts) > 1 or batch["mask"].numel():
-            real = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in texts])
-            mask = batch["mask"] = torch.cat([batch["mask"], real], dim=1)
-            inputs |= {"attention_mask": mask, "position_ids": (mask.cumsum(1)[:, -width:] - 1).clamp(min=0)}
-        inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
-        output = self._network(**inputs, **{self._key: batch["kv_cache"]}, use_cache=True, logits_to_keep=1)
-        batch["kv_cache"] = getattr(output, self._key)
-        return output.logits[:, -1]
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # Not inference mode: some layers keep tensors from their first call, which training cannot use.
+        with (
+            torch.no_grad(),
+            replaced_forwards(self._forwards),
+            torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext(),
+        ):
+            yield
+
+    def forward(self, ids: Tensor, positions: Tensor, view: CacheView, *, logits: bool) -> Tensor:
+        inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
+        with replaced_forwards(self._blocks), attention_named(self._network, _ATTENTION):
+            if logits:
+                return self._network(**inputs, cache_view=view).logits[0]
+            return self._network.base_model(**inputs, cache_view=view)[0]
+
+    def fallback(self, rows: int, length: int) -> Decoder | None:
+        findings = self.findings
+        if length <= findings.exact_length:
+            return None
+        if not findings.is_announced:
+            log.warning("Generating in padded batches, which is slower: %s.", findings.why_not)
+            findings.is_announced = True
+        if length > _rotary_limit(self._config):  # one long text would change the others' answers
+            rows = 1
+        return StockDecoder(self._network, self._stock_attention, self.device, rows, length)
+
+    # The trial
+
+    def _find_out(self, llama_layers: Mapping[nn.Module, LlamaLayer]) -> Findings:
+        if _has_other_layers(self._network):
+            return self._refusal("this model has recurrent or convolutional layers")
+        was_training = self._network.training
+        self._network.eval()
+        try:
+            with self.running():
+                with attention_named(self._network, self._stock_attention):
+                    ids = torch.tensor(_TRIAL_TEXTS[-1:]).to(self.device)
+                    expected = self._network(input_ids=ids, use_cache=False).logits[0, -1]
+                findings = self._trial(llama_layers, expected) if llama_layers else None
+                findings = findings or self._trial({}, expected)
+        finally:
+            self._network.train(was_training)
+        return findings or self._refusal("this model computes its attention in a way of its own")
+
+    def _trial(self, llama_layers: Mapping[nn.Module, LlamaLayer], expected: Tensor) -> Findings | None:
+        """Prefill two texts together and take a step. The second must come out as it does alone."""
+        self._use(llama_layers)
+        self.refresh()
+        decoder = CachedDecoder(self, rows=2, length=8)
+        try:
+            decoder.prefill({row: ids[:-1] for row, ids in enumerate(_TRIAL_TEXTS)})
+            tokens, positions = [ids[-1] for ids in _TRIAL_TEXTS], [len(ids) - 1 for ids in _TRIAL_TEXTS]
+            found = decoder.step([0, 1], tokens, positions)[-1]
+        except Exception as error:  # a model may lack an argument, or take its attention from elsewhere
+            if is_out_of_memory(error):
+                raise
+            return None
+        is_fp32 = expected.dtype == torch.float32 and not getattr(self._network, "is_quantized", False)
+        most = (_FP32_TOLERANCE if is_fp32 else _TOLERANCE) * expected.float().norm()
+        windows = decoder.kv_cache.windows
+        if not windows or not (found.float() - expected.float()).norm() <= most:
+            return None
+        length, why_not = self._exact_length(windows)
+        return Findings(decoder.kv_cache.nbytes // (2 * 8), length, why_not, joined=bool(llama_layers))
+
+    def _exact_length(self, windows: list[int | None]) -> tuple[float, str]:
+        """What a few tokens cannot show. `windows` are those that the layers have handed over."""
+        config, limits = self._config, {"its rotary positions change": _rotary_limit(self._config)}
+        if chunk := getattr(config, "attention_chunk_size", None):
+            limits["it attends in chunks"] = chunk
+        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        if slides and (window := getattr(config, "sliding_window", None)) and window not in windows:
+            limits["it has a window of its own making"] = window
+        cause = min(limits, key=limits.__getitem__)
+        return limits[cause], f"a text may pass {limits[cause]:,} tokens in this model, where {cause}"
+
+    def _refusal(self, why_not: str) -> Findings:
+        """The bytes are a bound: keys and values of the model's whole width in every layer, in fp32."""
+        return Findings(2 * 4 * self._config.num_hidden_layers * self._config.hidden_size, 0, why_not)
+
+
+def _has_other_layers(network: Any) -> bool:
+    """Whether tokens meet elsewhere than in attention, with a state that a KV cache does not hold."""
+    layer_types = set(getattr(network.config.get_text_config(), "layer_types", None) or ())
+    return bool(layer_types - _ATTENDING_LAYERS) or any(type(m) is nn.Conv1d for m in network.modules())
+
+
+def _rotary_limit(config: Any) -> float:
+    """LongRoPE takes other frequencies for all texts of a batch as soon as one is longer than this."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
+
+
+def _attend(
+    _layer: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    cache_view: CacheView,
+    **named: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, tokens, head_dim) and returns (1, tokens, heads, head_dim), as transformers wants."""
+    if attention_mask is not None or named.get("position_bias") is not None:
+        raise NotImplementedError("this model changes its attention scores")
+    scores = Scores(*map(named.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    return cache_view.attend(*(heads[0].transpose(0, 1) for heads in (query, key, value)), scores)[None], None
+
+
+def _run_block(
+    layer: LlamaLayer,
+    adapters: Mapping[JoinedLinear, Adapter],
+    adapters_on: Callable[[], bool],
+    hidden: Tensor,
+    *,
+    position_embeddings: tuple[Tensor, Tensor],
+    cache_view: Any,
+    **_: object,
+) -> Tensor:
+    used = [adapters.get(product) if adapters_on() else None for product in layer.products]
+    return layer(hidden, angles=position_embeddings, branches=cache_view, kernel=_kernel, adapters=used)
+
+
+def _kernel(
+    q: Tensor, k: Tensor, v: Tensor, view: Any, _dropout: float, scale: float | None, window: int | None
+) -> Tensor:
+    """The cache's attention in the form of the kernels for packs. The view comes in place of the branches."""
+    return view.attend(*(heads[0].transpose(0, 1) for heads in (q, k, v)), Scores(scale, window))
+
+
+def _fused_norm(norm: Any, x: Tensor) -> Tensor:
+    return rms_norm(x, norm.weight, norm.variance_epsilon)

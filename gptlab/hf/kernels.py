@@ -1,6 +1,7 @@
 """Faster forms of a frozen matrix with its LoRA adapter, and of RMSNorm. Their results are the same."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from types import MethodType
 from typing import Any
 
@@ -29,7 +30,7 @@ class FrozenMatrix:
         if first.bias is not None:
             self._bias = torch.cat([layer.bias for layer in self.layers])
         if all(type(layer) is nn.Linear for layer in self.layers):
-            self._weight = torch.cat([layer.weight for layer in self.layers])
+            self._weight = _one_below_the_other([layer.weight for layer in self.layers])
             for layer, rows in zip(self.layers, self._weight.split(self.heights), strict=True):
                 layer.weight.data = rows
 
@@ -64,6 +65,19 @@ class FrozenMatrix:
             else:
                 rows.copy_(_dense_weight(layer))
         return joined
+
+
+def _one_below_the_other(weights: Sequence[Tensor]) -> Tensor:
+    """A view, if the weights lie like that already because they have been joined before, or else a copy."""
+    first, storage = weights[0], weights[0].untyped_storage().data_ptr()
+    for above, below in pairwise(weights):
+        follows = (
+            below.untyped_storage().data_ptr() == storage
+            and below.data_ptr() == above.data_ptr() + above.nbytes
+        )
+        if not (follows and above.is_contiguous() and below.is_contiguous()):
+            return torch.cat(list(weights))
+    return first.detach().as_strided((sum(map(len, weights)), first.size(1)), first.stride())
 
 
 def _dense_weight(layer: Any, out: Tensor | None = None) -> Tensor:

@@ -20,20 +20,21 @@ from gptlab.data.examples.filling import Filling
 from gptlab.data.examples.packing import Branches, Pack, packed, padded
 from gptlab.data.examples.store import Tokens
 from gptlab.engine.attention import by_branch
-from gptlab.engine.causal_lm import DTYPES, UNCHECKED, CausalLM, Decoder
+from gptlab.engine.causal_lm import DTYPES, UNCHECKED, CausalLM
 from gptlab.engine.execution import GATHERED_KEYS, Execution, checkpointed_layers
 from gptlab.engine.loss import ChunkedLoss, TrainedRows, score_chunk
-from gptlab.hardware.detect import compiler_problem
+from gptlab.hardware.detect import compiler_problem, onednn_is_faster
 from gptlab.hf.balancing import Balancing, balancing_of
 from gptlab.hf.base import Base, most_positions
 from gptlab.hf.compiling import compiler, for_any_size
-from gptlab.hf.decoding import CachedDecoder, forward_arguments
+from gptlab.hf.decoding import Findings, HFDecoding
 from gptlab.hf.joining import Adapters
 from gptlab.hf.kernels import fuse_adapters, fuse_norms, plain_norms, unfuse_adapters
 from gptlab.hf.layers import has_llama_layers
 from gptlab.hf.llama_layer import LlamaLayer
 from gptlab.hf.probing import Probe
 from gptlab.hf.route import Route, register
+from gptlab.hf.stock_decoder import forward_arguments
 from gptlab.hf.token_rows import fuse_token_rows, is_token_rows, trained_rows, without_rows
 from gptlab.hf.weights import load_weights
 from gptlab.model.cpu import times_transposed
@@ -61,6 +62,8 @@ class HFModel(CausalLM):
         self._fast_paths: dict[str, str | None] = {}
         self._llama_layers: list[LlamaLayer] = []
         self._adapters_on = True
+        self._is_sharded = self._compiles = False
+        self._decoding_findings: Findings | None = None
         self._balancing: Balancing | None = None
         self._router_logits: Sequence[Tensor] = ()  # of the last forward pass, until `balanced` takes them
 
@@ -88,6 +91,7 @@ class HFModel(CausalLM):
             self.loss.cpu_product = partial(times_transposed, onednn=run.onednn)
         self._compiles, compiled = bool(run.compile), compiler(run)
         self._plain_score_chunk, self._llama_forward = compiled(score_chunk), compiled(LlamaLayer.__call__)
+        self._is_sharded, self._decoding_findings = strategy not in ("single", "ddp"), None
         self._norms, self._layers = plain_norms(network), len(self.blocks)
         for number, layer in enumerate(self.blocks):
             layer.forward = partial(self._run_layer, number, compiled(layer.forward))
@@ -347,20 +351,22 @@ class HFModel(CausalLM):
     def read_weights_in_their_modules(self) -> None:
         unfuse_adapters(self)
 
-    @contextmanager
-    def decoding(self, rows: int, most_tokens: int) -> Iterator[Decoder]:
-        self._use(self._stock)
-        # transformers hands the output layer a strided slice. Torch then multiplies row by row, and in
-        # 16 bits a CPU copies the whole matrix for each row.
-        head = self.network.get_output_embeddings()
-        hook = head.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(), *inputs[1:]))
-        try:
-            # Not inference mode: some layers keep tensors from their first call, which training cannot use.
-            with torch.no_grad():
-                yield CachedDecoder(self.network, self.output_weight.device)
-        finally:
-            hook.remove()
-            self._use(self.route)
+    def decoding(self) -> HFDecoding:
+        llama_layers = self._llama_layers if self._uses("joined_matrices") else []
+        if not self._fast_paths and has_llama_layers(self.network.config):  # it was loaded only to be used
+            llama_layers = [LlamaLayer(block, onednn=onednn_is_faster()) for block in self.blocks]
+        decoding = HFDecoding(
+            self.network,
+            self.device,
+            stock_attention=self._stock.attention,
+            llama_layers=dict(zip(self.blocks, llama_layers, strict=False)),
+            adapters_on=lambda: self._adapters_on,
+            is_sharded=self._is_sharded,
+            is_compiled=self._compiles,
+            findings=self._decoding_findings,
+        )
+        self._decoding_findings = decoding.findings
+        return decoding
 
     def _use(self, route: Route) -> None:
         self.network.config._attn_implementation = route.attention

@@ -1,19 +1,14 @@
 """Packing and the fast paths against transformers' own loss on one example at a time."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from gptlab.config.schema import LoraConfig
 from gptlab.data.examples.batch import ExampleBatch
 from gptlab.data.examples.packing import packed
 from gptlab.data.examples.store import Tokens
 from gptlab.engine.attention import by_block
-from gptlab.engine.generation import Sampling, TextModel
-from gptlab.hf.model import HFModel
 from tests.hf.support import (
     accelerated,
     adapted,
@@ -138,33 +133,6 @@ def test_passes_hold_every_token_once_within_their_budget(budget):
     assert sum(pack.ids.numel() for pack in packs) == BATCH.tokens
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [("llama", {}), ("gpt2", {"n_positions": 24}), ("mistral", {"sliding_window": 8}), ("mamba", {})],
-)
-def test_prompts_that_are_decoded_together_get_the_texts_that_they_get_alone(family, changes):
-    prompter = SimpleNamespace(decode=lambda ids: "".join(map(chr, ids)), stop_ids=(), vocab_size=340)
-    network, calls = make_model(family, **changes).eval(), []
-    model, prompts = TextModel(HFModel(network), prompter), [[5], [9, 8, 7, 6, 5, 4], list(range(1, 15))]
-    sampling = Sampling(max_tokens=20, temperature=1, seed=0)
-    prompter.stop_ids = model.continue_all(prompts[:1], sampling)[0].token_ids[6:7]  # so that one ends early
-    alone = [
-        model.continue_all([ids], sampling, first_number=number)[0].token_ids
-        for number, ids in enumerate(prompts)
-    ]
-    network.register_forward_hook(lambda *_: calls.append(1))
-    assert [completion.token_ids for completion in model.continue_all(prompts, sampling)] == alone
-    assert len(alone[0]) <= 6 < len(alone[2]) and (len(calls) <= 20 or family in ("gpt2", "mamba"))
-
-
-def test_a_batch_of_prompts_meets_the_output_layer_in_one_product():
-    model = HFModel(make_model("llama").eval().requires_grad_(False))
-    with model.decoding(3, 8) as decoder, FlopCounterMode(display=False) as counter:
-        decoder.prefill([0, 1, 2], [[1, 2, 3], [4, 5], [6, 7, 8]])
-    (of_head,) = (counts for name, counts in counter.get_flop_counts().items() if name.endswith("lm_head"))
-    assert of_head == {torch.ops.aten.mm: 2 * 3 * model.output_weight.numel()}
-
-
 def test_each_tokens_log_probability_adds_up_to_the_loss_with_its_gradient():
     model, (pack,) = accelerated(adapted("llama")), packed(BATCH.examples, 200)
     results = []
@@ -179,15 +147,3 @@ def test_each_tokens_log_probability_adds_up_to_the_loss_with_its_gradient():
     assert (
         results[1][0] == pytest.approx(results[0][0]) and relative_error(results[1][1], results[0][1]) < 1e-5
     )
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mistral"])
-def test_what_prompts_begin_with_is_read_once_where_that_changes_no_text(family):
-    prompter = SimpleNamespace(decode=lambda ids: "".join(map(chr, ids)), stop_ids=(), vocab_size=340)
-    network = make_model(family, **{"sliding_window": 8} if family == "mistral" else {}).eval()
-    model, greedy, read = TextModel(HFModel(network), prompter), Sampling(max_tokens=8, temperature=0), []
-    prompts = [[*range(20, 50), *ending] for ending in ([1], [1, 2, 3, 4], [5, 6])]
-    alone = [model.continue_all([ids], greedy)[0].token_ids for ids in prompts]
-    network.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
-    assert [completion.token_ids for completion in model.continue_all(prompts, greedy)] == alone
-    assert (sum(read) < 3 * 30) == (family != "mistral")

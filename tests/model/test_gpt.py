@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from gptlab.engine.documents import document_positions
-from gptlab.model.gpt import GPT
-from gptlab.model.kv_cache import rotate
+from gptlab.model.gpt import GPT, rotate
 from tests.support import corpus, make_plan, randomised, small_shape
 
 SHAPES = [

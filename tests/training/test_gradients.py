@@ -188,7 +188,7 @@ def test_a_compiler_that_fails_is_announced_and_the_step_is_still_right(monkeypa
 def test_onednns_products_leave_gradients_unchanged(arch, recompute, monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
-    monkeypatch.setattr("gptlab.hardware.detect._onednn_is_faster", lambda _: True)
+    monkeypatch.setattr("gptlab.hardware.detect.onednn_is_faster", lambda: True)
     with torch.profiler.profile() as trace:
         check_gradients("cpu", f"model.arch={arch}", f"gpu.recompute={recompute}", "gpu.batch_size=3")
     assert "mkldnn::_linear_pointwise" in {event.name for event in trace.events()}
