@@ -9,7 +9,7 @@ from typing import Any
 from gptlab.inference.matching import fields_in, shown_value, verdict_of, wilson_interval
 from gptlab.reporting.figures import FORGETTING, TEST_MATCH, VAL_MATCH
 from gptlab.reporting.page import Answer, Section, Span, Tile
-from gptlab.reporting.verdict import SIDES, forgetting_line, judging_metric, verdict_lines
+from gptlab.reporting.verdict import HEAVY, SIDES, SLIGHT, judging_metric, verdict_lines
 from gptlab.runs.reading import RunView
 from gptlab.units import capitalized, format_share
 
@@ -18,6 +18,7 @@ Row = Mapping[str, Any]
 
 _FIRST_WRONG, _MOST_OTHERS = 10, 12
 _PROMPT_CHARACTERS, _ANSWER_CHARACTERS = 700, 1500
+_BASE_CHARACTERS = 160  # beside a judged answer, the base's only shows what has changed
 
 
 def sides_of(view: RunView) -> dict[str, Side]:
@@ -54,7 +55,7 @@ def _match_tile(label: str, side: Side) -> Tile:
 
 
 def forgetting_tile(nats: float) -> Tile:
-    degree = forgetting_line(nats).partition("which is ")[2].partition(":")[0]
+    degree = "slight" if nats < SLIGHT else "marked" if nats < HEAVY else "heavy"
     return Tile(FORGETTING.label, FORGETTING.show(nats), f"{degree}, in nats a token")
 
 
@@ -74,14 +75,14 @@ def fields_section(view: RunView) -> Section:
     sides = {SIDES[name]: side["fields"] for name, side in sides_of(view).items() if side.get("fields")}
     rows = []
     for name in dict.fromkeys(name for fields in sides.values() for name in fields):
-        scores = {title: fields.get(name) for title, fields in sides.items()}
-        confused = (f"{title}: {_confusions(s)}" for title, s in scores.items() if s and s["confusions"])
-        rows.append(
-            [name, *(score and field_score(score) for score in scores.values()), next(confused, "none")]
-        )
-    return Section(
-        "Fields", headings=["field", *sides, "commonest confusions (expected → answer)"], rows=rows
-    )
+        cells, confusions = [], []
+        for title, fields in sides.items():
+            scores = fields.get(name)
+            cells.append(field_score(scores) if scores else None)
+            if scores and scores["confusions"]:
+                confusions.append(f"{title}: {_confusions(scores)}")
+        rows.append([name, *cells, confusions[0] if confusions else "none"])
+    return Section("Fields", headings=["field", *sides, "commonest confusions (expected → answer)"], rows=rows)
 
 
 def field_score(scores: Side) -> str:
@@ -89,7 +90,7 @@ def field_score(scores: Side) -> str:
 
 
 def _confusions(scores: Side) -> str:
-    return ", ".join(f"{mix['expected']} → {mix['answer']} ×{mix['count']}" for mix in scores["confusions"])
+    return "; ".join(f"{mix['expected']} → {mix['answer']} ×{mix['count']}" for mix in scores["confusions"])
 
 
 def answer_sections(view: RunView) -> list[Section]:
@@ -146,7 +147,7 @@ def _judged_answer(title: str, row: Row) -> Answer:
         caption = "is no JSON object" if expected is not None and answered is None else "differs"
         expected_spans, answer_spans = _word_spans(_cut(row["expected"]), _cut(_answer_text(row)))
     texts = {"expected": expected_spans, "tuned": answer_spans}
-    texts["the base"] = [Span(_cut(_answer_text(row, "base_")))]
+    texts["the base"] = [Span(_cut(_answer_text(row, "base_"), _BASE_CHARACTERS))]
     return Answer(f"{title}: {caption}", _prompt(row), texts, not row["match"])
 
 
@@ -183,11 +184,11 @@ def _answer_text(row: Row, prefix: str = "") -> str:
     return f"{text}…" if row[f"{prefix}stop"] == "length" else text
 
 
-def _cut(text: str) -> str:
+def _cut(text: str, most: int = _ANSWER_CHARACTERS) -> str:
     text = text.strip()
-    return text if len(text) <= _ANSWER_CHARACTERS else f"{text[:_ANSWER_CHARACTERS]}…"
+    return text if len(text) <= most else f"{text[:most]}…"
 
 
 def _prompt(row: Row) -> str:
-    prompt = row["prompt"].strip()
+    prompt = re.sub(r"\n\s*\n", "\n", row["prompt"].strip())
     return prompt if len(prompt) <= _PROMPT_CHARACTERS else f"…{prompt[-_PROMPT_CHARACTERS:]}"

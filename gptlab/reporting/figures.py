@@ -34,7 +34,7 @@ MEMORY = Figure("peak_memory_bytes", "peak memory", format_bytes)
 
 def figure_of(metric: Metric) -> Figure:
     """The figure for the metric's validation value."""
-    usual = {figure.key: figure for figure in (LOSS, BITS_PER_BYTE)}
+    usual = {figure.key: figure for figure in (VAL_MATCH, LOSS, BITS_PER_BYTE)}
     return usual.get(metric.val_key) or Figure(metric.val_key, metric.label, metric.show)
 
 

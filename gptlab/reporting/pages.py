@@ -257,9 +257,10 @@ def _doubts(best: str, views: Views, metric: Metric) -> list[str]:
     ]
     if not close:
         return []
+    others = " and ".join(close) if len(close) <= 2 else f"{len(close)} of the others"
     return [
-        f"With {format_number(side['count'], 'held-out row')}, the lead of {best} over {' and '.join(close)} "
-        "may be chance. A tie goes to the lower validation loss, and the test split is not used to choose."
+        f"On {format_number(side['count'], 'held-out row')}, any lead of {best} over {others} may be chance. "
+        "A tie goes to the lower validation loss, and the test split is not used to choose."
     ]
 
 
@@ -332,6 +333,10 @@ def sweep_page(folder: Path, rows: list[dict[str, Any]], damage: Damage) -> Page
         if row["fastest"]:
             tiles.append(Tile("fastest", name, f"{SPEED.shown(row)} tokens/s"))
     headings, lines = sweep_lines(folder, rows)
+    for row, cells in zip(rows, lines, strict=True):  # a page has room for each rate's count and interval
+        for figure in (VAL_MATCH, TEST_MATCH):
+            if figure.shown(row) and (view := views.get(names[row["job"]])):
+                cells[headings.index(figure.label)] = _result(view, figure)
     sections = [Section("Jobs", notes, headings=headings, rows=lines)]
     for key in keys or ["job"]:
         sections.append(Section(f"Against {key}", plots=curves.sweep_plots(key, keys, finished, metric)))

@@ -99,7 +99,7 @@ def two_jobs(tmp_path):
 
 def test_a_comparison_names_the_best_by_held_out_matches_and_has_no_empty_row(two_jobs):
     page = page_of(two_jobs[0], f"compare={two_jobs[1]}")
-    assert "best by held-out matchs/1" in page.text.replace("\\", "/") and "may be chance" in page.text
+    assert "best by held-out matchs/190%\n9 of 10" in page.text.replace("\\", "/") and "may be chance" in page.text
     assert page.rows[2:4] == [["held-out match", "70%", "90%"], ["test match", "100%", "80%"]]
     assert all(len(row) > 1 for row in page.rows) and "preference" not in page.text
 
@@ -122,4 +122,5 @@ def test_so_does_a_sweep_in_its_page_and_its_table(two_jobs):
     assert rows == [("0.7", "1.0", "false"), ("0.9", "0.8", "true")]
     page = page_of(sweep)
     assert "best by held-out matchlora.rank=32" in page.text and page.rows[2][-1] == "best held-out match"
+    assert "7 of 10, 95% interval 40–89%" in page.text
     assert next(iter(page.images)) == "match-by-lora.rank"
