@@ -17,13 +17,13 @@ from gptlab.startup import uncollected
 
 def train(request: Request[TrainConfig], started: float | None = None, *, tuning: bool = False) -> Result:
     """One run. `tuning` says that the command was `finetune`; queued sweep jobs name both."""
-    with uncollected():  # with torch, which --help should not wait for
+    with uncollected():  # these import torch, which --help should not wait for
         from gptlab.job import run_job
         from gptlab.reporting.results import describe_interruption, print_summary
 
     verb = FINETUNE if tuning else TRAIN
     summary = run_job(request, verb, started or time.monotonic())
-    if not summary:  # rank 0 reports
+    if not summary:  # only rank 0 has one
         return summary
     if summary["status"] == "interrupted":
         raise Interrupted(describe_interruption(summary, verb.name), summary["signal"])
@@ -60,5 +60,5 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    # Under its own name, since a sweep's launcher pickles `train` and loads it in another program.
+    # The module is imported by name, since a sweep's launcher pickles `train` for another program to load.
     sys.exit(importlib.import_module("gptlab.train").main())

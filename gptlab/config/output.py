@@ -69,13 +69,13 @@ class _Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._shrug(self._stream.write, text)
+        self._ignoring_errors(self._stream.write, text)
         return len(text)
 
     def flush(self) -> None:
-        self._shrug(self._stream.flush)
+        self._ignoring_errors(self._stream.flush)
 
-    def _shrug(self, act: Callable[..., object], *arguments: str) -> None:
+    def _ignoring_errors(self, act: Callable[..., object], *arguments: str) -> None:
         try:
             act(*arguments)
         except OSError as error:
@@ -88,7 +88,7 @@ class _TextOnly(_Forgiving):
     def __init__(self, stream: TextIO, *, redraws: bool) -> None:
         super().__init__(stream)
         self._redraws = redraws
-        self.rich_proxied_file = _Forgiving(verbatim(stream))  # where a rich Console draws, by this name
+        self.rich_proxied_file = _Forgiving(verbatim(stream))  # a rich Console draws on this attribute
 
     def write(self, text: str) -> int:
         kept = redraw.end() if self._redraws and (redraw := _REDRAW.match(text)) else 0

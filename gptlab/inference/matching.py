@@ -248,14 +248,3 @@ def verdict_of(summary: Mapping[str, Any]) -> dict[str, Any]:
             verdict[name] = side | stored | {"answers": side["answers"]}
             verdict.setdefault("kind", stored["kind"])
     return verdict | {"format_version": VERDICT_VERSION}
-
-
-def match_rates(summary: Mapping[str, Any]) -> dict[str, float]:
-    """`val_match` and `test_match`, as far as the run has them."""
-    rates = {key: summary[key] for key in ("val_match", "test_match") if key in summary}
-    verdict = summary.get("verdict") or {}
-    held_out = None if "format_version" in verdict else verdict.get("held_out")
-    # Version 1 stored no rate. Long answers and preferred ones are not meant to come back word for word.
-    if held_out and held_out["kind"] != "long" and "val_preference_accuracy" not in summary:
-        rates["val_match"] = held_out["match"]
-    return rates

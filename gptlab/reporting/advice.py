@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 
 
 def metric_faults(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> dict[str, Finding]:
-    """For each metric that ended below its floor, by its name."""
+    """A finding for each metric that ended below its floor, by the metric's name."""
     faults = {}
     for metric in metrics:
         value = summary.get(metric.val_key)
@@ -48,7 +48,7 @@ def metric_faults(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> dict
 
 
 def result_notes(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> list[str]:
-    """Of a finished run: which weights are its result, and whether more time would have helped."""
+    """Notes on a finished run: which weights are its result, and whether more time would have helped."""
     notes, steps, step = [], summary.get("steps"), summary.get("result_step")
     earlier = bool(step and steps and step < steps)
     if summary.get("overfit"):
@@ -62,7 +62,7 @@ def result_notes(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> list[
     if earlier:
         last = f", at a loss of {summary['latest_val_loss']:.4f}" if "latest_val_loss" in summary else ""
         notes.append(f"The result is that of step {step:,}. weights=latest gives the last step's{last}.")
-    if "verdict" not in summary:  # which tells them itself
+    if "verdict" not in summary:  # a verdict states these faults itself
         notes += [f"{fault.finding} {fault.step}" for fault in metric_faults(summary, metrics).values()]
     if summary.get("ended_early"):
         notes.append("The run ended before its time limit, since more epochs would not help. Add data.")

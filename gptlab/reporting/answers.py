@@ -82,7 +82,9 @@ def fields_section(view: RunView) -> Section:
             if scores and scores["confusions"]:
                 confusions.append(f"{title}: {_confusions(scores)}")
         rows.append([name, *cells, confusions[0] if confusions else "none"])
-    return Section("Fields", headings=["field", *sides, "commonest confusions (expected → answer)"], rows=rows)
+    return Section(
+        "Fields", headings=["field", *sides, "commonest confusions (expected → answer)"], rows=rows
+    )
 
 
 def field_score(scores: Side) -> str:
@@ -170,8 +172,10 @@ def _field_spans(fields: Mapping[str, Any], other: Mapping[str, Any], differing:
 def _word_spans(expected: str, answer: str) -> tuple[list[Span], list[Span]]:
     """Both texts, with the words that the other lacks marked."""
     expected_words, answer_words = (re.findall(r"\w+|\W", text) for text in (expected, answer))
-    folded = ([word.casefold() for word in words] for words in (expected_words, answer_words))
-    matcher = difflib.SequenceMatcher(None, *folded, autojunk=False)
+    expected_folded, answer_folded = (
+        [word.casefold() for word in words] for words in (expected_words, answer_words)
+    )
+    matcher = difflib.SequenceMatcher(None, expected_folded, answer_folded, autojunk=False)
     expected_spans, answer_spans = [], []
     for change, expected_start, expected_end, answer_start, answer_end in matcher.get_opcodes():
         expected_spans.append(Span("".join(expected_words[expected_start:expected_end]), change != "equal"))

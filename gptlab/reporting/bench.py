@@ -1,45 +1,51 @@
 """A benchmark's tables and its plot."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptlab.reporting.plots import Bars, bar_charts
 from gptlab.reporting.terminal import print_table
 from gptlab.units import format_bytes
 
-_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "val_loss": ("val loss", "{:.3f}".format),
-    "val_bits_per_byte": ("bits per byte", "{:.3f}".format),
-    "parameters": ("parameters", "{:,.0f}".format),
-    "epochs": ("epochs", "{:.1f}".format),
-    "tokens": ("tokens", "{:,.0f}".format),
-    "train_seconds": ("training", "{:.1f}s".format),
-    "command_seconds": ("command", "{:.2f}s".format),
-    "tokens_per_second": ("tokens/s", "{:,.0f}".format),
-    "overall_tokens_per_second": ("with the first steps", "{:,.0f}".format),
-    "speed_ratio": ("against the first", "{:.2f}×".format),
-    "speed_change": ("change", "{:+.0%}".format),
-    "share_of_peak": ("of the matmul peak", "{:.0%}".format),
-    "overhead": ("share of a step", "{:.1%}".format),
-    "above_best": ("above the best", "{:.1%}".format),
-    "best": ("the best", str),
-    "count": ("count", str),
-    "operations": ("operations", "{:,.0f}".format),
-    "host_seconds": ("the host's time", lambda seconds: f"{1000 * seconds:.1f} ms"),
-    "state_bytes": ("weights and optimizer", format_bytes),
-    "text_bytes_per_second": ("tokenizing", lambda rate: f"{rate / 1e6:.1f} MB/s"),
-    "share_of_tokenizers": ("of tokenizers alone", "{:.0%}".format),
-    "start_seconds": ("to the first step", "{:.2f}s".format),
-    "open_seconds": ("opening the data", "{:.3f}s".format),
-    "examples_per_second": ("examples/s", "{:.2f}".format),
-    "mfu": ("MFU", "{:.1%}".format),
-    "peak_memory_bytes": ("peak memory", format_bytes),
-    "blocked_seconds": ("training waits", "{:.3f}s".format),
-    "loss": ("loss", "{:.4f}".format),
-    "size_bytes": ("size", format_bytes),
-    "file_bytes": ("file", format_bytes),
-    "memory_error": ("error in memory", "{:+.1%}".format),
-    "speed_error": ("error in speed", "{:+.1%}".format),
+
+class _Column(NamedTuple):
+    heading: str
+    show: Callable[[Any], str]
+
+
+_COLUMNS = {
+    "val_loss": _Column("val loss", "{:.3f}".format),
+    "val_bits_per_byte": _Column("bits per byte", "{:.3f}".format),
+    "parameters": _Column("parameters", "{:,.0f}".format),
+    "epochs": _Column("epochs", "{:.1f}".format),
+    "tokens": _Column("tokens", "{:,.0f}".format),
+    "train_seconds": _Column("training", "{:.1f}s".format),
+    "command_seconds": _Column("command", "{:.2f}s".format),
+    "tokens_per_second": _Column("tokens/s", "{:,.0f}".format),
+    "overall_tokens_per_second": _Column("with the first steps", "{:,.0f}".format),
+    "speed_ratio": _Column("against the first", "{:.2f}×".format),
+    "speed_change": _Column("change", "{:+.0%}".format),
+    "share_of_peak": _Column("of the matmul peak", "{:.0%}".format),
+    "overhead": _Column("share of a step", "{:.1%}".format),
+    "above_best": _Column("above the best", "{:.1%}".format),
+    "best": _Column("the best", str),
+    "count": _Column("count", str),
+    "operations": _Column("operations", "{:,.0f}".format),
+    "host_seconds": _Column("the host's time", lambda seconds: f"{1000 * seconds:.1f} ms"),
+    "state_bytes": _Column("weights and optimizer", format_bytes),
+    "text_bytes_per_second": _Column("tokenizing", lambda rate: f"{rate / 1e6:.1f} MB/s"),
+    "share_of_tokenizers": _Column("of tokenizers alone", "{:.0%}".format),
+    "start_seconds": _Column("to the first step", "{:.2f}s".format),
+    "open_seconds": _Column("opening the data", "{:.3f}s".format),
+    "examples_per_second": _Column("examples/s", "{:.2f}".format),
+    "mfu": _Column("MFU", "{:.1%}".format),
+    "peak_memory_bytes": _Column("peak memory", format_bytes),
+    "blocked_seconds": _Column("training waits", "{:.3f}s".format),
+    "loss": _Column("loss", "{:.4f}".format),
+    "size_bytes": _Column("size", format_bytes),
+    "file_bytes": _Column("file", format_bytes),
+    "memory_error": _Column("error in memory", "{:+.1%}".format),
+    "speed_error": _Column("error in speed", "{:+.1%}".format),
 }
 # The first three of these that a table has are plotted.
 _PLOTTED = (
@@ -66,7 +72,7 @@ def print_bench(results: dict[str, Any]) -> None:
         keys = _shared(_COLUMNS, rows)
         print()
         print_table(
-            [title, *(_COLUMNS[key][0] for key in keys)],
+            [title, *(_COLUMNS[key].heading for key in keys)],
             [[name, *(_cell(row, key) for key in keys)] for name, row in rows.items()],
         )
     print("\n" + results["verdict"])
@@ -77,9 +83,9 @@ def plot_bench(results: dict[str, Any]) -> bytes:
     charts = [
         [
             Bars(
-                f"{title}\n{_COLUMNS[key][0]}" if title and not column else _COLUMNS[key][0],
+                f"{title}\n{_COLUMNS[key].heading}" if title and not column else _COLUMNS[key].heading,
                 {name: row[key] for name, row in rows.items()},
-                _COLUMNS[key][1],
+                _COLUMNS[key].show,
                 {name: spread for name, row in rows.items() if (spread := _spread(row, key))},
             )
             for column, key in enumerate(_shared(_PLOTTED, rows)[:3])
@@ -108,6 +114,9 @@ def _spread(row: dict[str, Any], key: str) -> tuple[float, float] | None:
 
 
 def _cell(row: dict[str, Any], key: str) -> str:
-    show, spread = _COLUMNS[key][1], _spread(row, key)
+    show, spread = _COLUMNS[key].show, _spread(row, key)
     timed = key.endswith(("seconds", "per_second", "overhead"))
-    return show(row[key]) + (f" ({show(spread[0])}–{show(spread[1])})" if spread and timed else "")
+    if not (spread and timed):
+        return show(row[key])
+    least, greatest = spread
+    return f"{show(row[key])} ({show(least)}–{show(greatest)})"

@@ -23,16 +23,15 @@ def plan_lines(plan: Plan) -> dict[str, str]:
     if length.max_seconds:
         limits.append(f"{format_duration(length.max_seconds)} by the clock")
     layers = checkpointed_layers(execution.gradient_checkpointing, model.n_layer)
-    extras = [
-        name
-        for name, on in (
-            ("CUDA graphs", execution.cuda_graphs),
-            (f"gradient checkpointing of {layers} of {model.n_layer} layers", layers),
-            ("their inputs offloaded", execution.offload_activations),
-            ("offload", execution.offload),
-        )
-        if on
-    ]
+    extras = []
+    if execution.cuda_graphs:
+        extras.append("CUDA graphs")
+    if layers:
+        extras.append(f"gradient checkpointing of {layers} of {model.n_layer} layers")
+    if execution.offload_activations:
+        extras.append("their inputs offloaded")
+    if execution.offload:
+        extras.append("offload")
     lines = {
         "device": f"{hardware.name} ({hardware.kind}), {execution.precision_name}{why('gpu.precision')}",
         **model.describe(plan.global_batch_size, execution.micro_batch_size, plan.accumulation),
@@ -43,7 +42,9 @@ def plan_lines(plan: Plan) -> dict[str, str]:
     }
     lines["model"] += why("model.d_model")
     if noise := model.noise_rate:
-        lines["dropout"] = f"{noise:g}{why('model.dropout')}" + ", and averaged weights" * bool(plan.average)
+        lines["dropout"] = f"{noise:g}{why('model.dropout')}"
+        if plan.average:
+            lines["dropout"] += ", and averaged weights"
     if plan.layout.strategy != "single":
         lines["parallel"] = (
             f"{plan.layout}{why('parallel.name')}; micro-batches and memory are those of one device"

@@ -31,7 +31,10 @@ def print_checklist(run: Run) -> None:
         f"{format_count(plan.tokens_per_second)} tokens/s, {format_duration(plan.seconds)}",
         "folder": f"{run.folder.path} (plan.json has every reason)",
     }
-    print("Plan for a SHORT TRIAL" if plan.trial else "Plan" + f", resuming after step {step:,}" * bool(step))
+    if plan.trial:
+        print("Plan for a SHORT TRIAL")
+    else:
+        print(f"Plan, resuming after step {step:,}" if step else "Plan")
     for label, line in lines.items():
         print(f"  - {label:<10}{line}", flush=True)
     for warning in plan.warnings:
@@ -71,7 +74,7 @@ class LiveProgress(AfterStep):
 
     def _status(self, *, with_validation: bool = False) -> str:
         module, counters, length = self.module, self.module.counters, self.module.plan.length
-        throughput, left = module.clock.tokens_per_second, []
+        throughput, seconds_left = module.clock.tokens_per_second, []
         by_steps = length.max_steps and not module.plan.may_end_early
         parts = [f"step {counters.step:,}" + (f"/{length.max_steps:,}" if by_steps else "")]
         if self.metrics.train_loss is not None:
@@ -85,9 +88,11 @@ class LiveProgress(AfterStep):
         if throughput:
             parts.append(f"{format_count(throughput)} tokens/s")
         if throughput and length.max_steps:
-            left.append((length.max_steps - counters.step) * counters.tokens / counters.step / throughput)
+            seconds_left.append(
+                (length.max_steps - counters.step) * counters.tokens / counters.step / throughput
+            )
         if length.max_seconds:
-            left.append(max(0.0, length.max_seconds - module.clock.wall_seconds()))
-        if left and not module.position.at_end:
-            parts.append(f"{format_duration(min(left))} left")
+            seconds_left.append(max(0.0, length.max_seconds - module.clock.wall_seconds()))
+        if seconds_left and not module.position.at_end:
+            parts.append(f"{format_duration(min(seconds_left))} left")
         return "  ".join(parts)

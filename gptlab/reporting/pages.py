@@ -320,7 +320,9 @@ def _differing_settings(views: Views) -> Section:
 def sweep_page(folder: Path, rows: list[dict[str, Any]], damage: Damage) -> Page:
     keys, finished = swept_keys(rows), [row for row in rows if row["status"] == "finished"]
     metric = sweep_ranking(folder, rows)
-    views, tiles, notes = {}, [], []
+    views: dict[str, RunView] = {}
+    tiles: list[Tile] = []
+    notes: list[str] = []
     names = {row["job"]: _job_name(row, keys) for row in rows}
     for job, name in names.items():
         if (run := RunFolder(folder / str(job))).has_begun:

@@ -70,7 +70,10 @@ def line_chart(
         drawn = []
         for line in lines:
             x, y = _thinned(line.x), _thinned(line.y)
-            look = {"color": COLOURS[line.colour % len(COLOURS)], "alpha": 0.4 if line.faint else 1}
+            look: dict[str, Any] = {
+                "color": COLOURS[line.colour % len(COLOURS)],
+                "alpha": 0.4 if line.faint else 1,
+            }
             drawn += axes.plot(x, y, "o" if len(x) == 1 else line.style, linewidth=1.4, markersize=4, **look)
         xs = sorted({x for line in lines for x in line.x})
         if log_x:

@@ -20,7 +20,7 @@ LINE_SECONDS = 10  # between progress lines when output is piped
 
 
 class ProgressBar(Progress):
-    """The given columns, then the task's description. Start it only if `console.is_interactive`."""
+    """A bar of the given columns, then the description. Start it only if `console.is_interactive`."""
 
     def __init__(self, *columns: ProgressColumn) -> None:
         console = Console(file=sys.stdout, force_interactive=None if sys.stdout.isatty() else False)
@@ -29,7 +29,7 @@ class ProgressBar(Progress):
     def start(self) -> None:
         streams = sys.stdout, sys.stderr
         super().start()
-        # To print above the bar, rich puts in streams of its own until `stop`, and they obey escapes.
+        # To print above the bar, rich replaces both streams until `stop`. Its streams pass escapes on.
         if streams != (sys.stdout, sys.stderr):
             sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr, redraws=True)
 
@@ -53,13 +53,14 @@ def command(verb: str, **values: object) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, lines: bool = False) -> None:
-    """With `lines` between the rows, for cells of running text."""
+    """`lines` draws a rule between the rows, which suits cells of running text."""
     table = Table(box=HORIZONTALS if lines else None, show_lines=lines, show_edge=False, pad_edge=False)
     for heading in headings:
         table.add_column(Text(printable(heading)), overflow="fold")
     for row in rows:
         table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 120 if lines else 1000)
+    piped_width = 120 if lines else 1000  # in a pipe, only running text is wrapped
+    console = Console(width=None if sys.stdout.isatty() else piped_width)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=console.file, flush=True)

@@ -38,7 +38,7 @@ def check_out(out: str | None, also_written: Collection[str] = ()) -> None:
             raise UserError(f"Cannot make {path}: {nearest} is a file. Give another folder as out.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"Cannot write to {nearest}: permission denied. Give another folder as out.")
-        # By asking for each, since some file systems take `Model` for `model`. A broken link counts too.
+        # Each name is looked up, since some file systems take `Model` for `model`. A broken link counts.
         found = [name for name in (*OUR_NAMES, *also_written) if os.path.lexists(path / name)]
     except OSError as error:
         raise _unwritable(path, error) from error
@@ -62,7 +62,7 @@ def _holds_a_model(path: Path) -> bool:
 
 
 def claim_out(out: str | None) -> Path:
-    """Make `out`, or a new `outputs/DATE/TIME`, this command's own."""
+    """Make `out`, or a new `outputs/DATE/TIME`, and mark it as taken by this command."""
     check_out(out)
     stamp = datetime.now().strftime("outputs/%Y-%m-%d/%H-%M-%S")
     for attempt in itertools.count(1):
@@ -85,7 +85,7 @@ def is_abandoned(path: Path) -> bool:
 
 
 def release_out(path: Path, written: Collection[str] = ()) -> None:
-    """Give up a claim, with the little that was written on it, so that the corrected command can use it."""
+    """Remove the mark and the `written` files, so that the corrected command can use the same folder."""
     for name in (*written, RUN_MARK):
         with suppress(FileNotFoundError):
             remove_path(path / name)
@@ -123,8 +123,10 @@ class RunFolder:
 
     @classmethod
     def named(cls, run: str | None, base: str | None) -> Self | None:
-        """For a command that takes a run or a base. None if there is only a base, which is no run."""
-        return cls.open(run or base) if run or not base or cls(user_path(base)).has_begun else None
+        """The run that `run`, or else `base`, names. None if only a base is given, and that is no run."""
+        if not run and base and not cls(user_path(base)).has_begun:
+            return None
+        return cls.open(run or base)
 
     @property
     def has_begun(self) -> bool:
@@ -135,7 +137,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[Self]:
-        """The system lets go of the lock when its process ends, however it ends."""
+        """Hold the run's lock. The system releases it when this process ends, however that happens."""
         try:
             lock = FileLock(self.path / _LOCK).acquire(timeout=LOCK_SECONDS)
         except Timeout:
@@ -154,11 +156,11 @@ class RunFolder:
         try:
             with FileLock(self.path / _LOCK).acquire(timeout=0):
                 return False
-        except OSError as error:  # or else the folder cannot be written to
+        except OSError as error:  # a Timeout, or a folder that cannot be written to
             return isinstance(error, Timeout)
 
     def stored_summary(self) -> dict[str, Any]:
-        """Empty if there is none, or if it is damaged."""
+        """The summary, which is empty if there is none or if it is damaged."""
         with suppress(UserError):
             return read_versioned(self.summary, FORMAT_VERSION)
         return {}

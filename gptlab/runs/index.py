@@ -54,12 +54,14 @@ def describe(entries: Sequence[Entry]) -> dict[str, Any]:
 
 
 def by_preference(entries: Iterable[Entry]) -> list[Entry]:
+    """In the order in which a resume tries them: the newest first, and suspect ones last."""
     return sorted(entries, key=lambda entry: (entry.suspect, -entry.step))
 
 
 def best_of(entries: Iterable[Entry]) -> Entry | None:
-    scored = [(entry.val_loss, -entry.step, entry) for entry in entries if entry.val_loss is not None]
-    return min(scored)[2] if scored else None
+    """The entry with the lowest validation loss, and the later one of two that tie."""
+    scored = [entry for entry in entries if entry.val_loss is not None]
+    return min(scored, key=lambda entry: (entry.val_loss, -entry.step), default=None)
 
 
 class CheckpointIndex:
@@ -90,14 +92,17 @@ class CheckpointIndex:
         return best_of(self.entries)
 
     def path_for(self, step: int, *, compressed: bool = False, sharded: bool = False) -> Path:
-        return self.folder / f"step-{step:08d}{SUFFIX if sharded else '.ckpt.zst' if compressed else '.ckpt'}"
+        file_suffix = ".ckpt.zst" if compressed else ".ckpt"
+        return self.folder / f"step-{step:08d}{SUFFIX if sharded else file_suffix}"
 
     def add(self, entry: Entry, *, keep: int) -> None:
         """List a file that was just written, then delete all but the best and the newest `keep`."""
         entries = [*(earlier for earlier in self.entries if earlier.step < entry.step), entry]
         # Until it is validated, the newest may be the one that the run went wrong at.
-        sound = [e for e in entries if not e.suspect][-max(keep, 2 if entry.val_loss is None else 1) :]
-        self.relist([e for e in entries if e in (*sound, best_of(entries), entry)])
+        count = max(keep, 2 if entry.val_loss is None else 1)
+        newest_sound = [listed for listed in entries if not listed.suspect][-count:]
+        kept = (*newest_sound, best_of(entries), entry)
+        self.relist([listed for listed in entries if listed in kept])
 
     def distrust(self, first_step: int) -> None:
         """Mark what was saved from that step on, and never validated, as suspect."""
@@ -132,7 +137,7 @@ def listed_files(manifest: bytes) -> dict[str, str]:
 
 
 def files_of(path: Path) -> list[Path]:
-    """Of any checkpoint, with a manifest last."""
+    """The files of a checkpoint. A sharded one's manifest comes last."""
     if not is_sharded(path):
         return [path]
     return [path / name for name in (*listed_files((path / MANIFEST).read_bytes()), MANIFEST)]

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _FOLLOWING_DROPOUT = ("model.attention_dropout", "model.token_noise")
 _OF_TRAINING = ("model.dropout", *_FOLLOWING_DROPOUT, "model.quick_dropout", "model.bigram_start")
 _SHAPE_KEYS = tuple(key for key, _ in keys(ModelConfig, "model.") if key not in _OF_TRAINING)
+_NOT_IN_MODEL_FILES = ("model.tied", "model.norm_eps", "model.rope_theta", "model.quick_dropout")
 _TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
 # The saved weights, the saved moments or the order of the batches would not suit another value.
 _FIXED_KEYS = (
@@ -38,14 +39,18 @@ def resumed_requests(
     new = flatten(asdict(request.config))
     given = _keys_given(request, record.overrides)
     changes = {key: new[key] for key in given if redact(new[key]) != stored.get(key)}
-    changes.pop("weights", None)  # it chose the first weights
-    if record.base and changes.get("base"):  # it may have moved, which `tasks.confirm_base` has to find out
+    changes.pop("weights", None)  # that key only chose the run's first weights
+    if record.base and changes.get("base"):  # the base may have moved, which `confirm_base` finds out
         del changes["base"]
-        request = replace(request, overrides=tuple(w for w in request.overrides if key_name(w) != "base"))
+        without_base = tuple(word for word in request.overrides if key_name(word) != "base")
+        request = replace(request, overrides=without_base)
     changes |= _new_layout(request, new)
     if any(new[key] not in (None, settled[key]) for key in changes.keys() & LENGTH_KEYS):
-        # Or a limit that is used up would end the extension at once.
-        changes |= {key: new[key] if request.given(key) else None for key in LENGTH_KEYS}
+        # A new length replaces all the limits, since one that is used up would end the extension at once.
+        changes |= {
+            key: new[key] if request.given(key) or key in request.unchosen_keys else None
+            for key in LENGTH_KEYS
+        }
         changes.setdefault("train.end_early", False)
         settled |= dict.fromkeys(LENGTH_KEYS) | {"train.end_early": changes["train.end_early"]}
     differing = {key: value for key, value in changes.items() if value not in ("auto", settled.get(key))}
@@ -53,31 +58,45 @@ def resumed_requests(
         settled |= {key: stored[key] for key in _FOLLOWING_DROPOUT}
     fixed = differing.keys() & _FIXED_KEYS
     _refuse(fixed, settled, new, f"{name} cannot be resumed with", "Drop that, or start a new run")
-    of_training = (
-        key for key in differing.keys() - COMMAND_KEYS if not key.startswith(("gpu.", "parallel."))
-    )
-    if told := [f"{key}={show(differing[key])}" for key in of_training]:
-        log.info("Changed from here on: %s", redact(" ".join(sorted(told))))
+    _announce(differing)
 
     asked = stored | {key: value for key, value in changes.items() if key not in _FIXED_KEYS}
     asked |= {key: new[key] for key in COMMAND_KEYS}
-    if request.given("checkpoint.upload"):  # with its credentials, which were not stored
+    if request.given("checkpoint.upload"):  # the new value has the credentials, which were not stored
         asked["checkpoint.upload"] = new["checkpoint.upload"]
     unchanged = settled.keys() - {*differing, *COMMAND_KEYS}
     held = {key: settled[key] for key in unchanged if key.startswith(("model.", "train.", "optim.", "dpo."))}
+    overrides = (*_standing_overrides(record, request), *request.overrides)
+    return (
+        Request(parse(TrainConfig, unflatten(asked)), overrides),
+        Request(parse(TrainConfig, unflatten(asked | held)), overrides),
+    )
+
+
+def _announce(changes: dict[str, Any]) -> None:
+    """Say which changes affect what is learned."""
+    of_training = (key for key in changes.keys() - COMMAND_KEYS if not key.startswith(("gpu.", "parallel.")))
+    if words := [f"{key}={show(changes[key])}" for key in of_training]:
+        log.info("Changed from here on: %s", redact(" ".join(sorted(words))))
+
+
+def _standing_overrides(record: RunRecord, request: Request[TrainConfig]) -> list[str]:
+    """The run's earlier overrides that the new ones do not replace. A new gpu file replaces every gpu key."""
     replaced = {*map(key_name, request.overrides), *COMMAND_KEYS}
-    earlier = (word for word in record.overrides if not (word.startswith("gpu.") and "gpu" in replaced))
-    overrides = (*(word for word in earlier if key_name(word) not in replaced), *request.overrides)
-    first, second = (Request(parse(TrainConfig, unflatten(own)), overrides) for own in (asked, asked | held))
-    return first, second
+    return [
+        word
+        for word in record.overrides
+        if key_name(word) not in replaced and not (word.startswith("gpu.") and "gpu" in replaced)
+    ]
 
 
 def _new_layout(request: Request[TrainConfig], new: dict[str, Any]) -> dict[str, Any]:
-    """A strategy that is named, or a single device, replaces the run's, and is not added to it."""
-    named = any(request.given(f"parallel{key}") for key in ("", ".name", ".tensor", ".pipeline"))
-    alone = request.given("parallel.devices") and new["parallel.devices"] == 1
-    keys = ("name", "tensor", "pipeline", "zero_stage") if named or alone else ()
-    return {f"parallel.{key}": new[f"parallel.{key}"] for key in keys}
+    """A strategy that is named, or a single device, replaces the run's layout, and is not added to it."""
+    is_named = any(map(request.given, ("parallel", "parallel.name", "parallel.tensor", "parallel.pipeline")))
+    is_one_device = request.given("parallel.devices") and new["parallel.devices"] == 1
+    if not (is_named or is_one_device):
+        return {}
+    return {f"parallel.{key}": new[f"parallel.{key}"] for key in ("name", "tensor", "pipeline", "zero_stage")}
 
 
 def initialised_request(request: Request[TrainConfig], record: RunRecord, name: str) -> Request[TrainConfig]:
@@ -90,7 +109,7 @@ def initialised_request(request: Request[TrainConfig], record: RunRecord, name: 
     clashes = {key for key, value in asked.items() if value not in ("auto", source[key], original[key])}
     context = source["train.seq_len"]
     if source["model.arch"] == "gpt2" and new["train.seq_len"] != "auto" and new["train.seq_len"] > context:
-        clashes.add("train.seq_len")  # it has learned no further positions
+        clashes.add("train.seq_len")  # the weights have no embeddings for further positions
     _refuse(clashes, source, new, f"The weights of init={name} do not suit", "Drop that")
     taken = {key: source[key] for key in _SHAPE_KEYS}
     if new["train.seq_len"] == "auto":
@@ -102,25 +121,30 @@ def _tokenizer_of(record: RunRecord) -> dict[str, Any]:
     return {"data.vocab_size": record.data.vocab_size}
 
 
-def _keys_given(request: Request[TrainConfig], overrides: Sequence[str]) -> set[str]:
-    """Directly or through a file. A file that is named again does not undo the keys given beside it."""
-    named, earlier = {key_name(w) for w in request.overrides}, {key_name(w) for w in overrides}
-    new, plain = flatten(asdict(request.config)), flatten(asdict(compose(TRAIN).config))
-    whole = named & {"gpu", "model", "optim"}
-    by_file = {key for key in new if key.partition(".")[0] in whole}
-    by_file |= {key for key in new if "experiment" in named and new[key] != plain.get(key)}
+def _keys_given(request: Request[TrainConfig], earlier_overrides: Sequence[str]) -> set[str]:
+    """The keys that the command sets, directly or through a file."""
+    named = set(map(key_name, request.overrides))
+    new, defaults = flatten(asdict(request.config)), flatten(asdict(compose(TRAIN).config))
+    changed = {key for key in new if new[key] != defaults.get(key)}
+
+    by_file = {key for key in new if key.partition(".")[0] in named & {"gpu", "model", "optim"}}
+    by_file -= set(_NOT_IN_MODEL_FILES) - changed
     by_file |= new.keys() & request.unchosen_keys
-    unnamed = ("model.tied", "model.norm_eps", "model.rope_theta", "model.quick_dropout")
-    by_file -= {key for key in unnamed if new[key] == plain[key]}
+    if "experiment" in named:
+        by_file |= changed
     if "data" in named:
         by_file |= {"data.name", "data.url", "data.sha256", "data.hub", "data.hub_config"}
-        by_file |= {key for key in new if key.startswith("data.") and new[key] != plain[key]}
-    repeated = all(word in overrides for word in request.overrides if key_name(word) in TRAIN.groups)
-    outranked = {key for key in earlier if repeated and not (key.startswith("gpu.") and "gpu" in named)}
-    return (named & new.keys()) | (by_file - outranked)
+        by_file |= {key for key in changed if key.startswith("data.")}
+    # Naming the same files again does not undo the keys that were given beside them.
+    if all(word in earlier_overrides for word in request.overrides if key_name(word) in TRAIN.groups):
+        earlier = map(key_name, earlier_overrides)
+        by_file -= {key for key in earlier if not (key.startswith("gpu.") and "gpu" in named)} - set(
+            request.unchosen_keys
+        )
+    return (named & new.keys()) | by_file
 
 
-def _refuse(keys: set[str], own: dict[str, Any], new: dict[str, Any], opening: str, remedy: str) -> None:
+def _refuse(keys: set[str], stored: dict[str, Any], new: dict[str, Any], opening: str, remedy: str) -> None:
     if keys:
-        listed = ", ".join(f"{key}={show(new[key])} (it has {show(own.get(key))})" for key in sorted(keys))
+        listed = ", ".join(f"{key}={show(new[key])} (it has {show(stored.get(key))})" for key in sorted(keys))
         raise UserError(f"{opening} {listed}. {remedy}.")

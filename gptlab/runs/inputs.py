@@ -72,7 +72,7 @@ def _matches_a_runs_files(folder: Path, path: Path) -> bool:
 
 def _first_hidden_file(folder: Path, key: str, place: str) -> Path | None:
     if folder.is_dir() and _root(user_path(place)) in folder.parents:
-        with suppress(UserError):  # which reading the data will report
+        with suppress(UserError):  # reading the data will report that error
             files = list_files(key, place).files
             return next((file for file in files if file.parent.resolve().is_relative_to(folder)), None)
     return None

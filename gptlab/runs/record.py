@@ -36,15 +36,15 @@ class BaseRecord:
     revision: str | None
     digest: str | None  # of a folder's weights
     config: dict[str, Any] | None = None  # that folder's config.json
-    template: str  # whose chat template it is, and why
+    template: str  # a phrase that says which chat template is used, and why
     plain: bool  # the examples were plain text, so prompts are not wrapped
     copied: bool = True  # whether a `base/` in the run's folder is its copy
-    date: str | None = None  # that its chat template is told
+    date: str | None = None  # what its chat template is given as today's date
     text_only: bool = False  # whether the parts for images and sound are left untrained
     adapter: dict[str, Any] | None = None  # peft's config of the adapter that the run continues
     adapter_place: str | None = None  # the folder with that adapter's first weights
-    vocab_size: int | None = None  # that its embeddings are resized to
-    trained_tokens: Sequence[int] = ()  # that it never learned, and whose rows the run trains
+    vocab_size: int | None = None  # its embeddings are resized to this many rows
+    trained_tokens: Sequence[int] = ()  # ids that the base never learned, and the run trains
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,21 +63,21 @@ class RunRecord:
     trial: bool = False
     init: str | None = None
     base: BaseRecord | None = None
-    data_places: dict[str, str | None] = field(default_factory=dict)  # absolute
+    data_places: dict[str, str | None] = field(default_factory=dict)  # the data's paths, made absolute
     data_cache: str = ""
     reading_rules: int = 1  # the version of the rules by which its files became tokens
-    earlier_fingerprint: str | None = None  # of the tokens that it began with, if later rules changed them
+    earlier_fingerprint: str | None = None  # of its first tokens, if later reading rules changed them
     home: str | None = None  # the absolute folder in which its upload target was named
     unstamped_result: bool = False  # format 1 wrote a fine-tune's result with no mark of its run
     metrics: Sequence[Metric] = ()  # of its task
 
     @property
     def config(self) -> TrainConfig:
-        """The settled one."""
+        """The settled config."""
         return parse(TrainConfig, self.settled)
 
     def unchanged_places(self, data: DataConfig) -> dict[str, Any]:
-        """The absolute form of each of those paths that is as the run was first given it."""
+        """The stored absolute paths, for the keys of `data` that are still as the run was first given."""
         return {
             key: place
             for key, place in self.data_places.items()
@@ -85,7 +85,7 @@ class RunRecord:
         }
 
     def with_data(self, facts: DataFacts, cache: str) -> RunRecord:
-        """After its data was found again. If new rules have changed it, the run still keeps its length."""
+        """The record once its data is found again. If new rules changed the data, the length still stays."""
         if self.reading_rules < RULES_VERSION and cache == self.data_cache:
             return self
         record = replace(self, data_cache=cache, reading_rules=RULES_VERSION)
@@ -95,7 +95,7 @@ class RunRecord:
         return replace(record, data=planned, earlier_fingerprint=self.data.fingerprint)
 
     def following(self, plan: Plan, config: TrainConfig) -> RunRecord:
-        """With all that the plan settles of that config."""
+        """The record with the config as that plan settles it."""
         return replace(
             self,
             settled=redact(plan.resolve(config)),
@@ -107,7 +107,7 @@ class RunRecord:
         )
 
     def save(self, folder: Path, plan: Plan | None) -> None:
-        """All three files, so that they cannot disagree. `run.json` is last, and makes the folder a run."""
+        """Write all three files, so that they agree. `run.json` is last, since it makes the folder a run."""
         write_text(folder / "config.yaml", yaml.safe_dump(self.settled, sort_keys=False, allow_unicode=True))
         write_json(folder / "plan.json", plan.to_dict() if plan else {})
         write_json(folder / RECORD_FILE, self.to_dict())

@@ -64,16 +64,16 @@ _COMPARED = {
 
 @dataclass(frozen=True)
 class Start:
-    asked: Request[TrainConfig]  # as it is stored
-    request: Request[TrainConfig]  # as it is planned
+    asked: Request[TrainConfig]  # what the run's record stores as requested
+    request: Request[TrainConfig]  # what is planned: on a resume, with the first plan's choices filled in
     run: RunFolder | None = None  # already claimed and locked
-    record: RunRecord | None = None  # if it is resumed
-    source: RunFolder | None = None  # of the first weights and the tokenizer
+    record: RunRecord | None = None  # of the run that is resumed
+    source: RunFolder | None = None  # the run in `init`, which gives the first weights and the tokenizer
     locks: ExitStack = field(default_factory=ExitStack)
 
     @classmethod
     def as_stored(cls, run: RunFolder) -> Self:
-        """For finding a run's data again, with nothing changed and no lock."""
+        """A start that serves only to find a run's data again. It changes nothing, and takes no lock."""
         record = run.record()
         request = Request(parse(TrainConfig, record.requested))
         return cls(request, request, run=run, record=record)
@@ -90,7 +90,7 @@ class Start:
             yield run
         except UserError:
             self.locks.close()
-            release_out(run.path, [*FIRST_FILES, *also_written])  # none of which was there a moment ago
+            release_out(run.path, [*FIRST_FILES, *also_written])  # `check_out` found none of these
             raise
 
 
@@ -129,11 +129,11 @@ def find_start(request: Request[TrainConfig], also_written: Collection[str] = ()
 
 
 def _check_checkpoints(run: RunFolder) -> None:
-    """With none, the run would start again from step 0 and wipe what it has measured."""
+    """Refuse a run that has lost its checkpoints: it would start from step 0, and wipe its results."""
     if CheckpointIndex(run.checkpoints).entries:
         return
     summary = run.stored_summary()
-    validated = any("val_loss" in row for row in read_rows(run.metrics)[:-1])  # and so was saved
+    validated = any("val_loss" in row for row in read_rows(run.metrics)[:-1])  # a validation saves
     deleted = validated and not run.checkpoints.exists() and run.record().config.checkpoint.enabled
     if deleted or summary.get("saved_step") or summary.get("status") == "finished":
         raise UserError(
@@ -184,7 +184,7 @@ def _fetch(
         record, entries = remote.record(), remote.entries()
     except UserError:
         raise
-    except Exception as error:  # each store has its own
+    except Exception as error:  # every kind of store raises other classes
         cause = f"{remote}: {remote.explain(error)}"
         if required:
             raise UserError(f"Cannot read {cause}. Check the URL, credentials and network.") from None
@@ -226,11 +226,13 @@ def same_data(
     if older and reads_as_before(start) and (data := cached()):
         log.info("The run began under earlier reading rules, so it keeps its tokens from the cache.")
         return data
-    anchored = replace(config, **record.unchanged_places(config))
+    with_absolute_paths = replace(config, **record.unchanged_places(config))
     missing, changes, corrected = [], "", None
-    for attempt in dict.fromkeys([anchored, config]):
+    for attempt in dict.fromkeys([with_absolute_paths, config]):
         try:
-            if not (changes := _differences(record.data, (data := _as_it_began(prepare, attempt)).facts)):
+            data = _as_it_began(prepare, attempt)
+            changes = _differences(record.data, data.facts)
+            if not changes:
                 return data
             corrected = corrected or data
         except MissingData as error:
@@ -254,7 +256,7 @@ def same_data(
 
 
 def _as_it_began(prepare: Callable[[DataConfig], D], config: DataConfig) -> D:
-    """Earlier rules took the usual text field, however much the others held."""
+    """Earlier releases took the usual text field, even where today's refuse to leave the others out."""
     try:
         return prepare(config)
     except LeavesOutText as refusal:
@@ -264,15 +266,14 @@ def _as_it_began(prepare: Callable[[DataConfig], D], config: DataConfig) -> D:
 def reads_as_before(start: Start) -> bool:
     """Whether no key that chooses or reads the data has changed."""
     assert start.record
-    now, before = (
-        flatten(asdict(own)) for own in (start.request.config, parse(TrainConfig, start.record.requested))
-    )
+    now = flatten(asdict(start.request.config))
+    before = flatten(asdict(parse(TrainConfig, start.record.requested)))
     keys = (key for key in now if key.startswith(("data.", "finetune.")) and key not in _LOADER_KEYS)
     return all(now[key] == before[key] for key in keys)
 
 
 def _rules_may_differ(data: TaskData) -> bool:
-    """Every release reads a plain text for pretraining alike, so there the text itself has changed."""
+    """False for pretraining on plain text, which every release reads alike: the text itself has changed."""
     read = data.provenance
     return bool(
         data.facts.examples
@@ -315,13 +316,13 @@ def plan_again(
     if made.layout != record.layout:
         decided |= {key for key in resolved if key.startswith("parallel.")}
     # Running out of memory overrules even a given micro-batch size, for as long as that execution is kept.
-    kept, undecided = (
-        made.execution is record.execution,
-        (d for d in record.decisions if d.key not in decided),
-    )
-    standing = [
-        d for d in undecided if (kept and d.key[:4] == "gpu.") or resolved.get(d.key) in ("auto", d.value)
-    ]
+    keeps_execution, standing = made.execution is record.execution, []
+    for decision in record.decisions:
+        overrules = keeps_execution and decision.key.startswith("gpu.")
+        if decision.key not in decided and (
+            overrules or resolved.get(decision.key) in ("auto", decision.value)
+        ):
+            standing.append(decision)
     first = progress["sequences"] if progress else 0
     made = replace(made, decisions=(*standing, *made.decisions), first_sequence=first)
     if record.trial and config.train.max_steps == record.config.train.max_steps:
@@ -362,10 +363,11 @@ def rewind(run: RunFolder, made: Plan, entry: Entry | None, checkpoint: dict[str
     step = 0
     if entry:
         rewind_checkpoints(CheckpointIndex(run.checkpoints), entry, checkpoint)
-        if is_complete(made, progress := checkpoint["gptlab"]["progress"]):
+        progress = checkpoint["gptlab"]["progress"]
+        if is_complete(made, progress):
             return
         # If the last validation was cut short, its row is written again when that is done.
-        step = entry.step - (progress["last"] and not is_extended(made, progress))
+        step = entry.step - 1 if progress["last"] and not is_extended(made, progress) else entry.step
     run.summary.unlink(missing_ok=True)
     rewind_rows(run.metrics, step)
     rewind_rows(run.samples, step)

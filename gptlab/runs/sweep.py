@@ -49,7 +49,7 @@ def run_sweep(
     try:
         run_hydra(verb, task, arguments, f"hydra.sweep.dir={quote(folder)}")
     except Interrupted:
-        pass  # the last row says so
+        pass  # the last job's row records the interruption
     finally:
         rows = gather_rows(folder)
         if rows:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlab.config.overrides import key_name, unquote
+from gptlab.data.table_files import starts_like_a_formula
 from gptlab.errors import GptlabError
 from gptlab.files import to_json
 from gptlab.runs.folder import FORMAT_VERSION, RunFolder
@@ -153,6 +154,4 @@ def write_csv(folder: Path, rows: list[dict[str, Any]]) -> None:
 def _cell(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
-    # A spreadsheet would run a file name that begins like a formula.
-    like_a_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if like_a_formula else value
+    return f"'{value}" if isinstance(value, str) and starts_like_a_formula(value) else value

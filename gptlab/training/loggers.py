@@ -74,8 +74,9 @@ def _metric_tags(metrics: Sequence[Metric]) -> dict[str, str]:
 
 
 def _charts(metrics: Sequence[Metric]) -> dict[str, dict[str, list[str]]]:
-    """`LAYOUT`, with the task's groups after the first."""
-    groups = {"Learning": {}} | {capitalized(metric.group): {} for metric in metrics} | copy.deepcopy(LAYOUT)
+    """`LAYOUT`, with the groups of the task's metrics after Learning."""
+    names = ["Learning", *(capitalized(metric.group) for metric in metrics), *LAYOUT]
+    groups = {name: copy.deepcopy(LAYOUT.get(name, {})) for name in names}
     for metric in metrics:
         title = metric.chart or capitalized(metric.label_in_group)
         groups[capitalized(metric.group)].setdefault(title, []).extend([metric.train_key, metric.val_key])
@@ -83,7 +84,7 @@ def _charts(metrics: Sequence[Metric]) -> dict[str, dict[str, list[str]]]:
 
 
 def _is_row(metrics: Mapping[str, float]) -> bool:
-    """As against what a user's callback logs."""
+    """Whether these are a step's row, and not values that a user's callback logs."""
     return "step" in metrics and "tokens" in metrics
 
 
@@ -121,7 +122,7 @@ class MetricsFile(_RunLogger):
 
 
 class Dashboard(_RunLogger):
-    """`settings` is the resolved config, and `given` the keys that were set on the command line.
+    """TensorBoard's events. `settings` is the resolved config, and `given` the keys that the user set.
 
     A resumed run's events are written anew from its rows, so they have no gaps and no repeats.
     """

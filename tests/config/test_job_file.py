@@ -17,6 +17,7 @@ from gptlab.config.compose import CONF_DIR, EXPORT, FINETUNE, GENERATE, TRAIN, V
 from gptlab.config.options import flatten, keys
 from gptlab.errors import UserError
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.inheriting import resumed_requests
 from tests.support import ROOT, read_json, read_rows
 
 
@@ -177,6 +178,12 @@ def test_a_runs_config_repeats_the_run_in_a_new_folder(trained_run, capsys):
         row["train_loss"] for row in read_rows(trained_run)
     ]
     assert read_json(again / "run.json")["overrides"] == ["json=true", "report=false"]
+
+
+def test_a_resume_obeys_an_edit_of_the_runs_config(sent):
+    request = compose(TRAIN, [sent(train={"max_steps": 40, "clip": 0.5}), "resume=sent"])
+    _, planned = resumed_requests(request, RunFolder(Path("sent")).record(), "sent")
+    assert (planned.config.train.max_steps, planned.config.train.clip) == (40, 0.5)
 
 
 @pytest.mark.parametrize("fixture", ["format-1", "format-2-dpo"])

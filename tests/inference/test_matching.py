@@ -3,7 +3,6 @@ import pytest
 from gptlab.inference.matching import (
     judged,
     kind_of,
-    match_rates,
     matches,
     overlap,
     share_text,
@@ -11,6 +10,7 @@ from gptlab.inference.matching import (
     verdict_of,
     wilson_interval,
 )
+from gptlab.runs.migrations import migrate_summary
 
 CALL = '<tool_call>\n{"name": "count", "arguments": {"bin": 3, "all": true}}\n</tool_call>'
 
@@ -142,5 +142,6 @@ def test_a_verdict_of_the_first_format_gets_its_counts_and_fields():
     side = verdict_of(summary)["held_out"]
     assert (side["right"], side["count"], side["fields"]["a"]["match"]) == (1, 2, 0.5)
     assert side["answers"][1]["wrong_fields"] == ["a"] and "base_overlap" not in side
-    assert match_rates(summary) == {"val_match": 0.5}
-    assert match_rates(summary | {"val_preference_accuracy": 1}) == match_rates({}) == verdict_of({}) == {}
+    assert migrate_summary(summary)["val_match"] == 0.5
+    assert "val_match" not in migrate_summary(summary | {"val_preference_accuracy": 1})
+    assert migrate_summary({}) == verdict_of({}) == {}

@@ -99,7 +99,10 @@ def two_jobs(tmp_path):
 
 def test_a_comparison_names_the_best_by_held_out_matches_and_has_no_empty_row(two_jobs):
     page = page_of(two_jobs[0], f"compare={two_jobs[1]}")
-    assert "best by held-out matchs/190%\n9 of 10" in page.text.replace("\\", "/") and "may be chance" in page.text
+    assert (
+        "best by held-out matchs/190%\n9 of 10" in page.text.replace("\\", "/")
+        and "may be chance" in page.text
+    )
     assert page.rows[2:4] == [["held-out match", "70%", "90%"], ["test match", "100%", "80%"]]
     assert all(len(row) > 1 for row in page.rows) and "preference" not in page.text
 

@@ -108,7 +108,9 @@ def test_an_extended_run_replaces_its_own_result_and_keeps_what_was_added(first_
     original, weights = Path("run/run.json").read_bytes(), Path("run/adapter/adapter_model.safetensors")
     assert finetune.main(["resume=run"]) == 0
     if first_release:  # whose result had no stamp
-        save_file({name: own.clone() for name, own in load_file(weights).items()}, weights, {"format": "pt"})
+        save_file(
+            {name: tensor.clone() for name, tensor in load_file(weights).items()}, weights, {"format": "pt"}
+        )
         Path("run/run.json").write_bytes(original)
     card, before = put("run/adapter/README.md"), weights.read_bytes()
     assert finetune.main(["resume=run", "train.max_steps=14"]) == 0

@@ -109,11 +109,11 @@ def test_a_tokenizer_that_names_code_is_never_asked_about(tmp_path, monkeypatch,
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/format-1-lora", tmp_path / "copy"))
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     settings = read_json(path := Path("run/tokenizer/tokenizer_config.json"))
-    settings |= {"auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}} | (
-        {} if known else {"tokenizer_class": "Own"}
-    )
+    settings["auto_map"] = {"AutoTokenizer": ["custom.Custom", "custom.Custom"]}
+    if not known:
+        settings["tokenizer_class"] = "Custom"
     path.write_text(json.dumps(settings), encoding="utf-8")
-    Path("run/tokenizer/own.py").write_text(NOTES, encoding="utf-8")
+    Path("run/tokenizer/custom.py").write_text(NOTES, encoding="utf-8")
     commands = {generate: ["run=run", "chat=true", "max_tokens=2"], evaluate: ["run=run"]}
     for verb, words in (commands | {export: ["run=run", "to=model"], finetune: ["resume=run"]}).items():
         monkeypatch.setattr(sys, "stdin", io.StringIO("y\ny\n"))

@@ -52,7 +52,7 @@ def test_gpu_readings_are_charted_and_a_sample_stays_text(tmp_path):
     dashboard.finalize("success")
     events = read(tmp_path / "tensorboard")
     assert {f"^{tag}$" for tag in events.PluginTagToContent("scalars") if "gpu" in tag} == {
-        p for p in charted(events) if "gpu/" in p
+        pattern for pattern in charted(events) if "gpu/" in pattern
     }
     text = events.Tensors(f"{SAMPLE_TAG}/text_summary")[0].tensor_proto.string_val[0].decode()
     assert all(line.startswith("    ") for line in text.splitlines())

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback
@@ -27,8 +27,15 @@ PROFILED_STEPS, TOP_OPERATORS = 3, 12
 _SENSOR_SECONDS = 1.0  # NVML takes milliseconds, while the GPU stands idle
 
 
+class _Mark(NamedTuple):
+    """A point in the run, from which throughput can be measured."""
+
+    tokens: int
+    train_seconds: float  # without the time that recording CUDA graphs took
+
+
 class Metrics(AfterStep):
-    """The training time runs on between steps, so it covers waiting for data and logging too."""
+    """Times the steps, and logs their rows. The training time covers waiting for data and logging too."""
 
     state_key = METRICS_KEY
 
@@ -55,7 +62,7 @@ class Metrics(AfterStep):
     def on_train_start(self, *_: object) -> None:
         counters, self._sensors = self.module.counters, GpuSensors(self.module.device)
         self._first_step, self._before = counters.step, self.module.clock.read()
-        self.train_seconds += self.module.fast_paths.check_seconds  # which compiles and records
+        self.train_seconds += self.module.fast_paths.check_seconds  # that check compiles and records
         self._steady_from = self._row_from = self._mark()
         self._resumed_at = None if self.control.validating else time.perf_counter()
 
@@ -74,7 +81,7 @@ class Metrics(AfterStep):
         elif logged or control.stop_signal:
             module.clock.tokens_per_second = self._throughput_since(self._steady_from)
         self.row = self._new_row() if logged else None
-        if control.validating:  # which is not training
+        if control.validating:  # the time of a validation is not training time
             self._resumed_at = None
         super().on_train_batch_end()
 
@@ -90,15 +97,15 @@ class Metrics(AfterStep):
         module.trainer.callback_metrics["train_loss"] = torch.tensor(self.row["train_loss"])
         for logger in module.loggers:
             logger.log_metrics(self.row, module.counters.step)
-        check_gradients(module)  # here, since the host has waited for the device anyway
+        check_gradients(module)  # the host has just waited for the device, so this costs no wait
 
     def on_train_end(self, *_: object) -> None:
-        own = self.state_dict()["peak_memory_bytes"], self.module.optimizer.held_bytes()
-        self.peak_bytes, self.state_bytes = map(int, self.module.group.max(*own))
+        peak_bytes, state_bytes = self.state_dict()["peak_memory_bytes"], self.module.optimizer.held_bytes()
+        self.peak_bytes, self.state_bytes = map(int, self.module.group.max(peak_bytes, state_bytes))
         self._tell_compiling_apart()
 
     def _tell_compiling_apart(self) -> None:
-        """It happens inside the first steps, and is what they took beyond the others."""
+        """Compiling happens inside the first steps, so its time is what they took beyond steady ones."""
         clock, run = self.module.clock, self.module.plan.execution
         if not run.compile:
             return
@@ -127,16 +134,16 @@ class Metrics(AfterStep):
             now = time.perf_counter()
             self.train_seconds, self._resumed_at = self.train_seconds + now - self._resumed_at, now
 
-    def _mark(self) -> tuple[int, float]:
-        return self.module.counters.tokens, self.train_seconds - self.module.recording_seconds
+    def _mark(self) -> _Mark:
+        return _Mark(self.module.counters.tokens, self.train_seconds - self.module.recording_seconds)
 
-    def _throughput_since(self, mark: tuple[int, float]) -> float:
-        tokens, seconds = self._mark()
-        return (tokens - mark[0]) / (seconds - mark[1])
+    def _throughput_since(self, mark: _Mark) -> float:
+        now = self._mark()
+        return (now.tokens - mark.tokens) / (now.train_seconds - mark.train_seconds)
 
     def _new_row(self) -> dict[str, float]:
         module, counters, plan = self.module, self.module.counters, self.module.plan
-        steady = self._steady_from[0] < counters.tokens
+        steady = self._steady_from.tokens < counters.tokens
         rate = self._throughput_since(max(self._row_from, self._steady_from) if steady else self._row_from)
         self._row_from = self._mark()
         if time.monotonic() - self._read_at > _SENSOR_SECONDS:
@@ -179,8 +186,8 @@ class Profile(Callback):
     def on_train_batch_start(self, *_: object) -> None:
         if self.module.counters.step == self._first:
             with self.metrics.paused("other"), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # its advice on schedules, which are not used
-                os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs its own start and stop
+                warnings.simplefilter("ignore")  # the profiler warns about schedules, which are not used
+                os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or Kineto logs its start and stop
                 activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._cuda else [])]
                 self._profiler = profile(activities=activities)
                 self._profiler.start()
@@ -203,11 +210,10 @@ class Profile(Callback):
     def _top(self, profiler: profile) -> list[dict[str, Any]]:
         kind = DeviceType.CUDA if self._cuda else DeviceType.CPU
         events = [event for event in profiler.key_averages() if event.device_type == kind]
-        own = [((e.self_device_time_total if self._cuda else e.self_cpu_time_total) / 1e6, e) for e in events]
-        total, top = (
-            sum(taken for taken, _ in own) or 1,
-            sorted(own, key=lambda pair: -pair[0])[:TOP_OPERATORS],
-        )
-        return [
-            {"name": e.key, "calls": e.count, "seconds": taken, "share": taken / total} for taken, e in top
-        ]
+        operators = []
+        for event in events:
+            microseconds = event.self_device_time_total if self._cuda else event.self_cpu_time_total
+            operators.append({"name": event.key, "calls": event.count, "seconds": microseconds / 1e6})
+        total_seconds = sum(operator["seconds"] for operator in operators) or 1
+        top = sorted(operators, key=lambda operator: -operator["seconds"])[:TOP_OPERATORS]
+        return [operator | {"share": operator["seconds"] / total_seconds} for operator in top]
