@@ -9,7 +9,8 @@ import transformers
 from tokenizers import normalizers, pre_tokenizers
 
 from gptlab.config.schema import DataConfig, FinetuningConfig
-from gptlab.data.chat import tokenizer as chats
+from gptlab.data.chat import long_texts
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.chat.template import Template
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import unwatched
@@ -67,8 +68,8 @@ def tokenize(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("splitter", SPLITTERS)
 def test_a_long_text_gets_the_tokens_of_the_whole_from_small_windows(monkeypatch, splitter):
-    monkeypatch.setattr(chats, "WINDOW_CHARACTERS", 2000)
-    monkeypatch.setattr(chats, "MARGIN_CHARACTERS", 256)
+    monkeypatch.setattr(long_texts, "WINDOW_CHARACTERS", 2000)
+    monkeypatch.setattr(long_texts, "MARGIN_CHARACTERS", 256)
     model = tokenizers.Tokenizer(tokenizers.models.BPE())
     model.normalizer, model.pre_tokenizer = SPLITTERS[splitter]
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=400, special_tokens=[END], max_token_length=16)
@@ -86,8 +87,8 @@ def test_a_long_text_gets_the_tokens_of_the_whole_from_small_windows(monkeypatch
 
 
 def test_a_unigram_tokenizer_is_never_cut_inside_a_word(monkeypatch):
-    monkeypatch.setattr(chats, "WINDOW_CHARACTERS", 2000)
-    monkeypatch.setattr(chats, "MARGIN_CHARACTERS", 256)
+    monkeypatch.setattr(long_texts, "WINDOW_CHARACTERS", 2000)
+    monkeypatch.setattr(long_texts, "MARGIN_CHARACTERS", 256)
     model = tokenizers.Tokenizer(tokenizers.models.Unigram([("▁", -1), ("x", -1), ("x" * 7, -1)]))
     model.pre_tokenizer = pre_tokenizers.Metaspace()
     chat = Chat(transformers.PreTrainedTokenizerFast(tokenizer_object=model), "")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from gptlab.data.chat.conversations import Call, Turn
+from gptlab.data.chat.conversations import Call, Turn, as_context
 from gptlab.data.chat.records import Record, as_flag, as_number, parsed, text_in
 from gptlab.data.chat.turns import TurnReader, is_chat, role_of
 from gptlab.data.readers import Row, Tally
@@ -26,14 +26,18 @@ _LINKS = frozenset((*PARENT_FIELDS, *_ID_FIELDS))
 
 
 def _id_of(message: Record, names: tuple[str, ...] = _ID_FIELDS) -> str | None:
-    """pandas writes 7 as 7.0 in a column with gaps."""
-    return None if (found := message.take(*names)) is None else str(found).strip().removesuffix(".0")
+    """The id as text. pandas writes 7 as 7.0 in a column with gaps, so that ending is dropped."""
+    found = message.take(*names)
+    return None if found is None else str(found).strip().removesuffix(".0")
 
 
 def _path_to(leaf: str | None, parents: Mapping[Any, Any], tally: Tally) -> list[str]:
+    """The ids from the root down to `leaf`. `parents` has each message's parent, by their ids."""
     branch: dict[str, None] = {}
-    while isinstance(leaf, str) and leaf in parents and leaf not in branch:
-        branch[leaf], leaf = None, parents[leaf]
+    node = leaf
+    while isinstance(node, str) and node in parents and node not in branch:
+        branch[node] = None
+        node = parents[node]
     if len(branch) < len(parents):
         notice = "Of a conversation with edits or regenerated answers, only the branch that was kept is read."
         tally.notices.setdefault("branches", notice)
@@ -41,7 +45,7 @@ def _path_to(leaf: str | None, parents: Mapping[Any, Any], tally: Tally) -> list
 
 
 def kept_messages(messages: Any, row: Record, tally: Tally) -> Any:
-    """Of messages that name their parents, the branch that the row names, or else the newest."""
+    """If the messages name their parents: the branch that the row names, or else the newest. Else all."""
     listed = parsed(messages)
     if not (isinstance(listed, list) and listed and all(isinstance(message, dict) for message in listed)):
         return listed
@@ -68,32 +72,33 @@ def chatgpt_turns(row: Record, reader: TurnReader) -> list[Turn]:
     parents = {node_id: node.get("parent") for node_id, node in nodes.items()}
     branch = _path_to(row.take("current_node") or next(reversed(nodes), None), parents, reader.tally)
     messages = (nodes[node_id].get("message") for node_id in branch)
-    return [turn for message in messages if isinstance(message, dict) for turn in _exported(message, reader)]
+    return [turn for message in messages if isinstance(message, dict) for turn in _chatgpt_message(message, reader)]
 
 
-def _exported(message: dict[str, Any], reader: TurnReader) -> Iterator[Turn]:
+def _chatgpt_message(message: dict[str, Any], reader: TurnReader) -> Iterator[Turn]:
     role, content = lookup(message, "author.role"), message.get("content")
     content = content if isinstance(content, dict) else {}
     kind = content.get("content_type")
-    said = content.get("parts") or content.get("text") or content.get("result")
+    body = content.get("parts") or content.get("text") or content.get("result")
     if kind == "thoughts":
         thoughts = (text_in(lookup(step, "content"), "thoughts") for step in content.get("thoughts") or ())
         yield Turn("assistant", "", "\n\n".join(thoughts))
-    elif not said or lookup(message, "metadata.is_visually_hidden_from_conversation") is True:
-        if said != [""] and kind not in ("text", None):
+    elif not body or lookup(message, "metadata.is_visually_hidden_from_conversation") is True:
+        if body != [""] and kind not in ("text", None):
             reader.tally.not_read(f"mapping.{kind}")
     else:
-        record = Record({"role": role, "content": said, "name": lookup(message, "author").get("name")})
+        record = Record({"role": role, "content": body, "name": lookup(message, "author").get("name")})
         for turn in reader.turn(record, "mapping.message"):
             if role == "assistant" and (tool := message.get("recipient")) not in ("all", None):
-                arguments = given if isinstance(given := parsed(turn.text), dict) else {"input": turn.text}
+                if not isinstance(arguments := parsed(turn.text), dict):
+                    arguments = {"input": turn.text}
                 yield Turn("assistant", "", calls=(Call(str(tool), arguments),))
             elif not turn.is_empty:
                 yield turn
 
 
 def is_tree(value: Any) -> bool:
-    """Whether it is a turn with its replies, as OpenAssistant's are."""
+    """Whether the value is a turn with its replies, as OpenAssistant's are."""
     if not isinstance(value := parsed(value), dict) or role_of(value) is None:
         return False
     return any(is_chat(lookup(value, name)) for name in REPLY_FIELDS)
@@ -103,7 +108,7 @@ def best_chats(root: Record, reader: TurnReader) -> list[list[Turn]]:
     """A chat for each way down a tree along its best replies. A shared answer is learned once."""
     chats: list[list[Turn]] = []
     path: list[Turn] = []
-    waiting = [(root, 0)]  # each with the number of turns before it
+    waiting = [(root, 0)]  # messages to visit, each with the number of turns before it
     while waiting:
         message, depth = waiting.pop()
         del path[depth:]
@@ -115,7 +120,7 @@ def best_chats(root: Record, reader: TurnReader) -> list[list[Turn]]:
         message.note_unused(reader.tally)
         if not replies and (not chats or any(turn.role == "assistant" and turn.learned for turn in path)):
             chats.append(path)
-            path = [turn._replace(learned=turn.role != "assistant") for turn in path]
+            path = as_context(path)
     return chats
 
 
@@ -135,7 +140,7 @@ def _is_withdrawn(reply: dict[str, Any]) -> bool:
 
 
 def best_of(answers: list[Record]) -> list[Record]:
-    """Those with the first rank or the highest score. All, if nothing tells them apart."""
+    """The answers with the first rank or the highest score, or all if nothing tells them apart."""
     present = dict.fromkeys(name for answer in answers for name in answer)
     for name in ("rank", *filter(_MERIT.fullmatch, present)):
         marks = [as_number(answer.take(name)) for answer in answers]
@@ -147,7 +152,8 @@ def best_of(answers: list[Record]) -> list[Record]:
 
 def tree_rows(rows: Iterable[Row]) -> Iterator[Row]:
     """From a row for each turn, which names its parent, to a row for each tree."""
-    listed, by_id = list(rows), {}
+    listed = list(rows)
+    by_id: dict[str | None, dict[str, Any]] = {}
     for row in listed:
         if isinstance(row.value, dict):
             by_id[_id_of(Record(row.value))] = row.value
@@ -163,7 +169,7 @@ def tree_rows(rows: Iterable[Row]) -> Iterator[Row]:
     return iter(roots)
 
 
-def name_parents(values: Iterable[Any]) -> bool:
+def rows_name_parents(values: Iterable[Any]) -> bool:
     """Whether some of these rows are replies to others."""
     records = [Record(value) for value in values if isinstance(value, dict)]
     ids = {_id_of(record) for record in records} - {None}

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from gptlab.config.schema import FinetuningConfig
-from gptlab.data.chat.branches import is_tree, name_parents, tree_rows
+from gptlab.data.chat.branches import is_tree, rows_name_parents, tree_rows
 from gptlab.data.chat.conversations import Conversation, Turn, Unsupported, merged
 from gptlab.data.chat.doubts import LABEL, TOPICS, Doubts, LeftOut
 from gptlab.data.chat.layout_detection import (
@@ -108,7 +108,7 @@ def gather_turn_rows(
     values = [row.value for row in sample]
     if not (are_turns(values) or are_exchanges(values)) or any(map(is_tree, values)):
         return None
-    if name_parents(values):
+    if rows_name_parents(values):
         layout = Layout("trees of replies", "tree", (WHOLE_ROW,), is_export=True)
         return layout, tree_rows(chain(sample, rows))
     return Layout("a turn to a row", "turn rows", ()), conversation_rows(name, sample, rows, tally)

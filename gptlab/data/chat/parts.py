@@ -14,10 +14,10 @@ _MEDIA = re.compile("image|audio(?!_transcription)|video|file|document|inline_?d
 _CALL = re.compile(r"(\w+_)?tool_?use|tool_call|function_?call")
 _RESULT = re.compile(r"(\w+_)?tool_?result|function_?response")
 _CODE, _CODE_RESULT = re.compile("executable_?code"), re.compile("code_?execution_?result")
-# What only the API itself can read.
+# Only the API itself can read parts of these types.
 _OPAQUE = re.compile("redacted_thinking|thought_?signature|token_budget|cache_?point|flag")
 # Gemini's parts have no type. These keys stand beside the one that tells their kind.
-_BESIDE = re.compile("thought(_?signature)?|(video|part)_?metadata|media_?resolution")
+_METADATA = re.compile("thought(_?signature)?|(video|part)_?metadata|media_?resolution")
 _TEXT_FIELDS = ("text", "value", "content", "refusal")
 
 
@@ -32,10 +32,10 @@ def refuse_media(field: str, key: str = "images") -> Unsupported:
 class PartReader:
     def __init__(self, tally: Tally, dropped: Collection[str]) -> None:
         self.tally, self.dropped = tally, dropped
-        self.tools: Tools = []  # of the row that is being read
+        self.tools: Tools = []  # those of the row that is being read
 
     def parts(self, role: Role, parts: list[Any], path: str) -> list[Turn]:
-        """More than one turn, if tools' results are among them."""
+        """The turn that these parts make up, or several turns if tools' results are among them."""
         turns: list[Turn] = []
         turn, after_citation = Turn(role, ""), False
         for index, part in enumerate(parts):
@@ -61,7 +61,7 @@ class PartReader:
                 thought = text_in(record.take("thinking", "reasoning", *_TEXT_FIELDS), where)
                 turn = turn._replace(reasoning=_joined(turn.reasoning, thought, generated=True))
             else:
-                text, cited = self._text(record, kind, where), isinstance(record.take("citations"), list)
+                text, cited = self._part_text(record, kind, where), isinstance(record.take("citations"), list)
                 if role == "assistant" and (cited or after_citation):  # a citation cuts a sentence anywhere
                     turn = turn._replace(text=turn.text + text)
                 else:
@@ -74,11 +74,11 @@ class PartReader:
         """A tool's result is text, parts of text, or any JSON."""
         if isinstance(content, list) and all(map(_is_text_part, content)):
             return self.parts("tool", content, path)[-1].text
-        return text_in(as_json(_readable(content)) if isinstance(content, list | dict) else content, path)
+        return text_in(as_json(_without_encrypted(content)) if isinstance(content, list | dict) else content, path)
 
     def attached(self, message: Record, path: str) -> str:
         """The text of the files that were sent with a message, as Claude's export has it."""
-        texts = {}
+        texts: dict[tuple[str | None, int], str] = {}  # by the file's name and its place in its list
         for field in ("attachments", "files"):
             files = message.peek(field)
             if not (isinstance(files, list) and all(isinstance(file, dict) for file in files)):
@@ -94,22 +94,23 @@ class PartReader:
         return "\n\n".join(texts.values())
 
     def _result(self, part: Record, kind: str, where: str) -> Turn:
-        result = Record(inner) if isinstance(inner := part.take(kind), dict) else part
-        call = Call(
-            str(result.take("name") or ""), {}, str(result.take("tool_use_id", "tooluseid", "id") or "")
-        )
+        inner = part.take(kind)
+        result = Record(inner) if isinstance(inner, dict) else part
+        name, call_id = result.take("name"), result.take("tool_use_id", "tooluseid", "id")
+        call = Call(str(name or ""), {}, str(call_id or ""))
         content = result.take("content", "response", "output")
         return Turn("tool", self.result_text(content, f"{where}.content"), answers=call)
 
-    def _text(self, part: Record, kind: str, where: str) -> str:
+    def _part_text(self, part: Record, kind: str, where: str) -> str:
         if kind in ("document", "search_result") and (body := _document_body(part)) is not None:
             texts = [text_in(part.take(name), where) for name in ("title", "context")]
             return "\n\n".join(filter(None, [*texts, self.parts("user", as_list(body), where)[-1].text]))
         if _MEDIA.search(kind):
             self._pass_over_media(f"field {where}, of the type {kind},", f"parts of the type {kind}")
-            part.take(*part)
+            part.take(*part)  # so that its content is not reported as unread too
             return ""
-        if (name := part.find(*_TEXT_FIELDS) or next(filter(part.has, _TEXT_FIELDS), None)) is None:
+        name = part.find(*_TEXT_FIELDS) or next(filter(part.has, _TEXT_FIELDS), None)
+        if name is None:
             raise ValueError(f"its field {where} is a part of the type {kind}, with no text")
         return text_in(part.get(name), where)
 
@@ -123,13 +124,13 @@ def _kind_of(part: dict[str, Any]) -> str:
     if named := part.get("type") or Record(part).take("type", "content_type"):
         return fold(str(named))
     present = [fold(str(key)) for key, value in part.items() if not is_blank(value)]
-    if kind := next((key for key in present if not _BESIDE.fullmatch(key)), None):
+    if kind := next((key for key in present if not _METADATA.fullmatch(key)), None):
         return kind
     return "thought_signature" if present else "text"
 
 
 def _document_body(part: Record) -> Any:
-    """Anthropic's document is text unless it is a PDF, or is only named."""
+    """The text of a document in Anthropic's form. None if it is a PDF, or is only named."""
     source = part.take("source")
     if lookup(source, "type") == "text":
         return lookup(source, "data")
@@ -140,14 +141,14 @@ def _joined(before: str, after: str, *, generated: bool) -> str:
     """Parts are paragraphs, unless they bring their spacing, or a stream cut an answer within a sentence."""
     if not (before and after) or before[-1].isspace() or after[0].isspace() or after[0] in ".,;:!?)。，":
         return before + after
-    goes_on = generated and before[-1] not in ".:!?`。！？" and after[0].isalnum() and not after[0].isupper()
-    return before + after if goes_on else f"{before}\n\n{after}"
+    in_mid_sentence = before[-1] not in ".:!?`。！？" and after[0].isalnum() and not after[0].isupper()
+    return before + after if generated and in_mid_sentence else f"{before}\n\n{after}"
 
 
-def _readable(value: Any) -> Any:
+def _without_encrypted(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _readable(part) for key, part in value.items() if key != "encrypted_content"}
-    return list(map(_readable, value)) if isinstance(value, list) else value
+        return {key: _without_encrypted(part) for key, part in value.items() if key != "encrypted_content"}
+    return list(map(_without_encrypted, value)) if isinstance(value, list) else value
 
 
 def _is_text_part(part: Any) -> bool:

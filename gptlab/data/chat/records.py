@@ -8,12 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from gptlab.data.readers import SURROGATE, Number, Tally, composed
-from gptlab.data.readers.fields import MISSING, fold, is_blank, lookup, note_unused
+from gptlab.data.readers.fields import MISSING, fold, is_blank, is_null, lookup, note_unused
 from gptlab.data.readers.json_text import loads
+
+_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 class Record:
-    """An object that knows which of its fields were read."""
+    """A row, or an object in one, that remembers which of its fields were read. Names are folded."""
 
     __slots__ = ("_fields", "_read", "_value")
 
@@ -35,24 +37,22 @@ class Record:
         return None
 
     def take(self, *names: str) -> Any:
-        """The first of them that has a value, or None."""
+        """The value of the first of these fields that has one, or None. That field counts as read."""
         if (name := self.find(*names)) is None:
             return None
         self._read.add(name)
         return self._fields[name]
 
     def get(self, path: str) -> Any:
-        """By a name as a user gives it, or a dotted path. MISSING if there is no such field."""
-        self._read.add(name := fold(path))
-        return (
-            self._fields[name]
-            if name in self._fields
-            else lookup(self._fields, path)
-            if "." in path
-            else MISSING
-        )
+        """Read a field by a name as a user gives it, or by a dotted path. MISSING if there is none."""
+        name = fold(path)
+        self._read.add(name)
+        if name in self._fields:
+            return self._fields[name]
+        return lookup(self._fields, path) if "." in path else MISSING
 
     def peek(self, name: str) -> Any:
+        """The field's value, or None. The field does not count as read."""
         return self._fields.get(name)
 
     def has(self, name: str) -> bool:
@@ -62,7 +62,7 @@ class Record:
         return name in self._read
 
     def unread(self) -> list[tuple[str, Any]]:
-        """The folded names and the values of the fields that were not read, even in part, nor dropped."""
+        """The name and value of each filled field that was neither read, even in part, nor dropped."""
         if self._read.issuperset(self._fields):
             return []
         read = self._read | {path.partition(".")[0] for path in self._read}
@@ -74,7 +74,7 @@ class Record:
 
 
 def parsed(value: Any) -> Any:
-    """A table holds a list in one cell: as JSON, or as Python prints it, which is how pandas saves one."""
+    """The list or object that a cell spells out, as JSON or as pandas saves it. Others stay as they are."""
     if isinstance(value, str) and value[:20].lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return loads(value)
@@ -86,25 +86,29 @@ def parsed(value: Any) -> Any:
 
 
 class _Arrays(ast.NodeTransformer):
+    """Turns numpy's `array([...], dtype=object)` into its list."""
+
     def visit_Call(self, node: ast.Call) -> Any:
-        return self.visit(node.args[0]) if getattr(node.func, "id", "") == "array" and node.args else node
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array"
+        return self.visit(node.args[0]) if is_array and node.args else node
 
 
 def text_in(value: Any, field: str) -> str:
+    """The field's value as normalised text. Raises ValueError with the reason if it is no text."""
     if isinstance(value, str):
         return composed(value if value.isascii() else SURROGATE.sub("\ufffd", value))
     if value is MISSING:
         raise ValueError(f"it has no field {field}")
-    if value is None or value != value:
+    if is_null(value):
         return ""
     if isinstance(value, bool | int | float):  # as the answer to a sum may be
         return as_json(value)
-    kind = "an object" if isinstance(value, dict) else "bytes" if isinstance(value, bytes) else "a list"
+    kind = {dict: "an object", bytes: "bytes"}.get(type(value), "a list")
     raise ValueError(f"its field {field} is {kind}, not text")
 
 
 def as_json(value: Any) -> str:
-    """With each number as it was written."""
+    """The value as JSON, with each number spelled as it was in its file."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{as_json(str(key))}: {as_json(cell)}" for key, cell in value.items()) + "}"
     if isinstance(value, list):
@@ -114,12 +118,18 @@ def as_json(value: Any) -> str:
 
 def as_flag(value: Any) -> bool | None:
     """True or false however a file spells them, or None for anything else."""
-    word = fold(str(value)).removesuffix(".0") if isinstance(value, str | int | float) else ""
-    return True if word in ("1", "true", "yes") else False if word in ("0", "false", "no") else None
+    if not isinstance(value, str | int | float):
+        return None
+    return _FLAGS.get(as_word(value))
+
+
+def as_word(value: Any) -> str:
+    """A short value in the form that is compared: `Thumbs Up` is `thumbs_up`, and 1.0 is `1`."""
+    return fold(str(value)).removesuffix(".0")
 
 
 def as_number(value: Any) -> float | None:
-    """Of a number, a flag, or a cell such as `0,5`, `80%` or `4/5`."""
+    """The number in a value such as 3, `true`, `0,5`, `80%` or `4/5`. None if there is none."""
     if (flag := as_flag(value)) is not None:
         return float(flag)
     if not isinstance(value, str | int | float):

@@ -19,7 +19,8 @@ def read_calls(value: Any, path: str, tools: Tools) -> tuple[Call, ...]:
     calls = []
     for item in map(parsed, as_list(parsed(value))):
         outer = Record(item if isinstance(item, dict) else {})
-        call = Record(inner) if isinstance(inner := parsed(outer.take("function")), dict) else outer
+        function = parsed(outer.take("function"))
+        call = Record(function) if isinstance(function, dict) else outer
         if not isinstance(name := call.take("name"), str):
             raise ValueError(f"its field {path} is not a call with a name and arguments")
         given = call.take("arguments", "parameters", "input", "args")
@@ -35,7 +36,7 @@ def read_calls(value: Any, path: str, tools: Tools) -> tuple[Call, ...]:
 
 
 def read_tools(value: Any, field: str, tally: Tally) -> Tools:
-    """Templates expect each function wrapped as OpenAI wraps it."""
+    """The row's tools, each wrapped as OpenAI wraps a function, which is what templates expect."""
     tools = []
     for declared in _declarations(value):
         if not isinstance(tool := _composed(_unpadded_schema(declared)), dict):
@@ -45,17 +46,17 @@ def read_tools(value: Any, field: str, tally: Tally) -> Tools:
         else:
             function = {"parameters" if key in _SCHEMA_FIELDS else key: part for key, part in tool.items()}
             function.pop("type", None)
-        # Many print it as JSON, so its keys go in the order in which programs send them.
-        first = {key: function[key] for key in ("name", "description", "parameters") if key in function}
-        if first:
-            tools.append({"type": "function", "function": first | function})
+        # Many templates print it as JSON, so its keys go in the order in which programs send them.
+        usual = {key: function[key] for key in ("name", "description", "parameters") if key in function}
+        if usual:
+            tools.append({"type": "function", "function": usual | function})
         else:  # one that the API runs itself, such as Gemini's search
             tally.not_read(f"{field}.{tool.get('type') or next(iter(tool), '')}")
     return tools
 
 
 def _declarations(value: Any) -> Iterator[Any]:
-    """Gemini's lie one level down."""
+    """Each tool's declaration. Gemini's lie one level down."""
     for tool in map(parsed, as_list(parsed(value))):
         record = Record(tool if isinstance(tool, dict) else {})
         yield from record.take("functiondeclarations", "function_declarations") or [tool]
@@ -73,6 +74,7 @@ def _allows_null(schema: Any) -> bool:
 
 
 def _unpadded(value: Any, schema: Any) -> Any:
+    """A call's arguments without the nulls that their schema does not allow."""
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(value, list | tuple):
         return [_unpadded(item, schema.get("items")) for item in value]
@@ -99,6 +101,7 @@ def _unpadded_schema(value: Any) -> Any:
 
 
 def _composed(value: Any) -> Any:
+    """The value with every string in it normalised, as all other text is."""
     if isinstance(value, dict):
         return {key: _composed(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
