@@ -7,7 +7,8 @@ import torch
 
 import gptlab
 from gptlab import api
-from gptlab.data.readers import READERS, formats  # noqa: F401 (which registers the built-in readers)
+from gptlab.data.readers import READERS
+from gptlab.data.readers.formats import import_readers
 from gptlab.errors import UserError
 from gptlab.optim.rules import RULES
 from gptlab.tasks import TASKS
@@ -19,6 +20,7 @@ from tests.test_manual import snippets
 @pytest.fixture(autouse=True)
 def _as_it_was(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    import_readers()
     before = [(registry, dict(registry)) for registry in (TASKS, RULES, READERS)]
     yield
     for registry, entries in before:

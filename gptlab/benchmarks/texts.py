@@ -7,9 +7,10 @@ import numpy as np
 
 from gptlab.config.compose import TRAIN, compose
 from gptlab.config.schema import DataConfig
+from gptlab.data.corpora import DownloadError
 from gptlab.data.documents import Documents
 from gptlab.data.readers import Tally
-from gptlab.data.sources import Corpus, DownloadError, find_corpus
+from gptlab.data.sources import Corpus, find_corpus
 from gptlab.errors import UserError
 from gptlab.files import write_text
 

@@ -18,7 +18,7 @@ from gptlab.places import cache_root
 
 log = logging.getLogger(__name__)
 
-REMEMBER_FROM_BYTES = 2**23  # less is hashed in a few milliseconds
+REMEMBER_FROM_BYTES = 2**23  # smaller files are hashed in a few milliseconds
 # GPTLAB_CACHE may hold the user's own files too, so nothing is removed unless it is named by a key.
 _KEY = re.compile("[0-9a-f]{24}")
 
@@ -51,13 +51,14 @@ def build_once(
                 return folder, True
             log.warning("The cached files in %s are damaged, and are made again.", folder)
             shutil.rmtree(folder)
-        _clear_unfinished(partial := folder.with_suffix(".partial"))
+        partial = folder.with_suffix(".partial")
+        _clear_unfinished(partial)
         try:
             partial.mkdir()
             write(partial)
             if inputs_changed():
                 log.warning("The data changed while it was read, so it will be read again next time.")
-                folder = folder.with_name(f"{key}-{time.time_ns()}")  # which no key leads to
+                folder = folder.with_name(f"{key}-{time.time_ns()}")  # no key leads to this name
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -66,8 +67,9 @@ def build_once(
 
 def cache_folder(name: str) -> Path:
     """A subfolder of the cache, which is made if need be."""
+    folder = cache_root() / name
     with writing_to_cache():
-        (folder := cache_root() / name).mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
@@ -90,16 +92,17 @@ def _locked(folder: Path) -> AbstractContextManager[object]:
         return lock.acquire()
 
 
-def _clear_unfinished(own: Path) -> None:
-    shutil.rmtree(own, ignore_errors=True)
-    for other in own.parent.glob("*.partial"):  # whose lock is free only if its command was killed
+def _clear_unfinished(partial: Path) -> None:
+    """Remove this unfinished folder, and those of commands that were killed, whose locks are free."""
+    shutil.rmtree(partial, ignore_errors=True)
+    for other in partial.parent.glob("*.partial"):
         if _KEY.fullmatch(other.stem) and other.with_suffix(".lock").exists():
             with suppress(Timeout, OSError), FileLock(other.with_suffix(".lock"), timeout=0):
                 shutil.rmtree(other)
 
 
 def content_digest(paths: Sequence[Path], *, reread: bool = False) -> str:
-    """A hash is trusted for as long as the files keep their place, size, times and inode."""
+    """A hash of the files' contents. It is remembered while they keep their place, size, times and inode."""
     now_ns = time.time_ns()
     stats = [path.stat() for path in paths]
     memo = None
@@ -114,7 +117,7 @@ def content_digest(paths: Sequence[Path], *, reread: bool = False) -> str:
                 return known
     digest = hashlib.sha256(" ".join(map(file_sha256, paths)).encode()).hexdigest()
     if memo and all(_settled(stat, now_ns) for stat in stats):
-        with suppress(OSError):  # it only saves time
+        with suppress(OSError):  # the memo only saves time
             write_text(memo, digest)
     return digest
 

@@ -5,8 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
-from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from gptlab.data.chat.layouts import TextOrChat, read_texts
 from gptlab.data.readers import (
@@ -23,27 +22,41 @@ from gptlab.data.readers import (
     composed,
     split_named,
 )
-from gptlab.data.readers.decoding import Decoded
-from gptlab.data.readers.fields import MISSING, TextField, fold
-from gptlab.data.readers.formats import Table, open_contents, read_plain
-from gptlab.data.readers.streams import Listing, open_streams, pass_over
+from gptlab.data.readers.fields import fold
+from gptlab.data.readers.file_names import skip_about_file
+from gptlab.data.readers.formats import Table, open_contents
+from gptlab.data.readers.listing import Listing
+from gptlab.data.readers.plain_text import read_plain
+from gptlab.data.readers.streams import open_streams
+from gptlab.data.readers.text_field import TextField
 from gptlab.data.sources import HubSet, Source, split_of
 from gptlab.errors import UserError
 
 PIECE_CHARACTERS = 2**13
 COPIES = "copies of held-out documents"
-_ROWS_AHEAD = 200  # read past a broken row, to tell a slip from a kind of row
+_ROWS_AHEAD = 200  # read past a broken row, to tell one slip from many
 
 # Tokenizers start a new word at these places anyway, so a cut there changes no token.
 _LAST_WORD_START = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LAST_LINE_END = re.compile(r".*\w(?=\n)", re.DOTALL)
-_MOST_MARKS = 64  # on one letter; Unicode's own stream-safe limit is 30
+_MOST_MARKS = 64  # combining marks on one letter; Unicode's stream-safe limit is 30
 
 T = TypeVar("T")
 FromRows = Callable[[str, str, Iterator[Row]], Iterable[T]]
 FromText = Callable[[str, int, Iterable[str]], T]
 # Called with what is being done, and the share of it that is done, if that is known.
 Watcher = Callable[[str, float | None], None]
+
+
+class Piece(NamedTuple):
+    starts_document: bool
+    text: str
+
+
+class _Document(NamedTuple):
+    file_name: str
+    first_pieces: tuple[str, ...]  # up to two, by which copies are known
+    other_pieces: Iterator[str]
 
 
 def unwatched(_stage: str, _share: float | None) -> None:
@@ -61,60 +74,59 @@ def reading_files(source: Source) -> Iterator[None]:
 
 
 class Documents:
-    """Iterating gives (whether a document starts here, a piece of it), to about `most_characters`."""
+    """Iterating gives the source's text in pieces, up to about `most_characters`."""
 
     def __init__(self, source: Source, tally: Tally, most_characters: int | None = None) -> None:
         self._source, self._tally, self._most = source, tally, most_characters
         self.characters = self._total_bytes = self._done_bytes = 0
         self._file: IO[bytes] | None = None
         self._split = source.split
-        self.refusal: NotText | None = None  # of a file that was skipped, to raise if no other gives anything
+        self.refusal: NotText | None = None  # why a file was skipped; raised if no file gives anything
 
-    def __iter__(self) -> Iterator[tuple[bool, str]]:
-        held_out = self._held_out()
-        for name, start, rest in self._documents():
-            if held_out and hash(start) in held_out:
-                self._tally.skip(COPIES, name)
+    def __iter__(self) -> Iterator[Piece]:
+        held_out = self._held_out_hashes()
+        for document in self._documents():
+            if held_out and hash(document.first_pieces) in held_out:
+                self._tally.skip(COPIES, document.file_name)
                 continue
-            for index, piece in enumerate(chain(start, rest)):
-                yield index == 0, piece
-                self.characters += len(piece)
+            for index, text in enumerate(chain(document.first_pieces, document.other_pieces)):
+                yield Piece(index == 0, text)
+                self.characters += len(text)
                 if self._most and self.characters >= self._most:
                     return
         if self.refusal and not self.characters:
             raise self.refusal
 
-    def _documents(self) -> Iterator[tuple[str, tuple[str, ...], Iterator[str]]]:
-        """Each with its file's name, its first two pieces, and the others."""
+    def _documents(self) -> Iterator[_Document]:
         text_field, tally = self._source.settings.text_field, self._tally
 
-        def from_rows(name: str, kind: str, rows: Iterator[Row]) -> Iterator[tuple[str, Iterable[str]]]:
-            return ((name, [text]) for text in read_texts(name, kind, rows, text_field, tally))
+        def from_text(name: str, _number: int, chunks: Iterable[str]) -> _Document:
+            all_pieces = pieces(chunks)
+            return _Document(name, tuple(islice(all_pieces, 2)), all_pieces)
 
-        for name, chunks in self.read(
-            TextOrChat(text_field), from_rows, lambda name, _, chunks: (name, chunks)
-        ):
-            parts = pieces(chunks)
-            start = tuple(islice(parts, 2))
-            if len(start) < 2 and not "".join(start).strip():
-                tally.skip(EMPTY, name)
+        def from_rows(name: str, kind: str, rows: Iterator[Row]) -> Iterator[_Document]:
+            return (from_text(name, 1, [text]) for text in read_texts(name, kind, rows, text_field, tally))
+
+        for document in self.read(TextOrChat(text_field), from_rows, from_text):
+            if len(document.first_pieces) < 2 and not "".join(document.first_pieces).strip():
+                tally.skip(EMPTY, document.file_name)
             else:
-                yield name, start, parts
+                yield document
 
-    def _held_out(self) -> set[int]:
-        """The hashes of how the documents begin that are in files named for another split."""
+    def _held_out_hashes(self) -> set[int]:
+        """The hashes of the starts of the documents in files that are named for another split."""
         source, hashes = self._source, set[int]()
         if source.split != "train" or not isinstance(source.origin, Listing):
             return hashes
         if any(source.origin.splits.get(path, "train") == "train" for path in source.origin.files):
             for split in set(source.origin.splits.values()) - {"train"}:
-                with suppress(UserError):  # a fault in them is for whatever scores them to report
+                with suppress(UserError):  # a fault in those files is reported when they are scored
                     documents = Documents(split_of(source, split), Tally(skip_bad_rows=True))
-                    hashes.update(hash(start) for _, start, _ in documents._documents())
+                    hashes.update(hash(document.first_pieces) for document in documents._documents())
         return hashes
 
     def share_read(self) -> float:
-        """Of the files' bytes. A stream's size is not known."""
+        """The share of the files' bytes that has been read. A Hub stream has no size, and gives 0."""
         position = self._file.tell() if self._file and not self._file.closed else 0
         return (self._done_bytes + position) / max(1, self._total_bytes)
 
@@ -123,13 +135,16 @@ class Documents:
 
         What belongs to other splits than the source's is left out, and noted in the tally's `splits`.
         """
-        tally, count, ahead = self._tally, 0, 0
+        tally, count, past_broken = self._tally, 0, 0
         tally.splits.clear()
         try:
-            for count, item in enumerate(self._read(field, from_rows, from_text), 1):  # noqa: B007
+            for item in self._read(field, from_rows, from_text):
+                count += 1
                 if not tally.broken:
                     yield item
-                elif (ahead := ahead + 1) > _ROWS_AHEAD:
+                    continue
+                past_broken += 1
+                if past_broken > _ROWS_AHEAD:
                     break
         except UserError as refusal:
             if not tally.broken:
@@ -137,7 +152,7 @@ class Documents:
                 raise
         if tally.broken:
             raise tally.refusal()
-        if not count and tally.splits and self._split == "train":  # a test split that is given alone is meant
+        if not count and tally.splits and self._split == "train":  # the user gave only a test split, say
             self._split, self._done_bytes = None, 0
             yield from self.read(field, from_rows, from_text)
 
@@ -159,65 +174,71 @@ class Documents:
         with reading_files(self._source):
             for stream in self._streams(origin):
                 with self._skipping(stream.name):
-                    for opened in open_contents(stream, data, field, tally):
-                        with self._skipping(opened.name):
-                            if not isinstance(opened, Decoded):
-                                yield from from_rows(
-                                    opened.name, opened.kind, self._rows_of_split(stream, opened, field)
-                                )
+                    for contents in open_contents(stream, data, field, tally):
+                        with self._skipping(contents.name):  # one sheet can be skipped too
+                            if isinstance(contents, Table):
+                                rows = self._rows_of_split(stream, contents, field)
+                                yield from from_rows(contents.name, contents.kind, rows)
                             elif self._takes(stream.split, stream.name):
-                                for number, chunks in enumerate(read_plain(opened, data, tally), 1):
+                                for number, chunks in enumerate(read_plain(contents, data, tally), 1):
                                     yield from_text(stream.name, number, chunks)
 
     @contextmanager
     def _skipping(self, name: str) -> Iterator[None]:
+        """Skip and count a file that holds no text. Keep the first refusal, or the first about a field."""
         try:
             yield
         except NotText as refusal:
             self._tally.skip_file(refusal.kind, name, str(refusal))
-            if self.refusal is None or (refusal.kind == NO_TEXT_FIELD != self.refusal.kind):
+            if self.refusal is None or (refusal.kind == NO_TEXT_FIELD and self.refusal.kind != NO_TEXT_FIELD):
                 self._mention_hidden(refusal)
                 self.refusal = refusal
 
     def _takes(self, split: str | None, where: str) -> bool:
-        if self._split in (None, split := split or "train"):
+        """Whether what lies in that split is read. If not, the tally notes the split's first place."""
+        split = split or "train"
+        if self._split in (None, split):
             return True
         self._tally.splits.setdefault(split, where)
         return False
 
     def _rows_of_split(self, stream: Stream, table: Table, field: TextField) -> Iterator[Row]:
-        """A row's split is that of its list or sheet, of its own field `split`, or of its file."""
-        column: Any = MISSING
+        """A row's split is that of its list or sheet, else of its field `split`, else of its file."""
+        split_columns: list[str] | None = None  # the first row with fields tells whether there is one
         for row in table.rows:
             split = row.split
             if isinstance(row.value, dict):
-                if column is MISSING:
-                    column = next((key for key in row.value if fold(str(key)) == "split"), None)
-                if column and (named := split_named(row.value.get(column))):
-                    split = split or named
-                    if not field.needs_column(column):
-                        del row.value[column]
+                if split_columns is None:
+                    split_columns = [key for key in row.value if fold(str(key)) == "split"][:1]
+                for column in split_columns:
+                    if named := split_named(row.value.get(column)):
+                        split = split or named
+                        if not field.needs_column(column):
+                            del row.value[column]
             split = split or stream.split
             if (self._split == "train" and not split) or self._takes(split, f"{table.name}, {row.place}"):
                 yield row
 
     def _streams(self, listing: Listing) -> Iterator[Stream]:
-        for path in listing.hidden if self._split in (None, "train") else ():
-            self._tally.skip(HIDDEN, str(path))
+        if self._split in (None, "train"):
+            for path in listing.hidden:
+                self._tally.skip(HIDDEN, str(path))
         for path in listing.about:
-            pass_over(str(path), self._tally)
-        files = [path for path in listing.files if path not in listing.splits or self._wants(listing, path)]
+            skip_about_file(str(path), self._tally)
+        files = [path for path in listing.files if self._opens(listing.splits.get(path), str(path))]
         sizes = [path.stat().st_size for path in files]
         self._total_bytes = sum(sizes)
         for path, size in zip(files, sizes, strict=True):
-            with path.open("rb") as self._file:
-                for stream in open_streams(path, self._file, self._tally, listing.splits.get(path)):
-                    if stream.split in (None, "train") or self._takes(stream.split, stream.name):
+            with path.open("rb") as file:
+                self._file = file
+                for stream in open_streams(path, file, self._tally, listing.splits.get(path)):
+                    if self._opens(stream.split, stream.name):
                         yield stream
             self._done_bytes += size
 
-    def _wants(self, listing: Listing, path: Path) -> bool:
-        return listing.splits[path] == "train" or self._takes(listing.splits[path], str(path))
+    def _opens(self, split: str | None, name: str) -> bool:
+        """A file that is not named for a held-out split is always opened, since its rows may name any."""
+        return split in (None, "train") or self._takes(split, name)
 
 
 def normalise(prompt: str) -> str:
@@ -260,4 +281,5 @@ def _composed(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _joins(character: str) -> bool:
+    """Whether the character may belong to the one before it."""
     return character == "\n" or unicodedata.category(character)[0] == "M" or "\u1160" <= character <= "\u11ff"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlab.config.schema import DataConfig
-from gptlab.data.readers.streams import Listing
+from gptlab.data.readers.listing import Listing
 from gptlab.data.seal import is_unchanged, write_sealed
 from gptlab.data.sources import find_corpus
 from gptlab.files import user_path

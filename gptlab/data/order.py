@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +26,8 @@ class WindowOrder:
         self.windows = windows_in(tokens, seq_len)
         self._seq_len = seq_len
         self._salt = f"{seed} {fingerprint}"
-        self._size = min(_BLOCK, max(64, 4 * self.windows))  # each epoch in a block is permuted by itself
-        self._cached = (-1, np.empty(0, dtype=np.int64))
+        self._size = min(_BLOCK, max(64, 4 * self.windows))  # a block spans few epochs
+        self._cached_index, self._cached_block = -1, np.empty(0, dtype=np.int64)
 
     def starts(self, first: int, count: int) -> np.ndarray:
         """Token offsets of the run's sequences `first` to `first + count`."""
@@ -35,17 +36,23 @@ class WindowOrder:
         return np.concatenate(blocks)[first % size :][:count]
 
     def _block(self, index: int) -> np.ndarray:
-        if self._cached[0] != index:
+        if self._cached_index != index:
             epochs, places = np.divmod(np.arange(self._size) + index * self._size, self.windows)
             parts = [self._in_epoch(epoch, places[epochs == epoch]) for epoch in np.unique(epochs).tolist()]
-            self._cached = (index, np.concatenate(parts))
-        return self._cached[1]
+            self._cached_index, self._cached_block = index, np.concatenate(parts)
+        return self._cached_block
 
     def _in_epoch(self, epoch: int, places: np.ndarray) -> np.ndarray:
         # Keys come from a hash, since numpy does not promise the same random streams across versions.
         keys = np.frombuffer(hashlib.sha512(f"{self._salt} {epoch}".encode()).digest(), dtype="<u8")
         shift = int(keys[-1]) % self._seq_len if epoch else 0
         return _permute(places, self.windows, keys[:-1]) * self._seq_len + shift
+
+
+class _MixedSource(NamedTuple):
+    order: WindowOrder
+    offset: int  # of its first token among all the sources'
+    share: int  # of the turns that the sources before it leave, out of `_WHOLE`
 
 
 class MixedOrder:
@@ -58,22 +65,24 @@ class MixedOrder:
     def __init__(
         self, sources: Sequence[tuple[int, float]], seq_len: int, seed: int, fingerprint: str
     ) -> None:
-        self._parts, offset = [], 0
+        self._sources: list[_MixedSource] = []
+        offset = 0
         for index, (tokens, weight) in enumerate(sources):
             order = WindowOrder(tokens, seq_len, seed, f"{fingerprint} {index}" if index else fingerprint)
-            # A source takes its share of the turns that those before it leave.
             share = round(_WHOLE * weight / sum(later for _, later in sources[index:]))
-            self._parts.append((order, offset, share))
+            self._sources.append(_MixedSource(order, offset, share))
             offset += tokens
 
     def starts(self, first: int, count: int) -> np.ndarray:
-        starts, places = np.empty(count, dtype=np.int64), np.arange(count)
-        for order, offset, share in self._parts:
-            earlier, remainder = divmod(first * share, _WHOLE)
-            own = np.diff((remainder + share * np.arange(len(places) + 1)) // _WHOLE) > 0
-            if own.any():
-                starts[places[own]] = offset + order.starts(earlier, int(own.sum()))
-            places, first = places[~own], first - earlier
+        """Token offsets of the run's sequences `first` to `first + count`."""
+        starts, open_places = np.empty(count, dtype=np.int64), np.arange(count)
+        for order, offset, share in self._sources:
+            # A source takes a turn whenever the running sum of its share passes a whole number.
+            taken_before, remainder = divmod(first * share, _WHOLE)
+            takes = np.diff((remainder + share * np.arange(len(open_places) + 1)) // _WHOLE) > 0
+            if takes.any():
+                starts[open_places[takes]] = offset + order.starts(taken_before, int(takes.sum()))
+            open_places, first = open_places[~takes], first - taken_before
         return starts
 
 

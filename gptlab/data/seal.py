@@ -1,4 +1,4 @@
-"""How gptlab knows a dump of its own, wherever it has been moved: by a checksum at the end of its last line.
+"""gptlab knows a dump that it wrote, wherever it has been moved, by a checksum that ends its last line.
 
 The checksum is spelled in spaces and tabs, which JSON ignores, so the rows are as they would be without it.
 """

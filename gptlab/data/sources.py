@@ -1,39 +1,26 @@
 """From the `data` config to the places that hold the text: files, the Hub, a download or Python itself."""
 
 import glob
-import hashlib
-import logging
-import os
 import re
-import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from http.client import HTTPException
-from pathlib import Path
 from typing import NamedTuple
-from urllib.request import urlopen
 
 import yaml
 
 from gptlab.config.compose import CONF_DIR
 from gptlab.config.options import parse
 from gptlab.config.schema import DataConfig
-from gptlab.data.cache import cache_folder, cache_key, writing_to_cache
+from gptlab.data.corpora import download, python_library
 from gptlab.data.readers import Row, numbered
 from gptlab.data.readers.decoding import codec_named
-from gptlab.data.readers.streams import Listing, list_files, several_places
+from gptlab.data.readers.listing import Listing, list_files, several_places
 from gptlab.errors import UserError, is_network_error, one_line
-from gptlab.files import atomic_write, file_sha256, user_path, write_text
+from gptlab.files import user_path
 
-log = logging.getLogger(__name__)
-
-DEFAULT_TOKENS = 1_000_000_000  # some data sets hold trillions
-_MIX_ENTRY = re.compile(r"\s*(.+?):\s*(-?[\d.]+(?:e-?\d+)?)\s*(?:[,;]|$)", re.DOTALL)
+DEFAULT_TOKENS = 1_000_000_000  # where a Hub stream stops, since some hold trillions
+_MIX_ENTRY = re.compile(r"\s*(?P<name>.+?):\s*(?P<weight>-?[\d.]+(?:e-?\d+)?)\s*(?:[,;]|$)", re.DOTALL)
 _MIX_REMEDY = "Write each source with its weight, as in data.mix=books/:3,code/:1."
-# Tests hold deliberately broken text, `encodings` is tables, and installed packages differ by user.
-_SKIPPED_FOLDERS = {
-    *("test", "tests", "idle_test", "lib2to3", "encodings", "pydoc_data", "site-packages", "dist-packages")
-}
 
 
 @dataclass(frozen=True)
@@ -54,11 +41,11 @@ class HubSet:
                 self.name, self.config, split=self.split, revision=self.revision, streaming=True
             )
             yield from numbered(stream.decode(False) if stream.features else stream)
-        except Exception as error:  # the library, the Hub's client and the network each have their own
+        except Exception as error:  # the library, the Hub's client and the network raise many kinds
             cause = one_line(error)[:300].rstrip(".")
-            keys = (
-                "the network" if is_network_error(error) else "data.hub, data.hub_config and data.hub_split"
-            )
+            keys = "data.hub, data.hub_config and data.hub_split"
+            if is_network_error(error):
+                keys = "the network"
             raise UserError(
                 f"Cannot stream the data set {self.name}: {cause}. Check {keys}, or download its files and "
                 "give data.path."
@@ -72,7 +59,7 @@ class Source:
     settings: DataConfig  # how it is read
     max_tokens: int | None = None
     weight: float = 1.0
-    split: str | None = "train"  # which of the splits that its files name; None is all
+    split: str | None = "train"  # the one to read, of the splits that its files name; None reads all
 
 
 @dataclass(frozen=True)
@@ -86,27 +73,26 @@ class Corpus:
         return " and ".join(source.name for source in self.sources)
 
     def held_out(self, left_out: Sequence[Mapping[str, str]]) -> "HeldOut":
-        """`left_out` has, for each source, the other splits that reading it met, with their first places."""
+        """What is not trained on. `left_out` has, for each source, the other splits that reading it met."""
         data, places = self.sources[0].settings, [place for splits in left_out for place in splits.values()]
         notices = [f"Held out by name, and never trained on: {'; '.join(places)}."] if places else []
-        met = list(zip(self.sources, left_out, strict=True))
-        val, test = (
-            [split_of(source, split) for source, splits in met if split in splits]
-            for split in ("val", "test")
-        )
+        sources_with_splits = list(zip(self.sources, left_out, strict=True))
+        val = [split_of(source, "val") for source, splits in sources_with_splits if "val" in splits]
+        test = [split_of(source, "test") for source, splits in sources_with_splits if "test" in splits]
         scored, unused = ([self.test], test) if self.test else (test, [])
         if self.validation:
             return HeldOut([self.validation], "data.val_path", notices, val + unused, scored)
-        if len(val) < len(met) or data.val_fraction != "auto":
+        if len(val) < len(self.sources) or data.val_fraction != "auto":
             return HeldOut([], "", notices, val + unused, scored)
         return HeldOut(val, "the validation split", notices, unused, scored)
 
 
 def split_of(source: Source, split: str | None) -> Source:
-    """If files are named for it, the others need not be read again."""
+    """One split of a source. If files are named for that split, the others need not be read again."""
     origin = source.origin
-    if isinstance(origin, Listing) and (files := [p for p in origin.files if origin.splits.get(p) == split]):
-        origin = replace(origin, files=tuple(files))
+    if isinstance(origin, Listing):
+        named_files = tuple(path for path in origin.files if origin.splits.get(path) == split)
+        origin = replace(origin, files=named_files or origin.files)
     return replace(source, origin=origin, split=split, max_tokens=None)
 
 
@@ -205,12 +191,13 @@ def parse_mix(mix: str) -> list[tuple[str, float]]:
         try:
             if not (entry := _MIX_ENTRY.match(mix, position)):
                 raise ValueError(mix)
-            weight = float(entry[2])
+            weight = float(entry["weight"])
         except ValueError:
             raise UserError(f"Cannot read `{mix[position:]}` in data.mix. {_MIX_REMEDY}") from None
+        name = entry["name"]
         if not 0 < weight < 1e15:
-            raise UserError(f"The weight of {entry[1]} in data.mix is {entry[2]}. Give a number above 0.")
-        weights.append((entry[1], weight))
+            raise UserError(f"The weight of {name} in data.mix is {entry['weight']}. Give a number above 0.")
+        weights.append((name, weight))
         position = entry.end()
     return weights
 
@@ -226,58 +213,3 @@ def _mixed(name: str, data: DataConfig) -> DataConfig:
         checked = parse(DataConfig, values, "data.")
         return replace(data, **{key: getattr(checked, key) for key in values})
     return replace(data, path=name)
-
-
-class DownloadError(UserError):
-    def __init__(self, url: str, cause: object) -> None:
-        super().__init__(
-            f"Cannot download {url}: {cause}. Try again, or fetch it yourself and give data.path."
-        )
-
-
-def download(url: str, sha256: str) -> Path:
-    """Fetch a named corpus once, and keep it only if its hash is right."""
-    sha256 = sha256.lower()
-    path = cache_folder("downloads") / f"{cache_key(sha256)}.txt"
-    if path.is_file() and file_sha256(path) == sha256:
-        return path
-    log.info("Downloading %s", url)
-    try:
-        with urlopen(url, timeout=30) as response:
-            content = response.read()
-    except (OSError, HTTPException, ValueError) as error:
-        raise DownloadError(url, getattr(error, "reason", error)) from error
-    if (found := hashlib.sha256(content).hexdigest()) != sha256:
-        raise DownloadError(url, f"its SHA-256 is {found}, not the expected {sha256}")
-    with writing_to_cache(), atomic_write(path) as file:
-        file.write(content)
-    return path
-
-
-def python_library() -> tuple[Path, ...]:
-    """The default corpus: the running interpreter's library and docs."""
-    root = Path(sysconfig.get_path("stdlib"))
-    files: list[Path] = []
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if name not in _SKIPPED_FOLDERS]
-        files += [Path(folder, n) for n in names if n.endswith(".py") and not n.startswith("_sysconfigdata")]
-    files = [path for path in files if path.is_file() and path.stat().st_size]
-    if not files:
-        raise UserError(f"This Python has no library sources in {root} to train on. Give data.path.")
-    # In a fixed shuffled order, so that the part within data.max_tokens is like the rest.
-    files.sort(key=lambda path: hashlib.sha256(os.fsencode(path.relative_to(root))).digest())
-    return (*_python_docs(), *files)
-
-
-def _python_docs() -> list[Path]:
-    """The pages of `help()` as prose. Their module holds them as quoted strings."""
-    try:
-        from pydoc_data.topics import topics
-    except ImportError:  # some distributions package them apart
-        return []
-    text = "\n\n".join(topics.values())
-    path = cache_folder("python") / f"{cache_key(text)}.txt"
-    with writing_to_cache():
-        if not path.is_file():
-            write_text(path, text)
-    return [path]

@@ -21,7 +21,7 @@ from gptlab.data.examples.splits import PreparedExamples, Wanted, cached_example
 from gptlab.data.examples.store import Examples, Tokens
 from gptlab.data.examples.tokenizing import Habits
 from gptlab.data.facts import DataFacts, Provenance
-from gptlab.data.readers.streams import MissingData
+from gptlab.data.readers.listing import MissingData
 from gptlab.datasets.dataset import DataReport, Dataset, Samples, spread, unused_line
 from gptlab.errors import UserError
 from gptlab.hf.base import Base

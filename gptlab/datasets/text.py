@@ -19,7 +19,7 @@ from gptlab.data.cache import cache_folder
 from gptlab.data.chat.conversations import Message
 from gptlab.data.documents import Watcher, normalise
 from gptlab.data.examples.store import Tokens
-from gptlab.data.readers.streams import MissingData
+from gptlab.data.readers.listing import MissingData
 from gptlab.data.text.prepare import prepare
 from gptlab.data.text.tokenizer import END_OF_TEXT, Tokenizer, UnknownCharacters, load_tokenizer
 from gptlab.data.text.tokens import PreparedData

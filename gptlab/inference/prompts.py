@@ -15,7 +15,6 @@ from gptlab.data.readers import Row, Stream, Tally
 from gptlab.data.readers.decoding import Decoded
 from gptlab.data.readers.fields import (
     MISSING,
-    TextField,
     field_names,
     fields_sentence,
     fold,
@@ -24,7 +23,8 @@ from gptlab.data.readers.fields import (
 )
 from gptlab.data.readers.formats import open_contents
 from gptlab.data.readers.streams import open_streams
-from gptlab.data.readers.tables import find_layout
+from gptlab.data.readers.table_layout import find_layout
+from gptlab.data.readers.text_field import TextField
 from gptlab.errors import UserError
 from gptlab.files import user_path
 
@@ -61,7 +61,7 @@ def read_prompts(source: str, prompt_field: str | None = None) -> list[str]:
             for name, rows in _tables(stream, header_names, tally):
                 prompts += _prompts_in(name, list(rows), trained_fields)
         if tally.broken:
-            raise UserError(f"{tally.broken[0][0]}. {tally.broken[0][1]}.")
+            raise UserError(f"{tally.broken[0].problem}. {tally.broken[0].remedy}.")
     except UserError as error:
         if "data." not in str(error):
             raise
@@ -98,7 +98,7 @@ def _is_a_table(head: str, header_names: TextField) -> bool:
     """With no suffix to say so, as on stdin. In prose, a space follows a comma."""
     layout = find_layout(head, header_names.is_wanted)
     names = layout.header or []
-    is_regular = len(names) > 1 and layout.regularity > 0.9 and not layout.titled
+    is_regular = len(names) > 1 and layout.regularity > 0.9 and not layout.has_title
     return is_regular and all(re.fullmatch(r"\w[\w -]{0,30}", name) for name in names)
 
 

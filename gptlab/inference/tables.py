@@ -23,7 +23,7 @@ from typing import IO, Any, NamedTuple
 from gptlab.config.schema import DataConfig, FinetuningConfig
 from gptlab.data.chat.conversations import Conversation
 from gptlab.data.prompt_table import NO_PROMPT, PromptRow, PromptTable
-from gptlab.data.readers.streams import Listing
+from gptlab.data.readers.listing import Listing
 from gptlab.data.sources import whole_source
 from gptlab.data.table_files import cell_text, check_room, write_table
 from gptlab.datasets.other import names_fields, reading_keys

@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from gptlab.config.schema import TrainConfig
-from gptlab.data.readers.streams import list_files, several_places
+from gptlab.data.readers.listing import list_files, several_places
 from gptlab.data.sources import parse_mix
 from gptlab.data.text.tokenizer import BUILT_IN
 from gptlab.errors import UserError

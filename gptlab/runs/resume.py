@@ -12,8 +12,8 @@ from gptlab.config.options import flatten, parse
 from gptlab.config.schema import DataConfig, GpuConfig, TrainConfig
 from gptlab.data.facts import DataFacts, TaskData
 from gptlab.data.readers import RULES_VERSION
-from gptlab.data.readers.fields import LeavesOutText
-from gptlab.data.readers.streams import MissingData
+from gptlab.data.readers.listing import MissingData
+from gptlab.data.readers.text_field import LeavesOutText
 from gptlab.data.text.tokenizer import UnknownCharacters
 from gptlab.errors import UserError
 from gptlab.files import remove_path, user_path

@@ -8,8 +8,8 @@ from gptlab.benchmarks import baseline, checkpoint, contest, data, memory, texts
 from gptlab.benchmarks.contest import probe, shortest_run
 from gptlab.benchmarks.plain_loop import PlainGPT, Settings, learning_rate, run
 from gptlab.benchmarks.texts import stand_in_text
+from gptlab.data.corpora import DownloadError
 from gptlab.data.documents import normalise
-from gptlab.data.sources import DownloadError
 from gptlab.data.text.tokenizer import CharTokenizer
 from gptlab.diagnosis.table import TIERS
 from tests.support import CPU, H100, corpus, make_plan, read_json

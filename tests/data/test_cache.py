@@ -128,12 +128,12 @@ def test_what_a_killed_command_left_is_never_used_and_is_cleared_away(text, cach
 
 
 def test_a_users_own_files_in_the_cache_folder_are_left_alone(text, cache):
-    own = [cache / "thesis.partial/draft.txt", cache / "thesis.lock"]
-    own[0].parent.mkdir(parents=True)
-    for path in own:
+    users_files = [cache / "thesis.partial/draft.txt", cache / "thesis.lock"]
+    users_files[0].parent.mkdir(parents=True)
+    for path in users_files:
         path.write_text("mine", encoding="utf-8")
     _prepare(text)
-    assert [path.read_text(encoding="utf-8") for path in own] == ["mine", "mine"]
+    assert [path.read_text(encoding="utf-8") for path in users_files] == ["mine", "mine"]
 
 
 def test_tokens_of_other_reading_rules_are_made_again_and_kept(text, monkeypatch):

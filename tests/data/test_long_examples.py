@@ -10,7 +10,6 @@ from tokenizers import normalizers, pre_tokenizers
 
 from gptlab.config.schema import DataConfig, FinetuningConfig
 from gptlab.data.chat import long_texts
-from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.chat.template import Template
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import unwatched
@@ -52,7 +51,8 @@ def conversation(exchanges):
     messages = [{"role": "system", "content": "Be brief."}]
     for number in range(exchanges):
         asked = {"role": "tool" if number % 7 == 3 else "user", "content": sample_text(2, seed=number)}
-        messages += [asked, {"role": "assistant", "content": f"Answer {number}." * (number != 5)}]
+        answer = "" if number == 5 else f"Answer {number}."
+        messages += [asked, {"role": "assistant", "content": answer}]
     return {"messages": messages}
 
 

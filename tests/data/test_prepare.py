@@ -8,7 +8,7 @@ import pytest
 
 from gptlab import prepare as verb
 from gptlab.config.schema import DataConfig
-from gptlab.data.text import encoding, vocabulary
+from gptlab.data.text import encoding, validation_split, vocabulary
 from gptlab.data.text.prepare import prepare
 from tests.data.support import stream_json_from
 from tests.support import sample_text, split_documents, write_rows
@@ -74,8 +74,8 @@ def _stories(count):
 
 @pytest.mark.parametrize("count", [12, 60, 700])
 def test_whole_documents_are_held_out_and_copies_stay_on_one_side(tmp_path, monkeypatch, count):
-    monkeypatch.setattr(encoding, "_BLOCK_ROWS", 50)
-    monkeypatch.setattr(encoding, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(validation_split, "_BLOCK_ROWS", 50)
+    monkeypatch.setattr(validation_split, "_BLOCK_BYTES", 64)
     texts = _stories(count) * 3
     data = prepare(DataConfig(path=write_rows(tmp_path / "a.jsonl", texts), tokenizer="byte"))
     train, val = split_documents(data, data.train()), split_documents(data, data.val())

@@ -77,7 +77,11 @@ TEXT_FORMS = {
     "csv": as_table(),
     "tsv": as_table("\t"),
 }
-FORMS = {**{k: v.encode() for k, v in TEXT_FORMS.items()}, "parquet": as_parquet(), "wet": as_wet()}
+FORMS = {
+    **{form: text.encode() for form, text in TEXT_FORMS.items()},
+    "parquet": as_parquet(),
+    "wet": as_wet(),
+}
 PACKERS = {
     "gz": gzip.compress,
     "xz": lzma.compress,
@@ -291,7 +295,7 @@ def test_an_encoding_error_says_which_languages_cp1252_is_for(read, name, codec)
     assert read(name, content.encode(codec), encoding=codec)[0].strip() == "Привет"
 
 
-SENTENCES = [f"Is item {n} for baking?{{0}}Item {n} is for baking bread." for n in range(8)]
+SENTENCES = [f"Is item {number} for baking?{{0}}Item {number} is for baking bread." for number in range(8)]
 
 
 def typed(separator, header="question{0}text", **lines):
@@ -492,7 +496,7 @@ def read_toy(stream, tally):
 def test_a_new_format_is_one_file_among_the_readers(read, tmp_path, monkeypatch):
     (tmp_path / "toy.py").write_text(TOY_READER, encoding="utf-8")
     monkeypatch.setattr(readers, "__path__", [*readers.__path__, str(tmp_path)])
-    formats._import_readers.cache_clear()
+    formats.import_readers.cache_clear()
     tally = Tally()
     try:
         assert read("a.gz", gzip.compress(b"TOY\none\ntwo\n"), tally=tally) == ["one", "two"]

@@ -7,8 +7,8 @@ import pytest
 
 from gptlab.config.schema import DataConfig
 from gptlab.data.readers import ERROR_CELLS, HIDDEN_CELLS, HIDDEN_COLUMNS, HIDDEN_ROWS, Stream, Tally
-from gptlab.data.readers.fields import TextField
 from gptlab.data.readers.formats import open_contents
+from gptlab.data.readers.text_field import TextField
 from gptlab.errors import UserError
 from tests.data.office_files import FORMATS, open_document, workbook
 from tests.data.test_readers import as_zip
@@ -81,7 +81,10 @@ def test_calcs_hidden_and_filtered_rows_and_its_merges_are_read_alike():
         calc_row(calc_cell("", 'office:value="4711"')),
         columns='<table:table-column/><table:table-column table:visibility="collapse"/>',
     )
-    assert rows_of(content, tally := Tally()) == [{"question": q, "answer": "So."} for q in ("Why?", "How?")]
+    tally = Tally()
+    assert rows_of(content, tally) == [
+        {"question": question, "answer": "So."} for question in ("Why?", "How?")
+    ]
     assert tally.skipped == {HIDDEN_ROWS: 2, HIDDEN_COLUMNS: 1, HIDDEN_CELLS: 1}
 
 

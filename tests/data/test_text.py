@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gptlab.data import documents
 from gptlab.data.documents import normalise, pieces
-from gptlab.data.readers import BAD_BYTES, Tally, decoding, formats
+from gptlab.data.readers import BAD_BYTES, Tally, decoding, plain_text
 from gptlab.data.text.tokenizer import train_bpe
 from gptlab.errors import UserError
 from tests.support import read_documents, sample_text
@@ -18,7 +18,7 @@ CLEAN = sample_text(60) + "한국어" * 40 + "é" * 90
 @pytest.fixture(autouse=True)
 def _many_borders(monkeypatch):
     monkeypatch.setattr(documents, "PIECE_CHARACTERS", 37)
-    monkeypatch.setattr(formats, "CHUNK_CHARACTERS", 23)
+    monkeypatch.setattr(plain_text, "CHUNK_CHARACTERS", 23)
 
 
 @pytest.fixture

@@ -60,39 +60,39 @@ ALL_LEARNED, AS_KTO = ("sft", PLAIN, 6), ("kto", PLAIN, 6)
 # The rows, and what each way that their refusal gives leads to.
 REFUSED = {
     "a label of 0 and 1": (
-        lambda n, herb: asked(n, herb, label=n % 2),
+        lambda number, herb: asked(number, herb, label=number % 2),
         {"finetune.label_field=label": AS_KTO, "finetune.drop=label": ALL_LEARNED},
     ),
     "a label of yes and no": (
-        lambda n, herb: asked(n, herb, Label=["Yes", "No"][n % 2]),
+        lambda number, herb: asked(number, herb, Label=["Yes", "No"][number % 2]),
         {"finetune.label_field=label": AS_KTO, "finetune.drop=label": ALL_LEARNED},
     ),
     "a label of 1 to 5": (
-        lambda n, herb: asked(n, herb, label=1 + n % 5),
+        lambda number, herb: asked(number, herb, label=1 + number % 5),
         {"finetune.drop=label": ALL_LEARNED},
     ),
     "unrated answers": (
-        lambda n, herb: asked(n, herb, label=[True, False, None][n % 3]),
+        lambda number, herb: asked(number, herb, label=[True, False, None][number % 3]),
         {"finetune.label_field=label": AS_KTO},
     ),
     "a reward": (
-        lambda n, herb: asked(n, herb, reward=float(n % 2)),
+        lambda number, herb: asked(number, herb, reward=float(number % 2)),
         {"finetune.label_field=reward": AS_KTO, "finetune.drop=reward": ALL_LEARNED},
     ),
     "two scores, one oddly named": (
-        lambda n, herb: asked(n, herb, helpfulness=n, **{"Rating (1, worst)": f"{n}/5"}),
+        lambda number, herb: asked(number, herb, helpfulness=number, **{"Rating (1, worst)": f"{number}/5"}),
         {"finetune.drop=helpfulness,rating_(1_worst)": ALL_LEARNED},
     ),
     "a nested verdict": (
-        lambda n, herb: asked(n, herb, meta={"review": ["correct", "incorrect"][n % 2]}),
+        lambda number, herb: asked(number, herb, meta={"review": ["correct", "incorrect"][number % 2]}),
         {"finetune.label_field=meta.review": AS_KTO, "finetune.drop=meta": ALL_LEARNED},
     ),
     "a turn's score": (
-        lambda n, herb: {"messages": chat(n, herb, score=n)},
+        lambda number, herb: {"messages": chat(number, herb, score=number)},
         {"finetune.drop=score": ALL_LEARNED},
     ),
     "long text": (
-        lambda n, herb: asked(n, herb, **{"Field notes": STORY.format(herb)}),
+        lambda number, herb: asked(number, herb, **{"Field notes": STORY.format(herb)}),
         {
             "finetune.prompt_field=question,field_notes": ("sft", WITH_STORY, 6),
             "finetune.answer_field=field_notes": ("sft", PLAIN.replace("Near gate A.", BASIL), 6),
@@ -100,35 +100,35 @@ REFUSED = {
         },
     ),
     "a worked solution": (
-        lambda n, herb: asked(n, herb, solution=STORY.format(herb)),
+        lambda number, herb: asked(number, herb, solution=STORY.format(herb)),
         {
             "finetune.answer_field=solution": ("sft", PLAIN.replace("Near gate A.", BASIL), 6),
             "finetune.drop=solution": ALL_LEARNED,
         },
     ),
     "documents beside a chat": (
-        lambda n, herb: {"messages": chat(n, herb), "documents": [STORY.format(herb)]},
+        lambda number, herb: {"messages": chat(number, herb), "documents": [STORY.format(herb)]},
         {
             "finetune.prompt_field=documents": ("sft", PLAIN.replace("Where", f"{BASIL}\n\nWhere"), 6),
             "finetune.drop=documents": ALL_LEARNED,
         },
     ),
     "earlier turns": (
-        lambda n, herb: asked(n, herb, before=[turn("user", "Hi"), turn("assistant", "Yo")]),
+        lambda number, herb: asked(number, herb, before=[turn("user", "Hi"), turn("assistant", "Yo")]),
         {
             "finetune.prompt_field=question,before": ("sft", f"user\nHi|\nassistant\nYo|\n{PLAIN}", 6),
             "finetune.drop=before": ALL_LEARNED,
         },
     ),
     "choices in columns": (
-        lambda n, herb: asked(n, herb, A="x", B="y", C="z"),
+        lambda number, herb: asked(number, herb, A="x", B="y", C="z"),
         {
             "finetune.prompt_field=question,a,b,c": ("sft", PLAIN.replace("?|", "?\n\nx\n\ny\n\nz|"), 6),
             "finetune.drop=a,b,c": ALL_LEARNED,
         },
     ),
     "one instruction for all": (
-        lambda n, herb: {"instruction": "Count", "word": herb, "output": n},
+        lambda number, herb: {"instruction": "Count", "word": herb, "output": number},
         {
             "finetune.prompt_field=instruction,word": ("sft", "user\nCount\n\nbasil|\nassistant\n[0|]", 6),
             "finetune.answer_field=word": ("sft", "user\nCount|\nassistant\n[basil|]", 6),
@@ -136,7 +136,7 @@ REFUSED = {
         },
     ),
     "a question beside an instruction": (
-        lambda n, herb: asked(n, herb, instruction=f"Row {n}"),
+        lambda number, herb: asked(number, herb, instruction=f"Row {number}"),
         {
             "finetune.prompt_field=instruction,question": (
                 "sft",
@@ -147,11 +147,11 @@ REFUSED = {
         },
     ),
     "a grade in words": (
-        lambda n, herb: asked(n, herb, quality=["high", "low"][n % 2]),
+        lambda number, herb: asked(number, herb, quality=["high", "low"][number % 2]),
         {"finetune.drop=quality": ALL_LEARNED},
     ),
     "a text and its class": (
-        lambda n, herb: {"text": herb, "label": n % 2},
+        lambda number, herb: {"text": herb, "label": number % 2},
         {
             "finetune.prompt_field=text finetune.answer_field=label": (
                 "sft",
@@ -162,11 +162,11 @@ REFUSED = {
         },
     ),
     "turns of unknown speakers": (
-        lambda n, herb: {"speaker": ["Ann", "Bo"][n % 2], "text": herb},
+        lambda number, herb: {"speaker": ["Ann", "Bo"][number % 2], "text": herb},
         {"data.text_field=text": ("sft", "[basil|]", 6)},
     ),
     "pairs under an unknown header": (
-        lambda n, herb: {
+        lambda number, herb: {
             "Frage": f"Where is the {herb}?",
             "chosen": "Near gate A.",
             "rejected": "Who knows.",
@@ -174,8 +174,8 @@ REFUSED = {
         {"finetune.prompt_field=frage": ("dpo", PLAIN, 6)},
     ),
     "pairs that begin alike, beside a user's id": (
-        lambda n, herb: {
-            "user": f"u{n}",
+        lambda number, herb: {
+            "user": f"u{number}",
             "mail": f"Where is the {herb} at this time?",
             "chosen": f"I say {BASIL}",
             "rejected": "I say no.",
@@ -190,18 +190,18 @@ REFUSED = {
         },
     ),
     "replies with no roles": (
-        lambda n, herb: {"text": f"Where is the {herb}?", "replies": [{"text": "Near gate A."}]},
+        lambda number, herb: {"text": f"Where is the {herb}?", "replies": [{"text": "Near gate A."}]},
         {
             "finetune.prompt_field=text finetune.answer_field=replies": ALL_LEARNED,
             "finetune.drop=replies": ("sft", "[Where is the basil?|]", 6),
         },
     ),
     "pairs with no prompt at all": (
-        lambda n, herb: {"chosen": f"Some {herb}.", "rejected": "Who knows."},
+        lambda number, herb: {"chosen": f"Some {herb}.", "rejected": "Who knows."},
         {"data.text_field=chosen": ("sft", "[Some basil.|]", 6)},
     ),
     "a prompt on every other row": (
-        lambda n, herb: asked(n, herb) | ({"question": ""} if n % 2 else {}),
+        lambda number, herb: asked(number, herb) | ({"question": ""} if number % 2 else {}),
         {"data.skip_bad_rows=true": ("sft", PLAIN, 3)},
     ),
 }
@@ -216,7 +216,7 @@ def test_it_is_refused_and_every_way_that_the_refusal_gives_works(read, kind):
 
 
 def test_advice_keeps_what_was_dropped_already(read):
-    rows = rows_of(lambda n, herb: asked(n, herb, score=n, image="a.png"))
+    rows = rows_of(lambda number, herb: asked(number, herb, score=number, image="a.png"))
     with pytest.raises(UserError) as refusal:
         read(rows, "finetune.drop=image")
     assert advice_in(refusal.value) == [["finetune.drop=image,score"]]
@@ -224,7 +224,7 @@ def test_advice_keeps_what_was_dropped_already(read):
 
 
 def test_numbers_rate_answers_only_for_a_command_that_says_so(read):
-    rows = rows_of(lambda n, herb: asked(n, herb, label=1 - n % 2))
+    rows = rows_of(lambda number, herb: asked(number, herb, label=1 - number % 2))
     assert read(rows, "finetune.task=kto") == AS_KTO
     assert read(rows, "finetune.task=sft", "finetune.label_field=label") == ("sft", PLAIN, 3)
     for words in ([], ["finetune.task=sft"]):  # though the tokens are in the cache by now
@@ -234,7 +234,11 @@ def test_numbers_rate_answers_only_for_a_command_that_says_so(read):
 
 def test_true_and_false_are_no_rating_where_the_answers_say_the_same(read):
     rows = rows_of(
-        lambda n, herb: {"question": herb, "answer": ["No, never.", "Yes."][n % 2], "label": n % 2 > 0}
+        lambda number, herb: {
+            "question": herb,
+            "answer": ["No, never.", "Yes."][number % 2],
+            "label": number % 2 > 0,
+        }
     )
     with pytest.raises(UserError, match="a class that they state"):
         read(rows)
@@ -278,7 +282,9 @@ def as_an_earlier_release_left_it(run, section, key):
 
 
 def test_a_stored_fine_tune_goes_on_with_the_rows_that_it_began_with(run_finetune, tmp_path):
-    rows = rows_of(lambda n, herb: asked(n, herb, label=n % 2, reward=n, notes=STORY.format(herb)))
+    rows = rows_of(
+        lambda number, herb: asked(number, herb, label=number % 2, reward=number, notes=STORY.format(herb))
+    )
     words = ("finetune.label_field=label", "finetune.task=sft", "finetune.prompt_field=question")
     run = Path(run_finetune(f"data.path={write_jsonl(tmp_path / 'a.jsonl', rows)}", *words)["run"])
     as_an_earlier_release_left_it(run, "finetune", "label_field")
@@ -289,7 +295,7 @@ def test_a_stored_fine_tune_goes_on_with_the_rows_that_it_began_with(run_finetun
 
 def test_a_stored_pretraining_run_does_too(tmp_path, monkeypatch):
     monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path / "cache"))
-    rows = [{"text": sample_text(3, n), "more": sample_text(9, 100 + n)} for n in range(30)]
+    rows = [{"text": sample_text(3, number), "more": sample_text(9, 100 + number)} for number in range(30)]
     words = [f"data.path={write_jsonl(tmp_path / 'a.jsonl', rows)}", f"out={tmp_path / 'run'}"]
     assert train.main([*TINY, *words, "data.text_field=text"]) == 0
     fingerprint = as_an_earlier_release_left_it(tmp_path / "run", "data", "text_field")

@@ -56,7 +56,9 @@ def prepare(base, tmp_path):
         )
         dumped = map(json.loads, (tmp_path / "dump").read_text(encoding="utf-8").splitlines())
         result["rows"] = [row for row in dumped if row["split"] == "train"]
-        result["learned"] = [[own.removesuffix(TURN_END) for own in row["learned"]] for row in result["rows"]]
+        result["learned"] = [
+            [text.removesuffix(TURN_END) for text in row["learned"]] for row in result["rows"]
+        ]
         result["texts"] = [
             row["text"].replace("<|im_start|>", "").replace(TURN_END, "|") for row in result["rows"]
         ]
@@ -274,9 +276,9 @@ def test_a_number_keeps_its_spelling(prepare, name):
         "true",
         '{"price": 1.50}',
     ]
-    rows = [f'{{"question": "How much?", "answer": {own}}}' for own in numbers]
+    rows = [f'{{"question": "How much?", "answer": {number}}}' for number in numbers]
     content = "\n".join(rows) if name == "a.jsonl" else f"[{', '.join(rows)}]"
-    assert prepare(content, name=name)["learned"] == [[own] for own in numbers]
+    assert prepare(content, name=name)["learned"] == [[number] for number in numbers]
 
 
 @pytest.mark.parametrize("end", ["", "\n"])

@@ -27,7 +27,7 @@ def prepare(base, tmp_path):  # noqa: F811
             (tmp_path / "dump").read_text(encoding="utf-8").replace(TURN_END, "|").replace("<|im_start|>", "")
         )
         dumped = list(map(json.loads, text.splitlines()))
-        return result | {"rows": [(own["text"], own["learned"], own.get("rejected")) for own in dumped]}
+        return result | {"rows": [(row["text"], row["learned"], row.get("rejected")) for row in dumped]}
 
     return prepare
 
@@ -62,7 +62,7 @@ def test_every_form_of_a_pair_gives_the_same(prepare, row):
     text = "user\nBolts?|\nassistant\nIt has 40.|"
     assert prepare([row])["rows"] == [(text, ["It has 40.|"], ["A fish.|"])]
     assert prepare([row], "finetune.task=sft")["rows"] == [(text, ["It has 40.|"], None)]
-    assert [own[1:] for own in prepare([row], "finetune.task=kto")["rows"]] == [
+    assert [sequence[1:] for sequence in prepare([row], "finetune.task=kto")["rows"]] == [
         (["It has 40.|"], None),
         ([], ["A fish.|"]),
     ]
@@ -93,7 +93,7 @@ def test_named_fields_make_pairs_or_labels_of_any_sheet_and_a_named_side_stands_
     fields = ("finetune.prompt_field=q", "finetune.answer_field=A", "finetune.rejected_field=B")
     assert prepare("q;A;B\nBolts?;0;1\n", *fields)["rows"][0][1:] == (["0|"], ["1|"])
     rated = prepare("question,answer,vote\nA?,a,Up\nB?,b,down\n", "finetune.label_field=vote")
-    assert [own[1:] for own in rated["rows"]] == [(["a|"], None), ([], ["b|"])]
+    assert [sequence[1:] for sequence in rated["rows"]] == [(["a|"], None), ([], ["b|"])]
     alone = prepare([PAIR], "finetune.answer_field=chosen")
     assert (alone["rows"][0][1:], alone["unused_fields"]) == ((["It has 40.|"], None), ["rejected"])
 
@@ -124,12 +124,13 @@ def test_a_bad_answer_is_never_learned_however_late_it_comes(prepare, field, goo
 def test_good_and_bad_answers_may_be_in_files_of_their_own(base, tmp_path):  # noqa: F811
     for name, answer, more in (("good", "40", {}), ("bad", "fish", {"label": False})):
         write_jsonl(
-            tmp_path / f"{name}.jsonl", ({"prompt": f"{n}?", "completion": answer, **more} for n in range(5))
+            tmp_path / f"{name}.jsonl",
+            ({"prompt": f"{number}?", "completion": answer, **more} for number in range(5)),
         )
     mix = f"data.mix={tmp_path / 'good.jsonl'}:1,{tmp_path / 'bad.jsonl'}:1"
     api.prepare(f"base={base}", mix, dump=tmp_path / "dump")
     rows = map(json.loads, (tmp_path / "dump").read_text(encoding="utf-8").splitlines())
-    assert sorted((own["learned"], own.get("rejected", [])) for own in rows) == [
+    assert sorted((row["learned"], row.get("rejected", [])) for row in rows) == [
         *[([], [f"fish{TURN_END}"])] * 5,
         *[([f"40{TURN_END}"], [])] * 5,
     ]
@@ -148,8 +149,12 @@ def test_pairs_that_are_equal_or_equal_once_cut_are_counted_and_dropped(prepare)
 
 @pytest.mark.parametrize("longer", ["chosen", "rejected"])
 def test_chosen_answers_that_are_just_the_longer_ones_get_a_warning(prepare, longer):
-    rows = [PAIR | {"prompt": f"{n}?", longer: "The cat sees the old sailor. " * 3} for n in range(12)]
-    assert any("longer one in 100%" in own for own in prepare(rows)["warnings"]) == (longer == "chosen")
+    rows = [
+        PAIR | {"prompt": f"{number}?", longer: "The cat sees the old sailor. " * 3} for number in range(12)
+    ]
+    assert any("longer one in 100%" in warning for warning in prepare(rows)["warnings"]) == (
+        longer == "chosen"
+    )
 
 
 RATED = {"prompt": "Bolts?", "completion": "40"}
@@ -159,7 +164,7 @@ RATED = {"prompt": "Bolts?", "completion": "40"}
     ("rows", "words", "message"),
     [
         (
-            [RATED | {"label": n} for n in range(3)],
+            [RATED | {"label": number} for number in range(3)],
             [],
             "label 2 in line 3 is neither good nor bad.*finetune.drop=label",
         ),

@@ -27,7 +27,8 @@ MARKER = re.compile(
 )
 
 SYSTEM, ASKED, AGAIN = (
-    {"role": r, "content": c} for r, c in (("system", "PERSONA"), ("user", "ASKED"), ("user", "AGAIN"))
+    {"role": role, "content": text}
+    for role, text in (("system", "PERSONA"), ("user", "ASKED"), ("user", "AGAIN"))
 )
 FIRST, SECOND = ({"role": "assistant", "content": text} for text in ("FIRST", "SECOND"))
 PARAMETERS = {
@@ -136,7 +137,7 @@ def test_loss_falls_on_what_the_model_must_produce_and_what_cannot_be_shown_is_r
     inline = FIRST | {"content": "<think>\nTHOUGHT\n</think>\n\nFIRST"}
     for answer in (field, inline):
         texts = (trial.stock([ASKED, answer], enable_thinking=on) for on in (True, False))
-        can = any("THOUGHT" in own and "</think><think>" not in own for own in texts)
+        can = any("THOUGHT" in text and "</think><think>" not in text for text in texts)
         try:
             assert holds(trial.prepare([ASKED, answer]), *words) == [["FIRST", "THOUGHT"]]
             turn = trial.rows[0]["text"].partition("ASKED")[2]

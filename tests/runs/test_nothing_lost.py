@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gptlab import evaluate, export, finetune, generate, train
-from gptlab.data.readers.streams import list_files
+from gptlab.data.readers.listing import list_files
 from tests.support import ROOT, TINY, read_json
 
 QUICK = ("gpu=cpu", "data.path=pairs.jsonl", "train.max_steps=2", "train.sample_tokens=0", "report=false")

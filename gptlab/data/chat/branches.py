@@ -72,7 +72,12 @@ def chatgpt_turns(row: Record, reader: TurnReader) -> list[Turn]:
     parents = {node_id: node.get("parent") for node_id, node in nodes.items()}
     branch = _path_to(row.take("current_node") or next(reversed(nodes), None), parents, reader.tally)
     messages = (nodes[node_id].get("message") for node_id in branch)
-    return [turn for message in messages if isinstance(message, dict) for turn in _chatgpt_message(message, reader)]
+    return [
+        turn
+        for message in messages
+        if isinstance(message, dict)
+        for turn in _chatgpt_message(message, reader)
+    ]
 
 
 def _chatgpt_message(message: dict[str, Any], reader: TurnReader) -> Iterator[Turn]:

@@ -59,7 +59,9 @@ class _UnreadField:
 
     def add(self, value: Any, read: ReadTexts) -> None:
         if isinstance(value, list) and (is_chat(value) or self.name in REPLY_FIELDS):
-            contents = [Record(turn).take(*CONTENT_FIELDS) if isinstance(turn, dict) else turn for turn in value]
+            contents = [
+                Record(turn).take(*CONTENT_FIELDS) if isinstance(turn, dict) else turn for turn in value
+            ]
             self.has_turns |= any(not read.has(text) for _, text in strings_in(self.name, contents))
         for key, text in strings_in(self.name, value):
             if hash(text) not in self.text_hashes:  # a text that rows share, such as a licence, counts once
@@ -192,7 +194,9 @@ class LeftOut:
             return self._refusal(lost, layout, f"{share:.0%} of the text")
         if layout.kind == "text":
             return None
-        lost = [unread for unread in fields if unread.worded_hashes and _PART_OF_A_CHAT.fullmatch(unread.name)]
+        lost = [
+            unread for unread in fields if unread.worded_hashes and _PART_OF_A_CHAT.fullmatch(unread.name)
+        ]
         if not lost and self._all_plain:  # the rows are pairs of bare texts, so any prose may be their prompt
             lost = [unread for unread in fields if unread.prose_characters]
         if lost:
@@ -202,7 +206,9 @@ class LeftOut:
         # One prompt with many answers, beside a field that differs as they do: that is the real prompt.
         prompts, examples = len(self._prompt_hashes), len(self._example_hashes)
         fewest_values = max(3, 2 * prompts, examples / 2)
-        lost = [unread for unread in fields if len(unread.worded_hashes) >= fewest_values and not unread.in_turn]
+        lost = [
+            unread for unread in fields if len(unread.worded_hashes) >= fewest_values and not unread.in_turn
+        ]
         if lost and examples > prompts:
             return self._refusal(lost, layout, "all that tells apart rows with the same prompt")
         return None
@@ -226,7 +232,9 @@ class LeftOut:
             if not has_turns:
                 ways.append(f"To learn it too, give {setting('data.text_field', *layout.fields, *names)}.")
             if len(names) == 1 or not has_turns:
-                ways.append(f"If it is the answer, give finetune.prompt_field={layout.fields[0]} {as_answer}.")
+                ways.append(
+                    f"If it is the answer, give finetune.prompt_field={layout.fields[0]} {as_answer}."
+                )
         else:
             if not _ANSWERS.intersection(names):
                 as_prompt = setting("finetune.prompt_field", *self._prompt_fields, *names)

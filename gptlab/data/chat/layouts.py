@@ -29,7 +29,8 @@ from gptlab.data.chat.row_contents import ContentReader, with_inner_prompt
 from gptlab.data.chat.turn_rows import are_exchanges, are_turns, conversation_rows
 from gptlab.data.chat.turns import ANSWER_FIELDS, MEDIA_FIELDS, PROMPT_FIELDS, is_chat, is_exchanges
 from gptlab.data.readers import NO_PROMPT, NoTextField, Row, Tally
-from gptlab.data.readers.fields import USUAL_FIELDS, TextField, first_rows, fold
+from gptlab.data.readers.fields import USUAL_FIELDS, first_rows, fold
+from gptlab.data.readers.text_field import TextField
 from gptlab.errors import UserError
 
 SAMPLE_ROWS = 50  # a table's layout is told from this many rows

@@ -40,7 +40,9 @@ def encode_in_windows(tokenizer: "PreTrainedTokenizerBase", text: str) -> np.nda
     is_bpe = isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.BPE)
 
     def encode(start: int, end: int) -> _Tokens:
-        found = tokenizer(text[start:end], add_special_tokens=False, verbose=False, return_offsets_mapping=True)
+        found = tokenizer(
+            text[start:end], add_special_tokens=False, verbose=False, return_offsets_mapping=True
+        )
         offsets = [start + offset for offset, _ in found["offset_mapping"]]
         return _Tokens(np.array(offsets, "<u4"), np.array(found["input_ids"], "<u4"))
 

@@ -74,7 +74,9 @@ class PartReader:
         """A tool's result is text, parts of text, or any JSON."""
         if isinstance(content, list) and all(map(_is_text_part, content)):
             return self.parts("tool", content, path)[-1].text
-        return text_in(as_json(_without_encrypted(content)) if isinstance(content, list | dict) else content, path)
+        return text_in(
+            as_json(_without_encrypted(content)) if isinstance(content, list | dict) else content, path
+        )
 
     def attached(self, message: Record, path: str) -> str:
         """The text of the files that were sent with a message, as Claude's export has it."""

@@ -51,7 +51,7 @@ class Ending(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """The text that a template puts round a turn's own."""
+    """The text that a template puts round a turn's text."""
 
     before: str
     after: str

@@ -34,7 +34,12 @@ _LOOSE_WORDS = {
     **dict.fromkeys(("approved", "pass", "passed", "success", "helpful"), True),
     **dict.fromkeys(("fail", "failed", "failure", "unhelpful"), False),
 }
-_TRANSCRIPT_ROLES: dict[str, Role] = {"Human": "user", "User": "user", "Assistant": "assistant", "System": "system"}
+_TRANSCRIPT_ROLES: dict[str, Role] = {
+    "Human": "user",
+    "User": "user",
+    "Assistant": "assistant",
+    "System": "system",
+}
 _MOST_UNCLEAR = 4
 _SPEAKER = re.compile(r"(?:\A\s*|\n\s*\n)(Human|User|Assistant|System): ?")
 
@@ -84,7 +89,11 @@ class Labels:
         else:
             self._first_bad = self._first_bad or described
         word = as_word(label)
-        if word not in ("true", "false") and as_number(label) is not None and len(self._unclear) < _MOST_UNCLEAR:
+        if (
+            word not in ("true", "false")
+            and as_number(label) is not None
+            and len(self._unclear) < _MOST_UNCLEAR
+        ):
             self._unclear[word] = None
         if good is not None:
             row.take(field)
@@ -135,10 +144,14 @@ def transcript_turns(text: str) -> list[Turn] | None:
     speakers, texts = parts[::2], parts[1::2]
     if opening or "Assistant" not in speakers[1:]:
         return None
-    return [Turn(_TRANSCRIPT_ROLES[speaker], text.strip()) for speaker, text in zip(speakers, texts, strict=True)]
+    return [
+        Turn(_TRANSCRIPT_ROLES[speaker], text.strip()) for speaker, text in zip(speakers, texts, strict=True)
+    ]
 
 
-def split_after_prompt(chosen: Conversation, rejected: Conversation) -> tuple[Conversation, Conversation | None]:
+def split_after_prompt(
+    chosen: Conversation, rejected: Conversation
+) -> tuple[Conversation, Conversation | None]:
     """Make all that both chats begin with their prompt. The rejected one is None if it then has no answer."""
     shared = 0
     for chosen_turn, rejected_turn in zip(chosen.turns, rejected.turns, strict=False):

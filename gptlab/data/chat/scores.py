@@ -53,7 +53,9 @@ class _Candidate:
         grades = [
             value
             for word, value in self.values.items()
-            if as_number(value) is not None or rating(value, named=True) is not None or _GRADES.fullmatch(word)
+            if as_number(value) is not None
+            or rating(value, named=True) is not None
+            or _GRADES.fullmatch(word)
         ]
         all_bad = len(grades) == 1 and rating(grades[0], named=True) is False
         return len(grades) > 1 or (all_bad and bool(_ZERO_IS_BAD.search(self.path)))
@@ -79,7 +81,9 @@ class Scores:
             return None
         first = scores[0]
         advice = "Remove the rows that should not be learned."
-        if not first.in_turn and all(rating(value, named=True) is not None for value in first.values.values()):
+        if not first.in_turn and all(
+            rating(value, named=True) is not None for value in first.values.values()
+        ):
             advice = (
                 "To learn from the good and the bad ones, give "
                 f"{setting('finetune.label_field', first.path)}, "

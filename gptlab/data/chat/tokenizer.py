@@ -152,7 +152,9 @@ class Chat:
         tokenizer = self.tokenizer
         short_ids = iter(self.encode([text for text in texts if not needs_windows(tokenizer, text)]))
         return [
-            encode_in_windows(tokenizer, text) if needs_windows(tokenizer, text) else np.array(next(short_ids), "<u4")
+            encode_in_windows(tokenizer, text)
+            if needs_windows(tokenizer, text)
+            else np.array(next(short_ids), "<u4")
             for text in texts
         ]
 

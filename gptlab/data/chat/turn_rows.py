@@ -52,7 +52,9 @@ def are_turns(values: Sequence[Any], *, surely: bool = False) -> bool:
     has_known_roles = "assistant" in roles and 2 * len(roles) > len(values)
     if surely:
         return has_known_roles and not any(row.find("parent_id") for row in records)
-    return has_known_roles or any(row.find("role", "from", "speaker") and row.find(*_CHAT_IDS) for row in records)
+    return has_known_roles or any(
+        row.find("role", "from", "speaker") and row.find(*_CHAT_IDS) for row in records
+    )
 
 
 def are_exchanges(values: Sequence[Any]) -> bool:

@@ -245,4 +245,6 @@ def _alternating(texts: list[str], field: str) -> list[Turn]:
     spoken = [found for text in texts if (found := _SPOKEN.match(text)) and fold(found["speaker"]) in _ROLES]
     if len(spoken) == len(texts):
         return [Turn(_ROLES[fold(found["speaker"])], text_in(found["text"], field)) for found in spoken]
-    return [Turn("assistant" if index % 2 else "user", text_in(text, field)) for index, text in enumerate(texts)]
+    return [
+        Turn("assistant" if index % 2 else "user", text_in(text, field)) for index, text in enumerate(texts)
+    ]

@@ -35,7 +35,8 @@ def docx_text(stream: Stream, tally: Tally) -> str:
         for name in ("word/styles.xml", "word/numbering.xml")
     )
     styles = {attribute(style, "styleId"): style for style in style_part.iterfind("{*}style")}
-    with zipfile.ZipFile(shown := io.BytesIO(), "w") as copy:
+    shown = io.BytesIO()  # a copy of the document, with only what Word shows and without its pictures
+    with zipfile.ZipFile(shown, "w") as copy:
         for name in names:
             content = package.read(name) if name.endswith((".xml", ".rels")) else b""
             if _TEXT_PART.fullmatch(name):
@@ -64,8 +65,9 @@ def _with_styles(element: Element, path: str, styles: Styles) -> Iterator[Elemen
         style_id = attribute(style.find("{*}basedOn"))
 
 
-def _first(owners: list[Element], path: str) -> Element | None:
-    return next((found for owner in owners if (found := owner.find(path)) is not None), None)
+def _first(elements: list[Element], path: str) -> Element | None:
+    """The first match of `path` in these elements. A run or a paragraph overrides its styles this way."""
+    return next((found for element in elements if (found := element.find(path)) is not None), None)
 
 
 def _is_hidden(run: Element, styles: Styles) -> bool:
@@ -93,44 +95,44 @@ def _leave_out(part: Element, styles: Styles, name: str, tally: Tally) -> None:
             tally.skip(kind, name, found)
 
 
-def _run(text: str, word: str) -> Element:
-    """`word` is the document's namespace, in braces."""
+def _run(text: str, namespace: str) -> Element:
+    """A run with this text. `namespace` is the document's, in braces."""
     etree = library("lxml.etree")
-    run = etree.Element(f"{word}r")
-    etree.SubElement(run, f"{word}t").text = text
+    run = etree.Element(f"{namespace}r")
+    etree.SubElement(run, f"{namespace}t").text = text
     return run
 
 
 def _spell_out(part: Element) -> None:
     """Put what mammoth passes over into the elements that it knows."""
-    word = part.tag.removesuffix(local_name(part))
+    namespace = part.tag.removesuffix(local_name(part))
     for tag in ("oMathPara", "oMath"):
         for equation in list(part.iter(f"{{*}}{tag}")):
-            equation.getparent().replace(equation, _run(omml_text(equation), word))
-    for line_end in part.iter(f"{word}cr", f"{word}br"):  # a page's or a column's too
-        line_end.tag = f"{word}br"
+            equation.getparent().replace(equation, _run(omml_text(equation), namespace))
+    for line_end in part.iter(f"{namespace}cr", f"{namespace}br"):  # a page's or a column's too
+        line_end.tag = f"{namespace}br"
         line_end.attrib.clear()
-    for tab in part.iter(f"{word}ptab"):
-        tab.tag = f"{word}tab"
-    wrappers = (f"{word}{tag}" for tag in ("fldSimple", "dir", "bdo", "ruby", "rubyBase"))
+    for tab in part.iter(f"{namespace}ptab"):
+        tab.tag = f"{namespace}tab"
+    wrappers = (f"{namespace}{tag}" for tag in ("fldSimple", "dir", "bdo", "ruby", "rubyBase"))
     library("lxml.etree").strip_tags(part, *wrappers)
 
 
 def _number_paragraphs(part: Element, styles: Styles, numbering: Numbering) -> None:
     """mammoth numbers no heading, and starts a list again after each paragraph that interrupts it."""
-    word, etree = part.tag.removesuffix(local_name(part)), library("lxml.etree")
-    for paragraph in list(part.iter(f"{word}p")):
+    namespace, etree = part.tag.removesuffix(local_name(part)), library("lxml.etree")
+    for paragraph in list(part.iter(f"{namespace}p")):
         if len(paragraph) == 0:  # mammoth would take long to find that it is empty
             paragraph.getparent().remove(paragraph)
             continue
         if (properties := paragraph.find("{*}pPr")) is None or properties.find("{*}rPr/{*}del") is not None:
             continue
-        owners = [paragraph, *_with_styles(paragraph, "{*}pPr/{*}pStyle", styles)]
+        with_styles = [paragraph, *_with_styles(paragraph, "{*}pPr/{*}pStyle", styles)]
         list_id, depth = (
-            attribute(_first(owners, f"{{*}}pPr/{{*}}numPr/{{*}}{key}")) for key in ("numId", "ilvl")
+            attribute(_first(with_styles, f"{{*}}pPr/{{*}}numPr/{{*}}{key}")) for key in ("numId", "ilvl")
         )
         if (label := numbering.next_label(list_id, int(depth or 0))) is None:
             continue
-        etree.strip_elements(properties, f"{word}numPr", f"{word}pStyle")
-        if label and paragraph.find(f".//{word}t") is not None:
-            properties.addnext(_run(f"{label} ", word))
+        etree.strip_elements(properties, f"{namespace}numPr", f"{namespace}pStyle")
+        if label and paragraph.find(f".//{namespace}t") is not None:
+            properties.addnext(_run(f"{label} ", namespace))

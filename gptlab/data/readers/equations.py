@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gptlab.data.readers.libraries import Element, local_name
 
-# Their parts are bracketed where they are more than one number or letter.
+# How each element is written. A part that is more than one number or letter is put in brackets.
 _OMML = {
     "f": "{num}/{den}",
     "sSup": "{e}^{sup}",
@@ -62,7 +62,7 @@ def omml_text(element: Element) -> str:
 
 
 def mathml_text(name: str, parts: Sequence[str]) -> str:
-    """One element, given the texts of its children."""
+    """The text of one element, given the texts of its children."""
     if name in _MATHML and len(parts) == _MATHML[name].count("{"):
         return _MATHML[name].format(*map(_term, parts))
     if name == "msqrt":

@@ -11,9 +11,9 @@ from gptlab.data.readers.decoding import Decoded
 from gptlab.errors import UserError, one_line
 from gptlab.extras import require
 
-Element = Any  # of lxml, which is imported only when a file needs it
+Element = Any  # an element of lxml, which is imported only when a file needs it
 
-MAX_ELEMENTS = 2_000_000  # of XML in a document: some thousands of pages
+MAX_ELEMENTS = 2_000_000  # in a document's XML, which is some thousands of pages
 
 
 def library(name: str) -> Any:
@@ -22,11 +22,12 @@ def library(name: str) -> Any:
 
 @contextmanager
 def faults(stream: Stream, kind: str, refusal: type[UserError] = NotText) -> Iterator[None]:
+    """Turn a library's error about a file of this kind into one message."""
     try:
         yield
     except (UserError, MemoryError):
         raise
-    except Exception as error:  # each library has its own
+    except Exception as error:  # each library has its own kinds of error
         name = type(error).__name__
         if name == "FileNotDecryptedError":
             raise locked(stream) from error
@@ -49,10 +50,10 @@ def too_large(stream: Stream, limit: int, unit: str = "characters") -> UserError
 
 
 def open_package(stream: Stream, limit: int) -> zipfile.ZipFile:
-    """Parts are unpacked whole. `zipfile` gives no more of one than the size that is listed."""
+    """A zipped document, checked by its listed sizes. `zipfile` unpacks no more than a part's listed size."""
     package = zipfile.ZipFile(stream.file)
     parts = package.infolist()
-    if any(part.flag_bits & 1 for part in parts):
+    if any(part.flag_bits & 1 for part in parts):  # encrypted
         raise locked(stream)
     # Pictures and fonts hardly shrink, so they do not count against the text.
     if sum(part.file_size for part in parts if part.file_size > 1.5 * part.compress_size) > limit:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from gptlab.data.readers.libraries import library
 
-# Built-in formats that each computer shows in its own language. The file does not say which its author saw.
+# Each computer shows these built-in formats in its language. The file does not say which its author saw.
 LOCAL_FORMATS = {
     **dict.fromkeys((14, *range(27, 32), 36, *range(50, 59)), "yyyy-mm-dd"),
     **dict.fromkeys(range(32, 36), "hh:mm:ss"),
@@ -14,14 +14,14 @@ LOCAL_FORMATS = {
 }
 _LITERAL = r'"[^"]*"|[\\_*].|\[[^]]*\]'
 _LANGUAGE = re.compile(r"\[\$-([^]]*)\]")
-_ENGLISH = re.compile(r"[0-9a-f]{0,2}09|f[48]00|x-sys.*|en\b.*", re.IGNORECASE)  # or the computer's own
+_ENGLISH = re.compile(r"[0-9a-f]{0,2}09|f[48]00|x-sys.*|en\b.*", re.IGNORECASE)  # or the system's language
 
 
 def shown(value: str | float | datetime.date, number_format: str, *, date1904: bool) -> str:
-    """The plain value, where the format is one that xlfmt cannot show."""
+    """The value in its format, or plainly if xlfmt cannot show that format."""
     if isinstance(value, bool):
         return str(value).upper()
-    # With the 15 digits that a spreadsheet keeps, which a narrow column would round.
+    # A spreadsheet keeps 15 digits. All are given, although a narrow column would round them.
     plain = f"{value:.15g}".upper() if isinstance(value, float) else str(value)
     if number_format.lower() in ("general", "@"):
         return plain

@@ -10,7 +10,7 @@ _ROMAN = (
     *((1000, "m"), (900, "cm"), (500, "d"), (400, "cd"), (100, "c"), (90, "xc"), (50, "l"), (40, "xl")),
     *((10, "x"), (9, "ix"), (5, "v"), (4, "iv"), (1, "i")),
 )
-_MOST_SPELLED = 4000  # in letters or Roman numerals
+_MOST_SPELLED = 4000  # larger numbers are written in digits, not in letters or Roman numerals
 
 
 class _Level(NamedTuple):
@@ -20,12 +20,12 @@ class _Level(NamedTuple):
 
 
 def attribute(element: Element | None, name: str = "val") -> str | None:
-    """Of an element of Word's. Strict and transitional files have different namespaces."""
+    """An attribute in the element's namespace, which differs between strict and transitional files."""
     return None if element is None else element.get(element.tag.removesuffix(local_name(element)) + name)
 
 
 class Numbering:
-    """Give it a document's paragraphs in their order."""
+    """Counts a document's numbered paragraphs, which it must be given in their order."""
 
     def __init__(self, numbering: Element) -> None:
         self._lists = {attribute(entry, "numId"): entry for entry in numbering.iterfind("{*}num")}
@@ -37,8 +37,10 @@ class Numbering:
         self._begun: set[tuple[str | None, int]] = set()
 
     def next_label(self, list_id: str | None, depth: int) -> str | None:
-        """None for a bullet, and for a paragraph in no list."""
-        if (entry := self._lists.get(list_id)) is None or (level := self._level(entry, depth)) is None:
+        """The next paragraph's label. None for a bullet, and for a paragraph in no list."""
+        entry = self._lists.get(list_id)
+        level = None if entry is None else self._level(entry, depth)
+        if entry is None or level is None:
             return None
         counts = self._counts[attribute(entry.find("{*}abstractNumId"))]
         restart = attribute(_at_depth(entry, "lvlOverride", depth, "{*}startOverride"))

@@ -10,12 +10,14 @@ from gptlab.data import readers
 from gptlab.data.readers import NotText, Stream, Tally, listed
 from gptlab.data.readers.docx import docx_text
 from gptlab.data.readers.epub import epub_text
+from gptlab.data.readers.file_names import suffix_of
 from gptlab.data.readers.libraries import faults, library, too_large, whole_text
-from gptlab.data.readers.opendocument import ods_sheets, odt_text
+from gptlab.data.readers.ods import ods_sheets
+from gptlab.data.readers.odt import odt_text
 from gptlab.data.readers.pages import declared_encoding, page_text
 from gptlab.data.readers.rtf import rtf_text
-from gptlab.data.readers.streams import seekable, suffix_of
-from gptlab.data.readers.tables import Cells
+from gptlab.data.readers.streams import seekable
+from gptlab.data.readers.table_layout import TableRow
 from gptlab.data.readers.xlsx import xlsx_sheets
 from gptlab.errors import UserError
 
@@ -30,7 +32,7 @@ _LIGATURES = re.compile("[\ufb00-\ufb06]")  # ﬁ and the like, which a typesett
 
 
 def kind_of(stream: Stream, *, markup: bool) -> str | None:
-    """None if it is none of these. Without `markup`, HTML and RTF are left as they are written."""
+    """The kind of document or spreadsheet, or None. HTML and RTF count as one only with `markup`."""
     head, suffix = stream.head, suffix_of(stream.name)
     if head.startswith(b"PK\x03\x04"):
         with faults(stream, "zip"), zipfile.ZipFile(stream.file) as archive:
@@ -39,14 +41,16 @@ def kind_of(stream: Stream, *, markup: bool) -> str | None:
                 with archive.open("mimetype") as file:
                     return _MEDIA_TYPES.get(file.read(100).strip().partition(b"-")[0])
         folders = {name.partition("/")[0] for name in names}
-        return "docx" if "word" in folders else "xlsx" if "xl/workbook.xml" in names else None
+        if "word" in folders:
+            return "docx"
+        return "xlsx" if "xl/workbook.xml" in names else None
     if head[:1024].lstrip().startswith(b"%PDF-"):
         return "PDF"
     if markup and re.match(rb"(\xef\xbb\xbf)?\s*\{\\rtf1\\", head):
         return "RTF"
     # A page's start is no sign in a file of PHP or Markdown, which stay as they are.
-    page = suffix in (".html", ".htm", ".xhtml") or (suffix in ("", ".txt") and _PAGE_START.match(head))
-    return "HTML" if markup and page else None
+    is_page = suffix in (".html", ".htm", ".xhtml") or (suffix in ("", ".txt") and _PAGE_START.match(head))
+    return "HTML" if markup and is_page else None
 
 
 def text_of(stream: Stream, kind: str, encoding: str, tally: Tally) -> str:
@@ -59,7 +63,7 @@ def text_of(stream: Stream, kind: str, encoding: str, tally: Tally) -> str:
         return {"PDF": _pdf_text, "docx": docx_text, "odt": odt_text, "epub": epub_text}[kind](stream, tally)
 
 
-def sheets(stream: Stream, kind: str, tally: Tally) -> Iterator[tuple[str, Iterator[Cells]]]:
+def sheets(stream: Stream, kind: str, tally: Tally) -> Iterator[tuple[str, Iterator[TableRow]]]:
     """Each visible sheet's title, and its rows as the spreadsheet shows them."""
     found = xlsx_sheets(stream) if kind == "xlsx" else ods_sheets(stream)
     refusal: type[UserError] = NotText
@@ -77,12 +81,13 @@ def sheets(stream: Stream, kind: str, tally: Tally) -> Iterator[tuple[str, Itera
 
 
 def _pdf_text(stream: Stream, tally: Tally) -> str:
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it tells of each flaw that it works round
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # pypdf logs each flaw that it works round
     pages, size = list[str](), 0
     with seekable(stream) as file:
         for page in library("pypdf").PdfReader(file).pages:
             pages.append(page.extract_text().replace("\0", "").strip())
-            if (size := size + len(pages[-1])) > readers.MAX_RECORD_CHARACTERS:
+            size += len(pages[-1])
+            if size > readers.MAX_RECORD_CHARACTERS:
                 raise too_large(stream, readers.MAX_RECORD_CHARACTERS)
     if not size:
         raise NotText(f"{stream.name} is a PDF with no text, as a scan is. Add that with an OCR program.")

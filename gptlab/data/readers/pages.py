@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import count, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import webencodings
 
@@ -13,7 +13,7 @@ from gptlab.data.readers import DELETED_TEXT, HIDDEN_TEXT, MENUS, Tally
 from gptlab.data.readers.equations import mathml_text
 from gptlab.data.readers.libraries import library
 
-Node = Any  # of selectolax, which is imported only when a file needs it
+Node = Any  # a node of selectolax, which is imported only when a file needs it
 
 _NOT_TEXT = {
     *("head", "title", "script", "style", "template", "noframes", "noembed", "datalist"),
@@ -35,8 +35,14 @@ _DECLARED_ENCODING = re.compile(
 _RAISED = str.maketrans("0123456789+-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻")
 
 
+class _OpenElement(NamedTuple):
+    node: Node
+    children: Iterator[Node]  # those that are still to be read
+    preformatted: bool
+
+
 def declared_encoding(head: bytes) -> str | None:
-    """As a browser takes it: a page that says Latin-1 is cp1252, and one that says UTF-16 in ASCII errs."""
+    """The legacy encoding that a page declares, as a browser takes it: Latin-1 means cp1252."""
     declared = _DECLARED_ENCODING.search(head[:8192])
     encoding = declared and webencodings.lookup(declared[1].decode())
     if not encoding or encoding.name.startswith(("utf", "replacement", "x-user")):
@@ -54,7 +60,7 @@ def page_text(html: str, name: str, tally: Tally, style_sheets: Iterable[str] = 
     hidden = _hidden_by_rules(page, [*style_sheets, *(style.text() for style in page.css("style"))])
     layout = _Layout()
     # A stack in place of recursion, since tags that are never closed nest a page thousands deep.
-    open_elements = [(page.root, page.root.iter(include_text=True), False)]
+    open_elements = [_OpenElement(page.root, page.root.iter(include_text=True), preformatted=False)]
     while open_elements:
         parent, children, preformatted = open_elements[-1]
         if (node := next(children, None)) is None:
@@ -74,23 +80,25 @@ def page_text(html: str, name: str, tally: Tally, style_sheets: Iterable[str] = 
             layout.open(node)
             spacing = _style(node).get("white-space", "pre" if node.tag in _PREFORMATTED else None)
             keeps_spaces = spacing.startswith(("pre", "break")) if spacing else preformatted
-            open_elements.append((node, node.iter(include_text=True), keeps_spaces))
+            open_elements.append(_OpenElement(node, node.iter(include_text=True), keeps_spaces))
     return layout.text()
 
 
 def _why_left_out(node: Node, hidden: set[int]) -> str | None:
-    if node.tag == "nav" and not node.css_first("main, article, h1"):  # one that is not closed holds the page
+    if node.tag == "nav" and not node.css_first("main, article, h1"):  # an unclosed nav holds the page
         return MENUS
     if node.tag in ("del", "noscript"):
         return DELETED_TEXT if node.tag == "del" else HIDDEN_TEXT
-    if node.tag == "body":  # which is hidden only until a script has loaded
+    if node.tag == "body":  # a body is hidden only until a script has loaded
         return None
     attributes, style = node.attributes, _style(node)
     if style.get("visibility") in ("hidden", "collapse") or style.get("display") == "none":
         return HIDDEN_TEXT
-    closed = node.tag == "dialog" and "open" not in attributes
-    marked = attributes.get("hidden", "until-found") != "until-found"
-    return HIDDEN_TEXT if "display" not in style and (closed or marked or node.mem_id in hidden) else None
+    if "display" in style:  # the element's style shows it, whatever else would hide it
+        return None
+    is_closed_dialog = node.tag == "dialog" and "open" not in attributes
+    has_hidden_attribute = attributes.get("hidden", "until-found") != "until-found"
+    return HIDDEN_TEXT if is_closed_dialog or has_hidden_attribute or node.mem_id in hidden else None
 
 
 def _is_raised(node: Node) -> bool:
@@ -107,7 +115,7 @@ def _inline_style(written: str) -> dict[str, str]:
 
 
 def _declarations(css: Any) -> dict[str, str]:
-    """From a `style` attribute, or from the tokens between a rule's braces."""
+    """The properties in a `style` attribute, or in the tokens between a rule's braces."""
     tinycss2 = library("tinycss2")
     return {
         declaration.lower_name: tinycss2.serialize(declaration.value).strip().lower()
@@ -142,13 +150,14 @@ def _equation(node: Node) -> str:
 
 
 class _Layout:
-    """Spaces and line ends are owed until text follows, so that those of several elements collapse."""
+    """Spaces and line ends are written only when text follows, so that those of several elements collapse."""
 
     def __init__(self) -> None:
         self._parts: list[str] = []
+        # What goes before the next text: line ends, or else a space, and then a list's or a cell's marker.
         self._line_ends, self._gap, self._marker = 0, "", ""
-        self._lists: list[Iterator[str]] = []  # the markers of each open one
-        self._cells: list[int] = []  # how many each open row has had
+        self._lists: list[Iterator[str]] = []  # the markers to come, for each open list
+        self._cells: list[int] = []  # the count of cells so far, for each open row
         self._cell_is_empty = False
 
     def open(self, node: Node) -> None:
@@ -186,7 +195,7 @@ class _Layout:
             self._marker = ""
         if tag == "tr":
             self._cells.pop()
-        if tag in ("td", "th"):  # its row goes on, even after a paragraph
+        if tag in ("td", "th"):  # the cell's row goes on, even after a paragraph
             if not self._cell_is_empty:
                 self._line_ends = 0
             self._cell_is_empty = False

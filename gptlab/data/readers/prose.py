@@ -7,7 +7,7 @@ from typing import Any
 
 from gptlab.data.readers import composed
 
-LARGE_SHARE = 1 / 3  # of what the rows hold; a reading that leaves out more is refused
+LARGE_SHARE = 1 / 3  # a reading that leaves out more of the rows' text than this is refused
 
 _INCIDENTAL = re.compile(
     r"(.*[\W_])?(id|uuid|url|link|path|file|date|time|timestamp|at|author|user|by|annotator|model|licen[cs]e)s?"
@@ -17,7 +17,7 @@ _DESCRIPTIVE = re.compile(r"(.*[\W_])?(title|name|source|topic|subject|category|
 _WORD = re.compile(r"[^\W\d_]+")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, Japanese and Chinese
 _FEWEST_WORDS, _FEWEST_CHARACTERS, _LONGEST_DESCRIPTION = 4, 25, 200
-_LONGEST_TEMPLATE = 400  # characters
+_LONGEST_TEMPLATE = 400  # the characters that a template may add round a row's texts
 
 
 @lru_cache(2**12)
@@ -27,7 +27,7 @@ def is_incidental(name: str) -> bool:
 
 
 def is_words(text: str) -> bool:
-    """As against a number, a date, an id or an address."""
+    """Whether the text is words, and not a number, a date, an id or an address."""
     start = text[:200].strip()
     if " " in start:
         return 2 * sum(map(str.isalpha, start)) > len(start) - start.count(" ")
@@ -35,16 +35,15 @@ def is_words(text: str) -> bool:
 
 
 def is_prose(name: str, text: str) -> bool:
-    """Whether it is a sentence or more. A title or a source is not, unless it is as long as a paragraph."""
+    """Whether the text is a sentence or more. A title or a source is not, unless it is a paragraph long."""
     if len(text) < _LONGEST_DESCRIPTION and (is_incidental(name) or _DESCRIPTIVE.fullmatch(name)):
         return False
     start = text[:400]
     if not start.isascii() and len(_UNSPACED.findall(start)) >= 3 * _FEWEST_WORDS:
         return True
-    return (
-        len(text) >= _FEWEST_CHARACTERS
-        and sum(1 for word in start.split() if _WORD.search(word)) >= _FEWEST_WORDS
-    )
+    if len(text) < _FEWEST_CHARACTERS:
+        return False
+    return sum(1 for word in start.split() if _WORD.search(word)) >= _FEWEST_WORDS
 
 
 def strings_in(name: str, value: Any) -> Iterator[tuple[str, str]]:
@@ -59,7 +58,7 @@ def strings_in(name: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from strings_in(name, item)
 
 
-class Said:
+class ReadTexts:
     """The texts that were read from one row."""
 
     def __init__(self, texts: Sequence[str], system: str = "") -> None:
@@ -70,7 +69,8 @@ class Said:
         return "\n".join(self._texts)
 
     def has(self, text: str) -> bool:
-        return (bare := composed(text).strip()) in self._whole or bare in self._system
+        bare = composed(text).strip()
+        return bare in self._whole or bare in self._system
 
     def repeats(self, text: str) -> bool:
         """Whether the text is a part of these, or writes them all out, as in some template."""
@@ -79,9 +79,10 @@ class Said:
         longest = 1.5 * len(self._whole) + len(self._system) + _LONGEST_TEMPLATE
         if len(self._texts) < 2 or not 0.9 * len(self._whole) <= len(text) <= longest:
             return False
-        lines, text = [line.strip() for line in self._whole.split("\n", 200)[:200]], composed(text)
+        lines = [line.strip() for line in self._whole.split("\n", 200)[:200]]
+        text = composed(text)
         return sum(len(line) for line in lines if line in text) >= 0.9 * sum(map(len, lines))
 
-    def lacks(self, name: str, text: str) -> int:
+    def new_characters(self, name: str, text: str) -> int:
         """How many characters of prose the text would add."""
         return len(text) if is_prose(name, text) and not self.repeats(text) else 0

@@ -15,7 +15,7 @@ _CHARACTERS = {
     *("u", "tab", "line", "bullet", "emdash", "endash", "emspace", "enspace", "qmspace"),
     *("lquote", "rquote", "ldblquote", "rdblquote"),
 }
-_AFTER_THE_TEXT = ("footnote", "shptxt")  # the second is a text box
+_AFTER_THE_TEXT = ("footnote", "shptxt")  # shptxt is a text box
 _COUNTED = {"annotation": COMMENTS, "moMath": OBJECTS, "object": OBJECTS}
 # A field's instruction, a picture, and copies of a text box and of a nested table for older programs.
 _DROPPED = ("fldinst", "pict", "shprslt", "nonesttables", "stylesheet", "listtable")
@@ -23,11 +23,16 @@ _DROPPED = ("fldinst", "pict", "shprslt", "nonesttables", "stylesheet", "listtab
 
 @dataclass
 class _Group:
-    output: list[str]  # where its tokens go
+    output: list[str]  # where the group's tokens go
     hidden: bool = False
     deleted: bool = False
     superscript: bool = False
-    unread: bool = False
+    unread: bool = False  # whether its tokens are thrown away, as those of a picture are
+
+    def why_left_out(self) -> str | None:
+        if self.deleted:
+            return DELETED_TEXT
+        return HIDDEN_TEXT if self.hidden else None
 
 
 def rtf_text(rtf: str, name: str, tally: Tally) -> str:
@@ -36,10 +41,17 @@ def rtf_text(rtf: str, name: str, tally: Tally) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def _is_text(token: str, control_word: str | None) -> bool:
+    if control_word:
+        return control_word in _CHARACTERS
+    return token.strip("\n") not in ("", r"\*")
+
+
 def _as_shown(rtf: str, name: str, tally: Tally) -> str:
-    """Without hidden and deleted text, and with footnotes and text boxes as paragraphs at its end."""
+    """The RTF without hidden and deleted text, and with footnotes and text boxes as its last paragraphs."""
     body, asides, notes = list[str](), list[list[str]](), 0
-    groups, left_out = [_Group(body)], None
+    groups = [_Group(body)]
+    last_reason = None  # why the last text was left out, so that a run of such text counts once
     for token in _TOKEN.finditer(rtf):
         group, text, word, is_on = groups[-1], token[0], token["word"], token["number"] != "0"
         if text == "{":
@@ -73,14 +85,14 @@ def _as_shown(rtf: str, name: str, tally: Tally) -> str:
             text = f"[{notes}]"
         elif word in ("cell", "nestcell"):
             text = "{ | }"
-        elif not group.unread and (
-            word in _CHARACTERS or (word is None and text.strip("\n") not in ("", r"\*"))
-        ):
-            reason = DELETED_TEXT if group.deleted else HIDDEN_TEXT if group.hidden else None
-            if reason and reason != left_out:
+        elif not group.unread and _is_text(text, word):
+            reason = group.why_left_out()
+            if reason and reason != last_reason:
                 tally.skip(reason, name)
-            if left_out := reason:
+            last_reason = reason
+            if reason:
                 continue
-            text = f"{{{raised(text)}}}" if group.superscript and raised(text) != text else text
+            if group.superscript and raised(text) != text:
+                text = f"{{{raised(text)}}}"
         group.output.append(text)
     return "".join(body) + "".join(rf"\par{{{''.join(aside)}}}" for aside in asides) + "}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gptlab.data.readers import ERROR_CELLS, HIDDEN_CELLS, HIDDEN_COLUMNS, HIDDEN_ROWS, Shown, Tally
-from gptlab.data.readers.tables import Cells
+from gptlab.data.readers.table_layout import TableRow
 from gptlab.errors import UserError
 
 MAX_ROWS, MAX_COLUMNS = 2**20, 2**14  # those of a sheet in Excel and Calc
@@ -21,22 +21,22 @@ class Merge(NamedTuple):
 
 @dataclass
 class Sheet:
-    """Rows and columns count from 1."""
+    """Rows and columns count from 1. A cell is given as its row and its column."""
 
     name: str  # for messages: the file's and the sheet's
     texts: dict[int, dict[int, str]] = field(default_factory=dict)  # of filled cells, by row and column
     merges: list[Merge] = field(default_factory=list)
     hidden_rows: set[int] = field(default_factory=set)
     hidden_columns: set[int] = field(default_factory=set)
-    errors: list[tuple[int, int]] = field(default_factory=list)  # the rows and columns of #N/A and the like
-    masked: list[tuple[int, int]] = field(default_factory=list)  # those of values that their format hides
-    uncalculated: list[tuple[int, int]] = field(default_factory=list)  # those of formulas with no value
+    errors: list[tuple[int, int]] = field(default_factory=list)  # cells with #N/A and the like
+    masked: list[tuple[int, int]] = field(default_factory=list)  # cells whose format hides their value
+    uncalculated: list[tuple[int, int]] = field(default_factory=list)  # cells with a formula and no value
 
     def put(self, row: int, column: int, text: str) -> None:
         if text.strip():
             self.texts.setdefault(row, {})[column] = text
 
-    def shown_rows(self, tally: Tally) -> Iterator[Cells]:
+    def shown_rows(self, tally: Tally) -> Iterator[TableRow]:
         """Each visible row that has text, up to its last filled cell."""
         if cells := self._visible(self.uncalculated):
             raise UserError(
@@ -46,7 +46,7 @@ class Sheet:
         for kind, places in ((ERROR_CELLS, self.errors), (HIDDEN_CELLS, self.masked)):
             if cells := self._visible(places):
                 tally.skip(kind, f"{self.name}, {cells[0]}", len(cells))
-        # A row or a column that would hold nothing but copies of merged values only gives those room.
+        # These are listed before merges are filled: a row or a column with nothing but copies is left out.
         rows = sorted(self.texts)
         columns = sorted({column for texts in self.texts.values() for column in texts})
         self._fill_merges(rows, columns)
@@ -60,9 +60,11 @@ class Sheet:
         for row in rows:
             texts = self.texts.pop(row)
             if row not in self.hidden_rows and (filled := texts.keys() - left_out):
-                yield row, [texts.get(column, "") for column in shown[: bisect_right(shown, max(filled))]]
+                up_to_last_filled = shown[: bisect_right(shown, max(filled))]
+                yield TableRow(row, [texts.get(column, "") for column in up_to_last_filled])
 
     def _visible(self, cells: list[tuple[int, int]]) -> list[str]:
+        """The names of the cells that are not hidden, as in "cell B3"."""
         return [
             f"cell {_letters(column)}{row}"
             for row, column in cells
@@ -92,10 +94,11 @@ def typed_cell(value: object, text: str) -> str:
 
 
 def _within(numbers: list[int], span: range) -> list[int]:
-    """Of sorted numbers. A merge may span a million empty rows."""
+    """The sorted `numbers` that lie in the span. A merge may span a million empty rows."""
     return numbers[bisect_left(numbers, span.start) : bisect_left(numbers, span.stop)]
 
 
 def _letters(column: int) -> str:
+    """A column's name: 1 is A, and 27 is AA."""
     before, last = divmod(column - 1, 26)
     return (_letters(before) if before else "") + chr(ord("A") + last)

@@ -33,9 +33,9 @@ def xlsx_sheets(stream: Stream) -> Iterator[tuple[str, Sheet | None]]:
 
 def _read_sheet(worksheet: Any, sheet: Sheet, *, calculates_on_load: bool) -> None:
     """openpyxl's streaming sheet drops merges and hidden rows, so its parser is asked directly."""
-    book, formulas = worksheet.parent, dict[tuple[int, int], Any]()
+    book = worksheet.parent
     formats = dict(enumerate(_format_of(book, style.numFmtId) for style in book._cell_styles))
-    date1904 = book.epoch.year == 1904
+    formula_values: dict[tuple[int, int], object] = {}
     with worksheet._get_source() as source:
         parser = library("openpyxl.worksheet._reader").WorkSheetParser(
             source, worksheet._shared_strings, data_only=True
@@ -46,33 +46,46 @@ def _read_sheet(worksheet: Any, sheet: Sheet, *, calculates_on_load: bool) -> No
             cell = parse_cell(element)
             if element.find("{*}f") is not None:
                 if element.get("t") == "str" and element.findtext("{*}v") == "":
-                    cell["value"] = ""
-                formulas[cell["row"], cell["column"]] = cell["value"]
+                    cell["value"] = ""  # the formula was calculated, and gave an empty text
+                formula_values[cell["row"], cell["column"]] = cell["value"]
             return cell
 
         parser.parse_cell = parse_noting_formulas
+        date1904 = book.epoch.year == 1904
         for row, cells in parser.parse():
             for cell in cells:
-                if cell["data_type"] == "e":
-                    sheet.errors.append((row, cell["column"]))
-                elif (value := cell["value"]) is not None:
-                    number_format = formats.get(cell["style_id"], "General")
-                    text = shown(_unescaped(value), number_format, date1904=date1904)
-                    if not isinstance(value, str):
-                        text = typed_cell(_date_or_number(value, number_format, date1904=date1904), text)
-                    sheet.put(row, cell["column"], text)
-                    if value and not text:
-                        sheet.masked.append((row, cell["column"]))
+                _put_cell(sheet, row, cell, formats.get(cell["style_id"], "General"), date1904=date1904)
     # XlsxWriter, which pandas writes with, saves 0 for every formula and leaves the rest to Excel.
-    placeholders = calculates_on_load and all(value in (0, None) for value in formulas.values())
-    sheet.uncalculated = [place for place, value in formulas.items() if placeholders or value is None]
-    sheet.hidden_rows = {int(row) for row, look in parser.row_dimensions.items() if _is_hidden(look, "ht")}
-    for look in parser.column_dimensions.values():
-        if _is_hidden(look, "width"):
-            sheet.hidden_columns.update(range(int(look["min"]), min(int(look["max"]), MAX_COLUMNS) + 1))
-    for cells in parser.merged_cells.mergeCell if parser.merged_cells else ():
-        rows, columns = range(cells.min_row, cells.max_row + 1), range(cells.min_col, cells.max_col + 1)
-        sheet.merges.append(Merge(rows, columns))
+    are_placeholders = calculates_on_load and all(value in (0, None) for value in formula_values.values())
+    sheet.uncalculated = [cell for cell, value in formula_values.items() if are_placeholders or value is None]
+    _note_hidden_and_merged(parser, sheet)
+
+
+def _put_cell(sheet: Sheet, row: int, cell: dict[str, Any], number_format: str, *, date1904: bool) -> None:
+    value, column = cell["value"], cell["column"]
+    if cell["data_type"] == "e":
+        sheet.errors.append((row, column))
+    elif value is not None:
+        text = shown(_unescaped(value), number_format, date1904=date1904)
+        if not isinstance(value, str):
+            text = typed_cell(_date_or_number(value, number_format, date1904=date1904), text)
+        sheet.put(row, column, text)
+        if value and not text:
+            sheet.masked.append((row, column))
+
+
+def _note_hidden_and_merged(parser: Any, sheet: Sheet) -> None:
+    for row, attributes in parser.row_dimensions.items():
+        if _is_hidden(attributes, "ht"):
+            sheet.hidden_rows.add(int(row))
+    for attributes in parser.column_dimensions.values():
+        if _is_hidden(attributes, "width"):
+            first, last = int(attributes["min"]), min(int(attributes["max"]), MAX_COLUMNS)
+            sheet.hidden_columns.update(range(first, last + 1))
+    if parser.merged_cells:
+        for cells in parser.merged_cells.mergeCell:
+            rows, columns = range(cells.min_row, cells.max_row + 1), range(cells.min_col, cells.max_col + 1)
+            sheet.merges.append(Merge(rows, columns))
 
 
 def _date_or_number(value: Any, number_format: str, *, date1904: bool) -> object:
@@ -98,8 +111,9 @@ def _unescaped(value: Any) -> Any:
     return re.sub("_x(00[01][0-9A-F]|005F)_", lambda escape: chr(int(escape[1], 16)), value)
 
 
-def _is_hidden(look: dict[str, str], size: str) -> bool:
-    return look.get("hidden") in _TRUE or float(look.get(size, 1)) == 0
+def _is_hidden(attributes: dict[str, str], size_key: str) -> bool:
+    """Whether a row or a column is marked as hidden, or has a size of zero."""
+    return attributes.get("hidden") in _TRUE or float(attributes.get(size_key, 1)) == 0
 
 
 def _format_of(book: Any, number: int) -> str:

@@ -1,17 +1,16 @@
-"""Tokenize a source into a file, then hold tokens out for validation, in flat memory."""
+"""Tokenize a source into a file of tokens and an index of its documents, in flat memory."""
 
 import hashlib
-import shutil
 import sys
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, pairwise
 from typing import BinaryIO
 
 import numpy as np
 
-from gptlab.data.documents import Documents, Watcher
+from gptlab.data.documents import Documents, Piece, Watcher
 from gptlab.data.readers import Tally, batched
 from gptlab.data.sources import Source
 from gptlab.data.text.tokenizer import Tokenizer
@@ -19,19 +18,14 @@ from gptlab.data.text.tokens import token_dtype
 
 BATCH_CHARACTERS = 2**21
 INDEX_ROW = np.dtype([("tokens", "<u8"), ("hash", "<u8")])
-MANY_DOCUMENTS = 10
-VAL_FRACTION = 0.1
-BUCKETS = 2**18
-
-_BLOCK_ROWS, _BLOCK_BYTES = 2**16, 2**20
 
 
 @dataclass
 class Written:
     """One source's part of the token file and of the index."""
 
-    first_row: int
-    rows: int = 0  # of the index: one for each document that gave a token
+    first_row: int  # in the index
+    rows: int = 0  # in the index: one for each document that gave a token
     documents: int = 0
     characters: int = 0
     text_bytes: int = 0
@@ -40,10 +34,6 @@ class Written:
 
 def text_hasher(source: Source) -> hashlib.blake2b:
     return hashlib.blake2b(digest_size=8, key=str(source.settings.split_seed).encode())
-
-
-def bucket_of(digest: bytes) -> int:
-    return int.from_bytes(digest, "little") % BUCKETS
 
 
 def encode_source(
@@ -78,16 +68,18 @@ def encode_source(
     # A char tokenizer knows only the characters up to the limit.
     documents = Documents(source, tally, source.max_tokens if tokenizer.kind == "char" else None)
     for batch, encoded in _tokenized(documents, tokenizer, min(BATCH_CHARACTERS, limit // 4)):
-        for (starts, text), ids in zip(batch, encoded, strict=True):
-            if starts:
+        for (starts_document, text), ids in zip(batch, encoded, strict=True):
+            if starts_document:
                 end_document(marked=True)
             if (room := limit - written.tokens) <= 0:
                 break
             if len(ids) > room:
                 ids, text = ids[:room], tokenizer.decode(ids[:room].tolist())
-            text_hash.update(content := text.encode("utf-8"))
+            content = text.encode("utf-8")
+            text_hash.update(content)
             file.write(ids.astype(dtype).data)
-            written.documents += starts
+            if starts_document:
+                written.documents += 1
             written.characters += len(text)
             written.text_bytes += len(content)
             written.tokens += len(ids)
@@ -98,91 +90,17 @@ def encode_source(
     return written
 
 
-def _tokenized(documents: Documents, tokenizer: Tokenizer, size: int) -> Iterator[tuple[list, list]]:
-    """The tokenizer lets go of the interpreter, so one batch is written and the next read while it works."""
-    # A tiny piece costs more than its text.
-    batches = batched(documents, lambda piece: len(piece[1]) + 64, size)
+def _tokenized(
+    documents: Documents, tokenizer: Tokenizer, batch_characters: int
+) -> Iterator[tuple[list[Piece], list[np.ndarray]]]:
+    """Batches with their ids. The tokenizer releases the GIL, so it works on one while another is written."""
+    overhead = 64  # a tiny piece costs more than its text
+    waiting: deque[tuple[list[Piece], Future[list[np.ndarray]]]] = deque()
     with ThreadPoolExecutor(2) as pool:
-        jobs = ((own, pool.submit(tokenizer.encode_batch, [text for _, text in own])) for own in batches)
-        for job, _next_job in pairwise(chain(jobs, [None])):
-            assert job
-            yield job[0], job[1].result()
-
-
-def hold_out(
-    file: BinaryIO, index: BinaryIO, spare: BinaryIO, parts: Sequence[Written], share: float, token_bytes: int
-) -> tuple[list[int], np.ndarray | None]:
-    """Move the validation tokens to the end of `file`, in place. `spare` holds them meanwhile.
-
-    Returns each source's training tokens, and any buckets that were held out. Documents fall into
-    buckets by a seeded hash of their text, and whole buckets are held out. So copies of a document are always
-    on the same side, wherever they stand in the corpus.
-    """
-    sizes = np.zeros(BUCKETS, dtype=np.int64)
-    for part in parts:
-        for lengths, buckets in _index_blocks(index, part) if part.rows >= MANY_DOCUMENTS else ():
-            np.add.at(sizes, buckets, lengths)
-    chosen = choose_buckets(sizes, share)
-
-    def stretches(part: Written) -> Iterator[tuple[int, bool]]:
-        """The length of each run of tokens on one side, and whether it is held out."""
-        if chosen is None or part.rows < MANY_DOCUMENTS:
-            kept = int(part.tokens * (1 - share))
-            yield from ((kept, False), (part.tokens - kept, True))
-            return
-        for lengths, buckets in _index_blocks(index, part):
-            held = chosen[buckets]
-            starts = np.flatnonzero(np.diff(held, prepend=~held[0]))
-            yield from zip(np.add.reduceat(lengths, starts).tolist(), held[starts], strict=True)
-
-    # One pass through the file: what is kept moves up over the gaps that held-out tokens leave.
-    train_tokens, read_at, write_at = [0] * len(parts), 0, 0
-    for number, part in enumerate(parts):
-        for tokens, held_out in stretches(part):
-            size = tokens * token_bytes
-            for done in range(0, size, _BLOCK_BYTES) if held_out or read_at != write_at else ():
-                file.seek(read_at + done)
-                block = file.read(min(_BLOCK_BYTES, size - done))
-                file.seek(write_at + done)
-                (spare if held_out else file).write(block)
-            read_at += size
-            if not held_out:
-                write_at += size
-                train_tokens[number] += tokens
-    file.seek(write_at)
-    spare.seek(0)
-    shutil.copyfileobj(spare, file)
-    return train_tokens, chosen
-
-
-def held_documents(index: BinaryIO, part: Written, chosen: np.ndarray, numbers: np.ndarray) -> list[int]:
-    """Those of that part's documents with these numbers that lie in the `chosen` buckets."""
-    held = []
-    for block, (_, buckets) in enumerate(_index_blocks(index, part)):
-        held += np.intersect1d(block * _BLOCK_ROWS + np.flatnonzero(chosen[buckets]), numbers).tolist()
-    return held
-
-
-def _index_blocks(index: BinaryIO, part: Written) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The lengths and the buckets of its documents."""
-    index.seek(part.first_row * INDEX_ROW.itemsize)
-    for done in range(0, part.rows, _BLOCK_ROWS):
-        block = np.frombuffer(index.read(min(_BLOCK_ROWS, part.rows - done) * INDEX_ROW.itemsize), INDEX_ROW)
-        yield block["tokens"].astype(np.int64), (block["hash"] % BUCKETS).astype(np.int64)
-
-
-def choose_buckets(sizes: np.ndarray, share: float) -> np.ndarray | None:
-    """None if whole documents cannot make a split of about that share."""
-    total, used = int(sizes.sum()), np.flatnonzero(sizes)
-    target, taken, chosen = share * total, 0, np.zeros(len(sizes), dtype=bool)
-    for bucket, size in zip(used.tolist(), sizes[used].tolist(), strict=True):
-        if taken >= target:
-            break
-        if taken + size <= min(1.25 * target, (target + total) / 2):
-            chosen[bucket], taken = True, taken + size
-    if taken < target / 2:  # what is left is all too large, so take the least
-        left = used[~chosen[used]]
-        if len(left) < 2 or taken + sizes[left].min() > max(total / 2, target):
-            return None
-        chosen[left[sizes[left].argmin()]] = True
-    return chosen if chosen.any() else None
+        for batch in batched(documents, lambda piece: len(piece.text) + overhead, batch_characters):
+            waiting.append((batch, pool.submit(tokenizer.encode_batch, [piece.text for piece in batch])))
+            if len(waiting) > 1:
+                earlier, job = waiting.popleft()
+                yield earlier, job.result()
+        for last, job in waiting:
+            yield last, job.result()

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -18,19 +18,14 @@ from gptlab.data.cache import build_once, cache_folder, cache_key, content_diges
 from gptlab.data.documents import Watcher, reading_files, unwatched
 from gptlab.data.facts import NOTHING_HELD_OUT, DataFacts, Provenance, SourceFacts
 from gptlab.data.readers import RULES_VERSION, Tally, added_readers
-from gptlab.data.readers.streams import list_files, suffix_of
+from gptlab.data.readers.file_names import suffix_of
+from gptlab.data.readers.listing import list_files
 from gptlab.data.sources import Corpus, HubSet, Source, find_corpus
 from gptlab.data.text import tokens
-from gptlab.data.text.encoding import (
-    MANY_DOCUMENTS,
-    VAL_FRACTION,
-    Written,
-    encode_source,
-    held_documents,
-    hold_out,
-)
+from gptlab.data.text.encoding import Written, encode_source
 from gptlab.data.text.tokenizer import BUILT_IN, Tokenizer, load_pretrained, load_tokenizer
 from gptlab.data.text.tokens import PreparedData, token_dtype
+from gptlab.data.text.validation_split import MANY_DOCUMENTS, VAL_FRACTION, Split, held_documents, hold_out
 from gptlab.data.text.vocabulary import Vocabulary, fit_vocabulary
 from gptlab.data.text.vocabulary_sample import Sample
 from gptlab.errors import UserError
@@ -39,7 +34,8 @@ from gptlab.files import file_sha256, to_json
 log = logging.getLogger(__name__)
 
 _END_MARGIN = 0.9  # the next vocabulary will cut the text at a slightly different place
-MIN_TRAIN_TOKENS, _COPIED_TOKENS = 256, 2**14
+MIN_TRAIN_TOKENS = 256
+_COPIED_TOKENS = 2**14  # with nothing held out, validation scores a copy of this many training tokens
 MAX_VAL_TOKENS = 2_000_000  # enough to know a loss within about 0.002
 
 
@@ -91,6 +87,7 @@ def prepare(
 
 
 def _was_fitted(tokenizer: Tokenizer, key: str) -> bool:
+    """Whether this is the tokenizer that was fitted to the data cached under that key."""
     try:
         cached = load_tokenizer(cache_folder("prepared") / key / tokens.TOKENIZER_FILE)
     except Exception:  # absent or damaged, in whatever way
@@ -108,8 +105,8 @@ def _cache_key(corpus: Corpus, data: DataConfig, pretrained: Tokenizer | None, *
 
 def source_identity(source: Source, *, reread: bool) -> list[object]:
     """All that a source's text depends on: how it is read, and its files' contents but not their place."""
-    how, origin = source.settings, source.origin
-    identity: list[object] = [how.format, how.encoding, how.text_field, how.separator, how.skip_bad_rows]
+    data, origin = source.settings, source.origin
+    identity: list[object] = [data.format, data.encoding, data.text_field, data.separator, data.skip_bad_rows]
     identity += [RULES_VERSION, source.split, source.max_tokens, *added_readers()]
     if isinstance(origin, HubSet):
         identity.append(asdict(origin))
@@ -133,19 +130,27 @@ def _write(folder: Path, corpus: Corpus, data: DataConfig, given: Tokenizer | No
 def _tokenize(
     folder: Path, corpus: Corpus, data: DataConfig, vocabulary: Vocabulary, watcher: Watcher
 ) -> bool:
-    """False if the vocabulary proves to have seen held-out text, which its sample then no longer has."""
+    """Fill the folder. Returns False if the vocabulary was learned from text that proves to be held out.
+
+    That text is then removed from the vocabulary's sample.
+    """
     tokenizer, reason = vocabulary.tokenizer, vocabulary.reason
     started, tally = time.perf_counter(), Tally(data.skip_bad_rows)
     path, dtype = folder / tokens.TOKENS_FILE, token_dtype(tokenizer.vocab_size)
     with path.open("w+b") as file, TemporaryFile(dir=folder) as index, TemporaryFile(dir=folder) as spare:
-        tools = (tokenizer, file, index, tally, watcher)
-        written, left_out, mixed = [], [], len(corpus.sources) > 1
+
+        def encode(source: Source, among: Sequence[Source]) -> Written:
+            return encode_source(source, tokenizer, file, index, tally, watcher, always_mark=len(among) > 1)
+
+        written, left_out = [], []
         for source in corpus.sources:
-            written.append(encode_source(source, *tools, always_mark=mixed))
+            written.append(encode(source, corpus.sources))
             left_out.append(dict(tally.splits))
-        kept, documents = [part.tokens for part in written], sum(part.documents for part in written)
-        if (held := corpus.held_out(left_out)).sources:
-            written += (encode_source(own, *tools, always_mark=len(held.sources) > 1) for own in held.sources)
+        kept = [part.tokens for part in written]  # each source's training tokens
+        documents = sum(part.documents for part in written)
+        held = corpus.held_out(left_out)
+        if held.sources:
+            written += [encode(source, held.sources) for source in held.sources]
             validation = held.title
         elif not data.val_fraction:
             size = min(_COPIED_TOKENS, sum(kept)) * dtype.itemsize
@@ -156,12 +161,12 @@ def _tokenize(
         else:
             usual = min(VAL_FRACTION, MAX_VAL_TOKENS / max(1, sum(kept)))
             share = usual if data.val_fraction == "auto" else data.val_fraction
-            kept, buckets = hold_out(file, index, spare, written, share, dtype.itemsize)
-            validation = "the end of the text" if buckets is None else "whole documents"
+            split = hold_out(file, index, spare, written, share, dtype.itemsize)
+            kept = split.train_tokens
+            validation = "the end of the text" if split.held_buckets is None else "whole documents"
             file.flush()
-            if vocabulary.sample and _forget_held_out(
-                vocabulary.sample, tokenizer, path, index, written, kept, buckets
-            ):
+            sample = vocabulary.sample
+            if sample and _forget_held_out(sample, tokenizer, path, index, written, split):
                 return False
         file.flush()
         os.fsync(file.fileno())
@@ -192,33 +197,28 @@ def _tokenize(
 
 
 def _forget_held_out(
-    sample: Sample,
-    tokenizer: Tokenizer,
-    path: Path,
-    index: BinaryIO,
-    parts: list[Written],
-    kept: list[int],
-    buckets: np.ndarray | None,
+    sample: Sample, tokenizer: Tokenizer, path: Path, index: BinaryIO, parts: list[Written], split: Split
 ) -> bool:
-    """Take it out of the sample, and say whether there was any."""
-    found, first = False, sum(kept)
-    for source, (part, train_tokens) in enumerate(zip(parts, kept, strict=True)):
-        count = part.tokens - train_tokens
-        if buckets is not None and part.rows >= MANY_DOCUMENTS:
-            # By number too, since a document that a limit cuts short has another hash.
-            numbers = held_documents(index, part, buckets, sample.documents(source))
-            found |= sample.leave_out_documents(source, buckets, numbers)
+    """Remove the held-out text from the vocabulary's sample. Returns whether the sample had any."""
+    found, first_val_token = False, sum(split.train_tokens)
+    for source, (part, train_tokens) in enumerate(zip(parts, split.train_tokens, strict=True)):
+        val_tokens = part.tokens - train_tokens
+        if split.held_buckets is not None and part.rows >= MANY_DOCUMENTS:
+            # Documents are looked up by number too, since one that a limit cuts short has another hash.
+            numbers = held_documents(index, part, split.held_buckets, sample.documents(source))
+            found |= sample.leave_out_documents(source, split.held_buckets, numbers)
         else:
-            held = _blocks(path, token_dtype(tokenizer.vocab_size), first, count)
-            characters = part.characters - sum(len(tokenizer.decode(ids)) for ids in held)
-            if sample.reaches(source, characters):
-                sample.leave_out_end(source, int(_END_MARGIN * characters))
+            held = _blocks(path, token_dtype(tokenizer.vocab_size), first_val_token, val_tokens)
+            train_characters = part.characters - sum(len(tokenizer.decode(ids)) for ids in held)
+            if sample.reaches(source, train_characters):
+                sample.leave_out_end(source, int(_END_MARGIN * train_characters))
                 found = True
-        first += count
+        first_val_token += val_tokens
     return found
 
 
 def _blocks(path: Path, dtype: np.dtype, first: int, count: int = sys.maxsize) -> Iterator[list[int]]:
+    """The `count` stored tokens from `first` on, a block at a time."""
     with path.open("rb") as file:
         file.seek(first * dtype.itemsize)
         while block := file.read(min(count, 2**18) * dtype.itemsize):

@@ -17,7 +17,7 @@ END_OF_TEXT = "<|endoftext|>"
 BUILT_IN = ("auto", "char", "byte", "bpe")
 # For models whose files don't name their end token, as GPT-2's don't.
 _USUAL_END_TOKENS = (END_OF_TEXT, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
-# The default model is exported as a Qwen 3, whose text Ollama splits into these words whatever the file says.
+# The default model is exported as a Qwen 3. Ollama splits its text by this pattern, whatever the file says.
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
@@ -75,7 +75,7 @@ class CharTokenizer(Tokenizer):
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(self.characters[i] for i in ids if i != self.eos_id)
+        return "".join(self.characters[token] for token in ids if token != self.eos_id)
 
     def contents(self) -> dict[str, Any]:
         return {"characters": self.characters}
@@ -90,13 +90,13 @@ class ByteTokenizer(Tokenizer):
         return np.frombuffer(text.encode("utf-8"), dtype=np.uint8)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return bytes(i for i in ids if i != self.eos_id).decode("utf-8", errors="replace")
+        return bytes(token for token in ids if token != self.eos_id).decode("utf-8", errors="replace")
 
 
 class SubwordTokenizer(Tokenizer):
     """`kind` is `bpe` when trained on the data, and `hf` when it came from a Hugging Face model."""
 
-    def __init__(self, kind: str, model: Any, eos_token: str) -> None:
+    def __init__(self, kind: str, model: tokenizers.Tokenizer, eos_token: str) -> None:
         model.no_truncation()
         model.no_padding()
         if model.token_to_id(eos_token) is None:
@@ -115,7 +115,7 @@ class SubwordTokenizer(Tokenizer):
         return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.model.decode([i for i in ids if i != self.eos_id], skip_special_tokens=False)
+        return self.model.decode([token for token in ids if token != self.eos_id], skip_special_tokens=False)
 
     def contents(self) -> dict[str, Any]:
         return {"eos_token": self.eos_token, "model": json.loads(self.model.to_str())}

@@ -1,20 +1,22 @@
 """Choose the tokenizer for a corpus, and fit it to the text."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gptlab.config.schema import DataConfig
-from gptlab.data.documents import Documents, Watcher
+from gptlab.data.documents import Documents, Piece, Watcher
 from gptlab.data.readers import Tally
 from gptlab.data.sources import Corpus, HubSet, Source
-from gptlab.data.text.encoding import VAL_FRACTION
 from gptlab.data.text.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, train_bpe
+from gptlab.data.text.validation_split import VAL_FRACTION
 from gptlab.data.text.vocabulary_sample import Sample
 from gptlab.units import format_count
 
-# Below this, most subwords would be too rare to learn.
+# Below this many characters, most subwords would be too rare to learn.
 CHAR_LIMIT = 250_000
-_SIZES = ((600e3, 2048), (30e6, 4096), (300e6, 16384))  # of a vocabulary, by the characters
+# A vocabulary's size, for a text with fewer characters than each key.
+_SIZES = {600e3: 2048, 30e6: 4096, 300e6: 16384, math.inf: 32768}
 BPE_SAMPLE_BYTES = 32_000_000
 _SAMPLE_BYTES_PER_SUBWORD = 1000  # more takes longer, and finds the same subwords
 _CHARACTERS_PER_SUBWORD = 4
@@ -23,12 +25,12 @@ _CHARACTERS_PER_SUBWORD = 4
 @dataclass
 class Vocabulary:
     tokenizer: Tokenizer
-    reason: str | None = None  # if `auto` chose its kind
-    sample: Sample | None = None  # that its subwords were learned from
+    reason: str | None = None  # why `auto` chose this kind of tokenizer
+    sample: Sample | None = None  # the text that the subwords were learned from
     most_tokens: int = 0
 
     def learn_again(self) -> None:
-        """After the sample has changed."""
+        """Learn the subwords anew, after the sample has changed."""
         assert self.sample
         self.tokenizer = train_bpe(self.sample, self.most_tokens)
 
@@ -41,17 +43,21 @@ def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> Vocabu
     alphabet: set[str] = set()
     characters, sample, left_out = 0, Sample(BPE_SAMPLE_BYTES), []
     for source in corpus.sources:
-        most = source.max_tokens and source.max_tokens * (1 if by_character else _CHARACTERS_PER_SUBWORD)
+        most = source.max_tokens  # the most characters to read
+        if most and not by_character:
+            most *= _CHARACTERS_PER_SUBWORD
         # A stream would have to be fetched twice, so its start stands for the rest.
-        streamed = isinstance(source.origin, HubSet) and not by_character and most and most > BPE_SAMPLE_BYTES
+        only_start = isinstance(source.origin, HubSet) and not by_character and (most or 0) > BPE_SAMPLE_BYTES
         read, tally = 0, Tally(data.skip_bad_rows)
         left_out.append(tally.splits)
-        pieces = _pieces(source, BPE_SAMPLE_BYTES if streamed else most, tally, watcher)
-        for piece in (piece for _, piece in pieces) if by_character else sample.reading(source, pieces):
+        pieces = _pieces(source, BPE_SAMPLE_BYTES if only_start else most, tally, watcher)
+        if not by_character:
+            pieces = sample.reading(source, pieces)
+        for piece in pieces:
             if by_character or characters + read < CHAR_LIMIT:
-                alphabet.update(piece)
-            read += len(piece)
-        characters += most if streamed and most and read >= BPE_SAMPLE_BYTES else read
+                alphabet.update(piece.text)
+            read += len(piece.text)
+        characters += most if most and only_start and read >= BPE_SAMPLE_BYTES else read
 
     reason, named_splits = None, corpus.held_out(left_out).sources
     if data.tokenizer == "auto" and data.vocab_size != "auto":
@@ -62,8 +68,8 @@ def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> Vocabu
         reason = f"{format_count(characters)} characters are {verdict} to learn subwords from"
     if by_character:
         for source in named_splits:
-            for _, piece in _pieces(source, None, Tally(data.skip_bad_rows), watcher):
-                alphabet.update(piece)
+            for piece in _pieces(source, None, Tally(data.skip_bad_rows), watcher):
+                alphabet.update(piece.text)
         return Vocabulary(CharTokenizer(alphabet), reason)
     watcher("Learning a vocabulary", None)
     if data.val_fraction and not named_splits:
@@ -72,7 +78,7 @@ def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> Vocabu
             VAL_FRACTION if data.val_fraction == "auto" else max(VAL_FRACTION, data.val_fraction)
         )
     # The embedding should stay a small part of the model that this much text supports.
-    size = next((size for most, size in _SIZES if characters < most), 32768)
+    size = next(size for limit, size in _SIZES.items() if characters < limit)
     if data.vocab_size == "auto":
         sample.thin(_SAMPLE_BYTES_PER_SUBWORD * size)
     else:
@@ -80,7 +86,7 @@ def fit_vocabulary(corpus: Corpus, data: DataConfig, watcher: Watcher) -> Vocabu
     return Vocabulary(train_bpe(sample, size), reason, sample, size)
 
 
-def _pieces(source: Source, most: int | None, tally: Tally, watcher: Watcher) -> Iterator[tuple[bool, str]]:
+def _pieces(source: Source, most: int | None, tally: Tally, watcher: Watcher) -> Iterator[Piece]:
     documents, reported = Documents(source, tally, most), 0
     for piece in documents:
         if documents.characters >= reported:
