@@ -89,7 +89,7 @@ class PromptTable:
         reader = self._reader(name, sample)
         gathered = None
         if not (reader.trained_prompt_field or reader.named.messages):
-            gathered = gather_turn_rows(name, sample, rows, self._tally)
+            gathered = gather_turn_rows(name, sample, rows, self._tally, keep_ids=True)
         layout, rows = gathered or (reader.layout_of(sample), chain(sample, rows))
         for row in rows:
             yield reader.prompt_rows(row, layout)

@@ -97,6 +97,13 @@ def test_a_chat_is_asked_up_to_its_last_answer(tmp_path):
     assert "has the role 'ghost'" in broken.problem
 
 
+def test_a_table_with_a_turn_to_a_row_gives_a_row_for_each_conversation_with_its_id(tmp_path):
+    (tmp_path / "a.csv").write_text("chat_id,role,content\n7,user,a\n8,user,d\n7,assistant,b\n7,user,c\n")
+    table = table_of(tmp_path / "a.csv")
+    assert prompts_of(table) == [["a", "b", "c"], ["d"]]
+    assert [row.cells["chat_id"] for row in table] == ["7", "8"]
+
+
 def test_the_field_that_the_run_found_wins_over_a_more_usual_one(tmp_path):
     path = save_table(tmp_path / "a.csv", [{"instruction": "a note", "question": "Why?"}])
     assert prompts_of(table_of(path, ["question"])) == [["Why?"]]

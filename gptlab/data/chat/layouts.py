@@ -103,7 +103,7 @@ def read_examples(
 
 
 def gather_turn_rows(
-    name: str, sample: list[Row], rows: Iterator[Row], tally: Tally
+    name: str, sample: list[Row], rows: Iterator[Row], tally: Tally, *, keep_ids: bool = False
 ) -> tuple[Layout, Iterator[Row]] | None:
     """If each row is one turn or one exchange: the layout, and a row for each whole conversation."""
     values = [row.value for row in sample]
@@ -112,7 +112,8 @@ def gather_turn_rows(
     if rows_name_parents(values):
         layout = Layout("trees of replies", "tree", (WHOLE_ROW,), is_export=True)
         return layout, tree_rows(chain(sample, rows))
-    return Layout("a turn to a row", "turn rows", ()), conversation_rows(name, sample, rows, tally)
+    layout = Layout("a turn to a row", "turn rows", ())
+    return layout, conversation_rows(name, sample, rows, tally, keep_ids=keep_ids)
 
 
 def read_texts(name: str, kind: str, rows: Iterator[Row], text_field: str, tally: Tally) -> Iterator[str]:

@@ -68,7 +68,9 @@ def are_exchanges(values: Sequence[Any]) -> bool:
     return len(set(chats)) < len(chats)
 
 
-def conversation_rows(name: str, sample: list[Row], rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
+def conversation_rows(
+    name: str, sample: list[Row], rows: Iterator[Row], tally: Tally, *, keep_ids: bool
+) -> Iterator[Row]:
     """A row for each conversation. Their turns may be mixed up in the file, so they are sorted on disk."""
     id_column = _id_column([row.value for row in sample if isinstance(row.value, dict)])
     with closing(sqlite3.connect("")) as table:  # with no name, the database is a temporary file
@@ -92,8 +94,11 @@ def conversation_rows(name: str, sample: list[Row], rows: Iterator[Row], tally: 
             "SELECT chat, place, content FROM turns "
             "ORDER BY MIN(number) OVER (PARTITION BY chat), position, number"
         )
-        for _, group in groupby(map(_StoredTurn._make, table.execute(query)), lambda turn: turn.chat):
-            yield _conversation_row(list(group))
+        for stored_id, group in groupby(map(_StoredTurn._make, table.execute(query)), lambda turn: turn.chat):
+            place, fields, _ = _conversation_row(list(group))
+            if id_column and keep_ids:
+                fields = {id_column: json.loads(stored_id)} | fields
+            yield Row(place, fields)
 
 
 def _pop_id_and_position(value: Any, id_column: str | None) -> tuple[Any, int | None]:
