@@ -18,7 +18,7 @@ from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.decoder import CachedDecoder, Decoder
 from gptlab.engine.kv_cache import takes_only_written_pages
 from gptlab.engine.recorded_steps import Chosen, RecordedSteps
-from gptlab.engine.sampling import Sampler, Sampling, logprobs_of
+from gptlab.engine.sampling import Sampler, Sampling
 from gptlab.errors import UserError
 from gptlab.hardware.detect import free_bytes, is_out_of_memory
 
@@ -67,8 +67,11 @@ def plan_cache(
 class Engine:
     """The KV cache and the CUDA graphs for one model. It reads the model's own weights, and copies none."""
 
-    def __init__(self, model: CausalLM, *, cuda_graphs: bool = True, lasting: bool = False) -> None:
-        """A `lasting` one will serve more than one job, so its cache leaves room for longer texts."""
+    def __init__(
+        self, model: CausalLM, *, cuda_graphs: bool, lasting: bool = False, planned: CacheSize | None = None
+    ) -> None:
+        """A `lasting` one will serve more than one job. A `planned` size holds whatever the free memory."""
+        self.planned = planned
         self.model, self.decoding, self.lasting = model, model.decoding(), lasting
         self._records = cuda_graphs and recorded_steps.can_record(model.device)
         self.decoder: Decoder | None = None
@@ -98,6 +101,8 @@ class Engine:
 
     def budget_bytes(self) -> int:
         """For a cache, in place of any that it has now."""
+        if self.planned:
+            return self.planned.rows * self.planned.length * self.decoding.bytes_per_token
         device = self.model.device
         if device.type == "cpu":
             return int(_MEMORY_SHARE_ON_CPU * free_bytes(device))
@@ -132,6 +137,8 @@ class Job:
         self._vocab_size, self._given_rows, self._choose = vocab_size, rows, choose
         self._on_cpu = engine.model.device.type == "cpu"
         self._most_rows = rows or (MOST_ROWS_ON_CPU if self._on_cpu else MOST_ROWS)
+        if engine.planned:
+            self._most_rows, self._given_rows = engine.planned.rows, None
         self._in_order: deque[Answer] = deque()  # all that have been read and not handed out
         self._waiting: deque[Answer] = deque()
         self._in_rows: dict[int, Answer] = {}
@@ -140,7 +147,7 @@ class Job:
         self._budget_bytes = engine.budget_bytes()
         self._affordable_places = self._budget_bytes // engine.decoding.bytes_per_token
         # Then the budget limits the texts that are in the rows at a time, and not the cache's size.
-        self._pays_by_place = takes_only_written_pages(engine.model.device) and not rows
+        self._pays_by_place = takes_only_written_pages(engine.model.device) and not (rows or engine.planned)
         self.tokens = self.finished = 0  # so far
         engine.begin_job()
 
@@ -188,6 +195,8 @@ class Job:
                 f"gpu.batch_size={self._given_rows} does not fit in the memory. Lower it, or drop it."
             )
         self._most_rows = rows // 2
+        if planned := self._engine.planned:
+            self._engine.planned = planned._replace(rows=self._most_rows)
         log.warning("The memory ran out with %d answers at a time. Going on with %d.", rows, self._most_rows)
         self._waiting.extendleft(reversed(self._in_rows.values()))
         self._in_rows, self._sampler = {}, None
@@ -251,6 +260,8 @@ class Job:
 
     def _planned_size(self) -> CacheSize:
         needs = [self._need(answer) for answer in self._waiting]
+        if planned := self._engine.planned:
+            return planned._replace(length=max(planned.length, *needs))
         if self._given_rows or self._pays_by_place:
             return CacheSize(min(self._most_rows, len(needs)), max(needs))
         token_bytes, row_bytes = self._engine.decoding.bytes_per_token, _SAMPLING_BYTES * self._vocab_size
@@ -260,7 +271,7 @@ class Job:
         """While no row is in use: keep the engine's cache if it will do, or else allocate another."""
         engine, size = self._engine, self._planned_size()
         if not (size.rows <= engine.size.rows <= self._most_rows and size.length <= engine.size.length):
-            if engine.lasting or not self._all_read:  # longer texts may follow
+            if (engine.lasting or not self._all_read) and not engine.planned:  # longer texts may follow
                 affordable = self._affordable_places // (1 if self._pays_by_place else size.rows)
                 roomy = min(2 * size.length, affordable, self._waiting[0].context)
                 size = size._replace(length=max(size.length, roomy))
@@ -305,5 +316,5 @@ class Job:
         else:
             inputs = torch.tensor([rows, last_tokens, [answer.counter for answer in answers]])
             tokens = sampler(logits, *inputs.to(logits.device), waits=self._on_cpu)
-        results = zip(rows, tokens.tolist(), logprobs_of(tokens, logits).tolist(), strict=True)
+        results = zip(rows, tokens.tolist(), sampler.logprobs(tokens, logits).tolist(), strict=True)
         return {row: Chosen([token], [logprob]) for row, token, logprob in results}

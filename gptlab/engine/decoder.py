@@ -1,9 +1,8 @@
 """A model with a KV cache: put texts into its rows, then get each row's logits one token at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,13 +12,10 @@ from torch.nn import functional as F
 
 from gptlab.data.examples.store import common_length
 from gptlab.engine.kv_cache import CacheView, KVCache, Span, spans_of
-from gptlab.hardware.detect import onednn_is_faster
 
 _PREFILL_TOKENS_ON_CPU, _PREFILL_TOKENS = 1024, 4096  # in one forward pass, which bounds its activations
 _KEPT_PLACES = 128  # beyond a row's new text keep their memory, since its answer will likely fill them
 _SMALLEST_FOR_ONEDNN = 2**18  # multiplications; below that its call costs more than it saves
-
-Forwards = Mapping[nn.Module, Callable[..., object]]
 
 
 class Decoder(Protocol):
@@ -161,33 +157,6 @@ def _gaps(spans: Sequence[Span], rows: list[int], device: torch.device) -> tuple
     token_of_row = np.searchsorted(rows, spanned, side="right") - 1
     row_of_token = np.searchsorted(spanned, rows)
     return torch.from_numpy(token_of_row).to(device), torch.from_numpy(row_of_token).to(device)
-
-
-@contextmanager
-def replaced_forwards(forwards: Forwards) -> Iterator[None]:
-    """Inside, each of those modules runs the given function as its `forward`."""
-    earlier = [vars(module).get("forward") for module in forwards]
-    try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module, restored in zip(forwards, earlier, strict=True):
-            vars(module).pop("forward", None)
-            if restored:
-                vars(module)["forward"] = restored
-
-
-def quick_linears(model: nn.Module) -> Forwards:
-    """`onednn_linear` for each plain linear layer of the model, if that is faster here."""
-    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
-    if not (onednn_is_faster() and all(layer.weight.is_cpu for layer in layers)):
-        return {}
-    return {layer: partial(_forward_of_linear, layer) for layer in layers}
-
-
-def _forward_of_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return onednn_linear(x, layer.weight, layer.bias)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@
 |---|---|
 | `answers` | a prompt, its answer while it is written, and the completion |
 | `batching` | which answers have the cache's rows, and the cache's size |
-| `decoder` | prefill and a decoding step, through the model's own layers |
+| `decoder` | prefill and a decoding step, with the model's own weights |
 | `kv_cache` | the cache, and attention over it |
 | `sampling` | the next token of all rows |
 | `recorded_steps` | the same steps as CUDA graphs |
@@ -22,7 +22,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from gptlab.engine.answers import Answer, Completion, OnText, Prompt
-from gptlab.engine.batching import Choose, Engine, Job
+from gptlab.engine.batching import CacheSize, Choose, Engine, Job
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.sampling import Sampling, first_counter
 from gptlab.engine.text_stream import TextStream
@@ -60,6 +60,7 @@ class TextModel:
 
     model: CausalLM
     prompter: Prompter
+    rows: int | None = None  # for a stream that is given none
     cuda_graphs: bool = True  # whether decoding steps may be recorded
     engine: Engine | None = field(default=None, repr=False)  # that `keeping_engine` holds
 
@@ -70,12 +71,17 @@ class TextModel:
         return self.model.logits(self.model(ids.to(self.model.device)))
 
     @contextmanager
-    def keeping_engine(self) -> Iterator["TextModel"]:
+    def keeping_engine(
+        self, most_rows: int | None = None, length: int | None = None
+    ) -> Iterator["TextModel"]:
         """The same model, whose KV cache and CUDA graphs last from one stream to the next until the end.
 
-        Between its streams the weights may be updated in place, as an optimizer does.
+        Between its streams the weights may be updated in place, as an optimizer does. With `most_rows` and
+        `length` (in tokens), the cache has that size whatever the free memory, so that a job repeats bit for
+        bit. Only a longer text, or running out of memory, changes it.
         """
-        engine = Engine(self.model, cuda_graphs=self.cuda_graphs, lasting=True)
+        planned = CacheSize(most_rows, length) if most_rows and length else None
+        engine = Engine(self.model, cuda_graphs=self.cuda_graphs, lasting=True, planned=planned)
         try:
             yield replace(self, engine=engine)
         finally:
@@ -114,7 +120,14 @@ class TextModel:
             count = len(prompts)
         began, engine = time.perf_counter(), self.engine or Engine(self.model, cuda_graphs=self.cuda_graphs)
         unwritten = self._answers(enumerate(prompts, first_number), sampling, answers, on_text, endless)
-        job = Job(engine, unwritten, sampling, vocab_size=self.prompter.vocab_size, rows=rows, choose=choose)
+        job = Job(
+            engine,
+            unwritten,
+            sampling,
+            vocab_size=self.prompter.vocab_size,
+            rows=rows or self.rows,
+            choose=choose,
+        )
         bar = _ProgressBar(progress, None if count is None else count * answers)
 
         def rate() -> float:

@@ -148,7 +148,8 @@ class CacheView:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
         """Store the keys and values, and attend. All tensors are (tokens, heads, head_dim)."""
-        q, k = q.to(v.dtype), k.to(v.dtype)  # rotary positions may have upcast them
+        if q.dtype != v.dtype or k.dtype != v.dtype:  # rotary positions may have upcast them
+            q, k = q.to(v.dtype), k.to(v.dtype)
         layer, self._layers_done = self._layers_done, self._layers_done + 1
         keys, values = self._cache.layer(layer, q, k, v, scores)
         keys.index_copy_(0, self._places, k)
@@ -162,25 +163,25 @@ class CacheView:
         return read(q.index_select(0, token_of_row), keys, values, scores).index_select(0, row_of_token)
 
     def _by_span(self, q: Tensor, keys: Tensor, values: Tensor, scores: Scores) -> Tensor:
-        by_row = (self._cache.rows, self._cache.length, keys.size(1), -1)
-        keys, values = keys.view(by_row).transpose(1, 2), values.view(by_row).transpose(1, 2)
         if scores.window not in self._masks:
             self._masks[scores.window] = self._new_masks(scores.window, q.dtype)
-        outputs, start = [], 0
-        for span, size, mask in zip(self._spans, self._sizes, self._masks[scores.window], strict=True):
-            read = (slice(span.row, span.row + span.rows), slice(None), slice(span.reach))
+        outputs, length = [], self._cache.length
+        queries = [q] if len(self._spans) == 1 else q.split_with_sizes(self._sizes)
+        for span, mask, span_q in zip(self._spans, self._masks[scores.window], queries, strict=True):
             attend = _one_token_each if span.tokens == 1 else _one_row
-            outputs.append(attend(q[start : start + size], keys[read], values[read], mask, scores))
-            start += size
+            outputs.append(
+                attend(span_q, _rows(keys, span, length), _rows(values, span, length), mask, scores)
+            )
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _new_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
         """For each span, what to add to its scores: (rows, 1, tokens, reach)."""
         masks: list[Tensor | None] = []
-        for span, positions in zip(self._spans, self._positions.split(self._sizes), strict=True):
-            if len(positions) == 1 and span.is_exact and not window:
+        for span, end, size in zip(self._spans, accumulate(self._sizes), self._sizes, strict=True):
+            if size == 1 and span.is_exact and not window:
                 masks.append(None)
                 continue
+            positions = self._positions[end - size : end]
             keys = torch.arange(span.reach, device=positions.device)
             behind = positions.view(span.rows, 1, span.tokens, 1) - keys
             hidden = (behind < 0) | (behind >= window) if window else behind < 0
@@ -214,6 +215,14 @@ class CacheView:
             query_starts, rows = torch.tensor(bounds, dtype=torch.int32).to(device)
         lengths = self._positions.index_select(0, query_starts[1:] - 1) + 1
         return query_starts, rows * self._cache.length, lengths.int()
+
+
+def _rows(stored: Tensor, span: Span, length: int) -> Tensor:
+    """A view (rows, heads, reach, head_dim) of a span's keys or values, made in one call and not in four."""
+    _, heads, head_dim = stored.shape
+    place = heads * head_dim
+    strides = (length * place, head_dim, place, 1)
+    return stored.as_strided((span.rows, heads, span.reach, head_dim), strides, span.row * length * place)
 
 
 def _one_token_each(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scores: Scores) -> Tensor:

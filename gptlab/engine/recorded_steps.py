@@ -16,7 +16,7 @@ from gptlab.engine import cuda_graphs
 from gptlab.engine.answers import Answer
 from gptlab.engine.cuda_graphs import RecordingFailed, Replayed
 from gptlab.engine.decoder import CachedDecoder
-from gptlab.engine.sampling import NUMBERS_PER_TOKEN, Sampler, logprobs_of
+from gptlab.engine.sampling import NUMBERS_PER_TOKEN, Sampler
 from gptlab.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -140,7 +140,7 @@ class RecordedSteps:
 def _next_state(sampler: Sampler, state: Tensor, logits: Tensor) -> Tensor:
     rows = torch.arange(state.size(1), device=state.device)
     tokens = sampler(logits, rows, state[_TOKEN], state[_COUNTER])
-    logprobs = logprobs_of(tokens, logits).double().view(torch.int64)
+    logprobs = sampler.logprobs(tokens, logits).double().view(torch.int64)
     counters = state[_COUNTER] + NUMBERS_PER_TOKEN
     return torch.stack([tokens, state[_POSITION] + 1, state[_END], counters, logprobs])
 

@@ -10,7 +10,17 @@ from torch.nn import functional as F
 
 NUMBERS_PER_TOKEN = 2**16  # of an answer's random sequence are set aside for each of its tokens
 _FIRST_CANDIDATES = 256  # of the likeliest tokens, among which a CPU first looks for the end of `top_p`
+_LARGEST_GROUP = 1024  # a vocabulary of up to this size is drawn from in one go
 _LEAST_TEMPERATURE = 1e-30  # fp32 would round a lower one to zero
+
+# SplitMix64's constants as int64s. `>>` fills those up with their sign, so each shift has a mask. They are
+# tensors since an operation would first have to wrap a Python number, which doubles its time.
+_INCREMENT, _LAST_SHIFT = torch.tensor(0x9E3779B97F4A7C15 - 2**64), torch.tensor(41)
+_ROUNDS = [
+    torch.tensor([shift, 2 ** (64 - shift) - 1, factor - 2**64]).unbind()
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+]
+_MIDDLE = torch.tensor(0.5 + 2**-24)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +33,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     seed: int | None = None
+    tempered_logprobs: bool = False  # whether the log-probabilities that are returned follow the temperature
 
 
 def first_counter(seed: int, answer: int) -> int:
@@ -70,10 +81,11 @@ class Sampler:
             weights.mul_(weights >= sampling.min_p)
         return _draw(weights, counters)
 
-
-def logprobs_of(tokens: Tensor, logits: Tensor) -> Tensor:
-    """Under the model itself, whatever the sampler made of its logits."""
-    return logits.log_softmax(dim=-1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
+    def logprobs(self, tokens: Tensor, logits: Tensor) -> Tensor:
+        """Under the model's whole distribution, whatever the penalty and the cuts made of it."""
+        if self._sampling.tempered_logprobs and self._sampling.temperature not in (0, 1):
+            logits = logits.float() / self._sampling.temperature
+        return logits.log_softmax(dim=-1, dtype=torch.float32).gather(1, tokens.view(-1, 1)).view(-1)
 
 
 def _least_kept(weights: Tensor, top_k: int | None, top_p: float, *, waits: bool) -> Tensor:
@@ -113,6 +125,8 @@ def _draw(weights: Tensor, counters: Tensor) -> Tensor:
     tokens is drawn first and then a token in it, which takes 2√V random numbers in place of V.
     """
     rows, vocab_size = weights.shape
+    if vocab_size <= _LARGEST_GROUP:
+        return (weights / _exponentials(counters, vocab_size)).argmax(dim=-1)
     side = math.isqrt(vocab_size - 1) + 1
     groups = F.pad(weights, (0, side * side - vocab_size)).view(rows, side, side)
     for_groups, for_tokens = _exponentials(counters, 2 * side).chunk(2, dim=-1)
@@ -123,17 +137,9 @@ def _draw(weights: Tensor, counters: Tensor) -> Tensor:
 
 def _exponentials(counters: Tensor, count: int) -> Tensor:
     """(rows, count) exponential random numbers, by SplitMix64 (Steele et al., 2014) from each counter on."""
-    bits = (counters[:, None] + torch.arange(count, device=counters.device)).mul_(_int64(0x9E3779B97F4A7C15))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = bits.bitwise_xor_(_shifted_right(bits, shift)).mul_(_int64(factor))
-    uniform = (_shifted_right(bits, 41) + 0.5).mul_(2**-23)  # fp32 holds these exactly, and none is 0 or 1
+    bits = (counters.view(-1, 1) + torch.arange(count, device=counters.device)).mul_(_INCREMENT)
+    for shift, low_bits, factor in _ROUNDS:
+        bits = bits.bitwise_xor_((bits >> shift).bitwise_and_(low_bits)).mul_(factor)
+    # The highest 23 bits, as a signed number. fp32 holds the result exactly, and it is never 0 or 1.
+    uniform = torch.add(_MIDDLE, bits >> _LAST_SHIFT, alpha=2**-23)
     return uniform.log_().neg_()
-
-
-def _shifted_right(bits: Tensor, shift: int) -> Tensor:
-    """As an unsigned number would be: `>>` fills an int64 up with its sign."""
-    return (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)
-
-
-def _int64(unsigned: int) -> int:
-    return unsigned - 2**64

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gptlab.engine.decoder import CachedDecoder, Decoder, Decoding, quick_linears, replaced_forwards
+from gptlab.engine.decoder import CachedDecoder, Decoder, Decoding, onednn_linear
 from gptlab.engine.kv_cache import CacheView, Scores
 from gptlab.extras import library
-from gptlab.hardware.detect import is_out_of_memory
+from gptlab.hardware.detect import is_out_of_memory, onednn_is_faster
 from gptlab.hf.joining import Adapter, Adapters, JoinedLinear
 from gptlab.hf.kernels import plain_norms, rms_norm
 from gptlab.hf.llama_layer import LlamaLayer
@@ -29,6 +29,8 @@ _ATTENTION = "gptlab_cached"  # the name under which transformers knows `_attend
 _ATTENDING_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _FP32_TOLERANCE, _TOLERANCE = 1e-3, 0.08  # of the logits' relative error
 _TRIAL_TEXTS = ([5, 9, 2, 7, 4], [5, 9, 2, 11, 3, 8, 6])  # which begin alike
+
+Forwards = Mapping[nn.Module, Callable[..., object]]
 
 
 @dataclass
@@ -60,7 +62,7 @@ class HFDecoding(Decoding):
         self._network, self._config = network, network.config.get_text_config()
         self.device, self.is_sharded, self._is_compiled = device, is_sharded, is_compiled
         self._stock_attention, self._adapters_on = stock_attention, adapters_on
-        self._forwards = dict(quick_linears(network))
+        self._forwards = dict(_quick_linears(network))
         if not is_sharded and not _has_other_layers(network):
             self._forwards |= {norm: partial(_fused_norm, norm) for norm in plain_norms(network)}
         self.findings = findings or self._find_out(llama_layers)
@@ -90,14 +92,14 @@ class HFDecoding(Decoding):
         # Not inference mode: some layers keep tensors from their first call, which training cannot use.
         with (
             torch.no_grad(),
-            replaced_forwards(self._forwards),
+            _replaced_forwards(self._forwards),
             torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext(),
         ):
             yield
 
     def forward(self, ids: Tensor, positions: Tensor, view: CacheView, *, logits: bool) -> Tensor:
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
-        with replaced_forwards(self._blocks), attention_named(self._network, _ATTENTION):
+        with _replaced_forwards(self._blocks), attention_named(self._network, _ATTENTION):
             if logits:
                 return self._network(**inputs, cache_view=view).logits[0]
             return self._network.base_model(**inputs, cache_view=view)[0]
@@ -161,6 +163,8 @@ class HFDecoding(Decoding):
         if slides and (window := getattr(config, "sliding_window", None)) and window not in windows:
             limits["it has a window of its own making"] = window
         cause = min(limits, key=limits.__getitem__)
+        if limits[cause] == math.inf:
+            return math.inf, ""
         return limits[cause], f"a text may pass {limits[cause]:,} tokens in this model, where {cause}"
 
     def _refusal(self, why_not: str) -> Findings:
@@ -220,3 +224,30 @@ def _kernel(
 
 def _fused_norm(norm: Any, x: Tensor) -> Tensor:
     return rms_norm(x, norm.weight, norm.variance_epsilon)
+
+
+@contextmanager
+def _replaced_forwards(forwards: Forwards) -> Iterator[None]:
+    """Inside, each of those modules runs the given function as its `forward`."""
+    earlier = [vars(module).get("forward") for module in forwards]
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, restored in zip(forwards, earlier, strict=True):
+            vars(module).pop("forward", None)
+            if restored:
+                vars(module)["forward"] = restored
+
+
+def _quick_linears(model: nn.Module) -> Forwards:
+    """`onednn_linear` for each plain linear layer of the model, if that is faster here."""
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    if not (onednn_is_faster() and all(layer.weight.is_cpu for layer in layers)):
+        return {}
+    return {layer: partial(_forward_of_linear, layer) for layer in layers}
+
+
+def _forward_of_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return onednn_linear(x, layer.weight, layer.bias)

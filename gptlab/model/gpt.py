@@ -4,8 +4,7 @@
 rotary positions and SwiGLU. `gpt2` has LayerNorm, learned positions, GELU and biases.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -16,10 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from gptlab.data.examples.packing import Branches
 from gptlab.engine.attention import Kernel, RowKernel, by_length, causal_attention
 from gptlab.engine.causal_lm import CausalLM, ParallelPair
-from gptlab.engine.decoder import Decoding, onednn_linear, quick_linears, replaced_forwards
 from gptlab.engine.execution import checkpointed_layers
-from gptlab.engine.kv_cache import CacheView, Scores
 from gptlab.engine.loss import ChunkedLoss
+from gptlab.model.decoding import GPTDecoding
 from gptlab.model.dropout import Dropout, dropped_attention, with_noise
 from gptlab.model.shape import GPTShape
 
@@ -64,7 +62,7 @@ class Attention(nn.Module):
         self.attend: RowKernel = causal_attention
         self.variable_length: Kernel | None = None  # for documents, where the device has such a kernel
 
-    def forward(self, x: Tensor, rotary: Tensor | None, documents: Branches | CacheView | None) -> Tensor:
+    def forward(self, x: Tensor, rotary: Tensor | None, documents: Branches | None) -> Tensor:
         parts = self.qkv(x).split(self.widths, dim=-1)
         q, k, v = (
             part.unflatten(-1, (-1, self.head_dim)) for part in parts
@@ -72,8 +70,6 @@ class Attention(nn.Module):
         q, k = self.q_norm(q), self.k_norm(k)
         if rotary is not None:
             q, k = rotate(q, rotary).to(v.dtype), rotate(k, rotary).to(v.dtype)
-        if isinstance(documents, CacheView):
-            return self.out(documents.attend(q[0], k[0], v[0], Scores()).reshape(*x.shape[:2], -1))
         dropout = self.dropout if self.training else 0.0
         attend = dropped_attention if dropout and self.quick_dropout and x.is_cpu else self.attend
         if documents is None:
@@ -112,9 +108,7 @@ class Block(nn.Module):
         self.mlp = MLP(shape)
         self.dropout = Dropout(shape)
 
-    def forward(
-        self, x: Tensor, rotary: Tensor | None, documents: Branches | CacheView | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, rotary: Tensor | None, documents: Branches | None = None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), rotary, documents))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
@@ -229,7 +223,7 @@ class GPT(CausalLM):
             weights["positions.weight"] = weights["positions.weight"][: self.spec.context]
         self.load_state_dict(weights)
 
-    def decoding(self) -> Decoding:
+    def decoding(self) -> GPTDecoding:
         return GPTDecoding(self)
 
     def matrices(self) -> dict[nn.Parameter, list[int]]:
@@ -269,30 +263,6 @@ class GPT(CausalLM):
             self.head = None
             self.register_module("norm", Elsewhere())
         return self.get_parameter("embedding.weight") if holds_tied else None
-
-
-class GPTDecoding(Decoding):
-    """The GPT as the generation engine runs it: its own blocks, attending over the engine's KV cache."""
-
-    def __init__(self, model: GPT) -> None:
-        self._model, self.device, self._linears = model, model.device, quick_linears(model)
-        self.bytes_per_token = model.spec.kv_cache_bytes(1, model.output_weight.element_size())
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with torch.inference_mode(), replaced_forwards(self._linears):
-            yield
-
-    def forward(self, ids: Tensor, positions: Tensor, view: CacheView, *, logits: bool) -> Tensor:
-        model = self._model
-        x = model._embed(ids[None], positions)
-        rotary = None if model.rotary is None else model.rotary.index_select(1, positions).to(x.dtype)
-        for block in model.blocks:
-            x = block(x, rotary, view)
-        if not logits:
-            return x
-        linear = onednn_linear if self._linears else F.linear
-        return linear(model.norm(x[0]), model.output_weight[: model.spec.vocab_size])
 
 
 def _residual_dtype(x: Tensor) -> torch.dtype:

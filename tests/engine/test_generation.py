@@ -64,6 +64,21 @@ def test_log_probabilities_ignore_the_sampling_and_include_the_stop_tokens():
     assert answer.logprob == pytest.approx(float(expected.sum()), abs=1e-4)
 
 
+def test_log_probabilities_may_follow_the_temperature():
+    (answer,) = text_model(tiny()).stream([[1, 2]], replace(SAMPLED, temperature=0.5, tempered_logprobs=True))
+    expected = (uncached_logprobs(tiny(), [1, 2], answer.token_ids) * 2).log_softmax(-1)
+    assert answer.logprobs == pytest.approx(expected[range(8), answer.token_ids].tolist(), abs=1e-4)
+
+
+def test_a_kept_engine_of_a_planned_size_has_one_cache_and_repeats_bit_for_bit(monkeypatch):
+    caches = watch_caches(monkeypatch)
+    monkeypatch.setattr(batching, "free_bytes", lambda _: 0)
+    with text_model(tiny(64)).keeping_engine(most_rows=3, length=24) as kept:
+        first, _, again = (kept.continue_all(prompts, SAMPLED) for prompts in (PROMPTS, [[9, 8]], PROMPTS))
+    assert [answer.logprobs for answer in first] == [answer.logprobs for answer in again]
+    assert caches == [(3, 24)]
+
+
 @pytest.mark.parametrize("arch", ["modern", "gpt2"])
 def test_a_text_goes_on_past_the_context_from_its_last_three_quarters(arch):
     model = randomised(small_shape(arch))

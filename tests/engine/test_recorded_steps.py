@@ -9,6 +9,7 @@ import torch
 from gptlab.benchmarks import host, stand_in
 from gptlab.engine import attention, kv_cache, recorded_steps
 from gptlab.engine.generation import Prompt, Sampling
+from gptlab.model.decoding import GPTDecoding
 from tests.engine.support import GREEDY, PROMPTS, text_model, tokens_of, watch_passes
 from tests.support import randomised, small_shape
 
@@ -72,7 +73,8 @@ def test_a_few_tokens_are_not_worth_recording(model, monkeypatch):
 def test_a_step_that_cannot_be_recorded_or_replays_wrongly_goes_on_plainly(model, fault, caplog, monkeypatch):
     expected, record = text_model(model, cuda_graphs=False).continue_all(PROMPTS, LONG), []
 
-    def spoil(_module, _inputs, output):
+    def spoil(*given, forward=GPTDecoding.forward, **named):
+        output = forward(*given, **named)
         if fault == "recording failed":
             return output + 0 * output.sum().item()
         return -output if record else output
@@ -85,7 +87,7 @@ def test_a_step_that_cannot_be_recorded_or_replays_wrongly_goes_on_plainly(model
             record.clear()
 
     monkeypatch.setattr(recorded_steps.Replayed, "record", recording)
-    model.norm.register_forward_hook(spoil)
+    monkeypatch.setattr(GPTDecoding, "forward", spoil)
     assert tokens_of(text_model(model).stream(PROMPTS, LONG)) == tokens_of(expected)
     assert "without CUDA graphs" in caplog.text and fault in caplog.text
 

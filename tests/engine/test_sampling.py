@@ -40,10 +40,13 @@ def test_tokens_are_drawn_as_the_settings_say(settings, expected, device):
     assert shares == pytest.approx(expected, abs=0.025)
 
 
-def test_the_first_tokens_of_many_seeds_and_answers_pass_a_chi_squared_test():
-    counters = torch.tensor([first_counter(seed, answer) for seed in range(1000) for answer in range(8)])
+@pytest.mark.parametrize("spacing", [1, 23], ids=["in one go", "by groups"])
+def test_the_first_tokens_of_many_seeds_and_answers_pass_a_chi_squared_test(spacing):
+    counters = torch.tensor([first_counter(seed, answer) for seed in range(500) for answer in range(8)])
     probabilities = torch.linspace(1, 4, 50) / 125
-    counts = draw(probabilities.log(), counters, temperature=1).bincount(minlength=50)
+    logits = torch.full((50 * spacing,), -torch.inf)
+    logits[::spacing] = probabilities.log()
+    counts = draw(logits, counters, temperature=1).bincount(minlength=len(logits))[::spacing]
     expected = probabilities * len(counters)
     assert ((counts - expected) ** 2 / expected).sum() < 85  # the 99.9th percentile for 49 degrees of freedom
 

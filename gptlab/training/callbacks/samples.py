@@ -111,7 +111,10 @@ def _complete(
         return []
     began, whole = time.perf_counter(), nullcontext if alone else module.parallel.whole
     with module.uncompiled(), module.full_precision(), whole(module.model) as model:
-        completions = TextModel(model, prompter).continue_all(prompts, sampling) if model else []
+        completions = []
+        if model:  # ranks that generate in step must not choose their rows by their own free memory
+            text_model = TextModel(model, prompter, len(prompts), module.plan.execution.cuda_graphs)
+            completions = text_model.continue_all(prompts, sampling)
     module.clock.mark("validation")
     # A sample that met the end of a document was quick, and the next may not be.
     module.clock.timed["sample"] = max(module.clock.timed.get("sample", 0), time.perf_counter() - began)
