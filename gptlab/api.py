@@ -26,6 +26,7 @@ from gptlab.errors import UserError
 from gptlab.evaluate import evaluate as _evaluate
 from gptlab.export import export as _export
 from gptlab.generate import generate as _generate
+from gptlab.list_runs import list_runs as _list_runs
 from gptlab.model_sources import verb_for, with_import
 from gptlab.prepare import prepare as _prepare
 from gptlab.report import report as _report
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from gptlab.training.module import LanguageModule
 
 __all__ = ["build", "load", "metrics", "sweep"]
-__all__ += ["diagnose", "evaluate", "export", "finetune", "generate", "prepare", "report", "train"]
+__all__ += ["diagnose", "evaluate", "export", "finetune", "generate", "prepare", "report", "runs", "train"]
 
 Keys = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -113,6 +114,12 @@ def export(*keys: Keys, **named: Any) -> Result:
 @forgiving_output(to_stderr=False)
 def report(*keys: Keys, **named: Any) -> Result:
     return _report(_request(verbs.REPORT, keys, named))
+
+
+@forgiving_output(to_stderr=False)
+def runs(*keys: Keys, **named: Any) -> Result:
+    """List the runs under `folder`. They are under `"runs"`."""
+    return _list_runs(_request(verbs.RUNS, keys, named))
 
 
 @forgiving_output(to_stderr=False)

@@ -30,6 +30,15 @@ OPTIMIZERS: dict[str, Any] = dict.fromkeys(("muon", "adamw", "adamw8bit"))
 LENGTH_KEYS = ("train.max_steps", "train.epochs", "train.max_time")
 # These belong to one command, and not to the run that it trains.
 COMMAND_KEYS = ("out", "resume", "trust", "json", "report", "train.profile")
+# A resume may not change these, nor the model's shape or tokenizer: the saved weights, the optimizer's state
+# or the order of the batches would not suit another value.
+FIXED_KEYS = (
+    *("base", "train.seq_len", "train.batch_size", "train.seed", "optim.name", "optim._target_"),
+    *("finetune.task", "finetune.method", "finetune.template", "finetune.system", "finetune.memorize"),
+    *("finetune.new_tokens", "lora.rank", "lora.alpha", "lora.targets", "lora.experts", "dpo.loss"),
+)
+# In these sections, a resume keeps what the run's first plan chose for `auto`.
+HELD_SECTIONS = ("model", "train", "optim", "dpo")
 
 # The limits lie above any real use. They stop a typing mistake before it hangs or exhausts the machine.
 MOST_SEQUENCES = 10**6

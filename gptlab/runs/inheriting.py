@@ -8,7 +8,14 @@ from typing import Any
 from gptlab.config.compose import TRAIN, Request, compose
 from gptlab.config.options import flatten, keys, parse, show, unflatten
 from gptlab.config.overrides import key_name
-from gptlab.config.schema import COMMAND_KEYS, LENGTH_KEYS, ModelConfig, TrainConfig
+from gptlab.config.schema import (
+    COMMAND_KEYS,
+    FIXED_KEYS,
+    HELD_SECTIONS,
+    LENGTH_KEYS,
+    ModelConfig,
+    TrainConfig,
+)
 from gptlab.errors import UserError
 from gptlab.runs.record import RunRecord
 from gptlab.urls import redact
@@ -20,14 +27,7 @@ _OF_TRAINING = ("model.dropout", *_FOLLOWING_DROPOUT, "model.quick_dropout", "mo
 _SHAPE_KEYS = tuple(key for key, _ in keys(ModelConfig, "model.") if key not in _OF_TRAINING)
 _NOT_IN_MODEL_FILES = ("model.tied", "model.norm_eps", "model.rope_theta", "model.quick_dropout")
 _TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
-# The saved weights, the saved moments or the order of the batches would not suit another value.
-_FIXED_KEYS = (
-    *(*_SHAPE_KEYS, *_TOKENIZER_KEYS, "train.seq_len", "train.batch_size", "train.seed"),
-    *("optim.name", "optim._target_"),
-    *("base", "finetune.task", "finetune.method", "lora.rank", "lora.alpha", "lora.targets"),
-    *("lora.experts", "finetune.template", "finetune.system", "finetune.memorize", "dpo.loss"),
-    "finetune.new_tokens",
-)
+_FIXED_KEYS = (*_SHAPE_KEYS, *_TOKENIZER_KEYS, *FIXED_KEYS)
 
 
 def resumed_requests(
@@ -65,7 +65,7 @@ def resumed_requests(
     if request.given("checkpoint.upload"):  # the new value has the credentials, which were not stored
         asked["checkpoint.upload"] = new["checkpoint.upload"]
     unchanged = settled.keys() - {*differing, *COMMAND_KEYS}
-    held = {key: settled[key] for key in unchanged if key.startswith(("model.", "train.", "optim.", "dpo."))}
+    held = {key: settled[key] for key in unchanged if key.partition(".")[0] in HELD_SECTIONS}
     overrides = (*_standing_overrides(record, request), *request.overrides)
     return (
         Request(parse(TrainConfig, unflatten(asked)), overrides),

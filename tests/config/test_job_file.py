@@ -18,7 +18,8 @@ from gptlab.config.options import flatten, keys
 from gptlab.errors import UserError
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.inheriting import resumed_requests
-from tests.support import ROOT, read_json, read_rows
+from gptlab.runs.reading import Damage, RunView
+from tests.support import ROOT, TINY, read_json, read_rows
 
 
 @pytest.fixture(autouse=True)
@@ -178,6 +179,19 @@ def test_a_runs_config_repeats_the_run_in_a_new_folder(trained_run, capsys):
         row["train_loss"] for row in read_rows(trained_run)
     ]
     assert read_json(again / "run.json")["overrides"] == ["json=true", "report=false"]
+
+
+@pytest.mark.slow
+def test_a_job_with_resume_auto_goes_on_and_its_page_repeats_it_without_the_file(text_file):
+    lines = [word.replace("=", ": ") for word in TINY]
+    name = job("\n".join([*lines, f"data.path: {text_file}", "out: run-${train.seed}", "resume: auto"]))
+    assert train.main([name]) == 0 and train.main([name, "train.max_steps=8"]) == 0
+    assert read_json(Path("run-0/summary.json"))["steps"] == 8
+    words = shlex.split(RunView.of(RunFolder(Path("run-0")), Damage()).command())[3:]
+    wanted = compose(TRAIN, [name, "train.max_steps=8"]).config
+    repeated = compose(TRAIN, words).config
+    assert name not in words and (repeated.model, repeated.data) == (wanted.model, wanted.data)
+    assert (repeated.train.max_steps, repeated.out, repeated.resume) == (8, None, None)
 
 
 def test_a_resume_obeys_an_edit_of_the_runs_config(sent):

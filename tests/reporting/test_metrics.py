@@ -13,7 +13,7 @@ from gptlab.runs.folder import RunFolder
 from gptlab.runs.metrics import METRIC, Floor, Metric
 from gptlab.runs.reading import Damage, RunView
 from gptlab.runs.sweep_table import gather_rows, record_job
-from gptlab.tasks.preference import DPO
+from gptlab.tasks.dpo import DPO
 from gptlab.training.loggers import Dashboard
 from tests.support import ROOT, read_json, read_rows
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from gptlab import api
 from gptlab.__main__ import main
 from gptlab.runs.folder import RunFolder
 from tests.reporting.support import FIXTURES, edit_json, finished_fine_tune, mail_side
@@ -56,7 +57,7 @@ def test_a_running_one_is_told_from_one_that_crashed(outputs, capsys):
         0.75,
         2.5,
     ]
-    assert listed(capsys)[0]["2"]["status"] == "crashed"
+    assert api.runs(folder="outputs/sweep")["runs"][0]["status"] == "crashed"
 
 
 def test_damaged_and_newer_runs_do_not_spoil_the_list(outputs, capsys):

@@ -50,6 +50,13 @@ def test_commas_sweep_over_paths_and_a_name_never_becomes_a_formula(sweep, tmp_p
     assert [row["data.path"] for row in read_csv(tmp_path / "a, b=c")] == ["it's é.txt", "'=SUM(A1)"]
 
 
+def test_a_job_files_list_is_swept_into_its_out(sweep, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.yaml").write_text("train.seed: [0, 5]\nout: a=b\nreport: false", encoding="utf-8")
+    assert train.main(["-m", "job.yaml"]) == 0 and not (tmp_path / "a=b/report.html").exists()
+    assert [row["train.seed"] for row in read_csv(tmp_path / "a=b")] == ["0", "5"]
+
+
 def test_an_interrupted_job_ends_the_sweep(sweep, tmp_path):
     assert sweep("train.seed=0,4,5") == 130
     assert [row["status"] for row in read_csv(tmp_path / "a, b=c")] == ["finished", "interrupted"]
