@@ -24,7 +24,7 @@ from gptlab.exporting.card import CARD, model_card
 from gptlab.exporting.gguf_families import NotCovered, context_for, lost_window
 from gptlab.exporting.gguf_file import DIRECT_TYPES, write_gguf, write_gguf_adapter
 from gptlab.exporting.modelfile import MODELFILE, modelfile
-from gptlab.exporting.settings_files import TEMPLATE_FILE, hub_name, name_base, write_settings
+from gptlab.exporting.settings_files import TEMPLATE_FILE, name_base, write_settings
 from gptlab.exporting.shipped import Shipped
 from gptlab.extras import library
 from gptlab.files import user_path, write_text
@@ -34,10 +34,11 @@ from gptlab.hf.layers import outline
 from gptlab.hf.model import HFModel
 from gptlab.hf.results import base_of, with_adapters, write_adapter
 from gptlab.hf.saving import downcast, generation_config, write_model
-from gptlab.hf.streaming import Stock, StoredModel, Streamed, stored_file
+from gptlab.hf.streaming import Stock, StoredModel, Streamed
 from gptlab.inference.compression import measure, prune, quantize, run_samples, validation_samples
 from gptlab.inference.temperature import run_temperature
 from gptlab.model_sources import source_for
+from gptlab.model_sources.source import StockInfo
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.loading import StoredWeights
 from gptlab.staging import staged
@@ -77,7 +78,7 @@ def export(run: RunFolder, config: ExportConfig) -> dict[str, Any]:
             cause,
         )
         job.write_for_converter()
-    if config.format == "adapter" and not job.hub_base:
+    if config.format == "adapter" and not job.info.hub_base:
         log.warning(
             "The base is a folder on this machine, so the adapter does not name it. Give it when you load "
             "the adapter, as its README.md shows. format=hf needs no base."
@@ -105,14 +106,15 @@ class _Export:
 
     def __post_init__(self) -> None:
         self.record = self.run.record()
+        self.source = source_for(self.record.config)
         self.name = self.target.resolve().name.removesuffix(".gguf")
         asked = self.config.quantize or self.config.dtype
         self.gguf_type = _GGUF_TYPES.get(asked, asked)
 
     def check_keys(self) -> None:
-        config, run_config = self.config, self.record.config
+        config = self.config
         if config.format.endswith("adapter"):
-            if not source_for(run_config).has_adapter:
+            if not self.source.has_adapter:
                 raise UserError(f"{self.run.path} is no LoRA run, so it has no adapter. Use format=hf.")
             if config.prune or config.quantize or (config.format == "adapter" and config.dtype != "auto"):
                 raise UserError(
@@ -187,30 +189,27 @@ class _Export:
 
     @cached_property
     def base(self) -> Base:
+        """The model that an adapter belongs to. Only the adapter formats need it."""
         return base_of(self.run)[0]
 
     @cached_property
-    def hub_base(self) -> str | None:
-        on_hub = hub_name(self.base) if self.record.base else None
-        return on_hub.name if on_hub else None
+    def info(self) -> StockInfo:
+        return self.source.stock_info(self.run, self.weights)
 
     @cached_property
     def shipped(self) -> Shipped:
-        asked, base = self.config.temperature, self.record.base
+        asked = self.config.temperature
         temperature = run_temperature(self.run) if asked == "auto" else asked
-        if base:
-            return Shipped(base_of(self.run)[1], base.plain, temperature)
-        return Shipped(Chat(self.stock.tokenizer, ""), True, temperature)
+        return Shipped(self.info.chat, self.info.plain, temperature)
 
     @cached_property
     def context(self) -> int:
-        whole = self.base.config if self.record.base else self.stock.model.network.config
-        return context_for(whole.get_text_config(), int(self.record.config.train.seq_len))
+        return context_for(self.info.config.get_text_config(), int(self.record.config.train.seq_len))
 
     @cached_property
     def stock(self) -> Stock:
         """The model to write. Pruning or quantizing it loads all of its weights into memory."""
-        stock = source_for(self.record.config).as_stock(self.run, self.weights)
+        stock = self.source.as_stock(self.run, self.weights)
         int8 = self.config.format == "hf" and self.config.quantize == "int8"
         if not (self.config.prune or int8):
             return stock
@@ -234,7 +233,9 @@ class _Export:
     def card(self) -> str:
         network = outline(self.base) if self.config.format.endswith("adapter") else self.stock.model.network
         serving = self._commands(Path("." if self.config.format == "ollama" else self.target.name))
-        return model_card(self.run, self.name, network, self.config, self.shipped, serving, self.hub_base)
+        return model_card(
+            self.run, self.name, network, self.config, self.shipped, serving, self.info.hub_base
+        )
 
     def _random_ids(self, stock: Stock) -> Tensor:
         size = (1, min(_CHECKED_TOKENS, int(self.record.config.train.seq_len)))
@@ -257,7 +258,7 @@ class _Export:
             write_settings(folder, self.shipped)
             reloaded = StoredModel(Base(self.name, str(folder), pretrained("AutoConfig", folder))).streamed()
         # llama.cpp's converter needs this file for some families, and transformers does not save it.
-        if self.record.base and (vocabulary := stored_file(self.base, "tokenizer.model")):
+        if vocabulary := self.source.sentencepiece_file(self.run):
             shutil.copyfile(vocabulary, folder / "tokenizer.model")
         text = stock.tokenizer.decode(ids[0])
         if pretrained("AutoTokenizer", folder)(text)["input_ids"] != stock.tokenizer(text)["input_ids"]:

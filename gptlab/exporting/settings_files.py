@@ -3,20 +3,15 @@
 import json
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any
 
 from gptlab.exporting.shipped import Shipped
 from gptlab.files import write_text
 from gptlab.hf.base import Base
+from gptlab.hf.base_places import hub_name
 
 TEMPLATE_FILE = "chat_template.jinja"
 _PATH_KEY = re.compile(r"(^|_)(path|file|dir|folder)s?$")
-_CACHED_SNAPSHOT = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$")
-
-
-class HubName(NamedTuple):
-    name: str
-    revision: str | None
 
 
 def write_settings(folder: Path, shipped: Shipped) -> None:
@@ -50,13 +45,6 @@ def name_base(folder: Path, base: Base) -> None:
     name, revision = hub_name(base) or (None, None)
     path = folder / "adapter_config.json"
     _write(path, json.loads(path.read_bytes()) | {"base_model_name_or_path": name, "revision": revision})
-
-
-def hub_name(base: Base) -> HubName | None:
-    """The base's name on the Hub. None for a local folder, unless that is in the Hub's cache."""
-    if cached := _CACHED_SNAPSHOT.search(Path(base.place).as_posix()):
-        return HubName(f"{cached[1]}/{cached[2]}", cached[3])
-    return None if Path(base.place).is_absolute() else HubName(base.place, base.revision)
 
 
 def _without_paths(value: Any) -> Any:

@@ -1,14 +1,30 @@
 """Find the base that a run was tuned on, unchanged, where it was or where the user says that it has moved."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gptlab.data.cache import cache_folder, cache_key, writing_to_cache
 from gptlab.errors import UserError
 from gptlab.files import to_json, write_text
 from gptlab.hf.base import Base, stored_config, weights_digest
 from gptlab.runs.record import BaseRecord
+
+_CACHED_SNAPSHOT = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$")
+
+
+class HubName(NamedTuple):
+    name: str
+    revision: str | None
+
+
+def hub_name(base: Base) -> HubName | None:
+    """The base's name on the Hub. None for a local folder, unless that is in the Hub's cache."""
+    if cached := _CACHED_SNAPSHOT.search(Path(base.place).as_posix()):
+        return HubName(f"{cached[1]}/{cached[2]}", cached[3])
+    return None if Path(base.place).is_absolute() else HubName(base.place, base.revision)
 
 
 def open_recorded(recorded: BaseRecord, place: str) -> Base:

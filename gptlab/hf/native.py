@@ -68,7 +68,7 @@ def streamed_stock_model(shape: GPTShape, read: Callable[[str], Tensor], end_tok
         pieces = fused.split(qkv_widths) if native == "attention.qkv" else fused.chunk(len(parts))
         return pieces[parts.index(layer)]
 
-    return Streamed(from_config(_config(shape, end_token)), stock_weight)
+    return Streamed(from_config(stock_config(shape, end_token)), stock_weight)
 
 
 def native_weights(shape: GPTShape, model: PreTrainedModel) -> dict[str, Tensor]:
@@ -97,7 +97,7 @@ def native_weights(shape: GPTShape, model: PreTrainedModel) -> dict[str, Tensor]
     return weights | {"norm.weight": stock["norm.weight"]}
 
 
-def _config(shape: GPTShape, end_token: int) -> PreTrainedConfig:
+def stock_config(shape: GPTShape, end_token: int) -> PreTrainedConfig:
     transformers = library("transformers")
     shared = {"vocab_size": shape.vocab_size, "tie_word_embeddings": shape.tied}
     shared |= {"bos_token_id": end_token, "eos_token_id": end_token}

@@ -26,7 +26,7 @@ from gptlab.data.text.tokens import token_dtype
 from gptlab.datasets.text import PlainPrompter, TextDataset
 from gptlab.errors import UserError
 from gptlab.model.shape import GPTShape
-from gptlab.model_sources.source import ModelSource, ScoringSet
+from gptlab.model_sources.source import ModelSource, ScoringSet, StockInfo
 from gptlab.planning.settings import Plan
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import RunRecord
@@ -114,6 +114,14 @@ class NativeSource(ModelSource[TextDataset]):
                 )
             file.flush()
             yield _scoring_set(run, model, np.memmap(file, token_dtype(tokenizer.vocab_size), "r"), size)
+
+    def stock_info(self, run: RunFolder, weights: StoredWeights) -> StockInfo:
+        from gptlab.data.chat.tokenizer import Chat
+        from gptlab.hf.native import stock_config, stock_tokenizer
+
+        tokenizer = load_tokenizer(run.vocabulary)
+        config = stock_config(GPTShape.from_dict(weights.checkpoint["gptlab"]["shape"]), tokenizer.eos_id)
+        return StockInfo(Chat(stock_tokenizer(tokenizer), ""), plain=True, config=config)
 
     def as_stock(self, run: RunFolder, weights: StoredWeights) -> Stock:
         from gptlab.hf.native import stock_tokenizer, streamed_stock_model

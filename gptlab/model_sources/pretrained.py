@@ -35,6 +35,7 @@ from gptlab.engine.generation import TextModel
 from gptlab.errors import UserError
 from gptlab.hf.adapters import add_adapters
 from gptlab.hf.base import Base, stored_config, weights_digest
+from gptlab.hf.base_places import hub_name
 from gptlab.hf.base_shape import base_shape
 from gptlab.hf.chat import choose_chat
 from gptlab.hf.layers import text_part
@@ -48,13 +49,13 @@ from gptlab.hf.results import (
     stream_tuned,
     write_result,
 )
-from gptlab.hf.streaming import Stock
+from gptlab.hf.streaming import Stock, stored_file
 from gptlab.hf.weights import load_weights
 from gptlab.model.shape import BaseShape
 from gptlab.model.workload import Workload
 from gptlab.model_sources.bases import base_to_tune, find_base, may_be_copied
 from gptlab.model_sources.needed_tokens import with_needed_tokens
-from gptlab.model_sources.source import ModelSource, OverflowsFp16, ScoringSet
+from gptlab.model_sources.source import ModelSource, OverflowsFp16, ScoringSet, StockInfo
 from gptlab.planning.settings import Plan
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.loading import StoredWeights
@@ -211,6 +212,14 @@ class PretrainedSource(ModelSource[ExampleDataset]):
         base, chat = base_of(run)
         examples = other_answers(other, self.config, chat, rows, room_of(run, base))
         yield scoring_set(model, base, self.config, examples, size)
+
+    def stock_info(self, run: RunFolder, weights: StoredWeights) -> StockInfo:
+        base, chat = base_of(run)
+        stored, on_hub = run.record().base, hub_name(base)
+        return StockInfo(chat, bool(stored and stored.plain), base.config, on_hub.name if on_hub else None)
+
+    def sentencepiece_file(self, run: RunFolder) -> str | None:
+        return stored_file(stored_base(run.record(), run), "tokenizer.model")
 
     def as_stock(self, run: RunFolder, weights: StoredWeights) -> Stock:
         return stream_tuned(run, weights)

@@ -19,7 +19,10 @@ from gptlab.runs.folder import RunFolder
 from gptlab.runs.record import BaseRecord, RunRecord
 
 if TYPE_CHECKING:  # describing a text must not wait for torch
+    from transformers import PreTrainedConfig
+
     from gptlab.data.batches import Batch
+    from gptlab.data.chat.tokenizer import Chat
     from gptlab.engine.causal_lm import CausalLM
     from gptlab.engine.generation import TextModel
     from gptlab.hf.streaming import Stock
@@ -33,6 +36,15 @@ class OverflowsFp16(Exception):
 class ScoringSet(NamedTuple):
     batches: Iterable[Batch]
     bytes_per_token: float  # of the text that they predict
+
+
+class StockInfo(NamedTuple):
+    """What an export must know about a run's model, besides its weights."""
+
+    chat: Chat
+    plain: bool  # the model continues text, so a prompt gets no template
+    config: PreTrainedConfig
+    hub_base: str | None = None  # the model on the Hub that it was tuned from
 
 
 class ModelSource(ABC, Generic[Data]):
@@ -113,6 +125,14 @@ class ModelSource(ABC, Generic[Data]):
         self, run: RunFolder, model: TextModel, other: EvaluateConfig, rows: Rows, size: int
     ) -> AbstractContextManager[ScoringSet]:
         """The same for all of the data that `other` names."""
+
+    @abstractmethod
+    def stock_info(self, run: RunFolder, weights: StoredWeights) -> StockInfo:
+        """Describe the model that `as_stock` gives, without building it."""
+
+    def sentencepiece_file(self, run: RunFolder) -> str | None:
+        """The path of the tokenizer's `tokenizer.model`, if it has one."""
+        return None
 
     @abstractmethod
     def as_stock(self, run: RunFolder, weights: StoredWeights) -> Stock:

@@ -17,9 +17,9 @@ import transformers
 
 from gptlab import api, generate
 from gptlab.exporting import gguf_vocabulary, llama_cpp
-from gptlab.exporting.settings_files import hub_name
 from gptlab.exporting.shipped import Shipped
 from gptlab.hf.base import Base
+from gptlab.hf.base_places import hub_name
 from gptlab.inference.api import load_run
 from gptlab.runs.folder import RunFolder
 from tests.exporting.test_gguf import needs_llama_cpp
