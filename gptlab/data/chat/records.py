@@ -103,7 +103,9 @@ def text_in(value: Any, field: str) -> str:
         return ""
     if isinstance(value, bool | int | float):  # as the answer to a sum may be
         return as_json(value)
-    kind = {dict: "an object", bytes: "bytes"}.get(type(value), "a list")
+    if isinstance(value, bytes):
+        raise ValueError(f"its field {field} is bytes, not text")
+    kind = "an object" if isinstance(value, dict) else "a list"
     raise ValueError(f"its field {field} is {kind}, not text")
 
 

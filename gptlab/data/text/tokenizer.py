@@ -101,11 +101,12 @@ class SubwordTokenizer(Tokenizer):
         model.no_padding()
         if model.token_to_id(eos_token) is None:
             model.add_special_tokens([eos_token])
+        vocabulary = model.get_vocab()
         # A text that spells a special token out is still text, and must decode to itself.
         model.encode_special_tokens = True
         self.kind, self.model, self.eos_token = kind, model, eos_token
-        self.eos_id = model.token_to_id(eos_token)
-        self.vocab_size = max(model.get_vocab().values()) + 1
+        self.eos_id = vocabulary[eos_token]
+        self.vocab_size = max(vocabulary.values()) + 1
 
     def encode(self, text: str) -> np.ndarray:
         return self.encode_batch([text])[0]
