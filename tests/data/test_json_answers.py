@@ -120,6 +120,12 @@ def test_an_unclear_table_is_shown_keys_that_read_it(tmp_path):
     assert (tally.prompt_fields, tally.answer_fields) == (["mail"], ["Kind", "order id"])
 
 
+def test_a_text_beside_a_label_and_another_class_is_shown_the_form_for_several(tmp_path):
+    rows = [{"id": number, "text": "It broke.", "label": "bad", "team": "repairs"} for number in range(3)]
+    with pytest.raises(UserError, match=r"prompt_field=text finetune\.answer_field=label,team\."):
+        examples_in(save_table(tmp_path / "a.csv", rows))
+
+
 def test_the_names_can_be_typed_bare_or_listed_in_a_file():
     assert compose(FINETUNE, ["finetune.answer_field=a,b c,d"]).config.finetune.answer_field == "a,b c,d"
     assert parse(FinetuningConfig, {"answer_field": ["a", "b", 2024]}).answer_field == "a,b,2024"

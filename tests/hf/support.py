@@ -20,6 +20,7 @@ from gptlab.hf.model import HFModel
 from gptlab.model.shape import BaseShape
 from gptlab.model.workload import Workload
 from gptlab.runs.resume import new_start
+from gptlab.tasks import task_at
 from gptlab.tasks.sft import SFT
 from tests.support import sample_text
 
@@ -183,7 +184,8 @@ def write_preferences(path, count=24, *, labelled=False):
 
 
 def prepared(base, path, *words):
-    return SFT().data(new_start(compose(FINETUNE, [f"base={base}", f"data.path={path}", *words])))
+    start = new_start(compose(FINETUNE, [f"base={base}", f"data.path={path}", *words]))
+    return task_at(start).data(start)
 
 
 def marked(data):

@@ -497,3 +497,10 @@ def test_a_call_that_the_api_runs_itself_comes_before_its_result(prepare, parts)
     rows = [OPENAI, {"tools": TOOLS, "messages": [ASKED, turn("assistant", parts)]}]
     expected, found = prepare(rows, template="qwen2_5")["rows"]
     assert found == expected
+
+
+def test_several_answer_columns_are_learned_as_json_and_recorded_with_the_prompts_field(prepare):
+    rows = [{"Question": "Where is 007?", "Kind": "late", "id": "007"}, {"Question": "Hi", "Kind": "none"}]
+    result = prepare(rows, "finetune.answer_field=kind,id")
+    assert result["learned"] == [['{"kind": "late", "id": "007"}'], ['{"kind": "none", "id": null}']]
+    assert (list(result["prompt_fields"]), list(result["answer_fields"])) == (["question"], ["kind", "id"])
