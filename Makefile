@@ -5,20 +5,26 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # The tests' models are too small to use two threads, so two processes take one each. Tests start hundreds of
 # processes, so bytecode is kept even where the environment turns that off.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadgroup
+# torch.compile is ready sooner without SIMD kernels, and without a pool of processes that each import torch.
+PYTEST := TORCHINDUCTOR_VEC_ISA_OK=0 TORCHINDUCTOR_COMPILE_THREADS=1 $(PYTEST)
 
-.PHONY: install train test test-all lint bench gpu-check tensorboard docs
+.PHONY: install train test test-all check lint bench gpu-check tensorboard docs
 
 train: .venv/.installed
 	$(BIN)/python -m gptlab.train experiment=quickstart $(ARGS)
 
 install: .venv/.installed
 
-test: export PYTHONDONTWRITEBYTECODE =
+test test-all check: export PYTHONDONTWRITEBYTECODE =
 test: lint
 	$(PYTEST) -m "not slow and not cuda"
 
 test-all: .venv/.installed-test-all
 	$(PYTEST) -m "slow and not cuda"
+
+# What test and test-all do, but in one session of pytest, which pays for its imports and fixtures once.
+check: .venv/.installed-test-all lint
+	$(PYTEST) -m "not cuda"
 
 lint: .venv/.installed-test
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 import gc
 import json
 import logging
+import sys
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,12 +38,29 @@ def pytest_collection_modifyitems(items):
             seen[item.function] += 1
             if seen[item.function] > mark.args[0]:
                 item.add_marker(pytest.mark.slow)
+        # Otherwise each of xdist's workers would set up the module's fixture, which may train a run.
+        if _uses_a_module_fixture(item) and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def _uses_a_module_fixture(item):
+    definitions = item._fixtureinfo.name2fixturedefs.values()
+    return any(overrides[-1].scope == "module" for overrides in definitions)
 
 
 def pytest_collection_finish():
     """The imports have made millions of objects that never die, and each collection would walk them all."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
+
+
+@pytest.fixture(autouse=True)
+def _freeze_later_imports():
+    modules = len(sys.modules)
+    yield
+    if len(sys.modules) > modules + 50:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
