@@ -27,7 +27,7 @@ _TAKE_A_TEXT = (
     *("ablation", "baseline", "budget", "chat", "data"),
     *("finetune", "generate", "preference", "recipe"),
 )
-# A suite is the function `run_NAME` in `benchmarks/NAME.py`, but for these.
+# A suite is the function `run_NAME` in `benchmarks/NAME.py`. These suites are in another file.
 _MODULES = {"gpu": "baseline", "peers": "baseline"}
 _MODULES |= dict.fromkeys(("batch", "overhead", "scaling"), "throughput")
 
@@ -39,15 +39,17 @@ def bench(request: Request[BenchConfig]) -> Result:
             raise UserError(
                 f"out={config.out} holds a {name}, which is never overwritten. Give another folder."
             )
+    _refuse_keys_of_other_suites(config)
     # Torch takes seconds to import, which --help and a mistyped key should not wait for.
     import torch
 
-    hardware, text = _set_up(config)
+    hardware = _find_hardware(config)
+    text_name, text = _read_text(config)
     folder = claim_out(config.out)
     with write_errors(folder):
         work = folder / Path(tempfile.mkdtemp(prefix="runs-", dir=folder)).name
     try:
-        measured = _run_suite(Bench(config, hardware, work, *text))
+        measured = _run_suite(Bench(config, hardware, work, text_name, text))
     finally:
         with suppress(OSError):  # the runs that a suite leaves are kept to look into
             work.rmdir()
@@ -62,20 +64,22 @@ def bench(request: Request[BenchConfig]) -> Result:
     return results
 
 
-def _set_up(config: BenchConfig) -> tuple[Hardware, tuple[str, str]]:
-    """The device, and the text with its name. A mistake is found here, before a folder is made."""
-    from gptlab.benchmarks.texts import read_lines, read_text
-    from gptlab.hardware.detect import detect
-
-    name, path = config.suite, config.data.path
-    if path and name not in _TAKE_A_TEXT:
+def _refuse_keys_of_other_suites(config: BenchConfig) -> None:
+    name = config.suite
+    if config.data.path and name not in _TAKE_A_TEXT:
         raise UserError(f"suite={name} makes its own text. Drop data.path.")
-    if (config.data.large_path or config.release) and name != "budget":
-        raise UserError("data.large_path and release are for suite=budget. Drop them.")
+    if config.data.large_path and name != "budget":
+        raise UserError("data.large_path is for suite=budget. Drop it.")
     if (config.steps or config.only or config.unsloth_python) and name != "chat":
         raise UserError("steps, only and unsloth_python are for suite=chat. Drop them.")
     if config.precision != "auto" and name not in ("finetune", "preference", "chat"):
         raise UserError("precision is for suite=finetune, preference and chat. Drop it.")
+
+
+def _find_hardware(config: BenchConfig) -> Hardware:
+    from gptlab.hardware.detect import detect
+
+    name = config.suite
     hardware = detect(GpuConfig(device="cpu" if name in _ON_THE_CPU else "auto"))
     if name == "gpu" and hardware.kind != "cuda":
         cause = hardware.gpu_problem or "none is present; use suite=baseline on a CPU"
@@ -83,9 +87,18 @@ def _set_up(config: BenchConfig) -> tuple[Hardware, tuple[str, str]]:
     warn_of_unusable_gpu()
     if hardware.kind == "mps" and name in ("ablation", "peers", "scaling"):
         hardware = detect(GpuConfig(device="cpu"))  # their baselines know a CPU and CUDA
-    if name in ("data", "generate"):
-        return hardware, read_lines(path)
-    return hardware, read_text(path) if name in ("ablation", "baseline", "budget", "recipe") else ("", "")
+    return hardware
+
+
+def _read_text(config: BenchConfig) -> tuple[str, str]:
+    """The text's name and the text. Both are empty for a suite that reads or makes its data itself."""
+    from gptlab.benchmarks.texts import read_lines, read_text
+
+    if config.suite in ("data", "generate"):
+        return read_lines(config.data.path)
+    if config.suite in ("ablation", "baseline", "budget", "recipe"):
+        return read_text(config.data.path)
+    return "", ""
 
 
 def _run_suite(given: Bench) -> Result:

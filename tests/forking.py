@@ -35,7 +35,9 @@ _IMPORTS = (
     *("torch.distributed.fsdp", "torch.distributed.pipelining", "torch.distributed.checkpoint"),
     *("torch.distributed.tensor.parallel", "torch._inductor.compile_fx", "matplotlib.figure"),
     *("transformers.trainer", "transformers.models.llama.modeling_llama", "peft", "datasets"),
+    *("bitsandbytes", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"),
 )
+FRESH_POPEN = subprocess.Popen
 _FLAGS = ("-P", "-u")  # the interpreter's flags that a forked process can do without
 
 

@@ -21,14 +21,16 @@ log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
+# The tables' titles.
+SPEED, LEARNING, MEMORY = "Speed and memory", "Time to the naive loop's loss", "gpt_small at 4 × 1,024 tokens"
 GPU_SPEED_TARGET, MEMORY_TARGET = 6, 0.7
 VOCAB_SIZE = 2048
 SMALL = {"layers": 4, "width": 128, "heads": 4, "context": 64, "batch_size": 12, "vocab_size": VOCAB_SIZE}
 MEDIUM = {"layers": 6, "width": 384, "heads": 6, "context": 256, "batch_size": 8, "vocab_size": VOCAB_SIZE}
 LARGE = {"layers": 12, "width": 768, "heads": 12, "context": 1024, "batch_size": 4}
 LARGE["vocab_size"] = GPT2_VOCAB_SIZE
-LARGER = 4  # times the first batch size
-SPEED_STEPS, LEARNING_STEPS = 80, 160  # of the first batch size
+BATCH_GROWTH = 4  # the row "+ larger batch" multiplies the batch size by this
+SPEED_STEPS, LEARNING_STEPS = 80, 160  # at the first batch size
 COMPILE_MODES = ("reduce-overhead", "max-autotune", "default")  # the rows after them keep the last
 _LEARNING_ROWS = ("+ larger batch", "+ modern architecture", "+ Muon")
 _NAIVE_LARGE_BYTES = 14 * GIB
@@ -41,11 +43,11 @@ def run_ablation(bench: Bench) -> dict[str, Any]:
     base = {"data": data, "device": "cuda" if cuda else "cpu"}
     small = base | (MEDIUM if cuda else SMALL)
     tables = {
-        "Speed and memory": _speed(bench, base | LARGE if cuda and roomy else small),
-        "Time to the naive loop's loss": _learning(bench, small),
+        SPEED: _speed(bench, base | LARGE if cuda and roomy else small),
+        LEARNING: _learning(bench, small),
     }
     if roomy:
-        tables["gpt_small at 4 × 1,024 tokens"] = _memory(bench, base | LARGE)
+        tables[MEMORY] = _memory(bench, base | LARGE)
     return {"tables": tables, **judge(tables, cuda=cuda)}
 
 
@@ -65,7 +67,10 @@ def ladder(start: Settings, hardware: Hardware) -> dict[str, Settings]:
     changes |= {
         "+ TF32": {"tf32": True},
         "+ fused optimizer": {"fused_optimizer": True},
-        "+ larger batch": {"batch_size": LARGER * start["batch_size"], "steps": start["steps"] // LARGER},
+        "+ larger batch": {
+            "batch_size": BATCH_GROWTH * start["batch_size"],
+            "steps": start["steps"] // BATCH_GROWTH,
+        },
         "+ chunked loss": {"chunked_loss": True},
     }
     if hardware.compiler_problem is None:
@@ -82,14 +87,19 @@ def _words(bench: Bench, settings: Settings) -> list[str]:
     data = [f"data.{key}={value}" for key, value in settings["data"].items()]
     if settings["vocab_size"] != VOCAB_SIZE:
         data = character_words(bench.folder, settings["vocab_size"])
-    return [*data, *size_words(**settings), *SPEED_ONLY, *["gpu=cpu"] * (settings["device"] == "cpu")]
+    words = [*data, *size_words(**settings), *SPEED_ONLY]
+    if settings["device"] == "cpu":
+        words.append("gpu=cpu")
+    return words
 
 
 def _speed(bench: Bench, start: Settings) -> Rows:
     rungs = ladder(start | {"steps": SPEED_STEPS}, bench.hardware)
     contestants = {name: probe(ablation_loop.run, **settings) for name, settings in rungs.items()}
-    compiled = ["gpu.compile=default"] * (start["device"] == "cuda")  # as any run of some length would be
-    contestants["gptlab"] = gptlab_train(*_words(bench, rungs["+ Muon"]), *compiled)
+    words = _words(bench, rungs["+ Muon"])
+    if start["device"] == "cuda":  # where any run of some length is compiled
+        words.append("gpu.compile=default")
+    contestants["gptlab"] = gptlab_train(*words)
     rows = against_first(bench.contest(contestants, "speed"), "tokens_per_second", "peak_memory_bytes")
     before = rows["naive loop"]
     for name, row in rows.items():
@@ -100,13 +110,14 @@ def _speed(bench: Bench, start: Settings) -> Rows:
 
 
 def _learning(bench: Bench, start: Settings) -> Rows:
-    """Uncompiled, since compiling would take longer than these runs."""
+    """The time to the naive loop's loss. Nothing is compiled, which would take longer than these runs."""
     rungs = ladder(start | {"steps": LEARNING_STEPS, "validate": True}, bench.hardware)
     forms = {"naive loop": rungs["naive loop"], "all up to the fused optimizer": rungs["+ fused optimizer"]}
     target = ask(probe(ablation_loop.run, **rungs["naive loop"]))["val_loss"]
     for name in _LEARNING_ROWS:
-        own = rungs[name] | {"compile": None, "steps": LEARNING_STEPS}
-        forms[name] = own | {"steps": ask(probe(ablation_loop.shortest, target=target, **own))["steps"]}
+        longest = rungs[name] | {"compile": None, "steps": LEARNING_STEPS}
+        shortest = ask(probe(ablation_loop.shortest, target=target, **longest))
+        forms[name] = longest | {"steps": shortest["steps"]}
     contestants = {name: probe(ablation_loop.run, **settings) for name, settings in forms.items()}
     words = _words(bench, rungs["naive loop"])
     steps = ask(probe(probes.shortest, words=words, target=target, most_steps=LEARNING_STEPS))["steps"]
@@ -115,8 +126,10 @@ def _learning(bench: Bench, start: Settings) -> Rows:
 
 
 def _memory(bench: Bench, start: Settings) -> Rows:
-    start = start | {"steps": 2}  # the second has the optimizer's state
-    lean = ["gpu.batch_size=1", "gpu.recompute=true", *["gpu.offload=true"] * (start["device"] == "cuda")]
+    start = start | {"steps": 2}  # the optimizer's state exists from the second step on
+    lean = ["gpu.batch_size=1", "gpu.recompute=true"]
+    if start["device"] == "cuda":
+        lean.append("gpu.offload=true")
     naive, words = probe(ablation_loop.run, **start), [*_words(bench, start), *PLAIN_MODEL, *lean]
     contestants = {"naive loop": naive, "gptlab, leanest with Muon": gptlab_train(*words)}
     if find_spec("bitsandbytes"):  # the planner's last remedy
@@ -127,18 +140,24 @@ def _memory(bench: Bench, start: Settings) -> Rows:
 
 
 def judge(tables: dict[str, Rows], *, cuda: bool) -> dict[str, Any]:
-    speed, learning, *large = tables.values()
+    speed, learning = tables[SPEED], tables[LEARNING]
     ratio = speed["gptlab"]["speed_ratio"]
-    idle = [name[2:] for name, row in speed.items() if name[0] == "+" and row["speed_change"] < _IDLE]
+    idle = [
+        name.removeprefix("+ ")
+        for name, row in speed.items()
+        if name.startswith("+") and row["speed_change"] < _IDLE
+    ]
     notes = [
         f"gptlab has {ratio:.1f}× the naive loop's throughput, and reaches its loss "
         f"{[*learning.values()][-1]['speed_ratio']:.1f}× as soon.",
         f"These gain under {_IDLE:.0%} in throughput here, or lose: {'; '.join(idle) or 'none'}.",
     ]
     checks = {f"The throughput's target is {GPU_SPEED_TARGET}×": ratio >= GPU_SPEED_TARGET} if cuda else {}
-    for naive, *lean in (table.values() for table in large):
+    if MEMORY in tables:
+        naive, *lean = tables[MEMORY].values()
         saved = 1 - min(row["peak_memory_bytes"] for row in lean) / naive["peak_memory_bytes"]
         line = f"The leanest plan takes {saved:.0%} less memory (target: {MEMORY_TARGET:.0%})"
         checks[line] = saved >= MEMORY_TARGET
-    notes += ["There is too little memory for the naive loop on gpt_small."] * (not large)
+    else:
+        notes.append("There is too little memory for the naive loop on gpt_small.")
     return verdict(checks, notes)

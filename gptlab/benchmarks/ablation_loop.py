@@ -30,7 +30,7 @@ _CHARACTERS_PER_TOKEN = 8  # read for each token of a window, which is more than
 @dataclass(frozen=True, kw_only=True)
 class Settings(plain_loop.Settings):
     data: dict[str, Any]  # the keys of `data`
-    vocab_size: int  # of the model, which may be more than the tokenizer uses
+    vocab_size: int  # the model's, which may be larger than the tokenizer's
     validate: bool = False
     source: Literal["text", "tokens", "workers", "preloaded"] = "text"
     read_back: bool = True
@@ -42,7 +42,7 @@ class Settings(plain_loop.Settings):
     fused_optimizer: bool = False
     chunked_loss: bool = False
     modern: bool = False
-    muon: bool = False  # of a modern model
+    muon: bool = False  # needs `modern`
 
 
 class _Windows(Dataset):
@@ -63,41 +63,46 @@ class _Windows(Dataset):
 
 
 def _batches(windows: _Windows, settings: Settings) -> Iterator[Tensor]:
-    device, workers = settings.device, settings.source == "workers"
+    device = settings.device
     starts = torch.randint(len(windows), (settings.steps, settings.batch_size))
     if settings.source == "preloaded":
-        every = torch.from_numpy(windows.tokens.astype(np.int64)).to(device).unfold(0, windows.length, 1)
-        yield from (every[own] for own in starts.to(device))
+        all_windows = (
+            torch.from_numpy(windows.tokens.astype(np.int64)).to(device).unfold(0, windows.length, 1)
+        )
+        yield from (all_windows[step_starts] for step_starts in starts.to(device))
     else:
-        pin = workers and device == "cuda"
-        loader = DataLoader(windows, batch_sampler=starts.tolist(), num_workers=2 * workers, pin_memory=pin)
+        workers = 2 if settings.source == "workers" else 0
+        pin = workers > 0 and device == "cuda"
+        loader = DataLoader(windows, batch_sampler=starts.tolist(), num_workers=workers, pin_memory=pin)
         yield from (batch.to(device, non_blocking=pin) for batch in loader)
 
 
 def run(**keys: Any) -> dict[str, float]:
-    """Every form gets gptlab's learning rates and schedule, so that none wins by being better tuned."""
-    own = Settings(**keys)
+    """Train with those `Settings`. Every form gets gptlab's learning rates, so that none wins by tuning."""
+    settings = Settings(**keys)
     torch.manual_seed(0)
-    torch.set_float32_matmul_precision("high" if own.tf32 else "highest")
-    windows, notes, (autocast, scaler) = _Windows(own), Notes(), own.mixed_precision()
-    sizes = (own.layers, own.width, own.context, own.vocab_size)
-    shape = complete_shape(ModelConfig(n_head=own.heads), *sizes, notes)
-    model: Any = (GPT(shape) if own.modern else plain_loop.PlainGPT(own, own.vocab_size)).to(own.device)
-    forward, chunks = torch.compile(model, mode=own.compile) if own.compile else model, None
-    if own.chunked_loss:
-        hardware = detect(parse(GpuConfig, {"device": own.device}))
-        chunks = ChunkedLoss(own.vocab_size, loss_chunk_tokens(shape, hardware, hardware.free_bytes))
-        if own.compile:
+    torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
+    windows, notes, (autocast, scaler) = _Windows(settings), Notes(), settings.mixed_precision()
+    sizes = (settings.layers, settings.width, settings.context, settings.vocab_size)
+    shape = complete_shape(ModelConfig(n_head=settings.heads), *sizes, notes)
+    model: Any = (GPT(shape) if settings.modern else plain_loop.PlainGPT(settings, settings.vocab_size)).to(
+        settings.device
+    )
+    forward, chunks = torch.compile(model, mode=settings.compile) if settings.compile else model, None
+    if settings.chunked_loss:
+        hardware = detect(parse(GpuConfig, {"device": settings.device}))
+        chunks = ChunkedLoss(settings.vocab_size, loss_chunk_tokens(shape, hardware, hardware.free_bytes))
+        if settings.compile:
             chunks.score_chunk = torch.compile(chunks.score_chunk, dynamic=False)
 
-    config = TrainConfig(optim=OptimConfig(name="muon" if own.muon else "adamw"))
-    tuned = settle_optimizer(config, shape, own.steps, notes)
-    schedule = settle_schedule(config, own.steps, notes)
-    if own.muon:
-        dtype = torch.float32 if own.precision == "fp32" else autocast.fast_dtype
+    config = TrainConfig(optim=OptimConfig(name="muon" if settings.muon else "adamw"))
+    tuned = settle_optimizer(config, shape, settings.steps, notes)
+    schedule = settle_schedule(config, settings.steps, notes)
+    if settings.muon:
+        dtype = torch.float32 if settings.precision == "fp32" else autocast.fast_dtype
         optimizer: Any = GPTOptimizer(model.parameters(), model.matrices(), tuned, dtype)
     else:
-        kind: Any = {"fused": True} if own.fused_optimizer else {"foreach": False}
+        kind: Any = {"fused": True} if settings.fused_optimizer else {"foreach": False}
         optimizer = torch.optim.AdamW(model.parameters(), betas=tuned.betas, **kind)
 
     def loss_of(batch: Tensor) -> Tensor:
@@ -109,9 +114,9 @@ def run(**keys: Any) -> dict[str, float]:
 
     def take_step(numbered: tuple[int, Tensor]) -> None:
         step, batch = numbered
-        lr_share, loss = schedule.rate(step, step / own.steps), loss_of(batch)
+        lr_share, loss = schedule.rate(step, step / settings.steps), loss_of(batch)
         scaler.scale(loss).backward()
-        if own.muon:  # which clips by itself
+        if settings.muon:  # which clips by itself
             optimizer.set_lr_share(lr_share)
         else:
             optimizer.param_groups[0]["lr"] = lr_share * tuned.lr
@@ -120,15 +125,15 @@ def run(**keys: Any) -> dict[str, float]:
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad(set_to_none=True)
-        if own.read_back:
+        if settings.read_back:
             loss.item()
 
-    measured = plain_loop.time_steps(take_step, enumerate(_batches(windows, own)), own)
-    if own.validate:
-        val = torch.from_numpy(np.asarray(windows.prepared.val()).astype(np.int64)).to(own.device)
-        whole = val.unfold(0, own.context + 1, own.context)
+    measured = plain_loop.time_steps(take_step, enumerate(_batches(windows, settings)), settings)
+    if settings.validate:
+        val = torch.from_numpy(np.asarray(windows.prepared.val()).astype(np.int64)).to(settings.device)
+        whole = val.unfold(0, settings.context + 1, settings.context)
         with torch.no_grad():
-            total = sum(float(loss_of(part)) * len(part) for part in whole.split(own.batch_size))
+            total = sum(float(loss_of(part)) * len(part) for part in whole.split(settings.batch_size))
         measured["val_loss"] = total / len(whole)
     return measured
 

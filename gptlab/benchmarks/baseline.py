@@ -2,7 +2,7 @@
 
 import logging
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +19,28 @@ from gptlab.units import GIB
 log = logging.getLogger(__name__)
 
 RECIPE = ("experiment=shakespeare_cpu", "gpu=cpu")
-TARGETS = {True: (15, 6), False: (10, 5)}  # in training and for the command, by whether bf16 is native
-_LONGEST = 3  # of the runs that are tried, in the recipe's own lengths
+# How many times less time gptlab should take: in training, and for the whole command.
+NATIVE_BF16_TARGETS, FP32_TARGETS = (15, 6), (10, 5)
+_LONGEST = 3  # the longest run that the search tries, as a multiple of the recipe's length
 
 GPU_LENGTH = {"context": 1024, "steps": 23}
 
 PEER_TARGETS = {"fp32": 1.3, "bf16": 2.0}  # on a CPU, against the plain loop in fp32
-_SIZES = ("layers", "width", "heads", "context", "batch_size", "steps")  # of a shape, before its vocabulary
-CPU_SHAPES = [(4, 128, 4, 64, 12, 150, 66), (6, 384, 6, 64, 12, 25, 66)]
-GPU_SHAPES = [(6, 384, 6, 256, 64, 150, 66), (12, 768, 12, 1024, 4, 50, texts.GPT2_VOCAB_SIZE)]
+
+
+class PeerCase(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    context: int
+    batch_size: int
+    steps: int
+    vocab_size: int
+
+
+CPU_CASES = [PeerCase(4, 128, 4, 64, 12, 150, 66), PeerCase(6, 384, 6, 64, 12, 25, 66)]
+GPU_CASES = [PeerCase(6, 384, 6, 256, 64, 150, 66), PeerCase(12, 768, 12, 1024, 4, 50, texts.GPT2_VOCAB_SIZE)]
+# The packages that each peer needs. The first is the one whose loop is run.
 PEERS = {"transformers' Trainer": ("transformers", "accelerate"), "litgpt": ("litgpt",)}
 
 
@@ -52,10 +65,10 @@ def run_baseline(bench: Bench) -> dict[str, Any]:
 
 def compare(plain: dict[str, Any], ours: dict[str, Any], *, native_bf16: bool) -> dict[str, Any]:
     training, command = (plain[key] / ours[key] for key in ("train_seconds", "command_seconds"))
-    for_training, for_command = TARGETS[native_bf16]
-    loss, for_loss = ours["val_loss"], plain["val_loss"]
+    for_training, for_command = NATIVE_BF16_TARGETS if native_bf16 else FP32_TARGETS
+    loss, plain_loss = ours["val_loss"], plain["val_loss"]
     checks = {
-        f"gptlab ends at {loss:.3f} (target: the plain loop's {for_loss:.3f})": loss <= for_loss,
+        f"gptlab ends at {loss:.3f} (target: the plain loop's {plain_loss:.3f})": loss <= plain_loss,
         f"It trains for {training:.1f}× less time (target: {for_training}×)": training >= for_training,
         f"Its whole command takes {command:.1f}× less (target: {for_command}×)": command >= for_command,
     }
@@ -84,10 +97,10 @@ def run_gpu(bench: Bench) -> dict[str, Any]:
     }
     results = bench.contest(contestants)
     for result in results.values():
-        del result["val_loss"]  # of random text
+        del result["val_loss"]  # the text is random, so its loss says nothing
     plain, ours = results["plain loop, gpt2"], results["gpt2"]
     ratio = ours["tokens_per_second"] / plain["tokens_per_second"]
-    plain["mfu"] = ours["mfu"] / ratio  # the same arithmetic for each token
+    plain["mfu"] = ours["mfu"] / ratio  # both do the same arithmetic for each token
     line = f"gptlab trains gpt2 at {ratio:.2f}× the plain loop's throughput"
     line += f", in steps of {batch} × {GPU_LENGTH['context']}."
     return {"contestants": results, "step_size": batch, "speed_ratio": ratio, "verdict": line}
@@ -96,29 +109,36 @@ def run_gpu(bench: Bench) -> dict[str, Any]:
 def run_peers(bench: Bench) -> dict[str, Any]:
     """`suite=peers`: tokens a second on one shape, for a plain loop, transformers, litgpt and gptlab."""
     hardware = bench.hardware
-    precisions = ["fp32", *["bf16"] * hardware.native_bf16]
+    precisions = ["fp32", "bf16"] if hardware.native_bf16 else ["fp32"]
     peers = {name: needs[0] for name, needs in PEERS.items() if all(map(find_spec, needs))}
     dtype = torch.bfloat16 if hardware.native_bf16 else torch.float32
     peak = measure_peak_flops(torch.device(hardware.kind), dtype)
     tables, checks, best = {}, {}, precisions[-1]
-    for *numbers, vocab_size in GPU_SHAPES if hardware.kind == "cuda" else CPU_SHAPES:
-        sizes, (layers, width, heads, context, *_) = dict(zip(_SIZES, numbers, strict=True)), numbers
-        size, gpt2 = f"{layers} × {width}", ModelConfig(arch="gpt2", n_head=heads)
-        shape = complete_shape(gpt2, layers, width, context, vocab_size, Notes())
+    for case in GPU_CASES if hardware.kind == "cuda" else CPU_CASES:
+        sizes = case._asdict()
+        vocab_size = sizes.pop("vocab_size")
+        size, gpt2 = f"{case.layers} × {case.width}", ModelConfig(arch="gpt2", n_head=case.heads)
+        shape = complete_shape(gpt2, case.layers, case.width, case.context, vocab_size, Notes())
         data = texts.character_words(bench.folder, vocab_size)
         words = [*data, *texts.SPEED_ONLY, "model.arch=gpt2", "optim=adamw", *texts.size_words(**sizes)]
-        words += ["gpu=cpu"] * (hardware.kind == "cpu")
+        if hardware.kind == "cpu":
+            words.append("gpu=cpu")
         loop = {"text_path": data[0].partition("=")[2], "device": hardware.kind, **sizes}
-        contestants = {f"plain loop, {p}": probe(plain_loop.run, precision=p, **loop) for p in precisions}
+        contestants = {}
+        for precision in precisions:
+            contestants[f"plain loop, {precision}"] = probe(plain_loop.run, precision=precision, **loop)
         for name, module in peers.items():
             contestants[f"{name}, {best}"] = probe(peer_loops.run, library=module, precision=best, **loop)
-        contestants |= {f"gptlab, {own}": gptlab_train(*words, f"gpu.precision={own}") for own in precisions}
-        measured = bench.contest(contestants, f"{layers}x{width}")
+        for precision in precisions:
+            contestants[f"gptlab, {precision}"] = gptlab_train(*words, f"gpu.precision={precision}")
+        measured = bench.contest(contestants, f"{case.layers}x{case.width}")
         rows = against_first(measured, "tokens_per_second", "peak_memory_bytes")
         for row in rows.values():
             row["share_of_peak"] = row["tokens_per_second"] * shape.flops_per_token / peak
         tables[size] = rows
-        for precision in precisions * (hardware.kind == "cpu"):
+        if hardware.kind != "cpu":  # only a CPU has targets
+            continue
+        for precision in precisions:
             ratio, target = rows[f"gptlab, {precision}"]["speed_ratio"], PEER_TARGETS[precision]
             line = f"At {size} in {precision}, gptlab has {ratio:.2f}× the plain loop's throughput"
             checks[f"{line} (target: {target}×)"] = ratio >= target

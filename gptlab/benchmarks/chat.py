@@ -115,12 +115,13 @@ def run_chat(bench: Bench) -> dict[str, Any]:
     about = {"base": base, "precision": bench.precision}
     checks = judge(rows, shape, bench.hardware.name)
     results: dict[str, Any] = {**about, "contestants": rows, **verdict(checks, notes)}
-    results["target_met"] &= "gptlab" in rows and len(rows) > 1  # or nothing was compared
+    if "gptlab" not in rows or len(rows) == 1:  # nothing was compared
+        results["target_met"] = False
     return results
 
 
 def judge(rows: Rows, shape: str | None, device_name: str) -> dict[str, bool]:
-    """By the steady rates."""
+    """Each target's line and whether it is met, by the steady rates."""
     rates, checks = {name: row["tokens_per_second"] for name, row in rows.items()}, {}
     if (ours := rates.pop("gptlab", None)) is None:
         return {}
@@ -134,7 +135,7 @@ def judge(rows: Rows, shape: str | None, device_name: str) -> dict[str, bool]:
 
 
 def _shape_name(config: Any) -> str | None:
-    """So that the published weights, or a folder of random ones, have the same targets."""
+    """The name in `QWEN3` of a config's shape, so that published and random weights have the same targets."""
     for name, sizes in QWEN3.items():
         if all(getattr(config, key, None) == value for key, value in sizes.items()):
             return name
@@ -169,7 +170,7 @@ def _announce(name: str, row: dict[str, Any]) -> None:
 
 
 def write_job(path: Path, words: Sequence[str]) -> None:
-    """For the peers: the very tokens that `gptlab finetune` trains on with those keys, in its order."""
+    """Write the peers' job: the very tokens that `gptlab finetune` trains on with those keys, in order."""
     request = compose(FINETUNE, words)
     config: Any = request.config
     data, size = SFT().data(new_start(request)), config.train.batch_size
@@ -190,7 +191,7 @@ def write_job(path: Path, words: Sequence[str]) -> None:
 
 
 def ask_peer(name: str, job: Path, python: str = sys.executable) -> dict[str, Any]:
-    """In a fresh process, whose output is kept beside the job as `NAME.log`."""
+    """Run the peer in a fresh process, whose output is kept beside the job as `NAME.log`."""
     log.info("Running %s", name)
     output, result = job.with_name(f"{name}.log"), job.with_name(f"{name}.json")
     command = [python, "-P", chat_peers.__file__, name, os.fspath(job), os.fspath(result)]
@@ -217,16 +218,15 @@ def _lexicon() -> list[str]:
 
 
 def chat_rows(tokenizer: Any = None, count: int = ROWS, seed: int = 0) -> list[dict[str, Any]]:
-    """Made-up words at the lengths of real instructions and answers. Each prompt has a first word of its own.
+    """Made-up words at the lengths of real instructions and answers. No two prompts begin alike.
 
     Without a tokenizer the lengths are in words, each of which is a token of `chat_tokenizer`.
     """
     random, words = np.random.default_rng(seed), np.array(_lexicon())
     prompts = random.lognormal(_PROMPT_LOG_MEAN, _PROMPT_LOG_DEVIATION, count)
     answers = _ANSWER_SCALE * random.weibull(_ANSWER_SHAPE, count)
-    lengths = np.clip(np.stack([prompts, answers], 1).round(), (_SHORTEST_PROMPT, 1), _LONGEST_TURN).astype(
-        int
-    )
+    lengths = np.stack([prompts, answers], 1).round().astype(int)  # (count, 2)
+    lengths = lengths.clip((_SHORTEST_PROMPT, 1), _LONGEST_TURN)
     zipf = 1 / np.arange(1, len(words) + 1)  # which gives a model something to learn
     drawn = random.choice(words, lengths.sum(), p=zipf / zipf.sum())
     starts = np.cumsum(lengths) - lengths.ravel()
@@ -265,4 +265,4 @@ def write_random_qwen3(folder: Path | str, name: str = SMALL, **sizes: Any) -> N
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     del model
-    torch.cuda.empty_cache()  # for the contestants
+    torch.cuda.empty_cache()  # so that the contestants have the whole card

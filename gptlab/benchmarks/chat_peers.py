@@ -41,8 +41,15 @@ class SetUp(NamedTuple):
     micro_batch_size: int
 
     def __str__(self) -> str:
-        layout = {True: "padding-free", False: "padded", None: "its default layout"}[self.padding_free]
+        layout = "padding-free" if self.padding_free else "padded"
+        if self.padding_free is None:
+            layout = "its default layout"
         return f"{layout}, in micro-batches of {self.micro_batch_size}"
+
+
+class Trained(NamedTuple):
+    model: Any
+    result: dict[str, Any]
 
 
 Loader = Callable[[], tuple[Any, Any]]  # a model with new adapters, and its tokenizer
@@ -126,15 +133,18 @@ def _trial(load: Loader, job: Job, set_up: SetUp) -> float:
     import torch
 
     steps = TRIAL_STEPS if torch.cuda.is_available() else 2
+    rows = job.train[: steps * job.global_batch_size]
     try:
-        rate = _train(load, job, set_up, job.train[: steps * job.global_batch_size])[1]["tokens_per_second"]
+        rate = _train(load, job, set_up, job.train[: steps * job.global_batch_size]).result[
+            "tokens_per_second"
+        ]
     except torch.OutOfMemoryError:
         rate = 0
     print(f"Trial, {set_up}: {rate:,.0f} tokens/s")
     return rate
 
 
-def _train(load: Loader, job: Job, set_up: SetUp, rows: list[Row]) -> tuple[Any, dict[str, Any]]:
+def _train(load: Loader, job: Job, set_up: SetUp, rows: list[Row]) -> Trained:
     import torch
     import transformers
 
@@ -146,7 +156,10 @@ def _train(load: Loader, job: Job, set_up: SetUp, rows: list[Row]) -> tuple[Any,
     model, tokenizer = load()
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
     size, moments = job.global_batch_size, list[float]()
-    tokens = [sum(len(row["input_ids"]) for row in rows[n : n + size]) for n in range(0, len(rows), size)]
+    tokens = [
+        sum(len(row["input_ids"]) for row in rows[first : first + size])
+        for first in range(0, len(rows), size)
+    ]
 
     def mark(*_: object, **__: object) -> None:
         if cuda and len(moments) in (0, UNSTEADY_STEPS, len(tokens)):
@@ -171,7 +184,7 @@ def _train(load: Loader, job: Job, set_up: SetUp, rows: list[Row]) -> tuple[Any,
         trainer.add_callback(timer)
         trainer.train()
     seconds = [end - start for start, end in pairwise(moments)]
-    return model, {
+    result = {
         "set_up": str(set_up._replace(padding_free=bool(trainer.args.padding_free))),
         "steps": len(seconds),
         "tokens": sum(tokens),
@@ -179,10 +192,11 @@ def _train(load: Loader, job: Job, set_up: SetUp, rows: list[Row]) -> tuple[Any,
         "tokens_per_second": steady_rate(tokens, seconds),
         "peak_memory_bytes": torch.cuda.max_memory_allocated() if cuda else _peak_resident_bytes(),
     }
+    return Trained(model, result)
 
 
 def steady_rate(tokens: Sequence[int], seconds: Sequence[float]) -> float:
-    """Each has a number for each step."""
+    """Tokens a second, from each step's tokens and seconds, without the first steps and those that compile."""
     steps = list(zip(tokens, seconds, strict=True))[min(UNSTEADY_STEPS, len(tokens) - 1) :]
     longest = _COMPILING * statistics.median(taken for _, taken in steps)
     steady = [(count, taken) for count, taken in steps if taken <= longest]

@@ -21,7 +21,7 @@ MODEL = ("model=gpt_small", "optim=adamw")
 
 
 class _Compare(Callback):
-    """Before each step, waits for the run's own save to end, then makes an ordinary one of the same state."""
+    """Before each step, waits for the run's save to end, then times an ordinary save of the same state."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,7 +67,7 @@ def run_checkpoint(bench: Bench) -> dict[str, Any]:
     probes.train(words, lambda _: measured, disk=bench.folder)
     sizes = measured.sizes
     rows = {
-        name: medians([{"blocked_seconds": own} for own in times]) | {"file_bytes": sizes["bytes"]}
+        name: medians([{"blocked_seconds": seconds} for seconds in times]) | {"file_bytes": sizes["bytes"]}
         for name, times in (("torch.save, synced", measured.ordinary), ("gptlab", measured.blocked))
     }
     ordinary, blocked = (row["blocked_seconds"] for row in rows.values())

@@ -1,6 +1,6 @@
 """Run contestants in turn, each time in a fresh process, and take medians.
 
-Run as a module, it is the process of a `probe`.
+A contestant is a command. `probe` makes one from a function, which this module calls when it is run.
 """
 
 import json
@@ -44,7 +44,7 @@ class Bench:
 
     config: BenchConfig
     hardware: Hardware
-    folder: Path  # its own, for texts and runs
+    folder: Path  # the suite's scratch folder, for texts and runs
     text_name: str = ""
     text: str = ""
 
@@ -61,7 +61,7 @@ def gptlab_train(*words: str) -> Command:
 
 
 def probe(function: Callable[..., dict[str, Any]], **arguments: object) -> Command:
-    """Call it in a process of its own. The arguments and the result travel as JSON."""
+    """A command that calls the function in a new process. The arguments and the result travel as JSON."""
     return [__name__, f"{function.__module__}:{function.__name__}", json.dumps(arguments)]
 
 
@@ -75,22 +75,27 @@ def run_contest(
     begun: Mapping[str, dict[str, Any]] | None = None,
     measures: Sequence[str] = MEASURES,
 ) -> Rows:
-    """Each contestant's medians, with its single runs under `runs`. `begun` has first runs that exist."""
+    """Each contestant's medians, with its single runs under `runs`.
+
+    `begun` has the results of first runs that were made already. With `may_be_refused`, a contestant that
+    does not fit in memory is left out.
+    """
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in contestants}
     for repeat in range(repeats):
         for number, (name, command) in enumerate(contestants.items()):
             result = (begun or {}).get(name) if repeat == 0 else None
-            trains = command[0] in ("gptlab.train", "gptlab.finetune")
             try:
                 if result is None:
                     log.info("Running %s (%d of %d)", name, repeat + 1, repeats)
-                    out = [f"out={run_folder(folder, number, repeat)}"] * trains
-                    result = ask([*command, *out], environment)
+                    words = list(command)
+                    if command[0] in ("gptlab.train", "gptlab.finetune"):
+                        words.append(f"out={run_folder(folder, number, repeat)}")
+                    result = ask(words, environment)
                 runs[name].append({key: result[key] for key in measures if result.get(key) is not None})
             except GptlabError as error:
                 if not (may_be_refused and "is available on" in str(error)):
                     raise
-    return {name: medians(own) for name, own in runs.items() if own}
+    return {name: medians(finished) for name, finished in runs.items() if finished}
 
 
 def medians(runs: list[dict[str, float]]) -> dict[str, Any]:
@@ -102,7 +107,7 @@ def run_folder(folder: Path, contestant: int, repeat: int = 0) -> Path:
 
 
 def peer_environment() -> dict[str, str]:
-    """gptlab has set some variables for itself, and a peer keeps its own defaults."""
+    """The environment without the variables that gptlab sets for itself, so that a peer has its defaults."""
     return {name: value for name, value in os.environ.items() if name not in KERNEL_CACHE_VARIABLES}
 
 
@@ -117,13 +122,19 @@ def ask(command: Command, environment: Mapping[str, str] | None = None) -> dict[
 
 
 def against_first(rows: Mapping[str, dict[str, Any]], *keys: str) -> Rows:
-    """Those keys of each row. If the first is a throughput or a time, `speed_ratio` compares them by it."""
-    first, power = next(iter(rows.values())), {"tokens_per_second": 1, "train_seconds": -1}.get(keys[0])
-    return {
-        name: {key: row[key] for key in (*keys, "runs")}
-        | ({"speed_ratio": (row[keys[0]] / first[keys[0]]) ** power} if power else {})
-        for name, row in rows.items()
-    }
+    """Those keys of each row. If the first key is a rate or a time, each row also gets a `speed_ratio`.
+
+    That is its speed over the first row's, so a ratio above 1 is faster.
+    """
+    first, measure = next(iter(rows.values())), keys[0]
+    table = {}
+    for name, row in rows.items():
+        table[name] = {key: row[key] for key in (*keys, "runs")}
+        if measure == "tokens_per_second":
+            table[name]["speed_ratio"] = row[measure] / first[measure]
+        elif measure == "train_seconds":
+            table[name]["speed_ratio"] = first[measure] / row[measure]
+    return table
 
 
 def verdict(checks: Mapping[str, bool], notes: Sequence[str] = ()) -> dict[str, Any]:

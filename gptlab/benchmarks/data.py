@@ -1,6 +1,6 @@
 """`suite=data`: the memory and speed of preparing a corpus at two sizes, and of loading it.
 
-Each probe has its own imports, since `start` times them.
+Each probe imports inside its function, since `start` times the imports.
 """
 
 import json
@@ -57,10 +57,12 @@ def run_data(bench: Bench) -> dict[str, Any]:
             write_corpus(path := Path(scratch, f"{size}.{suffix}"), lines, size * 10**6)
             keys[f"{size} MB, {form}"] = [f"data.path={path}", "data.tokenizer=bpe"]
         # Each is prepared once, since the second time would find the cache.
-        preparing = contest({name: ["gptlab.prepare", *own, "json=true"] for name, own in keys.items()}, 1)
-        alone = contest({name: probe(tokenizer, words=own) for name, own in keys.items()}, repeats)
+        preparing = contest(
+            {name: ["gptlab.prepare", *words, "json=true"] for name, words in keys.items()}, 1
+        )
+        alone = contest({name: probe(tokenizer, words=words) for name, words in keys.items()}, repeats)
         *_, small, large = keys
-        loaders = {name: probe(loader, words=[*keys[large], *own]) for name, own in LOADERS.items()}
+        loaders = {name: probe(loader, words=[*keys[large], *words]) for name, words in LOADERS.items()}
         starts = {name: probe(start, words=[*keys[name], *_ONE_STEP]) for name in (small, large)}
         loading, starting = contest(loaders, repeats), contest(starts, max(repeats, _START_REPEATS))
     for name, result in preparing.items():

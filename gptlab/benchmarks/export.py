@@ -27,17 +27,17 @@ def run_export(bench: Bench) -> dict[str, Any]:
     words = [f"base={base}", f"data.path={written(bench.folder / 'rows.jsonl', rows)}", "train.max_steps=1"]
     ask(["gptlab.finetune", *words, "train.sample_tokens=0", f"out={bench.folder / 'run'}", "json=true"])
     keys = [f"run={bench.folder / 'run'}", f"to={bench.folder / 'exported'}"]
-    contestants = {name: probe(peak_of, words=[*keys, *own]) for name, own in FORMS.items()}
+    contestants = {name: probe(peak_of, words=[*keys, *form]) for name, form in FORMS.items()}
     results = bench.contest({IMPORTS: probe(peak_of, words=[])} | contestants)
-    whole = 4 * sum(own.numel() for own in outline(Base.open(str(base))).parameters())
+    fp32_bytes = 4 * sum(weight.numel() for weight in outline(Base.open(str(base))).parameters())
     remove_folder(base)
-    added = max(own["peak_memory_bytes"] for own in results.values()) - results[IMPORTS]["peak_memory_bytes"]
-    line = f"An export adds {format_bytes(added)} at the most, {added / whole:.0%} of the model in fp32"
-    return {"contestants": results, **verdict({f"{line} (target: under 50%)": added < whole / 2})}
+    added = max(row["peak_memory_bytes"] for row in results.values()) - results[IMPORTS]["peak_memory_bytes"]
+    line = f"An export adds {format_bytes(added)} at the most, {added / fp32_bytes:.0%} of the model in fp32"
+    return {"contestants": results, **verdict({f"{line} (target: under 50%)": added < fp32_bytes / 2})}
 
 
 def peak_of(words: Sequence[str]) -> dict[str, int]:
-    """Of gptlab's own process. llama.cpp, which checks a GGUF file, maps that in a process of its own."""
+    """The peak memory of this process after an export. llama.cpp's check of a GGUF file is not counted."""
     library("peft")
     if words:
         config = compose(EXPORT, words).config

@@ -58,9 +58,10 @@ def _train(words: Sequence[str], output: Path) -> None:
 
 
 def outcome(run: RunFolder) -> dict[str, Any]:
-    """All that must be the same, bit for bit."""
+    """Everything in which a resumed run must equal the unbroken one, bit for bit."""
     checkpoint = load_checkpoint(CheckpointIndex(run.checkpoints))[1]
-    moments = [t for state in checkpoint["optimizer_states"][0]["state"].values() for t in state.values()]
+    states = checkpoint["optimizer_states"][0]["state"].values()
+    moments = [moment for state in states for moment in state.values()]
     return {
         "weights": torch.cat([tensor.flatten() for tensor in checkpoint["state_dict"].values()]).tolist(),
         "optimizer": torch.cat([tensor.flatten() for tensor in moments]).tolist(),
@@ -71,7 +72,10 @@ def outcome(run: RunFolder) -> dict[str, Any]:
 
 
 def _attempt(text: Path, run: RunFolder, fault: str | None = None, delay: float = 0) -> str:
-    """How it ended: `finished`, `killed`, `killed during a save` or `signalled`."""
+    """Train or resume, with the fault after `delay` seconds.
+
+    Returns `finished`, `killed`, `killed during a save` or `signalled`.
+    """
     # Forked from a server that has done the imports, a process starts in a moment, not in seconds.
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     if sys.platform != "win32":
@@ -110,22 +114,24 @@ def run_faults(bench: Bench) -> dict[str, Any]:
 
     counts = dict.fromkeys(("killed", "killed during a save", "signalled"), 0)
     runs, differing = 0, []
-    while (hard := counts["killed"] + counts["killed during a save"]) < kills:
+    while (kills_done := counts["killed"] + counts["killed during a save"]) < kills:
         run, runs = RunFolder(folder / f"broken-{runs}"), runs + 1
-        while hard < kills:
+        while kills_done < kills:
             ended = _attempt(text, run, rng.choice(_SIGNALS), rng.uniform(0, 0.6 * seconds))
             if ended == "finished":
                 break
             counts[ended] += 1
-            hard += ended != "signalled"
+            if ended != "signalled":
+                kills_done += 1
         _attempt(text, run)
         if wrong := [part for part, value in outcome(run).items() if value != expected[part]]:
             differing.append({"run": str(run.path), "differs_in": wrong})
         else:
             shutil.rmtree(run.path)
-        log.info("%d of %d kills, in %d runs", hard, kills, runs)
-    line = f"After {hard} kills ({counts['killed during a save']} during a save) and {counts['signalled']} "
-    line += f"signals, {runs - len(differing)} of {runs} runs ended identical to the unbroken run"
+        log.info("%d of %d kills, in %d runs", kills_done, kills, runs)
+    line = f"After {kills_done} kills ({counts['killed during a save']} during a save) and "
+    line += f"{counts['signalled']} signals, "
+    line += f"{runs - len(differing)} of {runs} runs ended identical to the unbroken run"
     tables = {"Faults": {kind: {"count": count} for kind, count in counts.items()}}
     judged = verdict({f"{line} (target: all)": not differing})
     return {"tables": tables, "faults": counts, "runs": runs, "differing": differing, **judged}

@@ -43,7 +43,7 @@ _DOCUMENTED = ("argparse", "calendar", "inspect", "logging", "pathlib", "statist
 _PLAIN_EXAMPLES, _PROMPTED_EXAMPLES = 175, 80
 _SYSTEM_TOKENS, _EXAMPLE_TOKENS = 256, 64
 _TEMPLATE_TOKENS = 10  # about what ChatML adds to a turn
-_GPU_EPOCHS = 8  # one would be over in a second
+_GPU_EPOCHS = 8  # on a GPU, one epoch would be over in a second
 
 
 def shared_words(bench: Bench) -> tuple[str, list[str]]:
@@ -76,8 +76,9 @@ def run_finetune(bench: Bench) -> dict[str, Any]:
         notes.append(f"{title}: {peer} is fastest in micro-batches of {size}.")
         contestants: dict[str, Command] = {peer: probe(run_peer, name=peer, words=words, size=size)}
         contestants["gptlab"] = ["gptlab.finetune", *words]
-        for name in [own for own in ("Trainer, packed", "Trainer") if own != peer and title == PLAIN]:
-            contestants[name] = probe(run_peer, name=name, words=words, size=TRAINER_MICRO_BATCH)
+        for name in ("Trainer, packed", "Trainer"):
+            if title == PLAIN and name != peer:
+                contestants[name] = probe(run_peer, name=name, words=words, size=TRAINER_MICRO_BATCH)
         tables[title] = bench.contest(contestants, Path(path).stem if title == PROMPTED else "")
     cap_bytes = CAP_SHARE * tables[PLAIN]["Trainer"]["peak_memory_bytes"]
     capped = ["gptlab.finetune", *settings, f"data.path={plain}", f"gpu.memory_gb={cap_bytes / GIB:.4f}"]
@@ -87,9 +88,8 @@ def run_finetune(bench: Bench) -> dict[str, Any]:
         for row in rows.values():
             row["examples_per_second"] = row["sequences"] / row["train_seconds"]
             row["speed_ratio"] = row["examples_per_second"] / rows[peer]["examples_per_second"]
-    over_trainer = {
-        n: r["speed_ratio"] / tables[PLAIN]["Trainer"]["speed_ratio"] for n, r in tables[PLAIN].items()
-    }
+    trainer_ratio = tables[PLAIN]["Trainer"]["speed_ratio"]
+    over_trainer = {name: row["speed_ratio"] / trainer_ratio for name, row in tables[PLAIN].items()}
     checks = judge(tables, peer, TARGETS["cpu" if hardware.kind == "cpu" else "gpu"], cap_bytes)
     about = {"base": base, "precision": bench.precision, "speed_ratios": over_trainer}
     return {**about, "contestants": tables[PLAIN], "tables": tables, **verdict(checks, notes)}
@@ -112,7 +112,7 @@ def judge(tables: dict[str, Rows], peer: str, targets: dict[str, float], cap_byt
 
 
 def questions() -> list[dict[str, Any]]:
-    """On Python's library, which its docstrings answer at very different lengths."""
+    """Questions on Python's library. The answers are docstrings, which differ widely in length."""
     return [
         {"question": f"What does {name}.{key} do?", "answer": inspect.getdoc(value)}
         for name in _DOCUMENTED
@@ -149,24 +149,27 @@ def write_random_base(folder: Path, family: str = "llama", **sizes: Any) -> None
 
 
 def fastest_micro_batch(name: str, words: Sequence[str]) -> dict[str, int]:
-    """A longer pack has larger products, but a denser mask. The first trial only warms up."""
+    """Time the peer at each size: a longer pack has larger matrix products, but a larger attention mask.
+
+    Size 1 is tried twice, since the first trial only warms up.
+    """
     steps = 10 if torch.cuda.is_available() else 1
     seconds = {size: run_peer(name, words, size, steps)["train_seconds"] for size in (1, 8, 4, 2, 1)}
     return {"size": min(seconds, key=seconds.__getitem__)}
 
 
 class PeerSetUp(NamedTuple):
-    """For a peer to train on the very tokens that gptlab trains on, in the same order."""
+    """What a peer needs to train on the very tokens that gptlab trains on, in the same order."""
 
     config: Any
     data: Any
     model: Any  # with peft's adapters
-    batch: Any  # the whole run as one
+    batch: ExampleBatch  # the whole run as one
     arguments: dict[str, Any]  # for transformers' TrainingArguments, all but `output_dir`
 
     @classmethod
     def of(cls, words: Sequence[str], size: int, trial_steps: int | None) -> "PeerSetUp":
-        """In micro-batches of `size` examples."""
+        """For a run with those keys, in micro-batches of `size` examples. `trial_steps` shortens it."""
         request = compose(FINETUNE, words)
         config: Any = request.config
         data, dtype = SFT().data(new_start(request)), DTYPES[config.gpu.precision]
@@ -178,7 +181,9 @@ class PeerSetUp(NamedTuple):
         lora = peft.LoraConfig(
             r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
         )
-        count = GLOBAL_BATCH_SIZE * (trial_steps or 0) or round(config.train.epochs * len(data.train))
+        count = (
+            GLOBAL_BATCH_SIZE * trial_steps if trial_steps else round(config.train.epochs * len(data.train))
+        )
         arguments = peer_arguments(config) | {
             "per_device_train_batch_size": size,
             "gradient_accumulation_steps": GLOBAL_BATCH_SIZE // size,
@@ -190,13 +195,13 @@ class PeerSetUp(NamedTuple):
 
 
 def examples_in_order(config: Any, data: Any, count: int) -> ExampleBatch:
-    """The first that gptlab trains on, as one batch."""
+    """The first `count` examples that gptlab trains on, as one batch."""
     order: Any = {"seed": config.train.seed, "fingerprint": data.facts.fingerprint}
     return ExampleSteps(data.train, **order, global_batch_size=count, sequences=count)[0]
 
 
 def peer_arguments(config: Any) -> dict[str, Any]:
-    """For transformers' TrainingArguments, all but the batch's size and `output_dir`."""
+    """The arguments of transformers' TrainingArguments, but for the batch's size and `output_dir`."""
     dtype = DTYPES[config.gpu.precision]
     return {
         "num_train_epochs": 1,
@@ -210,8 +215,9 @@ def peer_arguments(config: Any) -> dict[str, Any]:
 
 
 def run_peer(name: str, words: Sequence[str], size: int, trial_steps: int | None = None) -> dict[str, float]:
-    _, data, model, batch, arguments = PeerSetUp.of(words, size, trial_steps)
-    rows = [peer_row(example) for example in batch.examples]
+    set_up = PeerSetUp.of(words, size, trial_steps)
+    data, model, arguments = set_up.data, set_up.model, set_up.arguments
+    rows = [peer_row(example) for example in set_up.batch.examples]
     with tempfile.TemporaryDirectory() as folder:
         trainer = _trainer(name, model, data.chat.tokenizer, rows, arguments | {"output_dir": folder})
         started = time.perf_counter()

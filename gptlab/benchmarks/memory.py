@@ -3,7 +3,7 @@
 import json
 import random
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptlab.benchmarks.contest import PLAN_CHOICES, Bench, Rows, gptlab_train, run_folder, verdict
 from gptlab.benchmarks.finetune import write_random_base, written
@@ -15,31 +15,39 @@ from gptlab.units import GIB
 
 MEMORY_TARGET, SPEED_TARGET = 0.1, 0.2
 
-# Each has a model, a vocabulary, the global batch size, the context, steps, and other keys.
-Case = tuple[str, int, int, int, int, str]
+
+class Case(NamedTuple):
+    model: str
+    vocab_size: int
+    global_batch_size: int
+    context: int
+    steps: int
+    keys: str = ""  # any others, with spaces between them
+
+
 CPU_CASES: list[Case] = [
-    ("gpt_nano", 100, 16, 128, 30, ""),
-    ("gpt_nano", 100, 64, 256, 7, "gpu.batch_size=64"),
-    ("gpt_nano", 100, 64, 256, 7, "gpu.batch_size=64 gpu.recompute=true"),
-    ("gpt_nano", 100, 8, 512, 7, "model.dropout=0.1"),
-    ("gpt_nano", 100, 4, 1024, 10, "model.arch=gpt2 optim=adamw"),
-    ("gpt_nano", 4096, 32, 128, 14, "gpu.batch_size=8"),
-    ("gpt_nano", 4096, 32, 128, 14, "model.qk_norm=false model.n_kv_head=1"),
-    ("gpt_nano", GPT2_VOCAB_SIZE, 8, 128, 10, ""),
-    ("gpt_nano", 4096, 16, 256, 12, "gpu.compile=default"),
-    ("gpt_micro", 100, 8, 256, 7, "optim=adamw"),
-    ("gpt_micro", 100, 4, 128, 8, ""),
-    ("gpt_micro", 4096, 8, 256, 6, "optim=adamw gpu.memory_gb=1"),
-    ("gpt_micro", 4096, 4, 256, 7, "optim=adamw8bit"),
-    ("gpt_micro", 4096, 4, 256, 7, "optim=adamw gpu.offload=true"),
-    ("gpt_micro", 4096, 4, 256, 7, "optim=adamw model.arch=gpt2 model.dropout=0.1"),
-    ("gpt_micro", 4096, 4, 256, 7, "optim=adamw checkpoint.enabled=true checkpoint.every_steps=3"),
-    ("gpt_mini", 100, 2, 512, 6, "optim=adamw"),
-    ("gpt_mini", 100, 2, 512, 6, "optim=adamw gpu.recompute=true"),
-    ("gpt_mini", 4096, 2, 128, 6, "model.n_kv_head=2"),
-    ("gpt_nano", 100, 20, 384, 6, "gpu.batch_size=20 model.n_layer=5 model.d_model=320 model.n_head=5"),
-    ("gpt_nano", 100, 24, 160, 6, "gpu.batch_size=24 model.n_layer=3 model.d_model=704 model.n_head=11"),
-    (
+    Case("gpt_nano", 100, 16, 128, 30),
+    Case("gpt_nano", 100, 64, 256, 7, "gpu.batch_size=64"),
+    Case("gpt_nano", 100, 64, 256, 7, "gpu.batch_size=64 gpu.recompute=true"),
+    Case("gpt_nano", 100, 8, 512, 7, "model.dropout=0.1"),
+    Case("gpt_nano", 100, 4, 1024, 10, "model.arch=gpt2 optim=adamw"),
+    Case("gpt_nano", 4096, 32, 128, 14, "gpu.batch_size=8"),
+    Case("gpt_nano", 4096, 32, 128, 14, "model.qk_norm=false model.n_kv_head=1"),
+    Case("gpt_nano", GPT2_VOCAB_SIZE, 8, 128, 10),
+    Case("gpt_nano", 4096, 16, 256, 12, "gpu.compile=default"),
+    Case("gpt_micro", 100, 8, 256, 7, "optim=adamw"),
+    Case("gpt_micro", 100, 4, 128, 8),
+    Case("gpt_micro", 4096, 8, 256, 6, "optim=adamw gpu.memory_gb=1"),
+    Case("gpt_micro", 4096, 4, 256, 7, "optim=adamw8bit"),
+    Case("gpt_micro", 4096, 4, 256, 7, "optim=adamw gpu.offload=true"),
+    Case("gpt_micro", 4096, 4, 256, 7, "optim=adamw model.arch=gpt2 model.dropout=0.1"),
+    Case("gpt_micro", 4096, 4, 256, 7, "optim=adamw checkpoint.enabled=true checkpoint.every_steps=3"),
+    Case("gpt_mini", 100, 2, 512, 6, "optim=adamw"),
+    Case("gpt_mini", 100, 2, 512, 6, "optim=adamw gpu.recompute=true"),
+    Case("gpt_mini", 4096, 2, 128, 6, "model.n_kv_head=2"),
+    Case("gpt_nano", 100, 20, 384, 6, "gpu.batch_size=20 model.n_layer=5 model.d_model=320 model.n_head=5"),
+    Case("gpt_nano", 100, 24, 160, 6, "gpu.batch_size=24 model.n_layer=3 model.d_model=704 model.n_head=11"),
+    Case(
         "gpt_nano",
         100,
         24,
@@ -47,15 +55,15 @@ CPU_CASES: list[Case] = [
         6,
         "gpu.batch_size=24 model.n_layer=7 model.d_model=256 model.n_head=4 gpu.recompute=true",
     ),
-    ("gpt_small", 4096, 1, 256, 6, "optim=adamw"),
-    ("gpt2", GPT2_VOCAB_SIZE, 1, 256, 6, "optim=adamw"),
+    Case("gpt_small", 4096, 1, 256, 6, "optim=adamw"),
+    Case("gpt2", GPT2_VOCAB_SIZE, 1, 256, 6, "optim=adamw"),
 ]
 GPU_CASES: list[Case] = [
-    ("gpt_micro", 100, 64, 256, 200, ""),
-    ("gpt_micro", 100, 64, 256, 200, "model.dropout=0.2 gpu.cuda_graphs=false"),
-    ("gpt_micro", 4096, 128, 256, 100, "gpu.compile=reduce-overhead"),
+    Case("gpt_micro", 100, 64, 256, 200),
+    Case("gpt_micro", 100, 64, 256, 200, "model.dropout=0.2 gpu.cuda_graphs=false"),
+    Case("gpt_micro", 4096, 128, 256, 100, "gpu.compile=reduce-overhead"),
     *(
-        (model, GPT2_VOCAB_SIZE, 32, context, 12, f"gpu=8gb {keys}")
+        Case(model, GPT2_VOCAB_SIZE, 32, context, 12, f"gpu=8gb {keys}")
         for model, context, keys in [
             ("gpt_mini", 256, ""),
             ("gpt_mini", 512, "gpu.precision=fp32"),
@@ -72,33 +80,34 @@ GPU_CASES: list[Case] = [
         ]
     ),
 ]
-_RANDOM_SHAPES, _MOST_WORK = 6, 3e10  # for each task; and parameters times tokens, in a step
+_RANDOM_SHAPES = 6  # for each of pretraining and fine-tuning
+_MOST_WORK = 3e10  # parameters times tokens, in a step of a random shape
 _TIER_MODELS = ("gpt_large", "gpt_medium", "gpt_large", "gpt_medium", "gpt_large")
 _TIER_GIB = (8, 12, 16, 24, 80)
 
 
 def cases_for(hardware: Hardware) -> list[Case]:
     if hardware.kind != "cuda":
-        both = [(m, v, s, c, n, f"{keys} gpu.precision=fp32") for m, v, s, c, n, keys in CPU_CASES[1:8:2]]
-        return CPU_CASES + both * hardware.native_bf16
+        if not hardware.native_bf16:
+            return CPU_CASES
+        return CPU_CASES + [
+            case._replace(keys=f"{case.keys} gpu.precision=fp32") for case in CPU_CASES[1:8:2]
+        ]
     return GPU_CASES + [
-        (model, GPT2_VOCAB_SIZE, 32, 1024, 7, f"gpu={tier}")
+        Case(model, GPT2_VOCAB_SIZE, 32, 1024, 7, f"gpu={tier}")
         for tier, model, gib in zip(TIERS, _TIER_MODELS, _TIER_GIB, strict=True)
         if 0.9 * gib * GIB <= hardware.free_bytes
     ]
 
 
 def random_pretraining(seed: int, folder: Path) -> tuple[str, list[str]]:
-    """A shape that nothing was fitted on: its name, and its keys."""
+    """A random shape, on which no estimate was fitted. Returns the case's name and its keys."""
     draw = random.Random(seed)
     layers, width, context = draw.randint(2, 8), 64 * draw.randint(2, 12), 32 * draw.randint(2, 16)
     tokens = min(2 ** draw.uniform(10, 14), _MOST_WORK / (12 * layers * width**2))
     sequences, vocab_size = max(1, round(tokens / context)), draw.choice([100, 100, 2048, 8192])
-    keys = [
-        *["model.arch=gpt2"] * (draw.random() < 0.25),
-        *["optim=adamw"] * (draw.random() < 0.5),
-        *["gpu.recompute=true"] * (draw.random() < 0.3),
-    ]
+    chances = {"model.arch=gpt2": 0.25, "optim=adamw": 0.5, "gpu.recompute=true": 0.3}
+    keys = [key for key, chance in chances.items() if draw.random() < chance]
     sizes = size_words(
         layers=layers, width=width, heads=width // 64, context=context, batch_size=sequences, steps=5
     )
@@ -108,18 +117,15 @@ def random_pretraining(seed: int, folder: Path) -> tuple[str, list[str]]:
         *sizes,
         f"gpu.batch_size={sequences}",
     ]
-    return " ".join(
-        [f"{layers} × {width}, vocabulary {vocab_size}, {sequences} × {context}", *keys]
-    ), words + keys
+    name = " ".join([f"{layers} × {width}, vocabulary {vocab_size}, {sequences} × {context}", *keys])
+    return name, words + keys
 
 
 def random_finetuning(seed: int, folder: Path) -> tuple[str, list[str]]:
+    """Write a random base and examples for it. Returns the case's name and its keys."""
     draw = random.Random(seed)
-    layers, heads, family = (
-        draw.randint(2, 12),
-        2 * draw.randint(2, 6),
-        draw.choice(["llama", "qwen2", "qwen3"]),
-    )
+    layers, heads = draw.randint(2, 12), 2 * draw.randint(2, 6)
+    family = draw.choice(["llama", "qwen2", "qwen3"])
     sizes = {"num_hidden_layers": layers, "hidden_size": (width := 64 * heads), "head_dim": 64}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": draw.choice([2, heads])}
     sizes |= {
@@ -135,10 +141,9 @@ def random_finetuning(seed: int, folder: Path) -> tuple[str, list[str]]:
         return "".join(draw.choices("abcdefgh ", k=draw.randint(longest // 6, longest // 2)))
 
     path = written(folder / f"rows-{seed}.jsonl", [{"question": text(), "answer": text()} for _ in range(36)])
-    keys = [
-        f"finetune.method={draw.choice(['lora', 'lora', 'full'])}",
-        *["gpu.recompute=true"] * (draw.random() < 0.3),
-    ]
+    keys = [f"finetune.method={draw.choice(['lora', 'lora', 'full'])}"]
+    if draw.random() < 0.3:
+        keys.append("gpu.recompute=true")
     words = [f"base={base}", f"data.path={path}", "train.max_steps=4", *keys]
     return " ".join([f"{family}, {layers} × {width}, up to {longest} tokens", *keys]), words
 
@@ -162,24 +167,26 @@ def run_memory(bench: Bench) -> dict[str, Any]:
     for seed in seeds:
         remove_folder(bench.folder / f"base-{seed}")
     for number, name in list(enumerate(results))[1::2]:
-        own_plan = json.loads((run_folder(bench.folder, number) / "plan.json").read_bytes())
-        rows[name] = compare(results[f"{name} (predicted)"], results[name], own_plan)
+        run_plan = json.loads((run_folder(bench.folder, number) / "plan.json").read_bytes())
+        rows[name] = compare(results[f"{name} (predicted)"], results[name], run_plan)
     timed = dict(list(rows.items())[: len(rows) - 2 * len(seeds)])
-    drawn = {name: own for name, own in rows.items() if name not in timed}
-    for row in drawn.values():  # which diagnose did not time
+    drawn = {name: row for name, row in rows.items() if name not in timed}
+    for row in drawn.values():  # diagnose did not time these
         del row["speed_error"]
-    tables = {"Chosen cases": timed, **({"Random shapes": drawn} if drawn else {})}
+    tables = {"Chosen cases": timed}
+    if drawn:
+        tables["Random shapes"] = drawn
     return {"contestants": rows, "tables": tables, **judge(rows)}
 
 
-def compare(predicted: dict[str, Any], measured: dict[str, Any], own_plan: dict[str, Any]) -> dict[str, Any]:
+def compare(predicted: dict[str, Any], measured: dict[str, Any], run_plan: dict[str, Any]) -> dict[str, Any]:
     """At the edge of a cap, the little that two processes differ by can tip a run into another plan.
 
     Its peak is then held against the estimate that it made for that plan, before its first step.
     """
-    same = all(predicted[key] == own_plan[key] for key in PLAN_CHOICES)
+    same = all(predicted[key] == run_plan[key] for key in PLAN_CHOICES)
     if not same:
-        predicted = predicted | {"memory_bytes": own_plan["memory_bytes"]}
+        predicted = predicted | {"memory_bytes": run_plan["memory_bytes"]}
     return {
         "same_plan": same,
         **{key: measured[key] for key in ("peak_memory_bytes", "tokens_per_second", "memory_retries")},
@@ -193,7 +200,9 @@ def judge(rows: Rows) -> dict[str, Any]:
     memory, speed = (
         max(abs(row.get(key, 0)) for row in rows.values()) for key in ("memory_error", "speed_error")
     )
-    over = sum(r["peak_memory_bytes"] > r["capacity_bytes"] or r["memory_retries"] > 0 for r in rows.values())
+    over = sum(
+        row["peak_memory_bytes"] > row["capacity_bytes"] or row["memory_retries"] > 0 for row in rows.values()
+    )
     checks = {
         f"The worst error in memory is {memory:.1%} (target: {MEMORY_TARGET:.0%})": memory <= MEMORY_TARGET,
         f"The worst error in speed is {speed:.1%} (target: {SPEED_TARGET:.0%})": speed <= SPEED_TARGET,

@@ -18,12 +18,13 @@ _SPARE_STEPS = 3  # a loader may read that far ahead
 
 
 class Windows(IterableDataset):
-    """Random windows, which time the loop by when it comes for each step's first."""
+    """Random windows of the text. They time the loop by noting when it asks for a step's first window."""
 
     def __init__(self, settings: Settings, length: int) -> None:
         self.settings, self.device = settings, torch.device(settings.device)
         self.vocab_size, ids = read_characters(settings.text_path)
-        self.windows, self.times = ids.unfold(0, length, 1), []  # type: ignore[var-annotated]
+        self.windows = ids.unfold(0, length, 1)
+        self.times: list[float] = []
 
     def __iter__(self) -> Iterator[Tensor]:
         for step in range(self.settings.steps + 2 * _SPARE_STEPS):
@@ -33,8 +34,8 @@ class Windows(IterableDataset):
             yield from self.windows[torch.randint(len(self.windows), (self.settings.batch_size,))]
 
     def measured(self) -> dict[str, float]:
-        own = self.settings
-        tokens = (own.steps - UNSTEADY_STEPS - 1) * own.batch_size * own.context
+        settings = self.settings
+        tokens = (settings.steps - UNSTEADY_STEPS - 1) * settings.batch_size * settings.context
         rate = tokens / (self.times[1] - self.times[0])
         return {"tokens_per_second": rate, "peak_memory_bytes": peak_memory_bytes(self.device)}
 
@@ -72,7 +73,7 @@ def with_transformers(settings: Settings, folder: str) -> Windows:
 
 
 def with_litgpt(settings: Settings, folder: str) -> Windows:
-    """Its `pretrain`, which always compiles, on its nearest model: rotary positions replace learned ones."""
+    """litgpt's `pretrain` always compiles. Its nearest model has rotary positions, not learned ones."""
     pretrain: Any = importlib.import_module("litgpt.pretrain")
     windows, size = Windows(settings, settings.context + 1), settings.batch_size
 

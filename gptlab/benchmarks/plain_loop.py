@@ -37,9 +37,9 @@ class Settings:
     lr: float = 1e-3
     final_lr: float = 1e-4
     warmup_steps: int = 100
-    # A first tutorial's GPT has the opposite of each.
+    # The naive loop of `suite=ablation` has the opposite of these four, as a first tutorial's GPT does.
     bias: bool = False
-    scaled_init: bool = True  # smaller, in the maps that add to the residual stream
+    scaled_init: bool = True  # smaller initial weights in the layers that add to the residual stream
     sdpa: bool = True
     fused_qkv: bool = True
 
@@ -113,9 +113,11 @@ def read_characters(path: str) -> tuple[int, Tensor]:
     return len(alphabet), torch.from_numpy(ids)
 
 
-def time_steps(take_step: Callable[[Any], None], steps: Iterable[Any], own: Settings) -> dict[str, float]:
+def time_steps(
+    take_step: Callable[[Any], None], steps: Iterable[Any], settings: Settings
+) -> dict[str, float]:
     """The throughput leaves the first steps out, in which the compiler and the allocator settle."""
-    device, unsteady = torch.device(own.device), min(UNSTEADY_STEPS, own.steps - 1)
+    device, unsteady = torch.device(settings.device), min(UNSTEADY_STEPS, settings.steps - 1)
     started = steady_from = time.perf_counter()
     for number, step in enumerate(steps):
         if number == unsteady:
@@ -123,11 +125,11 @@ def time_steps(take_step: Callable[[Any], None], steps: Iterable[Any], own: Sett
             steady_from = time.perf_counter()
         take_step(step)
     synchronize(device)
-    ended, step_tokens = time.perf_counter(), own.batch_size * own.accumulation * own.context
+    ended, step_tokens = time.perf_counter(), settings.batch_size * settings.accumulation * settings.context
     return {
-        "tokens": own.steps * step_tokens,
+        "tokens": settings.steps * step_tokens,
         "train_seconds": ended - started,
-        "tokens_per_second": (own.steps - unsteady) * step_tokens / (ended - steady_from),
+        "tokens_per_second": (settings.steps - unsteady) * step_tokens / (ended - steady_from),
         "peak_memory_bytes": peak_memory_bytes(device),
     }
 
@@ -144,8 +146,8 @@ def run(**keys: Any) -> dict[str, float]:
     model = PlainGPT(settings, vocab_size + -vocab_size % settings.vocab_multiple).to(device)
     loss_of = torch.compile(model.loss, mode=settings.compile) if settings.compile else model.loss
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim == 2], "weight_decay": 0.1},
-        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [weight for weight in model.parameters() if weight.ndim == 2], "weight_decay": 0.1},
+        {"params": [weight for weight in model.parameters() if weight.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=cuda or None)
     autocast, scaler = settings.mixed_precision()
@@ -169,7 +171,7 @@ def run(**keys: Any) -> dict[str, float]:
 
 
 def _validate(model: PlainGPT, val: Tensor, settings: Settings) -> float:
-    """Over the whole split, in windows that don't overlap, as gptlab's own figure is."""
+    """The mean loss over the whole split, in windows that don't overlap, as gptlab computes it."""
     whole = (len(val) - 1) // settings.context
     batches = [val[whole * settings.context :][None]]
     if whole:

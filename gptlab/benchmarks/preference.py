@@ -23,8 +23,9 @@ from gptlab.units import format_bytes
 
 SPEED_TARGET, MEMORY_TARGET, LOSS_TOLERANCE = 3.0, 1.1, 0.02
 SFT_ROW = "gptlab, sft on the chosen"
-_PAIRS, _ANSWER_TOKENS, _PROMPT_ANSWERS = 44, 48, 3
-_SPREAD = 0.4  # of each length about its mean
+_PAIRS = 44
+_PROMPT_TOKENS, _ANSWER_TOKENS = 144, 48  # mean lengths, with the template's tokens
+_SPREAD = 0.4  # a length differs from its mean by up to this share
 
 
 def run_preference(bench: Bench) -> dict[str, Any]:
@@ -44,16 +45,15 @@ def run_preference(bench: Bench) -> dict[str, Any]:
         SFT_ROW: ["gptlab.finetune", *words, "finetune.task=sft"],
     }
     runs: dict[str, list[Any]] = {name: [] for name in contestants}
-    for repeat in range(
-        bench.config.repeats
-    ):  # each with an empty cache, or the reference's pass would be spared
+    for repeat in range(bench.config.repeats):
+        # Each repeat has an empty cache, or gptlab would find the reference's scores there.
         with tempfile.TemporaryDirectory() as cache:
             once = run_contest(
                 contestants, 1, bench.folder / str(repeat), environment={"GPTLAB_CACHE": cache}
             )
-        runs = {name: own + once[name]["runs"] for name, own in runs.items()}
+        runs = {name: earlier + once[name]["runs"] for name, earlier in runs.items()}
     remove_folder(bench.folder / RANDOM_BASE)
-    rows = {name: medians(own) for name, own in runs.items()}
+    rows = {name: medians(repeats) for name, repeats in runs.items()}
     for row in rows.values():
         row["examples_per_second"] = row["sequences"] / row["train_seconds"]
         row["speed_ratio"] = row["examples_per_second"] / rows["TRL"]["examples_per_second"]
@@ -69,46 +69,36 @@ def run_preference(bench: Bench) -> dict[str, Any]:
 
 
 def judge(rows: Rows) -> dict[str, bool]:
-    ours, speed = rows["gptlab"], rows["gptlab"]["speed_ratio"]
-    memory, gap = (
-        ours["peak_memory_bytes"] / rows[SFT_ROW]["peak_memory_bytes"],
-        ours["val_loss"] - rows["TRL"]["val_loss"],
-    )
-    peak = f"It peaks at {format_bytes(ours['peak_memory_bytes'])}, {memory:.2f}× its own SFT's memory"
+    ours = rows["gptlab"]
+    speed, peak = ours["speed_ratio"], ours["peak_memory_bytes"]
+    memory = peak / rows[SFT_ROW]["peak_memory_bytes"]
+    gap = ours["val_loss"] - rows["TRL"]["val_loss"]
+    speed_line = f"gptlab takes {speed:.2f}× the pairs a second of TRL (target: {SPEED_TARGET:g}×)"
+    memory_line = f"It peaks at {format_bytes(peak)}, {memory:.2f}× its own SFT's memory"
+    loss_line = f"Its validation loss differs by {gap:+.3f} (target: within {LOSS_TOLERANCE})"
     return {
-        f"gptlab takes {speed:.2f}× the pairs a second of TRL (target: {SPEED_TARGET:g}×)": speed
-        >= SPEED_TARGET,
-        f"{peak} (target: {MEMORY_TARGET}×)": memory <= MEMORY_TARGET,
-        f"Its validation loss differs by {gap:+.3f} (target: within {LOSS_TOLERANCE})": abs(gap)
-        <= LOSS_TOLERANCE,
+        speed_line: speed >= SPEED_TARGET,
+        f"{memory_line} (target: {MEMORY_TARGET}×)": memory <= MEMORY_TARGET,
+        loss_line: abs(gap) <= LOSS_TOLERANCE,
     }
 
 
 def _pairs(tokenizer: Any) -> list[dict[str, str]]:
     """Stretches of Python's documentation. Only the chosen answer goes on from its prompt."""
-    modules = map(
-        importlib.import_module, ("argparse", "decimal", "difflib", "doctest", "pickletools", "turtle")
-    )
-    texts = (
-        inspect.getdoc(own) or ""
-        for module in modules
-        for own in (module, *vars(module).values())
-        if callable(own) or own is module
-    )
-    ids = tokenizer.encode(
-        " ".join(" ".join(dict.fromkeys(texts)).split()), add_special_tokens=False, verbose=False
-    )
+    docstrings = []
+    for name in ("argparse", "decimal", "difflib", "doctest", "pickletools", "turtle"):
+        module = importlib.import_module(name)
+        members = [member for member in vars(module).values() if callable(member)]
+        docstrings += [inspect.getdoc(documented) or "" for documented in (module, *members)]
+    text = " ".join(" ".join(dict.fromkeys(docstrings)).split())
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    template_tokens = 0
+    if tokenizer.chat_template:
+        empty = tokenizer.apply_chat_template([{"role": "user", "content": ""}], add_generation_prompt=True)
+        template_tokens = len(empty["input_ids"])
+    means = np.array([_PROMPT_TOKENS - template_tokens, _ANSWER_TOKENS - 1, _ANSWER_TOKENS - 1])
     random, rows = np.random.default_rng(0), []
-    asked = [{"role": "user", "content": ""}]
-    template = (
-        len(tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"])
-        if tokenizer.chat_template
-        else 0
-    )
     for _ in range(_PAIRS):
-        means = np.array(
-            [_PROMPT_ANSWERS * _ANSWER_TOKENS - template, _ANSWER_TOKENS - 1, _ANSWER_TOKENS - 1]
-        )
         prompt, chosen, rejected = (means * random.uniform(1 - _SPREAD, 1 + _SPREAD, 3)).round().astype(int)
         start, other = random.integers(len(ids) - prompt - 2 * _ANSWER_TOKENS, size=2)
         spans = {"prompt": (start, prompt), "chosen": (start + prompt, chosen), "rejected": (other, rejected)}
@@ -119,15 +109,18 @@ def _pairs(tokenizer: Any) -> list[dict[str, str]]:
 
 
 def fastest_settings(words: Sequence[str]) -> dict[str, Any]:
-    """The first trial only warms up."""
+    """TRL's fastest micro-batch size, and whether it is faster with the reference's pass made beforehand.
+
+    Size 1 is tried twice, since the first trial only warms up.
+    """
     steps, seconds = 10 if torch.cuda.is_available() else 1, {}
     for size in (1, 8, 4, 2, 1):
         seconds[size] = run_trl(words, size, False, steps)["train_seconds"]
     size = min(seconds, key=seconds.__getitem__)
     # Scored beforehand, a pair needs the reference only in its first epoch.
-    several = (compose(FINETUNE, words).config.train.epochs or 1) > 1
-    sooner = several or run_trl(words, size, True, steps)["train_seconds"] < seconds[size]
-    return {"size": size, "beforehand": sooner}
+    several_epochs = (compose(FINETUNE, words).config.train.epochs or 1) > 1
+    beforehand = several_epochs or run_trl(words, size, True, steps)["train_seconds"] < seconds[size]
+    return {"size": size, "beforehand": beforehand}
 
 
 def run_trl(
@@ -148,7 +141,8 @@ def run_trl(
             train_dataset=table([_row(pair) for pair in pairs]),
             processing_class=data.chat.tokenizer,
         )
-        started = started if beforehand else time.perf_counter()  # which it does as it is made
+        if not beforehand:  # otherwise the trainer has just scored the reference, and that time counts
+            started = time.perf_counter()
         trainer.train()
         synchronize(model.device)
         seconds, peak = time.perf_counter() - started, peak_memory_bytes(model.device)

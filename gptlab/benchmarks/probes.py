@@ -1,4 +1,4 @@
-"""Measurements that train in the process that calls them, which is most often a `probe`'s."""
+"""Measurements that train in the calling process. Most suites call them in a new one, through `probe`."""
 
 import tempfile
 import time
@@ -24,7 +24,7 @@ def train(words: Sequence[str], *watchers: CallbackFactory, disk: Path | None = 
     with tempfile.TemporaryDirectory(dir=disk) as folder:
         start = new_start(compose(TRAIN, [*words, f"out={folder}"]))
         summary = fit(launch(start, Pretrain().data(start)), watchers)
-    if summary["status"] == "interrupted":  # in good order, but what was measured is only a part
+    if summary["status"] == "interrupted":  # the run stopped cleanly, but only a part of it was measured
         raise Interrupted("the benchmark was interrupted, and has no result.", summary["signal"])
     return summary
 
@@ -44,16 +44,18 @@ def overhead(words: list[str]) -> dict[str, Any]:
     """On a CPU, the share of a run's steps that is outside the four calls that a bare loop would make."""
     seconds = []
 
-    def time_calls(owner: type, name: str, counts: Callable[[], bool] = lambda: True) -> None:
+    def time_calls(owner: type, name: str, is_counted: Callable[[], bool] = lambda: True) -> None:
         method = getattr(owner, name)
 
         def timed(*arguments: Any, **named: Any) -> Any:
             started = time.perf_counter()
             result = method(*arguments, **named)
-            seconds.append((time.perf_counter() - started) * counts())
+            elapsed = time.perf_counter() - started
+            if is_counted():
+                seconds.append(elapsed)
             return result
 
-        setattr(owner, name, timed)  # for good, since the process ends with this run
+        setattr(owner, name, timed)  # never undone, since the process ends with this run
 
     time_calls(LanguageModule, "forward", torch.is_grad_enabled)  # not in validation
     time_calls(torch.Tensor, "backward")

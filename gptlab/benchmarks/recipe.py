@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptlab.benchmarks import probes, texts
 from gptlab.benchmarks.contest import ONE_THREAD, Bench, ask, probe, verdict
@@ -13,9 +13,16 @@ from gptlab.planning.settings import Plan
 from gptlab.tasks.pretrain import Pretrain
 
 TARGET = 0.02
-# Layers and width, the context, and the tokens of each run.
-CPU_CASE = ([(2, 96), (4, 192)], 128, 100_000)
-GPU_CASE = ([(4, 128), (6, 384), (8, 512)], 256, 3_000_000)
+
+
+class Case(NamedTuple):
+    sizes: list[tuple[int, int]]  # layers and width
+    context: int
+    tokens: int  # that each run trains on
+
+
+CPU_CASE = Case([(2, 96), (4, 192)], context=128, tokens=100_000)
+GPU_CASE = Case([(4, 128), (6, 384), (8, 512)], context=256, tokens=3_000_000)
 _MOST_PROCESSES = 8
 
 Sweeps = dict[str, list[list[str]]]
@@ -32,7 +39,7 @@ def run_recipe(bench: Bench) -> dict[str, Any]:
         for layers, width in sizes:
             words = [*data, *texts.size_words(layers=layers, width=width, context=context)]
             words += [f"train.epochs={tokens / facts.train_tokens:.3f}", "gpu.compile=false"]
-            requests = (compose(TRAIN, own) for own in (words, [*words, "optim=adamw"]))
+            requests = (compose(TRAIN, keys) for keys in (words, [*words, "optim=adamw"]))
             muon, adamw = (plan(request, hardware, facts, Pretrain()) for request in requests)
             cases[f"{kind}, {layers} × {width}"] = sweeps(words, muon, adamw)
     runs = {tuple(words): None for case in cases.values() for sweep in case.values() for words in sweep}
@@ -49,7 +56,7 @@ def sweeps(words: list[str], muon: Plan, adamw: Plan) -> Sweeps:
     """Each sweep starts with the default."""
 
     def around(key: str, value: float, *more: str) -> list[list[str]]:
-        return [[*words, *more], *([*words, *more, f"{key}={value * by:g}"] for by in (0.5, 2))]
+        return [[*words, *more], *([*words, *more, f"{key}={value * factor:g}"] for factor in (0.5, 2))]
 
     others = ("optim.schedule=cosine", "optim.decay_fraction=0.4", "optim.decay_fraction=1")
     return {
@@ -65,7 +72,7 @@ def _losses(runs: list[tuple[str, ...]], processes: int) -> dict[tuple[str, ...]
     """Nothing is timed, so the runs share a few processes, side by side."""
     shares = [runs[number::processes] for number in range(processes)]
     with ThreadPoolExecutor(processes) as pool:
-        answers = pool.map(lambda own: ask(probe(probes.losses, runs=own), ONE_THREAD)["losses"], shares)
+        answers = pool.map(lambda share: ask(probe(probes.losses, runs=share), ONE_THREAD)["losses"], shares)
         return dict(zip(chain(*shares), chain(*answers), strict=True))
 
 

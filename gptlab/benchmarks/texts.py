@@ -20,14 +20,14 @@ MOST_CHARACTERS, FEWEST_CHARACTERS = 1_200_000, 10_000
 GPT2_VOCAB_SIZE = 50257
 # Keys that leave out all that a run does beside its steps.
 SPEED_ONLY = ("train.val_every=0", "train.sample_tokens=0", "checkpoint.enabled=false", "report=false")
-# And those that keep the model the same, however often a stand-in text is repeated.
+# Keys that keep the model the same, however often a stand-in text is repeated.
 PLAIN_MODEL = ("model.dropout=0", "model.tied=true", "train.average=0")
 _SIZE_KEYS = {"layers": "model.n_layer", "width": "model.d_model", "heads": "model.n_head"}
 _SIZE_KEYS |= {"context": "train.seq_len", "batch_size": "train.batch_size", "steps": "train.max_steps"}
 
 
 def read_text(path: str | None) -> tuple[str, str]:
-    """The name of the text, and as much of it as the small recipes are meant for."""
+    """The text's name, and its first `MOST_CHARACTERS`. The default text is tiny Shakespeare."""
     config = DataConfig(path=path) if path else compose(TRAIN, ["data=shakespeare"]).config.data
     try:
         corpus = find_corpus(config)
@@ -38,7 +38,7 @@ def read_text(path: str | None) -> tuple[str, str]:
 
 
 def read_lines(path: str | None) -> tuple[str, str]:
-    """As `read_text`, with lines enough to draw a corpus from."""
+    """The text's name, and enough of its lines to draw a corpus from. The default is Python's library."""
     (source,) = find_corpus(DataConfig(path=path)).sources
     text = "".join(piece for _, piece in Documents(source, Tally(), 20_000_000))
     if len(text.splitlines()) < 1000:
@@ -47,7 +47,7 @@ def read_lines(path: str | None) -> tuple[str, str]:
 
 
 def read_beginning(path: str | None = None, most: int = MOST_CHARACTERS) -> str:
-    """Of Python's library, unless a path is given."""
+    """The first `most` characters of the text at `path`, or of Python's library."""
     return _beginning(find_corpus(DataConfig(path=path)), most)
 
 

@@ -3,21 +3,33 @@
 import subprocess
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptlab.benchmarks import contest, probes
 from gptlab.benchmarks.contest import Bench, Rows, against_first, gptlab_train, medians, probe, verdict
 from gptlab.benchmarks.texts import GPT2_VOCAB_SIZE, SPEED_ONLY, character_words
 from gptlab.errors import GptlabError, UserError
 
-# A model, a vocabulary, the sizes of a batch, and the sequences that each run trains on.
-CPU_BATCHES = ("gpt_nano", 66, (2, 8, 32, 64), 576)
-GPU_BATCHES = ("gpt_small", GPT2_VOCAB_SIZE, (2, 8, 32, 64), 2048)
+
+class BatchCase(NamedTuple):
+    model: str
+    vocab_size: int
+    batch_sizes: tuple[int, ...]
+    sequences: int  # that each run trains on
+
+
+class ScalingCase(NamedTuple):
+    model: str
+    device_batch_size: int
+    steps: int
+
+
+CPU_BATCHES = BatchCase("gpt_nano", 66, (2, 8, 32, 64), 576)
+GPU_BATCHES = BatchCase("gpt_small", GPT2_VOCAB_SIZE, (2, 8, 32, 64), 2048)
 _MOST_STEPS = 80
 
 SPEED_TARGET, STATE_TARGET = 1.7, 0.55
-# A model, the sequences for each device, and the steps.
-CPU_SCALING, GPU_SCALING = ("gpt_nano", 32, 28), ("gpt_small", 64, 28)
+CPU_SCALING, GPU_SCALING = ScalingCase("gpt_nano", 32, 28), ScalingCase("gpt_small", 64, 28)
 
 STEP_TARGET, ANSWER_TARGET_SECONDS = 0.03, 1.0
 OVERHEAD_STEPS = 200
@@ -35,8 +47,13 @@ def run_batch(bench: Bench) -> dict[str, Any]:
         length = f"train.max_steps={min(_MOST_STEPS, sequences // step)}"
         return (f"train.batch_size={step}", f"gpu.batch_size={micro_batch}", length, *more)
 
-    precisions = ["fp32", *["bf16"] * hardware.native_bf16, *["fp16"] * hardware.native_fp16]
-    precisions += ["fp8"] * hardware.native_fp8
+    native = {
+        "fp32": True,
+        "bf16": hardware.native_bf16,
+        "fp16": hardware.native_fp16,
+        "fp8": hardware.native_fp8,
+    }
+    precisions = [name for name, is_native in native.items() if is_native]
     cuts = {f"{largest // size} × {size}": words(largest, size) for size in sizes[::-1]}
     types = {name: words(middle, middle, f"gpu.precision={name}") for name in precisions}
     tables = {
@@ -44,27 +61,33 @@ def run_batch(bench: Bench) -> dict[str, Any]:
         f"A step of {largest}, cut into passes": cuts,
         f"Precision, in steps of {middle}": types,
     }
-    cases = {" ".join(own): gptlab_train(*shared, *own) for rows in tables.values() for own in rows.values()}
+    # Rows with the same keys share one case.
+    cases = {
+        " ".join(keys): gptlab_train(*shared, *keys) for rows in tables.values() for keys in rows.values()
+    }
     measured = bench.contest(cases, may_be_refused=True)
     results, lines = {}, []
     for title, rows in tables.items():
-        if found := {name: measured[key] for name, own in rows.items() if (key := " ".join(own)) in measured}:
+        found = {name: measured[case] for name, keys in rows.items() if (case := " ".join(keys)) in measured}
+        if found:
             results[title] = against_first(found, "tokens_per_second", "peak_memory_bytes")
-            fastest, _ = max(found.items(), key=lambda row: row[1]["tokens_per_second"])
+            fastest = max(found, key=lambda name: found[name]["tokens_per_second"])
             lines.append(f"{title}: {fastest} is the fastest.")
-    lines += [f"{len(cases) - len(measured)} cases do not fit this device."] * (len(measured) < len(cases))
+    if refused := len(cases) - len(measured):
+        lines.append(f"{refused} cases do not fit this device.")
     return {"model": model, "tables": results, "verdict": "\n".join(lines)}
 
 
 def run_scaling(bench: Bench) -> dict[str, Any]:
     """`suite=scaling`: two devices against one, at the same batch for each."""
     gpus = (bench.hardware.gpus or 0) > 1
-    model, each, steps = GPU_SCALING if gpus else CPU_SCALING
+    model, device_batch_size, steps = GPU_SCALING if gpus else CPU_SCALING
     shared = [*character_words(bench.folder), *SPEED_ONLY, f"model={model}", f"train.max_steps={steps}"]
-    shared += [] if gpus else ["gpu=cpu"]
-    two = ("parallel.devices=2", f"train.batch_size={2 * each}")
+    if not gpus:
+        shared.append("gpu=cpu")
+    two = ("parallel.devices=2", f"train.batch_size={2 * device_batch_size}")
     contestants = {
-        "one process": gptlab_train(*shared, "parallel.devices=1", f"train.batch_size={each}"),
+        "one process": gptlab_train(*shared, "parallel.devices=1", f"train.batch_size={device_batch_size}"),
         "two, ddp": gptlab_train(*shared, *two, "parallel=ddp"),
         "two, fsdp": gptlab_train(*shared, *two, "parallel=fsdp"),
     }

@@ -473,9 +473,6 @@ class BenchConfig:
     unsloth_python: str | None = option(
         None, "A Python that has Unsloth, for suite=chat.", verbatim=True, needs_trust=True
     )
-    release: str | None = option(
-        None, "For suite=budget outside a clone: 82e78a5's source.", verbatim=True, needs_trust=True
-    )
     kills: int = option(100, "How often suite=faults kills a run.", 1, 10**5)
     repeats: int = option(1, "Runs of each contestant; the median is reported.", 1, 1000)
     out: str | None = option(None, "A new folder for the results; null is outputs/DATE/TIME.", verbatim=True)

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from gptlab import bench
-from gptlab.benchmarks import baseline, checkpoint, contest, data, memory, texts
+from gptlab.benchmarks import baseline, checkpoint, data, memory, texts
 from gptlab.benchmarks.contest import probe, shortest_run
 from gptlab.benchmarks.plain_loop import PlainGPT, Settings, learning_rate, run
 from gptlab.benchmarks.texts import stand_in_text
@@ -12,6 +12,7 @@ from gptlab.data.corpora import DownloadError
 from gptlab.data.documents import normalise
 from gptlab.data.text.tokenizer import CharTokenizer
 from gptlab.diagnosis.table import TIERS
+from tests.forking import FRESH_POPEN
 from tests.support import CPU, H100, corpus, make_plan, read_json
 
 
@@ -73,7 +74,8 @@ def test_the_baseline_suite_runs_both_contestants_and_saves_the_result(
         return probe(function, **keys, **({"steps": 10} if function is run else {}))
 
     monkeypatch.setattr(baseline, "probe", brief)
-    monkeypatch.setattr(baseline, "_LONGEST", 0.1)
+    monkeypatch.setattr(baseline, "RECIPE", (*baseline.RECIPE, "train.max_steps=16"))
+    monkeypatch.setattr(baseline, "_LONGEST", 0.75)
     assert bench.main([f"data.path={text_file}", f"out={tmp_path}"]) == 0
     results = read_json(tmp_path / "bench.json")["contestants"]
     assert results["plain loop"]["tokens"] == 7680
@@ -118,7 +120,9 @@ def test_a_command_can_compose_another_config(monkeypatch, tmp_path):
 
     monkeypatch.setattr("gptlab.data.sources.download", offline)
     monkeypatch.setattr(
-        baseline, "run_baseline", lambda own: {"contestants": {"a": {"count": 1}}, "verdict": own.text_name}
+        baseline,
+        "run_baseline",
+        lambda given: {"contestants": {"a": {"count": 1}}, "verdict": given.text_name},
     )
     assert bench.main([f"out={tmp_path}"]) == 0
     assert "Python" in read_json(tmp_path / "bench.json")["verdict"]
@@ -142,20 +146,21 @@ def test_the_memory_suite_fails_on_each_target_alone(worse):
 def test_the_memory_suite_holds_a_peak_against_the_estimate_of_the_plan_that_ran(size, error):
     shared = {"recompute": False, "offload": False, "tokens_per_second": 1, "capacity_bytes": 200}
     measured = {"peak_memory_bytes": 100, "tokens_per_second": 1, "memory_retries": 0}
-    diagnosed, own = (shared | {"batch_size": s, "memory_bytes": b} for s, b in ((2, 80), (size, 95)))
-    row = memory.compare(diagnosed, measured, own)
+    diagnosed = shared | {"batch_size": 2, "memory_bytes": 80}
+    planned = shared | {"batch_size": size, "memory_bytes": 95}
+    row = memory.compare(diagnosed, measured, planned)
     assert row["memory_error"] == pytest.approx(error)
     assert ("another plan" in memory.judge({"case": row})["verdict"]) == (size != 2)
 
 
 def test_the_memory_suite_has_twenty_cases_on_any_device_and_each_tier_that_the_card_holds():
     assert len(memory.cases_for(CPU)) >= 20 and len(memory.cases_for(H100)) >= 20
-    assert {f"gpu={tier}" for tier in TIERS} <= {case[-1] for case in memory.cases_for(H100)}
+    assert {f"gpu={tier}" for tier in TIERS} <= {case.keys for case in memory.cases_for(H100)}
 
 
 @pytest.mark.slow
 def test_the_memory_suite_finds_the_predictions_near_the_real_peaks(tmp_path, monkeypatch):
-    monkeypatch.setattr(contest, "subprocess", subprocess)  # a forked process has its server's imports
+    monkeypatch.setattr(subprocess, "Popen", FRESH_POPEN)  # a forked process has its server's imports
     monkeypatch.setattr(memory, "cases_for", lambda _: [memory.CPU_CASES[0], memory.CPU_CASES[11]])
     monkeypatch.setattr(memory, "_RANDOM_SHAPES", 1)
     monkeypatch.setattr(memory, "_MOST_WORK", 1e10)
@@ -193,11 +198,11 @@ def test_a_signal_ends_a_suite_with_one_line_and_no_result(tmp_path, monkeypatch
 def test_a_suite_leaves_the_users_files_in_out_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(checkpoint, "MODEL", ("model.n_layer=1", "model.d_model=16"))
     (tmp_path / "run").mkdir()
-    own = [tmp_path / name for name in ("text.txt", "ordinary.ckpt", "run/notes", "bench.png")]
-    for path in own:
+    mine = [tmp_path / name for name in ("text.txt", "ordinary.ckpt", "run/notes", "bench.png")]
+    for path in mine:
         path.write_bytes(b"mine")
     assert bench.main(["suite=checkpoint", f"out={tmp_path}"]) == 2
     assert "bench.png" in capsys.readouterr().err
-    own[-1] = own[-1].rename(tmp_path / "other.png")
+    mine[-1] = mine[-1].rename(tmp_path / "other.png")
     assert bench.main(["suite=checkpoint", f"out={tmp_path}"]) == 0
-    assert all(path.read_bytes() == b"mine" for path in own)
+    assert all(path.read_bytes() == b"mine" for path in mine)

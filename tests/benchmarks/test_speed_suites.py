@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from gptlab import bench
 from gptlab.benchmarks import ablation, ablation_loop, baseline, budget, chat, chat_peers, recipe, throughput
 from gptlab.benchmarks.contest import against_first
 from gptlab.hardware.detect import detect
-from tests.support import CPU, H100, ROOT, read_json
+from tests.support import CPU, H100, read_json
 
 SIZES = {"layers": 1, "width": 32, "heads": 2, "context": 16, "batch_size": 4, "vocab_size": 300}
 
@@ -43,7 +42,7 @@ def test_each_rung_of_the_ablation_changes_one_thing():
 def test_the_ablations_memory_target_is_judged_on_the_leanest_plan(peaks, met):
     rates = {"gptlab": {"speed_ratio": 2}}
     memory = {str(peak): {"peak_memory_bytes": peak} for peak in (100, *peaks)}
-    tables = {"speed": rates, "learning": rates, "memory": memory}
+    tables = {ablation.SPEED: rates, ablation.LEARNING: rates, ablation.MEMORY: memory}
     assert ablation.judge(tables, cuda=False)["target_met"] == met
 
 
@@ -52,7 +51,8 @@ def test_the_ablations_switches_that_only_change_speed_leave_the_loss_unchanged(
     plain = {"data": data, "steps": 20, "validate": True, "source": "tokens", **SIZES}
     quick = plain | {"source": "preloaded", "sdpa": True, "fused_optimizer": True, "chunked_loss": True}
     first, second, muon = (
-        ablation_loop.run(**own)["val_loss"] for own in (plain, quick, quick | {"modern": True, "muon": True})
+        ablation_loop.run(**keys)["val_loss"]
+        for keys in (plain, quick, quick | {"modern": True, "muon": True})
     )
     assert second == pytest.approx(first, abs=1e-4) and muon < first < 5.5
 
@@ -69,29 +69,33 @@ def test_the_ablation_suite_measures_speed_and_the_time_to_a_loss(tmp_path, text
     monkeypatch.setattr(
         ablation,
         "ladder",
-        lambda own, _: {
-            k: v for k, v in ladder(own, replace(CPU, compiler_problem="none")).items() if k in kept
-        },
+        lambda start, _: {name: rung for name, rung in ladder(start, CPU).items() if name in kept},
     )
     small = {"SMALL": SIZES, "VOCAB_SIZE": 300, "SPEED_STEPS": 20, "LEARNING_STEPS": 30}
     for name, value in (small | {"_LEARNING_ROWS": kept[2:], "_NAIVE_LARGE_BYTES": 2**60}).items():
         monkeypatch.setattr(ablation, name, value)
     monkeypatch.setattr("gptlab.hardware.detect.detect", lambda gpu: detect(replace(gpu, device="cpu")))
     speed, learning = tables_of(tmp_path, "suite=ablation", f"data.path={text_file}")
-    assert list(speed) == [*kept, "gptlab"] and speed["naive loop"]["speed_ratio"] == 1
-    assert learning["+ Muon"]["val_loss"] <= learning["naive loop"]["val_loss"]
+    assert list(speed) == [*kept, "gptlab"]
+    naive_rate, _, muon_rate, our_rate = (row["tokens_per_second"] for row in speed.values())
+    assert speed["gptlab"]["speed_ratio"] == pytest.approx(our_rate / naive_rate)
+    assert speed["gptlab"]["speed_change"] == pytest.approx(our_rate / muon_rate - 1)
+    naive, *_, muon, ours = learning.values()
+    assert max(muon["val_loss"], ours["val_loss"]) <= naive["val_loss"]
+    # The searches found shorter runs, and did not fall back to the naive loop's number of steps.
+    assert muon["tokens"] / ablation.BATCH_GROWTH < naive["tokens"] > ours["tokens"]
 
 
 @pytest.mark.slow
 def test_the_batch_and_peers_suites_fill_their_tables(tmp_path, monkeypatch):
     monkeypatch.setattr("gptlab.hardware.detect.detect", lambda _: CPU)
-    monkeypatch.setattr(throughput, "CPU_BATCHES", ("gpt_nano", 66, (1, 2), 10))
+    monkeypatch.setattr(throughput, "CPU_BATCHES", throughput.BatchCase("gpt_nano", 66, (1, 2), 10))
     assert [list(rows) for rows in tables_of(tmp_path / "a", "suite=batch")] == [
         ["1", "2"],
         ["1 × 2", "2 × 1"],
         ["fp32"],
     ]
-    monkeypatch.setattr(baseline, "CPU_SHAPES", [(1, 32, 2, 16, 4, 8, 66)])
+    monkeypatch.setattr(baseline, "CPU_CASES", [baseline.PeerCase(1, 32, 2, 16, 4, 8, 66)])
     (rows,) = tables_of(tmp_path / "b", "suite=peers")
     assert {"plain loop, fp32", "transformers' Trainer, fp32", "gptlab, fp32"} <= set(rows)
     assert all(0 < row["share_of_peak"] < 1 for row in rows.values())
@@ -102,7 +106,7 @@ def test_the_overhead_and_scaling_suites_fill_their_tables(tmp_path, monkeypatch
     monkeypatch.setattr(throughput, "OVERHEAD_STEPS", 6)
     steps, answers = tables_of(tmp_path / "a", "suite=overhead")
     assert 0 < steps["gpt_nano"]["overhead"] < 1 and len(answers) == 2
-    monkeypatch.setattr(throughput, "CPU_SCALING", ("gpt_nano", 2, 5))
+    monkeypatch.setattr(throughput, "CPU_SCALING", throughput.ScalingCase("gpt_nano", 2, 5))
     (rows,) = tables_of(tmp_path / "b", "suite=scaling")
     assert rows["two, fsdp"]["state_bytes"] < 0.55 * rows["two, ddp"]["state_bytes"]
 
@@ -112,29 +116,28 @@ def test_a_rise_counts_against_any_shorter_run():
     assert budget.worst_rise({30: 2.0, 90: 1.9, 300: 1.8}) == pytest.approx(-0.05)
 
 
-def test_the_budget_suite_gives_each_run_its_limit_and_judges_them(tmp_path, text_file, monkeypatch):
-    def ask(command, environment):
-        """Today's runs need 0.55 of the release's time, and gain nothing past 90 s."""
-        given = dict(word.split("=", 1) for word in command[1:])
-        seconds, old = float(given.get("train.max_time", "20s")[:-1]), "PYTHONPATH" in environment
-        assert len(Path(given["data.path"]).read_text("utf-8")) in (900, 1800, 2700)
-        bits = 2 + 10 / (min(seconds, 90) if not old else seconds * 0.55)
-        return {"val_bits_per_byte": bits, "command_seconds": seconds, "parameters": 1, "epochs": 1}
-
-    monkeypatch.setattr("gptlab.benchmarks.contest.ask", ask)
-    for name, size in (("SMALL", 1000), ("MEDIUM", 2000), ("LARGE", 3000)):
-        monkeypatch.setattr(budget, name, size)
-    monkeypatch.setattr("gptlab.benchmarks.texts.FEWEST_CHARACTERS", 10)
-    tables = tables_of(tmp_path, "suite=budget", f"data.path={text_file}", f"release={ROOT}")
-    assert list(tables[0]) == ["30 s", "90 s", "300 s", "82e78a5, default length"]
-    assert list(tables[-1]) == ["82e78a5, 150 s", "60 s", "93.7 s"]
+@pytest.mark.slow
+def test_the_budget_suite_gives_each_run_its_limit_and_an_empty_cache(tmp_path, text_file, monkeypatch):
+    for name, value in {"SMALL": 3000, "BUDGETS": (1, 2), "MOST_RISE": -1}.items():  # which no run can meet
+        monkeypatch.setattr(budget, name, value)
+    monkeypatch.setattr("gptlab.benchmarks.texts.read_beginning", lambda *_: "too little code")
+    (rows,) = tables_of(tmp_path, "suite=budget", f"data.path={text_file}")
+    assert list(rows) == ["1 s", "2 s"]
+    for limit, row in zip(("1s", "2s"), rows.values(), strict=True):
+        (run,) = tmp_path.glob(f"runs-*/*/{limit}/0-0")
+        record = read_json(run / "run.json")
+        assert record["requested"]["train"]["max_time"] == limit and any((run.parent / "cache").iterdir())
+        assert record["data"]["val_bytes"] == len(text_file.read_text("utf-8")[2700:3000].encode())
+        assert row["val_bits_per_byte"] == read_json(run / "summary.json")["val_bits_per_byte"]
     results = read_json(tmp_path / "bench.json")
-    assert results["target_met"] and "4 MB of prose is left out" in results["verdict"]
+    rise = rows["2 s"]["val_bits_per_byte"] / rows["1 s"]["val_bits_per_byte"] - 1
+    assert f"by {rise:+.1%} at worst" in results["verdict"] and not results["target_met"]
+    assert "4 MB of prose is left out. Give a data.large_path" in results["verdict"]
 
 
 @pytest.mark.slow
 def test_the_recipe_suite_sweeps_around_each_default(tmp_path, text_file, monkeypatch):
-    monkeypatch.setattr(recipe, "CPU_CASE", ([(1, 16)], 16, 2000))
+    monkeypatch.setattr(recipe, "CPU_CASE", recipe.Case([(1, 16)], context=16, tokens=2000))
     monkeypatch.setattr("gptlab.benchmarks.texts.read_beginning", lambda: "x = [n for n in range(9)]\n" * 900)
     tables = tables_of(tmp_path, "suite=recipe", f"data.path={text_file}")
     for row in (row for rows in tables for row in rows.values()):
