@@ -8,14 +8,14 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 
 # torch.compile is ready sooner without SIMD kernels, and without a pool of processes that each import torch.
 PYTEST := TORCHINDUCTOR_VEC_ISA_OK=0 TORCHINDUCTOR_COMPILE_THREADS=1 $(PYTEST)
 
-.PHONY: install train test test-all check lint bench gpu-check tensorboard docs
+.PHONY: install train test test-all check every-test lint bench gpu-check tensorboard docs
 
 train: .venv/.installed
 	$(BIN)/python -m gptlab.train experiment=quickstart $(ARGS)
 
 install: .venv/.installed
 
-test test-all check: export PYTHONDONTWRITEBYTECODE =
+test test-all check every-test: export PYTHONDONTWRITEBYTECODE =
 test: lint
 	$(PYTEST) -m "not slow and not cuda"
 
@@ -23,7 +23,10 @@ test-all: .venv/.installed-test-all
 	$(PYTEST) -m "slow and not cuda"
 
 # What test and test-all do, but in one session of pytest, which pays for its imports and fixtures once.
-check: .venv/.installed-test-all lint
+# With -j 2, mypy runs beside it.
+check: lint every-test
+
+every-test: .venv/.installed-test-all
 	$(PYTEST) -m "not cuda"
 
 lint: .venv/.installed-test
@@ -92,8 +95,8 @@ docs: .venv/.installed
 	$(INSTALL) -e ".[test]"
 	@touch $@
 
-.venv/.installed-test-all: .venv/.installed-test
-	$(INSTALL) -e ".[test-all]"
+.venv/.installed-test-all: .venv/.installed
+	$(INSTALL) -e ".[test,test-all]"
 	@# Apart, since other libraries would take Triton for a sign of a GPU. Its kernels' tests need none.
 	$(INSTALL) --no-deps --upgrade --target .venv/triton "triton==3.6.0; sys_platform == 'linux'"
-	@touch $@
+	@touch .venv/.installed-test $@

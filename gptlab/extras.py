@@ -25,6 +25,7 @@ def library(name: str) -> Any:
     with uncollected() if name == "transformers" and name not in sys.modules else nullcontext():
         module = require(name, "This command", extra=extra)
     if name == "transformers":
-        module.logging.set_verbosity_error()
+        if module.logging.get_verbosity() != module.logging.ERROR:  # setting it visits every logger
+            module.logging.set_verbosity_error()
         module.logging.disable_progress_bar()
     return module

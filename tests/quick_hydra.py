@@ -3,6 +3,7 @@
 import functools
 import pickle
 
+from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
@@ -19,7 +20,7 @@ def quicken_hydra(patch):
         ConfigRepository.load_config,
         ConfigLoaderImpl._compose_config_from_defaults_list,
     )
-    pickles = {}
+    interpolation_map, pickles = defaults_list._create_interpolation_map, {}
 
     def copy_of(key, make):
         if key not in pickles:
@@ -45,6 +46,11 @@ def quicken_hydra(patch):
         is_given = any("hydra.mode" in override for override in overrides)
         return get_mode(self, config_name, overrides) if is_given else None
 
+    def map_if_needed(overrides, defaults, self_added):  # Hydra builds one for every file that has defaults
+        is_needed = any(default.is_interpolation() for default in defaults)
+        return interpolation_map(overrides, defaults, self_added) if is_needed else None
+
+    patch.setattr(defaults_list, "_create_interpolation_map", map_if_needed)
     patch.setattr(ConfigRepository, "load_config", load_once)
     patch.setattr(ConfigLoaderImpl, "_compose_config_from_defaults_list", merge_once)
     patch.setattr(Hydra, "get_mode", mode)

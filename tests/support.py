@@ -115,6 +115,11 @@ def randomised(shape, seed=0):
     return model
 
 
+def without_kernels(*function, stock_compile=torch.compile, **options):
+    """`torch.compile` that traces both passes, but builds no C++ kernels, which take a second each."""
+    return stock_compile(*function, **options | {"backend": "aot_eager", "mode": None})
+
+
 def relative_error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 

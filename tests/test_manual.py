@@ -121,6 +121,7 @@ def test_the_readmes_commands_run_in_order_in_a_short_form(tmp_path, monkeypatch
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb")))
+@pytest.mark.usefixtures("forked_children")
 def test_a_notebook_runs(name, tmp_path):
     shutil.copy(ROOT / "notebooks" / name, tmp_path)
     base = {"BASE": str(save_base(tmp_path / "base")), "IPYTHONDIR": str(tmp_path)}

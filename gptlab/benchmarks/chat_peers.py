@@ -135,9 +135,7 @@ def _trial(load: Loader, job: Job, set_up: SetUp) -> float:
     steps = TRIAL_STEPS if torch.cuda.is_available() else 2
     rows = job.train[: steps * job.global_batch_size]
     try:
-        rate = _train(load, job, set_up, job.train[: steps * job.global_batch_size]).result[
-            "tokens_per_second"
-        ]
+        rate = _train(load, job, set_up, rows).result["tokens_per_second"]
     except torch.OutOfMemoryError:
         rate = 0
     print(f"Trial, {set_up}: {rate:,.0f} tokens/s")
@@ -196,7 +194,7 @@ def _train(load: Loader, job: Job, set_up: SetUp, rows: list[Row]) -> Trained:
 
 
 def steady_rate(tokens: Sequence[int], seconds: Sequence[float]) -> float:
-    """Tokens a second, from each step's tokens and seconds, without the first steps and those that compile."""
+    """Tokens a second, from each step's figures. The first steps and those that compile are left out."""
     steps = list(zip(tokens, seconds, strict=True))[min(UNSTEADY_STEPS, len(tokens) - 1) :]
     longest = _COMPILING * statistics.median(taken for _, taken in steps)
     steady = [(count, taken) for count, taken in steps if taken <= longest]

@@ -66,10 +66,11 @@ def test_the_scaling_suite_fails_on_each_target_alone(speed, state, missed):
 @pytest.mark.slow
 def test_the_ablation_suite_measures_speed_and_the_time_to_a_loss(tmp_path, text_file, monkeypatch):
     ladder, kept = ablation.ladder, ("naive loop", "+ fused optimizer", "+ Muon")
+    no_compiler = replace(CPU, compiler_problem="none")
     monkeypatch.setattr(
         ablation,
         "ladder",
-        lambda start, _: {name: rung for name, rung in ladder(start, CPU).items() if name in kept},
+        lambda start, _: {name: rung for name, rung in ladder(start, no_compiler).items() if name in kept},
     )
     small = {"SMALL": SIZES, "VOCAB_SIZE": 300, "SPEED_STEPS": 20, "LEARNING_STEPS": 30}
     for name, value in (small | {"_LEARNING_ROWS": kept[2:], "_NAIVE_LARGE_BYTES": 2**60}).items():

@@ -296,7 +296,9 @@ def test_a_sweep_over_ranks_runs_each_job(bases, pairs, tmp_path, ask):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("forked_children")
-def test_the_suite_reaches_trainers_loss_on_the_same_examples(tmp_path, ask):
+def test_the_suite_reaches_trainers_loss_on_the_same_examples(tmp_path, ask, monkeypatch):
+    monkeypatch.setattr(suite, "_PLAIN_EXAMPLES", 44)
+    monkeypatch.setattr(suite, "_PROMPTED_EXAMPLES", 26)
     base = save_base(tmp_path / "base", max_position_embeddings=512)
     results = ask(bench, "suite=finetune", f"base={base}", f"out={tmp_path / 'out'}")
     assert results["contestants"].keys() >= {"TRL", "gptlab", "Trainer", "Trainer, packed"}

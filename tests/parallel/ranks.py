@@ -9,6 +9,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from gptlab import job
@@ -20,7 +21,7 @@ from gptlab.parallel.launcher import run_ranks
 from gptlab.training.module import LanguageModule
 from tests.forking import forking
 from tests.quick_hydra import quicken_hydra
-from tests.support import ROOT
+from tests.support import ROOT, without_kernels
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Command:
     words: tuple
     signal_step: int | None = None  # at which the last rank alone gets SIGTERM
     tuning: bool = False
-    counted: bool = False  # whether DDP's exchanges of gradients are
+    counted: bool = False  # whether DDP's exchanges of gradients are counted
+    inductor: bool = True  # False runs the graphs that torch.compile has traced, and builds no kernels
 
 
 def run_together(commands, size=2):
@@ -55,7 +57,11 @@ def _run(command, *, last):
             signal.raise_signal(signal.SIGTERM)
 
     request = compose(verb := FINETUNE if command.tuning else TRAIN, command.words)
-    with mock.patch.object(LanguageModule, "advance", signalling), _counting_exchanges(command) as exchanges:
+    with (
+        mock.patch.object(LanguageModule, "advance", signalling),
+        mock.patch.object(torch, "compile", torch.compile if command.inductor else without_kernels),
+        _counting_exchanges(command) as exchanges,
+    ):
         return job.run_job(request, verb, time.monotonic()) | {"exchanges": len(exchanges)}
 
 

@@ -45,7 +45,7 @@ def broken_and_whole(folder, words, cases, *, tuning=False, cut_step=3):
         case_words, command = (*words, *case.split()), partial(Command, tuning=tuning)
         commands[case] = command((*case_words, f"out={folder / case}"))
         commands[f"{case} cut"] = command((*case_words, f"out={folder / case}-cut"), signal_step=cut_step)
-        commands[f"{case} resumed"] = command((f"resume={folder / case}-cut",))
+        commands[f"{case} resumed"] = command((f"resume={folder / case}-cut", "report=false"))
     return commands
 
 
@@ -79,7 +79,8 @@ def runs(tmp_path_factory, text_file):
     # One run, handed from strategy to strategy, and left for one device to finish.
     commands["relay"] = Command((*words, "parallel.tensor=2", f"out={folder / 'relay'}"), signal_step=1)
     for step, key in ((2, "parallel.pipeline=2"), (3, "parallel=ddp"), (5, "parallel=fsdp")):
-        commands[f"relay {key}"] = Command((f"resume={folder / 'relay'}", key), signal_step=step)
+        report = "report=true" if key == "parallel=fsdp" else "report=false"  # its plots take a second
+        commands[f"relay {key}"] = Command((f"resume={folder / 'relay'}", key, report), signal_step=step)
     upload = f"checkpoint.upload={folder / 'store'}"
     commands["uploaded"] = Command(
         (*words, "parallel=fsdp", upload, f"out={folder / 'uploaded'}"), signal_step=5
@@ -110,7 +111,7 @@ def test_two_processes_match_one_then_resume_in_mid_epoch_and_export(runs, case,
 def test_a_run_goes_on_under_each_other_strategy_and_on_one_device(runs):
     folder, summaries = runs
     assert read_json(folder / "relay/run.json")["layout"]["strategy"] == "fsdp"
-    assert summaries["relay parallel=fsdp"]["saved_step"] == 5
+    assert summaries["relay parallel=fsdp"]["saved_step"] == 5 and (folder / "relay/report.html").is_file()
     assert train.main([f"resume={folder / 'relay'}", "parallel.devices=1"]) == 0
     assert_same_run(folder / "relay", folder / "alone")
 
@@ -195,11 +196,14 @@ def test_the_strategies_combine_on_four_processes(tmp_path, text_file):
         ("gpu.compile=default gpu.batch_size=1", 1e-4),
     ],
 )
-def test_every_strategy_takes_the_other_settings(tmp_path, text_file, more, tolerance, capfd, monkeypatch):
-    # The graphs are what differs between strategies. Each shape is compiled anew, and sooner without SIMD.
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
+def test_every_strategy_takes_the_other_settings(tmp_path, text_file, more, tolerance, capfd):
     words = (*WORDS, f"data.path={text_file}", *more.split())
-    run_together({case: Command((*words, case, f"out={tmp_path / case}")) for case in STRATEGIES})
+    # Only tensor parallelism puts exchanges inside the graphs. The others' kernels are those of one process.
+    commands = {
+        case: Command((*words, case, f"out={tmp_path / case}"), inductor="tensor" in case)
+        for case in STRATEGIES
+    }
+    run_together(commands)
     assert "without compiled layers" not in capfd.readouterr().err
     reference = alone(tmp_path / "alone", *words, "gpu.compile=false")
     for case in STRATEGIES:

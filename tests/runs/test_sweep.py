@@ -105,6 +105,7 @@ def test_a_sweep_that_cannot_start_leaves_its_folder_free(sweep):
     assert sweep("gpu=cpu") == 0
 
 
+@pytest.mark.usefixtures("forked_children")
 def test_a_batch_size_sweep_shares_no_memory_peak(tmp_path, text_file):
     words = [
         *TINY,

@@ -16,6 +16,7 @@ from tests.support import CPU, ROOT, RTX4090, T4, make_plan, randomised, small_s
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forked_children")
 def test_no_feature_leaves_a_tensor_on_the_wrong_device():
     command = [sys.executable, "-m", "tests.training.toy_device"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)

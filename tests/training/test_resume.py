@@ -36,7 +36,7 @@ def run(tmp_path):
 
 
 def resume(run, *words, status=0):
-    assert train.main([f"resume={run}", *words]) == status
+    assert train.main([f"resume={run}", "report=false", *words]) == status
     return read_json(Path(run) / "summary.json")
 
 
