@@ -27,7 +27,7 @@ from gptlab.hf.base import pretrained
 from gptlab.hf.native import stock_tokenizer
 from gptlab.model_sources.bases import find_base
 from gptlab.runs.resume import new_start
-from gptlab.tasks.sft import SFT
+from gptlab.tasks import task_for
 from gptlab.units import GIB, format_bytes
 
 PLAIN, PROMPTED = "Plain tasks", "Under a system prompt"
@@ -172,7 +172,7 @@ class PeerSetUp(NamedTuple):
         """For a run with those keys, in micro-batches of `size` examples. `trial_steps` shortens it."""
         request = compose(FINETUNE, words)
         config: Any = request.config
-        data, dtype = SFT().data(new_start(request)), DTYPES[config.gpu.precision]
+        data, dtype = task_for(config).data(new_start(request)), DTYPES[config.gpu.precision]
         torch.manual_seed(config.train.seed)
         options = {"revision": data.base.revision, "dtype": dtype, "use_cache": False}
         options["use_kernels"] = None  # transformers' own choice

@@ -4,7 +4,7 @@ import pytest
 
 from gptlab import export
 from gptlab.exporting import agreement, programs
-from tests.hf.conftest import bases, pairs, run_finetune  # noqa: F401
+from tests.hf.conftest import bases, pairs, run_finetune, short_verdict  # noqa: F401
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def without_ollama(monkeypatch, request):
 
 
 @pytest.fixture(autouse=True)
-def short_answers(monkeypatch):
+def short_answers(monkeypatch, short_verdict):  # noqa: F811
     """A random model never ends an answer, and the check asks for each of its tokens."""
     monkeypatch.setattr(agreement, "_ANSWER_TOKENS", 12)
 

@@ -255,7 +255,7 @@ def test_llama_cpp_splits_text_as_other_families_tokenizers_do(
 @needs_llama_cpp
 @pytest.mark.slow
 def test_llama_cpp_agrees_with_a_merged_fine_tune_of_a_real_model(run_finetune, run_export):
-    run = run_finetune("base=HuggingFaceTB/SmolLM2-135M", "train.max_steps=1")["run"]
+    run = run_finetune("base=HuggingFaceTB/SmolLM2-135M", "train.max_steps=1", "train.batch_size=2")["run"]
     agree(
         run,
         run_export(run, "format=gguf", "check=false")["to"],
@@ -301,7 +301,9 @@ def test_a_chat_has_the_spaces_of_training_after_its_special_tokens(
     "name", ["HuggingFaceTB/SmolLM3-3B", "openai-community/gpt2"]
 )  # the first has Llama 3's
 def test_real_vocabularies_split_prose_and_indented_code_as_transformers_does(run_train, run_export, name):
-    run, code = run_train(f"data.tokenizer={name}", "train.max_steps=1")["run"], Path(json.decoder.__file__)
+    least = ("train.max_steps=1", "train.batch_size=1", "data.val_fraction=0.01", "model.bigram_start=false")
+    run = run_train(f"data.tokenizer={name}", "model.tied=true", *least)["run"]
+    code = Path(json.decoder.__file__)
     path = run_export(run, "format=gguf", "check=false")["to"]
     with llama_cpp.serving(Path(path), "-c", "32") as server:
         theirs = server.tokens(text := code.read_text(encoding="utf-8"), start=False)

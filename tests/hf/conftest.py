@@ -35,6 +35,12 @@ def run_finetune(tmp_path, bases, pairs):
 
 
 @pytest.fixture
+def short_verdict(monkeypatch):
+    """To measure forgetting, each fine-tune ends by having its base write. Few tests read that figure."""
+    monkeypatch.setattr("gptlab.inference.verdict.GENERAL_TOKENS", 2)
+
+
+@pytest.fixture
 def ask(capsys):
     def ask(verb, *words):
         capsys.readouterr()

@@ -22,6 +22,8 @@ from tests.hf.support import (
 )
 from tests.support import relative_error
 
+pytestmark = pytest.mark.usefixtures("short_verdict")
+
 EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
 QWEN = EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}
 FAMILIES = {"qwen3_moe": QWEN, "gpt_oss": EXPERTS | {"num_local_experts": 4}}

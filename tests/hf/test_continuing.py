@@ -15,6 +15,8 @@ from gptlab.training.run import fit
 from tests.hf.support import QUICK
 from tests.support import launched, read_json, signal_at
 
+pytestmark = pytest.mark.usefixtures("short_verdict")
+
 IDS = torch.arange(3, 23)[None]
 AS_IT_IS = [word for word in QUICK if not word.startswith("lora.")]
 

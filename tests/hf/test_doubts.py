@@ -14,6 +14,8 @@ from tests.hf.support import TURN_END, marked, prepared, write_jsonl
 from tests.hf.test_layouts import base, turn  # noqa: F401
 from tests.support import TINY, read_documents, read_json, sample_text
 
+pytestmark = pytest.mark.usefixtures("short_verdict")
+
 HERBS = ["basil", "mint", "sage", "thyme", "dill", "chives"]
 STORY = "The {} was sown in April, thinned in May, and has been watered on every second day since then."
 

@@ -20,6 +20,8 @@ from gptlab.training.run import fit
 from tests.hf.support import QUICK, make_model, make_tokenizer, save_base
 from tests.support import launched, read_json, signal_at
 
+pytestmark = pytest.mark.usefixtures("short_verdict")
+
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 LINEAR = {

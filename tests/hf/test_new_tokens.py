@@ -40,6 +40,8 @@ from tests.hf.support import (
 )
 from tests.support import launched, read_json, relative_error, signal_at
 
+pytestmark = pytest.mark.usefixtures("short_verdict")
+
 TAGS, IDS = ["<|sun|>", "<|shade|>"], torch.arange(315, 335)[None]
 HERBS = ["basil", "mint", "sage", "thyme"]
 

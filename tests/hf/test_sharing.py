@@ -28,6 +28,8 @@ from tests.hf.support import (
 )
 from tests.support import read_json, read_rows, relative_error, sample_text
 
+pytestmark = pytest.mark.usefixtures("short_verdict")
+
 
 @st.composite
 def trees(draw):

@@ -19,6 +19,8 @@ from gptlab.runs.folder import RunFolder
 from tests.hf.support import QUICK, make_tokenizer, save_base, write_preferences
 from tests.support import read_json
 
+pytestmark = pytest.mark.usefixtures("short_verdict")
+
 IDS = torch.arange(310, 330)[None]
 AS_IT_IS = [*(word for word in QUICK if not word.startswith("lora.")), "train.max_steps=1"]
 ENDS, ROWS = ["embed_tokens", "lm_head"], 333  # as many as the tokenizer has
