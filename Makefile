@@ -23,8 +23,8 @@ test-all: .venv/.installed-test-all
 	$(PYTEST) -m "slow and not cuda"
 
 # What test and test-all do, but in one session of pytest, which pays for its imports and fixtures once.
-# With -j 2, mypy runs beside it.
-check: lint every-test
+check: .venv/.installed-test-all
+	@$(MAKE) --no-print-directory -j 2 lint every-test
 
 every-test: .venv/.installed-test-all
 	$(PYTEST) -m "not cuda"

@@ -56,6 +56,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _freeze_later_imports():
+    """As `pytest_collection_finish` does, for the libraries that a test is the first to import."""
     modules = len(sys.modules)
     yield
     if len(sys.modules) > modules + 50:
@@ -65,7 +66,7 @@ def _freeze_later_imports():
 
 @pytest.fixture(autouse=True, scope="session")
 def _quicker_hydra():
-    """Commands in processes of their own run it as it is."""
+    """Only in this process. A command that a test starts runs Hydra unchanged."""
     with pytest.MonkeyPatch.context() as patch:
         quicken_hydra(patch)
         yield
@@ -105,7 +106,7 @@ def _plain_logging():
 
 @pytest.fixture(autouse=True)
 def _blank_plots(request, monkeypatch):
-    """Drawing a report's plots takes longer than a tiny run. The tests that are about them still do."""
+    """Drawing a report's plots takes longer than a tiny run. The tests of reports and benchmarks draw them."""
     if request.path.parent.name not in ("reporting", "benchmarks"):
         monkeypatch.setattr(plots, "_png", lambda _: b"")
 

@@ -42,7 +42,7 @@ def quicken_hydra(patch):
         files = tuple((default.config_path, default.package) for default in defaults)
         return copy_of(files, lambda: merge(self, defaults, repo))
 
-    def mode(self, config_name, overrides):  # which composes the whole config to read one key
+    def mode(self, config_name, overrides):  # Hydra composes the whole config to read one key
         is_given = any("hydra.mode" in override for override in overrides)
         return get_mode(self, config_name, overrides) if is_given else None
 
