@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-from gptlab.data.examples.batch import Cut, ExampleBatch, Packer, batches_in_order
-from gptlab.data.examples.packing import IGNORE
+from gptlab.data.examples.batch import Cut, ExampleBatch, MicroBatch, Packer, batches_in_order
+from gptlab.data.examples.packing import IGNORE, Branches
 from gptlab.data.examples.store import Examples
 from gptlab.data.order import MixedOrder, windows_in
 from gptlab.data.text.tokens import PreparedData
@@ -56,6 +56,10 @@ class Windows(NamedTuple):
     boundary_token: int | None = None  # attention stops at it; None lets attention cross documents
     in_part: bool = True
     candidates: Candidates | None = None
+    # A batch notes on the host where `inputs` has the boundary token, so that `cut` can give each micro-batch
+    # its documents as `branches` without waiting for the device.
+    is_boundary: np.ndarray | None = None
+    branches: Branches | None = None
 
     @property
     def sequences(self) -> int:
@@ -72,8 +76,14 @@ class Windows(NamedTuple):
     def rows(self, first: int, count: int) -> "Windows":
         """Those rows, filled up to `count` with rows that carry no loss."""
         inputs, targets = self.inputs[first : first + count], self.targets[first : first + count]
-        filling = (0, 0, 0, count - len(inputs))
-        return self._replace(inputs=F.pad(inputs, filling), targets=F.pad(targets, filling, value=IGNORE))
+        lacking, is_boundary = count - len(inputs), self.is_boundary
+        if is_boundary is not None:
+            is_boundary = np.pad(is_boundary[first : first + count], ((0, lacking), (0, 0)))
+        return self._replace(
+            inputs=F.pad(inputs, (0, 0, 0, lacking)),
+            targets=F.pad(targets, (0, 0, 0, lacking), value=IGNORE),
+            is_boundary=is_boundary,
+        )
 
     def to(self, device: torch.device, *, non_blocking: bool = False) -> "Windows":
         return self._replace(
@@ -84,8 +94,14 @@ class Windows(NamedTuple):
     def cut(self, model: Packer, size: int, rank: int = 0, ranks: int = 1) -> Cut:
         rows_per_rank = -(-self.sequences // ranks)
         shard = self.rows(rank * rows_per_rank, rows_per_rank) if ranks > 1 else self
-        parts = zip(shard.inputs.split(size), shard.targets.split(size), strict=True)
-        return Cut([(shard._replace(inputs=inputs, targets=targets),) for inputs, targets in parts])
+        micro_batches: list[MicroBatch] = []
+        for first in range(0, shard.sequences, size):
+            rows = slice(first, first + size)
+            part = shard._replace(inputs=shard.inputs[rows], targets=shard.targets[rows], is_boundary=None)
+            if shard.is_boundary is not None:
+                part = part._replace(branches=model.document_branches(shard.is_boundary[rows]))
+            micro_batches.append((part,))
+        return Cut(micro_batches)
 
 
 class Steps(Dataset[Any], ABC):
@@ -169,15 +185,19 @@ class TrainingSteps(Steps):
 
     def read(self, first: int, count: int) -> Tensor:
         starts = self._order.starts(first, count)
-        if self._preload:
-            return torch.from_numpy(starts)
-        places = starts[:, None] + np.arange(self._width)
-        return torch.from_numpy(self._tokens.take(places, mode="wrap").astype(np.int32))
+        return torch.from_numpy(starts if self._preload else self._windows_at(starts).astype(np.int32))
+
+    def _windows_at(self, starts: np.ndarray) -> np.ndarray:
+        return self._tokens.take(starts[:, None] + np.arange(self._width), mode="wrap")
 
     def on_device(self, item: Tensor, device: torch.device) -> Windows:
+        is_boundary = None
+        if self._boundary is not None:
+            on_host = self._windows_at(item.numpy()) if self._preload else item.numpy()
+            is_boundary = on_host[:, :-1] == self._boundary
         item = self._copy_aside(item, device) if device.type == "cuda" else item.to(device)
         windows = self._gather(item) if self._preload else item.long()
-        return Windows(windows[:, :-1], windows[:, 1:], self._boundary)
+        return Windows(windows[:, :-1], windows[:, 1:], self._boundary, is_boundary=is_boundary)
 
     def _copy_aside(self, batch: Tensor, device: torch.device) -> Tensor:
         """Copy on a second stream, to overlap with the step before, which the GPU is still working on."""
@@ -276,4 +296,5 @@ class ValidationWindows(Validation):
 
     def _windows(self, tokens: np.ndarray, *, in_part: bool) -> Windows:
         windows = torch.from_numpy(np.array(tokens, dtype=np.int64))
-        return Windows(windows[:, :-1], windows[:, 1:], self._boundary, in_part)
+        is_boundary = None if self._boundary is None else tokens[:, :-1] == self._boundary
+        return Windows(windows[:, :-1], windows[:, 1:], self._boundary, in_part, is_boundary=is_boundary)

@@ -87,7 +87,8 @@ class CausalLM(nn.Module, ABC):
     def at_targets(self, part: Pack | Windows) -> Tensor:
         """The hidden states that predict a micro-batch's `targets`: one for each, in the same shape."""
         if isinstance(part, Windows):
-            return self(part.inputs, document_positions(part.inputs, part.boundary_token))
+            positions = document_positions(part.inputs, part.boundary_token)
+            return self(part.inputs, positions, branches=part.branches)
         return self(part.ids, part.positions, branches=part.branches, keep=part.labelled)
 
     @property

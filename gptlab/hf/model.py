@@ -77,7 +77,7 @@ class HFModel(CausalLM):
         device: str | None = None,
         strategy: str = "single",
     ) -> None:
-        """`device` is the kind that it will train on, if it is not there yet."""
+        """Choose the route and the fast paths. `device` is where the model will train, if not yet there."""
         network, self.spec, self.loss.chunk_tokens = self.network, spec, run.loss_chunk_tokens
         device, onednn = device or network.device.type, run.onednn and not run.compile
         self.autocast_dtype = DTYPES[run.precision] if network.dtype == torch.float32 else network.dtype
@@ -92,7 +92,7 @@ class HFModel(CausalLM):
         self._compiles, compiled = bool(run.compile), compiler(run)
         self._plain_score_chunk, self._llama_forward = compiled(score_chunk), compiled(LlamaLayer.__call__)
         self._is_sharded, self._decoding_findings = strategy not in ("single", "ddp"), None
-        self._norms, self._layers = plain_norms(network), len(self.blocks)
+        self._norms, self._layer_count = plain_norms(network), len(self.blocks)
         for number, layer in enumerate(self.blocks):
             layer.forward = partial(self._run_layer, number, compiled(layer.forward))
         self._fast_paths = {
@@ -132,7 +132,7 @@ class HFModel(CausalLM):
         self.route = self._best_route
         if self.route.is_variable_length and not self._uses("variable_length_attention"):
             self.route = replace(self.route, attention=register(by_branch), kernel=by_branch)
-        self._use(self.route)
+        self.network.config._attn_implementation = self.route.attention
         fuse_norms(self._norms, fused=self._uses("fused_norms"))
         kernels = None
         if self._uses("triton_kernels"):
@@ -175,7 +175,7 @@ class HFModel(CausalLM):
         return self.training, self._adapters_on
 
     def _apply(self, *arguments: Any, **named: Any) -> Self:
-        """Moving it to another device gives each weight memory of its own again."""
+        """Moving the model to another device separates the joined weights, so they are joined again."""
         super()._apply(*arguments, **named)
         for product in (product for layer in self._llama_layers for product in layer.products):
             if product.frozen:
@@ -186,26 +186,24 @@ class HFModel(CausalLM):
         """Gradient checkpointing goes round the compiled layer. Inside, it would keep it from compiling."""
         if (adapters := named.pop("joined_adapters", None)) is not None:
             layer = self._llama_layers[number]
-            forward, named = (
-                partial(self._llama_forward, layer),
-                {
-                    "angles": named["position_embeddings"],
-                    "branches": named["branches"],
-                    "kernel": self.route.kernel,
-                    "adapters": [adapters.get(product) for product in layer.products],
-                },
-            )
+            forward = partial(self._llama_forward, layer)
+            named = {
+                "angles": named["position_embeddings"],
+                "branches": named["branches"],
+                "kernel": self.route.kernel,
+                "adapters": [adapters.get(product) for product in layer.products],
+            }
         if not torch.is_grad_enabled():
             return forward(*inputs, **named)
         if self._compiles and inputs and named.get("branches"):
             inputs, named = for_any_size(inputs, named)
-        if number >= checkpointed_layers(self.gradient_checkpointing, self._layers):
+        if number >= checkpointed_layers(self.gradient_checkpointing, self._layer_count):
             return forward(*inputs, **named)
         with (
             save_on_cpu(pin_memory=self.output_weight.is_cuda) if self.offload_activations else nullcontext()
         ):
-            again = partial(forward, **named)
-            return checkpoint(again, *inputs, use_reentrant=False, preserve_rng_state=self.route.has_dropout)
+            call = partial(forward, **named)
+            return checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=self.route.has_dropout)
 
     def _offload_embedding(self) -> None:
         """A frozen table that the output layer does not share stays on the host, which looks its rows up."""
@@ -217,9 +215,8 @@ class HFModel(CausalLM):
 
     @property
     def blocks(self) -> list[nn.Module]:
-        return [
-            m for m in self.network.modules() if type(m).__name__ in (self.network._no_split_modules or ())
-        ]
+        block_classes = self.network._no_split_modules or ()
+        return [module for module in self.network.modules() if type(module).__name__ in block_classes]
 
     @property
     def output_weight(self) -> Tensor:
@@ -228,16 +225,16 @@ class HFModel(CausalLM):
     def trained_rows(self) -> TrainedRows | None:
         return trained_rows(self.network.get_output_embeddings())
 
-    def trained_weights(self) -> dict[str, Any]:
+    def trained_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
-    def matrices(self) -> dict[Any, list[int]]:
-        """Tokens' rows are left to the embeddings' learning rate."""
+    def matrices(self) -> dict[nn.Parameter, list[int]]:
+        """The rows of new tokens are left out, so that they get the embeddings' learning rate."""
         trained = (weight for name, weight in self.trained_weights().items() if not is_token_rows(name))
         return {weight: [len(weight)] for weight in trained if weight.ndim == 2}
 
     def state_dict(self, *_: Any, destination: Any = None, prefix: str = "", **__: Any) -> Any:
-        """Only what is trained, under transformers' names."""
+        """Only the trained weights, under transformers' names."""
         destination = {} if destination is None else destination
         destination.update(
             {prefix + name: weight.detach() for name, weight in self.trained_weights().items()}
@@ -282,23 +279,34 @@ class HFModel(CausalLM):
         inputs = self.route.inputs(ids, positions, branches)
         if branches and self._uses("joined_matrices"):
             inputs["joined_adapters"] = self._adapters.gather() if self._adapters_on else {}
-        if balances := bool(self._balancing) and self.training and torch.is_grad_enabled():
+        balances = self._balancing is not None and self.training and torch.is_grad_enabled()
+        if balances:
             inputs["output_router_logits"] = True
         if self.route.plain_head:
-            states = (outputs := self.network.base_model(**inputs))[0]
-        elif keep is not None and len(ids) == 1 and "logits_to_keep" in forward_arguments(self.network):
-            states, keep = (outputs := self.network(**inputs, logits_to_keep=keep)).logits[0], None
-        elif keep is not None:  # several rows, whose logits at every place would be a very large tensor
-            head, places = self.network.get_output_embeddings(), keep
-            with head.register_forward_pre_hook(
-                lambda _, x: x[0].flatten(0, 1).index_select(0, places)[None]
-            ):
-                states, keep = (outputs := self.network(**inputs)).logits[0], None
+            outputs = self.network.base_model(**inputs)
+            hidden = outputs[0]  # the last hidden states, whatever a family calls them
+            states = hidden if keep is None else hidden.flatten(0, 1).index_select(0, keep)
+        elif keep is None:
+            outputs = self.network(**inputs)
+            states = outputs.logits
         else:
-            states = (outputs := self.network(**inputs)).logits
+            outputs = self._with_logits_at(keep, inputs)
+            states = outputs.logits[0]
         if self._balancing:
             self._router_logits = outputs.router_logits if balances else ()
-        return states if keep is None else states.flatten(0, 1).index_select(0, keep)
+        return states
+
+    def _with_logits_at(self, keep: Tensor, inputs: dict[str, Any]) -> Any:
+        """The network's outputs, with logits (1, kept, vocabulary). Those of all places would be huge."""
+        if len(inputs["input_ids"]) == 1 and "logits_to_keep" in forward_arguments(self.network):
+            return self.network(**inputs, logits_to_keep=keep)
+
+        def select(_head: nn.Module, head_inputs: tuple[Tensor]) -> Tensor:
+            (hidden,) = head_inputs
+            return hidden.flatten(0, 1).index_select(0, keep)[None]
+
+        with self.network.get_output_embeddings().register_forward_pre_hook(select):
+            return self.network(**inputs)
 
     def balanced(self, loss: Tensor, pack: Pack, weights: Callable[[], Tensor] | None = None) -> Tensor:
         """The loss keeps its value, so that it compares with the validation loss."""
@@ -368,10 +376,8 @@ class HFModel(CausalLM):
         self._decoding_findings = decoding.findings
         return decoding
 
-    def _use(self, route: Route) -> None:
-        self.network.config._attn_implementation = route.attention
 
 
 def _why_no_triton(device: str) -> str:
-    """Building them fails on many machines, so only a run's check turns them on."""
+    """Building Triton kernels fails on many machines, so only a run's check turns them on."""
     return (compiler_problem("cuda") or UNCHECKED) if device == "cuda" else "they need an NVIDIA GPU"

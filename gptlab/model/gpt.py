@@ -64,9 +64,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotary: Tensor | None, documents: Branches | None) -> Tensor:
         parts = self.qkv(x).split(self.widths, dim=-1)
-        q, k, v = (
-            part.unflatten(-1, (-1, self.head_dim)) for part in parts
-        )  # (batch, time, heads, head_dim)
+        # Each is (batch, time, heads, head_dim).
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in parts)
         q, k = self.q_norm(q), self.k_norm(k)
         if rotary is not None:
             q, k = rotate(q, rotary).to(v.dtype), rotate(k, rotary).to(v.dtype)

@@ -27,7 +27,7 @@ class Stage(nn.Module):
         self.model, self.boundary, self.autocast = model, boundary, autocast
 
     def forward(self, x: Tensor | None = None, *, ids: Tensor) -> Tensor:
-        """Every stage is given the ids, which say where documents start."""
+        """`x` is the ids for the first stage, and hidden states for the rest. The ids show the documents."""
         hidden = x if x is not None and x.is_floating_point() else None
         with self.autocast():
             return self.model(ids, document_positions(ids, self.boundary), hidden=hidden)
@@ -50,10 +50,11 @@ class Pipeline(DDP):
         stages = self.layout.pipeline
         mesh = init_device_mesh(self.group.device.type, (self.layout.data_ranks, stages))
         self._replicas, self._stages = mesh.get_group(0), mesh.get_group(1)
+        # The first and the last stage of each pipeline, which both hold a tied embedding.
         ends = [[first, first + stages - 1] for first in range(0, self.group.size, stages)]
-        self._ends = dist.new_subgroups_by_enumeration(ends)[0]
+        self._ends, _ = dist.new_subgroups_by_enumeration(ends)
 
-    def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> Any:
+    def make_optimizer(self, model: CausalLM, dtype: torch.dtype) -> ShardedOptimizer:
         optimizer = ShardedOptimizer(model, self._whole, self.plan, dtype)
         if self._tied is not None:
             optimizer.copies[self._tied] *= 2
@@ -63,35 +64,39 @@ class Pipeline(DDP):
     def accumulate(
         self, run: Callable[..., Tensor], micro_batches: list[MicroBatch], weight: Tensor
     ) -> Tensor:
-        # The schedule cuts the rows up itself, and always into as many micro-batches.
+        # The schedule splits the rows itself, always into the same number of micro-batches.
         inputs = torch.cat([windows.inputs for (windows,) in micro_batches])
         targets = torch.cat([windows.targets for (windows,) in micro_batches])
         rows = self._micro_batches * self.plan.execution.micro_batch_size
-        inputs, targets, *_ = Windows(inputs, targets).rows(0, rows)
-        self._weight, losses = weight, []  # type: ignore[var-annotated]
-        self._schedule = self._schedule or self._make_schedule(inputs)
+        filled = Windows(inputs, targets).rows(0, rows)
+        self._weight, losses = weight, list[Tensor]()
+        self._schedule = self._schedule or self._make_schedule(filled.inputs)
+        stage_inputs = [filled.inputs] if self._first else []
         with self.lightning_module.full_precision():  # the backward passes happen inside it too
             self._schedule.step(
-                *[inputs] * self._first,
-                ids=inputs,
-                target=targets if self._last else None,
+                *stage_inputs,
+                ids=filled.inputs,
+                target=filled.targets if self._last else None,
                 losses=losses,
                 return_outputs=False,
             )
-        if self._tied is not None:  # the first stage has its gradient as input, the last as output layer
+        if self._tied is not None:  # its gradient as the embedding, plus that as the output layer
             dist.all_reduce(self._tied.grad, group=self._ends)
         if self.layout.data_ranks > 1:
-            parameters = self._stage.parameters()
-            for work in [dist.all_reduce(p.grad, group=self._replicas, async_op=True) for p in parameters]:
-                work.wait()
-        own = torch.stack(losses).sum().detach() / weight if self._last else weight.new_zeros(())
-        return self._total(own)
+            gradients = [parameter.grad for parameter in self._stage.parameters()]
+            pending = [
+                dist.all_reduce(gradient, group=self._replicas, async_op=True) for gradient in gradients
+            ]
+            for reduction in pending:
+                reduction.wait()
+        loss = torch.stack(losses).sum().detach() / weight if self._last else weight.new_zeros(())
+        return self._total(loss)
 
     def _make_schedule(self, inputs: Tensor) -> Schedule1F1B:
         def loss(hidden: Tensor, targets: Tensor) -> Tensor:
             return self._loss(hidden, targets, self.plan.label_smoothing) * self._weight
 
-        # Given examples, the stage makes no pass of its own to find the shapes, which would draw on dropout.
+        # Without example tensors the stage would find their shapes by a pass, which uses up random numbers.
         ids = inputs[: self.plan.execution.micro_batch_size]
         hidden = self._empty_hidden(ids).requires_grad_()
         stage = PipelineStage(
@@ -106,7 +111,7 @@ class Pipeline(DDP):
         return Schedule1F1B(stage, self._micro_batches, loss, scale_grads=False)
 
     def score(self, forward: Callable[..., Tensor], micro_batches: list[MicroBatch]) -> Tensor:
-        """By plain sends, since a schedule takes one shape and the split's last window is shorter."""
+        """The stages send and receive directly: a schedule takes one shape, but a last window is short."""
         total = torch.zeros((), device=self.group.device)
         for (windows,) in micro_batches:
             ids, targets, hidden = windows.inputs, windows.targets, None
@@ -131,8 +136,10 @@ class Pipeline(DDP):
         return ids.new_empty((*ids.shape, self.plan.model.d_model), dtype=dtype)
 
     @contextmanager
-    def whole(self, model: CausalLM) -> Iterator[Any]:
-        own = {name: w.cpu() for name, w in model.state_dict().items()} if self.data_rank == 0 else {}
+    def whole(self, model: CausalLM) -> Iterator[CausalLM | None]:
+        stage_weights = {}
+        if self.data_rank == 0:  # the other pipelines hold the same
+            stage_weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
         parts: list[Any] | None = [None] * self.group.size if self.group.is_rank_zero else None
-        dist.gather_object(own, parts, 0, self.group.hosts)
+        dist.gather_object(stage_weights, parts, 0, self.group.hosts)
         yield self._assembled(model, {name: weight for part in parts or () for name, weight in part.items()})

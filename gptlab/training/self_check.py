@@ -1,59 +1,102 @@
-"""Before a GPU's first step, each fast path is compared with its plain twin, in loss and in gradient.
+"""Before a GPU's first step, each fast path's loss and gradient are compared with those of the plain code.
 
-One that fails, disagrees or is slower is turned off with a notice. The weights, the optimizer's state and the
-random numbers are left as they were.
+A path that fails, disagrees or is slower is turned off with a notice. The weights, the optimizer's state and
+the random numbers are left as they were.
 """
-
-from __future__ import annotations
 
 import gc
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
+from gptlab.data.batches import Batch
+from gptlab.data.examples.batch import MicroBatch
 from gptlab.data.examples.packing import Pack
 from gptlab.data.examples.store import Tokens
 from gptlab.engine import cuda_graphs
-from gptlab.engine.causal_lm import UNCHECKED
+from gptlab.engine.causal_lm import UNCHECKED, CausalLM
 from gptlab.engine.cuda_graphs import Replayed
 from gptlab.errors import one_line
 from gptlab.hardware.detect import is_out_of_memory, synchronize
 from gptlab.optim.rules import rule_for
-from gptlab.training.fast_paths import COMPILED, GRAPHS, KEYS, StepGraphs
-
-if TYPE_CHECKING:
-    from gptlab.training.module import LanguageModule
+from gptlab.parallel.group import ProcessGroup
+from gptlab.planning.settings import Plan
+from gptlab.runs.record import RunRecord
+from gptlab.training.fast_paths import COMPILED, GRAPHS, KEYS, FastPaths, StepGraphs
 
 log = logging.getLogger(__name__)
 
-# The most that a loss and a gradient may differ by, as shares of their size. Other kernels round in other
-# places, which moves a real model's 16-bit gradient by several percent. A wrong kernel moves it by far more.
-_OTHER_KERNELS = {"fp32": (0.002, 0.02), "bf16": (0.02, 0.25), "fp16": (0.02, 0.25)}
-_SAME_KERNELS = (0.001, 0.05)  # a graph's; attention adds its gradients up in no fixed order
-_SLOWER = 1.1  # less is within the noise of so short a timing
-_PROBE_TOKENS, _PROBE_START = 1024, 8
+
+class _Tolerance(NamedTuple):
+    """The most that a result may differ by, as a share of its norm."""
+
+    loss: float
+    gradient: float
+
+
+# Other kernels round in other places, which moves a real model's 16-bit gradient by several percent. A wrong
+# kernel moves it by far more.
+_KERNEL_TOLERANCES = {
+    "fp32": _Tolerance(loss=0.002, gradient=0.02),
+    "bf16": _Tolerance(loss=0.02, gradient=0.25),
+    "fp16": _Tolerance(loss=0.02, gradient=0.25),
+}
+# A graph runs the same kernels, but attention adds up its gradients in no fixed order.
+_GRAPH_TOLERANCE = _Tolerance(loss=0.001, gradient=0.05)
+_SLOWER = 1.1  # a smaller ratio is within the noise of so short a timing
+_PROBE_TOKENS = 1024
+_PROBE_START = 8  # the tokens that a shortened example keeps from its start
 _SAMPLED_VALUES = 2**22  # of a gradient, since a copy of all of it may not fit
 _TIMED_PASSES, _TIMED_SECONDS = 3, 0.2
-_FP16_SCALE = 64  # of a mean loss, whose gradient then neither vanishes nor overflows
+_FP16_SCALE = 64  # for a mean loss, whose gradient then neither vanishes nor overflows
 _FIRST_LOSS_SCALE = 2**16  # GradScaler's
+
+
+class CheckedModule(Protocol):
+    """What the check uses of `LanguageModule`."""
+
+    model: CausalLM
+    plan: Plan
+    record: RunRecord
+    group: ProcessGroup
+    fast_paths: FastPaths
+    optimizer: Any
+    training: bool
+
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def trainer(self) -> Trainer: ...
+    def train(self, mode: bool = True) -> Self: ...
+    def zero_grad(self, set_to_none: bool = True) -> None: ...
+    def rehearsed(self, batch: Batch) -> Batch: ...
+    def micro_batches(self, batch: Batch) -> list[MicroBatch]: ...
+    def forward(self, *micro_batch: Any) -> Tensor: ...
+    def forward_and_backward(self, weight: Tensor, *micro_batch: Any) -> Tensor: ...
+    def mixed_precision(self) -> AbstractContextManager[object]: ...
+    def full_precision(self) -> AbstractContextManager[object]: ...
+    def uncompiled(self) -> AbstractContextManager[object]: ...
+    def without_new_compiling(self) -> AbstractContextManager[object]: ...
 
 
 class Outcome(NamedTuple):
     loss: Tensor
-    gradient: Tensor
-    moments: Tensor | None = None  # after the optimizer's step
+    gradient: Tensor  # a sample of it
+    moments: Tensor | None = None  # a sample of the optimizer's state after its step
+    seconds: float | None = None  # of one pass, if that was timed
 
 
-def check_fast_paths(module: LanguageModule, data: Any) -> None:
-    """`data` is what the task prepared. Lightning must not yet have loaded the optimizer's state."""
+def check_fast_paths(module: CheckedModule, data: Any) -> None:
+    """Call this before Lightning loads the optimizer's state, which the check resets."""
     began, training = time.perf_counter(), module.training
     gc.collect()  # freed later, an earlier run's graphs would take cuBLAS's workspace with them
     devices = [module.device] if module.device.type == "cuda" else []
@@ -69,13 +112,13 @@ def check_fast_paths(module: LanguageModule, data: Any) -> None:
 
 
 class _LayerCheck:
-    """A fine-tune's kernels. They are turned on one by one, and each time the result must stay the same."""
+    """Turns a fine-tune's kernels on one by one. Each time, the result must stay the same."""
 
-    def __init__(self, module: LanguageModule, examples: Sequence[Tokens]) -> None:
+    def __init__(self, module: CheckedModule, examples: Sequence[Tokens]) -> None:
         self._module, self._paths = module, module.fast_paths
         self._model, self._cannot_record = module.model, False
         size = module.plan.execution.micro_batch_size
-        # The plain twin takes more memory for a token than the plan has counted.
+        # The plain code takes more memory for a token than the plan has counted.
         tokens = min(_PROBE_TOKENS, self._model.spec.micro_batch_tokens(size) // 2)
         self._pack: Pack = next(self._model.packs(_probe_examples(examples, tokens), size))
 
@@ -88,7 +131,7 @@ class _LayerCheck:
         for name in before:
             paths.switch(name, UNCHECKED)
         with _zeros_filled(module):
-            twin, seconds, problem = self._attempt(None)
+            plain, problem = self._attempt(None)
             if problem := self._on_any_rank(problem):
                 log.warning("The fast paths are not checked, since their plain twin cannot run: %s.", problem)
                 for name, why in before.items():
@@ -96,23 +139,22 @@ class _LayerCheck:
                 return
             for name in before:
                 paths.switch(name, None)
-                outcome, new_seconds, problem = self._attempt(name)
-                if outcome and twin:
-                    tolerances = _OTHER_KERNELS[module.plan.execution.precision]
-                    problem = _judged(module, name, outcome, twin, tolerances, (seconds, new_seconds))
+                outcome, problem = self._attempt(name)
+                if outcome and plain:
+                    tolerance = _KERNEL_TOLERANCES[module.plan.execution.precision]
+                    problem = _problem_with(module, name, outcome, plain, tolerance)
                 if problem := self._on_any_rank(problem):
                     paths.turn_off(name, problem)
-                else:
-                    seconds = new_seconds
+                elif outcome and plain:  # the next path must not be slower than this one
+                    plain = plain._replace(seconds=outcome.seconds)
 
     def _on_any_rank(self, problem: str | None) -> str | None:
-        """All ranks must cut a step alike."""
-        if self._module.group.max(problem is not None)[0]:
-            return problem or "it failed the check on another device"
-        return None
+        """A problem on one rank counts on all, since they must split a step in the same way."""
+        (failed,) = self._module.group.max(problem is not None)
+        return (problem or "it failed the check on another device") if failed else None
 
-    def _attempt(self, name: str | None) -> tuple[Outcome | None, float | None, str | None]:
-        """With the paths that are on now: the outcome, the seconds of a pass, and any failure."""
+    def _attempt(self, name: str | None) -> tuple[Outcome | None, str | None]:
+        """The outcome with the paths that are on now, or why there is none. `name` is the newest of them."""
         module, model = self._module, self._model
         size = module.plan.execution.micro_batch_size
         replays = self._paths.uses(GRAPHS) and not model.prepare_for_graphs(size)
@@ -121,20 +163,20 @@ class _LayerCheck:
                 pack = model.placed(self._pack)
                 replayed = Replayed(self._pass, cuda_graphs.Recorder()) if replays else None
                 module.zero_grad(set_to_none=False)
-                loss = (self._pass if replayed is None else replayed.warm_up)(pack)
+                loss = self._pass(pack) if replayed is None else replayed.warm_up(pack)
                 outcome = Outcome(loss, _gradient_sample(module))
                 if name is None and not outcome.gradient.isfinite().all():
-                    return None, None, "its gradient is not finite"
+                    return None, "its gradient is not finite"
                 if not _timing_counts(module, name) or (self._paths.uses(GRAPHS) and not replays):
-                    return outcome, None, None
-                return outcome, self._seconds_as_in_a_step(replayed, pack), None
+                    return outcome, None
+                return outcome._replace(seconds=self._seconds_as_in_a_step(replayed, pack)), None
         except Exception as error:  # a compiler, a driver or a kernel may raise anything
-            return None, None, _failure(error)
+            return None, _failure(error)
         finally:
             model.prepare_for_graphs(None)
 
     def _seconds_as_in_a_step(self, replayed: Replayed | None, pack: Pack) -> float | None:
-        """Under graphs the host's time does not count. A failure to record is for their own check to find."""
+        """With graphs, a replay is timed. If recording fails, `_GraphCheck` will report that."""
         if replayed is None:
             return seconds_of(partial(self._pass, pack), self._module.device)
         if self._cannot_record:
@@ -156,7 +198,7 @@ class _LayerCheck:
 
 
 def _probe_examples(examples: Sequence[Tokens], tokens: int) -> list[Tokens]:
-    """Real text, each with its start and its end. Prompts carry loss too, so the loss is never near zero."""
+    """Training examples, shortened in the middle. Every other token is a label, so the loss is never tiny."""
     found, longest = list[Tokens](), max(2, tokens // 2 - _PROBE_START)
     for number in range(len(examples)):
         ids = examples[number].ids
@@ -167,7 +209,7 @@ def _probe_examples(examples: Sequence[Tokens], tokens: int) -> list[Tokens]:
     return found
 
 
-def _check_graphs(module: LanguageModule, data: Any) -> None:
+def _check_graphs(module: CheckedModule, data: Any) -> None:
     paths, size = module.fast_paths, module.plan.execution.micro_batch_size
     try:
         problem = module.model.prepare_for_graphs(size) or _GraphCheck(module, data).run()
@@ -179,18 +221,16 @@ def _check_graphs(module: LanguageModule, data: Any) -> None:
 
 
 class _GraphCheck:
-    """A micro-batch and the optimizer's step, replayed, against the same calls made plainly.
+    """Compares a replay of a micro-batch and of the optimizer's step with the same calls without graphs.
 
-    Between recording and replaying, the task prepares another batch, and weights that were zero change.
+    The graphs are recorded on other inputs and weights than they are replayed with, and after the task has
+    prepared another batch. That exposes any value that a graph wrongly keeps from its recording.
     """
 
-    def __init__(self, module: LanguageModule, data: Any) -> None:
+    def __init__(self, module: CheckedModule, data: Any) -> None:
         self._module, plan = module, module.plan
-        steps = data.steps(replace(plan, loader=replace(plan.loader, preload=False)), 0)
-        self._batch, self._other = (
-            module.rehearsed(steps.on_device(steps[min(step, len(steps) - 1)], module.device))
-            for step in (0, 1)
-        )
+        self._steps = data.steps(replace(plan, loader=replace(plan.loader, preload=False)), 0)
+        self._batch = self._prepared_batch(0)
         scale = _FP16_SCALE / _FIRST_LOSS_SCALE if plan.execution.precision == "fp16" else 1
         self._weight = torch.full((), scale / max(1, int(self._batch.loss_terms)), device=module.device)
         self._loss_scale = torch.ones((), device=module.device)
@@ -206,30 +246,36 @@ class _GraphCheck:
 
     def run(self) -> str | None:
         """What is wrong, if anything. Otherwise the module is left with the graphs."""
-        module, (replayed, _, update) = self._module, self._graphs
+        module, replayed, update = self._module, self._graphs.micro_batch, self._graphs.update
         with nullcontext() if module.fast_paths.uses(COMPILED) else module.uncompiled():
-            if not module.plan.model.workload.varying_batches:  # the last micro-batch may be compiled apart
-                first, *others = module.micro_batches(self._batch)
-                if others and others[-1][0].targets.shape != first[0].targets.shape:
-                    replayed.warm_up(self._weight, *others[-1])
-            twin = self._outcome(replayed.warm_up, None if update is None else update.warm_up)
-            plain_seconds = self._plain_seconds() if _timing_counts(module, GRAPHS) else None
+            if not module.plan.model.workload.varying_batches:
+                windows = [part for (part,) in module.micro_batches(self._batch)]
+                if windows[-1].sequences != windows[0].sequences:  # a smaller last one is compiled apart
+                    replayed.warm_up(self._weight, windows[-1])
+            plain = self._outcome(replayed.warm_up, None if update is None else update.warm_up)
+            if _timing_counts(module, GRAPHS):
+                plain = plain._replace(seconds=self._plain_seconds())
             self._record()
             outcome = self._outcome(replayed, update)
-            micro_batch = module.micro_batches(self._batch)[0]
-            replay = partial(replayed, self._weight, *micro_batch)
-            seconds = plain_seconds and seconds_of(replay, module.device)
-        problem = _judged(module, GRAPHS, outcome, twin, _SAME_KERNELS, (plain_seconds, seconds))
+            replay = partial(replayed, self._weight, *module.micro_batches(self._batch)[0])
+            if plain.seconds:
+                outcome = outcome._replace(seconds=seconds_of(replay, module.device))
+        problem = _problem_with(module, GRAPHS, outcome, plain, _GRAPH_TOLERANCE)
         if not problem:
             module.fast_paths.replay(self._graphs, module.optimizer)
         return problem
 
+    def _prepared_batch(self, step: int) -> Batch:
+        item = self._steps[min(step, len(self._steps) - 1)]
+        return self._module.rehearsed(self._steps.on_device(item, self._module.device))
+
     def _record(self) -> None:
-        """The largest shape first, since smaller ones then find room in its memory."""
-        module, (replayed, _, update) = self._module, self._graphs
+        """The largest shape is recorded first, so that smaller ones can reuse its memory."""
+        module, replayed, update = self._module, self._graphs.micro_batch, self._graphs.update
+        other_batch = self._prepared_batch(1)
         micro_batch, size = module.micro_batches(self._batch)[0], module.plan.execution.micro_batch_size
         module.model.prepare_for_graphs(size, largest=True)
-        replayed.record(self._weight, *module.micro_batches(self._other)[0])
+        replayed.record(self._weight, *module.micro_batches(other_batch)[0])
         module.model.prepare_for_graphs(size)
         replayed.record(self._weight, *micro_batch)
         if update is not None:
@@ -240,9 +286,9 @@ class _GraphCheck:
         micro_batch = module.micro_batches(self._batch)[0]
         with _zeros_filled(module):
             optimizer.zero_grad()
-            torch.manual_seed(0)  # a graph drops the values that a plain call does
+            torch.manual_seed(0)  # so that a graph and a plain call draw the same dropout masks
             loss, gradient = run(self._weight, *micro_batch), _gradient_sample(module)
-            gradient = gradient.nan_to_num(1, 1, 1)  # fp16 may overflow, and then both must
+            gradient = gradient.nan_to_num(1, 1, 1)  # in fp16 both may overflow, in the same places
             if update is None:
                 return Outcome(loss, gradient)
             try:
@@ -254,7 +300,7 @@ class _GraphCheck:
                 optimizer.reset()
 
     def _plain_seconds(self) -> float:
-        """Without graphs there would be no filler either."""
+        """The time of a pass without graphs, which needs no filler either."""
         module, size = self._module, self._module.plan.execution.micro_batch_size
         module.model.prepare_for_graphs(None)
         micro_batch = module.micro_batches(self._batch)[0]
@@ -264,37 +310,38 @@ class _GraphCheck:
         )
 
 
-def _judged(
-    module: LanguageModule,
-    name: str,
-    outcome: Outcome,
-    twin: Outcome,
-    tolerances: tuple[float, float],
-    seconds: tuple[float | None, float | None],
+def _problem_with(
+    module: CheckedModule, name: str, outcome: Outcome, plain: Outcome, tolerance: _Tolerance
 ) -> str | None:
-    """What is wrong with that path, if anything. `seconds` are of a pass without it, and with it."""
-    limits = dict(zip(Outcome._fields, (*tolerances, tolerances[1]), strict=True))
-    differences = {
-        part: float((ours - theirs).norm() / theirs.norm().clamp(min=1e-30))
-        for part, ours, theirs in zip(Outcome._fields, outcome, twin, strict=True)
-        if ours is not None and theirs is not None
-    }
-    for part, difference in differences.items():
-        if not difference <= limits[part]:
-            by = f"by {difference:.1%}" if np.isfinite(difference) else "and is not finite"
-            what = "optimizer's state" if part == "moments" else part
-            return f"the {what} differs from the plain one {by}"
-    measured = module.fast_paths.measured[name] = {"gradient_difference": differences["gradient"]}
-    without, with_it = seconds
-    if without and with_it:
-        measured["speedup"] = without / with_it
-        if with_it > _SLOWER * without:
-            return f"a pass takes {with_it / without:.2f}× as long that way on this card"
+    """What is wrong with a fast path, if anything. What was measured is noted for the summary."""
+    gradient_difference = _difference(outcome.gradient, plain.gradient)
+    comparisons = [
+        ("loss", _difference(outcome.loss, plain.loss), tolerance.loss),
+        ("gradient", gradient_difference, tolerance.gradient),
+    ]
+    if outcome.moments is not None and plain.moments is not None:
+        comparisons.append(
+            ("optimizer's state", _difference(outcome.moments, plain.moments), tolerance.gradient)
+        )
+    for what, difference, limit in comparisons:
+        if not np.isfinite(difference):
+            return f"the {what} differs from the plain one and is not finite"
+        if difference > limit:
+            return f"the {what} differs from the plain one by {difference:.1%}"
+    measured = module.fast_paths.measured[name] = {"gradient_difference": gradient_difference}
+    if plain.seconds and outcome.seconds:
+        measured["speedup"] = plain.seconds / outcome.seconds
+        if outcome.seconds > _SLOWER * plain.seconds:
+            return f"a pass takes {outcome.seconds / plain.seconds:.2f}× as long that way on this card"
     return None
 
 
-def _timing_counts(module: LanguageModule, name: str | None) -> bool:
-    """It settles only what the user left open, and would make a run depend on chance."""
+def _difference(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def _timing_counts(module: CheckedModule, name: str | None) -> bool:
+    """Whether a slow path is turned off: not if the user asked for it, or for a run that repeats exactly."""
     if module.plan.execution.deterministic:
         return False
     asked = module.record.requested.get("gpu", {})
@@ -320,8 +367,8 @@ def _failure(error: Exception) -> str:
 
 
 @contextmanager
-def _zeros_filled(module: LanguageModule) -> Iterator[None]:
-    """New adapters and projections start at zero, which would hide any fault in them."""
+def _zeros_filled(module: CheckedModule) -> Iterator[None]:
+    """Inside, weights that are all zero are random. New adapters are zero, which would hide their faults."""
     trained = [weight.detach() for weight in module.model.parameters() if weight.requires_grad]
     norms = torch.stack(torch._foreach_norm(trained)).tolist()
     zeros = [weight for weight, norm in zip(trained, norms, strict=True) if not norm]
@@ -335,7 +382,7 @@ def _zeros_filled(module: LanguageModule) -> Iterator[None]:
             weight.zero_()
 
 
-def _gradient_sample(module: LanguageModule) -> Tensor:
+def _gradient_sample(module: CheckedModule) -> Tensor:
     return _sample(weight.grad for weight in module.model.parameters() if weight.grad is not None)
 
 

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,12 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gptlab.benchmarks.stand_in import standing_in
+from gptlab.data.batches import TrainingSteps
 from gptlab.engine import attention, cuda_graphs
 from gptlab.engine.documents import document_branches, document_positions
 from gptlab.engine.execution import Execution
 from gptlab.model.accelerate import accelerate
 from gptlab.model.gpt import Attention
-from tests.support import randomised, relative_error, small_shape
+from tests.support import corpus, randomised, relative_error, small_shape
 
 TIME = 40  # no other dimension of the model has this size
 BOUNDARY = 0
@@ -121,6 +123,31 @@ def test_no_tensor_of_time_by_time_is_made(kernel, device):
     with Shapes() as dense:
         dense_twin(model.spec, ids)
     assert dense.squares() and not packed.squares()
+
+
+@pytest.mark.parametrize("preload", [False, True])
+def test_each_ranks_micro_batches_get_their_documents_from_the_host(preload):
+    tokens, model = windows(20).flatten().numpy().astype("<u2"), masking_model(shape_of())
+    data = SimpleNamespace(facts=corpus(len(tokens)), train=lambda: tokens)
+    steps = TrainingSteps(
+        data, seq_len=16, seed=0, preload=preload, boundary_token=BOUNDARY, global_batch_size=7, sequences=7
+    )
+    batch = steps.on_device(steps[0], torch.device("cpu"))
+    for rank in (0, 1):
+        for (part,) in batch.cut(model, 3, rank, 2).micro_batches:
+            if part.loss_terms:  # the second rank's last row is filler
+                starts = (document_positions(part.inputs, BOUNDARY) == 0).flatten().nonzero().flatten()
+                assert part.branches.bounds[0].tolist() == [*starts.tolist(), part.tokens]
+
+
+@pytest.mark.slow
+def test_a_run_within_documents_is_recorded_and_learns_the_same(run_train):
+    words = ["data.separator=!", "data.mask_documents=true", "gpu.batch_size=3"]
+    plain = run_train(*words)
+    with standing_in():
+        recorded = run_train(*words, "gpu.cuda_graphs=true")
+    assert recorded["fast_paths"]["cuda_graphs"]["used"]
+    assert recorded["val_loss"] == pytest.approx(plain["val_loss"], rel=1e-4)
 
 
 def test_many_documents_take_few_calls_and_little_padding():

@@ -123,7 +123,7 @@ def test_a_family_is_tuned_resumed_evaluated_and_exported(name, method, tmp_path
             *("yes" if used else "no" for used in (model.route.packs, model.route.shares)),
         ]
         note = (
-            "adapters on the experts too" if experts else "only the language model" * bool(FAMILIES[name][1])
+            "adapters on the experts too" if experts else "only the language model" if FAMILIES[name][1] else ""
         )
         assert manual_row(name) == [f"`{found[0]}`", *found[1:], note or "–"]
 
@@ -189,7 +189,7 @@ def test_an_int8_export_is_a_base_too(run_finetune, tmp_path):
 
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_experts_stored_as_mxfp4_are_widened(run_finetune, tmp_path, method):
+def test_experts_stored_as_mxfp4_are_dequantized(run_finetune, tmp_path, method):
     from safetensors.torch import load_file, save_file
 
     base = save_family(tmp_path / "base", "gpt-oss")
@@ -203,7 +203,7 @@ def test_experts_stored_as_mxfp4_are_widened(run_finetune, tmp_path, method):
     (base / "config.json").write_text(json.dumps(config), encoding="utf-8")
     summary = run_finetune(f"base={base}", f"finetune.method={method}", "optim.lr=0.005")
     api.export(run=summary["run"], to=tmp_path / "export")
-    for folder in [tmp_path / "export", *[summary["result"]] * (method == "full")]:
+    for folder in [tmp_path / "export", summary["result"]] if method == "full" else [tmp_path / "export"]:
         again = run_finetune(f"base={folder}", "train.max_steps=1")
         assert again["val_loss_before"] == pytest.approx(summary["val_loss"], rel=1e-3)
 

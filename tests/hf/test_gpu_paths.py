@@ -242,7 +242,7 @@ def test_gradient_checkpointing_covers_only_its_share_of_the_layers():
     assert quarter - most == pytest.approx(2 * (quarter - half), rel=0.05) and whole < none / 8
 
 
-def test_adapters_on_4_bit_layers_are_fused_and_keep_no_widened_weight(bases):
+def test_adapters_on_4_bit_layers_are_fused_and_keep_no_dequantized_weight(bases):
     def loaded():
         add_adapters(
             network := load_weights(Base.open(str(bases["llama"])), "qlora", torch.float32, "cpu"),

@@ -33,7 +33,7 @@ def test_the_parameter_count_is_the_models_own_less_the_padding(shape):
     assert model.embedding.num_embeddings == 64
     assert (
         sum(p.numel() for p in model.parameters())
-        == shape.parameters + (2 - shape.tied) * (64 - 50) * shape.d_model
+        == shape.parameters + (1 if shape.tied else 2) * (64 - 50) * shape.d_model
     )
     assert sum(p.numel() for p in model.matrices()) == shape.matrix_parameters
     assert all(sum(heights) == len(matrix) for matrix, heights in model.matrices().items())

@@ -167,8 +167,8 @@ def test_reading_shards_runs_no_pickled_code(runs, tmp_path):
 def test_deepspeed_matches_one_process_then_resumes_and_exports(tmp_path, text_file):
     words = (*WORDS, f"data.path={text_file}", "optim=adamw")
     commands = broken_and_whole(tmp_path, (*words, "parallel=deepspeed"), ZERO)
-    narrow = ("parallel=deepspeed", "parallel.zero_stage=3", "gpu.offload=true", "gpu.precision=bf16")
-    commands["bf16"] = Command((*words, *narrow, f"out={tmp_path / 'bf16'}"), signal_step=3)
+    in_bf16 = ("parallel=deepspeed", "parallel.zero_stage=3", "gpu.offload=true", "gpu.precision=bf16")
+    commands["bf16"] = Command((*words, *in_bf16, f"out={tmp_path / 'bf16'}"), signal_step=3)
     summaries, reference = run_together(commands), alone(tmp_path / "alone", *words)
     for case in ZERO:
         assert_same_run(tmp_path / case, reference)
@@ -238,8 +238,8 @@ def test_a_fine_tune_on_two_processes_matches_one(tmp_path, family, method):
         "parallel=deepspeed parallel.zero_stage=3",
     ]
     commands = broken_and_whole(tmp_path, words, cases, tuning=True, cut_step=5)
-    narrow = (*words, "parallel=fsdp", "gpu.precision=bf16", "gpu.recompute=true", f"out={tmp_path / 'bf16'}")
-    summaries = run_together(commands | {"bf16": Command(narrow, tuning=True)})
+    in_bf16 = (*words, "parallel=fsdp", "gpu.precision=bf16", "gpu.recompute=true", f"out={tmp_path / 'bf16'}")
+    summaries = run_together(commands | {"bf16": Command(in_bf16, tuning=True)})
     reference = alone(tmp_path / "alone", *words, verb=finetune)
     expected = read_json(reference / "summary.json")
     for case in cases:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gptlab.data.examples.filling import Filling
-from gptlab.data.examples.packing import Pack, empty_pack, split_across_ranks, to_device
+from gptlab.data.examples.packing import Branches, Pack, empty_pack, split_across_ranks, to_device
 from gptlab.data.examples.store import Examples, Tokens
 
 MicroBatch = tuple[Any, ...]  # what `Task.loss` takes: packs, windows, tensors and plain values
@@ -37,6 +37,8 @@ class Packer(Protocol):
     ) -> Iterator[Pack]: ...
 
     def placed(self, pack: Pack) -> Pack: ...
+
+    def document_branches(self, is_boundary: np.ndarray) -> Branches: ...
 
 
 class _Group(NamedTuple):
