@@ -146,6 +146,12 @@ class KeepsANumber(SFT):
         return float(self.gain) * super().loss(model, micro_batch, smoothing)
 
 
+class KeepsANumberInItsGradient(KeepsANumber):
+    def loss(self, model, micro_batch, smoothing):
+        loss = SFT.loss(self, model, micro_batch, smoothing)
+        return loss + 100 * float(self.gain - 1) * (loss - loss.detach())
+
+
 class ReplacesAGradient(SFT):
     recordable = True
 
@@ -173,7 +179,7 @@ class SaysNothing(SFT):
     [
         (ReadsBack, "it failed with"),
         (KeepsANumber, "the loss differs from the plain one"),
-        (ReplacesAGradient, "the gradient differs from the plain one"),
+        (KeepsANumberInItsGradient, "the gradient differs from the plain one"),
         (SaysNothing, "does not say that it can be recorded"),
     ],
 )
@@ -186,6 +192,15 @@ def test_a_step_that_a_graph_would_get_wrong_runs_plainly_with_a_notice(
     assert why in unused(summary)["cuda_graphs"] and why in " ".join(capsys.readouterr().err.split())
     expected = losses(run_finetune(*words, "gpu.cuda_graphs=false"))
     assert losses(summary) == pytest.approx(expected, rel=1e-6 if device == "cpu" else 0.01)
+
+
+@pytest.mark.slow
+def test_graphs_get_their_gradient_buffers_back_from_a_task_that_replaces_them(run_finetune, monkeypatch):
+    monkeypatch.setitem(TASKS, "planted", ReplacesAGradient)
+    words = ["optim.lr=0.003", "finetune.task=planted", "train.max_steps=2"]
+    with standing_in():
+        recorded = run_finetune(*words, "gpu.cuda_graphs=true")
+    assert not unused(recorded) and losses(recorded) == pytest.approx(losses(run_finetune(*words)), rel=1e-4)
 
 
 def test_the_check_changes_nothing_that_is_learned(run_finetune, monkeypatch):
