@@ -377,7 +377,6 @@ class HFModel(CausalLM):
         return decoding
 
 
-
 def _why_no_triton(device: str) -> str:
     """Building Triton kernels fails on many machines, so only a run's check turns them on."""
     return (compiler_problem("cuda") or UNCHECKED) if device == "cuda" else "they need an NVIDIA GPU"

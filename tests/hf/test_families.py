@@ -123,7 +123,11 @@ def test_a_family_is_tuned_resumed_evaluated_and_exported(name, method, tmp_path
             *("yes" if used else "no" for used in (model.route.packs, model.route.shares)),
         ]
         note = (
-            "adapters on the experts too" if experts else "only the language model" if FAMILIES[name][1] else ""
+            "adapters on the experts too"
+            if experts
+            else "only the language model"
+            if FAMILIES[name][1]
+            else ""
         )
         assert manual_row(name) == [f"`{found[0]}`", *found[1:], note or "–"]
 

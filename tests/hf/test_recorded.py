@@ -147,6 +147,8 @@ class KeepsANumber(SFT):
 
 
 class KeepsANumberInItsGradient(KeepsANumber):
+    recordable = True
+
     def loss(self, model, micro_batch, smoothing):
         loss = SFT.loss(self, model, micro_batch, smoothing)
         return loss + 100 * float(self.gain - 1) * (loss - loss.detach())

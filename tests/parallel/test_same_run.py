@@ -238,7 +238,13 @@ def test_a_fine_tune_on_two_processes_matches_one(tmp_path, family, method):
         "parallel=deepspeed parallel.zero_stage=3",
     ]
     commands = broken_and_whole(tmp_path, words, cases, tuning=True, cut_step=5)
-    in_bf16 = (*words, "parallel=fsdp", "gpu.precision=bf16", "gpu.recompute=true", f"out={tmp_path / 'bf16'}")
+    in_bf16 = (
+        *words,
+        "parallel=fsdp",
+        "gpu.precision=bf16",
+        "gpu.recompute=true",
+        f"out={tmp_path / 'bf16'}",
+    )
     summaries = run_together(commands | {"bf16": Command(in_bf16, tuning=True)})
     reference = alone(tmp_path / "alone", *words, verb=finetune)
     expected = read_json(reference / "summary.json")
