@@ -106,7 +106,7 @@ def _plain_logging():
 
 @pytest.fixture(autouse=True)
 def _blank_plots(request, monkeypatch):
-    """Drawing a report's plots takes longer than a tiny run. The tests of reports and benchmarks draw them."""
+    """Plots take longer to draw than a tiny run takes. The tests of reports and benchmarks draw them."""
     if request.path.parent.name not in ("reporting", "benchmarks"):
         monkeypatch.setattr(plots, "_png", lambda _: b"")
 
