@@ -10,6 +10,7 @@ import pytest
 from gptlab.config.schema import DataConfig, FinetuningConfig
 from gptlab.data.prompt_table import NO_PROMPT, PromptTable
 from gptlab.errors import UserError
+from tests.data.office_files import open_document
 from tests.data.support import TABLE_FORMATS, examples_in, save_table
 
 MAIL_KEYS = {"prompt_field": "email", "answer_field": "kind,id"}
@@ -86,6 +87,22 @@ def test_the_prompt_is_that_of_training_with_or_without_the_answer(tmp_path, row
             (turn.role, turn.text) for turn in prompt
         ]
         assert found.expected == expected
+
+
+def test_cells_of_an_ods_keep_their_types_and_an_id_keeps_its_zeros(tmp_path):
+    cells = {
+        "email": ('"string"', "Hi"),
+        "share": ('"percentage" office:value="0.5"', "50%"),
+        "id": ('"float" office:value="123"', "00123"),
+        "day": ('"date" office:date-value="2025-03-01"', "01.03.25"),
+    }
+    cell = "<table:table-cell office:value-type={}><text:p>{}</text:p></table:table-cell>".format
+    header = "".join(cell('"string"', name) for name in cells)
+    values = "".join(cell(attributes, text) for attributes, text in cells.values())
+    rows = "".join(f"<table:table-row>{row}</table:table-row>" for row in (header, values))
+    (tmp_path / "a.ods").write_bytes(open_document("spreadsheet", f"<table:table>{rows}</table:table>"))
+    (row,) = table_of(tmp_path / "a.ods", **MAIL_KEYS)
+    assert row.cells == {"email": "Hi", "share": 0.5, "id": "00123", "day": datetime.date(2025, 3, 1)}
 
 
 def test_a_chat_is_asked_up_to_its_last_answer(tmp_path):
