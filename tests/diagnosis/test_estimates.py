@@ -32,9 +32,22 @@ def small_catalog(monkeypatch):
     monkeypatch.setattr(catalog, "POPULAR", kept)
 
 
-@pytest.mark.parametrize("known", [own for own in YARDSTICKS if own.tolerance], ids=lambda own: own.source)
-def test_an_estimate_is_near_the_known_figure(known):
-    assert known.estimate() == pytest.approx(known.tokens_per_second, rel=known.tolerance)
+def fastest_unfitted():
+    """For each model and card, the highest published throughput that had no part in fitting the formula."""
+    unfitted = sorted((known for known in YARDSTICKS if not known.tolerance), key=lambda known: known.tokens_per_second)
+    return list({(known.model, known.gpu): known for known in unfitted}.values())
+
+
+@pytest.mark.parametrize("known", fastest_unfitted(), ids=lambda known: f"{known.model} on {known.gpu}")
+def test_an_estimate_is_within_a_factor_of_1_6_of_figures_that_it_was_not_fitted_to(known):
+    assert 1 / 1.6 < known.estimate() / known.tokens_per_second < 1.6
+
+
+def test_the_tolerances_that_the_manual_states_for_the_fit_still_hold():
+    """This guards the fit against changes. It is no evidence that the formula is right."""
+    for known in YARDSTICKS:
+        if known.tolerance:
+            assert known.estimate() == pytest.approx(known.tokens_per_second, rel=known.tolerance), known
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -67,10 +80,10 @@ def test_the_catalog_times_an_epoch_of_the_users_rows_without_a_tokenizer(small_
             "catalog=true", f"gpu={card}", f"data.path={write_jsonl(tmp_path / 'a.jsonl', rows)}"
         )
         assert found["catalog_for"]["mean_tokens"] == pytest.approx(200, rel=0.1)
-        return {(own["model"], own["method"]): own for own in found["catalog"]}
+        return {(cell["model"], cell["method"]): cell for cell in found["catalog"]}
 
     few, many, faster = cells(50, "rtx3060"), cells(200, "rtx3060"), cells(50, "rtx4090")
-    assert [few["Llama-3.1-8B", own]["fits"] for own in ("lora", "qlora", "full")] == [False, True, False]
+    assert [few["Llama-3.1-8B", method]["fits"] for method in ("lora", "qlora", "full")] == [False, True, False]
     key = "Llama-3.1-8B", "qlora"
     assert many[key]["epoch_seconds"] == pytest.approx(4 * few[key]["epoch_seconds"], rel=0.05)
     assert (
@@ -81,13 +94,13 @@ def test_the_catalog_times_an_epoch_of_the_users_rows_without_a_tokenizer(small_
 def test_a_bases_longest_context_is_the_longest_that_a_plan_accepts(small_catalog, tmp_path):
     transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
     words = [f"base={tmp_path}", "gpu=rtx4060", "finetune.method=qlora"]
-    own = {
+    by_method = {
         cell["method"]: cell
         for cell in api.diagnose(*words, "table=true")["table"]
         if cell["model"] == str(tmp_path)
     }
-    longest = own["qlora"]["longest_context"]
-    assert not own["lora"]["fits"] and 2048 < longest < 8192
+    longest = by_method["qlora"]["longest_context"]
+    assert not by_method["lora"]["fits"] and 2048 < longest < 8192
     assert [api.diagnose(*words, f"train.seq_len={longest + more}")["fits"] for more in (0, 64)] == [
         True,
         False,
@@ -103,7 +116,7 @@ def test_a_refusal_has_one_figure_and_the_largest_setting_that_fits(tmp_path, ca
     assert " of ".join(figures) in printed and figures[0] == format_bytes(refused["memory_bytes"])
     *others, length = re.findall(r"\S+=\w+", refused["reasons"][0].rpartition("Try")[2])
     longer = f"train.seq_len={int(length.partition('=')[2]) + 128}"
-    assert [api.diagnose(*words, *others, own)["fits"] for own in (length, longer)] == [True, False]
+    assert [api.diagnose(*words, *others, word)["fits"] for word in (length, longer)] == [True, False]
 
 
 def test_short_examples_are_counted_by_their_tokens_so_a_faster_card_is_faster(tmp_path):
@@ -111,7 +124,7 @@ def test_short_examples_are_counted_by_their_tokens_so_a_faster_card_is_faster(t
         tmp_path
     )
     words = [f"base={tmp_path}", "train.seq_len=320", "train.batch_size=32"]
-    desktop, server = (api.diagnose(*words, f"gpu={own}")["tokens_per_second"] for own in ("rtx4090", "h100"))
+    desktop, server = (api.diagnose(*words, f"gpu={card}")["tokens_per_second"] for card in ("rtx4090", "h100"))
     assert 9000 < desktop < server / 1.5
 
 
@@ -131,7 +144,7 @@ def test_a_mac_has_its_usual_memory_unless_it_is_given_and_keeps_attentions_scor
         "measure=false",
     ]
     usual, larger = (api.diagnose(*words, "gpu=m2", *more) for more in ([], ["gpu.memory_gb=24"]))
-    assert [round(own["capacity_bytes"] / GIB) for own in (usual, larger)] == [5, 16]
+    assert [round(found["capacity_bytes"] / GIB) for found in (usual, larger)] == [5, 16]
     short, long = (
         api.diagnose(*words, "gpu=m2", f"train.seq_len={n}")["memory"]["activations"] for n in (512, 2048)
     )
@@ -144,7 +157,7 @@ def test_a_finished_run_corrects_the_next_estimate(run_train, text_file, tmp_pat
     again = api.diagnose(*TINY, f"data.path={text_file}", "measure=false")
     assert again["tokens_per_second"] == pytest.approx(first["tokens_per_second"], rel=0.15)
     assert "corrected by 1 earlier run" in again["speed_basis"] and again["estimate"]
-    assert [read_json(f"{own['run']}/plan.json")["earlier_runs"] for own in (first, run_train())] == [0, 1]
+    assert [read_json(f"{summary['run']}/plan.json")["earlier_runs"] for summary in (first, run_train())] == [0, 1]
 
 
 def test_a_correction_stays_with_its_device_and_fades_with_the_models_size(tmp_path, monkeypatch):
@@ -152,9 +165,9 @@ def test_a_correction_stays_with_its_device_and_fades_with_the_models_size(tmp_p
     (tmp_path / "speeds.json").write_text("damaged")
     ran = make_plan("model=gpt_small", on=RTX4060)
     remember(ran, ran.tokens_per_second / 2)
-    plans = [make_plan(f"model={own}", on=RTX4060) for own in ("gpt_medium", "gpt_nano")]
+    plans = [make_plan(f"model={name}", on=RTX4060) for name in ("gpt_medium", "gpt_nano")]
     near, far, elsewhere = (
-        corrected(own).tokens_per_second / own.tokens_per_second
-        for own in (*plans, make_plan("model=gpt_small", on=H100))
+        corrected(made).tokens_per_second / made.tokens_per_second
+        for made in (*plans, make_plan("model=gpt_small", on=H100))
     )
     assert near == pytest.approx(0.5, rel=0.05) and far > 0.7 and elsewhere == 1

@@ -65,7 +65,7 @@ def installed(monkeypatch, platform="linux", *, index_in_reach=True):
 )
 def test_the_build_follows_the_driver_and_the_card(driver, monkeypatch, platform, line, build):
     driver(line)
-    assert installed(monkeypatch, platform) == [f"torch=={builds.TORCH}+{build}"] * bool(build)
+    assert installed(monkeypatch, platform) == ([f"torch=={builds.TORCH}+{build}"] if build else [])
 
 
 @pytest.mark.parametrize(

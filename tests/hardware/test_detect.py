@@ -116,7 +116,7 @@ for rows in [*range(2, 50), 2, *range(50, 250), 3]:
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_a_steps_cpu_kernels_are_kept_and_those_of_earlier_shapes_are_not():
-    variables = {name: own for name, own in os.environ.items() if name not in KERNEL_CACHE_VARIABLES}
+    variables = {name: value for name, value in os.environ.items() if name not in KERNEL_CACHE_VARIABLES}
     said = subprocess.check_output(
         [sys.executable, "-c", PRODUCTS], env=variables | {"ONEDNN_VERBOSE": "profile_create"}, text=True
     )

@@ -115,9 +115,9 @@ def test_a_restored_optimizer_takes_the_same_next_step(device):
     other, restored = set_up(MUON, device)
     other.load_state_dict(model.state_dict())
     restored.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-    for each, each_optimizer in ((model, optimizer), (other, restored)):
-        give_gradients(each, 1)
-        each_optimizer.step()
+    for twin, twin_optimizer in ((model, optimizer), (other, restored)):
+        give_gradients(twin, 1)
+        twin_optimizer.step()
     assert torch.equal(weights(model), weights(other))
 
 

@@ -92,10 +92,10 @@ def test_a_restored_one_takes_the_same_next_step_with_its_own_settings(words):
     saved["param_groups"][0] |= {"peak": 9.0, "weight_decay": 0.5, "maximize": True}
     other.load_state_dict(model.state_dict())
     restored.inner.load_state_dict(saved)
-    for each, each_optimizer in ((model, optimizer), (other, restored)):
-        give_gradients(each, 1)
-        each_optimizer.set_lr_share(0.5)
-        each_optimizer.inner.step()
+    for twin, twin_optimizer in ((model, optimizer), (other, restored)):
+        give_gradients(twin, 1)
+        twin_optimizer.set_lr_share(0.5)
+        twin_optimizer.inner.step()
     assert torch.equal(weights(model), weights(other))
 
 

@@ -47,7 +47,7 @@ def test_repeated_tokens_are_worth_less_than_new_ones_and_at_last_nothing():
 
 def test_fresh_text_gets_a_bigram_start_and_no_regularisation():
     made = make_plan("train.max_time=60s", data=SHELF)
-    decided = {own.key: own.value for own in made.decisions}
+    decided = {decision.key: decision.value for decision in made.decisions}
     assert decided["model.bigram_start"] and not (made.model.tied or made.model.random_blocks or made.average)
     assert made.optimizer.lr > 0.015 and made.optimizer.quick_muon
     assert made.sampled_softmax and not make_plan("train.max_steps=500", data=SHELF).sampled_softmax

@@ -50,17 +50,13 @@ def test_as_memory_shrinks_the_batch_goes_first_then_recompute_then_offload():
         except DoesNotFit:
             stages.append("refused")
         else:
-            stages.append(
-                "offload"
-                if run.offload
-                else "recompute"
-                if run.gradient_checkpointing
-                else run.micro_batch_size
-            )
+            if run.offload:
+                stages.append("offload")
+            else:
+                stages.append("recompute" if run.gradient_checkpointing else run.micro_batch_size)
     order = list(dict.fromkeys(stages))
-    assert order[-4:] == [1, "recompute", "offload", "refused"] and order[:-3] == sorted(
-        order[:-3], reverse=True
-    )
+    sizes = order[:-3]
+    assert order[-4:] == [1, "recompute", "offload", "refused"] and sizes == sorted(sizes, reverse=True)
     assert stages == sorted(stages, key=order.index)
 
 

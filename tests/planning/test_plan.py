@@ -34,7 +34,7 @@ def test_a_files_precision_yields_to_the_card_and_a_given_one_does_not():
 @pytest.mark.slow
 def test_every_file_in_conf_gives_a_plan():
     for path in CONF_DIR.glob("*/*.yaml"):
-        needed = ["optim=adamw"] * (path.stem == "deepspeed")
+        needed = ["optim=adamw"] if path.stem == "deepspeed" else []
         made = make_plan(f"{path.parent.name}={path.stem}", *needed, on=H100)
         assert made.memory_bytes < made.capacity_bytes, path
 

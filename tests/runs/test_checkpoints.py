@@ -173,7 +173,8 @@ def test_rows_that_met_a_full_disk_are_written_whole_when_there_is_room(tmp_path
     journal.close()
     journal._file = file = Cramped()
     for step in (1, 2, 3):
-        file.room += 100 * (step == 3)
+        if step == 3:
+            file.room += 100
         journal.write_row({"step": step})
     assert file.content == b'{"step": 1}\n{"step": 2}\n{"step": 3}\n'
     assert caplog.text.count("No space left") == 1

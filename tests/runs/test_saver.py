@@ -38,7 +38,7 @@ def test_shards_are_written_without_the_loader_that_opens_a_cuda_stream(tmp_path
     writers, save = [], dcp.save
     monkeypatch.setattr(dcp, "save", lambda *a, **k: writers.append(k["storage_writer"]) or save(*a, **k))
     pieces = {f"qkv.parts.{part}.weight": torch.full((2, 3), float(part)) for part in range(2)}
-    optimizer = {"order": ["qkv.weight"], "state": {name: {"m": -own} for name, own in pieces.items()}}
+    optimizer = {"order": ["qkv.weight"], "state": {name: {"m": -piece} for name, piece in pieces.items()}}
     checkpoint = read_checkpoint(STORED, None) | {"state_dict": pieces, "optimizer_states": [optimizer]}
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
