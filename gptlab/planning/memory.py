@@ -17,9 +17,14 @@ from gptlab.planning.settings import Memory
 from gptlab.units import GIB, MIB
 
 HEADROOM = 0.1  # the share of the capacity that is kept for fragmentation and for this estimate's error
-CPU_MARGIN = 0.3
+# A CPU's allocator cannot reuse all that a step frees, and the process keeps it. So a CPU's estimate adds
+# this share of all the temporary tensors of a step. It then errs high, by up to 30% as measured.
+CPU_MARGIN = 0.5
 ZERO_BUCKET_ELEMENTS = 2**24
 _CUBLAS_BYTES = 64 * MIB
+_CPU_KERNELS_BYTES = 20 * MIB
+_LATE_IMPORTS_BYTES = 80 * MIB  # a fine-tune imports peft and bitsandbytes after its plan is made
+_VARYING_KERNELS_BYTES = 100 * MIB  # oneDNN builds 16-bit kernels for each size of micro-batch
 _NCCL_BYTES, _GLOO_BYTES = 500 * MIB, 40 * MIB
 _POOL_GAPS = 0.1  # an estimate: the share of the activations that CUDA graphs of other sizes cannot reuse
 
@@ -30,6 +35,7 @@ class WorkingBytes(NamedTuple):
     activations: int
     loss: int
     peak: int  # it includes the other two
+    allocated: int  # all the temporary tensors of a step, whether or not they are alive at the same time
 
 
 def capacity_bytes(hardware: Hardware, cap_gb: float | None) -> int:
@@ -88,13 +94,24 @@ def peak_memory(
         loss=working.loss,
         workspace=working.peak - working.activations - working.loss + task_bytes,
         tokens=token_bytes,
-        runtime=_CUBLAS_BYTES if cuda else hardware.resident_bytes + (155 if run.compile else 45) * MIB,
+        runtime=_runtime_bytes(shape, hardware, run),
+        margin=int(CPU_MARGIN * working.allocated) if hardware.kind == "cpu" else 0,
     )
-    if layout.strategy != "single":
-        memory = _on_one_rank(memory, shape, run, layout, cuda=cuda)
+    return memory if layout.strategy == "single" else _on_one_rank(memory, shape, run, layout, cuda=cuda)
+
+
+def _runtime_bytes(shape: ModelShape, hardware: Hardware, run: Execution) -> int:
+    """What Python and the libraries hold in the memory that the plan is for."""
+    if hardware.kind == "cuda":
+        return _CUBLAS_BYTES
+    held = hardware.resident_bytes + (155 if run.compile else 45) * MIB
     if hardware.kind == "cpu":
-        memory = replace(memory, workspace=memory.workspace + int(CPU_MARGIN * memory.total))
-    return memory
+        held += _CPU_KERNELS_BYTES
+        if shape.workload.varying_batches:
+            held += _LATE_IMPORTS_BYTES
+            if run.value_bytes == 2:
+                held += _VARYING_KERNELS_BYTES
+    return held
 
 
 def working_bytes(shape: ModelShape, run: Execution, device: str, update_bytes: int) -> WorkingBytes:
@@ -119,8 +136,10 @@ def working_bytes(shape: ModelShape, run: Execution, device: str, update_bytes: 
     # of a later block that was kept, so it needs more only if every block is checkpointed.
     backward = int(block * (1.5 if checkpointed == shape.n_layer else 0.5))
     peak = activations + max(loss, backward)
-    if shape.trains_all_weights:  # the step of an adapter is too small to count
+    allocated = shape.n_layer * block + loss
+    if shape.trains_all_weights:  # the update of adapters is too small to count
         peak = max(peak, update_bytes)
+        allocated += update_bytes
     peak += _scratch_bytes(shape, run, device)
 
     validation = plain_loss + block // 2
@@ -130,7 +149,7 @@ def working_bytes(shape: ModelShape, run: Execution, device: str, update_bytes: 
             peak += int(_POOL_GAPS * activations)
     elif not shape.workload.varying_batches:  # a compiled step on windows can hold less than their validation
         peak = max(peak, validation)
-    return WorkingBytes(activations, loss, peak)
+    return WorkingBytes(activations, loss, peak, allocated)
 
 
 def _scratch_bytes(shape: ModelShape, run: Execution, device: str) -> int:

@@ -63,6 +63,7 @@ class Memory:
     tokens: int = 0
     checkpoint: int = 0  # the copy that is being written
     runtime: int
+    margin: int = 0  # on a CPU, for memory that is freed and not reused
 
     @property
     def total(self) -> int:
@@ -238,7 +239,7 @@ class Plan:
 DECISION = Serializer(Decision, "key value reason")
 LENGTH = Serializer(Length, "max_steps max_sequences max_seconds")
 MEMORY = Serializer(
-    Memory, "weights gradients optimizer activations loss workspace tokens checkpoint runtime"
+    Memory, "weights gradients optimizer activations loss workspace tokens checkpoint runtime margin"
 )
 _INTERVAL = Serializer(Interval, "steps seconds epochs")
 _PLAN = Serializer(

@@ -34,7 +34,9 @@ def small_catalog(monkeypatch):
 
 def fastest_unfitted():
     """For each model and card, the highest published throughput that had no part in fitting the formula."""
-    unfitted = sorted((known for known in YARDSTICKS if not known.tolerance), key=lambda known: known.tokens_per_second)
+    unfitted = sorted(
+        (known for known in YARDSTICKS if not known.tolerance), key=lambda known: known.tokens_per_second
+    )
     return list({(known.model, known.gpu): known for known in unfitted}.values())
 
 
@@ -83,7 +85,11 @@ def test_the_catalog_times_an_epoch_of_the_users_rows_without_a_tokenizer(small_
         return {(cell["model"], cell["method"]): cell for cell in found["catalog"]}
 
     few, many, faster = cells(50, "rtx3060"), cells(200, "rtx3060"), cells(50, "rtx4090")
-    assert [few["Llama-3.1-8B", method]["fits"] for method in ("lora", "qlora", "full")] == [False, True, False]
+    assert [few["Llama-3.1-8B", method]["fits"] for method in ("lora", "qlora", "full")] == [
+        False,
+        True,
+        False,
+    ]
     key = "Llama-3.1-8B", "qlora"
     assert many[key]["epoch_seconds"] == pytest.approx(4 * few[key]["epoch_seconds"], rel=0.05)
     assert (
@@ -124,7 +130,9 @@ def test_short_examples_are_counted_by_their_tokens_so_a_faster_card_is_faster(t
         tmp_path
     )
     words = [f"base={tmp_path}", "train.seq_len=320", "train.batch_size=32"]
-    desktop, server = (api.diagnose(*words, f"gpu={card}")["tokens_per_second"] for card in ("rtx4090", "h100"))
+    desktop, server = (
+        api.diagnose(*words, f"gpu={card}")["tokens_per_second"] for card in ("rtx4090", "h100")
+    )
     assert 9000 < desktop < server / 1.5
 
 
@@ -157,7 +165,10 @@ def test_a_finished_run_corrects_the_next_estimate(run_train, text_file, tmp_pat
     again = api.diagnose(*TINY, f"data.path={text_file}", "measure=false")
     assert again["tokens_per_second"] == pytest.approx(first["tokens_per_second"], rel=0.15)
     assert "corrected by 1 earlier run" in again["speed_basis"] and again["estimate"]
-    assert [read_json(f"{summary['run']}/plan.json")["earlier_runs"] for summary in (first, run_train())] == [0, 1]
+    assert [read_json(f"{summary['run']}/plan.json")["earlier_runs"] for summary in (first, run_train())] == [
+        0,
+        1,
+    ]
 
 
 def test_a_correction_stays_with_its_device_and_fades_with_the_models_size(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from gptlab.model.accelerate import accelerate
 from gptlab.model.gpt import GPT
 from gptlab.optim.optimizer import GPTOptimizer
 from gptlab.units import MIB
-from tests.support import CPU, corpus, make_plan
+from tests.support import CPU, H100, corpus, make_plan
 
 
 def _saved_bytes(plan, sequences):
@@ -82,24 +82,27 @@ def test_the_weights_and_moments_are_the_real_ones(arch, optimizer):
     assert plan.memory.optimizer == pytest.approx(sum(t.nbytes for s in states for t in s.values()), rel=0.02)
 
 
+# Cases of `bench suite=memory`, with the peaks in MiB that they reached on an AMD EPYC.
 @pytest.mark.parametrize(
-    ("vocab_size", "sequences", "context", "recompute", "peak_mib"),
-    [(100, 16, 128, False, 563), (100, 64, 256, True, 1181), (50257, 8, 128, False, 782)],
+    ("words", "vocab_size", "sequences", "context", "peak_mib"),
+    [
+        ("model=gpt_nano", 100, 16, 128, 615),
+        ("model=gpt_nano", 100, 64, 256, 1220),
+        ("model=gpt_nano gpu.recompute=true gpu.precision=fp32", 100, 64, 256, 1196),
+        ("model=gpt_nano", 50257, 8, 128, 833),
+        ("model=gpt_micro", 100, 4, 128, 807),
+        ("model.n_layer=7 model.d_model=256 model.n_head=4 gpu.recompute=true", 100, 24, 512, 1187),
+        ("model=gpt_small optim=adamw", 4096, 1, 256, 2230),
+    ],
 )
-def test_a_cpus_estimate_is_near_the_peaks_that_the_memory_suite_measured(
-    vocab_size, sequences, context, recompute, peak_mib
-):
-    words = [f"{key}.batch_size={sequences}" for key in ("train", "gpu")]
-    words += ["model=gpt_nano", f"train.seq_len={context}", f"gpu.recompute={recompute}", "gpu.compile=false"]
-    words += PLAIN_MODEL
-    machine = replace(CPU, resident_bytes=365 * MIB)
-    plan = make_plan(*words, "checkpoint.enabled=false", on=machine, data=corpus(300_000, vocab_size))
+def test_a_cpus_estimate_errs_high_by_at_most_30_percent(words, vocab_size, sequences, context, peak_mib):
+    sizes = [f"train.batch_size={sequences}", f"gpu.batch_size={sequences}", f"train.seq_len={context}"]
+    fixed = [*PLAIN_MODEL, "gpu.compile=false", "checkpoint.enabled=false"]
+    machine = replace(CPU, resident_bytes=484 * MIB, native_bf16=True)
+    plan = make_plan(*words.split(), *sizes, *fixed, on=machine, data=corpus(300_000, vocab_size))
     assert 1 <= plan.memory_bytes / MIB / peak_mib <= 1.3
 
 
-def test_in_bf16_a_cpus_estimate_is_near_a_measured_peak_with_gradient_checkpointing():
-    words = ["model=gpt_nano", "model.n_layer=7", "model.d_model=256", "model.n_head=4", "train.seq_len=512"]
-    words += ["train.batch_size=24", "gpu.batch_size=24", "gpu.recompute=true", "gpu.compile=false"]
-    machine = replace(CPU, resident_bytes=390 * MIB, native_bf16=True)
-    plan = make_plan(*words, *PLAIN_MODEL, "checkpoint.enabled=false", on=machine, data=corpus(300_000, 100))
-    assert plan.execution.precision == "bf16" and 1 <= plan.memory_bytes / MIB / 1133 <= 1.3
+def test_only_a_cpus_estimate_has_a_margin():
+    on_cpu, on_gpu = (make_plan("model=gpt_micro", on=machine).memory for machine in (CPU, H100))
+    assert on_gpu.margin == 0 < on_cpu.margin

@@ -32,8 +32,8 @@ from gptlab.tasks.sft import SFT
 from tests.hf.support import LLAMA_8B, add_adapters
 
 CONTEXT = 2048
-# Every large tensor has two sizes among the tokens, the widths, the vocabulary and the adapters' rank. So with
-# each of those divided by this, all 32 layers run on a CPU in 1/256 of the memory.
+# Every large tensor has two sizes among the tokens, the widths, the vocabulary and the adapters' rank. So
+# with each of those divided by this, all 32 layers run on a CPU in 1/256 of the memory.
 SHRINK = 16
 
 
@@ -86,7 +86,9 @@ def test_qlora_of_an_8b_model_allocates_what_its_plan_for_8_gb_says(tmp_path):
 
     network = load_weights(shrunk_8b(tmp_path), "qlora", torch.bfloat16, "cpu")
     add_adapters(network, LoraConfig(rank=LoraConfig.rank // SHRINK))
-    small = replace(shape, context=tokens, vocab_size=shape.vocab_size // SHRINK, d_head=shape.head_dim // SHRINK)
+    small = replace(
+        shape, context=tokens, vocab_size=shape.vocab_size // SHRINK, d_head=shape.head_dim // SHRINK
+    )
     batch = ExampleBatch([Tokens(np.arange(tokens), np.arange(tokens) > 0)] * run.micro_batch_size)
     with standing_in():
         model = HFModel(network)
