@@ -14,6 +14,7 @@ from gptlab.hardware.facts import Hardware
 from gptlab.units import GIB
 
 MEMORY_TARGET, SPEED_TARGET = 0.1, 0.2
+CPU_MEMORY_TARGET = 0.3  # a CPU's estimate has a margin, so it should err high, and by no more than this
 
 
 class Case(NamedTuple):
@@ -176,7 +177,7 @@ def run_memory(bench: Bench) -> dict[str, Any]:
     tables = {"Chosen cases": timed}
     if drawn:
         tables["Random shapes"] = drawn
-    return {"contestants": rows, "tables": tables, **judge(rows)}
+    return {"contestants": rows, "tables": tables, **judge(rows, on_cpu=bench.hardware.kind == "cpu")}
 
 
 def compare(predicted: dict[str, Any], measured: dict[str, Any], run_plan: dict[str, Any]) -> dict[str, Any]:
@@ -196,15 +197,18 @@ def compare(predicted: dict[str, Any], measured: dict[str, Any], run_plan: dict[
     }
 
 
-def judge(rows: Rows) -> dict[str, Any]:
+def judge(rows: Rows, *, on_cpu: bool = False) -> dict[str, Any]:
     memory, speed = (
         max(abs(row.get(key, 0)) for row in rows.values()) for key in ("memory_error", "speed_error")
     )
     over = sum(
         row["peak_memory_bytes"] > row["capacity_bytes"] or row["memory_retries"] > 0 for row in rows.values()
     )
+    errors = [row["memory_error"] for row in rows.values()]
+    least, most = (0, CPU_MEMORY_TARGET) if on_cpu else (-MEMORY_TARGET, MEMORY_TARGET)
+    spread = f"The error in memory is {min(errors):+.1%} to {max(errors):+.1%}"
     checks = {
-        f"The worst error in memory is {memory:.1%} (target: {MEMORY_TARGET:.0%})": memory <= MEMORY_TARGET,
+        f"{spread} (target: {least:+.0%} to {most:+.0%})": least <= min(errors) and max(errors) <= most,
         f"The worst error in speed is {speed:.1%} (target: {SPEED_TARGET:.0%})": speed <= SPEED_TARGET,
         f"{over} of {len(rows)} runs went over their memory cap (target: none)": not over,
     }

@@ -18,12 +18,12 @@ from gptlab.units import GIB, MIB
 
 HEADROOM = 0.1  # the share of the capacity that is kept for fragmentation and for this estimate's error
 # A CPU's allocator cannot reuse all that a step frees, and the process keeps it. So a CPU's estimate adds
-# this share of all the temporary tensors of a step. It then errs high, by up to 30% as measured.
-CPU_MARGIN = 0.5
+# this share of a step's temporary tensors. In measured runs it then erred high, by under 30%.
+CPU_MARGIN = 0.45
 ZERO_BUCKET_ELEMENTS = 2**24
 _CUBLAS_BYTES = 64 * MIB
 _CPU_KERNELS_BYTES = 20 * MIB
-_LATE_IMPORTS_BYTES = 80 * MIB  # a fine-tune imports peft and bitsandbytes after its plan is made
+_LATE_IMPORTS_BYTES = 128 * MIB  # a fine-tune imports peft and bitsandbytes after its plan is made
 _VARYING_KERNELS_BYTES = 100 * MIB  # oneDNN builds 16-bit kernels for each size of micro-batch
 _NCCL_BYTES, _GLOO_BYTES = 500 * MIB, 40 * MIB
 _POOL_GAPS = 0.1  # an estimate: the share of the activations that CUDA graphs of other sizes cannot reuse
@@ -35,7 +35,7 @@ class WorkingBytes(NamedTuple):
     activations: int
     loss: int
     peak: int  # it includes the other two
-    allocated: int  # all the temporary tensors of a step, whether or not they are alive at the same time
+    blocks: int  # what all the blocks allocate in the forward pass, whether or not they keep it
 
 
 def capacity_bytes(hardware: Hardware, cap_gb: float | None) -> int:
@@ -95,7 +95,7 @@ def peak_memory(
         workspace=working.peak - working.activations - working.loss + task_bytes,
         tokens=token_bytes,
         runtime=_runtime_bytes(shape, hardware, run),
-        margin=int(CPU_MARGIN * working.allocated) if hardware.kind == "cpu" else 0,
+        margin=int(CPU_MARGIN * (working.blocks + working.peak)) if hardware.kind == "cpu" else 0,
     )
     return memory if layout.strategy == "single" else _on_one_rank(memory, shape, run, layout, cuda=cuda)
 
@@ -136,10 +136,8 @@ def working_bytes(shape: ModelShape, run: Execution, device: str, update_bytes: 
     # of a later block that was kept, so it needs more only if every block is checkpointed.
     backward = int(block * (1.5 if checkpointed == shape.n_layer else 0.5))
     peak = activations + max(loss, backward)
-    allocated = shape.n_layer * block + loss
     if shape.trains_all_weights:  # the update of adapters is too small to count
         peak = max(peak, update_bytes)
-        allocated += update_bytes
     peak += _scratch_bytes(shape, run, device)
 
     validation = plain_loss + block // 2
@@ -149,7 +147,7 @@ def working_bytes(shape: ModelShape, run: Execution, device: str, update_bytes: 
             peak += int(_POOL_GAPS * activations)
     elif not shape.workload.varying_batches:  # a compiled step on windows can hold less than their validation
         peak = max(peak, validation)
-    return WorkingBytes(activations, loss, peak, allocated)
+    return WorkingBytes(activations, loss, peak, shape.n_layer * block)
 
 
 def _scratch_bytes(shape: ModelShape, run: Execution, device: str) -> int:

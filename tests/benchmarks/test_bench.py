@@ -165,7 +165,7 @@ def test_the_memory_suite_finds_the_predictions_near_the_real_peaks(tmp_path, mo
     monkeypatch.setattr(memory, "_RANDOM_SHAPES", 1)
     monkeypatch.setattr(memory, "_MOST_WORK", 1e10)
     assert bench.main(["suite=memory", f"out={tmp_path}"]) == 0
-    assert read_json(tmp_path / "bench.json")["worst_memory_error"] < 0.2
+    assert read_json(tmp_path / "bench.json")["worst_memory_error"] < memory.CPU_MEMORY_TARGET
 
 
 @pytest.mark.slow

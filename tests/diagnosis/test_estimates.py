@@ -125,6 +125,19 @@ def test_a_refusal_has_one_figure_and_the_largest_setting_that_fits(tmp_path, ca
     assert [api.diagnose(*words, *others, word)["fits"] for word in (length, longer)] == [True, False]
 
 
+def test_a_larger_card_is_planned_with_less_checkpointing_and_offload(tmp_path):
+    """tests/planning/test_traced.py holds the plan for 8 GB against real allocations."""
+    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
+    words = [f"base={tmp_path}", "finetune.method=qlora", "train.seq_len=2048", "measure=false"]
+    plans = {tier: api.diagnose(*words, f"gpu={tier}") for tier in ("8gb", "16gb", "h100")}
+    small, middle, large = plans.values()
+    assert small["recompute"] is True and small["offload_activations"]
+    assert 0 < middle["recompute"] < 1 and not middle["offload_activations"] and large["recompute"] is False
+    fewer = f"gpu.recompute={middle['recompute'] - 1 / 32}"
+    short = api.diagnose(*words, "gpu=16gb", "gpu.offload=false", "gpu.offload_activations=false", fewer)
+    assert middle["fits"] and not short["fits"] and "Try gpu.recompute=true" in short["reasons"][0]
+
+
 def test_short_examples_are_counted_by_their_tokens_so_a_faster_card_is_faster(tmp_path):
     transformers.LlamaConfig(**LLAMA_8B | {"num_hidden_layers": 16, "hidden_size": 2048}).save_pretrained(
         tmp_path

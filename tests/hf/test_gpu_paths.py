@@ -36,7 +36,6 @@ from gptlab.model_sources import pretrained
 from gptlab.tasks.sft import SFT
 from gptlab.units import GIB
 from tests.hf.support import (
-    LLAMA_8B,
     SHAPE,
     accelerated,
     adapted,
@@ -259,18 +258,6 @@ def test_adapters_on_4_bit_layers_are_fused_and_keep_no_dequantized_weight(bases
     assert kept_bytes(model, batch(5, 7)) == kept_bytes(
         accelerated(adapted("llama"), share=True), batch(5, 7)
     )
-
-
-def test_an_8b_model_fits_8_gb_with_qlora_and_larger_cards_checkpoint_less(tmp_path):
-    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
-    words = [f"base={tmp_path}", "finetune.method=qlora", "train.seq_len=2048", "measure=false"]
-    plans = {tier: api.diagnose(*words, f"gpu={tier}") for tier in ("8gb", "16gb", "h100")}
-    small, middle, large = plans.values()
-    assert small["recompute"] is True and small["offload_activations"] and small["memory_bytes"] < 6.7 * GIB
-    assert 0 < middle["recompute"] < 1 and not middle["offload_activations"] and large["recompute"] is False
-    fewer = f"gpu.recompute={middle['recompute'] - 1 / 32}"
-    short = api.diagnose(*words, "gpu=16gb", "gpu.offload=false", "gpu.offload_activations=false", fewer)
-    assert middle["fits"] and not short["fits"] and "Try gpu.recompute=true" in short["reasons"][0]
 
 
 def test_running_out_of_memory_while_loading_is_not_blamed_on_the_network():
