@@ -183,7 +183,11 @@ def _finding(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> tuple[str
     if summary["forgetting"] >= HEAVY and not verdict["memorized"]:
         remedy = "If it must also talk of other things, halve optim.lr, or train for fewer epochs."
         # A model that gives labels or JSON is seldom wanted for anything else.
-        step = f"{remedy} {step}" if has_exact_answers(verdict.get("kind", "")) else remedy
+        step = (
+            f"{remedy} If not: {step[0].lower()}{step[1:]}"
+            if has_exact_answers(verdict.get("kind", ""))
+            else remedy
+        )
     return finding, step
 
 

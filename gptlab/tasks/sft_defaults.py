@@ -15,6 +15,9 @@ from gptlab.planning.plan import Situation
 from gptlab.planning.settings import Notes
 
 EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 6, 50
+# In a short answer, such as a label or a row of JSON, only a few tokens decide anything. Fifty steps teach
+# its form, and leave those tokens half learned.
+_SHORT_ANSWER_TOKENS, _FEWEST_SHORT_ANSWER_STEPS = 64, 100
 _PLAIN_EPOCHS = 2  # on raw text, a third epoch overfits
 _TRIAL_STEPS = 3
 _TOKEN_LR_GAIN = 10  # an adapter's change is the product of two matrices, and a row's is its steps alone
@@ -30,7 +33,7 @@ def settle_length(situation: Situation, examples: int, workload: Workload, notes
         )
         train = replace(train, max_steps=notes.decide("train.max_steps", _TRIAL_STEPS, "for a short trial"))
     elif not has_length(train):
-        epochs = _usual_epochs(train, examples, workload.plain)
+        epochs = _usual_epochs(train, examples, workload, preferences=situation.data.preferences)
         train = replace(train, epochs=notes.decide("train.epochs", float(epochs), "suits this many examples"))
     elif may_end_early(train):
         train = replace(train, epochs=notes.decide("train.epochs", float(MOST_EPOCHS), ENDS_EARLY))
@@ -52,13 +55,15 @@ def has_validation_interval(train: TrainingConfig) -> bool:
     return bool(train.val_every != "auto" or train.val_every_minutes or train.val_every_epochs)
 
 
-def _usual_epochs(train: TrainingConfig, examples: int, plain: bool) -> int:
+def _usual_epochs(train: TrainingConfig, examples: int, workload: Workload, *, preferences: bool) -> int:
     if examples >= 50_000:
         return 1
-    if plain:
+    if workload.plain:
         return _PLAIN_EPOCHS
     batch_size = usual_batch_size(examples) if train.batch_size == "auto" else train.batch_size
-    return min(MOST_EPOCHS, max(EPOCHS, math.ceil(FEWEST_STEPS * batch_size / examples)))
+    is_short = workload.mean_tokens * workload.label_share <= _SHORT_ANSWER_TOKENS
+    steps = _FEWEST_SHORT_ANSWER_STEPS if is_short and not preferences else FEWEST_STEPS
+    return min(MOST_EPOCHS, max(EPOCHS, math.ceil(steps * batch_size / examples)))
 
 
 def settle_optimizer(request: Request[TrainConfig], base: BaseShape, notes: Notes) -> OptimConfig:

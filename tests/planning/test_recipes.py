@@ -45,6 +45,14 @@ def test_a_fine_tunes_loader_has_its_own_defaults_and_a_given_value_wins():
     assert loading(given) == (2, True, True, 96) and given.memory.tokens == 0  # they are in the host
 
 
+@pytest.mark.parametrize(("examples", "answer_tokens", "epochs"), [(108, 25, 6), (108, 200, 4), (500, 25, 3)])
+def test_a_few_short_answers_get_more_epochs(examples, answer_tokens, epochs):
+    base = BASE.with_workload(mean_tokens=400, label_share=answer_tokens / 400)
+    data = DataFacts.assumed(400 * examples, 4000, base.vocab_size, examples)
+    made = plan(compose(FINETUNE, ["base=tiny"]), H100, data, SFT(), base)
+    assert made.length.max_sequences == epochs * examples
+
+
 def test_a_base_that_does_not_fit_is_offered_a_leaner_method():
     large = replace(BASE, all_parameters=7 * 10**9, linear_parameters=68 * 10**8, n_layer=32)
     with pytest.raises(DoesNotFit, match=r"Try finetune\.method=qlora"):
