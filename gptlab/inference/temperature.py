@@ -22,8 +22,9 @@ def run_temperature(run: RunFolder) -> float:
     record = run.record()
     if not record.data.examples:  # running text has no answers
         return USUAL_TEMPERATURE
-    is_learned_by_heart = record.config.finetune.memorize
-    return 0.0 if is_learned_by_heart or has_exact_answers(_kind(run)) else USUAL_TEMPERATURE
+    if task_for(record.config).answers_greedily or has_exact_answers(_kind(run)):
+        return 0.0
+    return USUAL_TEMPERATURE
 
 
 def base_temperature(name: str) -> float:

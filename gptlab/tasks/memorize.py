@@ -37,7 +37,7 @@ _WORTH_CHECKING = 0.1  # with a higher loss, some answer is likely still wrong
 
 
 class Memorize(SFT):
-    stops_when_learned = recordable = True
+    stops_when_learned = answers_greedily = recordable = True
 
     def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> ExampleDataset:
         return examples_for_base(start, Wanted(self.rows, holds_out=False), watcher, reread=reread)

@@ -45,6 +45,7 @@ class Task(ABC, Generic[Data, AnyBatch]):
     # asked again after the last, in place of a sample at each validation.
     starts_trained = False
     stops_when_learned = False  # whether the run ends as soon as `has_learned` says so
+    answers_greedily = False  # whether `temperature=auto` is 0 for its runs, whatever their answers are like
     # Whether the model is compared with itself as the run began. Dropout is then off, so the two start equal.
     has_reference = False
     # Whether `loss` can be replayed as a CUDA graph: it reads no value back, depends on no Python value that

@@ -77,7 +77,7 @@ def set_loop_counters(loop: dict[str, Any], step: int, *, validating: bool) -> N
         return {"total": counts, "current": dict(counts)}
 
     begun = int(validating)
-    loop.pop("combined_loader", None)  # the DataModule has the position
+    loop.get("state_dict", {}).pop("combined_loader", None)  # the DataModule has the position
     loop["epoch_progress"] = tracker(ready=1, started=1, processed=0, completed=0)
     loop["epoch_loop.state_dict"] = {"_batches_that_stepped": step - 1}
     loop["epoch_loop.manual_optimization.optim_step_progress"] = tracker(ready=step, completed=step)
