@@ -69,12 +69,10 @@ class FrozenMatrix:
 
 def _one_below_the_other(weights: Sequence[Tensor]) -> Tensor:
     """A view, if the weights lie like that already because they have been joined before, or else a copy."""
-    first, storage = weights[0], weights[0].untyped_storage().data_ptr()
+    first = weights[0]
     for above, below in pairwise(weights):
-        follows = (
-            below.untyped_storage().data_ptr() == storage
-            and below.data_ptr() == above.data_ptr() + above.nbytes
-        )
+        same_storage = torch._C._is_alias_of(above, below)
+        follows = same_storage and below.storage_offset() == above.storage_offset() + above.numel()
         if not (follows and above.is_contiguous() and below.is_contiguous()):
             return torch.cat(list(weights))
     return first.detach().as_strided((sum(map(len, weights)), first.size(1)), first.stride())
