@@ -15,12 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from gptlab.benchmarks.stand_in import standing_in
 from gptlab.config.compose import FINETUNE, compose
 from gptlab.config.schema import LoraConfig
-from gptlab.data.examples.store import ExampleBatch, Tokens
+from gptlab.data.examples.batch import ExampleBatch
+from gptlab.data.examples.store import Tokens
 from gptlab.data.facts import DataFacts
 from gptlab.engine.execution import checkpointed_layers
 from gptlab.hardware.cards import imagine
 from gptlab.hf.base import Base
-from gptlab.hf.layers import base_shape
+from gptlab.hf.base_shape import base_shape
 from gptlab.hf.model import HFModel
 from gptlab.hf.weights import load_weights
 from gptlab.model.gpt import GPT
@@ -99,7 +100,7 @@ def test_qlora_of_an_8b_model_allocates_what_its_plan_for_8_gb_says(tmp_path):
             traced.note(optimizer.moment_tensors())
             for weight in optimizer.state:  # a run keeps its gradients' buffers between steps
                 weight.grad = torch.zeros_like(weight)
-            (micro_batch,) = SFT().micro_batches(model, batch, run.micro_batch_size)
+            (micro_batch,) = batch.cut(model, run.micro_batch_size).micro_batches
             with model.autocast():
                 loss = SFT().loss(model, micro_batch, 0.0)
             loss.backward()
