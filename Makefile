@@ -48,13 +48,13 @@ GPU_PYTHON := $(or $(OWN_PYTHON),$(BIN)/python)
 
 # The most valuable first. The first is meant to take under 5 minutes, and each other under 8.
 # Choose with: make gpu-check PARTS="first pretrain"
-PARTS ?= first finetune resume large finetune-tiers tiers pretrain pretrain-speed finetune-speed memory
+PARTS ?= first finetune generate resume large finetune-tiers tiers pretrain pretrain-speed finetune-speed memory
 FIGURES ?= outputs/gpu-check/$(shell $(GPU_PYTHON) -c "import time; print(time.strftime('%Y-%m-%d_%H-%M-%S'))")
 BENCH = $(GPU_PYTHON) -m gptlab.bench
 # Tiny models leave the card nearly idle, so their tests share it. Those that fill it go one at a time.
 CUDA_TESTS = OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -m cuda -v -n logical --maxprocesses 8
 TIER_TESTS = $(GPU_PYTHON) -m pytest -m cuda -v -s -k tiers
-FIRST_TESTS := tests/hf/test_recorded.py tests/training/test_stand_in.py
+FIRST_TESTS := tests/hf/test_recorded.py tests/engine/test_recorded_steps.py tests/training/test_stand_in.py
 part-first = ($(BENCH) suite=chat base=random-qwen3-0.6b out=$$figures/chat $(ARGS); status=$$?; \
 	$(BENCH) suite=host out=$$figures/host && $(CUDA_TESTS) $(FIRST_TESTS) && exit $$status)
 part-finetune = $(CUDA_TESTS) tests/hf $(addprefix --ignore ,$(FIRST_TESTS)) -k "not tiers"
@@ -65,6 +65,7 @@ part-resume = $(CUDA_TESTS) tests/training -k "resume or out_of_memory"
 part-finetune-speed = $(BENCH) suite=finetune base=random-tinyllama out=$$figures/finetune $(ARGS)
 part-tiers = $(TIER_TESTS) tests/training
 part-pretrain-speed = $(BENCH) suite=gpu out=$$figures/pretrain $(ARGS)
+part-generate = $(BENCH) suite=generate base=random-qwen3-0.6b out=$$figures/generate $(ARGS)
 part-memory = $(BENCH) suite=memory out=$$figures/memory $(ARGS)
 
 # A part that fails does not stop the next. Each writes its log as it goes, so a machine that is lost loses little.

@@ -31,6 +31,6 @@ hydra:
         host         operations and host time of a step and of a decoded token
         preference   DPO beside TRL; takes base and data.path
         export       the peak memory of exporting a fine-tune of 1.1B parameters
-        generate     decoding beside transformers, and what int8 costs
+        generate     answers beside transformers and llama.cpp, and int8; takes base and prompts
 
       repeats=3 gives medians with their spread, out a new folder, and json=true prints JSON.

@@ -72,6 +72,8 @@ def _refuse_keys_of_other_suites(config: BenchConfig) -> None:
         raise UserError("data.large_path is for suite=budget. Drop it.")
     if (config.steps or config.only or config.unsloth_python) and name != "chat":
         raise UserError("steps, only and unsloth_python are for suite=chat. Drop them.")
+    if config.prompts and name != "generate":
+        raise UserError("prompts is for suite=generate. Drop it.")
     if config.precision != "auto" and name not in ("finetune", "preference", "chat"):
         raise UserError("precision is for suite=finetune, preference and chat. Drop it.")
 

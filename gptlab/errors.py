@@ -36,9 +36,10 @@ class UserError(GptlabError):
 class Interrupted(GptlabError):
     """A signal stopped the work, and what could be saved was saved."""
 
-    def __init__(self, message: str, signal_number: int) -> None:
+    def __init__(self, message: str, signal_number: int, result: dict[str, object] | None = None) -> None:
+        """`result` is what the command has to show so far, which `json=true` prints."""
         super().__init__(message)
-        self.exit_status = 128 + signal_number
+        self.exit_status, self.result = 128 + signal_number, result
 
     def plain(self) -> GptlabError:
         return self

@@ -1,5 +1,6 @@
 """`python -m gptlab.generate`: sample text from a run, chat with it, or fill a table with its answers."""
 
+import signal
 import sys
 from dataclasses import asdict
 from functools import partial
@@ -8,7 +9,7 @@ from itertools import chain
 from gptlab.config.command import Result, run_command
 from gptlab.config.compose import GENERATE, Request
 from gptlab.config.schema import GenerateConfig
-from gptlab.errors import UserError
+from gptlab.errors import Interrupted, UserError
 from gptlab.model_sources import confirm_base
 from gptlab.runs.folder import RunFolder
 
@@ -16,7 +17,8 @@ from gptlab.runs.folder import RunFolder
 # --help and a wrong path should not wait for.
 
 
-def generate(request: Request[GenerateConfig]) -> Result:
+def generate(request: Request[GenerateConfig], *, is_called: bool = True) -> Result:
+    """Unless it `is_called` from Python or asked for JSON, it keeps no answer that it has printed."""
     config = request.config
     run = RunFolder.named(config.run, config.base)
     if run and config.run:
@@ -25,7 +27,7 @@ def generate(request: Request[GenerateConfig]) -> Result:
         raise UserError("prompts cannot be given with prompt or chat. Drop one.")
     if config.to is not None or config.data.path is not None or config.data.hub:
         return _fill(request, run)
-    return _write_text(request, run)
+    return _write_text(request, run, is_called=is_called)
 
 
 def _fill(request: Request[GenerateConfig], run: RunFolder | None) -> Result:
@@ -68,10 +70,10 @@ def _fill(request: Request[GenerateConfig], run: RunFolder | None) -> Result:
     return result | opened.change
 
 
-def _write_text(request: Request[GenerateConfig], run: RunFolder | None) -> Result:
-    from gptlab.inference.api import complete_all, prompt_ids, sampling_of, with_system
+def _write_text(request: Request[GenerateConfig], run: RunFolder | None, *, is_called: bool) -> Result:
+    from gptlab.inference.api import completions_of, prompt_ids, sampling_of, with_system
     from gptlab.inference.prompts import read_prompts
-    from gptlab.reporting.talking import batch_size_given, chat, open_model, show_text, warn_of_cuts
+    from gptlab.reporting.talking import chat, open_model, show_text, warn_of_cuts
 
     config = request.config
     prompt_field = config.finetune.prompt_field or (
@@ -91,19 +93,25 @@ def _write_text(request: Request[GenerateConfig], run: RunFolder | None) -> Resu
             show(config.prompt)
         (completion,) = model.continue_all([ids], sampling, on_text=show)
         print(flush=True)
-        warn_of_cuts(model, [completion], sampling)
+        warn_of_cuts(model, [completion.stop], sampling)
         return asdict(completion) | opened.change
-    completions = complete_all(model, prompts, sampling, raw=config.raw, batch_size=batch_size_given(request))
-    separator = "" if continues_prompt else "\n"
-    rows = []
-    for number, (prompt, completion) in enumerate(zip(prompts, completions, strict=True), 1):
-        show(f"--- {number}\n{prompt}{separator}{completion.text}\n")
-        rows.append({"prompt": prompt, **asdict(completion)})
-    warn_of_cuts(model, completions, sampling)
+    separator, stops, rows = "" if continues_prompt else "\n", list[str](), []
+    try:
+        for prompt, completion in zip(
+            prompts, completions_of(model, prompts, sampling, raw=config.raw), strict=True
+        ):
+            show(f"--- {len(stops) + 1}\n{prompt}{separator}{completion.text}\n")
+            stops.append(completion.stop)
+            if config.json or is_called:
+                rows.append({"prompt": prompt, **asdict(completion)})
+    except KeyboardInterrupt:
+        written = f"{len(stops):,} of {len(prompts):,} answers are written."
+        raise Interrupted(written, signal.SIGINT, {"completions": rows, **opened.change}) from None
+    warn_of_cuts(model, stops, sampling)
     return {"completions": rows, **opened.change}
 
 
-main = partial(run_command, GENERATE, generate)
+main = partial(run_command, GENERATE, partial(generate, is_called=False))
 
 if __name__ == "__main__":
     sys.exit(main())

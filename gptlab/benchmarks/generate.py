@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gptlab.benchmarks.answering import run_answering
 from gptlab.benchmarks.contest import Bench, Rows, gptlab_train, run_contest, run_folder, verdict
 from gptlab.benchmarks.texts import MOST_CHARACTERS, save_text, size_words
 from gptlab.data.text.tokenizer import ByteTokenizer
@@ -18,7 +19,7 @@ from gptlab.model.gpt import GPT
 from gptlab.planning.sizing import preset_shape
 from gptlab.runs.folder import RunFolder
 
-# The target, and the tokens that are timed.
+# The native GPTs that continue one prompt, each with its target and the tokens that are timed.
 MODELS = {"gpt_micro": (1.5, 200), "gpt_small": (1.0, 48)}
 SIZE_TARGET, LOSS_TOLERANCE = 0.35, 0.01
 INT8_RECIPE = ("model=gpt_micro", "optim=adamw", *size_words(context=64, batch_size=8, steps=60))
@@ -46,15 +47,19 @@ def _race(name: str, tokens: int, device: str, rounds: int) -> Rows:
             started = time.perf_counter()
             run()
             rates[title].append(tokens / (time.perf_counter() - started))
-    return {k: {"tokens_per_second": statistics.median(own[1:]), "runs": own[1:]} for k, own in rates.items()}
+    return {
+        title: {"tokens_per_second": statistics.median(runs[1:]), "runs": runs[1:]}
+        for title, runs in rates.items()
+    }
 
 
 def run_generate(bench: Bench) -> dict[str, Any]:
+    tables, checks, notes = run_answering(bench)
     rows: Rows = {}
-    checks, device, folder = {}, bench.hardware.kind, bench.folder
+    device, folder = bench.hardware.kind, bench.folder
     for name, (target, tokens) in MODELS.items():
         rows |= _race(name, tokens, device, _ROUNDS * bench.config.repeats)
-        ours, stock = (rows[f"{name}, {own}"]["tokens_per_second"] for own in ("gptlab", "transformers"))
+        ours, stock = (rows[f"{name}, {side}"]["tokens_per_second"] for side in ("gptlab", "transformers"))
         line = f"{name} decodes at {ours / stock:.2f}× the throughput of transformers (target: {target}×)"
         checks[line] = ours / stock >= target
 
@@ -68,4 +73,4 @@ def run_generate(bench: Bench) -> dict[str, Any]:
     checks[f"int8 takes {size:.1%} of the size (target: {SIZE_TARGET:.0%})"] = size <= SIZE_TARGET
     line = f"int8 changes the loss by {loss - 1:+.3%} (target: within {LOSS_TOLERANCE:.0%})"
     checks[line] = abs(loss - 1) <= LOSS_TOLERANCE
-    return {"tables": {"Decoding": rows, "int8": int8}, **verdict(checks)}
+    return {"tables": {**tables, "Decoding": rows, "int8": int8}, **verdict(checks, notes)}

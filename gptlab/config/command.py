@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from gptlab.config.arguments import Arguments, read_arguments
 from gptlab.config.compose import CONF_DIR, Request, Verb, config_errors, to_request, user_search_path
 from gptlab.config.output import forgiving, forgiving_output, show_messages
-from gptlab.errors import GptlabError
+from gptlab.errors import GptlabError, Interrupted
 from gptlab.files import to_json
 from gptlab.urls import redact
 
@@ -55,6 +55,8 @@ def run_command(
     except GptlabError as error:
         label = "stopped" if error.exit_status > 128 else "error"
         print(f"{label}: {redact(str(error))}", file=forgiving(sys.stderr))
+        if isinstance(error, Interrupted) and error.result and arguments.json:
+            print(to_json(error.result))
         return error.exit_status
     except KeyboardInterrupt:
         print("stopped: interrupted.", file=forgiving(sys.stderr))

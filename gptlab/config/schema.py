@@ -461,9 +461,12 @@ class BenchConfig:
     data: BenchDataConfig = BenchDataConfig()
     base: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "The model of finetune, preference and chat, or random-tinyllama; for chat, also random-qwen3-0.6b "
-        "or -8b.",
+        "The model of finetune, preference, chat and generate, or random-tinyllama; for chat and generate, "
+        "also random-qwen3-0.6b or -8b.",
         verbatim=True,
+    )
+    prompts: str | None = option(
+        None, "A file of prompts for suite=generate, which takes the first 96.", verbatim=True
     )
     precision: Auto | Precision = auto("For finetune, preference and chat; auto is the device's best.")
     steps: int | None = option(

@@ -175,10 +175,10 @@ class CacheView:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _new_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
-        """For each span, what to add to its scores: (rows, 1, tokens, reach)."""
+        """For each span, what to add to its scores (rows, 1, tokens, reach), or None if it is just causal."""
         masks: list[Tensor | None] = []
         for span, end, size in zip(self._spans, accumulate(self._sizes), self._sizes, strict=True):
-            if size == 1 and span.is_exact and not window:
+            if span.rows == 1 and span.tokens in (1, span.reach) and span.is_exact and not window:
                 masks.append(None)
                 continue
             positions = self._positions[end - size : end]
@@ -235,16 +235,21 @@ def _one_token_each(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 def _one_row(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scores: Scores) -> Tensor:
     if (group := q.size(1) // keys.size(1)) > 1:  # the kernels that take a mask take no grouped heads
         keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
-    return _attention(q.transpose(0, 1)[None], keys, values, mask, scores)[0].transpose(0, 1)
+    heads_first = q.transpose(0, 1)[None]
+    return _attention(heads_first, keys, values, mask, scores, causal=mask is None)[0].transpose(0, 1)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scores: Scores) -> Tensor:
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scores: Scores, causal: bool = False
+) -> Tensor:
     """On (rows, heads, queries or keys, head_dim)."""
     if scores.softcap is None and scores.sinks is None:
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scores.scale)
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scores.scale)
     products = (q @ k.mT).float() * (scores.scale or q.size(-1) ** -0.5)
     if scores.softcap is not None:
         products = torch.tanh(products / scores.softcap) * scores.softcap
+    if causal:
+        mask = torch.full_like(products[0, 0], -torch.inf).triu_(1)
     if mask is not None:
         products = products + mask
     log_total = products.logsumexp(dim=-1, keepdim=True)

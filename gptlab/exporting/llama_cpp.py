@@ -62,10 +62,10 @@ class Server(programs.Client):
 
 
 @contextmanager
-def serving(path: Path, *options: str) -> Iterator[Server]:
+def serving(path: Path, *options: str, slots: int = 1) -> Iterator[Server]:
     """Start a server that listens on loopback only, and that requires a random key."""
     port, key = programs.free_port(), secrets.token_hex()
-    command = [programs.find("llama-server"), "-m", path, *options, "-np", "1", "--no-warmup"]
+    command = [programs.find("llama-server"), "-m", path, *options, "-np", str(slots), "--no-warmup"]
     command += ["--host", programs.HOST, "--port", str(port)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     server = Server(port, key)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -163,11 +163,14 @@ def within_context(model: TextModel, ids: list[int], remedy: str = "Shorten it")
     return ids
 
 
-def complete_all(
-    model: TextModel, prompts: Sequence[str], sampling: Sampling, *, raw: bool, batch_size: int | None = None
-) -> list[Completion]:
-    ids = [prompt_ids(model, prompt, raw=raw) for prompt in prompts]
-    return model.continue_all(ids, sampling, rows=batch_size, progress="Answering")
+def completions_of(
+    model: TextModel, prompts: Sequence[str], sampling: Sampling, *, raw: bool
+) -> Iterator[Completion]:
+    """A prompt that is too long is refused before any is answered."""
+    for prompt in prompts:
+        prompt_ids(model, prompt, raw=raw)
+    ids = (prompt_ids(model, prompt, raw=raw) for prompt in prompts)  # again, so that they are not all held
+    return model.stream(ids, sampling, progress="Answering", count=len(prompts))
 
 
 class Model:
@@ -195,7 +198,7 @@ class Model:
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         sampling = replace(sampling_of(config, self.run), stop=tuple(filter(None, stops)))
         prompts = [prompt] if isinstance(prompt, str) else prompt
-        completions = complete_all(with_system(self._model, config), prompts, sampling, raw=config.raw)
+        completions = completions_of(with_system(self._model, config), prompts, sampling, raw=config.raw)
         texts = [completion.text for completion in completions]
         return texts[0] if isinstance(prompt, str) else texts
 

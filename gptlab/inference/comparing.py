@@ -40,7 +40,7 @@ def compare_run(
     run: RunFolder, config: EvaluateConfig, device: str, load: Callable[[], TextModel], size: int | None
 ) -> dict[str, Any]:
     """`load` gives the tuned model. It is called once the base has been let go."""
-    record, (base, chat) = run.record(), base_of(run)
+    record, (base, chat), given_size = run.record(), base_of(run), size
     task, settled, size = task_for(record.config), record.config, _size(record.config, size)
     assert record.base
     data: ExampleDataset | None = None  # for the task's metrics
@@ -55,7 +55,9 @@ def compare_run(
     # In the type that the tuned model has, so that only the tuning differs.
     precision = record.execution.precision if record.execution and device == "cuda" else "fp32"
     network = load_base(base.bare(), device, precision, settled.finetune.method)
-    model = TextModel(network, ChatPrompter(chat, record.base.plain))
+    model = TextModel(
+        network, ChatPrompter(chat, record.base.plain), given_size, bool(config.gpu.cuda_graphs)
+    )
     base_loss, before = _score(model, base, settled, examples, size).loss, ask_base(model, questions)
     if data:
         if task.has_reference and base.adapter:

@@ -157,7 +157,13 @@ def answer_rows(model: TextModel | None, before: BaseSide) -> list[dict[str, Any
 
 
 def run_verdict(
-    model: CausalLM, data: ExampleDataset, *, limit: int, trained_tokens: int, every_row: bool
+    model: CausalLM,
+    data: ExampleDataset,
+    *,
+    limit: int,
+    trained_tokens: int,
+    every_row: bool,
+    cuda_graphs: bool,
 ) -> dict[str, Any]:
     """Keys of a finished run's summary.
 
@@ -165,7 +171,7 @@ def run_verdict(
     """
     began = time.perf_counter()
     prompter = data.prompter()
-    text_model = TextModel(model, prompter)
+    text_model = TextModel(model, prompter, cuda_graphs=cuda_graphs)
     typical = _typical_answers(data)
     kind = kind_of(typical) if typical else ""
     sides = _sides_to_ask(data, kind, limit, _sample_size(data, trained_tokens, every_row=every_row))

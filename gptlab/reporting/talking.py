@@ -13,7 +13,7 @@ from gptlab.config.output import verbatim
 from gptlab.config.schema import Precision
 from gptlab.data.chat.conversations import Message
 from gptlab.data.table_files import cell_text
-from gptlab.engine.generation import Completion, Sampling, TextModel
+from gptlab.engine.generation import Sampling, TextModel
 from gptlab.errors import UserError, printable
 from gptlab.hardware.detect import detect
 from gptlab.hardware.facts import Hardware
@@ -68,6 +68,7 @@ def open_model(run: RunFolder | None, request: Request[Any], hardware: Hardware 
     # Taken before loading, so that a run which is still training never has old weights under a new identity.
     identity = run_identity(run, config.weights)
     model = load_run(run, config.weights, hardware.kind, merge=getattr(config, "merge", False))
+    model = _with_gpu_keys(model, request)
     change: dict[str, Any] = {}
     if config.quantize:
         change = quantize_and_measure(model, validation_samples(run))
@@ -92,7 +93,11 @@ def open_base(request: Request[Any], hardware: Hardware) -> tuple["Base", TextMo
     model = TextModel(load_base(base, hardware.kind, precision), ChatPrompter(template, False))
     if config.quantize:
         quantize(model.model)
-    return base, model
+    return base, _with_gpu_keys(model, request)
+
+
+def _with_gpu_keys(model: TextModel, request: Request[Any]) -> TextModel:
+    return replace(model, rows=batch_size_given(request), cuda_graphs=bool(request.config.gpu.cuda_graphs))
 
 
 def batch_size_given(request: Request[Any]) -> int | None:
@@ -109,9 +114,9 @@ def show_text(text: str, *, is_result: bool) -> None:
         print(printable(text), end="", flush=True)
 
 
-def warn_of_cuts(model: TextModel, completions: Sequence[Completion], sampling: Sampling) -> None:
+def warn_of_cuts(model: TextModel, stops: Sequence[str], sampling: Sampling) -> None:
     """Say how many answers `max_tokens` ended. A model that continues text has no end to miss."""
-    cut = sum(completion.stop == "length" for completion in completions)
+    cut = stops.count("length")
     if cut and not model.prompter.plain:
         what = format_number(cut, "answer")
         log.warning("max_tokens=%d cut %s short. Raise it to see the rest.", sampling.max_tokens, what)
@@ -172,5 +177,5 @@ def chat(model: TextModel, sampling: Sampling, opening: str, show: Callable[[str
                 continue
             (answer,) = model.continue_all([ids], sampling, on_text=show, first_number=len(messages))
             print(flush=True)
-            warn_of_cuts(model, [answer], sampling)
+            warn_of_cuts(model, [answer.stop], sampling)
             messages = [*asked, {"role": "assistant", "content": answer.text}]

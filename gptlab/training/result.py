@@ -100,7 +100,13 @@ def judge(
     limits = {"limit": plan.monitoring.sample_tokens, "trained_tokens": computed}
     try:
         with module.uncompiled():
-            found = run_verdict(model, data, **limits, every_row=module.task.stops_when_learned)
+            found = run_verdict(
+                model,
+                data,
+                **limits,
+                every_row=module.task.stops_when_learned,
+                cuda_graphs=plan.execution.cuda_graphs,
+            )
     except (UserError, RuntimeError, MemoryError, KeyboardInterrupt) as error:
         if isinstance(error, RuntimeError) and not is_out_of_memory(error):
             raise

@@ -11,8 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gptlab import bench, evaluate, generate, train
-from gptlab.benchmarks import generate as suite
+from gptlab import evaluate, generate, train
 from gptlab.exporting import export as exporting
 from gptlab.hf import saving, streaming
 from gptlab.hf.importing import import_model
@@ -20,7 +19,7 @@ from gptlab.inference.api import load_run
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.loading import StoredWeights
 from tests.hf.support import make_model, save_base, write_jsonl
-from tests.support import ROOT, read_json, read_rows, sample_text
+from tests.support import ROOT, read_json, read_rows
 
 TEXT = "Zoë sees the café.\nA dog"
 
@@ -341,22 +340,6 @@ def test_lm_evaluation_harness_runs_the_manuals_task_on_an_export(trained_run, r
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf")}
     done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, encoding="utf-8")
     assert re.search(r"\|mine.*\|acc *\|.*\| *1(\.0*)?\|", done.stdout), done.stdout + done.stderr[-2000:]
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("forked_children")
-def test_the_generate_suite_reports_both_contestants_and_int8(tmp_path, monkeypatch):
-    (tmp_path / "text.txt").write_text(sample_text(3000), encoding="utf-8")
-    monkeypatch.setattr(suite, "MODELS", {"gpt_nano": (1.5, 4)})
-    monkeypatch.setattr(suite, "INT8_RECIPE", ("model=gpt_nano", "train.max_steps=2"))
-    assert (
-        bench.main(["suite=generate", f"data.path={tmp_path / 'text.txt'}", f"out={tmp_path / 'out'}"]) == 0
-    )
-    tables = read_json(tmp_path / "out/bench.json")["tables"]
-    assert (
-        len(tables["Decoding"]) == 2
-        and tables["int8"]["after"]["size_bytes"] < tables["int8"]["before"]["size_bytes"]
-    )
 
 
 @pytest.mark.parametrize("kind", ["hf", "gguf"])

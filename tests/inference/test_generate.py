@@ -6,6 +6,7 @@ import pytest
 
 import gptlab
 from gptlab import generate
+from gptlab.engine.decoder import CachedDecoder
 from gptlab.errors import UserError
 from tests.support import read_json
 
@@ -59,8 +60,34 @@ def test_prompts_come_from_a_file_or_stdin(sample, tmp_path, monkeypatch):
     expected = [sample(f"prompt={prompt}", "temperature=0")["text"] for prompt in ("The cat", "A dog\nZoë")]
     for source in (tmp_path / "prompts", "-"):
         assert [
-            own["text"] for own in sample(f"prompts={source}", "temperature=0")["completions"]
+            completion["text"] for completion in sample(f"prompts={source}", "temperature=0")["completions"]
         ] == expected
+
+
+def test_ctrl_c_keeps_the_answers_so_far_and_batch_size_sets_the_rows(
+    trained_run, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "prompts").write_text("The cat\nA dog\nThe old\n", encoding="utf-8")
+    step, rows_of_steps = CachedDecoder.step, []
+
+    def interrupted(decoder, rows, *others):
+        rows_of_steps.append(len(rows))
+        if len(rows_of_steps) == 7:
+            raise KeyboardInterrupt
+        return step(decoder, rows, *others)
+
+    monkeypatch.setattr(CachedDecoder, "step", interrupted)
+    words = [
+        f"prompts={tmp_path / 'prompts'}",
+        "max_tokens=5",
+        "temperature=0",
+        "gpu.batch_size=2",
+        "json=true",
+    ]
+    assert generate.main([f"run={trained_run}", *words]) == 130
+    captured = capsys.readouterr()
+    assert [row["prompt"] for row in json.loads(captured.out)["completions"]] == ["The cat", "A dog"]
+    assert "2 of 3 answers" in captured.err and rows_of_steps == [2] * 5 + [1] * 2
 
 
 def test_a_chat_remembers_its_turns_and_survives_a_mistyped_one(sample, monkeypatch):
