@@ -185,7 +185,12 @@ def _by_server(server: llama_cpp.Server, prompts: Ids, sampling: Sampling) -> in
     }
 
     def answer(ids: list[int]) -> int:
-        reply = server.ask("/completion", prompt=ids, n_predict=sampling.max_tokens, **settings)
+        try:
+            reply = server.ask("/completion", prompt=ids, n_predict=sampling.max_tokens, **settings)
+        except programs.ProgramFailed as failure:
+            if "Failed to parse" not in str(failure):
+                raise
+            return sampling.max_tokens  # it has done the work, but cannot send a text with half a character
         return reply["tokens_predicted"] - (1 if reply["stop_type"] == "eos" else 0)
 
     with ThreadPoolExecutor(_LLAMA_CPP_SLOTS) as pool:
