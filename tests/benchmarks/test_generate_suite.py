@@ -9,9 +9,9 @@ from tests.support import read_json, sample_text
 
 
 def test_the_usual_prompts_differ_and_are_of_mixed_lengths(monkeypatch):
-    monkeypatch.setattr(answering, "PROMPTS", 30)
+    monkeypatch.setattr(answering, "PROMPTS", 48)
     prompts = answering.usual_prompts()
-    assert len(set(prompts)) == 30 and max(map(len, prompts)) > 10 * min(map(len, prompts))
+    assert len(set(prompts)) == 48 and max(map(len, prompts)) > 10 * min(map(len, prompts))
 
 
 @pytest.mark.slow
