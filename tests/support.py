@@ -139,7 +139,8 @@ def read_documents(path, tally=None, **settings):
     (source,) = find_corpus(DataConfig(path=str(path), **settings)).sources
     documents = []
     for starts, piece in Documents(source, tally or Tally(settings.get("skip_bad_rows", False))):
-        documents += [""] * starts
+        if starts:
+            documents.append("")
         documents[-1] += piece
     return documents
 

@@ -122,7 +122,7 @@ def ask(command: Command, environment: Mapping[str, str] | None = None) -> dict[
 
 
 def against_first(rows: Mapping[str, dict[str, Any]], *keys: str) -> Rows:
-    """Those keys of each row. If the first key is a rate or a time, each row also gets a `speed_ratio`.
+    """Keep only `keys` in each row. If the first is a rate or a time, each row also gets a `speed_ratio`.
 
     That is its speed over the first row's, so a ratio above 1 is faster.
     """

@@ -74,7 +74,7 @@ class Windows(NamedTuple):
         return (self.targets != IGNORE).sum()
 
     def rows(self, first: int, count: int) -> "Windows":
-        """Those rows, filled up to `count` with rows that carry no loss."""
+        """`count` rows, starting at `first`. Missing ones are filled with rows that carry no loss."""
         inputs, targets = self.inputs[first : first + count], self.targets[first : first + count]
         lacking, is_boundary = count - len(inputs), self.is_boundary
         if is_boundary is not None:

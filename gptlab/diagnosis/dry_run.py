@@ -52,7 +52,7 @@ class Timing(NamedTuple):
     ran_out_of_memory: bool
 
 
-def dry_run(config: TrainConfig, plan: Plan, data: Any, *, whole_micro_batches: bool = False) -> Timing:
+def dry_run(config: TrainConfig, plan: Plan, data: Dataset, *, whole_micro_batches: bool = False) -> Timing:
     # A GPU's speed depends too much on the micro-batch's size, and its memory is worth trying.
     small = _cut_down(plan, whole_micro_batches=whole_micro_batches or plan.hardware.kind == "cuda")
     record = RunRecord(id="", requested={}, settled={}, data=data.facts).following(small, config)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,9 @@ from gptlab.hf.joining import Adapter, Adapters, JoinedLinear
 from gptlab.hf.kernels import plain_norms, rms_norm
 from gptlab.hf.llama_layer import LlamaLayer
 from gptlab.hf.stock_decoder import StockDecoder, attention_named
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,7 @@ class Findings:
 class HFDecoding(Decoding):
     def __init__(
         self,
-        network: Any,
+        network: "PreTrainedModel",
         device: torch.device,
         *,
         stock_attention: str,
@@ -172,7 +175,7 @@ class HFDecoding(Decoding):
         return Findings(2 * 4 * self._config.num_hidden_layers * self._config.hidden_size, 0, why_not)
 
 
-def _has_other_layers(network: Any) -> bool:
+def _has_other_layers(network: "PreTrainedModel") -> bool:
     """Whether tokens meet elsewhere than in attention, with a state that a KV cache does not hold."""
     layer_types = set(getattr(network.config.get_text_config(), "layer_types", None) or ())
     return bool(layer_types - _ATTENDING_LAYERS) or any(type(m) is nn.Conv1d for m in network.modules())

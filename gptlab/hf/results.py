@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -29,6 +29,9 @@ from gptlab.runs.folder import RunFolder
 from gptlab.runs.loading import StoredWeights, load_for_use
 from gptlab.runs.record import RunRecord
 from gptlab.staging import staged
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -146,12 +149,12 @@ def with_adapters(stored: StoredModel, base: Base, config: TrainConfig, trained:
     return model
 
 
-def adapted_layers(network: Any) -> dict[str, Any]:
+def adapted_layers(network: "PreTrainedModel") -> dict[str, Any]:
     kind = library("peft").tuners.tuners_utils.BaseTunerLayer
     return {name: layer for name, layer in network.named_modules() if isinstance(layer, kind)}
 
 
-def _has_more_than_layers(network: Any) -> bool:
+def _has_more_than_layers(network: "PreTrainedModel") -> bool:
     """Whether an adapter has copies of whole modules, LoRA on an embedding, or rows that part tied ones."""
     ends = embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
     copies = library("peft").utils.other.ModulesToSaveWrapper
@@ -197,7 +200,7 @@ def _stops(chat: Chat) -> int | list[int]:
     return chat.stop_ids if len(chat.stop_ids) > 1 else chat.stop_id
 
 
-def _put(network: Any, state_dict: Mapping[str, Tensor]) -> None:
+def _put(network: "PreTrainedModel", state_dict: Mapping[str, Tensor]) -> None:
     """Load the trained weights. A checkpoint has no others: no buffers, and no encoder of images."""
     parameters = dict(network.named_parameters())
     for name, tensor in state_dict.items():

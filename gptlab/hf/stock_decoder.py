@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,13 +12,16 @@ from torch.nn import functional as F
 
 from gptlab.hf.base import most_positions
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def forward_arguments(network: Any) -> Mapping[str, inspect.Parameter]:
+
+def forward_arguments(network: "PreTrainedModel") -> Mapping[str, inspect.Parameter]:
     return inspect.signature(network.forward).parameters
 
 
 @contextmanager
-def attention_named(network: Any, name: str) -> Iterator[None]:
+def attention_named(network: "PreTrainedModel", name: str) -> Iterator[None]:
     """Inside, the network's layers use the attention that transformers knows by that name."""
     earlier = network.config._attn_implementation
     network.config._attn_implementation = name
@@ -43,7 +46,9 @@ class StockDecoder:
 
     refills = False
 
-    def __init__(self, network: Any, attention: str, device: torch.device, rows: int, length: int) -> None:
+    def __init__(
+        self, network: "PreTrainedModel", attention: str, device: torch.device, rows: int, length: int
+    ) -> None:
         self.rows, self.length = rows, length
         self._network, self._attention, self._device = network, attention, device
         names = forward_arguments(network)

@@ -31,7 +31,7 @@ Reader = Callable[[str], Tensor]  # a weight by its name, in any type
 class Streamed:
     """A hollow network and its weights' sources. `read` takes the names that the parameters have now."""
 
-    def __init__(self, network: Any, read: Reader | None = None) -> None:
+    def __init__(self, network: PreTrainedModel, read: Reader | None = None) -> None:
         self.network = network
         self.sources: dict[Tensor, Callable[[], Tensor]] = (
             {weight: partial(read, name) for name, weight in network.named_parameters()} if read else {}

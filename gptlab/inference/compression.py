@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from gptlab.extras import require
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.resume import Start
 from gptlab.tasks import task_for
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +79,7 @@ def quantize(model: CausalLM) -> Any:
 
 
 @torch.no_grad()
-def prune(network: Any, share: float, samples: Sequence[Tokens]) -> None:
+def prune(network: "PreTrainedModel", share: float, samples: Sequence[Tokens]) -> None:
     """Remove, from each MLP of a transformers model, the channels that add least to its output."""
     mlps = [layer for name, layer in network.named_modules() if name.endswith(".mlp")]
     gated = bool(mlps) and all(hasattr(mlp, "gate_proj") for mlp in mlps)

@@ -78,15 +78,15 @@ def final(text: str) -> str:
     return _THOUGHT.sub("", text).strip()
 
 
-def same_value(one: Any, other: Any) -> bool:
-    """Whether two JSON values are equal. "2.0" equals "2", since pandas saves 2 so beside an empty cell."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(same_value(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(same_value, one, other))
-    if isinstance(one, str) and isinstance(other, str):
-        return _WHOLE_NUMBER.sub(r"\1", one) == _WHOLE_NUMBER.sub(r"\1", other)
-    return one == other
+def same_value(first: Any, second: Any) -> bool:
+    """Whether two JSON values are equal. "2.0" equals "2", since pandas saves 2 as 2.0 beside gaps."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(same_value(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(same_value, first, second))
+    if isinstance(first, str) and isinstance(second, str):
+        return _WHOLE_NUMBER.sub(r"\1", first) == _WHOLE_NUMBER.sub(r"\1", second)
+    return first == second
 
 
 def matches(answer: str, expected: str) -> bool:

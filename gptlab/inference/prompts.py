@@ -128,7 +128,7 @@ def _prompts_in(name: str, rows: list[Row], trained_fields: list[str]) -> list[s
 
 
 def _prompt_fields(name: str, records: list[dict[str, Any]], trained_fields: list[str]) -> list[str]:
-    """Those whose texts are joined into a prompt."""
+    """The fields whose texts are joined into a prompt."""
     present, listing = field_names(records), fields_sentence(records)
     filled = [fold(field) for field in present if not all(_lacks(record, field) for record in records)]
     if system := next((field for field in filled if field in _SYSTEM_FIELDS), None):

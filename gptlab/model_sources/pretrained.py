@@ -63,6 +63,8 @@ from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start
 
 if TYPE_CHECKING:  # it brings torch's compiler, a second that `prepare` should not wait for
+    from transformers import PreTrainedModel
+
     from gptlab.hf.model import HFModel
 
 log = logging.getLogger(__name__)
@@ -228,7 +230,7 @@ class PretrainedSource(ModelSource[ExampleDataset]):
 def scoring_set(
     model: TextModel, base: Base, config: TrainConfig, examples: Examples, size: int
 ) -> ScoringSet:
-    """Those examples in batches, for a loaded model, which is made ready to pack them."""
+    """Put the examples in batches, and prepare the loaded model to pack them."""
     hub_model, chat = cast("HFModel", model.model), cast(ChatPrompter, model.prompter).chat
     precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
     workload = workload_of(config, examples.seq_len, examples, shares=will_share(base.bare(), config))
@@ -256,7 +258,7 @@ def give_first_weights(
     model.eval()
 
 
-def _check_vocabulary(network: Any, data: ExampleDataset) -> None:
+def _check_vocabulary(network: PreTrainedModel, data: ExampleDataset) -> None:
     known = len(network.get_input_embeddings().weight)
     if known <= max(data.chat.stop_id, data.train.largest_id()):
         raise UserError(
@@ -265,7 +267,7 @@ def _check_vocabulary(network: Any, data: ExampleDataset) -> None:
 
 
 @torch.no_grad()
-def _check_fp16(network: Any, data: ExampleDataset) -> None:
+def _check_fp16(network: PreTrainedModel, data: ExampleDataset) -> None:
     for example in islice(data.train, _PROBED_EXAMPLES):
         ids = torch.from_numpy(example.ids[:_PROBED_TOKENS])[None].to(network.device)
         with torch.autocast(network.device.type, torch.float16):

@@ -16,15 +16,14 @@ _SOURCE_KEYS = ("path", "hub", "hub_config", "hub_split", "format", "encoding", 
 
 
 def small_text_advice(config: TrainConfig, data: DataFacts) -> str | None:
-    """Its last line is a command."""
+    """Advice to fine-tune instead, if the text is small. The advice ends with the command to run."""
     if config.base or config.init or data.text_bytes > SMALL_TEXT_BYTES:
         return None
-    given = {
-        key: own for key in _SOURCE_KEYS if (own := getattr(config.data, key)) != getattr(DataConfig, key)
-    }
+    values = {key: getattr(config.data, key) for key in _SOURCE_KEYS}
+    given = {key: value for key, value in values.items() if value != getattr(DataConfig, key)}
     if not (config.data.path or config.data.hub):  # a mix, or a corpus that has a name
         given = {"path": "YOUR_TEXT"}
-    adapt = command("finetune", base=SUGGESTED_BASE, **{f"data.{key}": own for key, own in given.items()})
+    adapt = command("finetune", base=SUGGESTED_BASE, **{f"data.{key}": value for key, value in given.items()})
     return (
         f"From scratch, {format_count(data.text_bytes)} bytes of text give a model that imitates its look, "
         f"and makes no sense.\nTo write in its style, adapt a pretrained model:\n{adapt}"
@@ -55,10 +54,8 @@ def result_notes(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> list[
         remedy = "Add data, or train for less"
         if earlier and "epochs" in summary:
             remedy += f", as with train.epochs={rounded(summary['epochs'] * step / steps):g}"
-        notes.append(
-            "The run overfitted: validation got worse while training got better."
-            + f" {remedy}." * ("verdict" not in summary)
-        )
+        note = "The run overfitted: validation got worse while training got better."
+        notes.append(note if "verdict" in summary else f"{note} {remedy}.")
     if earlier:
         last = f", at a loss of {summary['latest_val_loss']:.4f}" if "latest_val_loss" in summary else ""
         notes.append(f"The result is that of step {step:,}. weights=latest gives the last step's{last}.")

@@ -13,7 +13,8 @@ from gptlab.units import format_number
 
 HEADINGS = ("", "question", "expected", "the base", "tuned")
 SIDES = {"trained": "trained on", "held_out": "held out", "test": "test"}
-# In nats a token. docs/performance.md has the runs that these were set by.
+# `forgetting`, in nats a token. On SmolLM2-135M-Instruct, 0.05 raised the loss on unrelated instructions
+# from 2.25 to 2.34, and 0.98 raised it to 3.17.
 SLIGHT, HEAVY = 0.25, 0.8
 SMALL_SHEET = 1000  # examples
 GOOD_MATCH = 0.8  # from this share of right held-out answers on, the next step is to use the model

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from gptlab import api, generate
+from gptlab.engine.generation import TextModel
 from gptlab.exporting import gguf_vocabulary, llama_cpp
 from gptlab.exporting.shipped import Shipped
 from gptlab.hf.base import Base
@@ -107,10 +108,13 @@ def test_every_format_ships_with_the_runs_temperature(labeller, run_export, tmp_
 
 
 def test_generate_is_greedy_for_labels_wherever_they_are_loaded_from(labeller, run_export, monkeypatch):
-    seen = []
-    monkeypatch.setattr(
-        "gptlab.engine.generation.choose_token", lambda _, how, *__: seen.append(how.temperature) or 5
-    )
+    seen, stream = [], TextModel.stream
+
+    def noting(model, prompts, sampling, **options):
+        seen.append(sampling.temperature)
+        return stream(model, prompts, sampling, **options)
+
+    monkeypatch.setattr(TextModel, "stream", noting)
     places = [f"run={labeller}", f"base={labeller / 'adapter'}", f"base={run_export(labeller)['to']}"]
     for place in (*places, f"base={labeller.parent / 'base'}"):
         assert generate.main([place, "max_tokens=1"]) == 0

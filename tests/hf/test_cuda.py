@@ -89,7 +89,8 @@ def test_compiled_layers_are_checked_and_recorded(run_finetune, bases):
     [(8, "8b", "qlora"), (8, "1b", "lora"), (16, "8b", "qlora"), (24, "8b", "lora")],
 )
 def test_a_tiers_fine_tune_runs_in_that_much_memory(sized, tmp_path, gib, size, method):
-    if torch.cuda.mem_get_info()[1] < max(gib, 18 * (size == "8b")) * 0.95 * 2**30:
+    needed_gib = max(gib, 18) if size == "8b" else gib
+    if torch.cuda.mem_get_info()[1] < needed_gib * 0.95 * 2**30:
         pytest.skip("this card is too small to stand in for the tier, or to make the base")
     words = [
         *sized(size),

@@ -121,7 +121,7 @@ def test_early_stopping_ends_the_run_and_hands_back_the_best(tune_with, ask):
     assert (summary["status"], summary["result_weights"]) == ("finished", "best")
     assert summary["steps"] == summary["best_step"] + 2 < 50
     result, latest = (
-        ask(evaluate, f"run={summary['run']}", *own)["loss"] for own in ([], ["weights=latest"])
+        ask(evaluate, f"run={summary['run']}", *words)["loss"] for words in ([], ["weights=latest"])
     )
     assert result == pytest.approx(summary["val_loss"]) and latest == pytest.approx(
         summary["latest_val_loss"]

@@ -89,7 +89,8 @@ def test_named_splits_are_respected_in_a_folder_and_in_an_archive(bases, tmp_pat
         (tmp_path / "test" / name).write_text(content, encoding="utf-8")
     (tmp_path / "a.zip").write_bytes(as_zip(files))
     for place in ("test", "a.zip"):
-        rows = dumped(tmp_path, *[f"base={bases['llama']}"] * tuning, f"data.path={tmp_path / place}")
+        words = [f"base={bases['llama']}"] if tuning else []
+        rows = dumped(tmp_path, *words, f"data.path={tmp_path / place}")
         assert sides(rows) == [{"TRAIN"}, {"VALID"}] and len(rows) == 24
 
 
@@ -195,7 +196,8 @@ def test_a_system_prompt_that_all_rows_share_is_the_saved_templates_default(
         tmp_path / "a.jsonl", [row | ({} if given else {"system": persona}) for row in rows_of("A")]
     )
     base = chat_base()
-    run = run_finetune(f"base={base}", f"data.path={path}", *[f"finetune.system={persona}"] * given)
+    words = [f"finetune.system={persona}"] if given else []
+    run = run_finetune(f"base={base}", f"data.path={path}", *words)
     tokenizer, asked = (
         transformers.AutoTokenizer.from_pretrained(run["result"]),
         [{"role": "user", "content": "Hi"}],
@@ -210,27 +212,27 @@ def test_a_system_prompt_that_all_rows_share_is_the_saved_templates_default(
 
 def test_the_template_can_be_named(chat_base, pairs, tmp_path):
     base = chat_base(end=END)
-    (own := tmp_path / "own.jinja").write_text(
+    (template_file := tmp_path / "mine.jinja").write_text(
         "{% for m in messages %}### {{ m.content }}\n{% endfor %}", encoding="utf-8"
     )
     texts = {
         name: dumped(tmp_path, f"base={base}", f"data.path={pairs}", f"finetune.template={name}")[0]["text"]
-        for name in ("auto", "plain", "model", own)
+        for name in ("auto", "plain", "model", template_file)
     }
     assert texts["auto"] == texts["plain"] and texts["plain"].startswith("User:")
     assert (
         texts["model"].endswith(f".{TURN_END}")
-        and texts[own].startswith("###")
-        and texts[own].endswith(f".{END}")
+        and texts[template_file].startswith("###")
+        and texts[template_file].endswith(f".{END}")
     )
     for source, message in (
         ("{% for %}", "has a fault in line 1"),
         ("{{ .Prompt }}", "has a fault"),
         ("Hi", "does not show"),
     ):
-        own.write_text(source, encoding="utf-8")
+        template_file.write_text(source, encoding="utf-8")
         with pytest.raises(UserError, match=message):
-            prepared(base, pairs, f"finetune.template={own}")
+            prepared(base, pairs, f"finetune.template={template_file}")
     with pytest.raises(UserError, match=r"Cannot read finetune\.template=chatml.*auto, model, plain"):
         prepared(base, pairs, "finetune.template=chatml")
 

@@ -24,7 +24,9 @@ def test_it_is_cross_entropy_over_the_real_vocabulary(chunk_tokens, smoothing):
     loss = ChunkedLoss(VOCAB, chunk_tokens)(hidden, weight, targets, smoothing)
     plain = F.cross_entropy(hidden @ weight[:VOCAB].T, targets, reduction="sum", label_smoothing=smoothing)
     torch.testing.assert_close(loss, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(0.3 * each, (hidden, weight)) for each in (loss, plain)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(0.3 * value, (hidden, weight)) for value in (loss, plain))
+    )
 
 
 def test_no_tensor_is_larger_than_a_chunk_of_logits():

@@ -68,7 +68,8 @@ def test_the_end_of_a_run_copies_nothing_to_the_host(run_train, monkeypatch):
     moves = []
     monkeypatch.setattr("gptlab.training.module.LanguageModule.cpu", moves.append)
     monkeypatch.setattr(
-        "lightning.pytorch.strategies.strategy._optimizers_to_device", lambda own, _: moves.extend(own)
+        "lightning.pytorch.strategies.strategy._optimizers_to_device",
+        lambda optimizers, _: moves.extend(optimizers),
     )
     assert run_train()["status"] == "finished" and not moves
 

@@ -102,7 +102,9 @@ def run_steps(device, *words, steps=1, chunk_tokens=None):
 def check_gradients(device, *words, steps=1, chunk_tokens=None):
     module, model, capture = run_steps(device, *words, steps=steps, chunk_tokens=chunk_tokens)
     loss, expected = plain_gradients(model, random_batch(steps - 1), module.plan.label_smoothing)
-    tolerance = max(TOLERANCE[module.plan.execution.precision], TF32_TOLERANCE * (device == "cuda"))
+    tolerance = TOLERANCE[module.plan.execution.precision]
+    if device == "cuda":
+        tolerance = max(tolerance, TF32_TOLERANCE)
     assert capture.loss == pytest.approx(loss, rel=tolerance)
     for name, gradient in expected.items():
         assert relative_error(capture.gradients[name], gradient) < tolerance, name

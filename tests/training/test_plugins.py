@@ -41,7 +41,7 @@ def test_a_run_that_lightnings_early_stopping_ends_is_validated_and_saved(run_tr
         "patience=1",
     ]
     summary = run_train(
-        "train.max_steps=50", "train.val_every=2", *(f"+callbacks.stop.{own}" for own in stop)
+        "train.max_steps=50", "train.val_every=2", *(f"+callbacks.stop.{setting}" for setting in stop)
     )
     assert summary["status"] == "finished" and summary["saved_step"] == summary["steps"] < 10
     assert read_rows(summary["run"])[-1]["val_loss"] == summary["val_loss"]

@@ -101,7 +101,10 @@ def test_after_running_out_of_memory_the_runs_three_files_agree(fit_with, tmp_pa
         config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))["gpu"]
         record, plan = read_json(run / "run.json"), read_json(run / "plan.json")
         assert record["execution"]["batch_size"] == plan["batch_size"]
-        return {(own["batch_size"], own["accumulation"]) for own in (config, plan, record["settled"]["gpu"])}
+        return {
+            (stored["batch_size"], stored["accumulation"])
+            for stored in (config, plan, record["settled"]["gpu"])
+        }
 
     run = tmp_path / "run"
     fit_with(Shortage(2), *words)

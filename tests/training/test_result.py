@@ -57,7 +57,7 @@ def test_a_run_that_kept_improving_says_nothing_of_it(run_train, capsys):
 
 @pytest.mark.parametrize("which", ["auto", "latest"])
 def test_export_and_init_take_the_result_unless_told_otherwise(overfitted, tmp_path, which):
-    given = [f"weights={which}"] * (which != "auto")
+    given = [] if which == "auto" else [f"weights={which}"]
     assert export.main([f"run={overfitted}", f"to={tmp_path / 'hf'}", *given]) == 0
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "hf").model.norm.weight
     assert torch.equal(exported, gptlab.load(overfitted, weights=which)._model.model.norm.weight)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from jinja2 import TemplateError
@@ -15,6 +15,9 @@ from gptlab.data.chat.long_texts import encode_in_windows, needs_windows
 from gptlab.data.chat.template import PLAIN_TEMPLATE, SYSTEM_AS_USER, Template
 from gptlab.errors import UserError, one_line
 from gptlab.files import user_path
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _SHORT_ANSWERS = (
     ("What is the capital of France?", "The capital of France is Paris."),
@@ -31,13 +34,17 @@ Asker = Callable[[list[list[int]]], float | None]
 class Chat:
     """The tokenizer holds the template, and its end token is the one that ends an answer."""
 
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerBase"
     origin: str  # whose template it is, and why
     date: str | None = None  # the template is told that this is today, if it asks
 
     @classmethod
     def choose(
-        cls, tokenizer: Any, trained_ends: Sequence[int], asked: str = "auto", ask: Asker = lambda _: None
+        cls,
+        tokenizer: "PreTrainedTokenizerBase",
+        trained_ends: Sequence[int],
+        asked: str = "auto",
+        ask: Asker = lambda _: None,
     ) -> "Chat":
         """Give the tokenizer the template that `finetune.template` names, or one that the model can end.
 
@@ -169,7 +176,7 @@ def date_for(source: str) -> str | None:
     return datetime.date.today().isoformat() if "strftime_now" in source else None
 
 
-def _end_tokens(tokenizer: Any, trained_ends: Sequence[int]) -> list[str]:
+def _end_tokens(tokenizer: "PreTrainedTokenizerBase", trained_ends: Sequence[int]) -> list[str]:
     ids = [token for token in trained_ends if 0 <= token < len(tokenizer)]
     if not ids and tokenizer.eos_token_id is not None:
         ids = [tokenizer.eos_token_id]
@@ -178,7 +185,7 @@ def _end_tokens(tokenizer: Any, trained_ends: Sequence[int]) -> list[str]:
     return tokenizer.convert_ids_to_tokens(ids)
 
 
-def _template_named(asked: str, tokenizer: Any) -> tuple[str, str]:
+def _template_named(asked: str, tokenizer: "PreTrainedTokenizerBase") -> tuple[str, str]:
     """The source of the template that `finetune.template` names, and where it comes from."""
     if asked == "plain":
         return PLAIN_TEMPLATE, "a plain one, as was asked"
@@ -204,7 +211,7 @@ def _template_named(asked: str, tokenizer: Any) -> tuple[str, str]:
     return source, f"from {user_path(asked).name}"
 
 
-def _checked(source: str, origin: str, tokenizer: Any) -> Template:
+def _checked(source: str, origin: str, tokenizer: "PreTrainedTokenizerBase") -> Template:
     remedy = "Give another as finetune.template, or finetune.template=plain."
     try:
         template = Template(source, tokenizer)
@@ -220,7 +227,7 @@ def _checked(source: str, origin: str, tokenizer: Any) -> Template:
     return template
 
 
-def _short_answers(template: Template, tokenizer: Any, stop: str) -> list[list[int]]:
+def _short_answers(template: Template, tokenizer: "PreTrainedTokenizerBase", stop: str) -> list[list[int]]:
     """Conversations that a chat model would end here, each with the token that ends it."""
     texts = []
     for question, answer in _SHORT_ANSWERS:

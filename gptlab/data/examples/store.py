@@ -87,9 +87,9 @@ class Examples:
         return max(int((block % LABELLED).max()) for block in blocks)
 
 
-def common_length(one: np.ndarray, other: np.ndarray) -> int:
-    shorter = min(len(one), len(other))
-    return int(np.append(one[:shorter] != other[:shorter], True).argmax())
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    shorter = min(len(first), len(second))
+    return int(np.append(first[:shorter] != second[:shorter], True).argmax())
 
 
 def read_index(folder: Path) -> np.ndarray:

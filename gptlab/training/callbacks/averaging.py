@@ -4,7 +4,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from gptlab.training.callbacks.control import Control
@@ -30,10 +30,14 @@ class Averaging(Callback):
         self._plain: dict[str, Tensor] = {}  # the trained weights, while the average stands in for them
         self._validated = False  # whether the last step was validated with the average
 
-    def on_load_checkpoint(self, _trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, _trainer: Trainer, _module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         self._average = checkpoint["gptlab"].get("average", {})
 
-    def on_save_checkpoint(self, _trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, _trainer: Trainer, _module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         state = {"average": self._average, "calibrated": self._calibrated, "averaged": self._validated}
         checkpoint["gptlab"] = state  # to which the module adds
 
