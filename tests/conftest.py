@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from gptlab import train
 from gptlab.config.compose import TRAIN, compose
+from gptlab.model.cpu import times_transposed
 from gptlab.reporting import plots
 from gptlab.training.run import fit
 from tests.forking import forking
@@ -70,6 +71,19 @@ def _quicker_hydra():
     with pytest.MonkeyPatch.context() as patch:
         quicken_hydra(patch)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _more_cpu_kernels():
+    """oneDNN takes 1 ms to build a kernel. gptlab keeps only a step's, but tests repeat many shapes.
+
+    The limit is read at the first product, so the processes that tests start have gptlab's as usual.
+    """
+    if torch.backends.mkldnn.is_available():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "1024")  # about 0.6 GB
+            patch.setenv("LRU_CACHE_CAPACITY", "96")
+            times_transposed(torch.ones(2, 2), torch.ones(2, 2), onednn=True)
 
 
 @pytest.fixture
