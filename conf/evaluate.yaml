@@ -16,6 +16,7 @@ hydra:
 
         answers=true   of a fine-tune: also compare its answers with the expected ones and its base's
         to=FILE        write every row with its answer, as .csv, .xlsx, .jsonl or .parquet
+        finetune.reward=check.py:score   the mean reward of its answers; also match, number or json
         base=MODEL     in place of run: any Hugging Face model, or an adapter
         weights        auto for its result, or latest or best
         gpu=cpu        where to run

@@ -28,6 +28,8 @@ hydra:
         finetune.drop         fields to leave out on purpose, such as tools,reasoning
         finetune.memorize     true learns every answer by heart, held to the base
         finetune.method       lora, qlora or full
+        finetune.reward       a checker to train against: match, number, json or check.py:score
+        grpo.group_size .max_tokens .temperature .beta   the answers that are written for it
         dpo.loss .beta        for rows with chosen and rejected: sigmoid, ipo, simpo or orpo
         lora.rank .alpha .dropout .targets
         train.epochs .max_time .seq_len .patience   the length; the limit on an example; early stopping

@@ -70,12 +70,14 @@ def _refuse_keys_of_other_suites(config: BenchConfig) -> None:
         raise UserError(f"suite={name} makes its own text. Drop data.path.")
     if config.data.large_path and name != "budget":
         raise UserError("data.large_path is for suite=budget. Drop it.")
-    if (config.steps or config.only or config.unsloth_python) and name != "chat":
-        raise UserError("steps, only and unsloth_python are for suite=chat. Drop them.")
+    if (config.only or config.unsloth_python) and name != "chat":
+        raise UserError("only and unsloth_python are for suite=chat. Drop them.")
+    if config.steps and name not in ("chat", "grpo"):
+        raise UserError("steps is for suite=chat and grpo. Drop it.")
     if config.prompts and name != "generate":
         raise UserError("prompts is for suite=generate. Drop it.")
-    if config.precision != "auto" and name not in ("finetune", "preference", "chat"):
-        raise UserError("precision is for suite=finetune, preference and chat. Drop it.")
+    if config.precision != "auto" and name not in ("finetune", "preference", "grpo", "chat"):
+        raise UserError("precision is for suite=finetune, preference, grpo and chat. Drop it.")
 
 
 def _find_hardware(config: BenchConfig) -> Hardware:

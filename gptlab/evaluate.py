@@ -12,6 +12,7 @@ from gptlab.config.schema import EvaluateConfig
 from gptlab.errors import UserError
 from gptlab.model_sources import confirm_base
 from gptlab.runs.folder import RunFolder
+from gptlab.runs.trust import check_checker
 
 if TYPE_CHECKING:
     from gptlab.engine.generation import TextModel
@@ -28,7 +29,10 @@ def evaluate(request: Request[EvaluateConfig]) -> Result:
         raise UserError("A base has no validation split. Give data.path, the examples to score it on.")
     if config.data.test_path is not None:
         raise UserError(f"data.test_path is for finetune. Here, give data.path={config.data.test_path}.")
-    if (config.answers or config.to is not None) and run and not is_tuned:
+    reward = config.finetune.reward
+    if run and not reward and (reward := (record := run.record()).config.finetune.reward):
+        check_checker(reward, run, record, trust=config.trust)
+    if (config.answers or config.to is not None) and run and not is_tuned and not reward:
         key = "answers=true" if config.answers else "to"
         raise UserError(f"{key} is for fine-tuned runs, and {run.path} only continues text. Drop it.")
     target = None
@@ -37,6 +41,8 @@ def evaluate(request: Request[EvaluateConfig]) -> Result:
 
         target = destination(config.to)
         request = replace(request, config=replace(config, answers=True))
+    if reward:
+        return _rewards(request, run, reward, target)
     # Torch takes seconds to import, which --help and a wrong path should not wait for.
     from gptlab.reporting.verdict import print_comparison
 
@@ -49,6 +55,29 @@ def evaluate(request: Request[EvaluateConfig]) -> Result:
     )
     print_comparison(scores, run.record().metrics if run else (), with_base=is_tuned)
     return (scores | _write_answers(scores, config, run, target)) if target else scores
+
+
+def _rewards(
+    request: Request[EvaluateConfig], run: RunFolder | None, reward: str, target: Path | None
+) -> Result:
+    from gptlab.inference.rewarding import evaluate_rewards
+    from gptlab.reporting.talking import batch_size_given, device_for, open_model, print_written
+    from gptlab.reporting.verdict import print_rewards
+
+    hardware = device_for(request)
+    scores = evaluate_rewards(
+        run,
+        request.config,
+        reward,
+        lambda: open_model(run, request, hardware).model,
+        device=hardware.kind,
+        batch_size=batch_size_given(request),
+        target=target,
+    )
+    print_rewards(scores)
+    if target:
+        print_written(scores)
+    return scores
 
 
 def _scores(request: Request[EvaluateConfig], run: RunFolder | None) -> Result:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 def code_inside(folder: Path, class_name: str) -> Path | None:
     """The first module in that folder which importing `a.b.C` would run, if there is one."""
-    return next((file for file in _modules_behind(class_name) if _lies_in(folder, file)), None)
+    return next((file for file in _modules_behind(class_name) if lies_in(folder, file)), None)
 
 
 def _modules_behind(class_name: str) -> Iterator[Path]:
@@ -22,7 +22,7 @@ def _modules_behind(class_name: str) -> Iterator[Path]:
         search_path = list(spec.submodule_search_locations or ())
 
 
-def _lies_in(folder: Path, file: Path) -> bool:
+def lies_in(folder: Path, file: Path) -> bool:
     """By its name or through a link. This Python's installed packages do not count, wherever they lie."""
     file, folder = file.absolute(), folder.resolve()
     if file.resolve().is_relative_to(Path(sysconfig.get_path("purelib")).resolve()):

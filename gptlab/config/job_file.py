@@ -16,6 +16,7 @@ from gptlab.config.job_yaml import NUMBER, Scalar, as_written, hydra_literal, lo
 from gptlab.config.options import keys, rule_of, unknown_keys
 from gptlab.config.overrides import hydra_key, key_name, quote
 from gptlab.config.released import as_released
+from gptlab.config.rewards import code_rewards
 from gptlab.config.schema import COMMAND_KEYS, LENGTH_KEYS
 from gptlab.errors import UserError
 from gptlab.files import RUN_MARK, user_path
@@ -177,6 +178,10 @@ class _Reader:
             )
         for name, value in flat.items():
             is_guarded = name in self.fields and rule_of(self.fields[name]).needs_trust
+            if name.endswith("finetune.reward") and value is not None:
+                names = plain(value) if isinstance(value, list) else [plain(value)]
+                if checkers := code_rewards(",".join(map(str, names))):
+                    raise _needs_trust(path, f"asks to run the checker {checkers[0]}")
             if name.startswith("hydra") or (is_guarded and value is not None):
                 raise _needs_trust(path, f"sets {name}")
             if interpolated and "${" in json.dumps(plain(value)):

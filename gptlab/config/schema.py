@@ -19,7 +19,7 @@ StrategyName = Literal["ddp", "fsdp", "deepspeed"]
 SuiteName = Literal[
     "baseline", "ablation", "batch", "peers", "overhead", "recipe", "scaling", "gpu",
     "data", "memory", "faults", "checkpoint", "finetune", "generate", "budget", "preference", "export",
-    "chat", "host",
+    "chat", "host", "grpo",
 ]  # fmt: skip
 Which = Literal["auto", "latest", "best"]
 ScheduleName = Literal["linear", "cosine", "constant"]
@@ -36,9 +36,10 @@ FIXED_KEYS = (
     *("base", "train.seq_len", "train.batch_size", "train.seed", "optim.name", "optim._target_"),
     *("finetune.task", "finetune.method", "finetune.template", "finetune.system", "finetune.memorize"),
     *("finetune.new_tokens", "lora.rank", "lora.alpha", "lora.targets", "lora.experts", "dpo.loss"),
+    "grpo.max_tokens",
 )
 # In these sections, a resume keeps what the run's first plan chose for `auto`.
-HELD_SECTIONS = ("model", "train", "optim", "dpo")
+HELD_SECTIONS = ("model", "train", "optim", "dpo", "grpo")
 
 # The limits lie above any real use. They stop a typing mistake before it hangs or exhausts the machine.
 MOST_SEQUENCES = 10**6
@@ -224,7 +225,9 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class FinetuningConfig:
-    task: str = option("auto", "sft, dpo or kto; auto chooses by the fields of the rows.")
+    task: str = option(
+        "auto", "sft, dpo, kto or grpo; auto chooses by the fields of the rows, and grpo with a reward."
+    )
     method: Method = option("lora", "Adapters, adapters on 4-bit weights, or all the weights.")
     prompt_field: str | None = option(
         None, "The field with the prompt; a,b joins two.", verbatim=True, takes_several=True
@@ -248,6 +251,16 @@ class FinetuningConfig:
         None, "Tokens to add and to train, as in <a>,<b>.", verbatim=True, takes_several=True
     )
     memorize: bool = option(False, "Learn every row's answer by heart, while limiting forgetting.")
+    reward: str | None = option(
+        None,
+        "A checker to train against: match, number, json, or a function as in check.py:score; a,b adds two.",
+        verbatim=True,
+        takes_several=True,
+        can_sweep=False,
+    )
+    reward_seconds: float = option(
+        120.0, "The time limit of a reward function, for one step's answers.", above=0, at_most=10**6
+    )
 
 
 @dataclass(frozen=True)
@@ -282,11 +295,23 @@ class DpoConfig:
 
 
 @dataclass(frozen=True)
+class GrpoConfig:
+    group_size: int = option(8, "The answers that are written to each prompt, and compared.", 2, 1024)
+    max_tokens: Auto | int = auto("The most tokens in an answer; auto is 256.", 1, 10**6)
+    temperature: float = option(1.0, "The temperature that answers are sampled at.", above=0, at_most=100)
+    beta: float = option(0.0, "The weight of a KL term that holds the model to where it began.", 0, 10**4)
+    parallel_answers: Auto | int = auto(
+        "The answers that are written at a time, which sizes the KV cache.", 1, 2**16
+    )
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     base: str | None = option(None, "For finetune: a Hugging Face name or folder, or a run.", verbatim=True)
     finetune: FinetuningConfig = FinetuningConfig()
     lora: LoraConfig = LoraConfig()
     dpo: DpoConfig = DpoConfig()
+    grpo: GrpoConfig = GrpoConfig()
     gpu: GpuConfig = GpuConfig()
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
@@ -426,6 +451,8 @@ class EvaluateConfig:
     quantize: Literal["int8"] | None = option(None, "Hold the blocks' matrices in 8 bits.")
     data: DataConfig = DataConfig()
     finetune: FinetuningConfig = FinetuningConfig()
+    grpo: GrpoConfig = GrpoConfig()
+    trust: bool = option(False, "Let a run that came from elsewhere run its checker.")
     gpu: GpuConfig = GpuConfig()
     json: bool = option(False, _JSON)
 
@@ -461,16 +488,16 @@ class BenchConfig:
     data: BenchDataConfig = BenchDataConfig()
     base: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "The model of finetune, preference, chat and generate, or random-tinyllama; for chat and generate, "
-        "also random-qwen3-0.6b or -8b.",
+        "The model of finetune, preference, grpo, chat and generate, or random-tinyllama; for chat and "
+        "generate, also random-qwen3-0.6b or -8b.",
         verbatim=True,
     )
     prompts: str | None = option(
         None, "A file of prompts for suite=generate, which takes the first 96.", verbatim=True
     )
-    precision: Auto | Precision = auto("For finetune, preference and chat; auto is the device's best.")
+    precision: Auto | Precision = auto("For finetune, preference, grpo and chat; auto is the device's best.")
     steps: int | None = option(
-        None, "Steps of suite=chat; null is one epoch, or 25 at Qwen3 8B's size.", 2, _STEPS
+        None, "Timed steps. In suite=chat, null is an epoch, or 25 at 8B; in grpo, 2.", 2, _STEPS
     )
     only: Literal["gptlab", "TRL", "Unsloth"] | None = option(None, "One contestant of suite=chat.")
     unsloth_python: str | None = option(

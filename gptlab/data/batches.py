@@ -1,7 +1,7 @@
 """The batches of a run: each step's global batch, and the validation split."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-from gptlab.data.examples.batch import Cut, ExampleBatch, MicroBatch, Packer, batches_in_order
+from gptlab.data.examples.batch import Cut, ExampleBatch, Figure, MicroBatch, Packer, batches_in_order
 from gptlab.data.examples.packing import IGNORE, Branches
 from gptlab.data.examples.store import Examples
 from gptlab.data.order import MixedOrder, windows_in
@@ -34,6 +34,11 @@ class Batch(Protocol):
     @property
     def in_part(self) -> bool:
         """Whether it belongs to the fixed part of the validation split, on which checkpoints compare."""
+
+    @property
+    def figures(self) -> Mapping[str, Figure]: ...
+    @property
+    def sample(self) -> str | None: ...
 
     def to(self, device: torch.device, *, non_blocking: bool = False) -> Self: ...
 
@@ -72,6 +77,14 @@ class Windows(NamedTuple):
     @property
     def loss_terms(self) -> Tensor:
         return (self.targets != IGNORE).sum()
+
+    @property
+    def figures(self) -> Mapping[str, Figure]:
+        return {}
+
+    @property
+    def sample(self) -> None:
+        return None
 
     def rows(self, first: int, count: int) -> "Windows":
         """`count` rows, starting at `first`. Missing ones are filled with rows that carry no loss."""

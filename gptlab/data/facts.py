@@ -37,6 +37,7 @@ class DataFacts:
     # Of a fine-tune, in which only the answers' tokens are predicted and `val_bytes` counts those.
     examples: int | None = None
     val_targets: int | None = None
+    has_checker: bool = False  # a loss is then a reward, negated
     bad_share: float = 0.0  # of the training examples, that are rated bad
     # Where a table's prompts and answers were found. Several answer fields are the keys of a JSON object.
     prompt_fields: Sequence[str] = ()
@@ -70,9 +71,14 @@ class DataFacts:
     def bytes_per_token(self) -> float:
         return self.text_bytes / (self.train_tokens + self.val_tokens)
 
+    @property
+    def loss_is_per_token(self) -> bool:
+        """Whether a loss says how well text is predicted."""
+        return not (self.preferences or self.has_checker)
+
     def bits_per_byte(self, val_loss: float) -> float | None:
         """A validation loss in a unit that compares across tokenizers."""
-        if self.preferences:
+        if not self.loss_is_per_token:
             return None
         return val_loss / math.log(2) * (self.val_targets or self.val_tokens) / max(1, self.val_bytes)
 
@@ -95,7 +101,7 @@ FACTS = Serializer(
     DataFacts,
     "documents characters text_bytes train_tokens val_tokens val_bytes vocab_size tokenizer tokenizer_reason "
     "end_token start_token fingerprint sources examples val_targets preferences "
-    "bad_share prompt_fields answer_fields",
+    "has_checker bad_share prompt_fields answer_fields",
     sources=Serializer(SourceFacts, "name train_tokens weight"),
 )
 PROVENANCE = Serializer(

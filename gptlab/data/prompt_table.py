@@ -28,7 +28,7 @@ from gptlab.data.readers import NoTextField, Row, Tally, stored_value
 from gptlab.data.readers.fields import USUAL_FIELDS, field_names, fields_sentence, first_rows, fold, is_blank
 from gptlab.data.readers.office import SPREADSHEETS
 from gptlab.data.readers.prose import is_words
-from gptlab.data.sources import whole_source
+from gptlab.data.sources import Source, whole_source
 from gptlab.errors import UserError
 
 NO_PROMPT = "no prompt"
@@ -54,14 +54,19 @@ class PromptTable:
 
     def __init__(
         self,
-        data: DataConfig,
+        data: DataConfig | Source,
         keys: FinetuningConfig,
         prompt_fields: Sequence[str] = (),
         answer_fields: Sequence[str] = (),
     ) -> None:
-        self._source, self._keys = whole_source(data), keys
+        self._source, self._keys = data if isinstance(data, Source) else whole_source(data), keys
         self._prompt_fields, self._answer_fields = prompt_fields, answer_fields
         self._tally = Tally()
+
+    @property
+    def other_splits(self) -> dict[str, str]:
+        """Those that the last iteration left out, if it read one split of a `Source`."""
+        return self._tally.splits
 
     def warnings(self) -> list[str]:
         """What the last iteration left out or guessed, such as hidden rows or a title above the header."""

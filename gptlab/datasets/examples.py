@@ -84,12 +84,8 @@ class ExampleDataset(PreparedExamples, Dataset):
     @classmethod
     def of_run(cls, start: Start, wanted: Wanted, watcher: Watcher) -> Self:
         """The examples of a run that has begun, which are checked to be the same as before."""
-        run, record, config = start.run, start.record, start.request.config
-        assert run and record
-        base, chat = base_of(run)
-        if record.base and not CheckpointIndex(run.checkpoints).entries:
-            base = replace(base, adapter_place=record.base.adapter_place)
-        config = replace(config, train=replace(config.train, seq_len=record.config.train.seq_len))
+        record, (config, base, chat) = start.record, as_it_began(start)
+        assert record
 
         def read(data: DataConfig, keys: FinetuningConfig = config.finetune) -> PreparedExamples:
             try:
@@ -253,6 +249,16 @@ class ExampleDataset(PreparedExamples, Dataset):
             return [examples[number] for number in spread(len(examples), tokens / examples.lengths.mean())]
 
         return Samples(some_of(self.train.good()), some_of(self.held_out_answers()))
+
+
+def as_it_began(start: Start) -> tuple[TrainConfig, Base, Chat]:
+    """The config, the base and the template with which a run that has begun reads its data again."""
+    run, record, config = start.run, start.record, start.request.config
+    assert run and record
+    base, chat = base_of(run)
+    if record.base and not CheckpointIndex(run.checkpoints).entries:
+        base = replace(base, adapter_place=record.base.adapter_place)
+    return replace(config, train=replace(config.train, seq_len=record.config.train.seq_len)), base, chat
 
 
 def marked(chat: Chat, example: Tokens) -> str:

@@ -32,6 +32,11 @@ class Completion:
     stop_logprob: float | None = None
 
     @property
+    def all_token_ids(self) -> list[int]:
+        """With the stop token, if one ended the answer."""
+        return self.token_ids if self.stop_token is None else [*self.token_ids, self.stop_token]
+
+    @property
     def logprob(self) -> float:
         """The log-probability of the whole answer, with its stop token."""
         return sum(self.logprobs) + (self.stop_logprob or 0.0)

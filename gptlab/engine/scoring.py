@@ -22,9 +22,13 @@ def answer_example(model: CausalLM, prompt: Sequence[int], answer: Sequence[int]
     return Tokens(ids, np.arange(len(ids)) >= max(1, len(ids) - len(answer)))
 
 
-def label_logprobs(model: CausalLM, examples: Sequence[Tokens]) -> list[Tensor]:
+def label_logprobs(model: CausalLM, examples: Sequence[Tokens], temperature: float = 1.0) -> list[Tensor]:
     """The log-probability of each labelled token: (labels,)."""
-    return _score(model, examples, lambda hidden, pack: model.token_logprobs(hidden, pack.targets).cpu())
+
+    def score_pack(hidden: Tensor, pack: Pack) -> Tensor:
+        return model.token_logprobs(hidden / temperature, pack.targets).cpu()
+
+    return _score(model, examples, score_pack)
 
 
 def label_distributions(model: CausalLM, examples: Sequence[Tokens]) -> list[Tensor]:

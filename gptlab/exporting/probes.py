@@ -12,7 +12,7 @@ from gptlab.data.documents import composed
 from gptlab.data.examples.general import MEASURED
 from gptlab.data.examples.store import Tokens
 from gptlab.exporting.shipped import Shipped, Tools
-from gptlab.inference.matching import structure
+from gptlab.judging.matching import structure
 
 _MOST_PROBES, _OPENING_TOKENS, _MOST_QUESTION_TOKENS = 16, 24, 1024
 _MOST_REPEATS = 20  # Ollama gives up on a text after 30 equal tokens in a row

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from gptlab.files import Serializer
-from gptlab.inference.matching import MOST_FIELDS, fields_in, final, has_json, shown_value, words
+from gptlab.judging.matching import MOST_FIELDS, fields_in, final, has_json, shown_value, words
 
 ANSWER = "answer"  # the one column of answers that are not split into fields
 MOST_LABELS = 1000

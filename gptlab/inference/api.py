@@ -116,6 +116,18 @@ def base_identity(base: "Base") -> str:
     return f"{base.identity()} {content_digest(adapter_files)}"
 
 
+def load_bare_base(run: RunFolder, device: str, batch_size: int | None, *, cuda_graphs: bool) -> TextModel:
+    """A fine-tune's base, in the tuned model's type and template, so that only the tuning differs."""
+    from gptlab.datasets.examples import ChatPrompter
+    from gptlab.hf.results import base_of
+
+    record, (base, chat) = run.record(), base_of(run)
+    precision = record.execution.precision if record.execution and device == "cuda" else "fp32"
+    network = load_base(base.bare(), device, precision, record.config.finetune.method)
+    prompter = ChatPrompter(chat, bool(record.base and record.base.plain))
+    return TextModel(network, prompter, batch_size, cuda_graphs)
+
+
 def with_system(model: TextModel, config: GenerateConfig) -> TextModel:
     if config.system is None:
         return model

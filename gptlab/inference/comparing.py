@@ -20,8 +20,8 @@ from gptlab.engine.generation import TextModel
 from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.results import base_of
-from gptlab.inference.api import MICRO_BATCH_TOKENS, Score, load_base, rows_to_read, score
-from gptlab.inference.matching import judged
+from gptlab.inference.api import MICRO_BATCH_TOKENS, Score, load_bare_base, rows_to_read, score
+from gptlab.judging.matching import judged
 from gptlab.inference.verdict import Question, answer_rows, ask_base, every_question, forgetting
 from gptlab.model_sources.pretrained import give_first_weights, scoring_set
 from gptlab.runs.folder import RunFolder
@@ -52,19 +52,14 @@ def compare_run(
         of_run = task.data(Start.as_stored(run))
         examples, data = of_run.held_out_answers(), of_run if task.metrics else None
     questions = _questions(examples, base, chat) if config.answers else []
-    # In the type that the tuned model has, so that only the tuning differs.
-    precision = record.execution.precision if record.execution and device == "cuda" else "fp32"
-    network = load_base(base.bare(), device, precision, settled.finetune.method)
-    model = TextModel(
-        network, ChatPrompter(chat, record.base.plain), given_size, bool(config.gpu.cuda_graphs)
-    )
+    model = load_bare_base(run, device, given_size, cuda_graphs=bool(config.gpu.cuda_graphs))
     base_loss, before = _score(model, base, settled, examples, size).loss, ask_base(model, questions)
     if data:
         if task.has_reference and base.adapter:
             first_weights = load_for_use(run, config.weights)[1]["gptlab"]["first_weights"]
-            give_first_weights(network, base, settled, first_weights)
-        _set_up(task, network, data, settled, size)
-    del model, network
+            give_first_weights(model.model, base, settled, first_weights)
+        _set_up(task, model.model, data, settled, size)
+    del model
     gc.collect()
     torch.cuda.empty_cache()
     model = load()

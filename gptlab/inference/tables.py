@@ -57,7 +57,7 @@ def open_table(data: DataConfig, given: FinetuningConfig, run: RunFolder | None)
 
 def trained_form(run: RunFolder | None) -> AnswerForm:
     """The form of a run's answers. A run whose verdict does not have it is known by its examples."""
-    if run is None or not run.record().base:
+    if run is None or not run.record().base or run.record().data.has_checker:
         return AnswerForm()
     verdict = run.stored_summary().get("verdict")
     if isinstance(verdict, dict) and isinstance(verdict.get("form"), dict):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from gptlab.errors import UserError
 from gptlab.files import user_path
 from gptlab.hf.results import run_behind
-from gptlab.inference.matching import has_exact_answers
+from gptlab.judging.matching import has_exact_answers
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.reading import Damage
 from gptlab.runs.resume import Start

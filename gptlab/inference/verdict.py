@@ -25,7 +25,7 @@ from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.generation import Completion, Prompt, Sampling, TextModel
 from gptlab.engine.scoring import answer_example, label_distributions
 from gptlab.inference.answer_form import ANSWER_FORM, AnswerForm
-from gptlab.inference.matching import VERDICT_VERSION, final, judged, kind_of, matches, words
+from gptlab.judging.matching import VERDICT_VERSION, final, judged, kind_of, matches, words
 
 GENERAL_TOKENS = 16  # that the base writes for each general prompt
 MOST_ANSWER_TOKENS = 1024  # in `evaluate`, and for the rows of `data.test_path`

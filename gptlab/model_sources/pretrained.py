@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from gptlab.config.schema import DiagnoseConfig, EvaluateConfig, Precision, TrainConfig, Which
+from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import Watcher
 from gptlab.data.examples.batch import batches_in_order
 from gptlab.data.examples.preferences import Rows
@@ -21,6 +22,7 @@ from gptlab.data.examples.store import Examples
 from gptlab.data.facts import DataFacts
 from gptlab.datasets.examples import ChatPrompter, ExampleDataset
 from gptlab.datasets.other import other_answers, room_of
+from gptlab.datasets.prompts import PromptDataset
 from gptlab.datasets.workload import (
     ASSUMED_EXAMPLES,
     ASSUMED_LIMIT,
@@ -72,6 +74,8 @@ log = logging.getLogger(__name__)
 _PROBED_EXAMPLES, _PROBED_TOKENS = 4, 256
 _SCORED_AT_ONCE = 64
 
+AnyExamples = TypeVar("AnyExamples", bound=ExampleDataset)
+
 
 def examples_for_base(
     start: Start, wanted: Wanted, watcher: Watcher, *, reread: bool = False
@@ -79,13 +83,31 @@ def examples_for_base(
     """A run's examples, in the tokens and the chat template of its base."""
     if start.run and start.record:
         return ExampleDataset.of_run(start, wanted, watcher)
+    base, chat = _base_and_chat(start)
+    return _with_needed_tokens(
+        start, ExampleDataset.prepare(start.request.config, base, chat, wanted, watcher), reread
+    )
+
+
+def prompts_for_base(start: Start, watcher: Watcher, *, reread: bool = False) -> PromptDataset:
+    """The same for prompts. No checker is run here, since an export or a report reads a run's data too."""
+    if start.run and start.record:
+        return PromptDataset.of_resumed_run(start, watcher)
+    base, chat = _base_and_chat(start)
+    return _with_needed_tokens(start, PromptDataset.read(start.request.config, base, chat, watcher), reread)
+
+
+def _base_and_chat(start: Start) -> tuple[Base, Chat]:
     config, base = start.request.config, base_to_tune(start.request)
-    only_plans = isinstance(config, DiagnoseConfig)
     tokenizer = base.tokenizer()
     add_tokens(tokenizer, token_names(config.finetune.new_tokens))
-    chat = choose_chat(base, config.finetune.template, download=not only_plans, tokenizer=tokenizer)
-    data = ExampleDataset.prepare(config, base, chat, wanted, watcher)
-    trains = not (only_plans or reread)  # only `prepare` rereads
+    download = not isinstance(config, DiagnoseConfig)
+    return base, choose_chat(base, config.finetune.template, download=download, tokenizer=tokenizer)
+
+
+def _with_needed_tokens(start: Start, data: AnyExamples, reread: bool) -> AnyExamples:
+    config = start.request.config
+    trains = not (isinstance(config, DiagnoseConfig) or reread)  # only `prepare` rereads
     return replace(data, base=with_needed_tokens(config, data, download=trains))
 
 

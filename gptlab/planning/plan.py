@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from gptlab.config.compose import Request
 from gptlab.config.options import flatten
-from gptlab.config.schema import DataConfig, TrainConfig
+from gptlab.config.schema import DataConfig, Precision, TrainConfig
 from gptlab.data.facts import DataFacts
 from gptlab.data.text.tokens import token_dtype
 from gptlab.engine.execution import Execution
@@ -51,6 +51,7 @@ class Situation(NamedTuple):
     data: DataFacts
     base: BaseShape | None
     trial: bool  # the card that was named is absent, and no length was given
+    precision: Precision = "fp32"
 
 
 class TaskDefaults(NamedTuple):
@@ -97,7 +98,7 @@ def plan(
     precision = settle_precision(gpu, hardware, notes, exact=request.given("gpu.precision"))
     capacity = capacity_bytes(hardware, gpu.memory_gb)
     trial = absent and not hyperparameters.has_length(request.config.train)
-    situation = Situation(request, hardware, layouts[0].ranks, capacity, data, base, trial)
+    situation = Situation(request, hardware, layouts[0].ranks, capacity, data, base, trial, precision)
     defaults = task.defaults(situation, notes)
     config, shape = defaults.config, defaults.shape
     drop_last = notes.settle("data.drop_last", config.data.drop_last, True, "every step has a full batch")
@@ -110,7 +111,7 @@ def plan(
     room = (hardware.host_bytes or capacity) if tokens_off_device else capacity
     loader = _settle_loader(config.data, hardware, room, token_bytes, notes)
     average = notes.settle("train.average", config.train.average, 0.0, "little to gain in this kind of run")
-    task_bytes = task.footprint(config, shape)
+    task_bytes = task.footprint(replace(config, gpu=replace(config.gpu, precision=precision)), shape)
     problem = Problem(
         request=replace(request, config=config),
         gpu=gpu,

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gptlab.inference.matching import fields_in, shown_value, verdict_of, wilson_interval
+from gptlab.judging.matching import fields_in, shown_value, verdict_of, wilson_interval
 from gptlab.reporting.figures import FORGETTING, TEST_MATCH, VAL_MATCH
 from gptlab.reporting.page import Answer, Section, Span, Tile
-from gptlab.reporting.verdict import HEAVY, SIDES, SLIGHT, judging_metric, verdict_lines
+from gptlab.reporting.verdict import HEAVY, SIDES, SLIGHT, judging_metric, reward_change, verdict_lines
 from gptlab.runs.reading import RunView
 from gptlab.units import capitalized, format_share
 
@@ -129,7 +129,10 @@ def _plain_answer(title: str, row: Row) -> Answer:
         "tuned": _answer_text(row),
         "the base": _answer_text(row, "base_"),
     }
-    return Answer(title, _prompt(row), {name: [Span(_cut(text))] for name, text in texts.items()}, False)
+    if not row["expected"]:  # a checker needs none
+        del texts["in the data"]
+    caption = ": ".join(filter(None, [title, reward_change(row)]))
+    return Answer(caption, _prompt(row), {name: [Span(_cut(text))] for name, text in texts.items()}, False)
 
 
 def _judged_answer(title: str, row: Row) -> Answer:

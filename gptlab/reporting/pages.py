@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gptlab.config.options import show
-from gptlab.inference.matching import wilson_interval
+from gptlab.judging.matching import wilson_interval
 from gptlab.reporting import answers, curves
 from gptlab.reporting.advice import result_notes
 from gptlab.reporting.curves import Views

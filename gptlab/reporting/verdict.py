@@ -1,10 +1,11 @@
 """A fine-tune's verdict in words: whether its answers come back, what it forgot, and one next step."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gptlab.errors import printable
-from gptlab.inference.matching import has_exact_answers, share_text, verdict_of
+from gptlab.judging.matching import has_exact_answers, share_text, verdict_of
 from gptlab.reporting.advice import metric_faults
 from gptlab.reporting.figures import metric_lines
 from gptlab.reporting.terminal import command, print_table
@@ -37,7 +38,7 @@ def shown_rows(
     rows = [*wrong[: most - 1 if right else most], *right][:most]
     return [
         [
-            ", ".join(filter(None, [title, _outcome(row)])) if marked else title,
+            ", ".join(filter(None, [title, _outcome(row)])) if marked else _with_rewards(title, row),
             _short(row["prompt"], end=True),
             _short(row["expected"]),
             _short_answer(row["base_answer"], row["base_stop"]),
@@ -45,6 +46,21 @@ def shown_rows(
         ]
         for row in rows
     ]
+
+
+def _with_rewards(title: str, row: Mapping[str, Any]) -> str:
+    return ", ".join(filter(None, [title, reward_change(row)]))
+
+
+def reward_change(row: Mapping[str, Any]) -> str:
+    """As in "reward 0 → 1", from the base's answer to the tuned one. Empty if no checker has seen the row."""
+    if "reward" not in row:
+        return ""
+    return f"reward {_reward_text(row['base_reward'])} → {_reward_text(row['reward'])}"
+
+
+def _reward_text(reward: float | None) -> str:
+    return "none" if reward is None else f"{reward:.3g}"
 
 
 def _outcome(row: Mapping[str, Any]) -> str:
@@ -174,7 +190,14 @@ def _finding(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> tuple[str
         if fault := metric_faults(summary, metrics).get(metric.name):
             return fault
         value, held_out = summary[metric.val_key], summary.get("held_out", True)
-        finding, step = metric.sentence(metric.verdict or "", value, held_out=held_out), _try_it(summary)
+        before = summary.get(f"{metric.val_key}_before")
+        finding = metric.sentence(metric.verdict or "", value, held_out=held_out, before=before)
+        if before is not None and value <= before:
+            step = (
+                "Read the samples in the report. If the training reward was still rising, train for longer."
+            )
+            return f"It has NOT improved. {finding}", step
+        step = _try_it(summary)
     elif not trained or trained["kind"] == "long" or verdict.get("text_in_chat_model"):
         finding, step = _finding_by_loss(summary)
     elif trained["match"] < 0.5:
@@ -197,7 +220,7 @@ def _improved(summary: Mapping[str, Any]) -> bool:
 
 
 def _try_it(summary: Mapping[str, Any]) -> str:
-    keys = {"chat": "true"} if "trained" in summary["verdict"] else {}
+    keys = {"chat": "true"} if summary["verdict"].keys() & SIDES else {}
     return f"Try it: {command('generate', run=summary['run'], **keys)}"
 
 
@@ -269,6 +292,38 @@ def print_verdict(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> None
         print_table(headings, rows, lines=True)
     print()
     _print_lines(verdict_lines(summary, metrics, with_fields=True))
+
+
+def print_rewards(scores: Mapping[str, Any]) -> None:
+    """Print what `evaluate` found with a checker."""
+    has_base = "forgetting" in scores
+    worst_first = sorted(
+        scores.get("answers", ()), key=lambda row: -math.inf if row["reward"] is None else row["reward"]
+    )
+    rows = [
+        [
+            _reward_text(row["reward"]),
+            _short(row["prompt"], end=True),
+            _short_answer(row["answer"], row["stop"]),
+        ]
+        for row in worst_first[:10]
+    ]
+    if rows:
+        print_table(("reward", "question", "answer"), rows, lines=True)
+    line = f"reward {_reward_text(scores['reward'])} over {format_number(scores['rewarded_rows'], 'row')}"
+    print(f"{line} (the base: {_reward_text(scores['base_reward'])})" if has_base else line)
+    lines = {}
+    if len(scores["rewards"]) > 1:
+        lines["rewards"] = ", ".join(
+            f"{name} {_reward_text(mean)}" for name, mean in scores["rewards"].items()
+        )
+    if unrewarded := scores["rows"] - scores["rewarded_rows"]:
+        lines["left out"] = f"{format_number(unrewarded, 'row')} whose rewards were all None"
+    if scores["cut_share"]:
+        lines["cut"] = f"{scores['cut_share']:.0%} of the answers reached grpo.max_tokens"
+    if has_base:
+        lines["forgetting"] = forgetting_line(scores["forgetting"])
+    _print_lines(lines)
 
 
 def print_comparison(scores: Mapping[str, Any], metrics: Sequence[Metric] = (), *, with_base: bool) -> None:

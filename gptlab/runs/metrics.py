@@ -36,6 +36,9 @@ class Metric:
     chart: str | None = None  # the title of a chart that it shares with other metrics
     verdict: str | None = None  # a sentence that judges the run, in place of how many answers match
     floor: Floor | None = None
+    # Whether training maximizes it. A run then shows it, negated, as its loss, calls it `<name>` in its rows,
+    # and keeps its value before the first step as `val_<name>_before`.
+    is_objective: bool = False
     # It is not measured, but is the first of these metrics less the second. A record does not store this.
     difference_of: tuple[str, str] | None = field(default=None, compare=False)
 
@@ -45,7 +48,7 @@ class Metric:
 
     @property
     def train_key(self) -> str:
-        return f"train_{self.name}"
+        return self.name if self.is_objective else f"train_{self.name}"
 
     @property
     def label_in_group(self) -> str:
@@ -56,10 +59,11 @@ class Metric:
             return format_share(value)
         return f"{value:,.2f}" if abs(value) >= 0.1 else f"{value:.2g}"
 
-    def sentence(self, text: str, value: float, *, held_out: bool = True) -> str:
-        """`text` with `$value` filled in, and `$rows`, which names the rows that it was measured on."""
+    def sentence(self, text: str, value: float, *, held_out: bool = True, before: float | None = None) -> str:
+        """`text` with `$value` and `$before` filled in, and `$rows`, which names what was measured."""
         rows = "held-out rows" if held_out else "rows that it trained on"
-        return Template(text).safe_substitute(value=self.show(value), rows=rows)
+        at_first = "?" if before is None else self.show(before)
+        return Template(text).safe_substitute(value=self.show(value), before=at_first, rows=rows)
 
 
 def headline_metrics(metrics: Iterable[Metric]) -> list[Metric]:
@@ -68,6 +72,6 @@ def headline_metrics(metrics: Iterable[Metric]) -> list[Metric]:
 
 METRIC = Serializer(
     Metric,
-    "name label higher_is_better is_share group chart verdict",
+    "name label higher_is_better is_share group chart verdict is_objective",
     floor=Serializer(Floor, "value finding remedy"),
 )

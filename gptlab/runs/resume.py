@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from gptlab.config.compose import Request
 from gptlab.config.options import flatten, parse
+from gptlab.config.rewards import with_absolute_files
 from gptlab.config.schema import DataConfig, GpuConfig, TrainConfig
 from gptlab.data.facts import DataFacts, TaskData
 from gptlab.data.readers import RULES_VERSION
@@ -29,7 +30,7 @@ from gptlab.runs.journal import read_rows, rewind_rows
 from gptlab.runs.loading import rewind_checkpoints
 from gptlab.runs.record import RunRecord
 from gptlab.runs.remote import Remote
-from gptlab.runs.trust import check_imports, may_upload
+from gptlab.runs.trust import check_checker, check_imports, may_upload
 from gptlab.units import format_duration
 from gptlab.urls import is_url
 
@@ -96,7 +97,8 @@ class Start:
 
 @contextmanager
 def find_start(request: Request[TrainConfig], also_written: Collection[str] = ()) -> Iterator[Start]:
-    """The run's folder is locked from when it is known until the block ends. See `Task.written_names`."""
+    """The run's folder is locked from when it is known until the block ends. See `ModelSource`."""
+    request = _with_checkers_anchored(request)
     config = request.config
     if config.checkpoint.upload:
         Remote(config.checkpoint.upload, "checkpoint.upload")
@@ -120,6 +122,8 @@ def find_start(request: Request[TrainConfig], also_written: Collection[str] = ()
         _check_checkpoints(run)
         asked, planned = resumed_requests(request, record, str(run.path))
         check_imports(planned.config, request, run)
+        if not config.finetune.reward:
+            check_checker(planned.config.finetune.reward, run, record, trust=config.trust)
         if may_upload(planned.config, request, run, record):
             record = replace(record, home=str(run.path.resolve()))
         else:  # the record keeps the target, so that trust=true can turn it on later
@@ -141,6 +145,14 @@ def _check_checkpoints(run: RunFolder) -> None:
             "checkpoint to go on from, and starting again would wipe its results. Restore its checkpoints "
             "folder, or start a new run with another out."
         )
+
+
+def _with_checkers_anchored(request: Request[TrainConfig]) -> Request[TrainConfig]:
+    config = request.config
+    if config.finetune.reward is None:
+        return request
+    finetune = replace(config.finetune, reward=with_absolute_files(config.finetune.reward))
+    return replace(request, config=replace(config, finetune=finetune))
 
 
 def new_start(request: Request[TrainConfig]) -> Start:

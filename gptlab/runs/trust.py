@@ -7,7 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gptlab.config.compose import Request
-from gptlab.config.imports import code_inside
+from gptlab.config.imports import code_inside, lies_in
+from gptlab.config.rewards import code_rewards
 from gptlab.config.schema import TrainConfig
 from gptlab.errors import UserError
 from gptlab.runs.folder import RunFolder
@@ -31,11 +32,37 @@ def check_imports(config: TrainConfig, typed: Request[TrainConfig], run: RunFold
         log.info("This run imports %s.", ", ".join(stored))
 
 
+def check_checker(reward: str | None, run: RunFolder, record: RunRecord, *, trust: bool) -> None:
+    """Refuse to run the code that a record names as its reward, unless the run was started in this folder."""
+    for checker in code_rewards(reward):
+        is_inside = (
+            lies_in(run.path, Path(checker.place))
+            if checker.is_file
+            else code_inside(run.path, checker.place)
+        )
+        if not trust and (is_inside or not _is_at_home(run, record)):
+            cause = (
+                "whose code lies inside the run's folder"
+                if is_inside
+                else "but it was not started in this folder"
+            )
+            raise UserError(
+                f"{run.path} asks to run the checker {checker}, {cause}. Read that code, and add "
+                "trust=true if you trust it; or name a checker yourself with finetune.reward."
+            )
+        log.info("This run's checker is %s.", checker)
+
+
+def _is_at_home(run: RunFolder, record: RunRecord) -> bool:
+    """The record's path is not resolved, since one such as /proc/self/cwd/run is at home everywhere."""
+    return record.home is not None and Path(record.home) == run.path.resolve()
+
+
 def may_upload(config: TrainConfig, typed: Request[TrainConfig], run: RunFolder, record: RunRecord) -> bool:
     """Whether the upload target is the user's own choice, and not just something that the record says."""
     if not (target := config.checkpoint.upload):
         return typed.given("checkpoint.upload")
-    at_home = record.home is not None and Path(record.home).resolve() == run.path.resolve()
+    at_home = _is_at_home(run, record)
     if typed.config.trust or typed.config.checkpoint.upload or at_home or _holds(target, record.id):
         log.info("This run uploads to %s.", target)
         return True

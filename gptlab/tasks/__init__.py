@@ -16,14 +16,17 @@ TASKS: dict[str, "type[Task[Any, Any]] | str"] = {
     "sft": "gptlab.tasks.sft:SFT",
     "dpo": "gptlab.tasks.dpo:DPO",
     "kto": "gptlab.tasks.kto:KTO",
+    "grpo": "gptlab.tasks.grpo:GRPO",
 }
 
 
 def task_for(config: TrainConfig, data: "Dataset | None" = None) -> "Task[Any, Any]":
-    """`finetune.task=auto` is settled by the `data`. Until there is some it is SFT, which reads any rows."""
+    """`finetune.task=auto` is settled by the `data`. Before that, SFT reads any rows that have no reward."""
     name = config.finetune.task
-    if name == "auto":
-        name = data.rows.value if data else "sft"
+    if name == "auto" and data:
+        name = data.rows.value
+    elif name == "auto":
+        name = "grpo" if config.finetune.reward else "sft"
     if name not in TASKS:
         raise UserError(
             f"There is no finetune.task={name}.{did_you_mean(name, TASKS)} Choices: auto, {', '.join(TASKS)}."
@@ -32,6 +35,8 @@ def task_for(config: TrainConfig, data: "Dataset | None" = None) -> "Task[Any, A
     if not config.base:
         task = "gptlab.tasks.pretrain:Pretrain"
     elif config.finetune.memorize:
+        if name == "grpo":
+            raise UserError("finetune.memorize does not go with finetune.reward. Drop one of them.")
         if name != "sft":
             raise UserError(f"finetune.memorize does not go with finetune.task={name}. Drop one of them.")
         task = "gptlab.tasks.memorize:Memorize"

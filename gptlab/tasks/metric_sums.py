@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gptlab.data.examples.batch import Figure
 from gptlab.data.examples.packing import IGNORE
 from gptlab.errors import UserError
 from gptlab.runs.metrics import Metric
@@ -28,11 +29,11 @@ def as_vector(
         )
     if not metrics:
         return loss
-    parts = []
+    parts, nothing = [], loss.new_zeros(())
     for metric in _measured(metrics):
         value = values.get(metric.name)
         if value is None:
-            value = Mean(loss.new_zeros(()), loss.new_zeros(()))
+            value = Mean(nothing, nothing)
         elif not isinstance(value, Mean):
             value = Mean(value.sum(), (targets != IGNORE).sum())
         parts += [value.total.detach().float(), value.terms.float()]
@@ -44,20 +45,24 @@ def loss_in(vector: Tensor) -> Tensor:
 
 
 class MetricSums:
-    """Adds up the vectors of `as_vector`."""
+    """Adds up the vectors of `as_vector`, and the figures that batches bring with them."""
 
     def __init__(self, metrics: Sequence[Metric]) -> None:
         self._metrics, self._names = metrics, [metric.name for metric in _measured(metrics)]
         self._sums: Tensor | None = None
+        self._on_host: dict[str, list[float]] = {}
 
-    def add(self, vector: Tensor) -> None:
+    def add(self, vector: Tensor, figures: Mapping[str, Figure] | None = None) -> None:
+        for name, figure in (figures or {}).items():
+            total, count = self._on_host.get(name, (0.0, 0))
+            self._on_host[name] = [total + figure.total, count + figure.terms]
         if vector.ndim:
             self._sums = vector[1:] if self._sums is None else self._sums.to(vector.device) + vector[1:]
 
     def take(self) -> dict[str, float]:
         """The means since the last call, of the metrics that were measured. This waits for the device."""
         means = {name: total / count for name, (total, count) in self.state_dict().items() if count}
-        self._sums = None
+        self._sums, self._on_host = None, {}
         for metric in self._metrics:
             if metric.difference_of and all(name in means for name in metric.difference_of):
                 first, second = metric.difference_of
@@ -66,13 +71,15 @@ class MetricSums:
 
     def state_dict(self) -> dict[str, list[float]]:
         """Each metric's total and count."""
-        if self._sums is None:
-            return {}
-        return dict(zip(self._names, self._sums.view(-1, 2).tolist(), strict=True))
+        sums = dict(self._on_host)
+        if self._sums is not None:
+            for name, (total, count) in zip(self._names, self._sums.view(-1, 2).tolist(), strict=True):
+                host_total, host_count = sums.get(name, (0.0, 0))
+                sums[name] = [host_total + total, host_count + count]
+        return sums
 
     def load_state_dict(self, state: Mapping[str, Sequence[float]]) -> None:
-        pairs = [state.get(name, (0.0, 0.0)) for name in self._names]
-        self._sums = torch.tensor(pairs).flatten() if state else None
+        self._sums, self._on_host = None, {name: list(state[name]) for name in self._names if name in state}
 
 
 def _measured(metrics: Sequence[Metric]) -> list[Metric]:

@@ -8,10 +8,12 @@ from torch import Tensor
 from gptlab.config.schema import TrainConfig
 from gptlab.data.documents import Watcher, unwatched
 from gptlab.data.examples.batch import ExampleBatch, MicroBatch
+from gptlab.data.examples.preferences import Rows
 from gptlab.data.examples.splits import Wanted
 from gptlab.datasets.examples import ExampleDataset
 from gptlab.datasets.workload import usual_batch_size, will_share, workload_of
 from gptlab.engine.causal_lm import CausalLM
+from gptlab.errors import UserError
 from gptlab.model.workload import Workload
 from gptlab.model_sources.pretrained import examples_for_base
 from gptlab.planning.plan import Situation, TaskDefaults
@@ -22,7 +24,7 @@ from gptlab.tasks.sft_defaults import settle_length, settle_loader, settle_optim
 from gptlab.tasks.task import Task
 
 # The sections of the config that only some tasks read, and what those tasks do.
-_SECTIONS = {"dpo": "learn from preferences"}
+_SECTIONS = {"dpo": "learn from preferences", "grpo": "train against a checker"}
 
 
 class SFT(Task[ExampleDataset, ExampleBatch]):
@@ -42,6 +44,11 @@ class SFT(Task[ExampleDataset, ExampleBatch]):
         config = request.config
         assert base and examples
         notes.settle("finetune.task", config.finetune.task, self.rows.value, "what the rows are for")
+        if config.finetune.reward and self.rows is not Rows.PROMPTS:
+            raise UserError(
+                f"finetune.reward does not go with this run's task, which is {self.rows.value}. To train "
+                "against a checker, start a run with finetune.task=grpo; its base may be a run."
+            )
         for section, purpose in _SECTIONS.items():
             given = [key for key in vars(getattr(config, section)) if request.given(f"{section}.{key}")]
             if given and section not in self.sections:

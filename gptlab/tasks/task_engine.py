@@ -1,7 +1,8 @@
 """`TaskEngine`: what a task may ask for outside its loss, in `setup`, `prepare_batch` and `has_learned`."""
 
-from collections.abc import Callable
-from typing import Generic, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -11,8 +12,15 @@ from gptlab.config.schema import TrainConfig
 from gptlab.data.batches import Batch
 from gptlab.data.examples.batch import Cut, ExampleBatch, Packer
 from gptlab.data.examples.packing import Pack
+from gptlab.data.examples.store import Tokens
 from gptlab.datasets.dataset import Data
 from gptlab.engine.causal_lm import CausalLM
+from gptlab.engine.generation import Completion, Prompt, Sampling, TextModel
+from gptlab.engine.scoring import label_logprobs
+from gptlab.errors import GptlabError
+from gptlab.parallel.group import ALONE
+
+T = TypeVar("T")
 
 
 class Scoring(NamedTuple):
@@ -51,6 +59,7 @@ class TaskEngine(Generic[Data]):
     ) -> None:
         """`score` sums the task's forward pass over a prepared batch, with no gradient."""
         self.model, self.data, self.config, self.score = model, data, config, score
+        self.group = ALONE
 
     def example_logprobs(self, batch: ExampleBatch) -> Tensor:
         """log π(answer | prompt) for each example, on the device, with no gradient."""
@@ -61,6 +70,61 @@ class TaskEngine(Generic[Data]):
     def reference_scores(self, name: str, score: Callable[[], Tensor]) -> Tensor:
         """What `score` gives while the model is the reference. `name` says which rows it scores, and how."""
         return score()
+
+    def reference_logprobs(self, examples: Sequence[Tokens], temperature: float = 1.0) -> list[np.ndarray]:
+        """log π_ref of each example's targets, for examples that no cache could hold: they are new."""
+
+        def score(part: slice) -> list[np.ndarray]:
+            return [values.numpy() for values in label_logprobs(self.model, examples[part], temperature)]
+
+        with self.as_reference(), self._outside_the_step("reference"):
+            return self._split_across_ranks(len(examples), score)
+
+    def as_reference(self) -> AbstractContextManager[object]:
+        """Inside, the model is as the run began."""
+        return nullcontext()
+
+    def reserve_generation(self, rows: int, length: int) -> None:
+        """Call it in `setup` to `generate` in every step. One KV cache of that size then serves them all."""
+
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling, *, answers: int = 1, first_number: int = 0
+    ) -> list[Completion]:
+        """As `TextModel.continue_all`, by the model as it is now. Ranks share the work and its results."""
+
+        def write(part: slice) -> list[Completion]:
+            number = first_number + part.start
+            return self._text_model().continue_all(
+                prompts[part], sampling, answers=answers, first_number=number
+            )
+
+        with self._outside_the_step("generation"):
+            return self._split_across_ranks(len(prompts), write)
+
+    def on_first_rank(self, work: Callable[[], T], phase: str = "other") -> T:
+        """What `work` returns there, on every rank. If it raises a `GptlabError`, they all do."""
+        outcome: T | GptlabError | None = None
+        with self._outside_the_step(phase):
+            if self.group.is_rank_zero:
+                try:
+                    outcome = work()
+                except GptlabError as error:
+                    outcome = error
+            outcome = self.group.broadcast(outcome)
+        if isinstance(outcome, GptlabError):
+            raise outcome
+        return cast(T, outcome)
+
+    def _split_across_ranks(self, count: int, work: Callable[[slice], list[T]]) -> list[T]:
+        rank, ranks = self.group.rank, self.group.size
+        part = slice(rank * count // ranks, (rank + 1) * count // ranks)
+        return [result for results in self.group.gather(work(part)) for result in results]
+
+    def _text_model(self) -> TextModel:
+        return TextModel(self.model, self.data.prompter())
+
+    def _outside_the_step(self, phase: str) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def upcoming_rows(self, batch: ExampleBatch) -> np.ndarray:
         """The numbers of the training rows that are worth scoring ahead, from that batch's on."""

@@ -16,6 +16,8 @@ Phase = Literal[
     "startup",
     "data",
     "reference",
+    "generation",
+    "checker",
     "forward_backward",
     "optimizer",
     "compile",
@@ -23,6 +25,7 @@ Phase = Literal[
     "saving",
     "other",
 ]
+TASK_PHASES = ("reference", "generation", "checker")  # which only some tasks have
 
 _MOST_PENDING = 4096
 _MARGIN = 0.01  # of a time limit, held back for what the estimate of the closing work misses

@@ -30,7 +30,7 @@ class TokenMean(Metric):
         self.tokens += tokens
 
     def compute(self) -> Tensor:
-        return self.loss_sum / self.tokens
+        return self.loss_sum / self.tokens.clamp(min=1)
 
     def take(self) -> float:
         """The mean since the last call. This waits for the device."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -43,7 +43,7 @@ from gptlab.tasks import task_for
 from gptlab.tasks.forward import forward_pass, score_on_one_device
 from gptlab.tasks.metric_sums import MetricSums, loss_in
 from gptlab.tasks.task import Task
-from gptlab.training.clock import Clock
+from gptlab.training.clock import Clock, Phase
 from gptlab.training.counters import (
     COUNTERS,
     POSITION,
@@ -89,10 +89,11 @@ class LanguageModule(LightningModule):
         self.validated = False  # whether the last step has been validated
         self.train_loss, self.val_loss, self.val_part_loss = TokenMean(), TokenMean(), TokenMean()
         self.step_loss = torch.zeros(())
+        self.step_sample: str | None = None  # a text that the task has left for the loggers
         self._metric_sums = {side: MetricSums(task.metrics) for side in ("train", "val")}
         self._saved_tokens = 0  # of the step, by sharing prefixes
         self.engine = engine or RunEngine(task, model, None, record, plan, group)
-        self.engine.connect(self._scored, self._after_reference)
+        self.engine.connect(self._scored, self._timed)
         self.val_figures: dict[str, float] = {}
         self.fast_paths = FastPaths(model, plan)
         self.recording_seconds = 0.0  # of CUDA graphs, inside steps
@@ -131,6 +132,7 @@ class LanguageModule(LightningModule):
             self.engine.data, self.engine.step = data, self.counters.step
             with self._task_state_kept():
                 self.task.setup(self.engine)
+            self._metric_sums = {side: MetricSums(self.task.metrics) for side in self._metric_sums}
 
     def _data_of_trainer(self) -> Dataset | None:
         return getattr(self.trainer.datamodule, "data", None)  # type: ignore[attr-defined]
@@ -173,6 +175,7 @@ class LanguageModule(LightningModule):
 
     def on_train_end(self) -> None:
         self.fast_paths.release_graphs()
+        self.engine.release()
 
     def _restore_random_state(self, states: list[dict[str, Any]]) -> None:
         """Ranks drop different values, unless they share a layer's tensors."""
@@ -199,9 +202,11 @@ class LanguageModule(LightningModule):
             loss_terms = torch.full((), loss_terms, device=self.device)
         weight = 1 / loss_terms.clamp(min=1)
         result = self._with_fallbacks(self._accumulate, batch, weight)
-        self._metric_sums["train"].add(result)
-        self.train_loss.update(loss_in(result), loss_terms)
-        self.step_loss = loss_in(result) * weight
+        self._metric_sums["train"].add(result, batch.figures)
+        loss, terms = self._shown_loss(batch, result, loss_terms)
+        self.train_loss.update(loss, terms)
+        self.step_loss = loss / max(1, terms) if isinstance(terms, int) else loss * weight
+        self.step_sample = batch.sample
         self.clock.mark("forward_backward")
         self.position.lr_share = self._next_lr_share()
         self.optimizer.set_lr_share(self.position.lr_share)
@@ -231,12 +236,28 @@ class LanguageModule(LightningModule):
         finally:
             self.engine.rehearsing = False
 
-    def _after_reference(self) -> None:
-        self.clock.mark("reference" if self.training else "validation")
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        yield
+        self.clock.mark(cast(Phase, phase) if self.training else "validation")
+
+    def _shown_loss(
+        self, batch: Batch, result: Tensor, loss_terms: Tensor | int
+    ) -> tuple[Tensor, Tensor | int]:
+        """The sum that a run logs and compares checkpoints by, and what it is divided by."""
+        for metric in self.task.metrics:
+            if metric.is_objective:
+                total, terms = batch.figures[metric.name]
+                return torch.full((), -total, device=self.device), terms
+        return loss_in(result), loss_terms
 
     def take_figures(self, side: str) -> dict[str, float]:
         """The task's metrics since the last call. This waits for the device."""
-        return {f"{side}_{name}": mean for name, mean in self._metric_sums[side].take().items()}
+        means = self._metric_sums[side].take()
+        measured = (metric for metric in self.task.metrics if metric.name in means)
+        return {
+            metric.val_key if side == "val" else metric.train_key: means[metric.name] for metric in measured
+        }
 
     def _accumulate(self, batch: Batch, weight: Tensor) -> Tensor:
         """Leave the gradient of the step's mean loss in the parameters, and return the summed loss."""
@@ -366,10 +387,11 @@ class LanguageModule(LightningModule):
     def validation_step(self, batch: Batch) -> None:
         batch = self.prepared(batch)
         result = self._scored(batch)
-        self._metric_sums["val"].add(result)
-        self.val_loss.update(loss_in(result), batch.loss_terms)
+        self._metric_sums["val"].add(result, batch.figures)
+        loss, terms = self._shown_loss(batch, result, batch.loss_terms)
+        self.val_loss.update(loss, terms)
         if batch.in_part:
-            self.val_part_loss.update(loss_in(result), batch.loss_terms)
+            self.val_part_loss.update(loss, terms)
 
     @torch.no_grad()
     def _scored(self, batch: Batch) -> Tensor:
@@ -394,7 +416,7 @@ class LanguageModule(LightningModule):
                         result = score_on_one_device(self.task, self.model, size, prepared)
                 else:
                     result = self._scored(prepared)
-            mean.update(loss_in(result), prepared.loss_terms)
+            mean.update(*self._shown_loss(prepared, result, prepared.loss_terms))
         return mean.take()
 
     def on_validation_epoch_end(self) -> None:

@@ -23,7 +23,7 @@ OVERFIT_RISE = 0.005  # of the validation loss above its best; less is noise
 def _overfitted(rows: list[dict[str, Any]], state: Mapping[str, Any]) -> bool:
     """Whether validation got worse after its best, while training got better."""
     best, last = state.get("best_loss"), state.get("val_part_loss")
-    if best is None or last is None or last <= (1 + OVERFIT_RISE) * best:
+    if best is None or last is None or last <= best + OVERFIT_RISE * abs(best):
         return False
     # One row's training loss is noisy, so each validation has the mean of the rows that lead up to it.
     means, losses = list[float](), list[float]()
@@ -71,11 +71,17 @@ def pick_result(
     return found | {"val_loss": val_loss, "val_bits_per_byte": bits, "latest_val_loss": state["val_loss"]}
 
 
-def task_figures(run: RunFolder, module: LanguageModule, step: int) -> dict[str, Any]:
-    """What the task measured beside the loss, in that step's validation."""
+def task_figures(
+    run: RunFolder, module: LanguageModule, step: int, before: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """What the task measured beside the loss, in that step's validation; and its objective `before` all."""
     keys = [metric.val_key for metric in module.task.metrics]
     rows = [row for row in read_rows(run.metrics) if row.get("step") == step] if keys else []
-    return {key: row[key] for row in rows for key in keys if key in row}
+    figures = {key: row[key] for row in rows for key in keys if key in row}
+    for metric in module.task.metrics:
+        if metric.is_objective and before:
+            figures[f"{metric.val_key}_before"] = 0.0 - before["val_loss"]
+    return figures
 
 
 def judge(
@@ -89,6 +95,8 @@ def judge(
         if plan.monitoring.checkpoints:
             log.info("No device holds the whole model, so ask `evaluate answers=true` for the verdict.")
         return {}
+    from gptlab.datasets.prompts import PromptDataset
+    from gptlab.inference.rewarding import reward_verdict
     from gptlab.inference.verdict import run_verdict
 
     model = module.model
@@ -97,16 +105,20 @@ def judge(
     module.zero_grad(set_to_none=True)
     module.to(plan.hardware.kind).eval()
     computed = state["tokens"] - state.get("saved_tokens", 0)
-    limits = {"limit": plan.monitoring.sample_tokens, "trained_tokens": computed}
+    limit, cuda_graphs = plan.monitoring.sample_tokens, plan.execution.cuda_graphs
     try:
         with module.uncompiled():
-            found = run_verdict(
-                model,
-                data,
-                **limits,
-                every_row=module.task.stops_when_learned,
-                cuda_graphs=plan.execution.cuda_graphs,
-            )
+            if isinstance(data, PromptDataset):
+                found = reward_verdict(model, data, limit=limit, cuda_graphs=cuda_graphs)
+            else:
+                found = run_verdict(
+                    model,
+                    data,
+                    limit=limit,
+                    trained_tokens=computed,
+                    every_row=module.task.stops_when_learned,
+                    cuda_graphs=cuda_graphs,
+                )
     except (UserError, RuntimeError, MemoryError, KeyboardInterrupt) as error:
         if isinstance(error, RuntimeError) and not is_out_of_memory(error):
             raise

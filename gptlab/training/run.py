@@ -23,6 +23,7 @@ from gptlab.engine.generation import Prompter
 from gptlab.errors import GptlabError, UserError
 from gptlab.files import user_path
 from gptlab.hardware.detect import detect, is_out_of_memory
+from gptlab.judging.checker import CheckerFailed
 from gptlab.model.accelerate import fp8_library
 from gptlab.model.shape import ModelShape
 from gptlab.model_sources import source_for
@@ -42,7 +43,6 @@ from gptlab.runs.remote import Remote, Uploader
 from gptlab.runs.resume import Start, is_complete, plan_again, rewind
 from gptlab.staging import write_errors
 from gptlab.tasks import task_for
-from gptlab.tasks.task import Task
 from gptlab.training.callbacks.averaging import Averaging
 from gptlab.training.callbacks.checkpoints import Checkpoints, VerifiedIO
 from gptlab.training.callbacks.control import (
@@ -111,7 +111,7 @@ def build(
     rule_for(made.optimizer.name).require(config.optim)
     if made.execution.fp8:
         fp8_library()
-    record = _new_record(start, task, data).following(made, config)
+    record = _new_record(start, data).following(made, config)
     try:
         return assemble(record, made, data, start.run, checkpoint, started, group)
     except OverflowsFp16:
@@ -143,6 +143,7 @@ def assemble(
         made = replace(made, model=cast(ModelShape, model.spec)).at_rate(made.tokens_per_second * slower)
     engine = RunEngine(task, model, data, record, made, group)
     task.setup(engine)
+    record = replace(record, metrics=task.metrics)
     if not checkpoint and record.init:
         checkpoint = load_for_use(RunFolder.open(record.init, "init"), record.config.weights)[1]
     if checkpoint:  # now, since a parallel strategy cuts the model up before Lightning would load it
@@ -153,7 +154,7 @@ def assemble(
     return module, LanguageDataModule(data, made, clock, record.earlier_fingerprint)
 
 
-def _new_record(start: Start, task: Task[Any, Any], data: Dataset) -> RunRecord:
+def _new_record(start: Start, data: Dataset) -> RunRecord:
     config, earlier, places = start.request.config, start.record, absolute_places(start.request.config.data)
     if earlier:  # a path that was not given again is not relative to this command's working folder
         places |= earlier.unchanged_places(config.data)
@@ -164,8 +165,7 @@ def _new_record(start: Start, task: Task[Any, Any], data: Dataset) -> RunRecord:
         earlier = replace(earlier, base=replace(earlier.base, place=base.place, date=base.date))
     record = earlier or RunRecord(id=name, requested={}, settled={}, data=data.facts, init=init, base=base)
     record = replace(record, requested=redact(asdict(start.asked.config)), overrides=start.asked.overrides)
-    record = replace(record, data_places=places, metrics=task.metrics)
-    return record.with_data(data.facts, data.folder.name)
+    return replace(record, data_places=places).with_data(data.facts, data.folder.name)
 
 
 def _check_prompt(prompter: Prompter, prompt: str) -> None:
@@ -238,9 +238,11 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
             if not complete:
                 _train(run, watchers, index, uploader, state)
             if state["finished"]:
-                check_result(module.plan, state, per_token=not module.record.data.preferences)
+                check_result(module.plan, state, per_token=module.record.data.loss_is_per_token)
                 outcome = dict(earlier or pick_result(folder, index, module, run.data.data, state))
-                outcome |= task_figures(folder, module, outcome.get("result_step", state["step"]))
+                outcome |= task_figures(
+                    folder, module, outcome.get("result_step", state["step"]), state.get("before")
+                )
                 outcome["status"] = "finished"
                 if not complete and module.clock.tokens_per_second:
                     remember(module.plan, module.clock.tokens_per_second)
@@ -376,6 +378,10 @@ def _explained(run: Run, index: CheckpointIndex | None) -> Iterator[None]:
     """Give a failure its cause and its remedy. `index` is for rank zero, which marks what is suspect."""
     try:
         yield
+    except CheckerFailed as error:
+        step = index.latest.step if index and index.latest else 0
+        saved = f"The run is saved at step {step:,}, and goes on" if step else "The run then starts again"
+        raise UserError(f"{error} {saved} with resume={run.folder.path}.") from error
     except Diverged as error:
         if index:
             with suppress(OSError):

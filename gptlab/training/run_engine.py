@@ -1,17 +1,20 @@
 """The `TaskEngine` of a run: it scores on all ranks, and turns the model back into the reference."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gptlab.data.batches import Batch, ExampleSteps
 from gptlab.data.examples.batch import ExampleBatch
 from gptlab.datasets.dataset import Data
 from gptlab.engine.causal_lm import CausalLM
+from gptlab.engine.generation import TextModel
+from gptlab.errors import UserError
 from gptlab.model_sources import source_for
 from gptlab.parallel.group import ALONE, ProcessGroup
 from gptlab.planning.settings import Plan
@@ -44,9 +47,50 @@ class RunEngine(TaskEngine[Data]):
         self.first_weights: dict[str, Tensor] | None = None
         if task.has_reference and record.base and record.base.adapter:
             self.first_weights = model.copied_weights()
+        self._generation = ExitStack()
+        self._cache_size: tuple[int, int] | None = None
+        self._kept_model: TextModel | None = None
 
-    def connect(self, score: Callable[[Batch], Tensor], after_reference: Callable[[], None]) -> None:
-        self.score, self._after_reference = score, after_reference
+    def connect(
+        self, score: Callable[[Batch], Tensor], timed: Callable[[str], AbstractContextManager[object]]
+    ) -> None:
+        """The time spent inside `timed(phase)` goes to that phase of the run's clock."""
+        self.score, self._timed = score, timed
+
+    @contextmanager
+    def _outside_the_step(self, phase: str) -> Iterator[None]:
+        """With no autocast, and uncompiled, since such work has shapes that the step's graphs do not."""
+        uncompiled = (
+            torch.compiler.set_stance("force_eager") if self.plan.execution.compile else nullcontext()
+        )
+        with self._timed(phase), uncompiled, torch.autocast(self.model.device.type, enabled=False):
+            yield
+
+    def reserve_generation(self, rows: int, length: int) -> None:
+        if not self.plan.layout.holds_whole_model:
+            raise UserError(
+                "This task writes answers in every step, which takes the whole model on each device. Use "
+                "parallel=ddp, with finetune.method=qlora if the model does not fit."
+            )
+        self._cache_size = rows, length
+
+    def _text_model(self) -> TextModel:
+        if not self._cache_size:
+            return super()._text_model()
+        if not self._kept_model:
+            rows, length = self._cache_size
+            model = TextModel(
+                self.model, self.data.prompter(), cuda_graphs=bool(self.plan.execution.cuda_graphs)
+            )
+            self._kept_model = self._generation.enter_context(
+                model.keeping_engine(most_rows=rows, length=length)
+            )
+        return self._kept_model
+
+    def release(self) -> None:
+        """Give the KV cache's memory back."""
+        self._generation.close()
+        self._kept_model = None
 
     def reference_scores(self, name: str, score: Callable[[], Tensor]) -> Tensor:
         def compute() -> dict[str, Tensor]:
@@ -54,9 +98,8 @@ class RunEngine(TaskEngine[Data]):
                 return {"scores": score()}
 
         identity = f"{self._reference_identity()} {self.data.facts.fingerprint} {name}"
-        scores = cached_scores("references", "scores.pt", identity, compute, self.group)["scores"]
-        self._after_reference()
-        return scores
+        with self._timed("reference"):
+            return cached_scores("references", "scores.pt", identity, compute, self.group)["scores"]
 
     def _reference_identity(self) -> str:
         """Its weights, and all that changes how its results are rounded."""

@@ -10,7 +10,7 @@ from gptlab.hardware.detect import peak_memory_bytes
 from gptlab.planning.settings import Plan
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
-from gptlab.training.clock import Clock, Phase
+from gptlab.training.clock import TASK_PHASES, Clock, Phase
 
 # Of the time after start-up.
 FAIR_SHARES: dict[Phase, float] = {
@@ -35,7 +35,7 @@ def summarize(
     step, tokens, sequences = (state.get(key, 0) for key in ("step", "tokens", "sequences"))
     rate, val_loss, before = clock.tokens_per_second, state.get("val_loss"), state.get("before")
     wall_seconds, timed = clock.wall_seconds(), clock.read()
-    split = {phase: timed[phase] for phase in get_args(Phase) if phase != "reference" or timed[phase]}
+    split = {phase: timed[phase] for phase in get_args(Phase) if phase not in TASK_PHASES or timed[phase]}
     split["other"] += max(0.0, wall_seconds - sum(split.values()))  # what follows the last step
     bottleneck, advice = find_bottleneck(split, plan, has_answers=bool(before))
     peak = peak_memory_bytes(torch.device(plan.hardware.kind))

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import peft
 import tokenizers
 import torch
 import transformers
@@ -117,6 +118,15 @@ def accelerated(network, *, packing=True, share=False, device=None, spec=SHAPE, 
     usual = {"precision": "fp32", "micro_batch_size": 1, "compile": False, "loss_chunk_tokens": 7}
     model = HFModel(network)
     model.accelerate(spec, Execution(**usual | settings), packing=packing, share=share, device=device)
+    return model
+
+
+def stock_copy(network, base):
+    """The same weights in a model that gptlab has not touched."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    if any("lora_A" in name for name, _ in network.named_parameters()):
+        peft.inject_adapter_in_model(peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"), model)
+    model.load_state_dict(network.state_dict())
     return model
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import datasets
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -22,7 +21,15 @@ from gptlab.data.examples.batch import ExampleBatch
 from gptlab.hf.model import HFModel
 from gptlab.tasks.task_engine import TaskEngine
 from gptlab.training.run import fit
-from tests.hf.support import QUICK, gradient_of, loss_and_gradient, save_base, write_jsonl, write_preferences
+from tests.hf.support import (
+    QUICK,
+    gradient_of,
+    loss_and_gradient,
+    save_base,
+    stock_copy,
+    write_jsonl,
+    write_preferences,
+)
 from tests.support import launched, read_json, read_rows, relative_error, sample_text, signal_at
 
 
@@ -73,15 +80,6 @@ def our_loss_and_gradient(module, batch):
     return loss.item(), gradient_of(module.model.network)
 
 
-def stock(network, base):
-    """The same weights in a model that gptlab has not touched."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
-    if any("lora_A" in name for name, _ in network.named_parameters()):
-        peft.inject_adapter_in_model(peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"), model)
-    model.load_state_dict(network.state_dict())
-    return model
-
-
 def parts(example):
     asked = int(example.labelled.argmax())
     return example.ids[:asked].tolist(), example.ids[asked:].tolist()
@@ -120,7 +118,7 @@ def assert_agrees(module, batch, loss, model, shown=None):
 )
 def test_dpo_gives_trls_loss_and_gradient(bases, rows, tmp_path, words, theirs):
     module, before, batch, tokenizer = moved_step(bases["llama"], rows["dpo"], "dpo.beta=0.3", *words)
-    models = [stock(network, bases["llama"]) for network in (module.model.network, before)]
+    models = [stock_copy(network, bases["llama"]) for network in (module.model.network, before)]
     examples = [
         {"prompt_ids": parts(good)[0], "chosen_ids": parts(good)[1], "rejected_ids": parts(bad)[1]}
         for good, bad, _ in rated(module)
@@ -143,7 +141,7 @@ def test_the_reference_free_losses_give_trls_loss_and_gradient(bases, rows, tmp_
         f"dpo.sft_weight={int(loss == 'orpo')}",
     )
     model, texts = (
-        stock(module.model.network, bases["llama"]),
+        stock_copy(module.model.network, bases["llama"]),
         [{"prompt": "a", "chosen": "b", "rejected": "c"}],
     )
     settings = {"max_length": 99, "remove_unused_columns": False}
@@ -181,7 +179,7 @@ def test_kto_gives_trls_loss_and_gradient_in_any_micro_batch(bases, rows, tmp_pa
     assert module.prepared(batch).example_columns["kl"][0] > 1 and (len(module.micro_batches(batch)) > 8) == (
         size == 1
     )
-    models = [stock(network, bases["llama"]) for network in (module.model.network, before)]
+    models = [stock_copy(network, bases["llama"]) for network in (module.model.network, before)]
     examples = [
         {
             "prompt_ids": parts(answer)[0],

@@ -14,7 +14,7 @@ from gptlab.data.chat.conversations import Turn
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.examples.general import HELD, MEASURED
 from gptlab.inference.api import load_run
-from gptlab.inference.matching import judged, matches
+from gptlab.judging.matching import judged, matches
 from gptlab.inference.temperature import run_temperature
 from gptlab.inference.verdict import GENERAL_TOKENS
 from gptlab.reporting.verdict import verdict_lines

@@ -6,7 +6,7 @@ import shutil
 from html.parser import HTMLParser
 
 from gptlab import report
-from gptlab.inference.matching import VERDICT_VERSION, judged, matches
+from gptlab.judging.matching import VERDICT_VERSION, judged, matches
 from tests.support import ROOT, read_json
 
 HOSTILE = "<img src=x onerror=alert(1)> & $a_$"

@@ -22,6 +22,13 @@ class Cut(NamedTuple):
     saved_tokens: int = 0  # of the batch's tokens, on all ranks, that are shared and so not computed
 
 
+class Figure(NamedTuple):
+    """A batch's part of a metric that is measured on the host."""
+
+    total: float
+    terms: int  # how many values the total is the sum of
+
+
 class Packer(Protocol):
     """What a batch needs to know of a model."""
 
@@ -62,6 +69,9 @@ class ExampleBatch:
     example_columns: Mapping[str, np.ndarray | Tensor] = field(default_factory=dict)
     together: int = 1  # each run of this many examples stays in one pack
     mean_over: int | None = None  # what the loss is a mean over, if not the targets
+    skipped_tokens: int = 0  # that count as the batch's, but that no pass has to compute
+    figures: Mapping[str, Figure] = field(default_factory=dict)  # metrics, by their names
+    sample: str | None = None  # a text to log with the step
 
     in_part = True  # the split is small, so every validation covers all of it
 
@@ -80,7 +90,7 @@ class ExampleBatch:
 
     @property
     def tokens(self) -> int:
-        return sum(len(example.ids) for example in self.examples)
+        return self.skipped_tokens + sum(len(example.ids) for example in self.examples)
 
     @property
     def loss_terms(self) -> int:
@@ -108,7 +118,7 @@ class ExampleBatch:
 
     def cut(self, model: Packer, size: int, rank: int = 0, ranks: int = 1) -> Cut:
         packs, saved_tokens = self.packs(model, size, rank, ranks)
-        return Cut([(model.placed(pack),) for pack in packs], saved_tokens)
+        return Cut([(model.placed(pack),) for pack in packs], saved_tokens + self.skipped_tokens)
 
     def packs(self, model: Packer, size: int, rank: int, ranks: int) -> tuple[list[Pack], int]:
         """That rank's packs, still on the host, and the tokens that sharing saves on all ranks."""
@@ -124,7 +134,7 @@ class ExampleBatch:
             for numbers in numbers_by_rank
         ]
         saved_tokens = sum(pack.saved_tokens for packs in packs_by_rank for pack in packs)
-        lacking = max(map(len, packs_by_rank)) - len(packs_by_rank[rank])
+        lacking = max(1, *map(len, packs_by_rank)) - len(packs_by_rank[rank])
         packs = packs_by_rank[rank] + [empty_pack() for _ in range(lacking)]
         numbers = np.array(numbers_by_rank[rank], dtype=np.int64)
         packs = [replace(pack, owners=numbers[pack.owners]) for pack in packs]
@@ -133,7 +143,9 @@ class ExampleBatch:
         return packs, saved_tokens
 
     def _with_columns(self, packs: Iterable[Pack], device: torch.device) -> Iterator[Pack]:
-        flat_columns = {name: np.concatenate(arrays) for name, arrays in self.columns.items()}
+        flat_columns = {
+            name: np.concatenate(arrays or [np.zeros(0)]) for name, arrays in self.columns.items()
+        }
         starts = np.cumsum([0, *(len(example.targets) for example in self.examples)])
         example_columns = {name: _as_tensor(values) for name, values in self.example_columns.items()}
         example_columns = to_device(example_columns, device)  # once, for all packs

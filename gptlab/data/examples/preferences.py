@@ -20,6 +20,7 @@ class Rows(Enum):
     ANSWERS = "sft"  # good answers, and plain texts
     PAIRS = "dpo"  # a chosen and a rejected answer to each prompt
     RATINGS = "kto"  # single answers, each good or bad
+    PROMPTS = "grpo"  # with no answers to learn: the model writes them, and a checker rewards them
 
 
 class Rated(NamedTuple):

@@ -135,6 +135,27 @@ def joined(folders: Sequence[Path]) -> Path:
     return build_once("examples", key, write, check=open_examples)[0]
 
 
+def store_prompts(prompts: Sequence[Sequence[int]], stop_id: int) -> Path:
+    """A folder of examples, each of which is a prompt and a labelled stop token."""
+    examples = [np.array([*ids, stop_id | LABELLED], "<u4").tobytes() for ids in prompts]
+
+    def write(into: Path) -> None:
+        start = 0
+        with (into / TOKENS_FILE).open("wb") as tokens, (into / INDEX_FILE).open("wb") as index:
+            for ids, stored in zip(prompts, examples, strict=True):
+                tokens.write(stored)
+                index.write(_INDEX_ROW.pack(start, len(ids) + 1, len(ids), _row_hash(stored), False))
+                start += len(ids) + 1
+        write_json(into / FACTS_FILE, {"format_version": FORMAT_VERSION, "checksum": _checksum(into)})
+
+    key = cache_key(f"prompts {hashlib.sha256(b''.join(examples)).hexdigest()}")
+    return build_once("examples", key, write, check=open_examples)[0]
+
+
+def _row_hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
+
+
 def _write(
     folder: Path, source: Source, keys: FinetuningConfig, chat: Chat, watcher: Watcher, doubts: Doubts
 ) -> None:
@@ -160,7 +181,7 @@ def _write(
             habits.count(content, chat.template)
             key = json.dumps(content).encode() if isinstance(content, str) else content.key()
             rows, characters = rows + 1, characters + len(key)
-            row_hash = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
+            row_hash = _row_hash(key)
             for ids, first_label in sequences:
                 tokens.write(ids.data)
                 index.write(_INDEX_ROW.pack(start, len(ids), first_label, row_hash, isinstance(content, str)))

@@ -11,8 +11,9 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
+from gptlab.judging.checker import CheckerFailed
 from gptlab.planning.settings import Interval
-from gptlab.runs.checkpoints import CALLBACK_KEYS, write_checkpoint
+from gptlab.runs.checkpoints import CALLBACK_KEYS, DATA_KEY, write_checkpoint
 from gptlab.runs.index import ENTRY, CheckpointIndex, Entry
 from gptlab.runs.loading import read_entry
 from gptlab.runs.saver import Saver
@@ -84,8 +85,19 @@ class Checkpoints(AfterStep):
                 self._save(loss, suspect=suspect, ending=ending)
                 self._best_loss = loss if improved else self._best_loss
 
+    def on_exception(self, _trainer: object, _module: object, error: BaseException) -> None:
+        """A checker fails between two steps, so all that has been learned can be kept."""
+        module, latest = self.module, self.index.latest
+        has_average_in_place = module.plan.average and self.control.validating
+        if isinstance(error, CheckerFailed) and module.clock.running and not has_average_in_place:
+            self.saver.wait()
+            if module.counters.step > (latest.step if latest else 0):
+                self._save(None, suspect=False, ending=True)
+
     def _in_doubt(self, val_loss: float | None, *, ending: bool) -> bool:
         most = _RUINED * math.log(max(8, self.module.plan.model.vocab_size))
+        if self.module.record.data.has_checker:  # whose rewards may be of any size
+            most = math.inf
         if val_loss is not None:
             return not val_loss < most
         # One skipped step means little, but a save that can wait for the next step does.
@@ -100,6 +112,8 @@ class Checkpoints(AfterStep):
 
         def hand_over(checkpoint: dict[str, Any]) -> None:
             checkpoint["gptlab"]["entry"] = ENTRY.dump(entry)
+            # A step that has failed has taken its batch already.
+            checkpoint[DATA_KEY] |= {"steps": step, "sequences": self.module.counters.sequences}
             checkpoint["callbacks"] = dict(filter(self._loads_again, checkpoint["callbacks"].items()))
             if ending or not plan.monitoring.background_saves:
                 self.saver.save(checkpoint, entry, last=ending)

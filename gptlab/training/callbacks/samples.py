@@ -57,7 +57,9 @@ class Samples(AfterStep):
         module.train()
 
     def after_step(self) -> None:
-        module, plan, text = self.module, self.module.plan, None
+        module, plan = self.module, self.module.plan
+        is_logged = module.counters.step % plan.monitoring.log_every == 0 or self.control.validating
+        text = module.step_sample if is_logged else None
         if module.task.starts_trained:
             if module.finished and (answers := answers_of(module, self.data)):
                 self.answers = answers

@@ -1,6 +1,6 @@
 import pytest
 
-from gptlab.inference.matching import (
+from gptlab.judging.matching import (
     judged,
     kind_of,
     matches,
