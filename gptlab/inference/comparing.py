@@ -21,8 +21,8 @@ from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.results import base_of
 from gptlab.inference.api import MICRO_BATCH_TOKENS, Score, load_bare_base, rows_to_read, score
-from gptlab.judging.matching import judged
 from gptlab.inference.verdict import Question, answer_rows, ask_base, every_question, forgetting
+from gptlab.judging.matching import judged
 from gptlab.model_sources.pretrained import give_first_weights, scoring_set
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.loading import load_for_use

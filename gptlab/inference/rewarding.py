@@ -19,10 +19,10 @@ from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.errors import UserError
 from gptlab.inference.answer_form import ANSWER_FORM, AnswerForm
 from gptlab.inference.api import conversation_prompt_ids, load_bare_base
-from gptlab.judging.matching import VERDICT_VERSION, judged
 from gptlab.inference.tables import came_from_excel, free_names, open_table
 from gptlab.inference.verdict import ask_base, every_question, forgetting
 from gptlab.judging.checker import Answer, CheckedRow, Checker, total_rewards
+from gptlab.judging.matching import VERDICT_VERSION, judged
 from gptlab.runs.folder import RunFolder
 from gptlab.runs.resume import Start
 from gptlab.tasks import task_for

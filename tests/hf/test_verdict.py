@@ -14,9 +14,9 @@ from gptlab.data.chat.conversations import Turn
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.examples.general import HELD, MEASURED
 from gptlab.inference.api import load_run
-from gptlab.judging.matching import judged, matches
 from gptlab.inference.temperature import run_temperature
 from gptlab.inference.verdict import GENERAL_TOKENS
+from gptlab.judging.matching import judged, matches
 from gptlab.reporting.verdict import verdict_lines
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks.memorize import _clear_choice
