@@ -130,7 +130,8 @@ def measure_decoding(model: CausalLM, *, graphs: bool, rows: int = _ROWS) -> dic
         return len(answer) == sampling.max_tokens
 
     sampling = Sampling(max_tokens=(meter.calls + 1) * STEPS_PER_READ, top_p=0.9, seed=0)
-    prompts = [Prompt([1], sampling.max_tokens + 1, after_token), *([2 + row] for row in range(rows - 1))]
+    prompts = [Prompt([1], sampling.max_tokens + 1, after_token)]
+    prompts += [Prompt([2 + row]) for row in range(rows - 1)]
     prompter = cast(Prompter, SimpleNamespace(decode=str, stop_ids=(), vocab_size=model.loss.vocab_size))
     TextModel(model, prompter, cuda_graphs=graphs).continue_all(prompts, sampling, rows=rows)
     replays = 2 * STEPS_PER_READ if graphs else 0  # the forward pass's and the sampler's

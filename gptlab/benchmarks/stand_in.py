@@ -242,8 +242,8 @@ def _heads_first(tensor: Tensor) -> Tensor:
 @DEVICE.working()
 def _flash_forward(q: Tensor, k: Tensor, v: Tensor, *sizes: Any, **named: Any) -> tuple[Tensor, ...]:
     output, log_sum = q.new_full(q.shape, torch.nan), torch.full((q.size(1), len(q)), torch.nan)
-    limits = named["window_size_left"], named.get("seqused_k")
-    for queries, keys, mask in _sequences(*sizes[:4], *limits):
+    limits = {"window": named["window_size_left"], "used_keys": named.get("seqused_k")}
+    for queries, keys, mask in _sequences(*sizes[:4], **limits):
         part, part_log_sum = aten._scaled_dot_product_flash_attention_for_cpu(
             *map(_heads_first, (q[queries], k[keys], v[keys])), attn_mask=mask, scale=named.get("scale")
         )

@@ -10,10 +10,10 @@ class TextStream:
     """Turns tokens into text as they come: whole characters only, and nothing of a stop string."""
 
     def __init__(
-        self, decode: Callable[[list[int]], str], prompt_ids: list[int], stops: Sequence[str]
+        self, decode: Callable[[list[int]], str], prompt_ids: Sequence[int], stops: Sequence[str]
     ) -> None:
         self._decode, self._stops = decode, stops
-        self._settled, self._pending = prompt_ids[-_CONTEXT_TOKENS:], list[int]()
+        self._settled, self._pending = list(prompt_ids[-_CONTEXT_TOKENS:]), list[int]()
         self._shown = 0
         self.text = ""
         self.stopped_by: str | None = None

@@ -201,7 +201,8 @@ def _attend(
     if attention_mask is not None or named.get("position_bias") is not None:
         raise NotImplementedError("this model changes its attention scores")
     scores = Scores(*map(named.get, ("scaling", "sliding_window", "softcap", "s_aux")))
-    return cache_view.attend(*(heads[0].transpose(0, 1) for heads in (query, key, value)), scores)[None], None
+    q, k, v = (heads[0].transpose(0, 1) for heads in (query, key, value))
+    return cache_view.attend(q, k, v, scores)[None], None
 
 
 def _run_block(

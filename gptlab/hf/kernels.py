@@ -71,7 +71,7 @@ def _one_below_the_other(weights: Sequence[Tensor]) -> Tensor:
     """A view, if the weights lie like that already because they have been joined before, or else a copy."""
     first = weights[0]
     for above, below in pairwise(weights):
-        same_storage = torch._C._is_alias_of(above, below)
+        same_storage = torch._C._is_alias_of(above, below)  # type: ignore[attr-defined]
         follows = same_storage and below.storage_offset() == above.storage_offset() + above.numel()
         if not (follows and above.is_contiguous() and below.is_contiguous()):
             return torch.cat(list(weights))
