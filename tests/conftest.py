@@ -93,9 +93,10 @@ def exact_4_bits(monkeypatch):
 
 
 @pytest.fixture
-def forked_children():
+def forked_children(monkeypatch):
     with forking():
         yield
+        monkeypatch.undo()  # or it would later put back what `forking` had patched in
 
 
 def pytest_runtest_setup(item):

@@ -40,12 +40,14 @@ def run_grpo(bench: Bench) -> dict[str, Any]:
     if not importlib.util.find_spec("trl"):
         raise UserError("suite=grpo compares with TRL. Install it with: pip install trl")
     base, words = shared_words(bench)
+    if not find_base(base).tokenizer().chat_template:
+        raise UserError(f"suite=grpo needs a chat model, and base={base} has no chat template. Give another.")
     path = written(bench.folder / "prompts.jsonl", format_prompts())
     words = [
         word for word in words if not word.startswith(("train.epochs", "train.batch_size", "train.seq_len"))
     ]
     words += [f"data.path={path}", f"train.batch_size={PROMPTS}", f"grpo.group_size={GROUP_SIZE}"]
-    words += [f"grpo.max_tokens={ANSWER_TOKENS}", "optim.schedule=constant", "optim.warmup=0"]
+    words += [f"grpo.max_tokens={ANSWER_TOKENS}", "optim.schedule=constant"]
 
     def keys(reward: str, lr: float, steps: int) -> list[str]:
         checker = f"finetune.reward={grpo_rewards.__file__}:{reward}"
@@ -129,7 +131,7 @@ def run_trl(words: Sequence[str], size: int, precision: str, until: float | None
         "per_device_train_batch_size": size,
         "gradient_accumulation_steps": PROMPTS * GROUP_SIZE // size,
         "num_generations": GROUP_SIZE,
-        "max_completion_length": ANSWER_TOKENS,
+        "max_completion_length": config.grpo.max_tokens,
         "max_steps": config.train.max_steps,
         "lr_scheduler_type": "constant",
         "logging_steps": 1,

@@ -228,7 +228,7 @@ class GPT(CausalLM):
     def matrices(self) -> dict[nn.Parameter, list[int]]:
         heights = {}
         for pair in self.parallel_pairs():
-            heights[getattr(pair.owner, pair.fused_name).weight] = pair.widths
+            heights[getattr(pair.owner, pair.fused_name).weight] = list(pair.widths)  # which may be cut
             heights[pair.out.weight] = [self.spec.d_model]
         return heights
 

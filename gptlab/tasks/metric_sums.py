@@ -79,7 +79,10 @@ class MetricSums:
         return sums
 
     def load_state_dict(self, state: Mapping[str, Sequence[float]]) -> None:
-        self._sums, self._on_host = None, {name: list(state[name]) for name in self._names if name in state}
+        """The device goes on adding where it stopped, so that a resumed run rounds as an unbroken one."""
+        stored = torch.tensor([state.get(name, (0.0, 0)) for name in self._names], dtype=torch.float64)
+        self._sums = stored.float().flatten() if self._names else None
+        self._on_host = dict(zip(self._names, (stored - stored.float()).tolist(), strict=True))
 
 
 def _measured(metrics: Sequence[Metric]) -> list[Metric]:

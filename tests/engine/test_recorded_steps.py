@@ -22,6 +22,7 @@ def as_on_a_gpu(device, monkeypatch, caplog):
         monkeypatch.setattr(module.log, "handlers", [caplog.handler])
     with stand_in.standing_in() if device == "cpu" else nullcontext():
         yield
+        monkeypatch.undo()  # or it would later put back what the stand-in had patched in
 
 
 @pytest.fixture

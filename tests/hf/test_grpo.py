@@ -20,7 +20,17 @@ from gptlab.config.compose import FINETUNE, compose
 from gptlab.data.examples.batch import ExampleBatch
 from gptlab.errors import UserError
 from gptlab.training.run import fit
-from tests.hf.support import QUICK, SUBJECTS, gradient_of, stock_copy, write_jsonl
+from tests.hf.support import (
+    CHATML,
+    QUICK,
+    SUBJECTS,
+    TURN_END,
+    gradient_of,
+    make_tokenizer,
+    save_base,
+    stock_copy,
+    write_jsonl,
+)
 from tests.support import launched, read_json, read_rows, relative_error, signal_at
 
 CHECKERS = """
@@ -327,11 +337,10 @@ def test_keys_that_do_not_go_together_are_refused_before_a_folder_is_made(keys, 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("forked_children")
-def test_the_suite_times_both_trainers_on_the_same_steps(bases, ask, tmp_path, monkeypatch):
+def test_the_suite_times_both_trainers_on_the_same_steps(ask, tmp_path, monkeypatch):
     monkeypatch.setattr("gptlab.benchmarks.grpo.MOST_LEARNING_STEPS", 1)
-    tables = ask(bench, "suite=grpo", "precision=fp32", f"base={bases['llama']}", f"out={tmp_path}")["tables"]
+    monkeypatch.setattr("gptlab.benchmarks.grpo.ANSWER_TOKENS", 4)
+    base = save_base(tmp_path / "base", tokenizer=make_tokenizer(CHATML), end=TURN_END)
+    tables = ask(bench, "suite=grpo", "precision=fp32", f"base={base}", f"out={tmp_path / 'bench'}")["tables"]
     assert [row["steps"] for row in tables["random rewards"].values()] == [2, 2]
-    assert [row["reward"] for row in tables["to a reward of 0.9"].values()] == [
-        0,
-        0,
-    ]  # a random model writes no JSON
+    assert [row["reward"] for row in tables["to a reward of 0.9"].values()] == [0, 0]  # no JSON comes

@@ -21,6 +21,7 @@ from gptlab.hf.base import Base
 from gptlab.hf.model import HFModel
 from gptlab.hf.weights import QLORA_QUANTIZATION
 from gptlab.inference.api import load_run
+from gptlab.model_sources import source_for
 from gptlab.runs.folder import RunFolder
 from gptlab.tasks.sft import SFT
 from gptlab.training.run import fit
@@ -160,7 +161,8 @@ def test_the_plan_counts_the_rows(tmp_path, bases, tagged):
     config = compose(FINETUNE, [*QUICK, f"base={bases['llama']}"]).config
     data = prepared(bases["llama"], tagged, "finetune.new_tokens=<|sun|>, <|shade|>")
     without = replace(data, base=replace(data.base, trained_tokens=()))
-    more = SFT().base_spec(config, data).trained_bytes - SFT().base_spec(config, without).trained_bytes
+    shapes = [source_for(config).base_shape(rows, SFT().workload(config, rows)) for rows in (data, without)]
+    more = shapes[0].trained_bytes - shapes[1].trained_bytes
     assert more == 2 * 2 * 64 * 4 and data.base.vocab_size is None  # it has spare rows
 
 

@@ -35,7 +35,7 @@ def replays(monkeypatch):
     names, call = [], Replayed.__call__
 
     def noting(replayed, *arguments):
-        names.append(replayed._function.__name__)
+        names.append(getattr(replayed._function, "func", replayed._function).__name__)
         return call(replayed, *arguments)
 
     monkeypatch.setattr(Replayed, "__call__", noting)
@@ -230,7 +230,7 @@ def test_a_kernel_that_is_wrong_on_this_card_is_turned_off(run_finetune, monkeyp
     with standing_in():
         summary = run_finetune("optim.lr=0.01", "gpu.cuda_graphs=true", "report=true")
     page, said = (Path(summary["run"]) / "report.html").read_text(encoding="utf-8"), capsys.readouterr()
-    assert "<td>fused norms</td><td>yes</td><td>checked at the start" in page
+    assert '<td>fused norms</td><td>yes</td><td class="long">checked at the start' in page
     assert all(why in page for why in wanted.values()) and re.search("fast paths .*fused norms", said.out)
     assert unused(summary).keys() == wanted.keys()
     assert all(why in unused(summary)[name] for name, why in wanted.items())

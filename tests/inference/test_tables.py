@@ -189,9 +189,7 @@ def test_confidence_is_the_probability_of_the_whole_answer_with_its_end(fill, su
     question = [{"role": "user", "content": NEW[0]["note"]}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
     answer = tokenizer.encode('{"kind": "pet", "legs": "4"}' + TURN_END)
-    logits = model(input_ids=torch.tensor([prompt + answer])).logits[
-        0, len(prompt) - 1 : -1, : len(tokenizer)
-    ]
+    logits = model(input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
     logprob = logits.detach().log_softmax(-1)[range(len(answer)), answer].sum()
     confidences = [row["confidence"] for row in read_table(result["to"])]
     assert confidences[0] == pytest.approx(math.exp(logprob), rel=1e-3)

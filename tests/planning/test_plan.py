@@ -58,6 +58,7 @@ def test_every_auto_is_settled_with_a_reason():
         "data.share_prefix",
         "data.text_field",
         *(f"dpo.{key}" for key in ("beta", "sft_weight", "bad_weight")),
+        *("grpo.max_tokens", "grpo.parallel_answers"),
         "finetune.task",
         "finetune.template",
         "lora.alpha",
