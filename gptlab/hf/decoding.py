@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _ATTENTION = "gptlab_cached"  # the name under which transformers knows `_attend`
 _ATTENDING_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _FP32_TOLERANCE, _TOLERANCE = 1e-3, 0.08  # of the logits' relative error
-_TRIAL_TEXTS = ([5, 9, 2, 7, 4], [5, 9, 2, 11, 3, 8, 6])  # which begin alike
+_TRIAL_TEXTS = ([5, 9, 2, 7, 4], [5, 9, 2, 11, 3, 8, 6])  # which begin alike; in 64ths of the vocabulary
 
 Forwards = Mapping[nn.Module, Callable[..., object]]
 
@@ -120,6 +120,12 @@ class HFDecoding(Decoding):
 
     # The trial
 
+    @property
+    def _trial_texts(self) -> list[list[int]]:
+        """The first ids are often tokens that were never trained, on which 16 bits give wild results."""
+        stride = max(1, self._config.vocab_size // 64)
+        return [[stride * number for number in text] for text in _TRIAL_TEXTS]
+
     def _find_out(self, llama_layers: Mapping[nn.Module, LlamaLayer]) -> Findings:
         if _has_other_layers(self._network):
             return self._refusal("this model has recurrent or convolutional layers")
@@ -128,7 +134,7 @@ class HFDecoding(Decoding):
         try:
             with self.running():
                 with attention_named(self._network, self._stock_attention):
-                    ids = torch.tensor(_TRIAL_TEXTS[-1:]).to(self.device)
+                    ids = torch.tensor(self._trial_texts[-1:]).to(self.device)
                     expected = self._network(input_ids=ids, use_cache=False).logits[0, -1]
                 findings = self._trial(llama_layers, expected) if llama_layers else None
                 findings = findings or self._trial({}, expected)
@@ -140,10 +146,10 @@ class HFDecoding(Decoding):
         """Prefill two texts together and take a step. The second must come out as it does alone."""
         self._use(llama_layers)
         self.refresh()
-        decoder = CachedDecoder(self, rows=2, length=8)
+        decoder, texts = CachedDecoder(self, rows=2, length=8), self._trial_texts
         try:
-            decoder.prefill({row: ids[:-1] for row, ids in enumerate(_TRIAL_TEXTS)})
-            tokens, positions = [ids[-1] for ids in _TRIAL_TEXTS], [len(ids) - 1 for ids in _TRIAL_TEXTS]
+            decoder.prefill({row: ids[:-1] for row, ids in enumerate(texts)})
+            tokens, positions = [ids[-1] for ids in texts], [len(ids) - 1 for ids in texts]
             found = decoder.step([0, 1], tokens, positions)[-1]
         except Exception as error:  # a model may lack an argument, or take its attention from elsewhere
             if is_out_of_memory(error):

@@ -1,6 +1,6 @@
 """A layer of Llama's kind in few kernels, for packed rows. It uses the weights of transformers' own layer.
 
-Decoding, and every other family, go through transformers' code.
+Every other family goes through transformers' code.
 """
 
 from collections.abc import Sequence

@@ -77,10 +77,11 @@ class LiveProgress(AfterStep):
         throughput, seconds_left = module.clock.tokens_per_second, []
         by_steps = length.max_steps and not module.plan.may_end_early
         parts = [f"step {counters.step:,}" + (f"/{length.max_steps:,}" if by_steps else "")]
-        if self.metrics.train_loss is not None:
-            parts.append(f"loss {self.metrics.train_loss:.3f}")
+        objective = next((metric for metric in module.record.metrics if metric.is_objective), None)
+        if (loss := self.metrics.train_loss) is not None:
+            parts.append(f"{objective.label} {0 - loss:.3f}" if objective else f"loss {loss:.3f}")
         if with_validation:
-            parts.append(f"val {counters.val_loss:.3f}")
+            parts.append("val" if objective else f"val {counters.val_loss:.3f}")
             for figure in metric_figures(module.record.metrics):
                 if shown := figure.shown(module.val_figures):
                     parts.append(f"{figure.label} {shown}")
