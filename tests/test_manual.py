@@ -100,6 +100,8 @@ def test_the_readmes_commands_run_in_order_in_a_short_form(tmp_path, monkeypatch
     for name, numbers in (("train", range(8)), ("test", [8]), ("new", [9])):
         rows = "".join(f"Where is parcel {number}?,shipping,low,{number}\n" for number in numbers)
         (tmp_path / f"{name}.csv").write_text(f"email,category,urgency,order_id\n{rows}", encoding="utf-8")
+    sums = "".join(f"What is {number} + 1?,{number + 1}\n" for number in range(8))
+    (tmp_path / "sums.csv").write_text(f"question,answer\n{sums}", encoding="utf-8")
     tiny = [
         "model.n_layer=1",
         "model.d_model=32",
@@ -116,6 +118,8 @@ def test_the_readmes_commands_run_in_order_in_a_short_form(tmp_path, monkeypatch
     assert {"diagnose", "train", "generate", "export", "finetune"} <= {verb for verb, *_ in listed}
     for verb, *words in listed:
         resuming = any(word.startswith("resume=") for word in words)
+        if "finetune.reward=number" in words:
+            words.append("grpo.max_tokens=4")
         assert main([verb, *words, *([] if resuming else short.get(verb, []))]) == 0, words
 
 

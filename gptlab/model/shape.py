@@ -430,7 +430,9 @@ class BaseShape(ModelShape):
         if self.trained_parts:
             rows["trained"] = self.trained_parts
         tokens = self.micro_batch_tokens(micro_batch_size)
-        rows["step"] = f"{global_batch_size} examples, in micro-batches of up to {tokens:,} tokens"
+        rows["step"] = (
+            f"{global_batch_size} {self.workload.unit}, in micro-batches of up to {tokens:,} tokens"
+        )
         if self.workload.saved_share >= 0.005:
             rows["step"] += f"; shared prefixes save about {self.workload.saved_share:.0%}"
         return rows

@@ -23,6 +23,7 @@ class Workload:
     least_tokens: int = 0  # a micro-batch needs this many, for examples that must stay together
     paired_tokens: float = 0.0  # the prefix that such examples share, which is computed only once
     other_work: float = 0.0  # further work in a step, as a share of the work on its examples
+    unit: str = "examples"  # what its sequences are called
 
     @classmethod
     def of_windows(cls, context: int) -> Self:

@@ -81,7 +81,8 @@ def _metric_plots(views: Views) -> Plots:
 
 
 def learning_plots(views: Views) -> Plots:
-    plots = loss_plots(views) | _metric_plots(views)
+    are_rewarded = all(any(metric.is_objective for metric in view.metrics) for view in views.values())
+    plots = ({} if are_rewarded else loss_plots(views)) | _metric_plots(views)
     for name, key, title in (
         ("learning-rate", "lr", "Learning rate"),
         ("gradient-norm", "grad_norm", "Gradient norm, before clipping"),

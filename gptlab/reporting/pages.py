@@ -123,7 +123,8 @@ def _fine_tunes_tiles(view: RunView) -> list[Tile]:
     tiles = answers.match_tiles(view) + _tiles(view, metric_figures(view.metrics))
     if "forgetting" in view.summary:
         tiles.append(answers.forgetting_tile(view.summary["forgetting"]))
-    return tiles + _tiles(view, [LOSS, TIME])
+    is_rewarded = any(metric.is_objective for metric in view.metrics)
+    return tiles + _tiles(view, [TIME] if is_rewarded else [LOSS, TIME])
 
 
 def _plan(title: str, view: RunView) -> Section:

@@ -49,10 +49,11 @@ def print_summary(stored: dict[str, Any]) -> None:
         f"\nFinished {trial}{steps} steps, {_shown(TOKENS, summary)} tokens, in {_shown(TIME, summary)} "
         f"({training} of training)"
     )
-    lines = {"validation": _validation_line(summary)}
+    is_rewarded = any(metric.is_objective for metric in metrics)  # then its loss is only the reward, negated
+    lines = {} if is_rewarded else {"validation": _validation_line(summary)}
     if not has_verdict:  # a verdict has the metrics, and the next step
         lines |= metric_lines(metrics, summary)
-    lines |= _cost_lines(summary)
+    lines |= _cost_lines(summary, skips_groups=is_rewarded)
     if summary.get("advice") and not (has_verdict and summary.get("bottleneck") == "validation"):
         lines["advice"] = summary["advice"]
     if "result" in summary:
@@ -117,7 +118,7 @@ def _validation_line(summary: dict[str, Any]) -> str:
     return line
 
 
-def _cost_lines(summary: dict[str, Any]) -> dict[str, str]:
+def _cost_lines(summary: dict[str, Any], *, skips_groups: bool) -> dict[str, str]:
     mfu = f"MFU {_shown(MFU, summary)} of {summary.get('mfu_against', '?')}"
     lines = {"speed": f"{_shown(SPEED, summary)} tokens/s, {mfu}"}
     paths = summary.get("fast_paths", {})
@@ -126,7 +127,8 @@ def _cost_lines(summary: dict[str, Any]) -> dict[str, str]:
     if "computed_tokens" in summary and summary.get("tokens"):
         computed = summary["computed_tokens"]
         if (saved := 1 - computed / summary["tokens"]) >= 0.005:
-            lines["shared"] = f"{format_count(computed)} tokens computed; shared prefixes saved {saved:.0%}"
+            savers = "shared prefixes and groups with no signal" if skips_groups else "shared prefixes"
+            lines["shared"] = f"{format_count(computed)} tokens computed; {savers} saved {saved:.0%}"
     lines["memory"] = f"{_shown(MEMORY, summary)} at the peak"
     if split := time_split(summary):
         total_seconds = sum(split.values()) or 1

@@ -78,7 +78,10 @@ def verdict_table(
     for name, title in SIDES.items():
         if name in verdict:
             rows += shown_rows(verdict[name], title, most, marked=exact)
-    return [heading if exact or heading != "expected" else "in the data" for heading in HEADINGS], rows
+    headings = [heading if exact or heading != "expected" else "in the data" for heading in HEADINGS]
+    if not any(row[2] for row in rows):  # a checker needs no expected answers
+        return [*headings[:2], *headings[3:]], [[*row[:2], *row[3:]] for row in rows]
+    return headings, rows
 
 
 def _short_answer(text: str, stop: str) -> str:

@@ -83,6 +83,7 @@ METRIC: Shapes = {
     **dict.fromkeys(("name", "label", "group", "chart?", "verdict?"), str),
     "is_share": bool,
     "higher_is_better?": bool,
+    "is_objective?": bool,
     "floor?": {"value": float, "finding": str, "remedy": str},
 }
 ROW: Shapes = _NUMBERS | dict.fromkeys(("step", "seconds", "unix_time", "lr", "grad_norm"), float)
@@ -91,7 +92,8 @@ JOB: Shapes = {"overrides": OVERRIDES, "exit_status": int, "error": str}
 
 
 def of_metrics(metrics: Sequence[Metric]) -> Shapes:
-    return {key: float for metric in metrics for key in (metric.train_key, metric.val_key)}
+    keys = ((metric.train_key, metric.val_key, f"{metric.val_key}_before") for metric in metrics)
+    return {key: float for of_metric in keys for key in of_metric}
 
 
 def has_shape(value: Any, shape: Any) -> bool:

@@ -51,6 +51,7 @@ def workload(config: TrainConfig, data: ExampleDataset) -> Workload:
         saved_share=shared / mean_tokens,
         paired_tokens=shared,
         other_work=_GENERATION_WORK,
+        unit=f"prompts of {group_size} answers",
     )
 
 

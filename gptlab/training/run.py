@@ -244,7 +244,8 @@ def fit(run: Run, watchers: Sequence[CallbackFactory] = ()) -> dict[str, Any]:
                     folder, module, outcome.get("result_step", state["step"]), state.get("before")
                 )
                 outcome["status"] = "finished"
-                if not complete and module.clock.tokens_per_second:
+                # Under a checker, the speed follows the answers, and says nothing of other runs.
+                if not (complete or module.record.data.has_checker) and module.clock.tokens_per_second:
                     remember(module.plan, module.clock.tokens_per_second)
                 written = earlier and (folder.path / Path(earlier.get("result", "")).name).exists()
                 if index.entries and not written:

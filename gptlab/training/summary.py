@@ -62,7 +62,7 @@ def summarize(
         "ended_early": plan.may_end_early and step == plan.length.max_steps,
         "tokens_per_second": rate,
         "samples_per_second": rate and rate * sequences / tokens,
-        "mfu": rate and plan.mfu(rate),
+        "mfu": rate and measured_mfu(plan, data, rate, state.get("saved_tokens", 0) / tokens),
         "mfu_against": "a measured matrix product" if plan.hardware.peak_measured else "the published peak",
         "train_seconds": state.get("train_seconds", 0.0),
         "wall_seconds": wall_seconds,
@@ -81,6 +81,13 @@ def summarize(
         "best_step": saved.best and saved.best.step,
         "sample": state.get("last_sample"),
     }
+
+
+def measured_mfu(plan: Plan, data: DataFacts, tokens_per_second: float, saved_share: float) -> float:
+    """Under a checker, no plan knows what share of the tokens will be computed, so the real one counts."""
+    if data.has_checker:
+        tokens_per_second *= (1 - saved_share) / (1 - plan.model.workload.saved_share)
+    return plan.mfu(tokens_per_second)
 
 
 def find_bottleneck(

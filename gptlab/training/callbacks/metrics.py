@@ -18,6 +18,7 @@ from gptlab.hardware.detect import GpuSensors, memory_bytes, peak_memory_bytes, 
 from gptlab.runs.checkpoints import METRICS_KEY
 from gptlab.training.callbacks.control import AfterStep, Control, check_gradients
 from gptlab.training.clock import Phase
+from gptlab.training.summary import measured_mfu
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +162,7 @@ class Metrics(AfterStep):
             "tokens_per_second": rate,
             "samples_per_second": samples,
             "epoch_seconds": module.record.data.epoch_sequences(plan.seq_len) / samples,
-            "mfu": plan.mfu(rate),
+            "mfu": measured_mfu(plan, module.record.data, rate, counters.saved_tokens / counters.tokens),
             "memory_bytes": memory_bytes(module.device),
             "peak_memory_bytes": peak_memory_bytes(module.device),
             "skipped_steps": int(module.optimizer.skipped_steps),
