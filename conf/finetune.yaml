@@ -30,6 +30,8 @@ hydra:
         finetune.method       lora, qlora or full
         finetune.reward       a checker to train against: match, number, json or check.py:score
         grpo.group_size .max_tokens .temperature .beta   the answers that are written for it
+        finetune.teacher      a model, a run or a server's URL, to write the answers
+        finetune.task=documents   learn to answer questions on the files in data.path
         dpo.loss .beta        for rows with chosen and rejected: sigmoid, ipo, simpo or orpo
         lora.rank .alpha .dropout .targets
         train.epochs .max_time .seq_len .patience   the length; the limit on an example; early stopping

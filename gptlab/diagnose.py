@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from gptlab.config.command import Result, run_command
@@ -34,7 +34,7 @@ def diagnose(request: Request[DiagnoseConfig]) -> Result:
     keys = {field.name: getattr(config, field.name) for field in fields(TrainConfig)}
     if config.catalog and not config.base:
         return _catalog(Request(TrainConfig(**keys), request.overrides))
-    start = new_start(with_import(Request(TrainConfig(**keys), request.overrides)))
+    start = replace(new_start(with_import(Request(TrainConfig(**keys), request.overrides))), only_plans=True)
     training, assumed = start.request, source.assumed_inputs()
     data = None if assumed else data_in_view(start)
     import_lightning()

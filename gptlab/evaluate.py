@@ -30,7 +30,8 @@ def evaluate(request: Request[EvaluateConfig]) -> Result:
     if config.data.test_path is not None:
         raise UserError(f"data.test_path is for finetune. Here, give data.path={config.data.test_path}.")
     reward = config.finetune.reward
-    if run and not reward and (reward := (record := run.record()).config.finetune.reward):
+    if run and not reward and (record := run.record()).data.has_checker:
+        reward = record.config.finetune.reward
         check_checker(reward, run, record, trust=config.trust)
     if (config.answers or config.to is not None) and run and not is_tuned and not reward:
         key = "answers=true" if config.answers else "to"

@@ -26,9 +26,10 @@ from gptlab.exporting.gguf_file import write_gguf
 from gptlab.exporting.shipped import Shipped
 from gptlab.files import remove_folder
 from gptlab.hf.chat import choose_chat
+from gptlab.hf.frozen import load_base
 from gptlab.hf.model import HFModel
 from gptlab.hf.streaming import Streamed
-from gptlab.inference.api import load_base, prompt_ids
+from gptlab.inference.api import prompt_ids
 from gptlab.inference.prompts import read_prompts
 from gptlab.model_sources.bases import find_base
 

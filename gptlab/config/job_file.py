@@ -18,13 +18,15 @@ from gptlab.config.overrides import hydra_key, key_name, quote
 from gptlab.config.released import as_released
 from gptlab.config.rewards import code_rewards
 from gptlab.config.schema import COMMAND_KEYS, LENGTH_KEYS
+from gptlab.config.teachers import KEY_VARIABLE, is_on_this_machine
 from gptlab.errors import UserError
 from gptlab.files import RUN_MARK, user_path
+from gptlab.urls import redact
 
 SUFFIXES = (".yaml", ".yml")
 _KEY = re.compile(r"[\w-]+([./][\w-]+)*")
 _CHOICE = re.compile(r"[\w-][\w.-]*")
-_PLACE_KEYS = re.compile(r"base|init|run|prompts|finetune\.template|data\.(\w*path|tokenizer)")
+_PLACE_KEYS = re.compile(r"base|init|run|prompts|finetune\.(template|teacher)|data\.(\w*path|tokenizer)")
 _SWEPT = "hydra.sweeper.params."
 
 
@@ -126,6 +128,8 @@ class _Reader:
         flat = {name: value for name, value in flat.items() if name in self.groups or name not in self.typed}
         if (run or is_settled) and not self.trusted:
             self._check_trust(path, flat, run or path.parent, interpolated=not is_settled)
+        if not self.trusted:
+            _check_teacher(path, flat, came_with_a_run=bool(run or is_settled))
         settings = self._settings(path, flat, interpolated=not is_settled)
         self._warn_of_places(path, flat)
         self.job.give_way(settings, self.groups)
@@ -278,6 +282,19 @@ def _run_around(path: Path) -> Path | None:
 
 def _needs_trust(path: Path, deed: str) -> UserError:
     return UserError(f"{path} came with a run, and {deed}. Read it, and add trust=true if you trust it.")
+
+
+def _check_teacher(path: Path, flat: Mapping[str, Any], *, came_with_a_run: bool) -> None:
+    """Any file may be someone else's, so none sends the data and the key off this machine unasked."""
+    for name, value in flat.items():
+        teachers = plain(value) if isinstance(value, list) else [plain(value)]
+        for teacher in map(str, teachers if name.endswith("finetune.teacher") else ()):
+            may_be_a_url = "://" in teacher or "${" in teacher
+            if may_be_a_url and (came_with_a_run or not is_on_this_machine(teacher)):
+                raise UserError(
+                    f"{path} would send your data and any {KEY_VARIABLE} to {redact(teacher)}. If you trust "
+                    "that address, add trust=true, or give finetune.teacher yourself."
+                )
 
 
 def _class_names(flat: Mapping[str, Any]) -> Iterable[str]:

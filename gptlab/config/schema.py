@@ -36,10 +36,11 @@ FIXED_KEYS = (
     *("base", "train.seq_len", "train.batch_size", "train.seed", "optim.name", "optim._target_"),
     *("finetune.task", "finetune.method", "finetune.template", "finetune.system", "finetune.memorize"),
     *("finetune.new_tokens", "lora.rank", "lora.alpha", "lora.targets", "lora.experts", "dpo.loss"),
-    "grpo.max_tokens",
+    *("grpo.max_tokens", "finetune.teacher", "finetune.teacher_model", "finetune.teacher_quantize"),
+    *(f"distill.{key}" for key in ("max_tokens", "temperature", "draws", "reasoning", "top_k", "questions")),
 )
 # In these sections, a resume keeps what the run's first plan chose for `auto`.
-HELD_SECTIONS = ("model", "train", "optim", "dpo", "grpo")
+HELD_SECTIONS = ("model", "train", "optim", "dpo", "grpo", "distill")
 
 # The limits lie above any real use. They stop a typing mistake before it hangs or exhausts the machine.
 MOST_SEQUENCES = 10**6
@@ -226,7 +227,9 @@ class ParallelConfig:
 @dataclass(frozen=True)
 class FinetuningConfig:
     task: str = option(
-        "auto", "sft, dpo, kto or grpo; auto chooses by the fields of the rows, and grpo with a reward."
+        "auto",
+        "sft, dpo, kto, grpo, distill or documents; auto is distill with a teacher, grpo with a reward, and "
+        "else follows the rows' fields.",
     )
     method: Method = option("lora", "Adapters, adapters on 4-bit weights, or all the weights.")
     prompt_field: str | None = option(
@@ -261,6 +264,16 @@ class FinetuningConfig:
     reward_seconds: float = option(
         120.0, "The time limit of a reward function, for one step's answers.", above=0, at_most=10**6
     )
+    teacher: str | None = option(
+        None, "A model, a run or an OpenAI-compatible server's URL, to write the answers.", verbatim=True
+    )
+    teacher_model: str | None = option(None, "Which of that server's models is the teacher.", verbatim=True)
+    teacher_quantize: bool = option(False, "Load the teacher in 4 bits.")
+
+    @property
+    def has_a_teacher(self) -> bool:
+        """For documents, the base can be its own."""
+        return bool(self.teacher) or self.task == "documents"
 
 
 @dataclass(frozen=True)
@@ -306,12 +319,30 @@ class GrpoConfig:
 
 
 @dataclass(frozen=True)
+class DistillConfig:
+    max_tokens: int = option(
+        512, "The most tokens in a teacher's answer; a longer one is left out.", 1, 10**6
+    )
+    temperature: Auto | float = auto("The teacher's; auto is 0, or 0.8 for several draws.", 0, 100)
+    draws: Auto | int = auto("Answers that finetune.reward picks the best of; auto is 4.", 1, 1024)
+    reasoning: bool = option(False, "Let the teacher reason before it answers, and learn that too.")
+    top_k: int = option(
+        20, "The teacher's likeliest tokens kept at each place; 0 for its text alone.", 0, 2**20
+    )
+    text_weight: Auto | float = auto("The share of the loss that is on the text, not the distribution.", 0, 1)
+    questions: int = option(8, "About how many questions are wanted on each fact of the documents.", 1, 100)
+    requests: int = option(8, "Requests that a server is sent at a time.", 1, 1024)
+    request_seconds: float = option(300.0, "The time limit of one request.", above=0, at_most=10**6)
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     base: str | None = option(None, "For finetune: a Hugging Face name or folder, or a run.", verbatim=True)
     finetune: FinetuningConfig = FinetuningConfig()
     lora: LoraConfig = LoraConfig()
     dpo: DpoConfig = DpoConfig()
     grpo: GrpoConfig = GrpoConfig()
+    distill: DistillConfig = DistillConfig()
     gpu: GpuConfig = GpuConfig()
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()

@@ -44,7 +44,7 @@ def build_once(
     A folder for which `check` raises is damaged, and is built again.
     """
     folder = cache_folder(kind) / key
-    with writing_to_cache(), _locked(folder):
+    with writing_to_cache(), locked(folder):
         if folder.exists():
             with suppress(OSError, ValueError, KeyError, UserError):
                 check(folder)
@@ -83,8 +83,9 @@ def writing_to_cache() -> Iterator[None]:
         raise UserError(f"{cause}. Set GPTLAB_CACHE to a folder with room.") from error
 
 
-def _locked(folder: Path) -> AbstractContextManager[object]:
-    lock = FileLock(folder.with_suffix(".lock"))
+def locked(entry: Path) -> AbstractContextManager[object]:
+    """Take the lock of a file or a folder in the cache. It is held until the returned context ends."""
+    lock = FileLock(entry.with_suffix(".lock"))
     try:
         return lock.acquire(timeout=2)
     except Timeout:

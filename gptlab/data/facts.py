@@ -1,7 +1,7 @@
 """What is known of prepared data, whether it is pretraining's text or fine-tuning's examples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
@@ -17,6 +17,18 @@ class SourceFacts:
     name: str
     train_tokens: int
     weight: float  # its share of the sequences
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherFacts:
+    name: str
+    rows: int  # that it wrote, and that were kept
+    given_rows: int  # that came with their answers
+    left_out: Mapping[str, int]  # by the reason
+    why_text: str | None  # why only its text is learned, and not its distribution
+    seconds: float  # that it worked for the command that began the run; in a diagnosis, an estimate
+    document_tokens: int = 0  # of the files that it wrote questions on
+    documents_fit_a_prompt: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +55,7 @@ class DataFacts:
     prompt_fields: Sequence[str] = ()
     answer_fields: Sequence[str] = ()
     preferences: bool = False  # a loss is then no measure of how well text is predicted
+    teacher: TeacherFacts | None = None
 
     def epoch_sequences(self, seq_len: int) -> int:
         return self.examples or windows_in(self.train_tokens, seq_len)
@@ -74,7 +87,17 @@ class DataFacts:
     @property
     def loss_is_per_token(self) -> bool:
         """Whether a loss says how well text is predicted."""
-        return not (self.preferences or self.has_checker)
+        is_a_divergence = self.teacher and not self.teacher.why_text
+        return not (self.preferences or self.has_checker or is_a_divergence)
+
+    @property
+    def answers_are_facts(self) -> bool:
+        """Whether the answers are sentences from documents, which hold a right answer among other words."""
+        return bool(self.teacher and self.teacher.document_tokens)
+
+    @property
+    def teacher_seconds(self) -> float:
+        return self.teacher.seconds if self.teacher else 0.0
 
     def bits_per_byte(self, val_loss: float) -> float | None:
         """A validation loss in a unit that compares across tokenizers."""
@@ -103,6 +126,9 @@ FACTS = Serializer(
     "end_token start_token fingerprint sources examples val_targets preferences "
     "has_checker bad_share prompt_fields answer_fields",
     sources=Serializer(SourceFacts, "name train_tokens weight"),
+    teacher=Serializer(
+        TeacherFacts, "name rows given_rows left_out why_text seconds document_tokens documents_fit_a_prompt"
+    ),
 )
 PROVENANCE = Serializer(
     Provenance, "formats skipped warnings validation tokenize_seconds cut dropped unused_fields"

@@ -43,6 +43,7 @@ class PromptRow:
     prompt: Conversation | None  # it ends where the model is to answer; None if the row has a `problem`
     expected: str | None = None  # the row's answer, as training would learn it, if the row has one
     problem: str | None = None  # why the row cannot be asked: `NO_PROMPT`, or what is wrong with it
+    answer: tuple[Turn, ...] = ()  # that same answer as turns, with any reasoning and tool calls
 
 
 class PromptTable:
@@ -62,6 +63,7 @@ class PromptTable:
         self._source, self._keys = data if isinstance(data, Source) else whole_source(data), keys
         self._prompt_fields, self._answer_fields = prompt_fields, answer_fields
         self._tally = Tally()
+        self.plain_texts: list[str] = []  # the files that the last iteration read a line at a time
 
     @property
     def other_splits(self) -> dict[str, str]:
@@ -73,7 +75,7 @@ class PromptTable:
         return self._tally.warnings()
 
     def __iter__(self) -> Iterator[PromptRow]:
-        self._tally = Tally(self._source.settings.skip_bad_rows)
+        self._tally, self.plain_texts = Tally(self._source.settings.skip_bad_rows), []
         documents = Documents(self._source, self._tally)
         more_names = [*self._prompt_fields, *_USUAL_PROMPTS]
         fields = _AllColumns(self._keys, self._source.settings.text_field, more_names)
@@ -101,6 +103,7 @@ class PromptTable:
 
     def _text_rows(self, name: str, _number: int, chunks: Iterable[str]) -> Iterator[PromptRow]:
         """A plain text has a prompt on each line."""
+        self.plain_texts.append(name)
         reader, layout = self._reader(name, []), Layout("text", "text", (WHOLE_ROW,))
         for number, line in enumerate(_lines(chunks), 1):
             if line.strip():
@@ -242,13 +245,15 @@ class _PromptReader(ContentReader):
         except (ValueError, Unsupported) as error:
             cause = str(error).partition(". ")[0]  # the remedy that follows is for training
             return PromptRow(place, cells, None, problem=NO_PROMPT if "has no field" in cause else cause)
-        expected = None
+        expected, answers = None, tuple[Turn, ...]()
         while turns and turns[-1].role == "assistant":
             answer = turns.pop()
             expected = expected or answer.text.strip() or None
+            if not answer.is_empty:
+                answers = (answer, *answers)
         if not turns or turns[-1].role == "system" or (turns[-1].role == "user" and turns[-1].is_empty):
             return PromptRow(place, cells, None, expected, NO_PROMPT)
-        return PromptRow(place, cells, Conversation(turns, self.tools or None), expected)
+        return PromptRow(place, cells, Conversation(turns, self.tools or None), expected, answer=answers)
 
 
 def _with_empty_cells_as_none(row: Row) -> Row:

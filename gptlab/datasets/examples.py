@@ -27,6 +27,7 @@ from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.results import base_of, run_behind
 from gptlab.planning.settings import Plan
+from gptlab.runs.folder import RunFolder
 from gptlab.runs.index import CheckpointIndex
 from gptlab.runs.resume import Start, same_data
 from gptlab.units import format_count
@@ -138,6 +139,9 @@ class ExampleDataset(PreparedExamples, Dataset):
         earlier = run_behind(self.base.adapter_place or self.base.name)
         return bool(earlier and (stored := earlier.record().base) and stored.plain)
 
+    def keep(self, run: RunFolder) -> None:
+        """Store in the run whatever cannot be read again from the user's files."""
+
     def describe(self) -> DataReport:
         provenance = self.provenance
         lines = {"format": "; ".join(provenance.formats)}
@@ -168,7 +172,7 @@ class ExampleDataset(PreparedExamples, Dataset):
         else:
             lines["template"] = f"none round the texts, and {self.chat.origin} round a prompt; {ending}"
             lines["note"] = (
-                "plain text teaches a manner and not facts; for facts, give questions with their answers"
+                "plain text teaches a manner and not facts; for those, add finetune.task=documents"
             )
         if self.base.trained_tokens:
             lines["tokens"] = self._new_tokens_line()

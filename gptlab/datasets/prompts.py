@@ -36,11 +36,12 @@ VAL_FRACTION, MOST_VAL_PROMPTS = 0.1, 64  # every validation writes an answer to
 MOST_PROMPTS = 1_000_000  # their rows are held in memory
 
 
-class _Read(NamedTuple):
+class ReadPrompts(NamedTuple):
     rows: list[PromptRow]
     skipped: Counter[str]
     warnings: list[str]
     other_splits: dict[str, str]
+    plain_texts: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +64,13 @@ class PromptDataset(ExampleDataset):
             raise UserError(
                 "Training against a checker cannot weigh sources. Give the files as data.path, not data.mix."
             )
-        read, name = _read(corpus.sources[0], config, watcher), corpus.name
+        read, name = read_prompts(corpus.sources[0], config, watcher), corpus.name
         named = corpus.held_out([read.other_splits])
-        val_read = _read(named.sources[0], config, watcher) if named.sources else _Read([], Counter(), [], {})
+        val_read = (
+            read_prompts(named.sources[0], config, watcher)
+            if named.sources
+            else ReadPrompts([], Counter(), [], {})
+        )
         habits = Habits()
         for row in read.rows:
             habits.count(row.prompt or "", chat.template)
@@ -217,7 +222,7 @@ def _check_keys(config: TrainConfig) -> None:
         raise UserError("Training against a checker takes its prompts from data.path or data.hub. Give one.")
 
 
-def _read(source: Source, config: TrainConfig, watcher: Watcher) -> _Read:
+def read_prompts(source: Source, config: TrainConfig, watcher: Watcher) -> ReadPrompts:
     table, rows, skipped = PromptTable(source, config.finetune), [], Counter[str]()
     first_problem = None
     for number, row in enumerate(table):
@@ -229,10 +234,12 @@ def _read(source: Source, config: TrainConfig, watcher: Watcher) -> _Read:
             skipped[row.problem or ""] += 1
             first_problem = first_problem or f"{row.place}: {row.problem}"
         if len(rows) > MOST_PROMPTS:
-            raise UserError(f"Training against a checker takes up to {MOST_PROMPTS:,} prompts. Give fewer.")
+            raise UserError(
+                f"{source.name} has over {MOST_PROMPTS:,} prompts, which is the limit. Give fewer."
+            )
     if not rows:
         raise UserError(f"No row has a prompt ({first_problem}). Name the column with finetune.prompt_field.")
-    return _Read(rows, skipped, table.warnings(), table.other_splits)
+    return ReadPrompts(rows, skipped, table.warnings(), table.other_splits, table.plain_texts)
 
 
 def _prompt_ids(row: PromptRow, chat: Chat) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import GpuConfig, TrainConfig
-from gptlab.data.facts import DataFacts
+from gptlab.data.facts import DataFacts, TeacherFacts
 from gptlab.diagnosis.checks import Check, check_config, check_data, check_setup
 from gptlab.diagnosis.dry_run import dry_run
 from gptlab.engine.execution import EXECUTION
@@ -41,6 +41,7 @@ class Diagnosis:
     refusal: DoesNotFit | ContextTooLong | None = None
     speed_basis: str | None = None
     speed_range: tuple[float, float] | None = None  # in tokens a second, if the speed is an estimate
+    teacher: TeacherFacts | None = None
 
     def to_dict(self) -> dict[str, Any]:
         values = self.plan.to_dict() if self.plan else self._refused()
@@ -98,7 +99,7 @@ def diagnose(
     facts, base = assumed or (data.facts, source.base_shape(data, task.workload(config, data)))
     rule_for(config.optim.rule_name).require(config.optim)
     request, hardware, here, card = target_of(request)
-    found = Diagnosis(hardware, present=not card)
+    found = Diagnosis(hardware, present=not card, teacher=facts.teacher)
     shape, problems = None, []
     try:
         made = plan(request, hardware, facts, task, base)

@@ -17,6 +17,7 @@ class Prompt:
     ids: Sequence[int]
     max_tokens: int | None = None  # in place of `Sampling.max_tokens`
     enough: Callable[[list[int]], bool] | None = None  # is given the answer so far, and may end it early
+    seed: int | None = None  # in place of the one that follows from its number
 
 
 @dataclass(frozen=True)

@@ -164,6 +164,19 @@ class Job:
             done.append(self._in_order.popleft())
         return done
 
+    def any_answers(self, after_step: Callable[[], object]) -> list[Answer]:
+        """Work until any answer is done. Returns all that are."""
+        self._read_ahead()
+        if self._in_order and not any(answer.is_done for answer in self._in_order):
+            finished_before = self.finished
+            with self._engine.running():
+                while self.finished == finished_before:
+                    self._work()
+                    after_step()
+        done = [answer for answer in self._in_order if answer.is_done]
+        self._in_order = deque(answer for answer in self._in_order if not answer.is_done)
+        return done
+
     def _read_ahead(self) -> None:
         wanted = max(_READ_AHEAD, self._most_rows) - len(self._waiting)
         if self._all_read or wanted <= 0:

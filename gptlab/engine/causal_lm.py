@@ -172,6 +172,19 @@ class CausalLM(nn.Module, ABC):
         recomputed = partial(checkpoint, chunk_logprobs, use_reentrant=False, preserve_rng_state=False)
         return torch.cat([recomputed(*chunk) for chunk in chunks]).view_as(targets)
 
+    def logprobs_of_several(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """The log-probabilities of `tokens` (places, several). Each chunk's logits are computed twice."""
+
+        def chunk_logprobs(chunk_hidden: Tensor, chunk_tokens: Tensor) -> Tensor:
+            logits = self.logits(chunk_hidden).float()
+            return logits.gather(1, chunk_tokens) - logits.logsumexp(dim=1, keepdim=True)
+
+        size = max(1, self.loss.chunk_tokens // 2)  # autograd holds twice the tensors that `loss` does
+        recomputed = partial(checkpoint, chunk_logprobs, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat(
+            [recomputed(*chunk) for chunk in zip(hidden.split(size), tokens.split(size), strict=True)]
+        )
+
     def balanced(self, loss: Tensor, pack: Pack, weights: Callable[[], Tensor] | None = None) -> Tensor:
         """The loss of the pack that was just computed, with the gradient of any load-balancing loss.
 

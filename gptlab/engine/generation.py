@@ -13,8 +13,8 @@
 import secrets
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -118,8 +118,28 @@ class TextModel:
         """
         if isinstance(prompts, Sized):
             count = len(prompts)
-        began, engine = time.perf_counter(), self.engine or Engine(self.model, cuda_graphs=self.cuda_graphs)
         unwritten = self._answers(enumerate(prompts, first_number), sampling, answers, on_text, endless)
+        bar = _ProgressBar(progress, None if count is None else count * answers)
+        with closing(self._write(unwritten, sampling, bar, rows=rows, choose=choose)) as written:
+            for _, completion in written:
+                yield completion
+
+    def as_finished(self, prompts: Iterable[Prompt], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
+        """Yield each prompt's number and completion, with no wait for the longer answers before it."""
+        unwritten = self._answers(enumerate(prompts), sampling, 1, None, False)
+        return self._write(unwritten, sampling, _ProgressBar(None, None), in_order=False)
+
+    def _write(
+        self,
+        unwritten: Iterator[Answer],
+        sampling: Sampling,
+        bar: "_ProgressBar",
+        *,
+        rows: int | None = None,
+        choose: Choose | None = None,
+        in_order: bool = True,
+    ) -> Generator[tuple[int, Completion]]:
+        began, engine = time.perf_counter(), self.engine or Engine(self.model, cuda_graphs=self.cuda_graphs)
         job = Job(
             engine,
             unwritten,
@@ -128,16 +148,16 @@ class TextModel:
             rows=rows or self.rows,
             choose=choose,
         )
-        bar = _ProgressBar(progress, None if count is None else count * answers)
+        next_answers = job.next_answers if in_order else job.any_answers
 
         def rate() -> float:
             return job.tokens / max(time.perf_counter() - began, 1e-9)
 
         try:
-            while done := job.next_answers(lambda: bar.show(job.finished, rate())):
+            while done := next_answers(lambda: bar.show(job.finished, rate())):
                 bar.hide()  # the caller may print
                 for answer in done:
-                    yield answer.completion(rate())
+                    yield answer.number, answer.completion(rate())
         finally:
             bar.close()
             if engine is not self.engine:
@@ -156,12 +176,13 @@ class TextModel:
         context = self.model.max_positions or _ENDLESS_CONTEXT
         for number, given in numbered:
             prompt = given if isinstance(given, Prompt) else Prompt(given)
+            prompt_seed = seed + number if prompt.seed is None else prompt.seed
             for index in range(per_prompt):
                 yield Answer(
                     prompt=prompt,
                     number=number,
                     max_tokens=sampling.max_tokens if prompt.max_tokens is None else prompt.max_tokens,
-                    first_counter=first_counter(seed + number, index),
+                    first_counter=first_counter(prompt_seed, index),
                     context=context,
                     stop_ids=stop_ids,
                     text=TextStream(self.prompter.decode, prompt.ids, sampling.stop),

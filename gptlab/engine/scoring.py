@@ -51,6 +51,20 @@ def reduced_logits(
     return _score(model, examples, score_pack, pack_tokens)
 
 
+def with_the_rest(logprobs: Tensor) -> Tensor:
+    """Append to some tokens' log-probabilities that of all other tokens together."""
+    rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()
+    return torch.cat([logprobs, rest], dim=-1)
+
+
+def kl_on_likeliest(target_logprobs: Tensor, logprobs: Tensor) -> Tensor:
+    """KL(target ‖ model) at each place, over the target's likeliest tokens and all others counted as one.
+
+    The target's log-probabilities come `with_the_rest`, and the model's are those of the same tokens.
+    """
+    return (target_logprobs.exp() * (target_logprobs - with_the_rest(logprobs))).sum(-1)
+
+
 @torch.no_grad()
 def _score(
     model: CausalLM,

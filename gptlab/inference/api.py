@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -15,16 +14,12 @@ from gptlab.config.schema import (
     EvaluateConfig,
     GenerateConfig,
     GpuConfig,
-    LoraConfig,
-    Method,
-    Precision,
     TrainConfig,
     Which,
 )
-from gptlab.data.cache import content_digest
 from gptlab.data.chat.conversations import Conversation, Turn
 from gptlab.data.examples.preferences import Rows
-from gptlab.engine.causal_lm import DTYPES, CausalLM
+from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.generation import Completion, Sampling, TextModel
 from gptlab.errors import UserError
 from gptlab.hardware.detect import choose_device
@@ -39,7 +34,6 @@ from gptlab.tasks import task_for
 
 if TYPE_CHECKING:
     from gptlab.datasets.examples import ChatPrompter
-    from gptlab.hf.base import Base
 
 MICRO_BATCH_TOKENS = 4096
 
@@ -91,34 +85,16 @@ def score(model: CausalLM, scored: ScoringSet, size: int) -> Score:
     return Score(loss, math.exp(min(loss, 700)), bits_per_byte, tokens)
 
 
-def load_base(base: "Base", device: str, precision: Precision, method: Method = "lora") -> CausalLM:
-    """A base that is ready to generate, with any adapter that it comes with."""
-    from gptlab.hf.adapters import add_adapters
-    from gptlab.hf.layers import text_part
-    from gptlab.hf.model import HFModel
-    from gptlab.hf.weights import load_weights
-
-    network = text_part(load_weights(base, method, DTYPES["fp32" if method == "full" else precision], device))
-    if base.adapter:
-        add_adapters(network, base, LoraConfig())
-    return HFModel(network).eval()
-
-
 def run_identity(run: RunFolder, which: Which) -> str:
     """A text that changes whenever `load_run` may give other weights. The run itself checks its base."""
     checkpoints = [(entry.step, entry.sha256) for entry in CheckpointIndex(run.checkpoints).entries]
     return f"{run.record().id} {checkpoints} {which} {run.stored_summary().get('result_weights')}"
 
 
-def base_identity(base: "Base") -> str:
-    """A text that changes whenever `load_base` may give other weights."""
-    adapter_files = sorted(Path(base.adapter_place).glob("adapter_*")) if base.adapter_place else []
-    return f"{base.identity()} {content_digest(adapter_files)}"
-
-
 def load_bare_base(run: RunFolder, device: str, batch_size: int | None, *, cuda_graphs: bool) -> TextModel:
     """A fine-tune's base, in the tuned model's type and template, so that only the tuning differs."""
     from gptlab.datasets.examples import ChatPrompter
+    from gptlab.hf.frozen import load_base
     from gptlab.hf.results import base_of
 
     record, (base, chat) = run.record(), base_of(run)

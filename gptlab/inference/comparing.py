@@ -21,7 +21,7 @@ from gptlab.errors import UserError
 from gptlab.hf.base import Base
 from gptlab.hf.results import base_of
 from gptlab.inference.api import MICRO_BATCH_TOKENS, Score, load_bare_base, rows_to_read, score
-from gptlab.inference.verdict import Question, answer_rows, ask_base, every_question, forgetting
+from gptlab.inference.verdict import FACT_TOKENS, Question, answer_rows, ask_base, every_question, forgetting
 from gptlab.judging.matching import judged
 from gptlab.model_sources.pretrained import give_first_weights, scoring_set
 from gptlab.runs.folder import RunFolder
@@ -52,6 +52,11 @@ def compare_run(
         of_run = task.data(Start.as_stored(run))
         examples, data = of_run.held_out_answers(), of_run if task.metrics else None
     questions = _questions(examples, base, chat) if config.answers else []
+    kind = "facts" if record.data.answers_are_facts else None
+    if kind:
+        questions = [
+            question._replace(most_tokens=max(question.most_tokens, FACT_TOKENS)) for question in questions
+        ]
     model = load_bare_base(run, device, given_size, cuda_graphs=bool(config.gpu.cuda_graphs))
     base_loss, before = _score(model, base, settled, examples, size).loss, ask_base(model, questions)
     if data:
@@ -65,10 +70,10 @@ def compare_run(
     model = load()
     found = asdict(_score(model, base, settled, examples, size))
     found |= {"base_loss": base_loss, "forgetting": forgetting(model, before)}
-    if data:
+    if data and task.metrics:  # which `setup` may have found that this data cannot give
         found |= _task_metrics(task, _engine(task, model.model, data, settled, size))
     if questions:
-        found |= judged(answer_rows(model, before))
+        found |= judged(answer_rows(model, before), kind)
     return found
 
 

@@ -29,6 +29,7 @@ from gptlab.judging.matching import VERDICT_VERSION, final, judged, kind_of, mat
 
 GENERAL_TOKENS = 16  # that the base writes for each general prompt
 MOST_ANSWER_TOKENS = 1024  # in `evaluate`, and for the rows of `data.test_path`
+FACT_TOKENS = 96  # for an answer that is a sentence from a document, however short the expected one is
 FEWEST_SAMPLED, MOST_SAMPLED = 8, 64  # rows of a split that is only sampled
 MOST_HELD_OUT = MOST_VAL_EXAMPLES  # so a validation split that gptlab chose is asked whole
 MOST_STORED = 100  # rows of each side that a run's summary keeps
@@ -196,7 +197,7 @@ def run_verdict(
         figures = judged([next(rows) for _ in side.questions], kind or None)
         if brief:  # the base's answers were cut short, so their overlap would be wrong
             del figures["base_overlap"]
-        verdict[name] = figures | {"total": side.total, "answers": _rows_to_store(figures["answers"])}
+        verdict[name] = figures | {"total": side.total, "answers": rows_to_store(figures["answers"])}
     if "held_out" in verdict and _can_match(data, kind):
         keys["val_match"] = verdict["held_out"]["match"]
     if data.test and "test" in verdict:
@@ -252,7 +253,7 @@ def expected_questions(data: ExampleDataset) -> int:
     return sum(len(side.questions) for side in sides.values())
 
 
-def _rows_to_store(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def rows_to_store(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """At most `MOST_STORED` rows, in their order. Right ones are the first to be left out."""
     wrong_first = sorted(range(len(rows)), key=lambda number: rows[number]["match"])
     return [rows[number] for number in sorted(wrong_first[:MOST_STORED])]

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gptlab.data.readers import FENCE
+from gptlab.judging.keywords import holds
 
 VERDICT_VERSION = 2  # version 1 had no counts, intervals, fields or test split
 SIDES = ("trained", "held_out", "test")
@@ -157,6 +158,8 @@ def judged(rows: Sequence[Mapping[str, Any]], kind: str | None = None) -> dict[s
     kind = kind or kind_of([row["expected"] for row in rows])
     figures = tally(rows, kind)
     answers = [dict(row) for row in rows]
+    if kind == "facts":
+        answers = [row | {"match": _is_right(row, "answer", kind)} for row in answers]
     if "fields" in figures:
         for row in answers:
             row["wrong_fields"] = wrong_fields(row["answer"], row["expected"])
@@ -166,9 +169,9 @@ def judged(rows: Sequence[Mapping[str, Any]], kind: str | None = None) -> dict[s
 
 def tally(rows: Sequence[Mapping[str, Any]], kind: str) -> dict[str, Any]:
     """The figures for rows that have `expected`, `answer` and `base_answer`. Shares run from 0 to 1."""
-    wrong_rows = [row for row in rows if not matches(row["answer"], row["expected"])]
+    wrong_rows = [row for row in rows if not _is_right(row, "answer", kind)]
     figures = _share(len(rows) - len(wrong_rows), len(rows))
-    figures["base_match"] = statistics.fmean(matches(row["base_answer"], row["expected"]) for row in rows)
+    figures["base_match"] = statistics.fmean(_is_right(row, "base_answer", kind) for row in rows)
     for prefix in ("", "base_"):
         pairs = [(row[f"{prefix}answer"], row["expected"]) for row in rows]
         figures[f"{prefix}overlap"] = statistics.fmean(overlap(*pair) for pair in pairs)
@@ -182,6 +185,12 @@ def tally(rows: Sequence[Mapping[str, Any]], kind: str) -> dict[str, Any]:
     if kind == "json" and (fields := _field_scores(rows)):
         figures["fields"] = fields
     return figures
+
+
+def _is_right(row: Mapping[str, Any], key: str, kind: str) -> bool:
+    if kind == "facts":  # the kind of a run on documents, which answers in sentences
+        return holds(final(row[key]), row["expected"], row["prompt"])
+    return matches(row[key], row["expected"])
 
 
 def has_json(answer: str) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from gptlab.config.schema import DiagnoseConfig, EvaluateConfig, Precision, TrainConfig, Which
+from gptlab.config.schema import EvaluateConfig, Precision, TrainConfig, Which
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import Watcher
 from gptlab.data.examples.batch import batches_in_order
@@ -59,7 +59,7 @@ from gptlab.model_sources.bases import base_to_tune, find_base, may_be_copied
 from gptlab.model_sources.needed_tokens import with_needed_tokens
 from gptlab.model_sources.source import ModelSource, OverflowsFp16, ScoringSet, StockInfo
 from gptlab.planning.settings import Plan
-from gptlab.runs.folder import RunFolder
+from gptlab.runs.folder import TEACHER_NAMES, RunFolder
 from gptlab.runs.loading import StoredWeights
 from gptlab.runs.record import BaseRecord, RunRecord
 from gptlab.runs.resume import Start
@@ -83,8 +83,8 @@ def examples_for_base(
     """A run's examples, in the tokens and the chat template of its base."""
     if start.run and start.record:
         return ExampleDataset.of_run(start, wanted, watcher)
-    base, chat = _base_and_chat(start)
-    return _with_needed_tokens(
+    base, chat = base_and_chat(start)
+    return with_tokens_to_train(
         start, ExampleDataset.prepare(start.request.config, base, chat, wanted, watcher), reread
     )
 
@@ -93,27 +93,29 @@ def prompts_for_base(start: Start, watcher: Watcher, *, reread: bool = False) ->
     """The same for prompts. No checker is run here, since an export or a report reads a run's data too."""
     if start.run and start.record:
         return PromptDataset.of_resumed_run(start, watcher)
-    base, chat = _base_and_chat(start)
-    return _with_needed_tokens(start, PromptDataset.read(start.request.config, base, chat, watcher), reread)
+    base, chat = base_and_chat(start)
+    return with_tokens_to_train(start, PromptDataset.read(start.request.config, base, chat, watcher), reread)
 
 
-def _base_and_chat(start: Start) -> tuple[Base, Chat]:
+def base_and_chat(start: Start) -> tuple[Base, Chat]:
     config, base = start.request.config, base_to_tune(start.request)
     tokenizer = base.tokenizer()
     add_tokens(tokenizer, token_names(config.finetune.new_tokens))
-    download = not isinstance(config, DiagnoseConfig)
+    download = not start.only_plans
     return base, choose_chat(base, config.finetune.template, download=download, tokenizer=tokenizer)
 
 
-def _with_needed_tokens(start: Start, data: AnyExamples, reread: bool) -> AnyExamples:
+def with_tokens_to_train(start: Start, data: AnyExamples, reread: bool) -> AnyExamples:
     config = start.request.config
-    trains = not (isinstance(config, DiagnoseConfig) or reread)  # only `prepare` rereads
+    trains = not (start.only_plans or reread)  # only `prepare` rereads
     return replace(data, base=with_needed_tokens(config, data, download=trains))
 
 
 class PretrainedSource(ModelSource[ExampleDataset]):
     def written_names(self) -> tuple[str, ...]:
-        names = ("tokenizer", result_name(self.config))
+        names: tuple[str, ...] = ("tokenizer", result_name(self.config))
+        if self.config.finetune.has_a_teacher:
+            names += TEACHER_NAMES
         return (*names, "base") if may_be_copied(self.config.base or "") else names
 
     def base_shape(self, data: ExampleDataset, workload: Workload | None) -> BaseShape:
@@ -161,6 +163,7 @@ class PretrainedSource(ModelSource[ExampleDataset]):
 
     def keep(self, run: RunFolder, data: ExampleDataset) -> None:
         keep_base(run, data.base, data.chat)
+        data.keep(run)
 
     def build(
         self,

@@ -190,6 +190,7 @@ def plan(
         layout=problem.layout,
         average=average,
         sampled_softmax=sampled,
+        teacher_seconds=data.teacher_seconds,
     )
     if execution is kept:  # running out of memory may have lowered it below what the user gave
         asked = flatten(made.resolve(config))

@@ -156,6 +156,7 @@ class Plan:
     average: float = 0.0  # the share of the run that the weights are averaged over
     sampled_softmax: float = 0.0  # the share of the run, from its start, that uses a sampled softmax
     earlier_runs: int = 0  # how many runs on this machine have corrected the estimate of its speed
+    teacher_seconds: float = 0.0  # before the first step, and so not part of `seconds`
 
     @property
     def seq_len(self) -> int:
@@ -246,7 +247,7 @@ _PLAN = Serializer(
     Plan,
     "accumulation seq_len memory_bytes seconds step_size:global_batch_size label_smoothing seed trial "
     "border_token:boundary_token capacity_bytes tokens_per_second warm_up_seconds warnings first_sequence "
-    "average sampled_softmax earlier_runs",
+    "average sampled_softmax earlier_runs teacher_seconds",
     hardware=Serializer(
         Hardware,
         "kind name free_bytes native_bf16 native_fp16 peak_flops peak_measured cores native_fp8 gpus "

@@ -80,7 +80,7 @@ def _gpu_seconds(shape: ModelShape, hardware: Hardware, *, compiled: bool) -> tu
     if hardware.kind == "mps":  # its attention writes every score out, and all is in fp32
         scores = shape.n_layer * shape.n_head * workload.mean_tokens
         block_bytes = 2 * block_bytes + int(scores * _SCORE_BYTES / traffic)
-    flops, bandwidth = hardware.ceiling * hardware.peak_flops, _bandwidth(hardware)
+    flops, bandwidth = hardware.ceiling * hardware.peak_flops, memory_bandwidth(hardware)
     block_flops = shape.flops_per_token - shape.head_flops
     return (
         block_flops / flops + traffic * workload.computed_share * block_bytes / bandwidth,
@@ -88,7 +88,7 @@ def _gpu_seconds(shape: ModelShape, hardware: Hardware, *, compiled: bool) -> tu
     )
 
 
-def _bandwidth(hardware: Hardware) -> float:
+def memory_bandwidth(hardware: Hardware) -> float:
     return hardware.bandwidth or hardware.peak_flops / _FLOPS_PER_BYTE[hardware.kind]
 
 
@@ -121,9 +121,9 @@ def step_time(
             pass_seconds += micro_batches * shape.n_layer * _ADAPTER_SECONDS * (1 + recomputed)
         # However few its tokens, a micro-batch reads every weight in each pass.
         passes = micro_batches * (2 + run.gradient_checkpointing)
-        pass_seconds += passes * _moved_bytes(shape, run) / layout.model_ranks / _bandwidth(hardware)
+        pass_seconds += passes * _moved_bytes(shape, run) / layout.model_ranks / memory_bandwidth(hardware)
 
-    seconds_per_weight = 2e-9 if on_cpu else _UPDATE_BYTES / _bandwidth(hardware)
+    seconds_per_weight = 2e-9 if on_cpu else _UPDATE_BYTES / memory_bandwidth(hardware)
     update = shape.trained_bytes / 4 * seconds_per_weight * (4 if rule.eight_bit else 1)
     if run.offload:
         update += 2 * rule.state_bytes(shape.trained_bytes, shape.matrix_parameters) / _BUS_BYTES_PER_SECOND

@@ -51,6 +51,8 @@ def match_tiles(view: RunView) -> list[Tile]:
 
 def _match_tile(label: str, side: Side) -> Tile:
     detail = f"{count_text(side)}\nthe base: {format_share(side['base_match'])}"
+    if "passage_match" in side:
+        detail += f"; with the passage in its prompt: {format_share(side['passage_match'])}"
     return Tile(label, format_share(side["match"]), detail)
 
 
@@ -153,6 +155,8 @@ def _judged_answer(title: str, row: Row) -> Answer:
         expected_spans, answer_spans = _word_spans(_cut(row["expected"]), _cut(_answer_text(row)))
     texts = {"expected": expected_spans, "tuned": answer_spans}
     texts["the base"] = [Span(_cut(_answer_text(row, "base_"), _BASE_CHARACTERS))]
+    if "passage_answer" in row:
+        texts["the base, with the passage"] = [Span(_cut(row["passage_answer"], _BASE_CHARACTERS))]
     return Answer(f"{title}: {caption}", _prompt(row), texts, not row["match"])
 
 

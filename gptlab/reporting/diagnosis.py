@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from gptlab.data.facts import TeacherFacts
 from gptlab.diagnosis.catalog import METHODS, CatalogData
 from gptlab.diagnosis.diagnosis import Diagnosis
 from gptlab.diagnosis.table import MODELS, TIERS
@@ -11,7 +12,7 @@ from gptlab.planning.fitting import DoesNotFit
 from gptlab.planning.settings import Memory
 from gptlab.reporting.checklist import plan_lines
 from gptlab.reporting.terminal import print_table
-from gptlab.units import format_bytes, format_count, format_duration
+from gptlab.units import format_bytes, format_count, format_duration, format_number
 
 FITS_LEGEND = (
     "Micro-batch size, and the estimated peak memory. R: with gradient checkpointing. O: with offload."
@@ -50,6 +51,17 @@ def print_diagnosis(found: Diagnosis) -> None:
         shortest, longest = (format_duration(plan.at_rate(rate).seconds) for rate in (high, low))
         time = time if shortest == longest else f"about {time}, from {shortest} to {longest}"
     print(f"  {'speed':<11}{speed} ({found.speed_basis})\n  {'time':<11}{time}")
+    if found.teacher:
+        print(f"  {'teacher':<11}{_teacher_line(found.teacher)}")
+
+
+def _teacher_line(teacher: TeacherFacts) -> str:
+    work = (
+        f"{teacher.name} first writes about {format_number(teacher.rows, 'row')}, whose lengths are assumed"
+    )
+    if not teacher.seconds:
+        return f"{work}; a server's time is not known"
+    return f"{work}; roughly {format_duration(teacher.seconds)} more, if none is cached"
 
 
 def _print_memory(memory: Memory, capacity_bytes: int) -> None:

@@ -17,7 +17,8 @@ from gptlab.engine.generation import Sampling, TextModel
 from gptlab.errors import UserError, printable
 from gptlab.hardware.detect import detect
 from gptlab.hardware.facts import Hardware
-from gptlab.inference.api import base_identity, load_base, load_run, run_identity, within_context
+from gptlab.hf.frozen import base_identity, load_base
+from gptlab.inference.api import load_run, run_identity, within_context
 from gptlab.inference.compression import quantize, quantize_and_measure, validation_samples
 from gptlab.planning.device import absence
 from gptlab.reporting.results import print_change

@@ -26,6 +26,7 @@ _RULES = {
     "labels": "A match is the same label, whatever the case and punctuation.",
     "long": "A match is the same words. Long answers can be right in other words, so overlap (F1) says more.",
     "json": "A match is JSON that parses and is equal, with the same text round it.",
+    "facts": "A match holds every number of the expected answer, and two thirds of its other keywords.",
 }
 
 
@@ -105,9 +106,13 @@ def match_line(side: Mapping[str, Any], *, with_base: bool = True) -> str:
     parts = [share_text(side["right"], side["count"]).replace(" (", " match (")]
     if with_base:
         parts.append(f"the base: {round(side['base_match'] * side['count']):,}")
+    if "passage_match" in side:
+        parts.append(
+            f"the base with the passage in its prompt: {round(side['passage_match'] * side['count']):,}"
+        )
     if side["kind"] == "json":
         parts.append(beside_base(f"{side.get('parses', 0):.0%} parse", "base_parses"))
-    elif side["kind"] != "labels":
+    elif side["kind"] not in ("labels", "facts"):
         parts.append(beside_base(f"overlap {side['overlap']:.0%}", "base_overlap"))
     if side.get("confusions"):
         parts.append(_confusions(side))
@@ -201,6 +206,8 @@ def _finding(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> tuple[str
             )
             return f"It has NOT improved. {finding}", step
         step = _try_it(summary)
+    elif verdict.get("kind") == "facts":
+        finding, step = _finding_on_documents(summary)
     elif not trained or trained["kind"] == "long" or verdict.get("text_in_chat_model"):
         finding, step = _finding_by_loss(summary)
     elif trained["match"] < 0.5:
@@ -238,7 +245,7 @@ def _finding_by_loss(summary: Mapping[str, Any]) -> tuple[str, str]:
     if summary["verdict"].get("text_in_chat_model"):
         return (
             f"{prediction}, and is still a chat model. Plain text teaches a manner and not facts.",
-            "To have it answer questions on these texts, train on questions with their answers.",
+            "To have it answer questions on these texts, run it again with finetune.task=documents.",
         )
     step = _try_it(summary) if _improved(summary) else "Check what was read, with `prepare dump=FILE`."
     if not trained:
@@ -246,6 +253,25 @@ def _finding_by_loss(summary: Mapping[str, Any]) -> tuple[str, str]:
     if trained["match"] > 0.5:
         return "Most of the answers that it trained on come back word for word.", step
     return f"{prediction}. Its answers are not yours word for word, so read them.", step
+
+
+def _finding_on_documents(summary: Mapping[str, Any]) -> tuple[str, str]:
+    verdict, step = summary["verdict"], f"Try it: {command('generate', run=summary['run'], chat='true')}"
+    if not (side := verdict.get("held_out")):
+        finding = "No wording was held out, so it is not known how well it answers new questions."
+    else:
+        finding = (
+            f"Of questions that it was not trained on, it answers {side['match']:.0%} right. The base alone: "
+            f"{side['base_match']:.0%}. The base with the passage in its prompt: {side['passage_match']:.0%}."
+        )
+        if side["match"] < GOOD_MATCH:
+            step = (
+                "Read the questions in teacher_rows.jsonl. If they are vague, use a larger finetune.teacher; "
+                "if not, raise distill.questions or train.epochs."
+            )
+    if verdict["documents_fit_a_prompt"]:
+        finding += " These documents would simply fit in the base's prompt, which needs no training."
+    return finding, step
 
 
 def _step_to_learn(summary: Mapping[str, Any]) -> str:

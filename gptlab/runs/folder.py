@@ -21,6 +21,7 @@ LOCK_SECONDS = 1.0  # a process that was just killed may take a moment to go
 _LOCK = ".lock"
 _FIGURES = ("steps", "tokens", "val_loss", "tokens_per_second", "mfu", "wall_seconds")
 FIRST_FILES = (_LOCK, "vocabulary.json", "config.yaml", "plan.json")
+TEACHER_NAMES = ("teacher", "teacher_rows.jsonl")
 # What a command writes once it is under way.
 _LATER_FILES = ("run.json", "metrics.jsonl", "sweep.csv", "multirun.yaml", "bench.json")
 OUR_NAMES = (
@@ -107,6 +108,7 @@ class RunFolder:
         self.vocabulary = self.path / "vocabulary.json"
         self.tokenizer = self.path / "tokenizer"  # a fine-tune's, in transformers' format, with its template
         self.base = self.path / "base"
+        self.teacher, self.teacher_rows = (self.path / name for name in TEACHER_NAMES)
 
     @classmethod
     def open(cls, run: str | None, key: str = "run") -> Self:

@@ -15,7 +15,7 @@ from gptlab.files import user_path
 from gptlab.runs.folder import OUR_NAMES
 
 INPUT_KEYS = (
-    *("base", "init", "data.tokenizer", "data.hub"),
+    *("base", "init", "data.tokenizer", "data.hub", "finetune.teacher"),
     *("data.path", "data.val_path", "data.test_path", "data.mix"),
 )
 _REMEDY = "Give a new folder as out."
@@ -27,6 +27,7 @@ def check_inputs(config: TrainConfig, out: str | None) -> None:
     folder, data = user_path(out).resolve(), config.data
     tokenizer = None if data.tokenizer in BUILT_IN else data.tokenizer
     names = {"base": config.base, "init": config.init, "data.tokenizer": tokenizer, "data.hub": data.hub}
+    names["finetune.teacher"] = config.finetune.teacher
     for key, name in names.items():
         if name and _takes_the_name(folder, user_path(name)):
             raise UserError(f"With out={out}, {key}={name} would mean this run from then on. {_REMEDY}")

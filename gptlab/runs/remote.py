@@ -1,7 +1,7 @@
 """A copy of a run in a bucket or another folder, reached through fsspec, and the thread that updates it.
 
 The copy has the run's own layout. Whatever names a file is written after that file: first a fine-tune's
-`base/` and `tokenizer/`, then a checkpoint, then `run.json` and the index.
+`base/`, `tokenizer/` and `teacher/`, then a checkpoint, then `run.json` and the index.
 """
 
 import json
@@ -40,7 +40,7 @@ SMALL_FILES = ("vocabulary.json", "config.yaml", "plan.json", *_RESULTS)
 # An upload's first file. It marks the place as taken, and lists the files of `base/` and `tokenizer/`, since
 # not every store lets a folder be listed.
 UPLOAD_FILE, FORMAT_VERSION = "upload.json", 1
-_BASE_FILE = re.compile(r"(base|tokenizer)(/[\w-][\w.+ -]*)+")  # no `..`, no backslash and no drive
+_BASE_FILE = re.compile(r"(base|tokenizer|teacher)(/[\w-][\w.+ -]*)+")  # no `..`, no backslash and no drive
 _INDEX = f"checkpoints/{INDEX_FILE}"
 
 HOLDS_SECONDS = 5.0
@@ -144,7 +144,7 @@ class Remote:
         if not (upload and upload["complete"] and upload["id"] == run_id):
             return None
         if not all(map(_BASE_FILE.fullmatch, upload["files"])):
-            raise ValueError(f"{UPLOAD_FILE} names a file outside base/ and tokenizer/")
+            raise ValueError(f"{UPLOAD_FILE} names a file outside base/, tokenizer/ and teacher/")
         return upload["files"]
 
     def holds(self, run_id: str) -> bool:
@@ -228,7 +228,7 @@ class Remote:
                 if name in base_files and file_sha256(staging / name) != base_files[name]:
                     raise ValueError(f"its {name} is damaged")
             run.checkpoints.mkdir(exist_ok=True)
-            for name in ("base", "tokenizer", *wholes):
+            for name in ("base", "tokenizer", "teacher", *wholes):
                 if (staging / name).exists():
                     if is_sharded(name):
                         remove_folder(run.path / name)
@@ -404,11 +404,15 @@ class Uploader:
                     return self.remote.entries()
 
     def _base_files(self) -> dict[str, Path]:
-        """A fine-tune's `tokenizer/` and `base/`. In a pretraining run, such folders are the user's."""
-        base = self._run.record().base
-        if not base:
+        """A fine-tune's `tokenizer/`, `base/` and `teacher/`. In other runs, such folders are the user's."""
+        record = self._run.record()
+        if not record.base:
             return {}
-        folders = [self._run.tokenizer, self._run.base] if base.copied else [self._run.tokenizer]
+        folders = [self._run.tokenizer]
+        if record.base.copied:
+            folders.append(self._run.base)
+        if record.data.teacher:
+            folders.append(self._run.teacher)
         paths = (path for top in folders for path in top.rglob("*") if path.is_file())
         named = {path.relative_to(self._run.path).as_posix(): path for path in paths}
         return {name: path for name, path in named.items() if _BASE_FILE.fullmatch(name)}

@@ -71,6 +71,7 @@ class Start:
     record: RunRecord | None = None  # of the run that is resumed
     source: RunFolder | None = None  # the run in `init`, which gives the first weights and the tokenizer
     locks: ExitStack = field(default_factory=ExitStack)
+    only_plans: bool = False  # in a diagnosis, which neither downloads weights nor asks a teacher
 
     @classmethod
     def as_stored(cls, run: RunFolder) -> Self:
@@ -122,7 +123,7 @@ def find_start(request: Request[TrainConfig], also_written: Collection[str] = ()
         _check_checkpoints(run)
         asked, planned = resumed_requests(request, record, str(run.path))
         check_imports(planned.config, request, run)
-        if not config.finetune.reward:
+        if record.data.has_checker and not config.finetune.reward:
             check_checker(planned.config.finetune.reward, run, record, trust=config.trust)
         if may_upload(planned.config, request, run, record):
             record = replace(record, home=str(run.path.resolve()))

@@ -21,7 +21,7 @@ from gptlab.data.examples.store import Tokens
 from gptlab.datasets.examples import ExampleDataset
 from gptlab.engine.causal_lm import CausalLM
 from gptlab.engine.generation import Sampling, TextModel
-from gptlab.engine.scoring import answer_example, label_distributions
+from gptlab.engine.scoring import answer_example, kl_on_likeliest, label_distributions, with_the_rest
 from gptlab.tasks.frozen_scores import Scores, cached_scores
 from gptlab.tasks.task_engine import TaskEngine
 
@@ -93,14 +93,7 @@ def with_anchors(batch: ExampleBatch, anchors: Sequence[Anchor]) -> AnchoredBatc
 def anchor_divergence(model: CausalLM, hidden: Tensor, targets: AnchorTargets) -> Tensor:
     """KL(base ‖ model), summed over the anchors' targets."""
     logprobs = model.logits(hidden).float().log_softmax(-1).gather(-1, targets.likeliest)
-    divergences = (targets.logprobs.exp() * (targets.logprobs - _with_the_rest(logprobs))).sum(-1)
-    return (divergences * targets.counted).sum()
-
-
-def _with_the_rest(logprobs: Tensor) -> Tensor:
-    """Append the log-probability of all other tokens together."""
-    rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()
-    return torch.cat([logprobs, rest], dim=-1)
+    return (kl_on_likeliest(targets.logprobs, logprobs) * targets.counted).sum()
 
 
 def anchors_of(engine: TaskEngine[ExampleDataset]) -> list[Anchor]:
@@ -144,5 +137,5 @@ def _ask_base(engine: TaskEngine[ExampleDataset], prompts: list[list[int]]) -> S
             [torch.from_numpy(example.ids), torch.from_numpy(example.labelled)] for example in examples
         ],
         "likeliest": torch.cat([top.indices for top in tops]),
-        "chances": _with_the_rest(torch.cat([top.values for top in tops])),
+        "chances": with_the_rest(torch.cat([top.values for top in tops])),
     }

@@ -59,7 +59,7 @@ SILENT_STEPS = 4  # a run whose first steps have no signal stops after this many
 
 class GRPO(SFT):
     rows, sections, metrics = Rows.PROMPTS, ("grpo",), METRICS
-    has_reference = needs_sharing = answers_greedily = recordable = True
+    has_reference = takes_a_checker = needs_sharing = answers_greedily = recordable = True
     _has_had_signal = False
 
     def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> PromptDataset:

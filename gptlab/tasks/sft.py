@@ -8,7 +8,6 @@ from torch import Tensor
 from gptlab.config.schema import TrainConfig
 from gptlab.data.documents import Watcher, unwatched
 from gptlab.data.examples.batch import ExampleBatch, MicroBatch
-from gptlab.data.examples.preferences import Rows
 from gptlab.data.examples.splits import Wanted
 from gptlab.datasets.examples import ExampleDataset
 from gptlab.datasets.workload import usual_batch_size, will_share, workload_of
@@ -24,12 +23,13 @@ from gptlab.tasks.sft_defaults import settle_length, settle_loader, settle_optim
 from gptlab.tasks.task import Task
 
 # The sections of the config that only some tasks read, and what those tasks do.
-_SECTIONS = {"dpo": "learn from preferences", "grpo": "train against a checker"}
+_SECTIONS = {"dpo": "learn from preferences", "grpo": "train against a checker", "distill": "have a teacher"}
 
 
 class SFT(Task[ExampleDataset, ExampleBatch]):
     starts_trained = recordable = True
     sections: tuple[str, ...] = ()  # which of those it reads
+    takes_a_checker = False
     needs_sharing = False  # whether the size of its micro-batches counts on shared prefixes
 
     def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> ExampleDataset:
@@ -44,7 +44,7 @@ class SFT(Task[ExampleDataset, ExampleBatch]):
         config = request.config
         assert base and examples
         notes.settle("finetune.task", config.finetune.task, self.rows.value, "what the rows are for")
-        if config.finetune.reward and self.rows is not Rows.PROMPTS:
+        if config.finetune.reward and not self.takes_a_checker:
             raise UserError(
                 f"finetune.reward does not go with this run's task, which is {self.rows.value}. To train "
                 "against a checker, start a run with finetune.task=grpo; its base may be a run."

@@ -14,6 +14,7 @@ from gptlab.planning.settings import VALIDATION_SPEEDUP, Closing, Plan
 
 Phase = Literal[
     "startup",
+    "teacher",
     "data",
     "reference",
     "generation",
@@ -25,7 +26,7 @@ Phase = Literal[
     "saving",
     "other",
 ]
-TASK_PHASES = ("reference", "generation", "checker")  # which only some tasks have
+TASK_PHASES = ("teacher", "reference", "generation", "checker")  # which only some tasks have
 
 _MOST_PENDING = 4096
 _MARGIN = 0.01  # of a time limit, held back for what the estimate of the closing work misses
@@ -45,7 +46,7 @@ class Clock:
         self.tokens_per_second: float | None = None  # the steady throughput
         self.timed: dict[str, float] = {}  # fields of `Closing` that have been measured
         self.more_validations: dict[str, float] = {}  # at the end, each as a share of the last one
-        self._seconds: defaultdict[Phase, float] = defaultdict(float)
+        self._seconds: defaultdict[Phase, float] = defaultdict(float, teacher=data.teacher_seconds)
         self._pending: list[tuple[Phase, Any]] = []
         self._last: Any = None
 

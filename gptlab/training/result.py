@@ -96,6 +96,7 @@ def judge(
             log.info("No device holds the whole model, so ask `evaluate answers=true` for the verdict.")
         return {}
     from gptlab.datasets.prompts import PromptDataset
+    from gptlab.inference.recalling import documents_verdict
     from gptlab.inference.rewarding import reward_verdict
     from gptlab.inference.verdict import run_verdict
 
@@ -110,6 +111,8 @@ def judge(
         with module.uncompiled():
             if isinstance(data, PromptDataset):
                 found = reward_verdict(model, data, limit=limit, cuda_graphs=cuda_graphs)
+            elif data.facts.answers_are_facts:
+                found = documents_verdict(model, data, limit=limit, cuda_graphs=cuda_graphs)
             else:
                 found = run_verdict(
                     model,

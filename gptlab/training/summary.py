@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import torch
 
-from gptlab.data.facts import DataFacts
+from gptlab.data.facts import FACTS, DataFacts
 from gptlab.hardware.detect import peak_memory_bytes
 from gptlab.planning.settings import Plan
 from gptlab.runs.folder import RunFolder
@@ -47,6 +47,7 @@ def summarize(
     return {
         **(comparison or {}),
         **({"val_tokens": sampled} if (sampled := plan.monitoring.last_val_tokens) else {}),
+        **({"teacher": FACTS.dump(data)["teacher"]} if data.teacher else {}),
         "run": str(run.path),
         "trial": plan.trial,
         "steps": step,

@@ -12,8 +12,9 @@ import transformers
 
 from gptlab import api, evaluate, export, finetune, generate
 from gptlab.errors import UserError
+from gptlab.hf.frozen import load_base
 from gptlab.hf.importing import import_model
-from gptlab.inference.api import load_base, load_run
+from gptlab.inference.api import load_run
 from gptlab.model_sources.bases import find_base
 from gptlab.runs.folder import RunFolder
 from tests.hf.support import QUICK, make_tokenizer, save_base, write_preferences

@@ -64,6 +64,8 @@ class Metrics(AfterStep):
         counters, self._sensors = self.module.counters, GpuSensors(self.module.device)
         self._first_step, self._before = counters.step, self.module.clock.read()
         self.train_seconds += self.module.fast_paths.check_seconds  # that check compiles and records
+        if not counters.step:
+            self.train_seconds += self._before["teacher"]
         self._steady_from = self._row_from = self._mark()
         self._resumed_at = None if self.control.validating else time.perf_counter()
 

@@ -1,0 +1,37 @@
+"""`finetune.task=documents`: learn to answer a teacher's questions on some files, without those files.
+
+A model that is trained on a text itself can go on with it, but answers few questions on it. It has to meet
+each fact behind many wordings (Allen-Zhu and Li, 2024). The loss is that of `memorize`, anchors and all.
+"""
+
+from dataclasses import replace
+
+from gptlab.config.schema import TrainConfig
+from gptlab.data.documents import Watcher, unwatched
+from gptlab.planning.hyperparameters import has_length
+from gptlab.planning.plan import Situation, TaskDefaults
+from gptlab.planning.settings import Notes
+from gptlab.runs.resume import Start
+from gptlab.tasks.memorize import GLOBAL_BATCH_SIZE, Memorize
+from gptlab.teaching.dataset import TaughtDataset
+from gptlab.teaching.questions import document_rows
+
+EPOCHS, FEWEST_STEPS = 8, 100  # each fact comes once in an epoch for each of its questions
+
+
+class Documents(Memorize):
+    sections = ("distill",)
+
+    def data(self, start: Start, watcher: Watcher = unwatched, *, reread: bool = False) -> TaughtDataset:
+        return TaughtDataset.at(start, document_rows, watcher, with_scores=False, reread=reread)
+
+    def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
+        config, examples = situation.request.config, situation.data.examples or 1
+        if not (has_length(config.train) or situation.trial):
+            epochs = max(EPOCHS, FEWEST_STEPS * min(examples, GLOBAL_BATCH_SIZE) // examples)
+            epochs = notes.decide("train.epochs", float(epochs), "enough to learn each fact by heart")
+            config = replace(config, train=replace(config.train, epochs=epochs))
+        return super().defaults(situation._replace(request=replace(situation.request, config=config)), notes)
+
+    def origin(self, config: TrainConfig) -> str:
+        return f"taught to answer questions on documents ({config.finetune.method})"
