@@ -178,10 +178,10 @@ def test_a_real_llama_server_teaches(words, tmp_path, monkeypatch, caplog):
         llama_cpp.serving(tmp_path / "teacher.gguf", "--jinja", slots=2) as served,
         caplog.at_level(logging.INFO),
     ):
-        url = f"finetune.teacher=http://127.0.0.1:{served.port}"
+        url = f"finetune.teacher={served._address}"
         with pytest.raises(UserError, match=r"401.*Put its key in GPTLAB_TEACHER_KEY"):
             api.prepare(*words, url)
-        monkeypatch.setenv("GPTLAB_TEACHER_KEY", served.key)
+        monkeypatch.setenv("GPTLAB_TEACHER_KEY", served._key)
         with pytest.raises(UserError, match=r"cut at distill\.max_tokens: 10"):
             api.prepare(*words, url, "distill.max_tokens=2")
         api.finetune(*words, url, out=tmp_path / "run")
