@@ -15,6 +15,7 @@ from gptlab.__main__ import main
 from gptlab.config.compose import VERBS, compose
 from tests.hf.support import save_base, write_pairs
 from tests.support import ROOT, sample_text
+from tests.teaching.support import MockServer, as_a_reader, write_depots
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -102,6 +103,8 @@ def test_the_readmes_commands_run_in_order_in_a_short_form(tmp_path, monkeypatch
         (tmp_path / f"{name}.csv").write_text(f"email,category,urgency,order_id\n{rows}", encoding="utf-8")
     sums = "".join(f"What is {number} + 1?,{number + 1}\n" for number in range(8))
     (tmp_path / "sums.csv").write_text(f"question,answer\n{sums}", encoding="utf-8")
+    (tmp_path / "handbook").mkdir()
+    write_depots(tmp_path / "handbook/depots.md", 2)
     tiny = [
         "model.n_layer=1",
         "model.d_model=32",
@@ -116,11 +119,16 @@ def test_the_readmes_commands_run_in_order_in_a_short_form(tmp_path, monkeypatch
     }
     listed = commands(ROOT / "README.md")
     assert {"diagnose", "train", "generate", "export", "finetune"} <= {verb for verb, *_ in listed}
-    for verb, *words in listed:
-        resuming = any(word.startswith("resume=") for word in words)
-        if "finetune.reward=number" in words:
-            words.append("grpo.max_tokens=4")
-        assert main([verb, *words, *([] if resuming else short.get(verb, []))]) == 0, words
+    with MockServer() as teacher:
+        teacher.reply = as_a_reader
+        short_for_a_key = {
+            "finetune.reward=number": "grpo.max_tokens=4",
+            "finetune.task=documents": f"finetune.teacher={teacher.url}",
+        }
+        for verb, *words in listed:
+            words += [short_for_a_key[word] for word in words if word in short_for_a_key]
+            resuming = any(word.startswith("resume=") for word in words)
+            assert main([verb, *words, *([] if resuming else short.get(verb, []))]) == 0, words
 
 
 @pytest.mark.slow

@@ -257,7 +257,7 @@ def _finding_by_loss(summary: Mapping[str, Any]) -> tuple[str, str]:
 
 def _finding_on_documents(summary: Mapping[str, Any]) -> tuple[str, str]:
     verdict, step = summary["verdict"], f"Try it: {command('generate', run=summary['run'], chat='true')}"
-    if not (side := verdict.get("held_out")):
+    if "passage_match" not in (side := verdict.get("held_out", {})):
         finding = "No wording was held out, so it is not known how well it answers new questions."
     else:
         finding = (
@@ -269,7 +269,7 @@ def _finding_on_documents(summary: Mapping[str, Any]) -> tuple[str, str]:
                 "Read the questions in teacher_rows.jsonl. If they are vague, use a larger finetune.teacher; "
                 "if not, raise distill.questions or train.epochs."
             )
-    if verdict["documents_fit_a_prompt"]:
+    if verdict.get("documents_fit_a_prompt"):
         finding += " These documents would simply fit in the base's prompt, which needs no training."
     return finding, step
 

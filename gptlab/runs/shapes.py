@@ -50,17 +50,19 @@ _JUDGED_ANSWER: Shapes = {
     "match": bool,
     "cut": bool,
     "wrong_fields?": [str],
+    "passage_answer?": str,
 }
 # One side of a verdict: the rows that were trained on, held out, or kept for the test.
 SIDE_IN_FORMAT_1: Shapes = {
     **dict.fromkeys(("match", "base_match", "overlap", "base_overlap?", "parses?", "base_parses?"), float),
-    "kind": {"json", "labels", "short", "long"},
+    "kind": {"json", "labels", "short", "long", "facts"},
     "answers": [_JUDGED_ANSWER],
     "confusions?": _CONFUSIONS,
 }
 SIDE: Shapes = {
     **SIDE_IN_FORMAT_1,
     **dict.fromkeys(("count", "right", "total", "cut", "seen_in_training?"), int),
+    "passage_match?": float,
     "fields?": {str: {"count": int, "right": int, "base_match": float, "confusions": _CONFUSIONS}},
 }
 PLAN: Shapes = {

@@ -59,6 +59,7 @@ def test_every_auto_is_settled_with_a_reason():
         "data.text_field",
         *(f"dpo.{key}" for key in ("beta", "sft_weight", "bad_weight")),
         *("grpo.max_tokens", "grpo.parallel_answers"),
+        *(f"distill.{key}" for key in ("temperature", "draws", "text_weight")),
         "finetune.task",
         "finetune.template",
         "lora.alpha",

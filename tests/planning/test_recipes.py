@@ -95,7 +95,7 @@ def test_a_plan_is_written_with_the_released_keys():
         "optimizer.quick_muon",
         "monitoring.last_val_tokens",
         "memory.margin",
-        *("hardware.bandwidth", "hardware.ceiling", "earlier_runs"),
+        *("hardware.bandwidth", "hardware.ceiling", "earlier_runs", "teacher_seconds"),
         *("model.least_tokens", "model.paired_tokens", "model.other_work"),
         *("model.balanced_experts", "model.token_rows"),
     }

@@ -4,6 +4,7 @@ import gc
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -129,18 +130,17 @@ def test_only_the_text_is_learned_across_vocabularies_and_the_run_says_so(words,
 
 
 def test_a_kill_loses_no_finished_answer_and_changes_none(words, tmp_path, monkeypatch):
-    saved, put, score = [], Replies.put, scores._Scorer.__call__
+    saved, scored, put, score = [], [], Replies.put, scores._Scorer.__call__
 
     def put_and_stop(cache, ask, reply):
         put(cache, ask, reply)
-        saved.append(ask.key)
+        saved.append(len(reply.text))
         if len(saved) == 7:
             raise KeyboardInterrupt
 
     def score_and_stop(scorer, places):
-        saved.append(len(places))
-        if saved.count(8) == 2 and saved[-2] == 8 and "stopped" not in saved:
-            saved.append("stopped")
+        scored.append(len(places))
+        if len(scored) == 2:
             raise KeyboardInterrupt
         return score(scorer, places)
 
@@ -148,21 +148,19 @@ def test_a_kill_loses_no_finished_answer_and_changes_none(words, tmp_path, monke
     monkeypatch.setenv("GPTLAB_CACHE", str(tmp_path / "another"))
     monkeypatch.setattr(Replies, "put", put_and_stop)
     monkeypatch.setattr(scores._Scorer, "__call__", score_and_stop)
-    monkeypatch.setattr(scores, "_SCORED_AT_ONCE", 8)
+    monkeypatch.setattr(scores, "_SCORED_AT_ONCE", 4)
     for _ in range(2):
         with pytest.raises(Interrupted, match="goes on from there"):
             data_of(words)
     (cut_off,) = (tmp_path / "another").rglob("*.scores")
     cut_off.write_bytes(cut_off.read_bytes() + b"half a row")
     data = data_of(words)
-    assert (
-        len(set(saved[:20])) == 20
-        and sum(saved[saved.index("stopped") + 1 :]) == len(data.train) + len(data.val) - 8
-    )
+    assert len(saved) == 20 and 2 * sum(saved[:7]) < sum(saved[7:14])  # short ones waited for no long one
+    assert sum(scored[2:]) == len(data.train) + len(data.val) - 4
     assert data.rows_file.read_bytes() == whole.rows_file.read_bytes()
     for number in range(len(data.train)):
         found, expected = (one.scores.of(number, is_training=True)["logprobs"] for one in (data, whole))
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_the_teacher_is_gone_before_the_student_is_loaded_and_a_sweep_loads_it_once(words, monkeypatch):
@@ -236,7 +234,7 @@ def test_a_checker_picks_the_best_draw_and_a_wrong_one_is_never_learned(words, s
     assert [row["answer"] for row in rows_in(data.rows_file)] == [f"It is {n}" for n in range(4)]
     assert data.facts.teacher.left_out == {"prompts with no right answer": 2}
     (tmp_path / "check.py").write_text(
-        "def score(completions, **_): return [-abs(int(c[-1]) - 2) for c in completions]"
+        "def score(completions, **_): return [c.count('2') for c in completions]"
     )
     data = data_of([*keys, f"finetune.reward={tmp_path / 'check.py'}:score"])
     assert [row["answer"] for row in rows_in(data.rows_file)] == ["It is 2"] * 6 and len(
