@@ -28,8 +28,8 @@ class Documents(Memorize):
     def defaults(self, situation: Situation, notes: Notes) -> TaskDefaults:
         config, examples = situation.request.config, situation.data.examples or 1
         if not (has_length(config.train) or situation.trial):
-            epochs = max(EPOCHS, FEWEST_STEPS * min(examples, GLOBAL_BATCH_SIZE) // examples)
-            epochs = notes.decide("train.epochs", float(epochs), "enough to learn each fact by heart")
+            wanted = max(EPOCHS, FEWEST_STEPS * min(examples, GLOBAL_BATCH_SIZE) // examples)
+            epochs = notes.decide("train.epochs", float(wanted), "enough to learn each fact by heart")
             config = replace(config, train=replace(config.train, epochs=epochs))
         return super().defaults(situation._replace(request=replace(situation.request, config=config)), notes)
 

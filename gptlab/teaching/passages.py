@@ -107,7 +107,7 @@ def _blocks(text: str) -> Iterator[_Block]:
 
 def _plain(inline: Token) -> str:
     """The text without its markup. A link keeps its address, which may be the very fact."""
-    parts, address = [], ""
+    parts, address = list[str](), ""
     for child in inline.children or ():
         if child.type == "link_open":
             address = str(child.attrs["href"])

@@ -118,7 +118,7 @@ class _Scorer:
         self._twins = {
             _identity(split, number, self._with_stops_swapped(split[number].targets)): (split, number)
             for split in twins
-            for number in np.flatnonzero(split.index["length"] <= split.seq_len)
+            for number in np.flatnonzero(split.index["length"] <= split.seq_len).tolist()
         }
 
     def _with_stops_swapped(self, ids: np.ndarray) -> np.ndarray:

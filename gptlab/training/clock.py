@@ -46,7 +46,8 @@ class Clock:
         self.tokens_per_second: float | None = None  # the steady throughput
         self.timed: dict[str, float] = {}  # fields of `Closing` that have been measured
         self.more_validations: dict[str, float] = {}  # at the end, each as a share of the last one
-        self._seconds: defaultdict[Phase, float] = defaultdict(float, teacher=data.teacher_seconds)
+        self._seconds: defaultdict[Phase, float] = defaultdict(float)
+        self.add("teacher", data.teacher_seconds)
         self._pending: list[tuple[Phase, Any]] = []
         self._last: Any = None
 

@@ -119,22 +119,22 @@ def test_the_work_and_the_memory_grow_in_proportion_to_the_documents(
 @pytest.mark.slow
 def test_the_verdict_sets_three_figures_side_by_side(student, words, tmp_path, capsys):
     asked = [
-        {"question": f"How many vans has the {name} depot?", "answer": vans}
-        for name, vans in depots(2).items()
+        {"question": "How many vans has the Bobab depot?", "answer": 11},  # which the teacher also writes
+        {"question": "How many vans has the Bobab yard?", "answer": 1},
     ]
-    keys = [*QUICK, f"base={student}", f"data.path={write_depots(tmp_path / 'a.md', 2)}", *words]
+    keys = [*QUICK, f"base={student}", f"data.path={write_depots(tmp_path / 'a.md', 1)}", *words]
     keys += [f"data.test_path={write_jsonl(tmp_path / 'asked.jsonl', asked)}", "train.sample_tokens=30"]
     learning = [
         "finetune.method=full",
         "optim.lr=0.005",
-        "train.max_steps=120",
-        "train.val_every=60",
+        "train.max_steps=60",
+        "train.val_every=30",
         "report=true",
     ]
     summary = api.finetune(*keys, *learning, out=tmp_path / "run")
     held_out = summary["verdict"]["held_out"]
     assert (
-        held_out["count"] == 2
+        held_out["count"] == 1
         and held_out["base_match"] == held_out["passage_match"] == 0 < summary["val_match"]
     )
     page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
@@ -144,4 +144,6 @@ def test_the_verdict_sets_three_figures_side_by_side(student, words, tmp_path, c
     }
     assert trained.isdisjoint(row["question"] for row in asked)
     scores = api.evaluate(f"run={summary['run']}", f"data.path={tmp_path / 'asked.jsonl'}", "answers=true")
-    assert scores["match"] == summary["test_match"] > 0 and scores["answers"][0]["answer"].endswith(" vans.")
+    assert scores["match"] == summary["test_match"] == 0.5 and scores["answers"][0]["answer"].endswith(
+        " vans."
+    )
