@@ -1,5 +1,6 @@
 """`suite=chat`: LoRA on ordinary chat rows, in gptlab beside TRL's SFTTrainer and Unsloth."""
 
+import copy
 import importlib.util
 import json
 import logging
@@ -40,7 +41,7 @@ from gptlab.units import format_bytes
 
 log = logging.getLogger(__name__)
 
-SMALL, LARGE = "random-qwen3-0.6b", "random-qwen3-8b"
+SMALL, LARGE, HYBRID = "random-qwen3-0.6b", "random-qwen3-8b", "random-qwen3.5-0.8b"
 QWEN3: dict[str, dict[str, Any]] = {
     SMALL: {
         **{"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28},
@@ -50,12 +51,19 @@ QWEN3: dict[str, dict[str, Any]] = {
         **{"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36},
         **{"num_attention_heads": 32, "tie_word_embeddings": False},
     },
+    HYBRID: {
+        **{"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "vocab_size": 248320},
+        **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "tie_word_embeddings": True},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    },
 }
 _EVERY_QWEN3 = {
     **{"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40960},
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
 SMALL_TARGET, SMALL_H100_RATE = 3.0, 100_000  # against the faster peer, and in tokens/s
+HYBRID_TARGET = 2.0  # against TRL
 GLOBAL_BATCH_SIZE, LARGE_STEPS = 16, 25
 ROWS = 2222  # a fine-tune holds out a tenth, which leaves 2,000
 
@@ -129,6 +137,9 @@ def judge(rows: Rows, shape: str | None, device_name: str) -> dict[str, bool]:
         peer, target = max(rates, key=rates.__getitem__), SMALL_TARGET if shape == SMALL else 1.0
         ratio = ours / rates[peer]
         checks[f"gptlab is {ratio:.2f}× as fast as {peer} (target: {target:g}×)"] = ratio >= target
+    if shape == HYBRID and "TRL" in rates:
+        ratio = ours / rates["TRL"]
+        checks[f"gptlab is {ratio:.2f}× as fast as TRL (target: {HYBRID_TARGET:g}×)"] = ratio >= HYBRID_TARGET
     if shape == SMALL and "H100" in device_name:
         checks[f"It trains {ours:,.0f} tokens/s (target: {SMALL_H100_RATE:,})"] = ours >= SMALL_H100_RATE
     return checks
@@ -137,7 +148,7 @@ def judge(rows: Rows, shape: str | None, device_name: str) -> dict[str, bool]:
 def _shape_name(config: Any) -> str | None:
     """The name in `QWEN3` of a config's shape, so that published and random weights have the same targets."""
     for name, sizes in QWEN3.items():
-        if all(getattr(config, key, None) == value for key, value in sizes.items()):
+        if all(getattr(config.get_text_config(), key, None) == value for key, value in sizes.items()):
             return name
     return None
 
@@ -256,8 +267,9 @@ def chat_tokenizer() -> Any:
 
 def write_random_qwen3(folder: Path | str, name: str = SMALL, **sizes: Any) -> None:
     transformers, tokenizer = library("transformers"), chat_tokenizer()
-    config = transformers.Qwen3Config(
-        **_EVERY_QWEN3 | QWEN3[name] | sizes, eos_token_id=tokenizer.eos_token_id
+    family, settings = "qwen3_5_text" if name == HYBRID else "qwen3", _EVERY_QWEN3 | QWEN3[name] | sizes
+    config = transformers.AutoConfig.for_model(
+        family, **copy.deepcopy(settings), eos_token_id=tokenizer.eos_token_id
     )
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):

@@ -39,6 +39,15 @@ TINYLLAMA = {
     **{"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22},
     **{"num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 2048},
 }
+RANDOM_HYBRID = "random-qwen3.5"
+# Qwen3.5-0.8B's heads and pattern of layers, at half its width and depth: 99M parameters.
+QWEN3_5: dict[str, Any] = {
+    **{"vocab_size": 65536, "hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 12},
+    **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "tie_word_embeddings": True},
+    **{"linear_num_key_heads": 8, "linear_num_value_heads": 8},
+    **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}
+HYBRID_TARGETS = {PLAIN: 2.0, PROMPTED: 5.0}
 _DOCUMENTED = ("argparse", "calendar", "inspect", "logging", "pathlib", "statistics", "textwrap", "threading")
 _PLAIN_EXAMPLES, _PROMPTED_EXAMPLES = 175, 80
 _SYSTEM_TOKENS, _EXAMPLE_TOKENS = 256, 64
@@ -51,6 +60,8 @@ def shared_words(bench: Bench) -> tuple[str, list[str]]:
     base, hardware = bench.config.base, bench.hardware
     if base == RANDOM_BASE:
         write_random_base(Path(base := str(bench.folder / RANDOM_BASE)))
+    elif base == RANDOM_HYBRID:
+        write_random_base(Path(base := str(bench.folder / RANDOM_BASE)), "qwen3_5_text", **QWEN3_5)
     length = ["train.seq_len=512", f"train.epochs={_GPU_EPOCHS if hardware.kind == 'cuda' else 1}"]
     return base, [*recipe_words(base, bench.precision, GLOBAL_BATCH_SIZE), *length]
 
@@ -90,7 +101,8 @@ def run_finetune(bench: Bench) -> dict[str, Any]:
             row["speed_ratio"] = row["examples_per_second"] / rows[peer]["examples_per_second"]
     trainer_ratio = tables[PLAIN]["Trainer"]["speed_ratio"]
     over_trainer = {name: row["speed_ratio"] / trainer_ratio for name, row in tables[PLAIN].items()}
-    checks = judge(tables, peer, TARGETS["cpu" if hardware.kind == "cpu" else "gpu"], cap_bytes)
+    targets = TARGETS["cpu" if hardware.kind == "cpu" else "gpu"]
+    checks = judge(tables, peer, HYBRID_TARGETS if bench.config.base == RANDOM_HYBRID else targets, cap_bytes)
     about = {"base": base, "precision": bench.precision, "speed_ratios": over_trainer}
     return {**about, "contestants": tables[PLAIN], "tables": tables, **verdict(checks, notes)}
 

@@ -519,8 +519,8 @@ class BenchConfig:
     data: BenchDataConfig = BenchDataConfig()
     base: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "The model of finetune, preference, grpo, chat and generate, or random-tinyllama; for chat and "
-        "generate, also random-qwen3-0.6b or -8b.",
+        "The model of finetune, preference, grpo, chat and generate, or random-tinyllama; for the first "
+        "three, also random-qwen3.5; for chat and generate, random-qwen3-0.6b, -8b or random-qwen3.5-0.8b.",
         verbatim=True,
     )
     prompts: str | None = option(

@@ -6,7 +6,7 @@ They take queries (1, heads, time, head_dim) and return (1, time, heads, head_di
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,21 +18,23 @@ from torch.utils.checkpoint import checkpoint
 
 from gptlab.data.examples.packing import Branches, to_device
 from gptlab.engine.block_attention import BlockAttention
+from gptlab.engine.changed_scores import FlashWithSinks, ScoreChanges, by_scores
 from gptlab.engine.execution import KEPT_KEYS, AttentionKernel
 
 # (queries, keys, values, dropout). All tensors, the result too, are (rows, heads, time, head_dim).
 RowKernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-# (queries, keys, values, branches, dropout, scale, sliding window)
-Kernel = Callable[[Tensor, Tensor, Tensor, Any, float, float | None, int | None], Tensor]
+# (queries, keys, values, branches, dropout, scale, sliding window), and `changes` if the model has any
+Kernel = Callable[..., Tensor]
 
 # The kernels that keep no scores, but for cuDNN's, which builds a new plan for every length.
 _FUSED_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
+_TILE_QUERIES_ON_CPU, _TILE_QUERIES = 128, 512  # whose scores are held at a time, where no kernel serves
 # Before torch 2.12, `varlen_attn` takes grouped heads without being told.
 _TORCH_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _ENABLE_GQA: dict[str, Any] = {"enable_gqa": True} if _TORCH_RELEASE >= (2, 12) else {}
 # As `torch.compiler.disable`, but importing this file does not import the compiler, which takes 1.5 s.
-_uncompiled = torch._disable_dynamo
+uncompiled = torch._disable_dynamo
 
 
 # Whole rows
@@ -96,10 +98,13 @@ def variable_length(
     dropout: float,
     scale: float | None,
     window: int | None,
+    changes: ScoreChanges | None = None,
 ) -> Tensor:
     """One call of FlashAttention."""
+    if changes and changes.softcap is not None:
+        raise NotImplementedError("PyTorch's FlashAttention cannot cap its scores")
     if dropout:
-        return by_branch(q, k, v, branches, dropout, scale, window)
+        return by_branch(q, k, v, branches, dropout, scale, window, changes)
     starts, key_starts, longest = *branches.bounds, branches.longest
     # Keys seen to the left and to the right. A branch with more keys than queries is aligned at its end.
     seen = (window - 1 if window else -1, 0)
@@ -107,11 +112,18 @@ def variable_length(
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
         from torch.nn.attention import varlen  # it imports the compiler
 
+        if changes:
+            return _flash_with_sinks(q, k, v, changes.sinks, branches, scale, window)
         return varlen.varlen_attn(
             q, k, v, starts, key_starts, longest, longest, scale=scale, window_size=seen, **_ENABLE_GQA
         )
 
     return _with_gathered_keys(attend, q, k, v, branches)
+
+
+@uncompiled
+def _flash_with_sinks(*arguments: Any) -> Tensor:
+    return FlashWithSinks.apply(*arguments)
 
 
 def variable_length_efficient(
@@ -122,11 +134,14 @@ def variable_length_efficient(
     dropout: float,
     scale: float | None,
     window: int | None,
+    changes: ScoreChanges | None = None,
 ) -> Tensor:
     """One call of the memory-efficient kernel, for a card that has no FlashAttention, and for fp32.
 
     No example may be longer than the sliding window, since PyTorch does not pass that to the backward pass.
     """
+    if changes:
+        raise NotImplementedError("the memory-efficient kernel takes no changes of its scores")
     if dropout:
         return by_branch(q, k, v, branches, dropout, scale, window)
     starts, key_starts, longest = *branches.bounds, branches.longest
@@ -154,20 +169,20 @@ def _with_gathered_keys(
 
     if len(branches.paths) <= KEPT_KEYS * len(q):
         return gather_and_attend(q, k, v, branches.paths)[None]
-    return _recomputed(gather_and_attend, q, k, v, branches.paths)[None]
+    return recomputed(gather_and_attend, q, k, v, branches.paths)[None]
 
 
-def _recomputed(attend: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Gathered keys are a copy of the prefix for each branch, so the backward pass gathers them again."""
+def recomputed(attend: Callable[..., Tensor], *tensors: Tensor, is_random: bool = False) -> Tensor:
+    """Only the arguments are kept. Gathered keys, for one, are a copy of the prefix for each branch."""
     if not torch.is_grad_enabled():
         return attend(*tensors)
-    return checkpoint(attend, *tensors, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(attend, *tensors, use_reentrant=False, preserve_rng_state=is_random)
 
 
 # A packed row in several calls, on any device. Their loops would be compiled anew for each set of lengths.
 
 
-@_uncompiled
+@uncompiled
 def by_branch(
     q: Tensor,
     k: Tensor,
@@ -176,11 +191,14 @@ def by_branch(
     dropout: float,
     scale: float | None,
     window: int | None,
+    changes: ScoreChanges | None = None,
 ) -> Tensor:
     """One call for each branch. Without `branches`, each row is one example."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = repeat_kv(q, k, v)
+        if changes:
+            return _by_tile(q, k, v, dropout, scale, window, changes)
         queries, keys, mask = q.size(2), k.size(2), None
         if window and keys > window:
             mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
@@ -208,13 +226,32 @@ def by_branch(
             parts = zip(prefixes, paths, *(heads.split(lengths, 2) for heads in (q, k, v)), strict=True)
             for prefix, path, branch_q, branch_k, branch_v in parts:
                 if prefix:
-                    outputs.append(_recomputed(gather_and_attend, branch_q, k, v, path))
+                    outputs.append(recomputed(gather_and_attend, branch_q, k, v, path))
                 else:
                     outputs.append(attend(branch_q, branch_k, branch_v))
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).to(dtype)
 
 
-@_uncompiled
+def _by_tile(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+    changes: ScoreChanges,
+) -> Tensor:
+    """A few queries at a time, with the keys that they see. The backward pass computes their scores again."""
+    attend = partial(by_scores, dropout=dropout, scale=scale, window=window, changes=changes)
+    outputs, start = [], k.size(2) - q.size(2)
+    for tile in q.split(_TILE_QUERIES_ON_CPU if q.is_cpu else _TILE_QUERIES, dim=2):
+        seen = slice(max(0, start - window + 1) if window else 0, start + tile.size(2))
+        outputs.append(recomputed(attend, tile, k[:, :, seen], v[:, :, seen], is_random=dropout > 0))
+        start = seen.stop
+    return torch.cat(outputs, dim=2)
+
+
+@uncompiled
 def by_block(
     q: Tensor,
     k: Tensor,
@@ -223,16 +260,18 @@ def by_block(
     dropout: float,
     scale: float | None,
     window: int | None,
+    changes: ScoreChanges | None = None,
 ) -> Tensor:
     """For a CPU. Nothing is gathered: all the queries that see a shared prefix meet its keys in one call."""
-    if dropout or (window and window < branches.longest):
-        return by_branch(q, k, v, branches, dropout, scale, window)
+    softcap, sinks = changes or ScoreChanges()
+    if dropout or softcap is not None or (window and window < branches.longest):
+        return by_branch(q, k, v, branches, dropout, scale, window, changes)
     with torch.autocast("cpu", enabled=False):
-        output = BlockAttention.apply(q.float(), k.float(), v.float(), branches, scale)
+        output = BlockAttention.apply(q.float(), k.float(), v.float(), sinks, branches, scale)
     return output.transpose(1, 2).to(v.dtype)
 
 
-@_uncompiled
+@uncompiled
 def by_length(
     q: Tensor, k: Tensor, v: Tensor, branches: Branches, dropout: float, attend: RowKernel
 ) -> Tensor:

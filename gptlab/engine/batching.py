@@ -102,11 +102,12 @@ class Engine:
     def budget_bytes(self) -> int:
         """For a cache, in place of any that it has now."""
         if self.planned:
-            return self.planned.rows * self.planned.length * self.decoding.bytes_per_token
+            rows, length = self.planned
+            return rows * (length * self.decoding.bytes_per_token + self.decoding.bytes_per_row)
         device = self.model.device
         if device.type == "cpu":
             return int(_MEMORY_SHARE_ON_CPU * free_bytes(device))
-        held = self.decoder.kv_cache.nbytes if isinstance(self.decoder, CachedDecoder) else 0
+        held = self.decoder.nbytes if isinstance(self.decoder, CachedDecoder) else 0
         return int(_MEMORY_SHARE * (free_bytes(device) + held))
 
     @contextmanager
@@ -145,7 +146,11 @@ class Job:
         self._all_read = False
         self._sampler: Sampler | None = None  # for the engine's present cache
         self._budget_bytes = engine.budget_bytes()
-        self._affordable_places = self._budget_bytes // engine.decoding.bytes_per_token
+        state_bytes = engine.decoding.bytes_per_row
+        if state_bytes and not (rows or engine.planned):  # a hybrid model's states get up to half
+            self._most_rows = max(1, min(self._most_rows, self._budget_bytes // (2 * state_bytes)))
+        place_bytes = max(0, self._budget_bytes - self._most_rows * state_bytes)
+        self._affordable_places = place_bytes // engine.decoding.bytes_per_token
         # Then the budget limits the texts that are in the rows at a time, and not the cache's size.
         self._pays_by_place = takes_only_written_pages(engine.model.device) and not (rows or engine.planned)
         self.tokens = self.finished = 0  # so far
@@ -277,8 +282,9 @@ class Job:
             return planned._replace(length=max(planned.length, *needs))
         if self._given_rows or self._pays_by_place:
             return CacheSize(min(self._most_rows, len(needs)), max(needs))
-        token_bytes, row_bytes = self._engine.decoding.bytes_per_token, _SAMPLING_BYTES * self._vocab_size
-        return plan_cache(needs, self._budget_bytes, token_bytes, row_bytes, self._most_rows)
+        decoding = self._engine.decoding
+        row_bytes = _SAMPLING_BYTES * self._vocab_size + decoding.bytes_per_row
+        return plan_cache(needs, self._budget_bytes, decoding.bytes_per_token, row_bytes, self._most_rows)
 
     def _provide_cache(self) -> None:
         """While no row is in use: keep the engine's cache if it will do, or else allocate another."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gptlab.data.examples.packing import Branches
+from gptlab.engine.changed_scores import sink_gradient, with_sinks
 
 _SMALLEST_HALVED = 128
 
@@ -21,7 +22,15 @@ class BlockAttention(torch.autograd.Function):
     """Queries, keys, values and the result are (1, heads, time, head_dim), in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, branches: Branches, scale: float | None) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        branches: Branches,
+        scale: float | None,
+    ) -> Tensor:
         def attend(queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
             """The output, and the log of each query's sum of exponentials."""
             return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -39,12 +48,14 @@ class BlockAttention(torch.autograd.Function):
             part, part_log_sum = attend(queries, keys)
             output[:, :, queries].lerp_(part, (part_log_sum - log_sum[:, :, queries]).sigmoid_()[..., None])
             log_sum[:, :, queries] = torch.logaddexp(log_sum[:, :, queries], part_log_sum)
-        ctx.save_for_backward(q, k, v, output, log_sum)
+        if sinks is not None:
+            output, log_sum = with_sinks(output, log_sum, sinks)
+        ctx.save_for_backward(q, k, v, output, log_sum, sinks)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, output, log_sum = ctx.saved_tensors
+        q, k, v, output, log_sum, sinks = ctx.saved_tensors
 
         def gradients(queries: slice, keys: slice) -> tuple[Tensor, Tensor, Tensor]:
             """Given the merged output and sums, the kernel gives this block's share of the gradients."""
@@ -67,7 +78,8 @@ class BlockAttention(torch.autograd.Function):
             q_gradient[:, :, queries] += q_part
             k_gradient[:, :, keys] += k_part
             v_gradient[:, :, keys] += v_part
-        return q_gradient, k_gradient, v_gradient, None, None
+        of_sinks = sink_gradient(gradient, output, log_sum, sinks) if ctx.needs_input_grad[3] else None
+        return q_gradient, k_gradient, v_gradient, of_sinks, None, None
 
 
 def _causal_blocks(start: int, end: int) -> list[Block]:

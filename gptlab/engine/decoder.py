@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,9 +12,11 @@ from torch.nn import functional as F
 
 from gptlab.data.examples.store import common_length
 from gptlab.engine.kv_cache import CacheView, KVCache, Span, spans_of
+from gptlab.engine.state_cache import StateCache, StateView
 
 _PREFILL_TOKENS_ON_CPU, _PREFILL_TOKENS = 1024, 4096  # in one forward pass, which bounds its activations
 _KEPT_PLACES = 128  # beyond a row's new text keep their memory, since its answer will likely fill them
+_WORTH_A_PASS = 32  # tokens that texts share, where sharing them takes one more forward pass
 _SMALLEST_FOR_ONEDNN = 2**18  # multiplications; below that its call costs more than it saves
 
 
@@ -35,6 +37,8 @@ class Decoding(ABC):
 
     device: torch.device
     bytes_per_token: int  # in the KV cache
+    is_hybrid = False  # whether some of its layers keep a state in place of keys and values
+    bytes_per_row = 0  # of those states
     is_sharded = False  # then the ranks exchange weights in each forward pass, which is never recorded
 
     @abstractmethod
@@ -61,14 +65,31 @@ class _Piece(NamedTuple):
     ids: list[int]
 
 
+class _Group(NamedTuple):
+    """Rows whose texts are the same up to `end`. The first of them holds the tokens before `start`."""
+
+    rows: list[int]
+    start: int
+    end: int
+
+
 class CachedDecoder:
     refills = True
 
     def __init__(self, model: Decoding, rows: int, length: int) -> None:
         self.rows, self.length, self.device = rows, length, model.device
         self._model, self.kv_cache = model, KVCache(rows, length)
+        self.states = StateCache(rows, self.device) if model.is_hybrid else None
         self._held: dict[int, np.ndarray] = {}  # each row's last prefilled text, which outlasts its answer
         self._filled = [0] * rows  # how far each row has been written
+
+    @property
+    def nbytes(self) -> int:
+        return self.kv_cache.nbytes + (self.states.nbytes if self.states else 0)
+
+    def rehearsing(self) -> AbstractContextManager[None]:
+        """Inside, a step may be taken more than once."""
+        return self.states.held() if self.states else nullcontext()
 
     def forget(self) -> None:
         """No text in the cache may serve again, since the weights may have changed."""
@@ -79,7 +100,10 @@ class CachedDecoder:
 
         In dictionary order, each text has most in common with the one before it.
         """
-        budget = _PREFILL_TOKENS_ON_CPU if self.device.type == "cpu" else _PREFILL_TOKENS
+        if self.states:
+            self._prefill_in_rounds(texts, self.states)
+            return
+        budget = self._prefill_tokens
         pieces, copies, room = list[_Piece](), list[np.ndarray](), budget
         before = origins = np.arange(0)  # the text before, and the places where its tokens are computed
         for row, ids in sorted(texts.items(), key=lambda item: item[1]):
@@ -97,6 +121,52 @@ class CachedDecoder:
                     self._compute(pieces, copies)
                     pieces, copies, room = [], [], budget
         self._compute(pieces, copies)
+
+    @property
+    def _prefill_tokens(self) -> int:
+        return _PREFILL_TOKENS_ON_CPU if self.device.type == "cpu" else _PREFILL_TOKENS
+
+    def _prefill_in_rounds(self, texts: Mapping[int, list[int]], states: StateCache) -> None:
+        """A state can be copied only where a pass ends, so each round ends where its texts part.
+
+        A group of texts has their common beginning computed in its first row, which hands it to the groups
+        that they form in the next round.
+        """
+        arrays = {row: np.array(ids) for row, ids in sorted(texts.items(), key=lambda item: item[1])}
+        for row, text in arrays.items():
+            self._hold(row, text)
+        states.clear(list(arrays))
+        groups = _groups(list(arrays), arrays, 0)
+        while groups:
+            self._compute_all(
+                [_Piece(rows[0], start, texts[rows[0]][start:end]) for rows, start, end in groups]
+            )
+            later, copied_rows, copied_places = list[_Group](), [], []
+            for rows, _, end in groups:
+                parts = _groups(rows, arrays, end) if len(rows) > 1 else []
+                later += parts
+                for part in parts[1:]:
+                    copied_rows.append(pair := np.array([[part.rows[0]], [rows[0]]]))
+                    copied_places.append(pair * self.length + np.arange(end))
+            if copied_rows:
+                states.copy(torch.from_numpy(np.concatenate(copied_rows, axis=1)).to(self.device))
+                self._compute([], copied_places)
+            groups = later
+
+    def _compute_all(self, pieces: list[_Piece]) -> None:
+        """In as many passes as their tokens need."""
+        taken, room = list[_Piece](), self._prefill_tokens
+        for row, start, ids in pieces:
+            while ids:
+                taken.append(_Piece(row, start, ids[:room]))
+                start, ids, room = start + room, ids[room:], max(0, room - len(ids))
+                if not room:
+                    self._compute(taken, [])
+                    taken, room = [], self._prefill_tokens
+        self._compute(taken, [])
+
+    def _mixing(self, rows: Sequence[int], lengths: Sequence[int] | None = None) -> StateView | None:
+        return StateView(self.states, rows, lengths) if self.states else None
 
     def _hold(self, row: int, text: np.ndarray) -> None:
         """Without the release, every row would in time take the memory of the longest text."""
@@ -120,7 +190,8 @@ class CachedDecoder:
             for position, token in enumerate(piece.ids, piece.start)
         ]
         ids, positions, places = torch.from_numpy(np.array(columns).T.copy()).to(device)
-        view = CacheView(self.kv_cache, spans, places, positions, copies=copied)
+        mixing = self._mixing([span.row for span in spans], [span.tokens for span in spans])
+        view = CacheView(self.kv_cache, spans, places, positions, copies=copied, mixing=mixing)
         self._model.forward(ids, positions, view, logits=False)
 
     def step(self, rows: list[int], tokens: list[int], positions: list[int]) -> Tensor:
@@ -130,7 +201,9 @@ class CachedDecoder:
         spans = spans_of(rows, lengths, one_call=device.type != "cpu")
         places = [row * self.length + position for row, position in zip(rows, positions, strict=True)]
         ids, seen, stored = torch.tensor([tokens, positions, places]).to(device)
-        view = CacheView(self.kv_cache, spans, stored, seen, gaps=_gaps(spans, rows, device))
+        view = CacheView(
+            self.kv_cache, spans, stored, seen, gaps=_gaps(spans, rows, device), mixing=self._mixing(rows)
+        )
         return self._model.forward(ids, seen, view, logits=True)
 
     def fixed_step(self, inputs: Tensor, reach: int, flash: bool) -> Tensor:
@@ -145,8 +218,23 @@ class CachedDecoder:
         places = row_starts + torch.where(is_busy, positions, self.length - 1)
         positions = positions * is_busy
         span = Span(0, rows, 1, reach, is_exact=False)
-        view = CacheView(self.kv_cache, [span], places, positions, flash=flash)
+        view = CacheView(
+            self.kv_cache, [span], places, positions, flash=flash, mixing=self._mixing(range(rows))
+        )
         return self._model.forward(ids, positions, view, logits=True)
+
+
+def _groups(rows: list[int], texts: Mapping[int, np.ndarray], start: int) -> list[_Group]:
+    """Of rows in their texts' dictionary order, those that have enough in common after `start`."""
+    groups: list[_Group] = []
+    for row in rows:
+        text = texts[row]
+        common = common_length(texts[groups[-1].rows[-1]], text) if groups else 0
+        if common > start and (common >= start + _WORTH_A_PASS or common == len(text)):
+            groups[-1] = _Group([*groups[-1].rows, row], start, min(groups[-1].end, common))
+        else:
+            groups.append(_Group([row], start, len(text)))
+    return groups
 
 
 def _gaps(spans: Sequence[Span], rows: list[int], device: torch.device) -> tuple[Tensor, Tensor] | None:

@@ -11,6 +11,7 @@ AttentionKernel = Literal["fastest", "ungrouped", "fp32"]
 
 GATHERED_KEYS = 8  # the most keys that attention may gather for each token of a micro-batch
 KEPT_KEYS = 2  # up to this many are kept for the backward pass, and more are gathered again
+CHUNK_TOKENS = 64  # that the gated delta rule takes at a time
 
 
 @dataclass(frozen=True, kw_only=True)

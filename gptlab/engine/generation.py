@@ -6,6 +6,7 @@
 | `batching` | which answers have the cache's rows, and the cache's size |
 | `decoder` | prefill and a decoding step, with the model's own weights |
 | `kv_cache` | the cache, and attention over it |
+| `state_cache` | the states of a hybrid model's other layers |
 | `sampling` | the next token of all rows |
 | `recorded_steps` | the same steps as CUDA graphs |
 """

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gptlab.engine import attention
+from gptlab.engine.mixing import Mixing
 from gptlab.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -134,12 +135,15 @@ class CacheView:
         copies: Tensor | None = None,
         gaps: tuple[Tensor, Tensor] | None = None,
         flash: bool = True,
+        mixing: Mixing | None = None,
     ) -> None:
         """`places` (tokens,) is where each token is stored, and `positions` how far into its row it sees.
 
         `copies` are made, as by `KVCache.copy`, once the tokens are stored. If the spans take in idle rows,
         `gaps` has a token for each of their rows, and a row for each token. `flash` allows flash attention.
+        `mixing` is for a hybrid model's other layers.
         """
+        self.mixing = mixing
         self._cache, self._spans, self._places, self._copies = kv_cache, spans, places, copies
         self._gaps, self._flash, self._layers_done = gaps, flash, 0
         self._positions = positions if gaps is None else positions.index_select(0, gaps[0])

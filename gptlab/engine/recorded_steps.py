@@ -103,9 +103,10 @@ class RecordedSteps:
         return min((shape for shape in recorded if shape.rows >= rows and shape.reach >= reach), default=None)
 
     def _is_ready(self, shape: _Shape, state: Tensor) -> bool:
-        """Record what is new, and check it on the step at hand. Taking a step twice changes nothing."""
+        """Record what is new, and check it on the step at hand."""
         try:
-            self.why_off = self._check_forward(shape, state) or self._check_sampling(shape, state)
+            with self._decoder.rehearsing():
+                self.why_off = self._check_forward(shape, state) or self._check_sampling(shape, state)
         except RecordingFailed as error:
             self.why_off = f"recording failed ({one_line(error)})"
         if self.why_off:

@@ -9,6 +9,7 @@ from gptlab.config.schema import LoraConfig, Method, TrainConfig
 from gptlab.hf.adapters import add_adapters, expert_rank, lora_keys, target_names
 from gptlab.hf.balancing import balancing_coefficient, balancing_of
 from gptlab.hf.base import Base
+from gptlab.hf.families import hybrid_sizes
 from gptlab.hf.layers import (
     EXPERTS,
     active_experts,
@@ -57,7 +58,8 @@ def base_shape(base: Base, config: TrainConfig, context: int, workload: Workload
         dropout=max(0.0 if method == "full" else lora.dropout, getattr(text, "resid_pdrop", 0)),
         attention_dropout=max(getattr(text, key, 0) or 0 for key in ("attention_dropout", "attn_pdrop")),
         fused_layers=has_llama_layers(base.config) and config.data.packing,
-        attends_only=_attends_only(text),
+        takes_packs=_takes_packs(text),
+        hybrid=hybrid_sizes(text),
         all_parameters=sum(parameter.numel() for parameter in model.parameters()),
         linear_parameters=sum(layer.weight.numel() for layer in layers.values()),
         active_expert_parameters=active,
@@ -126,11 +128,13 @@ def may_share(base: Base, config: TrainConfig) -> bool:
     rates = [rate for key, rate in text.to_dict().items() if key.endswith(("_pdrop", "attention_dropout"))]
     drops = any(rates) or (config.lora.dropout and config.finetune.method != "full")
     balances = config.finetune.method == "full" and balancing_coefficient(base.config)
-    return _attends_only(text) and not drops and not balances
+    return _takes_packs(text) and not drops and not balances
 
 
-def _attends_only(config: PreTrainedConfig) -> bool:
-    """Whether tokens meet only in attention, and in no convolution or recurrence."""
+def _takes_packs(config: PreTrainedConfig) -> bool:
+    """Whether tokens meet only in attention, or else in the layers of a hybrid family that gptlab knows."""
+    if hybrid_sizes(config):
+        return True
     kinds = set(getattr(config, "layer_types", None) or ())
     return kinds <= {"full_attention", "sliding_attention"} and bool(
         largest_setting(config, "num_attention_heads")

@@ -18,6 +18,7 @@ from gptlab.engine.decoder import CachedDecoder, Decoder, Decoding, onednn_linea
 from gptlab.engine.kv_cache import CacheView, Scores
 from gptlab.extras import library
 from gptlab.hardware.detect import is_out_of_memory, onednn_is_faster
+from gptlab.hf.families import mixing_forwards
 from gptlab.hf.joining import Adapter, Adapters, JoinedLinear
 from gptlab.hf.kernels import plain_norms, rms_norm
 from gptlab.hf.llama_layer import LlamaLayer
@@ -44,6 +45,7 @@ class Findings:
     exact_length: float = math.inf  # of the longest text for which the engine's cache is exact
     why_not: str = ""  # for a longer text
     joined: bool = False  # whether `LlamaLayer` may stand in for transformers' layers
+    bytes_per_row: int = 0  # of a hybrid model's states
     is_announced: bool = False  # whether the user has been told of the fallback
 
 
@@ -65,11 +67,14 @@ class HFDecoding(Decoding):
         self._network, self._config = network, network.config.get_text_config()
         self.device, self.is_sharded, self._is_compiled = device, is_sharded, is_compiled
         self._stock_attention, self._adapters_on = stock_attention, adapters_on
-        self._forwards = dict(_quick_linears(network))
-        if not is_sharded and not _has_other_layers(network):
+        self._forwards = mixing_forwards(network)
+        self.is_hybrid = bool(self._forwards)
+        self._has_unknown_layers = not self.is_hybrid and _has_other_layers(network)
+        self._forwards |= _quick_linears(network)
+        if not is_sharded and not self._has_unknown_layers:
             self._forwards |= {norm: partial(_fused_norm, norm) for norm in plain_norms(network)}
         self.findings = findings or self._find_out(llama_layers)
-        self.bytes_per_token = self.findings.bytes_per_token
+        self.bytes_per_token, self.bytes_per_row = self.findings.bytes_per_token, self.findings.bytes_per_row
         self._use(llama_layers if self.findings.joined else {})
 
     def _use(self, llama_layers: Mapping[nn.Module, LlamaLayer]) -> None:
@@ -101,7 +106,9 @@ class HFDecoding(Decoding):
             yield
 
     def forward(self, ids: Tensor, positions: Tensor, view: CacheView, *, logits: bool) -> Tensor:
-        inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
+        inputs: dict[str, Any] = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False}
+        if view.mixing:
+            inputs["mixing"] = view.mixing
         with _replaced_forwards(self._blocks), attention_named(self._network, _ATTENTION):
             if logits:
                 return self._network(**inputs, cache_view=view).logits[0]
@@ -127,7 +134,7 @@ class HFDecoding(Decoding):
         return [[stride * number for number in text] for text in _TRIAL_TEXTS]
 
     def _find_out(self, llama_layers: Mapping[nn.Module, LlamaLayer]) -> Findings:
-        if _has_other_layers(self._network):
+        if self._has_unknown_layers:
             return self._refusal("this model has recurrent or convolutional layers")
         was_training = self._network.training
         self._network.eval()
@@ -161,7 +168,8 @@ class HFDecoding(Decoding):
         if not windows or not (found.float() - expected.float()).norm() <= most:
             return None
         length, why_not = self._exact_length(windows)
-        return Findings(decoder.kv_cache.nbytes // (2 * 8), length, why_not, joined=bool(llama_layers))
+        row_bytes = decoder.states.nbytes // 2 if decoder.states else 0
+        return Findings(decoder.kv_cache.nbytes // (2 * 8), length, why_not, bool(llama_layers), row_bytes)
 
     def _exact_length(self, windows: list[int | None]) -> tuple[float, str]:
         """What a few tokens cannot show. `windows` are those that the layers have handed over."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -21,6 +21,7 @@ from gptlab.data.examples.packing import Branches, Pack, packed, padded
 from gptlab.data.examples.store import Tokens
 from gptlab.engine.attention import by_branch
 from gptlab.engine.causal_lm import DTYPES, UNCHECKED, CausalLM
+from gptlab.engine.delta_rule import fla_sequence
 from gptlab.engine.execution import GATHERED_KEYS, Execution, checkpointed_layers
 from gptlab.engine.loss import ChunkedLoss, TrainedRows, score_chunk
 from gptlab.hardware.detect import compiler_problem, onednn_is_faster
@@ -28,6 +29,7 @@ from gptlab.hf.balancing import Balancing, balancing_of
 from gptlab.hf.base import Base, most_positions
 from gptlab.hf.compiling import compiler, for_any_size
 from gptlab.hf.decoding import Findings, HFDecoding
+from gptlab.hf.families import hybrid_sizes, mixing_forwards
 from gptlab.hf.joining import Adapters
 from gptlab.hf.kernels import fuse_adapters, fuse_norms, plain_norms, unfuse_adapters
 from gptlab.hf.layers import has_llama_layers
@@ -81,6 +83,8 @@ class HFModel(CausalLM):
         network, self.spec, self.loss.chunk_tokens = self.network, spec, run.loss_chunk_tokens
         device, onednn = device or network.device.type, run.onednn and not run.compile
         self.autocast_dtype = DTYPES[run.precision] if network.dtype == torch.float32 else network.dtype
+        for layer, forward in mixing_forwards(network).items():
+            layer.forward = forward
         probe = Probe(network, self._stock.attention, spec, run, device)
         self._balancing = balancing_of(network) if spec.balanced_experts else None
         self.route = self._best_route = probe.best_route(packing=packing, share=share and not self._balancing)
@@ -101,6 +105,8 @@ class HFModel(CausalLM):
             "joined_matrices": self._why_not_joined(strategy),
             "triton_kernels": _why_no_triton(device),
         }
+        if (hybrid := hybrid_sizes(network.config)) and hybrid.heads:
+            self._fast_paths["fla_kernels"] = self._why_no_fla(device)
         if not self._fast_paths["joined_matrices"]:
             self._llama_layers = [LlamaLayer(layer, onednn=onednn) for layer in self.blocks]
             products = [product for layer in self._llama_layers for product in layer.products]
@@ -132,6 +138,8 @@ class HFModel(CausalLM):
         self.route = self._best_route
         if self.route.is_variable_length and not self._uses("variable_length_attention"):
             self.route = replace(self.route, attention=register(by_branch), kernel=by_branch)
+        if self._uses("fla_kernels"):
+            self.route = replace(self.route, delta_kernel=fla_sequence)
         self.network.config._attn_implementation = self.route.attention
         fuse_norms(self._norms, fused=self._uses("fused_norms"))
         kernels = None
@@ -147,6 +155,14 @@ class HFModel(CausalLM):
         if device != "cuda":
             return "it needs an NVIDIA GPU"
         return "it would not be exact in this model on this card" if packing else "data.packing=false"
+
+    def _why_no_fla(self, device: str) -> str:
+        if not self.route.is_hybrid:
+            return "the examples are not packed"
+        if device == "cuda" and not importlib.util.find_spec("fla"):
+            log.warning("This model's linear attention is faster with fla-core. Run: pip install fla-core")
+            return "fla-core is not installed"
+        return _why_no_triton(device)
 
     def _why_not_joined(self, strategy: str) -> str | None:
         if not has_llama_layers(self.network.config):

@@ -19,6 +19,7 @@ from gptlab.engine.attention import Kernel
 from gptlab.engine.causal_lm import DTYPES
 from gptlab.engine.execution import Execution
 from gptlab.hardware.detect import is_out_of_memory
+from gptlab.hf.families import hybrid_sizes
 from gptlab.hf.route import Route, register
 from gptlab.hf.token_rows import without_rows
 from gptlab.model.shape import BaseShape
@@ -55,7 +56,7 @@ class Probe:
         if share and packing and not shares:
             log.warning(
                 "Shared prefixes are off, since they would not be exact in this model: it has dropout, "
-                "recurrent or convolutional layers, or attention of its own."
+                "or attention or recurrent layers of its own."
             )
         return replace(route, shares=shares, plain_head=plain_head, has_dropout=has_dropout)
 
@@ -76,10 +77,10 @@ class Probe:
     def _candidates(self, packing: bool) -> Iterator[Route]:
         """The routes to try, the fastest first."""
         kernels_apply = self._kernels_apply()
-        fastest = self._fastest_kernel()
+        fastest, is_hybrid = self._fastest_kernel(), hybrid_sizes(self._config) is not None
         if packing and kernels_apply:
             for kernel in filter(None, (fastest, attention.by_branch)):
-                yield Route(register(kernel), kernel, packs=True)
+                yield Route(register(kernel), kernel, packs=True, is_hybrid=is_hybrid)
         if packing and fastest is attention.variable_length and importlib.util.find_spec("flash_attn"):
             yield Route("flash_attention_2", packs=True)
         if packing:
@@ -107,7 +108,7 @@ class Probe:
         given: set[int | None] = set()
 
         def noting(*arguments: Any) -> Tensor:
-            *_, given_window = arguments
+            *_, given_window, _changes = arguments
             given.add(given_window)
             return attention.by_branch(*arguments)
 

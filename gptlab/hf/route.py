@@ -8,9 +8,10 @@ from torch import Tensor
 from gptlab.data.examples.packing import Branches
 from gptlab.engine import attention
 from gptlab.engine.attention import Kernel
+from gptlab.engine.changed_scores import ScoreChanges
+from gptlab.engine.delta_rule import SequenceKernel
+from gptlab.engine.mixing import PackedMixing
 from gptlab.extras import library
-
-_SCORE_CHANGES = ("softcap", "s_aux", "position_bias")  # some models ask for these, and no kernel has them
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Route:
     kernel: Kernel | None = None  # if that function is one of gptlab's
     packs: bool = False  # examples go into one row, and are otherwise padded
     shares: bool = False  # shared prefixes are computed once
+    is_hybrid: bool = False  # its convolutions and recurrences are told of the examples in a pack too
+    delta_kernel: SequenceKernel | None = None  # for those recurrences, in place of the plain code
     # Many models scale or cap their logits. Unless this one is known not to, it runs its own output layer,
     # and what it returns as hidden states are the logits already.
     plain_head: bool = False
@@ -36,6 +39,8 @@ class Route:
             inputs["position_ids"] = positions
         if self.packs and self.kernel:
             inputs["branches"] = branches
+        if self.is_hybrid and branches:
+            inputs["mixing"] = PackedMixing(branches, ids.size(1), self.delta_kernel)
         return inputs
 
 
@@ -52,12 +57,15 @@ def register(kernel: Kernel) -> str:
         scaling: float | None = None,
         sliding_window: int | None = None,
         branches: Branches | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,  # the sinks
         **others: Any,
     ) -> tuple[Tensor, None]:
-        if attention_mask is not None or any(others.get(name) is not None for name in _SCORE_CHANGES):
-            raise NotImplementedError("this model changes its attention scores")
+        if attention_mask is not None or others.get("position_bias") is not None:
+            raise NotImplementedError("this model adds a bias to its attention scores")
+        changes = None if softcap is None and s_aux is None else ScoreChanges(softcap, s_aux)
         query, key = query.to(value.dtype), key.to(value.dtype)  # rotary positions may have upcast them
-        return kernel(query, key, value, branches, dropout, scaling, sliding_window), None
+        return kernel(query, key, value, branches, dropout, scaling, sliding_window, changes), None
 
     name = f"gptlab_{kernel.__name__}"
     library("transformers").AttentionInterface.register(name, attend)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 from gptlab.config.schema import Arch, Method
 from gptlab.engine.execution import KEPT_KEYS, Execution
 from gptlab.files import Serializer
+from gptlab.model.hybrid import HybridSizes
 from gptlab.model.workload import WORKLOAD, Workload
 from gptlab.units import format_count
 
@@ -51,6 +52,7 @@ class ModelShape(ABC):
     norm_eps: float = 1e-5
     rope_theta: float = 10_000.0
     fused_layers: bool = False  # whether `LlamaLayer` computes the blocks, with their matrices joined
+    hybrid: HybridSizes | None = None  # its layers that do not attend, if it is of a family in `hf.families`
     active_expert_parameters: int = 0  # the weights of the experts that one token passes
     balanced_experts: int = 0  # the experts in each layer, if their routers have a load-balancing loss
     token_rows: int = 0  # the rows of a frozen embedding that are trained
@@ -98,8 +100,11 @@ class ModelShape(ABC):
         """How many logits the output layer computes for a token."""
 
     def kv_cache_bytes(self, tokens: int, value_bytes: int) -> int:
-        """The keys and values of that many tokens, in all layers."""
-        return 2 * self.n_layer * self.n_kv_head * self.head_dim * tokens * value_bytes
+        """The keys and values of a text of that many tokens in all layers, with a hybrid model's states."""
+        layer_bytes = 2 * self.n_kv_head * self.head_dim * tokens * value_bytes
+        if not self.hybrid:
+            return self.n_layer * layer_bytes
+        return (self.n_layer - self.hybrid.layers) * layer_bytes + self.hybrid.state_bytes(value_bytes)
 
     def micro_batch_tokens(self, micro_batch_size: int) -> int:
         """The most tokens that one micro-batch holds."""
@@ -343,7 +348,7 @@ class BaseShape(ModelShape):
     all_parameters: int
     linear_parameters: int  # in the blocks
     trainable_parameters: int
-    attends_only: bool = True  # whether it has no convolutional or recurrent layer
+    takes_packs: bool = True  # whether each of its layers can keep packed examples apart
     trained_parts: str = ""  # what is trained, in words, where that is not simply every layer
     adapter_keys: tuple[tuple[str, Any], ...] = ()  # the `lora` keys of an adapter that is continued
 
@@ -408,7 +413,7 @@ class BaseShape(ModelShape):
             return "is for pretraining. Fine-tune with parallel=ddp, fsdp or deepspeed"
         if feature == "cuda_graphs" and self.attention_dropout:
             return "this model drops attention's scores, which is computed example by example"
-        if feature == "cuda_graphs" and not self.attends_only:
+        if feature == "cuda_graphs" and not self.takes_packs:
             return "this model's convolutional or recurrent layers take no packed examples"
         if feature == "fp8":
             return "the micro-batches of a fine-tune vary in size"

@@ -3,6 +3,7 @@
 _TITLES = {
     "variable_length_attention": "variable-length attention",
     "triton_kernels": "Triton kernels",
+    "fla_kernels": "fla-core's kernels",
     "cuda_graphs": "CUDA graphs",
 }
 

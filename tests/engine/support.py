@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import torch
+from torch.nn import functional as F
 
 from gptlab.engine.generation import Sampling, TextModel
 from gptlab.engine.kv_cache import CacheView, KVCache
@@ -30,6 +31,18 @@ def uncached_logprobs(model, prompt, answer):
     """(tokens of the answer, vocabulary), by one plain forward pass."""
     ids = torch.tensor([[*prompt, *answer]], device=model.device)
     return model.logits(model(ids))[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+
+
+def by_definition(q, k, v, g, beta):
+    """The gated delta rule for one text, on (tokens, heads, ...)."""
+    q, k = F.normalize(q, dim=-1) * q.size(-1) ** -0.5, F.normalize(k, dim=-1)
+    state, outputs = torch.zeros(*k.shape[1:], v.size(-1)), []
+    for query, key, value, log_decay, strength in zip(q, k, v, g, beta, strict=True):
+        state = state * log_decay.exp()[:, None, None]
+        update = strength[:, None] * (value - torch.einsum("hk,hkv->hv", key, state))
+        state = state + torch.einsum("hk,hv->hkv", key, update)
+        outputs.append(torch.einsum("hk,hkv->hv", query, state))
+    return torch.stack(outputs)
 
 
 def watch_passes(monkeypatch):

@@ -79,9 +79,12 @@ def make_model(family, vocab_size=340, end_token=0, **changes):
             "max_position_embeddings": 256,
         }
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **sizes | changes)
-    )
+    config = transformers.AutoConfig.for_model(family, **sizes | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):  # a new model forgets at once, which would hide a wrong state
+            torch.nn.init.uniform_(weight, -4, -1)
+    return model
 
 
 def add_adapters(network, lora):

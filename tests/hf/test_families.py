@@ -29,6 +29,7 @@ LINEAR = {
     "linear_value_head_dim": 16,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
+    "layer_types": ["linear_attention", "full_attention"],
 }
 GEMMA_4 = {"global_head_dim": 32, "vocab_size_per_layer_input": 340, "hidden_size_per_layer_input": 8}
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -37,9 +38,14 @@ FAMILIES = {
     "Llama": ("llama", None, {}),
     "Qwen 2.5": ("qwen2", None, {}),
     "Qwen 3": ("qwen3", None, {}),
-    "Qwen 3.5": ("qwen3_5", "qwen3_5_text", LINEAR | {"layer_types": ["linear_attention", "full_attention"]}),
+    "Qwen 3.5": ("qwen3_5", "qwen3_5_text", LINEAR),
+    "Qwen 3.5 MoE": (
+        "qwen3_5_moe",
+        "qwen3_5_moe_text",
+        LINEAR | EXPERTS | {"linear_num_value_heads": 4, "shared_expert_intermediate_size": 32},
+    ),
     "Qwen 3 MoE": ("qwen3_moe", None, EXPERTS),
-    "Gemma 2": ("gemma2", None, WINDOWS),
+    "Gemma 2": ("gemma2", None, WINDOWS | {"attn_logit_softcapping": 0.5}),
     "Gemma 3": ("gemma3", "gemma3_text", WINDOWS),
     "Gemma 4": ("gemma4", "gemma4_text", WINDOWS | GEMMA_4),
     "Mistral": ("mistral", None, {"sliding_window": 8}),
@@ -98,6 +104,16 @@ def manual_row(name):
     return re.search(rf"^\| {re.escape(name)} \| (.*) \|$", page, re.MULTILINE)[1].split(" | ")
 
 
+def route_cells(route):
+    return ["yes" if used else "no" for used in (route.packs, route.shares)]
+
+
+def tiny_network(name, make=make_model, **more):
+    """The family's language model alone."""
+    kind, text_kind, changes = FAMILIES[name]
+    return make(text_kind or kind, **changes | more)
+
+
 def stock_logits(loader, folder):
     with torch.no_grad():
         return loader.from_pretrained(folder).eval()(input_ids=IDS).logits
@@ -118,18 +134,9 @@ def test_a_family_is_tuned_resumed_evaluated_and_exported(name, method, tmp_path
     if method == "lora":  # one that learns nothing would also stop DDP
         assert all(weight.any() for key, weight in trained.items() if "lora_B" in key)
         experts = any(".experts." in key for key in trained)
-        found = [
-            FAMILIES[name][0],
-            *("yes" if used else "no" for used in (model.route.packs, model.route.shares)),
-        ]
-        note = (
-            "adapters on the experts too"
-            if experts
-            else "only the language model"
-            if FAMILIES[name][1]
-            else ""
-        )
-        assert manual_row(name) == [f"`{found[0]}`", *found[1:], note or "–"]
+        notes = {"only the language model": FAMILIES[name][1], "adapters on the experts too": experts}
+        note = "; ".join(note for note, applies in notes.items() if applies)
+        assert manual_row(name) == [f"`{FAMILIES[name][0]}`", *route_cells(model.route), note or "–"]
 
     summary, unbroken = (
         api.finetune(resume=run, report=False),

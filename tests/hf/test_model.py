@@ -95,8 +95,8 @@ def test_a_sliding_window_is_kept_by_packing():
     assert check(adapted("mistral", sliding_window=8)).route.kernel is by_block
 
 
-def test_a_model_that_changes_its_attention_scores_is_packed_with_a_mask():
-    route = check(adapted("gemma2", attn_logit_softcapping=2.0)).route
+def test_a_model_with_attention_of_its_own_is_packed_with_a_mask():
+    route = check(adapted("gpt_neo", attention_types=[[["global", "local"], 1]])).route
     assert route.packs and not route.kernel
 
 

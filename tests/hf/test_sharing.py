@@ -11,7 +11,7 @@ from gptlab.config.schema import LoraConfig
 from gptlab.data.examples.batch import ExampleBatch
 from gptlab.data.examples.packing import packed, split_across_ranks, tree_tokens
 from gptlab.data.examples.store import Tokens
-from gptlab.engine import attention, block_attention
+from gptlab.engine import attention, block_attention, chunks
 from tests.hf.support import (
     CHATML,
     QUICK,
@@ -26,6 +26,7 @@ from tests.hf.support import (
     stock_loss_and_gradient,
     write_jsonl,
 )
+from tests.hf.test_families import FAMILIES, manual_row, route_cells, tiny_network
 from tests.support import read_json, read_rows, relative_error, sample_text
 
 pytestmark = pytest.mark.usefixtures("short_verdict")
@@ -73,11 +74,71 @@ def test_random_trees_give_the_loss_and_gradient_of_each_example_alone(
     check()
 
 
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """So that a few tokens take many blocks, tiles and chunks."""
+    monkeypatch.setattr(block_attention, "_SMALLEST_HALVED", 9)
+    monkeypatch.setattr(attention, "_TILE_QUERIES_ON_CPU", 7)
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 6)
+
+
+def check_on_random_trees(stock, models, count):
+    @settings(max_examples=count)
+    @given(trees(), st.sampled_from([8, 2, 1]))
+    def check(batch, micro_batch_size):
+        expected = stock_loss_and_gradient(stock, batch)
+        for model in models:
+            loss, gradient = loss_and_gradient(model, batch, micro_batch_size)
+            assert loss == pytest.approx(expected[0], rel=1e-5)
+            assert relative_error(gradient, expected[1]) < 1e-4
+
+    check()
+
+
+UNLIKE_LLAMA = ["Qwen 3.5", "LFM2", "Gemma 2", "gpt-oss", "Qwen 3.5 MoE", "LFM2 MoE"]
+
+
+@pytest.mark.quick_cases(4)
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize("name", dict.fromkeys([*UNLIKE_LLAMA, *FAMILIES]))
+def test_a_family_is_packed_and_shared_as_the_manual_says_with_the_same_loss_and_gradient(name):
+    ways = ({"share": True}, {"share": False}, {"packing": False})
+    models = [accelerated(tiny_network(name, adapted), **way) for way in ways]
+    assert manual_row(name)[1:3] == route_cells(models[0].route)
+    check_on_random_trees(tiny_network(name, adapted), models, 8)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize(
+    ("name", "kernel", "changes"),
+    [
+        ("Qwen 3.5", "variable_length", {}),
+        ("Qwen 3.5", "by_block", {"linear_num_value_heads": 4, "linear_value_head_dim": 8}),
+        ("LFM2", "variable_length", {"conv_bias": True}),
+        ("Gemma 2", "by_branch", {}),
+        *(("gpt-oss", kernel, {}) for kernel in ("variable_length", "by_branch", "by_block")),
+    ],
+)
+def test_all_weights_get_the_same_gradient_on_each_route_and_in_filled_packs(as_a_gpu, name, kernel, changes):
+    """Among them are the sinks, the convolutions and the decays."""
+    where = "cpu" if kernel == "by_block" else "cuda"
+    as_a_gpu(flash=kernel == "variable_length" or name == "Gemma 2")
+    models = [
+        accelerated(tiny_network(name, **changes), share=share, device=where) for share in (True, False)
+    ]
+    assert models[0].route.shares and models[0].route.kernel is getattr(attention, kernel)
+    for model in models:
+        assert (model.prepare_for_graphs(8) is None) == (kernel == "variable_length")
+    check_on_random_trees(tiny_network(name, **changes), models, 6)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_random_trees_give_the_same_on_a_real_gpu(precision):
-    stock = adapted("qwen3", "cuda")
-    model = accelerated(adapted("qwen3", "cuda"), share=True, precision=precision)
+@pytest.mark.parametrize("name", ["Qwen 3", *UNLIKE_LLAMA[:4]])
+def test_random_trees_give_the_same_on_a_real_gpu(name, precision):
+    stock = tiny_network(name, adapted, device="cuda")
+    model = accelerated(tiny_network(name, adapted, device="cuda"), share=True, precision=precision)
     assert model.route.shares
 
     @given(trees())
@@ -118,8 +179,7 @@ def test_examples_that_share_most_go_into_one_micro_batch():
         ("llama", {}, 0.1),
         ("llama", {"attention_dropout": 0.001}, 0),
         ("mamba", {}, None),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 0),
-        ("gemma2", {"attn_logit_softcapping": 50.0}, 0),
+        ("falcon_h1", FAMILIES["Falcon-H1"][2], None),
     ],
 )
 def test_sharing_is_off_with_a_notice_where_it_would_not_be_exact(caplog, family, changes, dropout):
@@ -161,9 +221,8 @@ def test_a_run_learns_the_same_from_fewer_tokens_and_says_how_many(prompted, tmp
 
 
 def test_the_plan_promises_no_saving_that_the_probe_has_ruled_out(prompted, tmp_path):
-    base = save_base(
-        tmp_path / "capped", "gemma2", make_tokenizer(CHATML), TURN_END, attn_logit_softcapping=9.0
-    )
+    changes = FAMILIES["GPT-Neo"][2] | {"max_position_embeddings": 512}  # it has attention of its own
+    base = save_base(tmp_path / "neo", "gpt_neo", make_tokenizer(CHATML), TURN_END, **changes)
     summary = api.finetune(*prompted, f"base={base}", out=tmp_path / "run")
     assert read_json(tmp_path / "run/plan.json")["model"]["saved_share"] == 0
     assert summary["computed_tokens"] == summary["tokens"]
