@@ -34,7 +34,7 @@ SequenceKernel = Callable[[DeltaInputs], Tensor]  # the outputs (tokens, heads, 
 
 
 def by_chunk(inputs: DeltaInputs, chunks: Chunks, states: Tensor | None = None) -> Tensor:
-    """The outputs (tokens, heads, value_dim), computed in fp32.
+    """The outputs (tokens, heads, value_dim). Products may be in bf16, but states and decays are in fp32.
 
     `states` (branches, heads, key_dim, value_dim) are for branches that share nothing: each begins with its
     state, and leaves its last one there.
@@ -70,12 +70,15 @@ class _Terms(NamedTuple):
 
 
 def _chunk_terms(inputs: DeltaInputs, chunks: Chunks) -> _Terms:
+    dtype = torch.bfloat16 if inputs.v.dtype == torch.bfloat16 else torch.float32  # fp16 could overflow
+
     def in_chunks(tensor: Tensor) -> Tensor:
         """(chunks × heads, tokens, width)."""
         gathered = tensor.index_select(0, chunks.sources.flatten()).unflatten(0, chunks.sources.shape)
-        return gathered.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format).flatten(0, 1)
+        return gathered.transpose(1, 2).contiguous().flatten(0, 1)
 
-    q, k, v, gates = map(in_chunks, (*inputs[:3], torch.stack([inputs.g, inputs.beta.float()], dim=-1)))
+    q, k, v = (in_chunks(heads).to(dtype) for heads in (inputs.q, inputs.k, inputs.v))
+    gates = in_chunks(torch.stack([inputs.g, inputs.beta.float()], dim=-1))
     is_padding = chunks.is_padding.repeat_interleave(inputs.v.size(1), dim=0)[..., None]
     g, beta = gates.masked_fill(is_padding, 0).split(1, dim=-1)  # so that padding leaves the state alone
     gamma = g.cumsum(1)
@@ -83,21 +86,21 @@ def _chunk_terms(inputs: DeltaInputs, chunks: Chunks) -> _Terms:
     since_start, to_end = _decay(gamma), _decay(gamma[:, -1:] - gamma)
 
     # The lengths of q and k go into the factors, which saves passes over the large tensors.
-    key_products = k @ k.mT
+    key_products = (k @ k.mT).float()
     k_scale = (key_products.diagonal(dim1=1, dim2=2)[..., None] + _EPS).rsqrt()
-    q_scale = (torch.linalg.vector_norm(q, dim=-1, keepdim=True).square() + _EPS).rsqrt() * q.size(-1) ** -0.5
+    q_scale = (q.square().sum(-1, keepdim=True).float() + _EPS).rsqrt() * q.size(-1) ** -0.5
     between = _decay((gamma - gamma.mT).masked_fill(is_later, -torch.inf)) * k_scale.mT
     system = key_products * between * (beta * k_scale)  # only what lies below its diagonal is read
     solution = torch.linalg.solve_triangular(
         system, torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
     )
     return _Terms(
-        q=q * (q_scale * since_start),
-        k=k * (k_scale * since_start),
-        final_k=k * (k_scale * to_end),
+        q=q * (q_scale * since_start).to(dtype),
+        k=k * (k_scale * since_start).to(dtype),
+        final_k=k * (k_scale * to_end).to(dtype),
         v=v,
-        solution=solution,
-        scores=(q @ k.mT) * between * q_scale,
+        solution=solution.to(dtype),
+        scores=(q @ k.mT) * (between * q_scale).to(dtype),
         decay=since_start[:, -1:],
     )
 
@@ -110,9 +113,11 @@ def _advance(terms: _Terms, state: Tensor | None) -> tuple[Tensor, Tensor]:
     """The chunks' outputs, and their states afterwards. None is a state of zeros."""
     if state is None:
         u = terms.solution @ terms.v
-        return terms.scores @ u, terms.final_k.mT @ u
-    u = terms.solution @ torch.baddbmm(terms.v, terms.k, state, alpha=-1)
-    return (terms.scores @ u).baddbmm_(terms.q, state), (state * terms.decay).baddbmm_(terms.final_k.mT, u)
+        return terms.scores @ u, (terms.final_k.mT @ u).float()
+    read = state.to(terms.v.dtype)
+    u = terms.solution @ torch.baddbmm(terms.v, terms.k, read, alpha=-1)
+    written = (terms.final_k.mT @ u).float()
+    return (terms.scores @ u).baddbmm_(terms.q, read), written.addcmul_(state, terms.decay)
 
 
 def by_token(inputs: DeltaInputs, states: Tensor, advances: Tensor) -> Tensor:
@@ -145,4 +150,4 @@ def fla_sequence(inputs: DeltaInputs) -> Tensor:
     """
     kernel = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     q, k, v, g, beta = (tensor[None] for tensor in inputs)
-    return kernel(_unit(q).to(v.dtype), _unit(k).to(v.dtype), v, g=g, beta=beta)[0][0]
+    return kernel(_unit(q).to(v.dtype), _unit(k).to(v.dtype), v, g=g, beta=beta)[0].squeeze(0)

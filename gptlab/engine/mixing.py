@@ -81,5 +81,5 @@ class PackedMixing:
         """For each token, its place in `paths`, and where its example begins there."""
         starts, path_starts = self._branches.bounds.long()
         tokens = torch.arange(self._tokens, device=starts.device)
-        branch = torch.bucketize(tokens, starts[1:], right=True)
+        branch = torch.bucketize(tokens, starts[1:-1], right=True)
         return tokens + (path_starts - starts)[branch + 1], path_starts[branch]

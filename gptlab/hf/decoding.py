@@ -67,10 +67,9 @@ class HFDecoding(Decoding):
         self._network, self._config = network, network.config.get_text_config()
         self.device, self.is_sharded, self._is_compiled = device, is_sharded, is_compiled
         self._stock_attention, self._adapters_on = stock_attention, adapters_on
-        self._forwards = mixing_forwards(network)
-        self.is_hybrid = bool(self._forwards)
+        self.is_hybrid = bool(mixing := mixing_forwards(network))
         self._has_unknown_layers = not self.is_hybrid and _has_other_layers(network)
-        self._forwards |= _quick_linears(network)
+        self._forwards = {**mixing, **_quick_linears(network)}
         if not is_sharded and not self._has_unknown_layers:
             self._forwards |= {norm: partial(_fused_norm, norm) for norm in plain_norms(network)}
         self.findings = findings or self._find_out(llama_layers)

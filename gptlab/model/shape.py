@@ -389,6 +389,7 @@ class BaseShape(ModelShape):
         norm_size = size if self.fused_layers and not self.trains_all_weights else 4
         mlp_tensors = 3 if self.fused_layers else 4 if self.arch == "modern" else 5
         kept = 2 * width * (norm_size + size) + size * heads_width + size * self.d_mlp * mlp_tensors
+        without_attention = kept
         if run.attention == "ungrouped":  # keys and values are repeated for each head
             kept += size * 4 * heads_width
             if device == "mps":  # it trains with the math kernel, which stores the scores
@@ -399,6 +400,9 @@ class BaseShape(ModelShape):
             kept += norm_size * (self.n_head + self.n_kv_head) * self.head_dim
         if self.workload.saved_share and device == "cuda":  # the keys and values that were gathered
             kept += size * KEPT_KEYS * 2 * self.n_kv_head * self.head_dim
+        if self.hybrid:  # all blocks count as the larger kind
+            mixing = self.hybrid.kept_bytes(size, trains_all_weights=self.trains_all_weights)
+            kept = max(kept, without_attention + mixing)
         if self.trains_all_weights:
             kept += 2 * size * width
         elif self.dropout:  # peft copies each adapter's input

@@ -160,6 +160,8 @@ def _scratch_bytes(shape: ModelShape, run: Execution, device: str) -> int:
     if shape.workload.saved_share and device == "cuda":  # one block's keys and values are gathered
         tokens = shape.micro_batch_tokens(run.micro_batch_size)
         scratch += 4 * size * GATHERED_KEYS * tokens * shape.n_kv_head * shape.head_dim
+        if shape.hybrid:  # so are the inputs of its delta rule
+            scratch += GATHERED_KEYS * tokens * shape.hybrid.delta_rule_bytes(size)
     return scratch
 
 
