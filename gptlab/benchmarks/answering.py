@@ -21,7 +21,7 @@ from gptlab.data.examples.general import HELD, MEASURED
 from gptlab.datasets.examples import ChatPrompter
 from gptlab.engine.generation import Sampling, TextModel
 from gptlab.exporting import llama_cpp, programs
-from gptlab.exporting.gguf_families import NotCovered
+from gptlab.exporting.families.family import NotCovered
 from gptlab.exporting.gguf_file import write_gguf
 from gptlab.exporting.shipped import Shipped
 from gptlab.files import remove_folder

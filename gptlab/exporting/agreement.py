@@ -24,9 +24,9 @@ from gptlab.data.examples.store import Tokens, common_length
 from gptlab.errors import GptlabError, one_line
 from gptlab.exporting import llama_cpp, ollama
 from gptlab.exporting.frame import shared_start
-from gptlab.exporting.gguf_families import lost_window
+from gptlab.exporting.gguf_families import family_of, lost_window
 from gptlab.exporting.probes import Probe, Reply, encodable, probes_from, servable, text_of
-from gptlab.exporting.programs import ProgramFailed
+from gptlab.exporting.programs import ProgramFailed, try_newer
 from gptlab.exporting.scoring import Answer, score_answers
 from gptlab.exporting.shipped import Shipped
 from gptlab.hf.streaming import Streamed
@@ -63,6 +63,11 @@ class Check:
 
     def __post_init__(self) -> None:
         self._chat, network = self.shipped.chat, self.model.network
+        family = family_of(network.config.get_text_config())
+        self._try_newer = {
+            "llama-server": try_newer("llama.cpp", family.llama_cpp_from),
+            "Ollama": try_newer("Ollama", family.ollama_from),
+        }
         # Past a sliding window that llama.cpp lacks, its answers are expected to differ.
         window = lost_window(network.config.get_text_config())
         self._exact_context = min(self.context, window or self.context)
@@ -80,7 +85,7 @@ class Check:
     def in_llama_cpp(self, *, quantized: bool) -> dict[str, Any]:
         log.info("Checking the file in llama.cpp")
         options = [*llama_cpp.server_options(self.context), "--threads", str(torch.get_num_threads())]
-        with _failures_of("llama-server"), llama_cpp.serving(self.path, *options) as server:
+        with self._failures_of("llama-server"), llama_cpp.serving(self.path, *options) as server:
             report: dict[str, Any] = {"texts": self._compare_tokens(server)}
             for probe in (*self._general_probes(), *self._probes):
                 prompt = server.ask("/apply-template", **probe.request)["prompt"]
@@ -100,7 +105,7 @@ class Check:
         if not quantized and divergence > _MOST_UNQUANTIZED_DIVERGENCE:
             raise _not_written(
                 f"In llama.cpp the model is not the run's: they diverge by {divergence:.2f} nats a token",
-                "Try quantize=bf16 or a newer llama.cpp",
+                f"{self._try_newer['llama-server']}, or quantize=bf16",
             )
         return report | {
             "answers": len(scores),
@@ -117,7 +122,7 @@ class Check:
             log.warning("Ollama was not tried, since the disk has no room for its copy of the file.")
             return None
         log.info("Checking the Modelfile in a private Ollama")
-        with _failures_of("Ollama"), ollama.serving(scratch) as server:
+        with self._failures_of("Ollama"), ollama.serving(scratch) as server:
             version = server.ask("/api/version")["version"]
             server.create("check", modelfile)
             for probe in self._general_probes():
@@ -135,6 +140,14 @@ class Check:
             )
         same = sum(map(all, zip(self._matches_run, agree, strict=True)))
         return {"version": version, "answers": len(agree), "same_answers": same}
+
+    @contextmanager
+    def _failures_of(self, program: str) -> Iterator[None]:
+        try:
+            yield
+        except (ProgramFailed, OSError, LookupError) as error:
+            cause = f"{program} failed on the file: {one_line(error)}"
+            raise _not_written(cause, self._try_newer[program]) from error
 
     # Prompts and tokens
 
@@ -160,7 +173,7 @@ class Check:
                 raise _not_written(
                     f"llama.cpp's tokenizer differs from the run's: it gives {served} where training had "
                     f"{trained}",
-                    "Use format=hf",
+                    f"{self._try_newer['llama-server']}, or format=hf",
                 )
         return len(texts)
 
@@ -179,7 +192,7 @@ class Check:
         served, trained = served[offset : offset + 60], trained[offset : offset + 60]
         return _not_written(
             f"{program} prompts the model with {served!r} where training had {trained!r}",
-            f"Try a newer {program}, or format=hf",
+            f"{self._try_newer[program]}, or format=hf",
         )
 
     # Answers
@@ -211,7 +224,8 @@ class Check:
         if not (tokens := self._comparable(answer)):
             return True
         request = answer.probe.request | self._sampling()
-        reply = server.ask("/v1/chat/completions", **request, max_tokens=len(tokens))
+        # llama-server b9222 aborts if it has saved a recurrent model's state at the very end of this prompt.
+        reply = server.ask("/v1/chat/completions", **request, max_tokens=len(tokens), cache_prompt=False)
         return self._reply_matches(
             "llama-server", Reply.served(reply["choices"][0]["message"]), answer, tokens
         )
@@ -240,7 +254,7 @@ class Check:
         if min(margins) > _NEAR_TIE and not answer.probe.tools:
             raise _not_written(
                 f"{program} answers {reply.text!r} where the model writes {expected.text!r}",
-                f"Try a newer {program}, or format=hf",
+                f"{self._try_newer[program]}, or format=hf",
             )
         return False
 
@@ -270,13 +284,3 @@ def _top_margin(likeliest: dict[int, float]) -> float:
 
 def _not_written(cause: str, remedy: str) -> GptlabError:
     return GptlabError(f"{cause}. So nothing was written. {remedy}, or accept that with check=false.")
-
-
-@contextmanager
-def _failures_of(program: str) -> Iterator[None]:
-    try:
-        yield
-    except (ProgramFailed, OSError, LookupError) as error:
-        raise _not_written(
-            f"{program} failed on the file: {one_line(error)}", f"Try a newer {program}"
-        ) from error

@@ -41,11 +41,12 @@ def for_hf(folder: Path, temperature: float) -> list[str]:
 def for_adapter(folder: Path, name: str, base: Base, config: TrainConfig, temperature: float) -> list[str]:
     """vLLM's command, or else one that loads the adapter with peft.
 
-    vLLM takes no adapter with trained embedding rows, and would not quantize the base as QLoRA did.
+    vLLM takes neither DoRA nor trained embedding rows, and would not quantize the base as QLoRA did.
     """
     method = config.finetune.method
     has_token_rows = base.trained_tokens or (base.adapter or {}).get("trainable_token_indices")
-    if has_token_rows or method == "qlora":
+    is_dora = base.adapter.get("use_dora") if base.adapter else config.lora.dora
+    if has_token_rows or is_dora or method == "qlora":
         lines = adapter_loading_lines(base.place, str(folder), outline(base), method)
         return [command("python", "-c", "; ".join(["import peft, transformers", *lines]))]
     max_rank = min((rank for rank in _VLLM_RANKS if rank >= config.lora.rank), default=config.lora.rank)

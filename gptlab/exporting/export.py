@@ -21,7 +21,8 @@ from gptlab.errors import GptlabError, UserError, printable
 from gptlab.exporting import commands, hub, llama_cpp, programs
 from gptlab.exporting.agreement import Check
 from gptlab.exporting.card import CARD, model_card
-from gptlab.exporting.gguf_families import NotCovered, context_for, lost_window
+from gptlab.exporting.families.family import Family, NotCovered
+from gptlab.exporting.gguf_families import context_for, listed_family, lost_window
 from gptlab.exporting.gguf_file import DIRECT_TYPES, write_gguf, write_gguf_adapter
 from gptlab.exporting.modelfile import MODELFILE, modelfile
 from gptlab.exporting.settings_files import TEMPLATE_FILE, name_base, write_settings
@@ -207,6 +208,10 @@ class _Export:
         return context_for(self.info.config.get_text_config(), int(self.record.config.train.seq_len))
 
     @cached_property
+    def family(self) -> Family | None:
+        return listed_family(self.info.config.get_text_config())
+
+    @cached_property
     def stock(self) -> Stock:
         """The model to write. Pruning or quantizing it loads all of its weights into memory."""
         stock = self.source.as_stock(self.run, self.weights)
@@ -276,11 +281,12 @@ class _Export:
         model, is_direct = self.stock.model, self.gguf_type in DIRECT_TYPES
         written = path if is_direct else path.with_name("unquantized.gguf")
         write_gguf(written, self.name, model, self.shipped, self.gguf_type if is_direct else "f16")
+        assert self.family
         ids = self._random_ids(self.stock)
         _check_logits(model.logits(ids), self.stock.run_logits(ids))
         if not is_direct:
             log.info("Quantizing to %s", self.gguf_type)
-            llama_cpp.quantize(written, path, self.gguf_type)
+            llama_cpp.quantize(written, path, self.gguf_type, self.family.llama_cpp_from)
             written.unlink()
         window = lost_window(model.network.config.get_text_config())
         if window and window < self.context:
@@ -290,6 +296,13 @@ class _Export:
         self.report["quantize"] = self.gguf_type
         if self.config.check:
             self._check_in_servers(path)
+        if self.config.format == "ollama":
+            program, release = "Ollama", self.family.ollama_from
+            has_run = "ollama" in self.report.get("check", {})
+        else:
+            program, release, has_run = "llama.cpp", self.family.llama_cpp_from, "check" in self.report
+        if release and not has_run:
+            log.info("This family needs %s %s or later.", program, release)
 
     def _write_gguf_adapter(self, path: Path) -> None:
         if self.record.config.finetune.method == "qlora":
@@ -322,7 +335,8 @@ class _Export:
         self.report["check"] = results
 
     def _write_modelfile(self, folder: Path) -> None:
-        write_text(folder / MODELFILE, modelfile(_MODEL_FILE, self.shipped, self.context))
+        arch = self.family.arch if self.family else None
+        write_text(folder / MODELFILE, modelfile(_MODEL_FILE, self.shipped, self.context, arch))
 
     def _commands(self, path: Path, *, file_has_sampling: bool = True) -> list[str]:
         """The commands that serve the export, if it is at `path`."""

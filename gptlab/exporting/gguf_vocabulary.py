@@ -5,7 +5,8 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from gptlab.data.chat.tokenizer import Chat
-from gptlab.exporting.gguf_families import NotCovered
+from gptlab.exporting.families.family import NotCovered
+from gptlab.exporting.shipped import Shipped
 from gptlab.hf.native import byte_symbols
 
 if TYPE_CHECKING:
@@ -18,14 +19,15 @@ _SPACE = "▁"
 _PATTERNS = {
     r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*": "llama-bpe",
     r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*": "qwen2",
+    r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*": "qwen35",
     r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*": "tekken",
     r"'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*": "gpt-4o",
 }
 
 
-def write_vocabulary(writer: "GGUFWriter", chat: Chat, size: int, name: str, *, plain: bool) -> None:
+def write_vocabulary(writer: "GGUFWriter", shipped: Shipped, size: int, name: str) -> None:
     """Write the tokenizer's keys, and the model's `name`, which affects how llama.cpp tokenizes."""
-    tokenizer = chat.tokenizer
+    chat, tokenizer = shipped.chat, shipped.chat.tokenizer
     spec = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {"model": {}}
     if spec["model"].get("type") != "BPE":
         raise NotCovered("its tokenizer is not a BPE tokenizer")
@@ -36,6 +38,7 @@ def write_vocabulary(writer: "GGUFWriter", chat: Chat, size: int, name: str, *, 
     tokens = [by_id.get(number, f"[PAD{number}]") for number in range(size)]
     kinds = [added.get(number, _NORMAL) if number in by_id else _UNUSED for number in range(size)]
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"]]
+    adds_start = bool(chat.start_ids())
     if spec["model"].get("byte_fallback"):  # SentencePiece
         for number, token in enumerate(tokens):
             if re.fullmatch("<0x[0-9A-F]{2}>", token):
@@ -46,8 +49,16 @@ def write_vocabulary(writer: "GGUFWriter", chat: Chat, size: int, name: str, *, 
         if tokenizer.unk_token_id is not None:
             kinds[tokenizer.unk_token_id] = _UNKNOWN
             writer.add_unk_token_id(tokenizer.unk_token_id)
-        writer.add_tokenizer_model("llama")
-        writer.add_add_space_prefix(_adds_spaces(chat, plain=plain))
+        adds_spaces = _adds_spaces(chat, plain=shipped.plain)
+        writer.add_add_space_prefix(adds_spaces)
+        if writer.arch == "gemma4" and not adds_spaces and _prompts_have_start(shipped):
+            writer.add_tokenizer_model("gemma4")
+            writer.add_token_merges([" ".join(pair) for pair in merges] or [_NO_MERGE])
+            # llama.cpp starts every text of this tokenizer, whatever the key says. Ollama writes the start
+            # token into Gemma 4's prompts, and would add a second.
+            adds_start = False
+        else:
+            writer.add_tokenizer_model("llama")
         # llama.cpp joins the neighbours whose token scores best; transformers takes the first merge.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
@@ -74,7 +85,14 @@ def write_vocabulary(writer: "GGUFWriter", chat: Chat, size: int, name: str, *, 
     for token in chat.stop_ids[1:]:
         writer.add_eom_token_id(token)
     writer.add_bos_token_id(chat.stop_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
-    writer.add_add_bos_token(bool(chat.start_ids()))
+    writer.add_add_bos_token(adds_start)
+    if writer.arch == "gemma4":  # or Ollama takes token 106 for the end of a turn
+        writer.add_eot_token_id(chat.stop_id)
+
+
+def _prompts_have_start(shipped: Shipped) -> bool:
+    chat = shipped.chat
+    return chat.prompt_ids("a", raw=shipped.plain)[0] == chat.tokenizer.bos_token_id
 
 
 def _adds_spaces(chat: Chat, *, plain: bool) -> bool:
@@ -101,7 +119,7 @@ def _splitter(spec: dict[str, Any]) -> str:
     pre_tokenizer = spec["pre_tokenizer"] or {}
     steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
     kinds = [step.get("type") for step in steps]
-    pattern = steps[0].get("pattern", {}).get("Regex", "")
+    pattern = steps[0].get("pattern", {}).get("Regex", "").replace("\r\n", r"\r\n")
     if not any(step.get("add_prefix_space") for step in steps):
         if kinds == ["ByteLevel"]:
             return "gpt-2"

@@ -24,15 +24,14 @@ def quantizer(gguf_type: str) -> str:
     return program
 
 
-def quantize(source: Path, target: Path, gguf_type: str) -> None:
+def quantize(source: Path, target: Path, gguf_type: str, needed_release: str | None) -> None:
     if shutil.disk_usage(target.parent).free < source.stat().st_size // 2:
         raise OSError("Not enough free space")
     try:
         programs.run([quantizer(gguf_type), source, target, gguf_type])
     except programs.ProgramFailed as cause:
-        raise GptlabError(
-            f"llama-quantize failed: {cause}. Try a newer llama.cpp, or quantize=q8_0."
-        ) from cause
+        remedy = programs.try_newer("llama.cpp", needed_release)
+        raise GptlabError(f"llama-quantize failed: {cause}. {remedy}, or quantize=q8_0.") from cause
 
 
 def server_options(context: int) -> list[str]:

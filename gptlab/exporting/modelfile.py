@@ -10,6 +10,7 @@ from gptlab.data.chat.conversations import THINK, Turn
 from gptlab.errors import UserError
 from gptlab.exporting.frame import Frame, conversation, example_tool, rendered
 from gptlab.exporting.go_template import go_template
+from gptlab.exporting.ollama_gemma4 import renderer_lines
 from gptlab.exporting.shipped import Shipped, Tools
 
 log = logging.getLogger(__name__)
@@ -17,9 +18,12 @@ log = logging.getLogger(__name__)
 MODELFILE = "Modelfile"
 
 
-def modelfile(model_file: str, shipped: Shipped, context: int) -> str:
+def modelfile(model_file: str, shipped: Shipped, context: int, arch: str | None = None) -> str:
+    """`arch` is the model's architecture in llama.cpp."""
     lines = [f"FROM ./{model_file}"]
-    if shipped.plain:
+    if arch == "gemma4":
+        lines += _gemma4_lines(shipped)
+    elif shipped.plain:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
     else:
         lines += _template_lines(shipped)
@@ -40,6 +44,13 @@ def modelfile(model_file: str, shipped: Shipped, context: int) -> str:
 def model_name(name: str) -> str:
     """The name, in the characters that Ollama allows."""
     return re.sub(r"[^a-z0-9._-]+", "-", name.lower()).strip("._-")[:80] or "model"
+
+
+def _gemma4_lines(shipped: Shipped) -> list[str]:
+    system = shipped.system_prompts[0] if shipped.system_prompts else ""
+    if not _is_quotable(system):
+        return renderer_lines(shipped, "")
+    return [*renderer_lines(shipped, system), f'SYSTEM """{system}"""']
 
 
 def _template_lines(shipped: Shipped) -> list[str]:

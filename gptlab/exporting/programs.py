@@ -28,6 +28,13 @@ def find(program: str) -> str | None:
     return shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent)
 
 
+def try_newer(program: str, needed_release: str | None) -> str:
+    """The remedy when a program fails on a file. Its own release is not asked: conda's llama.cpp gives 1."""
+    if needed_release:
+        return f"Try a newer {program} (this family needs {needed_release} or later)"
+    return f"Try a newer {program}"
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from gptlab.config.schema import Method
 from gptlab.extras import library
 from gptlab.hf.base import Base, loading, pretrained
+from gptlab.hf.layers import expert_matrices
 from gptlab.hf.weights import dequantized, load_weights, resized
 
 if TYPE_CHECKING:
@@ -127,11 +128,26 @@ def as_stored(network: PreTrainedModel, weights: Mapping[str, Tensor]) -> dict[s
     return library("transformers.core_model_loading").revert_weight_conversion(network, dict(weights))
 
 
+def _parts_of_stack(network: PreTrainedModel, name: str, stack: Tensor) -> list[str]:
+    """The stored names of the matrices that make up a stack of experts, in order. Empty if it is not so made.
+
+    A small stack of numbered values shows where each part comes from.
+    """
+    matrices_each = len(as_stored(network, {name: stack})) // len(stack)
+    if not matrices_each:
+        return []
+    numbered = torch.arange(len(stack) * matrices_each * 4.0).view(len(stack), 2 * matrices_each, 2)
+    parts = as_stored(network, {name: numbered})
+    names = sorted(parts, key=lambda part: float(parts[part].min()))
+    in_order = torch.cat([parts[part].flatten() for part in names]).equal(numbered.flatten())
+    return names if in_order else []
+
+
 class StoredModel:
     """The files of a transformers model.
 
-    A tensor that transformers takes as it stands is read from them. For any other, as for stacked experts,
-    quantized weights and pickles, the whole model is loaded once, in the type that it is stored in.
+    A tensor that transformers takes as it stands, or stacks from the experts' matrices, is read from them.
+    For any other, as for quantized weights and pickles, the whole model is loaded once, in its stored type.
     With `method="qlora"` it gives the matrices as 4 bits round them, since the adapters were fitted to those.
     """
 
@@ -148,12 +164,21 @@ class StoredModel:
             name for name, table in network.named_parameters(remove_duplicate=False) if table in tables
         }
         stored_names = {id(tensor): name for name, tensor in as_stored(network, shapes).items()}
+        self._prefix, stacks = f"{network.base_model_prefix}.", expert_matrices(network)
         self._keys: dict[str, str] = {}  # in the files, for each tensor that transformers takes as it stands
+        self._stacks: dict[
+            str, tuple[list[str], torch.Size]
+        ] = {}  # the keys of a stack's parts, and its shape
         for name, tensor in shapes.items():
             if stored := stored_names.get(id(tensor)):
-                for key in (stored.removeprefix(f"{network.base_model_prefix}."), name, stored):
-                    if key in self._files:
-                        self._keys[name] = key
+                if key := self._key_for(stored) or self._key_for(name):
+                    self._keys[name] = key
+            elif name in stacks and (parts := _parts_of_stack(network, name, tensor)):
+                keys = [key for part in parts if (key := self._key_for(part))]
+                if len(keys) == len(parts):
+                    self._stacks[name] = keys, tensor.shape
+                elif key := self._key_for(name):  # such a family may also be stored in stacks
+                    self._keys[name] = key
         # transformers unties the output layer of a model whose files hold a separate one.
         distinct, self._config = dict(network.named_parameters()), base.sized_config
         owners = {tensor: name for name, tensor in distinct.items()}
@@ -165,16 +190,29 @@ class StoredModel:
             ):
                 self._config.tie_word_embeddings = self._config.get_text_config().tie_word_embeddings = False
 
+    def _key_for(self, name: str) -> str | None:
+        """The files may hold the model without its head, or as the part of one that also takes images."""
+        inner = name.removeprefix(self._prefix)
+        keys = (name, inner, f"{self._prefix}language_model.{inner}")
+        return next((key for key in keys if key in self._files), None)
+
     def read(self, name: str) -> Tensor:
-        if (key := self._keys.get(name)) is None or self._quantizes:
+        if self._quantizes or not (name in self._keys or name in self._stacks):
             return _dequantized_tensor(self._loaded(), name)
-        # Not mapped, or every page that was read would stay resident.
-        with (
-            loading(f"the weights of base={self._base.name}"),
-            library("safetensors").safe_open(self._files[key], "pt", backend="pread") as file,
-        ):
-            tensor, size = file.get_tensor(key), self._base.vocab_size
+        if name in self._stacks:
+            keys, shape = self._stacks[name]
+            return torch.stack(self._from_files(keys)).view(shape)
+        (tensor,), size = self._from_files([self._keys[name]]), self._base.vocab_size
         return resized(tensor, size) if size and name in self._resized else tensor
+
+    def _from_files(self, keys: Sequence[str]) -> list[Tensor]:
+        # Not mapped, or every page that was read would stay resident.
+        open_file = partial(library("safetensors").safe_open, framework="pt", backend="pread")
+        with loading(f"the weights of base={self._base.name}"), ExitStack() as stack:
+            opened = {
+                path: stack.enter_context(open_file(path)) for path in {self._files[key] for key in keys}
+            }
+            return [opened[self._files[key]].get_tensor(key) for key in keys]
 
     def streamed(self, read: Reader | None = None) -> Streamed:
         """A hollow model that reads these files, or else the weights that `read` gives."""

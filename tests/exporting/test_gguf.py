@@ -53,12 +53,12 @@ def test_the_matrices_have_the_type_that_was_asked_for(trained_run, run_export, 
 
 @pytest.mark.parametrize("form", ["gguf", "ollama"])
 def test_another_family_is_written_for_the_converter(run_finetune, run_export, tmp_path, monkeypatch, form):
-    base = save_base(tmp_path / "base", "granite")
+    base = save_base(tmp_path / "base", "cohere")
     (base / "tokenizer.model").write_bytes(b"pieces")
     monkeypatch.setattr(programs, "find", lambda program: program)
     result = run_export(run_finetune(f"base={base}")["run"], f"format={form}", "quantize=q4_k_m")
     folder, (convert, quantize, *_) = tmp_path / "export", result["commands"]
-    assert "it is a granite model" in result["printed"] and (result["format"], result["to"]) == (
+    assert "it is a cohere model" in result["printed"] and (result["format"], result["to"]) == (
         "hf",
         str(folder),
     )
@@ -298,7 +298,7 @@ def test_a_chat_has_the_spaces_of_training_after_its_special_tokens(
 @needs_llama_cpp
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM3-3B", "openai-community/gpt2"]
+    "name", ["HuggingFaceTB/SmolLM3-3B", "openai-community/gpt2", "ibm-granite/granite-4.0-350m"]
 )  # the first has Llama 3's
 def test_real_vocabularies_split_prose_and_indented_code_as_transformers_does(run_train, run_export, name):
     least = ("train.max_steps=1", "train.batch_size=1", "data.val_fraction=0.01", "model.bigram_start=false")

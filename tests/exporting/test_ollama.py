@@ -31,9 +31,11 @@ TOOLS_LAST = (
     "{% elif m.role == 'assistant' %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
 )
 WITH_TOOLS = ("llama3_1", "llama3_2", "qwen2_5", "qwen3", "tools_last")
+WITH_OTHER_CALLS = ("qwen3_5_think", "qwen3_5_nothink", "lfm2", "lfm2_2_5")  # which are not JSON
 REAL = (
     *(*WITH_TOOLS, "llama3", "gemma", "gemma3", "mistral", "mistral_v2"),
     *("mistral_v3", "phi3", "phi3_5", "phi4", "phi4_mini", "smollm2"),
+    *WITH_OTHER_CALLS,
 )
 TURNS = [" Who {{ .Prompt }}?\n", "Zoë  ", "\tAnd then? é", "A dog.", "Why?"]
 SYSTEMS = [
@@ -95,7 +97,7 @@ def test_the_frame_of_a_real_template_gives_its_prompts(name, caplog):
             assert frame.prompt(turns) == shipped.chat.render(messages(turns))
     written = modelfile("m.gguf", shipped, 64)
     assert 'SYSTEM """Be kind."""' in written and (".Tools" in written) == (name in WITH_TOOLS)
-    assert not caplog.text
+    assert not caplog.text or name in WITH_OTHER_CALLS
 
 
 @pytest.mark.parametrize(
