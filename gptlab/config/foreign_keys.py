@@ -29,6 +29,8 @@ _NAMES = {
     "lora.rank": "lora_r lora_rank r",
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",
+    "lora.dora": "use_dora peft_use_dora",
+    "lora.rslora": "use_rslora peft_use_rslora",
     "lora.targets": "lora_target_modules lora_target_linear target_modules",
     "finetune.reward": "reward_funcs",
     "grpo.group_size": "num_generations",

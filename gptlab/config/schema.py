@@ -36,6 +36,7 @@ FIXED_KEYS = (
     *("base", "train.seq_len", "train.batch_size", "train.seed", "optim.name", "optim._target_"),
     *("finetune.task", "finetune.method", "finetune.template", "finetune.system", "finetune.memorize"),
     *("finetune.new_tokens", "lora.rank", "lora.alpha", "lora.targets", "lora.experts", "dpo.loss"),
+    *("lora.dora", "lora.rslora"),
     *("grpo.max_tokens", "finetune.teacher", "finetune.teacher_model", "finetune.teacher_quantize"),
     *(f"distill.{key}" for key in ("max_tokens", "temperature", "draws", "reasoning", "top_k", "questions")),
 )
@@ -290,6 +291,10 @@ class LoraConfig:
         takes_several=True,
     )
     experts: bool = option(True, "In a mixture of experts, targets=all includes the experts' matrices.")
+    dora: bool = option(
+        False, "Also train the length of each row of a matrix, apart from its direction (DoRA)."
+    )
+    rslora: bool = option(False, "Scale adapters by alpha over the square root of the rank (rsLoRA).")
 
 
 @dataclass(frozen=True)

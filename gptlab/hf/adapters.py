@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -41,7 +42,7 @@ def target_names(model: PreTrainedModel, lora: LoraConfig) -> list[str]:
         known = [name for name in known if name not in _MAMBA_BYPASSES]
     experts = [EXPERTS] if expert_matrices(model) else []
     if lora.targets in ("all", "all-linear"):
-        adapts_experts = lora.experts and not lora.dropout  # peft has no dropout for experts
+        adapts_experts = lora.experts and not (lora.dropout or lora.dora)  # peft has neither for experts
         return known + experts if adapts_experts else known
     wanted = [name.strip(" '\"") for name in lora.targets.strip("[]").replace(";", ",").split(",")]
     for name in wanted:
@@ -54,6 +55,8 @@ def target_names(model: PreTrainedModel, lora: LoraConfig) -> list[str]:
         raise UserError(
             "Adapters on experts take no dropout. Drop lora.dropout, or experts from lora.targets."
         )
+    if EXPERTS in wanted and lora.dora:
+        raise UserError("peft has no DoRA for experts. Drop lora.dora, or experts from lora.targets.")
     return wanted
 
 
@@ -66,7 +69,8 @@ def lora_keys(adapter: Mapping[str, Any]) -> dict[str, Any]:
     """gptlab's `lora` keys, as an adapter's peft config sets them."""
     names = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
     keys = {key: adapter[name] for key, name in names.items() if name in adapter}
-    return keys | {"experts": bool(adapter.get("target_parameters"))}
+    switches = {"experts": "target_parameters", "dora": "use_dora", "rslora": "use_rslora"}
+    return keys | {key: bool(adapter.get(name)) for key, name in switches.items()}
 
 
 def changes_base_weights(adapter: Mapping[str, Any]) -> bool:
@@ -99,6 +103,9 @@ def _new_config(base: Base, lora: LoraConfig) -> Any:
     if layers and base.text_only and (prefix := text_prefix(model)):  # an image encoder has a q_proj too
         layers = rf"{re.escape(prefix)}(.*\.)?({'|'.join(layers)})"
     rank, causal = expert_rank(model, lora), base.loader == "AutoModelForCausalLM"
+    expert_alpha = alpha * rank / lora.rank  # which gives the experts' adapters the others' scale
+    if lora.rslora:
+        expert_alpha = alpha * math.sqrt(rank / lora.rank)
     embedding, head = end_names(model)
     tables = [embedding] if is_tied(model) else [embedding, head]  # peft ties the rows of tied ones itself
     token_rows = {name: list(base.trained_tokens) for name in tables} if base.trained_tokens else None
@@ -112,11 +119,13 @@ def _new_config(base: Base, lora: LoraConfig) -> Any:
         r=lora.rank,
         lora_alpha=alpha,
         lora_dropout=lora.dropout,
+        use_dora=lora.dora,
+        use_rslora=lora.rslora,
         target_modules=layers,
         target_parameters=stacks or None,
         trainable_token_indices=token_rows,
         rank_pattern=dict.fromkeys(stacks, rank),
-        alpha_pattern=dict.fromkeys(stacks, alpha * rank / lora.rank),
+        alpha_pattern=dict.fromkeys(stacks, expert_alpha),
         fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in linear_layers(model).values()),
     )
 

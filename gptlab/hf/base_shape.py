@@ -68,6 +68,7 @@ def base_shape(base: Base, config: TrainConfig, context: int, workload: Workload
         trainable_parameters=trained.parameters,
         adapter_keys=tuple(lora_keys(base.adapter).items()) if base.adapter else (),
         trained_parts=_trained_parts(model, method, base, trained),
+        dora=lora.dora and method != "full",
         tied=is_tied(model),
         context=context,
         workload=workload,
@@ -90,8 +91,10 @@ def _trained(model: PreTrainedModel, base: Base, method: Method, lora: LoraConfi
         return _Trained(parameters, token_rows, lora_keys(base.adapter)["experts"])
     if method == "full":
         return _Trained(sum(parameter.numel() for parameter in model.parameters()), 0, False)
-    layers = (layer for name, layer in linear_layers(model).items() if name.rpartition(".")[2] in names)
+    layers = [layer for name, layer in linear_layers(model).items() if name.rpartition(".")[2] in names]
     parameters = lora.rank * sum(sum(layer.weight.shape) for layer in layers)
+    if lora.dora:  # a length for each output, whose number GPT-2's layers call `nf`
+        parameters += sum(getattr(layer, "nf", None) or layer.out_features for layer in layers)
     if EXPERTS in names:
         for stack in expert_matrices(model).values():
             experts, rows, columns = stack.shape

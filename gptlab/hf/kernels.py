@@ -140,29 +140,54 @@ def is_frozen_matrix(layer: Any) -> bool:
     )
 
 
-def is_plain_lora(layer: Any) -> bool:
-    """A frozen matrix with an adapter that has no dropout and no bias, and is no variant such as DoRA."""
+def _can_be_fused(layer: Any) -> bool:
+    """A frozen matrix with an adapter of LoRA or DoRA that has no dropout and no bias."""
     return (
         hasattr(layer, "lora_A")
         and is_frozen_matrix(getattr(layer, "base_layer", None))
-        and not (layer.lora_variant or layer.lora_bias["default"])
+        and (not layer.lora_variant or layer.use_dora["default"])
+        and not layer.lora_bias["default"]
         and isinstance(layer.lora_dropout["default"], nn.Identity)
     )
 
 
+def is_plain_lora(layer: Any) -> bool:
+    return _can_be_fused(layer) and not layer.lora_variant
+
+
+@torch.no_grad()
+def _row_norms(frozen: FrozenMatrix, a: Tensor, b: Tensor) -> Tensor:
+    """The length of each row of W + B A, without making that matrix. DoRA takes these as constants."""
+    with torch.autocast(a.device.type, enabled=False):
+        weight, a, b = frozen.weight(), a.float(), b.float()
+        squares = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+        overlap = (weight @ a.T.to(weight.dtype)).float()  # (outputs, rank)
+        return (squares + (b * (2 * overlap + b @ (a @ a.T))).sum(1)).sqrt()
+
+
+def _with_magnitudes(y: Tensor, magnitudes: Tensor, frozen: FrozenMatrix, a: Tensor, b: Tensor) -> Tensor:
+    """DoRA's output, given LoRA's. The factors lie too near to 1 for 16 bits, so only the change is cast."""
+    change = (magnitudes / _row_norms(frozen, a, b) - 1).to(y.dtype)
+    return y + change * (y if frozen.bias is None else y - frozen.bias.to(y.dtype))
+
+
 def _fused_forward(layer: Any, x: Tensor) -> Tensor:
     frozen = layer.frozen_matrix
-    if type(layer.base_layer) is not nn.Linear and x.size(-2) == 1:  # decoding has a 4-bit kernel of its own
+    # Decoding has a 4-bit kernel of its own.
+    if type(layer.base_layer) is not nn.Linear and x.size(-2) == 1 and not layer.lora_variant:
         return type(layer).forward(layer, x)
     if layer.disable_adapters:
         return without_adapter(x, frozen)
-    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    return AdaptedLinear.apply(x, a, b * layer.scaling["default"], frozen)
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight * layer.scaling["default"]
+    y = AdaptedLinear.apply(x, a, b, frozen)
+    if layer.lora_variant:
+        return _with_magnitudes(y, layer.lora_magnitude_vector["default"].weight, frozen, a, b)
+    return y
 
 
 def fuse_adapters(model: nn.Module, *, onednn: bool) -> None:
     layers: Any = model.modules()
-    for layer in filter(is_plain_lora, layers):
+    for layer in filter(_can_be_fused, layers):
         layer.frozen_matrix = FrozenMatrix([layer.base_layer], onednn=onednn)
         # As a method, since the compiler would make a graph for each `partial`, and so for each layer.
         layer.forward = MethodType(_fused_forward, layer)

@@ -349,6 +349,7 @@ class BaseShape(ModelShape):
     linear_parameters: int  # in the blocks
     trainable_parameters: int
     takes_packs: bool = True  # whether each of its layers can keep packed examples apart
+    dora: bool = False
     trained_parts: str = ""  # what is trained, in words, where that is not simply every layer
     adapter_keys: tuple[tuple[str, Any], ...] = ()  # the `lora` keys of an adapter that is continued
 
@@ -407,6 +408,8 @@ class BaseShape(ModelShape):
             kept += 2 * size * width
         elif self.dropout:  # peft copies each adapter's input
             kept += (size + 4) * (5 * width + heads_width + self.d_mlp)
+        if self.dora:  # each layer's output before it is scaled, and with dropout peft's two parts of it
+            kept += size * (2 if self.dropout else 1) * (self.qkv_width + self.up_width + 2 * width)
         return kept
 
     def residual_bytes(self, run: Execution) -> int:
