@@ -80,6 +80,7 @@ class GpuConfig:
     offload_activations: Auto | bool = auto(
         "In a fine-tune, keep checkpointed layers' inputs in host memory."
     )
+    mlp_tile: Auto | int = auto("In a fine-tune, the tokens that an MLP takes at a time; 0 is all.", 0, 2**24)
     memory_gb: float | None = option(None, "A cap on the plan's memory, in GiB.", above=0, at_most=10**6)
     fallback: bool = option(True, "False makes a missing GPU an error.")
     deterministic: bool = option(False, "Use repeatable kernels only.")

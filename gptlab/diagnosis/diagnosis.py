@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gptlab.config.compose import Request
 from gptlab.config.schema import GpuConfig, TrainConfig
@@ -10,6 +10,7 @@ from gptlab.data.facts import DataFacts, TeacherFacts
 from gptlab.diagnosis.checks import Check, check_config, check_data, check_setup
 from gptlab.diagnosis.dry_run import dry_run
 from gptlab.engine.execution import EXECUTION
+from gptlab.errors import UserError
 from gptlab.hardware.cards import AbsentCard, imagine
 from gptlab.hardware.detect import choose_device, detect
 from gptlab.hardware.facts import Hardware
@@ -18,9 +19,10 @@ from gptlab.model_sources import source_for
 from gptlab.optim.rules import rule_for
 from gptlab.planning.device import absence
 from gptlab.planning.experience import corrected
-from gptlab.planning.fitting import DoesNotFit
+from gptlab.planning.fitting import DoesNotFit, longest_context
 from gptlab.planning.layout import count_devices
-from gptlab.planning.plan import plan
+from gptlab.planning.memory import offloaded_input_bytes
+from gptlab.planning.plan import Recipe, plan
 from gptlab.planning.settings import MEMORY, Plan
 from gptlab.planning.sizing import ContextTooLong
 from gptlab.tasks import task_for
@@ -30,6 +32,15 @@ log = logging.getLogger(__name__)
 
 # The speed formula is within 25% of the figures that it was fitted to. Elsewhere it gets this much room.
 _SLOWEST, _FASTEST = 0.6, 1.3
+_MOST_POSITIONS = 2**17  # for a base that states no limit
+
+
+class Longest(NamedTuple):
+    """The longest example that a fine-tune's plan accepts."""
+
+    tokens: int
+    is_models_limit: bool  # whether the model's positions end before the memory does
+    host_bytes: int  # what its offloaded activations take
 
 
 @dataclass
@@ -42,6 +53,7 @@ class Diagnosis:
     speed_basis: str | None = None
     speed_range: tuple[float, float] | None = None  # in tokens a second, if the speed is an estimate
     teacher: TeacherFacts | None = None
+    longest: Longest | None = None
 
     def to_dict(self) -> dict[str, Any]:
         values = self.plan.to_dict() if self.plan else self._refused()
@@ -58,6 +70,7 @@ class Diagnosis:
             "estimate": self.speed_range is not None,
             "speed_basis": self.speed_basis,
             "tokens_per_second_range": self.speed_range,
+            "longest_context": self.longest and self.longest.tokens,
             "checks": checks,
         }
 
@@ -129,9 +142,35 @@ def diagnose(
         found.plan, shape = made, made.model
         idle_gpu = hardware.kind == "cpu" and choose_device(GpuConfig())[0] != "cpu"
         problems += check_config(made, idle_gpu=idle_gpu)
+    if base:
+        found.longest = _longest_example(request, hardware, facts, task, base)
     found.sections = {
         "Set-up": check_setup(here, found.plan, config.out),
         "Data": check_data(facts, None if base or config.init else shape),
         "Config": problems,
     }
     return found
+
+
+def _longest_example(
+    request: Request[TrainConfig], hardware: Hardware, facts: DataFacts, task: Recipe, base: BaseShape
+) -> Longest | None:
+    """With every saving that the config leaves to the plan. None if no length fits."""
+
+    def planned(tokens: int) -> Plan:
+        most = max(tokens, base.workload.most_step_tokens)
+        shape = replace(base, context=tokens).with_workload(most_step_tokens=most, step_examples=0)
+        return plan(request, hardware, facts, task, shape)
+
+    positions = base.most_positions or _MOST_POSITIONS
+    try:
+        try:
+            made = planned(positions)
+        except DoesNotFit as refusal:
+            if not (tokens := longest_context(refusal.problem, refusal.run)):
+                return None
+            made = planned(tokens)
+    except UserError:  # the config rules out such a length for another reason than memory
+        return None
+    host_bytes = offloaded_input_bytes(made.model, made.execution)
+    return Longest(made.seq_len, made.seq_len == base.most_positions, host_bytes)

@@ -252,6 +252,11 @@ class CausalLM(nn.Module, ABC):
         """
         return None
 
+    def use_tiles(self, tokens: int) -> None:
+        """Compute the MLPs on that many tokens at a time, or with 0 on all at once."""
+        if tokens:
+            raise NotImplementedError("This model computes its MLPs whole.")
+
     def mode(self) -> Hashable:
         """Whatever changes the kernels of a forward pass, apart from its inputs."""
         return self.training

@@ -15,6 +15,7 @@ from gptlab.config.schema import LoraConfig
 from gptlab.errors import UserError, did_you_mean
 from gptlab.extras import library
 from gptlab.hf.base import Base, loading
+from gptlab.hf.experts import adaptable_experts
 from gptlab.hf.layers import (
     EXPERTS,
     active_experts,
@@ -135,7 +136,7 @@ def add_adapters(model: PreTrainedModel, base: Base, lora: LoraConfig) -> Any:
     if model.device.type == "meta" or not (base.adapter_place and Path(base.adapter_place).is_dir()):
         base = replace(base, adapter_place=None)
     config = adapter_config(base, lora)
-    with loading("adapters for this model"):
+    with loading("adapters for this model"), adaptable_experts(model):
         wrapper = library("peft").get_peft_model(model, config)
     if base.adapter_place:
         _load_adapter(wrapper, base.adapter_place)

@@ -138,6 +138,7 @@ class Base:
     adapter_place: str | None = None  # the folder with that adapter's weights, and maybe its tokenizer
     vocab_size: int | None = None  # if set, the embeddings are resized to it as they are loaded
     trained_tokens: tuple[int, ...] = ()  # tokens that the base never learned, whose rows the run trains
+    experts_in_4_bits: bool = True  # under QLoRA; false only for runs of the releases that left them whole
 
     @classmethod
     def open(
@@ -187,6 +188,13 @@ class Base:
         stored = getattr(self.config, "quantization_config", None)
         return str(stored.get("quant_method", "bitsandbytes")) if isinstance(stored, dict) else None
 
+    @property
+    def quantizes_experts(self) -> bool:
+        """Whether it has experts that QLoRA quantizes. Those of a base stored in 4 bits stay as they are."""
+        text = self.config.get_text_config().to_dict()
+        has_experts = any("experts" in key and value for key, value in text.items())
+        return has_experts and self.experts_in_4_bits and not self.quantization
+
     def method_for(self, asked: Method) -> Method:
         """The method that is used when that one is asked for: LoRA on 4-bit weights is QLoRA."""
         if self.quantization == "bitsandbytes" and self.config.quantization_config.get("load_in_4bit"):
@@ -219,7 +227,8 @@ class Base:
         """A string for cache keys, with all that the outputs of the base without its adapter depend on."""
         digest = weights_digest(self.place)
         files = (digest, stored_config(self.place)) if digest else (self.place, self.revision)
-        return f"{files} {self.vocab_size}"
+        identity = f"{files} {self.vocab_size}"
+        return f"{identity} quantizes its experts" if self.quantizes_experts else identity
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         with loading(f"the tokenizer of base={self.name}"):

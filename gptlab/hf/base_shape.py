@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import ceil
 from typing import TYPE_CHECKING, NamedTuple
 
 from gptlab.config.schema import LoraConfig, Method, TrainConfig
 from gptlab.hf.adapters import add_adapters, expert_rank, lora_keys, target_names
 from gptlab.hf.balancing import balancing_coefficient, balancing_of
 from gptlab.hf.base import Base
+from gptlab.hf.experts import expert_layers
 from gptlab.hf.families import hybrid_sizes
+from gptlab.hf.grouping import ALIGNMENT
 from gptlab.hf.layers import (
     EXPERTS,
     active_experts,
@@ -20,6 +23,7 @@ from gptlab.hf.layers import (
     linear_layers,
     outline,
 )
+from gptlab.hf.tiles import plain_mlps
 from gptlab.hf.token_rows import is_token_rows
 from gptlab.model.shape import BaseShape
 from gptlab.model.workload import Workload
@@ -43,6 +47,7 @@ def base_shape(base: Base, config: TrainConfig, context: int, workload: Workload
     d_heads = (
         module.head_dim for module in model.modules() if type(getattr(module, "head_dim", None)) is int
     )
+    padded_rank = ALIGNMENT * ceil(expert_rank(model, lora) / ALIGNMENT)
     return BaseShape(
         name=base.name,
         method=method,
@@ -63,6 +68,13 @@ def base_shape(base: Base, config: TrainConfig, context: int, workload: Workload
         all_parameters=sum(parameter.numel() for parameter in model.parameters()),
         linear_parameters=sum(layer.weight.numel() for layer in layers.values()),
         active_expert_parameters=active,
+        expert_parameters=sum(stack.numel() for stack in stacks.values()),
+        chosen_experts=active_experts(model) if stacks else 0,
+        largest_stack=max((stack.numel() for stack in stacks.values()), default=0),
+        expert_adapter_values=padded_rank * _expert_sides(model) if trained.adapts_experts else 0,
+        quantizable_experts=_quantizes_experts(model, base),
+        tileable=bool(expert_layers(model) if stacks else plain_mlps(model)),
+        most_positions=base.most_positions,
         balanced_experts=max(map(len, stacks.values()), default=1) if balanced else 0,
         token_rows=trained.token_rows,
         trainable_parameters=trained.parameters,
@@ -96,12 +108,19 @@ def _trained(model: PreTrainedModel, base: Base, method: Method, lora: LoraConfi
     if lora.dora:  # a length for each output, whose number GPT-2's layers call `nf`
         parameters += sum(getattr(layer, "nf", None) or layer.out_features for layer in layers)
     if EXPERTS in names:
-        for stack in expert_matrices(model).values():
-            experts, rows, columns = stack.shape
-            parameters += expert_rank(model, lora) * experts * (rows + columns)
+        parameters += expert_rank(model, lora) * _expert_sides(model)
     token_rows, tables = len(base.trained_tokens), 1 if is_tied(model) else 2
     parameters += token_rows * model.get_output_embeddings().weight.size(1) * tables
     return _Trained(parameters, token_rows, EXPERTS in names)
+
+
+def _expert_sides(model: PreTrainedModel) -> int:
+    """The inputs and outputs of all the experts' matrices, and so the weights of their adapters at rank 1."""
+    return sum(len(stack) * sum(stack.shape[1:]) for stack in expert_matrices(model).values())
+
+
+def _quantizes_experts(model: PreTrainedModel, base: Base) -> bool:
+    return base.quantizes_experts and bool(expert_layers(model))
 
 
 def _trained_parts(model: PreTrainedModel, method: Method, base: Base, trained: _Trained) -> str:
@@ -121,7 +140,7 @@ def _trained_parts(model: PreTrainedModel, method: Method, base: Base, trained: 
     elif expert_matrices(model):
         parts.append(f"the experts {'have' if trained.adapts_experts else 'have no'} adapters")
         if method == "qlora":
-            parts.append("they are not held in 4 bits")
+            parts.append(f"they are {'held' if _quantizes_experts(model, base) else 'not held'} in 4 bits")
     return "; ".join(parts)
 
 

@@ -4,6 +4,7 @@ Every other family goes through transformers' code.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from gptlab.data.examples.packing import Branches
 from gptlab.engine.attention import Kernel
 from gptlab.hf.joining import Adapter, JoinedLinear
 from gptlab.hf.kernels import rms_norm
+from gptlab.hf.tiles import Tiles, in_tiles
 
 
 class LlamaLayer:
@@ -32,6 +34,7 @@ class LlamaLayer:
         self._rotates = getattr(attention, "use_rope", True)  # some of SmolLM3's layers do not
         self._residual_gain = getattr(layer, "residual_multiplier", 1.0)  # Granite's
         self.triton: Any = None  # `triton_kernels`, if they are in use
+        self.tiles: Tiles | None = None
 
     def __call__(
         self,
@@ -43,15 +46,23 @@ class LlamaLayer:
         adapters: Sequence[Adapter | None],  # one for each product
     ) -> Tensor:
         layer, attention, x = self._layer, self._attention, hidden.squeeze(0)
-        qkv, output, gate_up, down = self.products
-        qkv_adapter, output_adapter, gate_up_adapter, down_adapter = adapters
+        qkv, output, _, _ = self.products
+        qkv_adapter, output_adapter, *mlp_adapters = adapters
         joined = qkv(layer.input_layernorm(x), qkv_adapter).unflatten(-1, (-1, attention.head_dim))
         q, k, v = (heads.transpose(0, 1)[None] for heads in self._split_heads(joined, *angles))
         dropout = attention.attention_dropout if attention.training else 0.0
         mixed = kernel(q, k, v, branches, dropout, attention.scaling, self._window).reshape(len(x), -1)
         x = torch.add(x, output(mixed, output_adapter), alpha=self._residual_gain)
-        activated = self._swiglu(gate_up(layer.post_attention_layernorm(x), gate_up_adapter))
-        return torch.add(x, down(activated, down_adapter), alpha=self._residual_gain)[None]
+        if not self.tiles:
+            return self._with_mlp(mlp_adapters, x)[None]
+        # The tiles' gradients are added up in the adapters' type, for which 16 bits are too few.
+        in_fp32 = [adapter and Adapter(adapter.a.float(), adapter.b.float()) for adapter in mlp_adapters]
+        return in_tiles(partial(self._with_mlp, in_fp32), self.tiles, x)[None]
+
+    def _with_mlp(self, adapters: Sequence[Adapter | None], x: Tensor) -> Tensor:
+        (_, _, gate_up, down), (gate_up_adapter, down_adapter) = self.products, adapters
+        activated = self._swiglu(gate_up(self._layer.post_attention_layernorm(x), gate_up_adapter))
+        return torch.add(x, down(activated, down_adapter), alpha=self._residual_gain)
 
     def _split_heads(self, joined: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
         """Queries, keys and values, each (tokens, heads, head_dim), with norms and rotary positions."""

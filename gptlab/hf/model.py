@@ -29,7 +29,9 @@ from gptlab.hf.balancing import Balancing, balancing_of
 from gptlab.hf.base import Base, most_positions
 from gptlab.hf.compiling import compiler, for_any_size
 from gptlab.hf.decoding import Findings, HFDecoding
+from gptlab.hf.experts import ExpertLayer, expert_layers, group_experts
 from gptlab.hf.families import hybrid_sizes, mixing_forwards
+from gptlab.hf.grouping import TORCH_KERNELS, torch_waits_for_the_host
 from gptlab.hf.joining import Adapters
 from gptlab.hf.kernels import fuse_adapters, fuse_norms, plain_norms, unfuse_adapters
 from gptlab.hf.layers import has_llama_layers
@@ -37,6 +39,7 @@ from gptlab.hf.llama_layer import LlamaLayer
 from gptlab.hf.probing import Probe
 from gptlab.hf.route import Route, register
 from gptlab.hf.stock_decoder import forward_arguments
+from gptlab.hf.tiles import Tiles, plain_mlps, tile_mlps
 from gptlab.hf.token_rows import fuse_token_rows, is_token_rows, trained_rows, without_rows
 from gptlab.hf.weights import load_weights
 from gptlab.model.cpu import times_transposed
@@ -59,10 +62,14 @@ class HFModel(CausalLM):
         self.network, self._base = network, base
         self.loss = ChunkedLoss(len(self.output_weight))
         fuse_token_rows(network)
+        group_experts(network)
         self.route = self._stock = Route(network.config._attn_implementation)
         self.gradient_checkpointing = self.offload_activations = False
         self._fast_paths: dict[str, str | None] = {}
         self._llama_layers: list[LlamaLayer] = []
+        self._expert_layers: list[ExpertLayer] = []
+        self._experts_wait = False  # for the host
+        self._tiles: Tiles | None = None
         self._adapters_on = True
         self._is_sharded = self._compiles = False
         self._decoding_findings: Findings | None = None
@@ -100,6 +107,7 @@ class HFModel(CausalLM):
         for number, layer in enumerate(self.blocks):
             layer.forward = partial(self._run_layer, number, compiled(layer.forward))
         self._fast_paths = {
+            **self._take_over_experts(),
             "variable_length_attention": self._why_not_variable_length(device, packing),
             "fused_norms": None if self._norms else "this model's norms are of another kind",
             "joined_matrices": self._why_not_joined(strategy),
@@ -116,6 +124,7 @@ class HFModel(CausalLM):
             self.switch("joined_matrices", "transformers computes this model's layers in another way")
         self.gradient_checkpointing = run.gradient_checkpointing
         self.offload_activations = run.offload_activations
+        self.use_tiles(run.mlp_tile_tokens)
         if run.offload_activations:
             self._offload_embedding()
         if run.gradient_checkpointing and not self.blocks:
@@ -148,6 +157,38 @@ class HFModel(CausalLM):
         self.loss.score_chunk = kernels.score_chunk if kernels else self._plain_score_chunk
         for layer in self._llama_layers:
             layer.triton = kernels
+        if self._expert_layers:
+            self._choose_expert_kernels()
+
+    def _take_over_experts(self) -> dict[str, str | None]:
+        """The fast path of a model that has experts. Sharded ones are whole only inside their own module."""
+        layers = expert_layers(self.network)
+        if layers and self._is_sharded:
+            for layer in layers:
+                layer.release()
+            return {"grouped_experts": "the weights are sharded"}
+        self._expert_layers = layers
+        if self.spec.expert_parameters and not layers:
+            return {"grouped_experts": "this model's experts are of another kind"}
+        return {"grouped_experts": None} if layers else {}
+
+    def _choose_expert_kernels(self) -> None:
+        kernels = TORCH_KERNELS if self._uses("grouped_experts") else None
+        self._experts_wait = not kernels or torch_waits_for_the_host(self.device, self.autocast_dtype)
+        if kernels and self._experts_wait and self._uses("triton_kernels"):
+            kernels, self._experts_wait = importlib.import_module("gptlab.hf.triton_grouping").KERNELS, False
+        for layer in self._expert_layers:
+            layer.use(kernels)
+
+    def use_tiles(self, tokens: int) -> None:
+        if not (tokens or self._tiles):
+            return
+        self._tiles = Tiles(tokens, self.route.has_dropout) if tokens else None
+        tile_mlps(plain_mlps(self.network), self._tiles)
+        for llama_layer in self._llama_layers:
+            llama_layer.tiles = self._tiles
+        for expert_layer in self._expert_layers:
+            expert_layer.tiles = self._tiles
 
     def _why_not_variable_length(self, device: str, packing: bool) -> str | None:
         if self.route.is_variable_length:
@@ -175,7 +216,9 @@ class HFModel(CausalLM):
         self.filling, route, spec = None, self.route, self.spec
         if not route.is_variable_length:
             return "they need variable-length attention"
-        if route.has_dropout and self.gradient_checkpointing:
+        if self._experts_wait:
+            return "the experts' products wait for the host"
+        if route.has_dropout and (self.gradient_checkpointing or self._tiles):
             return "a graph cannot replay dropout for gradient checkpointing"
         if micro_batch_size:
             self.filling = Filling(

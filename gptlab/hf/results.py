@@ -75,6 +75,7 @@ def stored_base(record: RunRecord, run: RunFolder | None) -> Base:
         adapter=stored.adapter,
         vocab_size=stored.vocab_size,
         trained_tokens=tuple(stored.trained_tokens),
+        experts_in_4_bits=stored.experts_in_4_bits,
     )
 
 

@@ -21,6 +21,7 @@ from gptlab.config.schema import Method
 from gptlab.extras import library
 from gptlab.hf.base import Base, loading, pretrained
 from gptlab.hf.layers import expert_matrices
+from gptlab.hf.quantized_stack import QuantizedStack
 from gptlab.hf.weights import dequantized, load_weights, resized
 
 if TYPE_CHECKING:
@@ -264,6 +265,8 @@ def _load_whole(base: Base, method: Method) -> PreTrainedModel:
 def _dequantized_tensor(network: PreTrainedModel, name: str) -> Tensor:
     path, _, kind = name.rpartition(".")
     layer = network.get_submodule(path)
-    if type(tensor := getattr(layer, kind)).__module__.startswith("bitsandbytes"):
+    if isinstance(tensor := getattr(layer, kind), QuantizedStack):
+        return tensor.dequantized(dtype=torch.float32)
+    if type(tensor).__module__.startswith("bitsandbytes"):
         return library("peft").utils.integrations.dequantize_module_weight(layer)
     return tensor.detach()

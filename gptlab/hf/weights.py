@@ -15,6 +15,8 @@ from gptlab.config.schema import Method
 from gptlab.errors import UserError
 from gptlab.extras import library
 from gptlab.hf.base import DEQUANTIZED_ON_LOAD, Base, loading, pretrained
+from gptlab.hf.experts import expert_layers, group_experts
+from gptlab.hf.quantized_stack import quantized_stacks, replace_stack
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -37,6 +39,10 @@ def load_weights(
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             **QLORA_QUANTIZATION, bnb_4bit_compute_dtype=None if dtype == "auto" else dtype
         )
+        if base.quantizes_experts:
+            from gptlab.hf.expert_quantizer import QUANT_METHOD
+
+            options["quantization_config"].quant_method = QUANT_METHOD
     with loading(f"the weights of base={base.name}"):
         model, report = pretrained(
             base.loader,
@@ -62,6 +68,7 @@ def load_weights(
             layer.compute_dtype, layer.compute_type_is_set = dtype, True
     if base.vocab_size:
         _resize_embeddings(model, base.vocab_size)
+    group_experts(model)
     return model
 
 
@@ -130,6 +137,10 @@ def dequantized(model: PreTrainedModel, base: Base, dtype: torch.dtype) -> PreTr
     """The model in plain floats. Merged into quantized weights, an adapter would be rounded away."""
     if not is_quantized(model):
         return model
+    for layer in expert_layers(model):
+        layer.release()
+    for module, name, stack in quantized_stacks(model):
+        replace_stack(module, name, stack.dequantized(dtype=dtype))
     try:
         return model.dequantize(dtype=dtype).to(dtype)
     except NotImplementedError as error:

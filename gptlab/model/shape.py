@@ -16,12 +16,13 @@ from gptlab.model.hybrid import HybridSizes
 from gptlab.model.workload import WORKLOAD, Workload
 from gptlab.units import format_count
 
-Feature = Literal["fp8", "cuda_graphs", "model_parallel", "sharding", "offload_activations"]
+Feature = Literal["fp8", "cuda_graphs", "model_parallel", "sharding", "offload_activations", "mlp_tiles"]
 
 # Tensor cores work in tiles, and an odd size such as GPT-2's 50,257 takes a much slower kernel.
 VOCAB_MULTIPLE = 64
 FP8_TILE = 16  # fp8 kernels take only multiples of this, in every dimension
 NF4_BYTES = 0.52  # for a quantized weight: four bits, and its share of its block's scale
+NF4_BLOCK = 64  # the weights that share a scale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,10 @@ class ModelShape(ABC):
     fused_layers: bool = False  # whether `LlamaLayer` computes the blocks, with their matrices joined
     hybrid: HybridSizes | None = None  # its layers that do not attend, if it is of a family in `hf.families`
     active_expert_parameters: int = 0  # the weights of the experts that one token passes
+    expert_parameters: int = 0  # the weights of all experts
+    chosen_experts: int = 0  # how many a token passes in a layer
+    largest_stack: int = 0  # the most weights in one tensor of a layer's experts
+    expert_adapter_values: int = 0  # in the experts' adapters, once their ranks are padded for the kernels
     balanced_experts: int = 0  # the experts in each layer, if their routers have a load-balancing loss
     token_rows: int = 0  # the rows of a frozen embedding that are trained
 
@@ -135,6 +140,11 @@ class ModelShape(ABC):
         return 0
 
     @property
+    def quantized_expert_parameters(self) -> int:
+        """Those of them that belong to experts."""
+        return 0
+
+    @property
     def noise_rate(self) -> float:
         """The dropout or token noise that the `model` keys of the config have set."""
         return 0.0
@@ -167,6 +177,10 @@ class ModelShape(ABC):
     @abstractmethod
     def block_bytes_per_token(self, run: Execution, device: str) -> int:
         """What one block keeps for its backward pass."""
+
+    def mlp_bytes_per_token(self, run: Execution) -> int:
+        """The part of that which is not kept if the MLP is computed in tiles."""
+        return 0
 
     @abstractmethod
     def residual_bytes(self, run: Execution) -> int:
@@ -304,7 +318,7 @@ class GPTShape(ModelShape):
         sizes = (self.d_model, self.head_dim, self.d_mlp, self.context)
         if feature == "fp8" and any(size % FP8_TILE for size in sizes):
             return f"the model's widths and context must be multiples of {FP8_TILE}"
-        return "it is for fine-tuning" if feature == "offload_activations" else None
+        return "it is for fine-tuning" if feature in ("offload_activations", "mlp_tiles") else None
 
     def leaner(self, presets: Mapping[str, "GPTShape"]) -> dict[str, "GPTShape"]:
         variants = {}
@@ -350,6 +364,9 @@ class BaseShape(ModelShape):
     trainable_parameters: int
     takes_packs: bool = True  # whether each of its layers can keep packed examples apart
     dora: bool = False
+    quantizable_experts: bool = False  # whether QLoRA holds its experts in 4 bits
+    tileable: bool = True  # whether its MLPs and experts can be computed in tiles
+    most_positions: int | None = None  # the longest context that it takes, if it states one
     trained_parts: str = ""  # what is trained, in words, where that is not simply every layer
     adapter_keys: tuple[tuple[str, Any], ...] = ()  # the `lora` keys of an adapter that is continued
 
@@ -379,17 +396,20 @@ class BaseShape(ModelShape):
 
     @property
     def quantized_parameters(self) -> int:
-        return self.linear_parameters if self.method == "qlora" else 0
+        return self.linear_parameters + self.quantized_expert_parameters if self.method == "qlora" else 0
+
+    @property
+    def quantized_expert_parameters(self) -> int:
+        return self.expert_parameters if self.method == "qlora" and self.quantizable_experts else 0
 
     def relative_launches(self, *, compiled: bool) -> float:
         return 0.6 if self.fused_layers and not compiled else 1.5
 
     def block_bytes_per_token(self, run: Execution, device: str) -> int:
         size, width, heads_width = run.value_bytes, self.d_model, self.n_head * self.head_dim
-        # The norms of transformers keep their inputs in fp32, and its MLP keeps more tensors.
+        # The norms of transformers keep their inputs in fp32.
         norm_size = size if self.fused_layers and not self.trains_all_weights else 4
-        mlp_tensors = 3 if self.fused_layers else 4 if self.arch == "modern" else 5
-        kept = 2 * width * (norm_size + size) + size * heads_width + size * self.d_mlp * mlp_tensors
+        kept = 2 * width * (norm_size + size) + size * heads_width + self.mlp_bytes_per_token(run)
         without_attention = kept
         if run.attention == "ungrouped":  # keys and values are repeated for each head
             kept += size * 4 * heads_width
@@ -407,9 +427,19 @@ class BaseShape(ModelShape):
         if self.trains_all_weights:
             kept += 2 * size * width
         elif self.dropout:  # peft copies each adapter's input
-            kept += (size + 4) * (5 * width + heads_width + self.d_mlp)
+            kept += (size + 4) * (5 * width + heads_width)
         if self.dora:  # each layer's output before it is scaled, and with dropout peft's two parts of it
             kept += size * (2 if self.dropout else 1) * (self.qkv_width + self.up_width + 2 * width)
+        return kept
+
+    def mlp_bytes_per_token(self, run: Execution) -> int:
+        tensors = 3 if self.fused_layers else 4 if self.arch == "modern" else 5  # transformers keeps more
+        # Each expert has a copy of its tokens, and keeps its activations both with and without their weights.
+        experts_width = self.active_expert_parameters // (3 * self.d_model * self.n_layer)
+        for_experts = self.chosen_experts * self.d_model + experts_width
+        kept = run.value_bytes * (tensors * self.d_mlp + for_experts)
+        if self.dropout and not self.trains_all_weights:
+            kept += (run.value_bytes + 4) * self.d_mlp
         return kept
 
     def residual_bytes(self, run: Execution) -> int:
@@ -422,6 +452,8 @@ class BaseShape(ModelShape):
             return "this model drops attention's scores, which is computed example by example"
         if feature == "cuda_graphs" and not self.takes_packs:
             return "this model's convolutional or recurrent layers take no packed examples"
+        if feature == "mlp_tiles" and not self.tileable:
+            return "this model has no MLPs that are known to treat each token alone"
         if feature == "fp8":
             return "the micro-batches of a fine-tune vary in size"
         if feature == "sharding" and self.method == "qlora":

@@ -107,7 +107,7 @@ def _with_adapter(name: str, folder: Path, base: Base | None = None) -> Base:
         base = Base.open(
             named, revision=stored.get("revision"), key=f"the base of {name}, base_model_name_or_path"
         )
-    base = replace(base, text_only=True, vocab_size=None, trained_tokens=())
+    base = replace(base, text_only=True, vocab_size=None, trained_tokens=(), experts_in_4_bits=True)
     base = replace(base, adapter=stored, adapter_place=str(folder.absolute()))
     return replace(base, vocab_size=vocab_size_for(base))
 

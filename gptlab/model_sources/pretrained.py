@@ -156,6 +156,7 @@ class PretrainedSource(ModelSource[ExampleDataset]):
             text_only=base.text_only,
             vocab_size=base.vocab_size,
             trained_tokens=base.trained_tokens,
+            experts_in_4_bits=base.experts_in_4_bits,
         )
 
     def weights_identity(self, data: ExampleDataset) -> str:

@@ -165,7 +165,7 @@ def _graphs_obstacle(problem: Problem, run: Execution) -> str | None:
         return "a graph cannot hold the exchanges between devices"
     if not problem.recordable:
         return "this task's loss does not say that it can be recorded"
-    if run.gradient_checkpointing and shape.random_blocks:
+    if (run.gradient_checkpointing or run.mlp_tile_tokens) and shape.random_blocks:
         return "a graph cannot replay dropout for gradient checkpointing"
     if config.train.sampled_softmax not in ("auto", 0):
         return "a sampled softmax changes the step in mid-run"
@@ -211,6 +211,7 @@ def _fits_unaided(problem: Problem) -> bool:
     """Whether it fits with only the checkpointing and offload that were asked for. Sharding costs less."""
     gpu = problem.gpu
     unaided = replace(gpu, recompute=gpu.recompute != "auto" and gpu.recompute, offload=gpu.offload is True)
+    unaided = replace(unaided, mlp_tile=0 if gpu.mlp_tile == "auto" else gpu.mlp_tile)
     try:
         settle_execution(replace(problem, gpu=unaided), Notes())
     except DoesNotFit:

@@ -1,4 +1,4 @@
-"""Make a run fit: a smaller micro-batch, then gradient checkpointing, then offload. Or say what would."""
+"""Make a run fit: a smaller micro-batch, gradient checkpointing, offload, then tiles. Or say what would."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -6,7 +6,7 @@ from math import ceil, floor
 from typing import Any
 
 from gptlab.config.schema import MOST_SEQUENCES
-from gptlab.engine.execution import Execution, checkpointed_layers
+from gptlab.engine.execution import TILE_TOKENS, Execution, checkpointed_layers
 from gptlab.errors import UserError
 from gptlab.planning.memory import HEADROOM
 from gptlab.planning.problem import Problem
@@ -142,7 +142,36 @@ def _even_out(step: int, most: int) -> int:
 
 
 def settle_savings(problem: Problem, run: Execution, notes: Notes) -> Execution:
-    """Settle gradient checkpointing and offload. The result may still not fit."""
+    """Settle gradient checkpointing, offload and tiles. The result may still not fit."""
+    run = replace(run, mlp_tile_tokens=_settle_tiles(problem, run, notes))
+    return _settle_checkpointing_and_offload(problem, run, notes)
+
+
+def _settle_tiles(problem: Problem, run: Execution, notes: Notes) -> int:
+    """Tiles cost one more pass of each MLP, so they are for a run that nothing else makes fit."""
+    asked = problem.gpu.mlp_tile
+    if obstacle := _tiles_obstacle(problem):
+        if asked not in ("auto", 0):
+            raise UserError(f"gpu.mlp_tile={asked} cannot be used: {obstacle}. Drop it.")
+        return notes.settle("gpu.mlp_tile", asked, 0, obstacle)
+    if asked != "auto":
+        return asked
+    for tokens in (0, *TILE_TOKENS):
+        saving = _settle_checkpointing_and_offload(problem, replace(run, mlp_tile_tokens=tokens), Notes())
+        if problem.fits(settle_batching(problem, saving, Notes())[0]):
+            break
+    return notes.decide(
+        "gpu.mlp_tile", tokens, "the run does not fit without tiles" if tokens else "not needed"
+    )
+
+
+def _tiles_obstacle(problem: Problem) -> str | None:
+    if problem.layout.strategy not in ("single", "ddp"):
+        return "the weights are sharded"
+    return problem.shape.obstacle("mlp_tiles")
+
+
+def _settle_checkpointing_and_offload(problem: Problem, run: Execution, notes: Notes) -> Execution:
     gpu, cuda = problem.gpu, problem.cuda
 
     def fits(problem: Problem, **changes: Any) -> bool:
@@ -208,9 +237,12 @@ def _offload_activations_obstacle(problem: Problem) -> str | None:
 
 def longest_context(problem: Problem, run: Execution) -> int | None:
     """The longest context that fits and is shorter than the problem's."""
+    runs = [run]
+    if run.offload_activations and problem.gpu.offload_activations == "auto":  # the host may hold too little
+        runs.append(replace(run, offload_activations=False))
 
     def too_long(context: int) -> bool:
-        return not replace(problem, shape=replace(problem.shape, context=context)).fits(run)
+        return not any(map(replace(problem, shape=replace(problem.shape, context=context)).fits, runs))
 
     contexts = range(2 * _CONTEXT_MULTIPLE, problem.shape.context, _CONTEXT_MULTIPLE)
     count = bisect_left(contexts, True, key=too_long)
@@ -222,6 +254,8 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
     gpu, shape, layout, rule = problem.gpu, problem.shape, problem.layout, problem.rule
     asked = gpu.recompute != "auto" and gpu.recompute
     plain = replace(run, gradient_checkpointing=asked, offload=gpu.offload is True, offload_activations=False)
+    if gpu.mlp_tile == "auto":
+        plain = replace(plain, mlp_tile_tokens=0)
     for allowed in (plain, run):
         if size := _largest_fitting(problem, allowed, run.micro_batch_size):
             fixed = gpu.accumulation != "auto" and problem.request.config.train.batch_size != "auto"
@@ -234,6 +268,8 @@ def _remedies(problem: Problem, run: Execution) -> list[str]:
     if can_offload and problem.fits(replace(least, gradient_checkpointing=True, offload=True)):
         keys = "gpu.offload=true" if run.gradient_checkpointing else "gpu.offload=true and gpu.recompute=true"
         return [keys + also]
+    if not _tiles_obstacle(problem) and problem.fits(replace(least, mlp_tile_tokens=TILE_TOKENS[-1])):
+        return [f"gpu.mlp_tile=auto{also}"]
     remedies = []
     sharded = layout.uses_dtensors or layout.strategy == "deepspeed"
     ddp = layout.strategy == "ddp" and layout.pipeline == 1

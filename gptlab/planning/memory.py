@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gptlab.engine.execution import GATHERED_KEYS, Execution, checkpointed_layers
 from gptlab.hardware.facts import CUDA_CONTEXT_BYTES, Hardware
-from gptlab.model.shape import NF4_BYTES, ModelShape
+from gptlab.model.shape import NF4_BLOCK, NF4_BYTES, ModelShape
 from gptlab.optim.rules import BUNDLE_ELEMENTS, UpdateRule, rule_for
 from gptlab.planning.layout import Layout
 from gptlab.planning.settings import Memory
@@ -67,7 +67,19 @@ def frozen_bytes(shape: ModelShape, run: Execution) -> int:
     unquantized = shape.parameters - shape.quantized_parameters
     if unquantized and run.offload_activations and not shape.tied:  # the embedding then stays in the host
         unquantized -= shape.vocab_size * shape.d_model
-    return int(NF4_BYTES * shape.quantized_parameters) + run.value_bytes * unquantized
+    experts = shape.quantized_expert_parameters  # whose scales are not quantized in turn
+    quantized = NF4_BYTES * (shape.quantized_parameters - experts) + experts * (
+        0.5 + run.value_bytes / NF4_BLOCK
+    )
+    return int(quantized) + run.value_bytes * unquantized
+
+
+def offloaded_input_bytes(shape: ModelShape, run: Execution) -> int:
+    """What the checkpointed layers' inputs take in the host, which pins memory in powers of two."""
+    if not run.offload_activations:
+        return 0
+    one_input = shape.micro_batch_tokens(run.micro_batch_size) * shape.d_model * shape.residual_bytes(run)
+    return checkpointed_layers(run.gradient_checkpointing, shape.n_layer) * 2 ** (one_input - 1).bit_length()
 
 
 def peak_memory(
@@ -120,6 +132,11 @@ def working_bytes(shape: ModelShape, run: Execution, device: str, update_bytes: 
     block = tokens * shape.block_bytes_per_token(run, device)
     if shape.trains_all_weights and run.value_bytes == 2:  # autocast's 16-bit copy of the block's weights
         block += 2 * shape.matrix_parameters // shape.n_layer
+    block += run.value_bytes * shape.expert_adapter_values // shape.n_layer
+    all_blocks, tile = shape.n_layer * block, 0
+    if 0 < run.mlp_tile_tokens < tokens:
+        block -= tokens * shape.mlp_bytes_per_token(run)
+        tile = run.mlp_tile_tokens * shape.mlp_bytes_per_token(run)
     block_input = 0 if run.offload_activations else tokens * shape.d_model * shape.residual_bytes(run)
     checkpointed = checkpointed_layers(run.gradient_checkpointing, shape.n_layer)
     activations = checkpointed * block_input + (shape.n_layer - checkpointed) * block
@@ -135,19 +152,30 @@ def working_bytes(shape: ModelShape, run: Execution, device: str, update_bytes: 
     # The backward pass works with about half of what a block keeps. A block that is run again takes the room
     # of a later block that was kept, so it needs more only if every block is checkpointed.
     backward = int(block * (1.5 if checkpointed == shape.n_layer else 0.5))
+    if tile:  # a block then keeps so little that attention's backward pass can need more than a tile's
+        working = max(2 * tile + block // 2, tokens * _attention_backward_bytes(shape, run))
+        backward = working + (block if checkpointed == shape.n_layer else 0)
     peak = activations + max(loss, backward)
     if shape.trains_all_weights:  # the update of adapters is too small to count
         peak = max(peak, update_bytes)
     peak += _scratch_bytes(shape, run, device)
 
-    validation = plain_loss + block // 2
+    validation = plain_loss + (block + tile) // 2
     if run.cuda_graphs:  # a graph keeps its memory between steps, so validation needs more beside it
         peak += validation
         if shape.workload.varying_batches:
             peak += int(_POOL_GAPS * activations)
     elif not shape.workload.varying_batches:  # a compiled step on windows can hold less than their validation
         peak = max(peak, validation)
-    return WorkingBytes(activations, loss, peak, shape.n_layer * block)
+    return WorkingBytes(activations, loss, peak, all_blocks)
+
+
+def _attention_backward_bytes(shape: ModelShape, run: Execution) -> int:
+    """For a token. FlashAttention sums the queries' gradient in fp32, and the others' by query head."""
+    heads_width = shape.n_head * shape.head_dim
+    gradients = run.value_bytes * (shape.d_model + heads_width + shape.qkv_width)
+    freed = 2 * run.value_bytes * shape.d_model  # what the MLP's norm kept
+    return gradients + (4 + 2 * run.value_bytes) * heads_width - freed
 
 
 def _scratch_bytes(shape: ModelShape, run: Execution, device: str) -> int:
@@ -155,6 +183,8 @@ def _scratch_bytes(shape: ModelShape, run: Execution, device: str) -> int:
     size, scratch = run.value_bytes, 0
     if shape.quantized_parameters:  # one matrix at a time is dequantized
         scratch += size * shape.d_model * (shape.up_width if shape.fused_layers else shape.d_mlp)
+    if shape.quantized_expert_parameters or (shape.trains_all_weights and size == 2):
+        scratch += int(1.1 * size * shape.largest_stack)  # it is dequantized, beside its scales, or cast
     if shape.fused_layers and not shape.trains_all_weights:
         scratch += int(1.5 * size * (shape.trained_bytes // 4))  # joined adapters: B is padded with zeros
     if shape.workload.saved_share and device == "cuda":  # one block's keys and values are gathered

@@ -10,7 +10,7 @@ from gptlab.hardware.facts import Hardware
 from gptlab.model.shape import ModelShape
 from gptlab.optim.rules import UpdateRule, rule_for
 from gptlab.planning.layout import ONE_DEVICE, Layout
-from gptlab.planning.memory import HEADROOM, peak_memory
+from gptlab.planning.memory import HEADROOM, offloaded_input_bytes, peak_memory
 from gptlab.planning.settings import Memory
 from gptlab.planning.speed import StepTime, step_time
 
@@ -54,9 +54,12 @@ class Problem:
         return self.memory(run).total <= self.usable_bytes and self.host_fits(run)
 
     def host_fits(self, run: Execution) -> bool:
-        """Whether the host has room for the optimizer's state, if that is offloaded."""
-        if not (run.offload and self.cuda) or self.hardware.host_bytes is None:
+        """Whether the host has room for what is offloaded."""
+        if not self.cuda or self.hardware.host_bytes is None:
             return True
-        state = self.rule.state_bytes(self.shape.trained_bytes, self.shape.matrix_parameters)
-        # Pinned memory is handed out in powers of two, which wastes about a third.
-        return 1.5 * (state / self.layout.state_shards) <= self.hardware.host_bytes
+        needed: float = offloaded_input_bytes(self.shape, run)
+        if run.offload:
+            state = self.rule.state_bytes(self.shape.trained_bytes, self.shape.matrix_parameters)
+            # Pinned memory is handed out in powers of two, which wastes about a third.
+            needed += 1.5 * (state / self.layout.state_shards)
+        return needed <= self.hardware.host_bytes

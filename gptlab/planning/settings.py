@@ -197,6 +197,11 @@ class Plan:
     def mfu(self, tokens_per_second: float) -> float:
         return tokens_per_second * self.model.flops_per_token / (self.hardware.peak_flops * self.layout.ranks)
 
+    def lighter_execution(self) -> Execution | None:
+        """What to try next after running out of memory."""
+        can_tile = not self.model.obstacle("mlp_tiles")
+        return self.execution.lighter(self.model.micro_batch_tokens(1) if can_tile else 0)
+
     def with_execution(self, execution: Execution, reason: str) -> Self:
         """The plan after running out of memory. `resolve` gives the new values even for given keys."""
         made, before = replace(self, execution=execution), self.execution_keys()
@@ -210,7 +215,8 @@ class Plan:
         """The config keys that running out of memory can change, with their values."""
         run = self.execution
         sizes = {"gpu.batch_size": run.micro_batch_size, "gpu.accumulation": self.accumulation}
-        return sizes | {"gpu.recompute": run.gradient_checkpointing, "gpu.cuda_graphs": run.cuda_graphs}
+        savings = {"gpu.recompute": run.gradient_checkpointing, "gpu.mlp_tile": run.mlp_tile_tokens}
+        return sizes | savings | {"gpu.cuda_graphs": run.cuda_graphs}
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `plan.json`, in plain containers."""

@@ -109,6 +109,10 @@ def step_time(
         slowdown = 1.5 if run.onednn else 2
     micro_batches = _micro_batches(shape, share, run.micro_batch_size)
     recomputed = run.gradient_checkpointing * shape.forward_share  # as a share of the blocks' work
+    tiles = math.ceil(shape.micro_batch_tokens(run.micro_batch_size) / (run.mlp_tile_tokens or math.inf))
+    if tiles > 1:  # each MLP runs once more
+        mlp_flops = 2 * shape.n_layer * shape.d_model * (shape.up_width + shape.d_mlp)
+        recomputed += shape.workload.computed_share * mlp_flops / (shape.flops_per_token - shape.head_flops)
     pass_seconds = slowdown * share * shape.workload.mean_tokens / rate
     if on_cpu:
         pass_seconds *= 1 + recomputed
@@ -121,6 +125,8 @@ def step_time(
             pass_seconds += micro_batches * shape.n_layer * _ADAPTER_SECONDS * (1 + recomputed)
         # However few its tokens, a micro-batch reads every weight in each pass.
         passes = micro_batches * (2 + run.gradient_checkpointing)
+        if tiles > 1:  # and so does each tile, but for attention's few
+            passes = tiles * (passes + micro_batches)
         pass_seconds += passes * _moved_bytes(shape, run) / layout.model_ranks / memory_bandwidth(hardware)
 
     seconds_per_weight = 2e-9 if on_cpu else _UPDATE_BYTES / memory_bandwidth(hardware)
@@ -151,9 +157,9 @@ def _micro_batches(shape: ModelShape, sequences: int, micro_batch_size: int) -> 
 
 def _moved_bytes(shape: ModelShape, run: Execution) -> float:
     """The traffic of the blocks' weights in one pass."""
-    if shape.quantized_parameters:  # a 4-bit matrix is read, written out dequantized, and read again
-        return (NF4_BYTES + 2 * run.value_bytes) * shape.matrix_parameters
-    return run.value_bytes * shape.matrix_parameters
+    # A 4-bit matrix is read, written out dequantized, and read again.
+    more_if_quantized = (NF4_BYTES + run.value_bytes) * shape.quantized_parameters
+    return run.value_bytes * (shape.matrix_parameters + shape.expert_parameters) + more_if_quantized
 
 
 def _exchange_seconds(

@@ -30,6 +30,8 @@ def plan_lines(plan: Plan) -> dict[str, str]:
         extras.append(f"gradient checkpointing of {layers} of {model.n_layer} layers")
     if execution.offload_activations:
         extras.append("their inputs offloaded")
+    if execution.mlp_tile_tokens:
+        extras.append(f"MLPs in tiles of {execution.mlp_tile_tokens:,} tokens")
     if execution.offload:
         extras.append("offload")
     lines = {

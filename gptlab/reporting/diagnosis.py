@@ -5,7 +5,7 @@ from typing import Any
 
 from gptlab.data.facts import TeacherFacts
 from gptlab.diagnosis.catalog import METHODS, CatalogData
-from gptlab.diagnosis.diagnosis import Diagnosis
+from gptlab.diagnosis.diagnosis import Diagnosis, Longest
 from gptlab.diagnosis.table import MODELS, TIERS
 from gptlab.hardware.facts import Hardware
 from gptlab.planning.fitting import DoesNotFit
@@ -38,12 +38,14 @@ def print_diagnosis(found: Diagnosis) -> None:
     if isinstance(found.refusal, DoesNotFit):
         print(f"{where}: it does not fit, even at its smallest")
         _print_memory(found.refusal.memory, found.refusal.problem.usable_bytes)
+        _print_longest(found.longest)
     if (plan := found.plan) is None:
         return
     print(where)
     for label, line in plan_lines(plan).items():
         print(f"  {label:<11}{line}")
     _print_memory(plan.memory, plan.capacity_bytes)
+    _print_longest(found.longest)
     speed, time = f"{format_count(plan.tokens_per_second)} tokens/s", format_duration(plan.seconds)
     if found.speed_range:
         low, high = found.speed_range
@@ -53,6 +55,17 @@ def print_diagnosis(found: Diagnosis) -> None:
     print(f"  {'speed':<11}{speed} ({found.speed_basis})\n  {'time':<11}{time}")
     if found.teacher:
         print(f"  {'teacher':<11}{_teacher_line(found.teacher)}")
+
+
+def _print_longest(longest: Longest | None) -> None:
+    if not longest:
+        return
+    line = f"examples of up to {longest.tokens:,} tokens fit"
+    if longest.is_models_limit:
+        line += ", which is all that the model takes"
+    if longest.host_bytes:
+        line += f"; that needs {format_bytes(longest.host_bytes)} of the host's memory"
+    print(f"  {'longest':<11}{line} (an estimate)")
 
 
 def _teacher_line(teacher: TeacherFacts) -> str:

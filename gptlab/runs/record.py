@@ -45,6 +45,7 @@ class BaseRecord:
     adapter_place: str | None = None  # the folder with that adapter's first weights
     vocab_size: int | None = None  # its embeddings are resized to this many rows
     trained_tokens: Sequence[int] = ()  # ids that the base never learned, and the run trains
+    experts_in_4_bits: bool = False  # whether QLoRA quantizes any experts that it has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +145,7 @@ _RECORD = Serializer(
     base=Serializer(
         BaseRecord,
         "name place revision digest config template plain copied date text_only adapter adapter_place "
-        "vocab_size trained_tokens",
+        "vocab_size trained_tokens experts_in_4_bits",
     ),
     data=FACTS,
     decisions=DECISION,

@@ -297,7 +297,7 @@ class LanguageModule(LightningModule):
             except (RuntimeError, MemoryError, FailOnRecompileLimitHit) as error:
                 # Other ranks would be left waiting in the middle of an exchange.
                 alone = self.plan.layout.strategy == "single"
-                lighter = self.plan.execution.lighter() if alone and is_out_of_memory(error) else None
+                lighter = self.plan.lighter_execution() if alone and is_out_of_memory(error) else None
                 failed = _failed_path(error)
                 if not lighter and (is_out_of_memory(error) or not (failed and self.fast_paths.uses(failed))):
                     raise
@@ -313,19 +313,23 @@ class LanguageModule(LightningModule):
         self.record = self.record.following(self.plan, self.record.config)
         self.counters.memory_retries += 1
         self.model.gradient_checkpointing = execution.gradient_checkpointing
+        self.model.use_tiles(execution.mlp_tile_tokens)
         if self.fast_paths.uses(GRAPHS):
             self.fast_paths.switch(GRAPHS, "the memory ran out")
         if execution.compile:
             torch.compiler.reset()  # the old shapes would count against the limit on recompiles
         gc.collect()
         torch.cuda.empty_cache()
+        savings = ", with gradient checkpointing" if execution.gradient_checkpointing else ""
+        if execution.mlp_tile_tokens:
+            savings += f", with gpu.mlp_tile={execution.mlp_tile_tokens}"
         log.warning(
             "Out of memory at step %d, so it is repeated with gpu.batch_size=%d and gpu.accumulation=%d%s. "
             "What is learned does not change.",
             self.counters.step + 1 if self.training else self.counters.step,
             execution.micro_batch_size,
             self.plan.accumulation,
-            ", with gradient checkpointing" if execution.gradient_checkpointing else "",
+            savings,
         )
 
     def mixed_precision(self) -> AbstractContextManager[object]:

@@ -42,6 +42,9 @@ CHATML = (
 TEMPLATES = Path(trl.origin).parent / "chat_templates" if (trl := find_spec("trl")) else Path()
 LLAMA_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+QWEN_30B_A3B = {"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128}
+QWEN_30B_A3B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 40960}
+QWEN_30B_A3B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 SUBJECTS = ["The cat", "A dog", "My neighbour", "Zoë", "The old sailor"]
 
 

@@ -222,7 +222,7 @@ def test_experts_stored_as_mxfp4_are_dequantized(run_finetune, tmp_path, method)
 def test_a_run_says_what_it_trains_of_a_mixture_of_experts(run_finetune, tmp_path, capsys):
     base = save_family(tmp_path / "base", "Qwen 3 MoE")
     run_finetune(f"base={base}", "finetune.method=qlora", "train.max_steps=1")
-    assert "the experts have adapters; they are not held in 4 bits\n" in capsys.readouterr().out
+    assert "the experts have adapters; they are held in 4 bits\n" in capsys.readouterr().out
     run_finetune(f"base={base}", "lora.experts=false", "train.max_steps=1")
     assert "the experts have no adapters" in capsys.readouterr().out
 

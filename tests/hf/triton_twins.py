@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from gptlab.data.examples.packing import IGNORE
-from gptlab.hf import triton_kernels
+from gptlab.hf import triton_grouping, triton_kernels
 
 
 def assert_same(ours, theirs, inputs, tolerance):
@@ -69,9 +69,27 @@ def cross_entropy(device, dtype, tolerance):
         assert alone.equal(losses) and none is None
 
 
+def grouped_products(device, dtype, tolerance):
+    sizes = [0, 70, 1, 0, 64, 5]  # empty groups, one of two blocks, and one that fills a block
+    ends = torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
+    for inputs, outputs, transposed in ((72, 136, True), (8, 40, False), (40, 8, True)):
+        rows, right = (torch.randn(sum(sizes), width, device=device).to(dtype) for width in (inputs, outputs))
+        matrices = torch.randn(len(sizes), inputs, outputs, device=device).to(dtype)
+        matrices = matrices.mT.contiguous().mT if transposed else matrices
+        groups = list(zip(rows.double().split(sizes), right.double().split(sizes), matrices, strict=True))
+        products = torch.cat([left @ matrix.double() for left, _, matrix in groups])
+        outer_products = torch.stack([left.T @ other for left, other, _ in groups])
+        for found, expected in (
+            (triton_grouping.product(rows, matrices, ends), products),
+            (triton_grouping.outer_product(rows, right, ends), outer_products),
+        ):
+            least = 2e-3 if device == "cuda" else 0  # a GPU multiplies fp32 as TF32
+            assert (found - expected).norm() <= max(least, tolerance) * expected.norm()
+
+
 def compare_all(device, dtype):
     torch.manual_seed(0)
-    for compare in (rotated_heads, swiglu, cross_entropy):
+    for compare in (rotated_heads, swiglu, cross_entropy, grouped_products):
         compare(device, dtype, {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}[dtype])
 
 
@@ -92,7 +110,12 @@ def build_for_an_h100():
         torch.cat(heads, 1).sum().backward()
     triton_kernels.SwiGLU.apply(joined.flatten(1)).sum().backward()
     triton_kernels.score_chunk(angles[0], torch.arange(2), 128, 0.0, True)
-    assert len(built) == 8
+    rows, ends = torch.ones(2, 128).bfloat16(), torch.ones(3, dtype=torch.int32)
+    for width in (8, 128):  # of an adapter, and of an expert
+        narrow = torch.ones(2, width).bfloat16()
+        triton_grouping.product(rows, torch.ones(3, width, 128).bfloat16().mT, ends)
+        triton_grouping.outer_product(narrow, rows, ends)
+    assert len(built) == 12
 
 
 if __name__ == "__main__":

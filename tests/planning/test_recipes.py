@@ -90,6 +90,7 @@ def test_a_plan_is_written_with_the_released_keys():
     pretraining = plan(compose(TRAIN), H100, corpus(), Pretrain())
     added = {
         "offload_activations",
+        "mlp_tile",
         "average",
         "sampled_softmax",
         "optimizer.quick_muon",
