@@ -74,6 +74,7 @@ def base_shape(base: Base, config: TrainConfig, context: int, workload: Workload
         expert_adapter_values=padded_rank * _expert_sides(model) if trained.adapts_experts else 0,
         quantizable_experts=_quantizes_experts(model, base),
         tileable=bool(expert_layers(model) if stacks else plain_mlps(model)),
+        whole_logits=_adjusts_logits(text),
         most_positions=base.most_positions,
         balanced_experts=max(map(len, stacks.values()), default=1) if balanced else 0,
         token_rows=trained.token_rows,
@@ -112,6 +113,12 @@ def _trained(model: PreTrainedModel, base: Base, method: Method, lora: LoraConfi
     token_rows, tables = len(base.trained_tokens), 1 if is_tied(model) else 2
     parameters += token_rows * model.get_output_embeddings().weight.size(1) * tables
     return _Trained(parameters, token_rows, EXPERTS in names)
+
+
+def _adjusts_logits(config: PreTrainedConfig) -> bool:
+    """As far as the config shows. The model itself is probed later."""
+    keys = ("final_logit_softcapping", "logits_scaling", "logit_scale")
+    return any(getattr(config, key, None) not in (None, 1) for key in keys)
 
 
 def _expert_sides(model: PreTrainedModel) -> int:

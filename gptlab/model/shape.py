@@ -366,6 +366,7 @@ class BaseShape(ModelShape):
     dora: bool = False
     quantizable_experts: bool = False  # whether QLoRA holds its experts in 4 bits
     tileable: bool = True  # whether its MLPs and experts can be computed in tiles
+    whole_logits: bool = False  # whether it caps or scales its logits, which are then not taken in chunks
     most_positions: int | None = None  # the longest context that it takes, if it states one
     trained_parts: str = ""  # what is trained, in words, where that is not simply every layer
     adapter_keys: tuple[tuple[str, Any], ...] = ()  # the `lora` keys of an adapter that is continued
@@ -444,6 +445,14 @@ class BaseShape(ModelShape):
 
     def residual_bytes(self, run: Execution) -> int:
         return 4 if self.trains_all_weights else run.value_bytes
+
+    def loss_bytes(self, run: Execution, plain_bytes: int) -> int:
+        if not self.whole_logits:
+            return plain_bytes
+        label_share = min(1.0, self.workload.label_share / (1 - self.workload.saved_share))
+        targets = int(label_share * self.micro_batch_tokens(run.micro_batch_size))
+        # The capped logits, and in fp32 their log-softmax and two gradients.
+        return max(plain_bytes, targets * self.vocab_size * (run.value_bytes + 12))
 
     def obstacle(self, feature: Feature) -> str | None:
         if feature == "model_parallel":

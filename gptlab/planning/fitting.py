@@ -157,7 +157,8 @@ def _settle_tiles(problem: Problem, run: Execution, notes: Notes) -> int:
     if asked != "auto":
         return asked
     for tokens in (0, *TILE_TOKENS):
-        saving = _settle_checkpointing_and_offload(problem, replace(run, mlp_tile_tokens=tokens), Notes())
+        tiled = replace(run, mlp_tile_tokens=tokens, cuda_graphs=False)  # graphs are given up first
+        saving = _settle_checkpointing_and_offload(problem, tiled, Notes())
         if problem.fits(settle_batching(problem, saving, Notes())[0]):
             break
     return notes.decide(

@@ -98,7 +98,7 @@ def test_the_catalog_times_an_epoch_of_the_users_rows_without_a_tokenizer(small_
 
 
 def test_a_bases_longest_context_is_the_longest_that_a_plan_accepts(small_catalog, tmp_path):
-    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(tmp_path)
+    transformers.LlamaConfig(**LLAMA_8B | {"max_position_embeddings": 2**15}).save_pretrained(tmp_path)
     words = [f"base={tmp_path}", "gpu=rtx4060", "finetune.method=qlora"]
     by_method = {
         cell["method"]: cell
@@ -106,7 +106,7 @@ def test_a_bases_longest_context_is_the_longest_that_a_plan_accepts(small_catalo
         if cell["model"] == str(tmp_path)
     }
     longest = by_method["qlora"]["longest_context"]
-    assert not by_method["lora"]["fits"] and 2048 < longest < 8192
+    assert not by_method["lora"]["fits"] and 8192 < longest < 2**15
     assert [api.diagnose(*words, f"train.seq_len={longest + more}")["fits"] for more in (0, 64)] == [
         True,
         False,
@@ -134,7 +134,8 @@ def test_a_larger_card_is_planned_with_less_checkpointing_and_offload(tmp_path):
     assert small["recompute"] is True and small["offload_activations"]
     assert 0 < middle["recompute"] < 1 and not middle["offload_activations"] and large["recompute"] is False
     fewer = f"gpu.recompute={middle['recompute'] - 1 / 32}"
-    short = api.diagnose(*words, "gpu=16gb", "gpu.offload=false", "gpu.offload_activations=false", fewer)
+    no_savings = ["gpu.offload=false", "gpu.offload_activations=false", "gpu.mlp_tile=0"]
+    short = api.diagnose(*words, "gpu=16gb", *no_savings, fewer)
     assert middle["fits"] and not short["fits"] and "Try gpu.recompute=true" in short["reasons"][0]
 
 

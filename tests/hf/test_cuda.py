@@ -103,8 +103,8 @@ def test_the_24_gb_tiers_long_example_runs_in_tiles(sized, tmp_path):
     need_gib(24)
     if available_host_bytes() < 36 * 2**30:
         pytest.skip("the host cannot hold the offloaded activations")
-    text = stand_in_text(200_000).encode("ascii", "ignore").decode()  # a token for each character
-    rows = [{"question": f"Part {at}?", "answer": text[at : at + 100_000]} for at in (0, 50_000)]
+    text = stand_in_text(100_000)  # each character is four bytes, and so four tokens
+    rows = [{"question": f"Part {at}?", "answer": text[at : at + 25_000]} for at in (0, 50_000)]
     words = [sized("8b")[0], f"data.path={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "data.val_fraction=0"]
     words += ["finetune.method=qlora", "train.batch_size=1", "train.max_steps=1", "train.sample_tokens=0"]
     run_capped(24, tmp_path / "run", *words)

@@ -41,6 +41,7 @@ from tests.hf.support import LLAMA_8B, QWEN_30B_A3B, add_adapters
 from tests.planning.test_traced import Allocations
 
 LLAMA = transformers.LlamaConfig(**LLAMA_8B | {"max_position_embeddings": 2**17})
+SCALED = transformers.GraniteConfig(**LLAMA_8B, logits_scaling=8.0)
 MIXTURE = transformers.Qwen3MoeConfig(**QWEN_30B_A3B)
 
 
@@ -115,7 +116,8 @@ def traced_peak(config, made, layers):
     network = in_4_bits(config)
     add_adapters(network, LoraConfig())
     model, kernel = HFModel(network), attention.variable_length
-    probe = mock.Mock(**{"best_route.return_value": Route(register(kernel), kernel, True, plain_head=True)})
+    route = Route(register(kernel), kernel, packs=True, plain_head=not hasattr(config, "logits_scaling"))
+    probe = mock.Mock(**{"best_route.return_value": route})
     with mock.patch("gptlab.hf.model.Probe", return_value=probe):  # it would need real values
         model.accelerate(made.model, run, packing=True, device="cuda")
     example = Tokens(np.zeros(made.seq_len, dtype=np.int64), np.arange(made.seq_len) > 0)
@@ -151,8 +153,9 @@ def traced_peak(config, made, layers):
         (LLAMA, None, ["gpu.mlp_tile=0"]),
         (MIXTURE, 2048, ["gpu.recompute=true"]),
         (MIXTURE, None, []),
+        (SCALED, None, []),
     ],
-    ids=["8B in tiles", "8B at its longest without", "30B", "30B at its longest"],
+    ids=["8B in tiles", "8B at its longest without", "30B", "30B at its longest", "whole logits"],
 )
 def test_a_plan_for_24_gb_holds_what_its_step_allocates(config, context, words):
     made = planned(config, context or longest(config, *words), *words)
