@@ -41,7 +41,7 @@ from tests.hf.support import LLAMA_8B, QWEN_30B_A3B, add_adapters
 from tests.planning.test_traced import Allocations
 
 LLAMA = transformers.LlamaConfig(**LLAMA_8B | {"max_position_embeddings": 2**17})
-SCALED = transformers.GraniteConfig(**LLAMA_8B, logits_scaling=8.0)
+CAPPED = transformers.Gemma2Config(**LLAMA_8B, head_dim=128, attn_logit_softcapping=None, tie_word_embeddings=False)
 MIXTURE = transformers.Qwen3MoeConfig(**QWEN_30B_A3B)
 
 
@@ -112,11 +112,12 @@ def in_4_bits(config):
 
 def traced_peak(config, made, layers):
     """The bytes on the card at the peak of a step, for that many of the model's layers."""
-    config, run = type(config)(**config.to_dict() | {"num_hidden_layers": layers}), made.execution
+    sizes = {key: value for key, value in config.to_dict().items() if key != "layer_types"}
+    config, run = type(config)(**sizes | {"num_hidden_layers": layers}), made.execution
     network = in_4_bits(config)
     add_adapters(network, LoraConfig())
     model, kernel = HFModel(network), attention.variable_length
-    route = Route(register(kernel), kernel, packs=True, plain_head=not hasattr(config, "logits_scaling"))
+    route = Route(register(kernel), kernel, packs=True, plain_head=not isinstance(config, type(CAPPED)))
     probe = mock.Mock(**{"best_route.return_value": route})
     with mock.patch("gptlab.hf.model.Probe", return_value=probe):  # it would need real values
         model.accelerate(made.model, run, packing=True, device="cuda")
@@ -153,7 +154,7 @@ def traced_peak(config, made, layers):
         (LLAMA, None, ["gpu.mlp_tile=0"]),
         (MIXTURE, 2048, ["gpu.recompute=true"]),
         (MIXTURE, None, []),
-        (SCALED, None, []),
+        (CAPPED, None, []),
     ],
     ids=["8B in tiles", "8B at its longest without", "30B", "30B at its longest", "whole logits"],
 )
