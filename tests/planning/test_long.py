@@ -41,7 +41,9 @@ from tests.hf.support import LLAMA_8B, QWEN_30B_A3B, add_adapters
 from tests.planning.test_traced import Allocations
 
 LLAMA = transformers.LlamaConfig(**LLAMA_8B | {"max_position_embeddings": 2**17})
-CAPPED = transformers.Gemma2Config(**LLAMA_8B, head_dim=128, attn_logit_softcapping=None, tie_word_embeddings=False)
+CAPPED = transformers.Gemma2Config(
+    **LLAMA_8B, head_dim=128, attn_logit_softcapping=None, tie_word_embeddings=False
+)
 MIXTURE = transformers.Qwen3MoeConfig(**QWEN_30B_A3B)
 
 
