@@ -111,6 +111,24 @@ def test_4_bit_experts_learn_as_stock_code_does_on_their_rounded_weights(mixture
     assert_learns_as(model, expected)
 
 
+@pytest.mark.parametrize("method", ["qlora", "full"])
+def test_in_16_bits_grouped_experts_round_as_little_as_their_twin(mixtures, method):
+    dtype = torch.bfloat16 if method == "qlora" else torch.float32
+    network = load_weights(Base.open(str(mixtures["gpt_oss"])), method, dtype, "cpu")
+    model = accelerated(with_adapters(network) if method == "qlora" else network, precision="bf16")
+    (layer, _), results = model._expert_layers, []
+    hidden, weights = torch.randn(40, 64, dtype=dtype, requires_grad=True), torch.rand(40, 2)
+    chosen, experts = torch.rand(40, 8).topk(2).indices, model.blocks[0].mlp.experts
+    for kernels in (grouping.TORCH_KERNELS, None):
+        layer.use(kernels)
+        with model.autocast():
+            output = experts(hidden, chosen, weights)
+        trained = [hidden, *(weight for weight in experts.parameters() if weight.requires_grad)]
+        results.append([output, *torch.autograd.grad(output.square().sum(), trained)])
+    for grouped, plain in zip(*results, strict=True):
+        assert grouped.dtype == plain.dtype and relative_error(grouped.float(), plain.float()) < 0.03
+
+
 def test_each_stack_is_let_go_before_the_next_is_loaded(mixtures, monkeypatch):
     loaded, quantize = [], QuantizedStack.__init__
 
@@ -212,3 +230,15 @@ def test_a_qlora_run_keeps_the_experts_that_it_began_with(
         )
         tuned = peft.PeftModel.from_pretrained(stock.dequantize(), summary["result"])
         assert tuned(IDS).logits.allclose(expected, atol=2e-4) == as_released
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_children")
+@pytest.mark.parametrize(
+    ("method", "words"), [("qlora", ["parallel=ddp", "gpu.mlp_tile=100"]), ("lora", ["parallel=fsdp"])], ids=str
+)
+def test_two_processes_learn_what_one_does(mixtures, run_finetune, method, words):
+    same = [f"base={mixtures['qwen3_moe']}", f"finetune.method={method}", "train.max_steps=2", "optim.lr=0.005"]
+    alone, together = run_finetune(*same), run_finetune(*same, "parallel.devices=2", *words)
+    assert together["val_loss"] == pytest.approx(alone["val_loss"], rel=1e-4)
+    assert together["fast_paths"]["grouped_experts"]["used"] == (method == "qlora")
