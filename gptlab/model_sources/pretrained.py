@@ -261,7 +261,8 @@ def scoring_set(
     precision: Precision = "fp32" if hub_model.network.dtype == torch.float32 else "bf16"
     workload = workload_of(config, examples.seq_len, examples, shares=will_share(base.bare(), config))
     shape = base_shape(base.bare(), config, examples.seq_len, workload)
-    execution = Execution(precision=precision, micro_batch_size=size, compile=False)
+    tile = 0 if config.gpu.mlp_tile == "auto" else config.gpu.mlp_tile  # as the run needed them
+    execution = Execution(precision=precision, micro_batch_size=size, compile=False, mlp_tile_tokens=tile)
     hub_model.accelerate(shape, execution, packing=True, share=workload.saved_share > 0)
     hub_model.eval()
     at_once, run_seq_len = _SCORED_AT_ONCE, int(config.train.seq_len)

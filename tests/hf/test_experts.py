@@ -235,10 +235,17 @@ def test_a_qlora_run_keeps_the_experts_that_it_began_with(
 @pytest.mark.slow
 @pytest.mark.usefixtures("forked_children")
 @pytest.mark.parametrize(
-    ("method", "words"), [("qlora", ["parallel=ddp", "gpu.mlp_tile=100"]), ("lora", ["parallel=fsdp"])], ids=str
+    ("method", "words"),
+    [("qlora", ["parallel=ddp", "gpu.mlp_tile=100"]), ("lora", ["parallel=fsdp"])],
+    ids=str,
 )
 def test_two_processes_learn_what_one_does(mixtures, run_finetune, method, words):
-    same = [f"base={mixtures['qwen3_moe']}", f"finetune.method={method}", "train.max_steps=2", "optim.lr=0.005"]
+    same = [
+        f"base={mixtures['qwen3_moe']}",
+        f"finetune.method={method}",
+        "train.max_steps=2",
+        "optim.lr=0.005",
+    ]
     alone, together = run_finetune(*same), run_finetune(*same, "parallel.devices=2", *words)
     assert together["val_loss"] == pytest.approx(alone["val_loss"], rel=1e-4)
     assert together["fast_paths"]["grouped_experts"]["used"] == (method == "qlora")

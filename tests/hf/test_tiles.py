@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from gptlab import api
 from gptlab.config.schema import LoraConfig
 from gptlab.hf import llama_layer
 from gptlab.hf.tiles import Tiles, in_tiles
@@ -97,3 +98,4 @@ def test_a_run_that_is_out_of_memory_at_one_sequence_goes_on_in_tiles(run_finetu
     assert summary["memory_retries"] == 2 and summary["val_loss"] == pytest.approx(expected, rel=1e-5)
     assert "gpu.mlp_tile=16" in capsys.readouterr().err
     assert read_json(Path(summary["run"], "plan.json"))["mlp_tile"] == 16
+    assert api.load(summary["run"], device="cpu").evaluate().loss == pytest.approx(expected, rel=1e-4)
