@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch._dynamo.testing import CompileCounter
 
 from gptlab import api
 from gptlab.benchmarks.stand_in import standing_in
@@ -158,6 +159,20 @@ def test_the_backward_pass_keeps_no_copy_of_an_experts_matrix(mixtures, method, 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         loss_and_gradient(model, BATCH)
     assert kept and not kept & {(48, 64), (24, 64)}
+
+
+@pytest.mark.slow
+def test_layers_with_experts_share_their_compiled_graphs(monkeypatch):
+    def graphs_for(layers):
+        counter = CompileCounter()
+        torch.compiler.reset()
+        monkeypatch.setattr("gptlab.hf.model.compiler", lambda _: torch.compile(backend=counter))
+        network = with_adapters(make_model("qwen3_moe", **QWEN, num_hidden_layers=layers))
+        expected = stock_loss_and_gradient(network, BATCH)
+        assert_learns_as(accelerated(network, compile="default", gradient_checkpointing=True), expected)
+        return counter.frame_count
+
+    assert 0 < graphs_for(2) == graphs_for(4)
 
 
 def test_switched_off_adapters_leave_the_base(mixtures):

@@ -156,13 +156,21 @@ def traced_peak(config, made, layers):
         (LLAMA, None, ["gpu.mlp_tile=0"]),
         (MIXTURE, 2048, ["gpu.recompute=true"]),
         (MIXTURE, None, []),
+        (MIXTURE, 2048, ["gpu=h100", "gpu.recompute=false", "gpu.batch_size=1", "gpu.cuda_graphs=false"]),
         (CAPPED, None, []),
     ],
-    ids=["8B in tiles", "8B at its longest without", "30B", "30B at its longest", "whole logits"],
+    ids=[
+        "8B in tiles",
+        "8B at its longest without",
+        "30B",
+        "30B at its longest",
+        "30B kept whole",
+        "whole logits",
+    ],
 )
-def test_a_plan_for_24_gb_holds_what_its_step_allocates(config, context, words):
+def test_a_plan_holds_what_its_step_allocates(config, context, words):
     made = planned(config, context or longest(config, *words), *words)
-    assert made.execution.gradient_checkpointing == 1  # so each further layer adds as much as the third
+    assert made.execution.gradient_checkpointing in (0, 1)  # so each further layer adds as much as the third
     two, three = (traced_peak(config, made, layers) for layers in (2, 3))
     real = two + (three - two) * (config.num_hidden_layers - 2) + made.memory.runtime
     if made.execution.offload:
