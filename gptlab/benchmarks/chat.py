@@ -34,6 +34,7 @@ from gptlab.engine.causal_lm import DTYPES
 from gptlab.errors import GptlabError, UserError
 from gptlab.extras import library
 from gptlab.files import remove_folder, user_path, write_json
+from gptlab.hf.families import hybrid_sizes
 from gptlab.model_sources.bases import find_base
 from gptlab.runs.resume import new_start
 from gptlab.tasks.sft import SFT
@@ -197,6 +198,7 @@ def write_job(path: Path, words: Sequence[str]) -> None:
         arguments=peer_arguments(config) | trainers,
         train=[peer_row(example) for example in examples_in_order(config, data, count).examples],
         val=[peer_row(example) for example in data.val],
+        is_hybrid=hybrid_sizes(data.base.config) is not None,
     )
     write_json(path, job._asdict())
 

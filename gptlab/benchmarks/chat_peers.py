@@ -6,7 +6,7 @@ gptlab, and the libraries only inside its functions.
 
 import copy
 import gc
-import importlib
+import importlib.util
 import json
 import statistics
 import sys
@@ -34,6 +34,7 @@ class Job(NamedTuple):
     arguments: dict[str, Any]  # for TrainingArguments
     train: list[Row]  # the whole run, in order
     val: list[Row]
+    is_hybrid: bool = False  # whether the model has convolutional or recurrent layers
 
 
 class SetUp(NamedTuple):
@@ -62,7 +63,7 @@ def run_peer(name: str, job: Job, set_ups: Sequence[SetUp] = ()) -> dict[str, An
 
     # cuDNN's attention makes a plan for each new length, and here every step has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    set_ups = set_ups or _usual_set_ups(name, job.global_batch_size, torch.cuda.is_available())
+    set_ups = set_ups or _usual_set_ups(name, job, torch.cuda.is_available())
     if len(set_ups) > 1:
         set_ups = sorted(set_ups, key=lambda set_up: -_trial(load, job, set_up))
     for set_up in set_ups:
@@ -76,9 +77,13 @@ def run_peer(name: str, job: Job, set_ups: Sequence[SetUp] = ()) -> dict[str, An
     raise MemoryError("No set-up fits without gradient checkpointing.")
 
 
-def _usual_set_ups(name: str, size: int, cuda: bool) -> list[SetUp]:
+def _usual_set_ups(name: str, job: Job, cuda: bool) -> list[SetUp]:
+    size = job.global_batch_size
     if name == "Unsloth":  # which weighs the two layouts itself, with the time to compile
         return [SetUp(None, size)]
+    # transformers refuses to pack a hybrid model's examples without these packages' kernels.
+    if job.is_hybrid and not (cuda and all(map(importlib.util.find_spec, ("causal_conv1d", "fla")))):
+        return [SetUp(False, size // parts) for parts in ((1, 2) if cuda else (4, 16))]
     if cuda:
         return [SetUp(True, size), SetUp(False, size)]
     return [SetUp(True, size // 4), SetUp(True, size // 16)]  # a longer pack has a denser mask

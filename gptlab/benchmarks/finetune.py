@@ -24,6 +24,7 @@ from gptlab.extras import library
 from gptlab.files import remove_folder, write_text
 from gptlab.hardware.detect import peak_memory_bytes, synchronize
 from gptlab.hf.base import pretrained
+from gptlab.hf.families import hybrid_sizes
 from gptlab.hf.native import stock_tokenizer
 from gptlab.model_sources.bases import find_base
 from gptlab.runs.resume import new_start
@@ -40,7 +41,7 @@ TINYLLAMA = {
     **{"num_attention_heads": 32, "num_key_value_heads": 4, "max_position_embeddings": 2048},
 }
 RANDOM_HYBRID = "random-qwen3.5"
-# Qwen3.5-0.8B's heads and pattern of layers, at half its width and depth: 99M parameters.
+# Qwen3.5-0.8B's heads and pattern of layers, at half its width and depth: 96M parameters.
 QWEN3_5: dict[str, Any] = {
     **{"vocab_size": 65536, "hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 12},
     **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "tie_word_embeddings": True},
@@ -80,14 +81,17 @@ def run_finetune(bench: Bench) -> dict[str, Any]:
     plain = bench.config.data.path or written(folder / "plain.jsonl", questions()[:_PLAIN_EXAMPLES])
     prompted = written(folder / "prompted.jsonl", _under_a_prompt(find_base(base).tokenizer()))
     # A rented machine may have no TRL, and no network to get it from.
-    peer, tables, notes = "TRL" if importlib.util.find_spec("trl") else "Trainer, packed", {}, []
+    trainers = ["Trainer, packed", "Trainer"] if _peers_pack(find_base(base).config) else ["Trainer"]
+    peer, tables, notes = "TRL" if importlib.util.find_spec("trl") else trainers[0], {}, []
+    if len(trainers) == 1:
+        notes.append("The peers pad their examples, since transformers cannot pack them in this model.")
     for title, path in ((PLAIN, plain), (PROMPTED, prompted)):
         words = [*settings, f"data.path={path}"]
         size = ask(probe(fastest_micro_batch, name=peer, words=words))["size"]
         notes.append(f"{title}: {peer} is fastest in micro-batches of {size}.")
         contestants: dict[str, Command] = {peer: probe(run_peer, name=peer, words=words, size=size)}
         contestants["gptlab"] = ["gptlab.finetune", *words]
-        for name in ("Trainer, packed", "Trainer"):
+        for name in trainers:
             if title == PLAIN and name != peer:
                 contestants[name] = probe(run_peer, name=name, words=words, size=TRAINER_MICRO_BATCH)
         tables[title] = bench.contest(contestants, Path(path).stem if title == PROMPTED else "")
@@ -105,6 +109,12 @@ def run_finetune(bench: Bench) -> dict[str, Any]:
     checks = judge(tables, peer, HYBRID_TARGETS if bench.config.base == RANDOM_HYBRID else targets, cap_bytes)
     about = {"base": base, "precision": bench.precision, "speed_ratios": over_trainer}
     return {**about, "contestants": tables[PLAIN], "tables": tables, **verdict(checks, notes)}
+
+
+def _peers_pack(config: Any) -> bool:
+    """transformers refuses to pack a hybrid model's examples without these packages' kernels."""
+    has_kernels = torch.cuda.is_available() and all(map(importlib.util.find_spec, ("causal_conv1d", "fla")))
+    return has_kernels or not hybrid_sizes(config)
 
 
 def judge(tables: dict[str, Rows], peer: str, targets: dict[str, float], cap_bytes: float) -> dict[str, bool]:
@@ -259,7 +269,7 @@ def _trainer(name: str, model: Any, tokenizer: Any, rows: list[Any], settings: d
         trl = importlib.import_module("trl")
         dataset = importlib.import_module("datasets").Dataset.from_list(rows)
         as_they_are = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
-        arguments = trl.SFTConfig(**settings, **as_they_are, padding_free=True)
+        arguments = trl.SFTConfig(**settings, **as_they_are, padding_free=_peers_pack(model.config))
         return trl.SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
     collator = transformers.DataCollatorWithFlattening()
     if name == "Trainer":

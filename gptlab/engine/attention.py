@@ -113,17 +113,12 @@ def variable_length(
         from torch.nn.attention import varlen  # it imports the compiler
 
         if changes:
-            return _flash_with_sinks(q, k, v, changes.sinks, branches, scale, window)
+            return FlashWithSinks.apply(q, k, v, changes.sinks, starts, key_starts, longest, scale, seen[0])
         return varlen.varlen_attn(
             q, k, v, starts, key_starts, longest, longest, scale=scale, window_size=seen, **_ENABLE_GQA
         )
 
     return _with_gathered_keys(attend, q, k, v, branches)
-
-
-@uncompiled
-def _flash_with_sinks(*arguments: Any) -> Tensor:
-    return FlashWithSinks.apply(*arguments)
 
 
 def variable_length_efficient(

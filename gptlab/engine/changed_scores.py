@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gptlab.data.examples.packing import Branches
-
 
 class ScoreChanges(NamedTuple):
     softcap: float | None = None
@@ -68,26 +66,29 @@ class FlashWithSinks(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor,
-        branches: Branches,
+        starts: Tensor,
+        key_starts: Tensor,
+        longest: int,
         scale: float | None,
-        window: int | None,
+        keys_to_the_left: int,  # -1 for all
     ) -> Tensor:
-        ctx.settings = (*branches.bounds, branches.longest, branches.longest, 0.0, True)  # causal, no dropout
-        ctx.named = {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
-        output, log_sum, *ctx.random_state, _ = torch.ops.aten._flash_attention_forward(
-            q, k, v, *ctx.settings, False, **ctx.named
+        ctx.settings = (longest, longest, 0.0, True)  # no dropout, causal
+        ctx.named = {"scale": scale, "window_size_left": keys_to_the_left, "window_size_right": 0}
+        output, log_sum, *random_state, _ = torch.ops.aten._flash_attention_forward(
+            q, k, v, starts, key_starts, *ctx.settings, False, **ctx.named
         )
         _, log_sum = with_sinks(output.transpose(0, 1), log_sum, sinks)
-        ctx.save_for_backward(q, k, v, output, log_sum, sinks)
+        ctx.save_for_backward(q, k, v, output, log_sum, sinks, starts, key_starts, *random_state)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, output, log_sum, sinks = ctx.saved_tensors
+        q, k, v, output, log_sum, sinks, starts, key_starts, *random_state = ctx.saved_tensors
+        tensors = (gradient.contiguous(), q, k, v, output, log_sum, starts, key_starts)
         gradients = torch.ops.aten._flash_attention_backward(
-            gradient.contiguous(), q, k, v, output, log_sum, *ctx.settings, *ctx.random_state, **ctx.named
+            *tensors, *ctx.settings, *random_state, **ctx.named
         )
         of_sinks = None
         if ctx.needs_input_grad[3]:
             of_sinks = sink_gradient(gradient.transpose(0, 1), output.transpose(0, 1), log_sum, sinks)
-        return *gradients, of_sinks, None, None, None
+        return *gradients, of_sinks, None, None, None, None, None

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from gptlab.data.examples.packing import Branches
 from gptlab.engine import delta_rule
-from gptlab.engine.attention import recomputed, uncompiled
+from gptlab.engine.attention import recomputed
 from gptlab.engine.chunks import Chunks, tree_chunks
 from gptlab.engine.delta_rule import LEAST_LOG_DECAY, DeltaInputs, SequenceKernel
 
@@ -45,7 +45,6 @@ class PackedMixing:
         self._branches, self._tokens, self._kernel = branches, tokens, kernel
         self._earlier: dict[int, Tensor] = {}  # by the number of taps
 
-    @uncompiled
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         if (taps := weight.size(1)) not in self._earlier:
             places, example_starts = self._in_paths
@@ -54,7 +53,6 @@ class PackedMixing:
             self._earlier[taps] = rows.masked_fill(before < example_starts, self._tokens)
         return convolution(x, weight, F.pad(x, (0, 0, 0, 1)), self._earlier[taps])  # a last row of zeros
 
-    @uncompiled
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
         if self._branches.lengths and not self._kernel:
             return delta_rule.by_chunk(inputs, self._chunks)

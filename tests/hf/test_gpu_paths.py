@@ -26,6 +26,7 @@ from gptlab.data.examples.filling import Filling
 from gptlab.data.examples.packing import packed
 from gptlab.data.examples.store import Tokens
 from gptlab.engine import attention
+from gptlab.engine.changed_scores import ScoreChanges
 from gptlab.engine.execution import Execution
 from gptlab.engine.loss import score_chunk
 from gptlab.errors import UserError
@@ -150,6 +151,21 @@ def test_the_real_variable_length_kernel_takes_those_arguments():
     output = attention.variable_length(q, k, v, pack.to(torch.device("meta")).branches, 0.0, 0.25, 8)
     output.sum().backward()
     assert output.shape == (1, 33, 4, 16) and k.grad.shape == k.shape
+
+
+@pytest.mark.slow
+def test_flash_attention_with_sinks_compiles_whole(as_a_gpu):
+    as_a_gpu(flash=True)
+    (pack,) = packed(batch(5, 7, 9).examples, 64, share=True)
+    shapes = [(1, 4, 30, 16), (1, 2, 30, 16), (1, 2, 30, 16), (4,)]
+    q, k, v, sinks = tensors = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    compiled = torch.compile(attention.variable_length, backend="aot_eager", fullgraph=True)
+    outputs = [
+        kernel(q, k, v, pack.branches, 0.0, 0.3, 8, ScoreChanges(sinks=sinks))
+        for kernel in (compiled, attention.by_branch)
+    ]
+    gradients = (torch.autograd.grad(output.square().sum(), tensors) for output in outputs)
+    assert all(relative_error(found, expected) < 1e-5 for found, expected in zip(*gradients, strict=True))
 
 
 @pytest.mark.parametrize("packing", [True, False])

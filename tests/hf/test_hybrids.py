@@ -2,20 +2,35 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-from gptlab.benchmarks.stand_in import standing_in
+from gptlab.benchmarks.stand_in import provide_flash_attention, standing_in
+from gptlab.engine import attention
 from gptlab.engine.causal_lm import UNCHECKED
 from gptlab.engine.execution import Execution
 from gptlab.hf.families import hybrid_sizes
 from gptlab.hf.model import HFModel
-from tests.hf.support import SHAPE, accelerated, adapted, save_base, write_preferences
+from tests.hf.support import (
+    SHAPE,
+    accelerated,
+    adapted,
+    loss_and_gradient,
+    save_base,
+    stock_loss_and_gradient,
+    write_jsonl,
+    write_preferences,
+)
 from tests.hf.test_families import FAMILIES, tiny_network
 from tests.hf.test_gpu_paths import batch, kept_bytes
+from tests.hf.test_grpo import CHECKERS
 from tests.hf.test_recorded import losses
+from tests.support import read_rows, relative_error
 
 pytestmark = pytest.mark.usefixtures("short_verdict")
 
@@ -67,6 +82,44 @@ def test_flas_kernel_is_used_if_it_passes_the_check(run_finetune, tmp_path, monk
     assert ("without fla-core's kernels: it failed with: this Triton" in capsys.readouterr().err) == refuses
     assert summary["fast_paths"]["cuda_graphs"]["used"]
     assert losses(summary) == pytest.approx(losses(plain), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_groups_of_answers_to_a_checker_are_written_and_learned_as_without_packing(run_finetune, tmp_path):
+    (tmp_path / "check.py").write_text(CHECKERS, encoding="utf-8")
+    rows = ({"prompt": f"The old sailor sees {n}.", "letter": "a"} for n in range(20))
+    words = [base_word(tmp_path, "Qwen 3.5"), f"data.path={write_jsonl(tmp_path / 'prompts.jsonl', rows)}"]
+    words += [f"finetune.reward={tmp_path / 'check.py'}:vowels", "train.max_steps=3", "optim.lr=0.01"]
+    words += ["train.batch_size=2", "grpo.group_size=4", "grpo.max_tokens=8"]
+    padded = run_finetune(*words, "data.packing=false")
+    with standing_in():
+        recorded = run_finetune(*words, "gpu.cuda_graphs=true")
+    assert recorded["fast_paths"]["cuda_graphs"]["used"] and recorded["computed_tokens"] < recorded["tokens"]
+    for figure in ("reward", "grad_norm"):
+        ours, theirs = ([row[figure] for row in read_rows(summary["run"])] for summary in (recorded, padded))
+        assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_compiled_and_checkpointed_layers_give_the_same_and_new_sizes_add_no_graph(monkeypatch):
+    counter, stock = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda **_: partial(stock, backend=counter))
+    provide_flash_attention()
+    monkeypatch.setattr(attention, "has_flash_attention", lambda *_: True)
+    settings = {"compile": "default", "gradient_checkpointing": 0.5, "loss_chunk_tokens": 512}
+    model = accelerated(tiny_network("Qwen 3.5", adapted), share=True, device="cuda", **settings)
+    graphs = []
+    for examples in (batch(5, 7, 9), batch(15, 17, 19, 20), batch(*range(10, 20))):
+        expected_loss, expected_gradient = stock_loss_and_gradient(
+            tiny_network("Qwen 3.5", adapted), examples
+        )
+        loss, gradient = loss_and_gradient(model, examples, 16)
+        assert (
+            loss == pytest.approx(expected_loss, rel=1e-5)
+            and relative_error(gradient, expected_gradient) < 1e-4
+        )
+        graphs.append(counter.frame_count)
+    assert 0 < graphs[1] == graphs[2]
 
 
 def test_a_gpu_without_fla_is_told_how_to_get_it(monkeypatch, caplog):

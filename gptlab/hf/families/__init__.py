@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from gptlab.engine.attention import uncompiled
 from gptlab.engine.mixing import Mixing
 from gptlab.hf.families import lfm2, qwen3_5
 from gptlab.model.hybrid import HybridSizes
@@ -36,6 +37,9 @@ def mixing_forwards(network: nn.Module) -> dict[nn.Module, Callable[..., Tensor]
     return {layer: MethodType(_forward, layer) for layer in network.modules() if type(layer).__name__ in _MIX}
 
 
+# The compiler cannot trace a mixing's loops or `fla-core`. If it broke off inside this layer, the pieces would
+# be compiled anew between a forward pass and its repeat by gradient checkpointing, which then fails.
+@uncompiled
 def _forward(
     layer: Any, hidden_states: Tensor, *others: Any, mixing: Mixing | None = None, **named: Any
 ) -> Tensor:
