@@ -48,7 +48,7 @@ GPU_PYTHON := $(or $(OWN_PYTHON),$(BIN)/python)
 
 # The most valuable first. The first is meant to take under 5 minutes, and each other under 8.
 # Choose with: make gpu-check PARTS="first pretrain"
-PARTS ?= first finetune generate resume large finetune-tiers tiers pretrain pretrain-speed finetune-speed memory
+PARTS ?= first finetune generate resume large hybrid finetune-tiers tiers pretrain pretrain-speed finetune-speed memory
 FIGURES ?= outputs/gpu-check/$(shell $(GPU_PYTHON) -c "import time; print(time.strftime('%Y-%m-%d_%H-%M-%S'))")
 BENCH = $(GPU_PYTHON) -m gptlab.bench
 # Tiny models leave the card nearly idle, so their tests share it. Those that fill it go one at a time.
@@ -60,6 +60,7 @@ part-first = ($(BENCH) suite=chat base=random-qwen3-0.6b out=$$figures/chat $(AR
 part-finetune = $(CUDA_TESTS) tests/hf $(addprefix --ignore ,$(FIRST_TESTS)) -k "not tiers"
 part-finetune-tiers = $(TIER_TESTS) tests/hf
 part-large = $(BENCH) suite=chat base=random-qwen3-8b out=$$figures/large $(ARGS)
+part-hybrid = $(BENCH) suite=chat base=random-qwen3.5-0.8b out=$$figures/hybrid $(ARGS)
 part-pretrain = $(CUDA_TESTS) $(addprefix --ignore ,tests/hf $(FIRST_TESTS)) -k "not (resume or out_of_memory or tiers)"
 part-resume = $(CUDA_TESTS) tests/training -k "resume or out_of_memory"
 part-finetune-speed = $(BENCH) suite=finetune base=random-tinyllama out=$$figures/finetune $(ARGS)

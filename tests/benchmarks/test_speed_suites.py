@@ -167,6 +167,7 @@ def test_chat_rows_begin_differently_and_have_the_lengths_of_real_ones():
         (chat.SMALL, "RTX 4090", 89_000, [False]),
         (chat.LARGE, "NVIDIA H100", 30_000, [True]),
         (chat.LARGE, "NVIDIA H100", 29_000, [False]),
+        (chat.HYBRID, "NVIDIA H100", 39_000, [True, False]),
     ],
 )
 def test_the_chat_suite_is_judged_against_the_faster_peer(shape, device_name, rate, met):
@@ -181,12 +182,16 @@ def test_a_peers_steady_rate_leaves_out_the_first_steps_and_those_that_compile()
 
 
 @pytest.mark.slow
-def test_the_chat_suite_gives_trl_the_same_tokens_and_outlasts_a_peer_that_fails(tmp_path, monkeypatch):
+@pytest.mark.parametrize("base", [chat.SMALL, chat.HYBRID])
+def test_the_chat_suite_gives_trl_the_same_tokens_and_outlasts_a_peer_that_fails(tmp_path, monkeypatch, base):
     tiny = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 12000}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-    monkeypatch.setitem(chat.QWEN3, chat.SMALL, tiny | heads)
+    if base == chat.HYBRID:
+        tiny |= {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+        tiny |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    monkeypatch.setitem(chat.QWEN3, base, tiny | heads)
     monkeypatch.setattr(chat, "ROWS", 60)
-    words = ("suite=chat", f"base={chat.SMALL}", "steps=2", f"unsloth_python={tmp_path / 'missing'}")
+    words = ("suite=chat", f"base={base}", "steps=2", f"unsloth_python={tmp_path / 'missing'}")
     (rows,) = tables_of(tmp_path, *words)
     assert list(rows) == ["gptlab", "TRL"] and rows["TRL"]["tokens"] == rows["gptlab"]["tokens"]
     assert rows["TRL"]["val_loss"] == pytest.approx(rows["gptlab"]["val_loss"], rel=0.002)

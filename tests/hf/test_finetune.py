@@ -22,6 +22,7 @@ from gptlab.runs.folder import RunFolder
 from gptlab.training import datamodule
 from gptlab.training.run import fit
 from tests.hf.support import CHATML, END, QUICK, make_model, make_tokenizer, save_base, write_jsonl
+from tests.hf.test_families import LINEAR
 from tests.support import At, launched, read_json, read_rows, sample_text, signal_at
 
 
@@ -296,12 +297,22 @@ def test_a_sweep_over_ranks_runs_each_job(bases, pairs, tmp_path, ask):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("forked_children")
-def test_the_suite_reaches_trainers_loss_on_the_same_examples(tmp_path, ask, monkeypatch):
+@pytest.mark.parametrize("hybrid", [False, True], ids=["llama", "hybrid"])
+def test_the_suite_reaches_trainers_loss_on_the_same_examples(tmp_path, ask, monkeypatch, hybrid):
     monkeypatch.setattr(suite, "_PLAIN_EXAMPLES", 44)
     monkeypatch.setattr(suite, "_PROMPTED_EXAMPLES", 26)
-    base = save_base(tmp_path / "base", max_position_embeddings=512)
+    tiny = {
+        "vocab_size": 320,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "head_dim": 16,
+    }
+    monkeypatch.setattr(suite, "QWEN3_5", suite.QWEN3_5 | tiny | LINEAR)
+    base = suite.RANDOM_HYBRID if hybrid else save_base(tmp_path / "base", max_position_embeddings=512)
     results = ask(bench, "suite=finetune", f"base={base}", f"out={tmp_path / 'out'}")
-    assert results["contestants"].keys() >= {"TRL", "gptlab", "Trainer", "Trainer, packed"}
+    assert results["contestants"].keys() >= {"TRL", "gptlab", "Trainer"}
+    assert ("Trainer, packed" in results["contestants"]) != hybrid
     for rows in results["tables"].values():
         for row in rows.values():
             assert row["sequences"] == rows["gptlab"]["sequences"]

@@ -1,5 +1,6 @@
 """Whole fine-tunes of hybrid models as a GPU runs them, and what the plan knows of their memory."""
 
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -101,18 +102,17 @@ def test_groups_of_answers_to_a_checker_are_written_and_learned_as_without_packi
 
 
 @pytest.mark.slow
-def test_compiled_and_checkpointed_layers_give_the_same_and_new_sizes_add_no_graph(monkeypatch):
+@pytest.mark.parametrize("name", ["Qwen 3.5", "Gemma 2"])
+def test_compiled_and_checkpointed_layers_give_the_same_and_new_sizes_add_no_graph(monkeypatch, name):
     counter, stock = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda **_: partial(stock, backend=counter))
     provide_flash_attention()
     monkeypatch.setattr(attention, "has_flash_attention", lambda *_: True)
     settings = {"compile": "default", "gradient_checkpointing": 0.5, "loss_chunk_tokens": 512}
-    model = accelerated(tiny_network("Qwen 3.5", adapted), share=True, device="cuda", **settings)
+    model = accelerated(tiny_network(name, adapted), share=True, device="cuda", **settings)
     graphs = []
     for examples in (batch(5, 7, 9), batch(15, 17, 19, 20), batch(*range(10, 20))):
-        expected_loss, expected_gradient = stock_loss_and_gradient(
-            tiny_network("Qwen 3.5", adapted), examples
-        )
+        expected_loss, expected_gradient = stock_loss_and_gradient(tiny_network(name, adapted), examples)
         loss, gradient = loss_and_gradient(model, examples, 16)
         assert (
             loss == pytest.approx(expected_loss, rel=1e-5)
@@ -120,6 +120,23 @@ def test_compiled_and_checkpointed_layers_give_the_same_and_new_sizes_add_no_gra
         )
         graphs.append(counter.frame_count)
     assert 0 < graphs[1] == graphs[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "method"), [("Qwen 3.5", "qlora"), ("Qwen 3.5", "full"), ("LFM2", "full")])
+def test_in_16_bits_a_hybrid_is_still_packed_and_decoded_by_the_engine(
+    run_finetune, tmp_path, capsys, name, method
+):
+    words = [
+        base_word(tmp_path, name),
+        f"finetune.method={method}",
+        "gpu.precision=bf16",
+        "train.sample_tokens=3",
+    ]
+    padded = run_finetune(*words, "data.packing=false")
+    capsys.readouterr()
+    assert losses(run_finetune(*words)) == pytest.approx(losses(padded), rel=0.01)
+    assert not re.search("grouped by length|prefixes are off|padded batches", capsys.readouterr().err)
 
 
 def test_a_gpu_without_fla_is_told_how_to_get_it(monkeypatch, caplog):

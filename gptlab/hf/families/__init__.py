@@ -37,8 +37,8 @@ def mixing_forwards(network: nn.Module) -> dict[nn.Module, Callable[..., Tensor]
     return {layer: MethodType(_forward, layer) for layer in network.modules() if type(layer).__name__ in _MIX}
 
 
-# The compiler cannot trace a mixing's loops or `fla-core`. If it broke off inside this layer, the pieces would
-# be compiled anew between a forward pass and its repeat by gradient checkpointing, which then fails.
+# The compiler cannot trace a mixing's loops or `fla-core`. Breaking off inside the layer would leave it many
+# small pieces, each to be compiled again for other sizes.
 @uncompiled
 def _forward(
     layer: Any, hidden_states: Tensor, *others: Any, mixing: Mixing | None = None, **named: Any
