@@ -102,7 +102,7 @@ def test_groups_of_answers_to_a_checker_are_written_and_learned_as_without_packi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Qwen 3.5", "Gemma 2"])
+@pytest.mark.parametrize("name", ["Qwen 3.5", "Gemma 2", "gpt-oss"])
 def test_compiled_and_checkpointed_layers_give_the_same_and_new_sizes_add_no_graph(monkeypatch, name):
     counter, stock = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda **_: partial(stock, backend=counter))
