@@ -1,12 +1,15 @@
 """What a card can fine-tune: popular sizes by each method, from their shapes alone."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple, get_args
 
 from gptlab.config.compose import Request
-from gptlab.config.schema import Method, TrainConfig
+from gptlab.config.schema import FinetuneConfig, LoraConfig, Method, TrainConfig
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import unwatched
 from gptlab.data.examples.lengths import USUAL_LIMIT
@@ -19,7 +22,10 @@ from gptlab.data.sources import whole_source
 from gptlab.data.text.tokenizer import ByteTokenizer
 from gptlab.datasets.examples import ExampleDataset
 from gptlab.datasets.workload import ASSUMED_LIMIT, assumed_examples, workload_of
+from gptlab.diagnosis.catalog_configs import CONFIGS
 from gptlab.errors import UserError
+from gptlab.extras import library
+from gptlab.hf.base import Base
 from gptlab.hardware.facts import Hardware
 from gptlab.hf.base_shape import base_shape
 from gptlab.hf.native import stock_tokenizer
@@ -34,6 +40,8 @@ from gptlab.planning.settings import Plan
 from gptlab.tasks import task_for
 from gptlab.tasks.sft import SFT
 
+log = logging.getLogger(__name__)
+
 METHODS: tuple[Method, ...] = get_args(Method)
 BYTES_PER_TOKEN, _MOST_POSITIONS = 4, 2**17
 # A chat template that shows every part of a row, so that all of them are counted.
@@ -46,7 +54,7 @@ _ANY_ROW = (
 
 
 class Model(NamedTuple):
-    """A popular model's sizes, from its config.json."""
+    """The sizes of a popular model that is built like Llama, from its config.json."""
 
     layers: int
     width: int
@@ -169,6 +177,41 @@ def shape_of(name: str, method: Method, rank: int, work: CatalogData) -> BaseSha
     )
 
 
+@cache
+def _from_config(name: str, rank: int) -> list[Candidate]:
+    """A candidate for each method that can tune a model of `CONFIGS`, for any examples."""
+    base = Base(name, name, library("transformers").AutoConfig.for_model(**CONFIGS[name]))
+    config = TrainConfig(lora=LoraConfig(rank=rank))
+    return _by_method(base, config, CatalogData.assumed(config))
+
+
+def _by_method(base: Base, config: TrainConfig, work: CatalogData) -> list[Candidate]:
+    by_method = {}
+    for method in METHODS:
+        with suppress(UserError):  # a base that is stored quantized allows only some methods
+            tuned = base_shape(base, _with_method(config, method), work.context, work.workload)
+            by_method[tuned.method] = Candidate(tuned, base.most_positions or _MOST_POSITIONS)
+    return list(by_method.values())
+
+
+def popular_candidates(rank: int, work: CatalogData) -> list[Candidate]:
+    """Each popular model by each method, the smallest model first."""
+    candidates = [
+        Candidate(shape_of(name, method, rank, work), model.positions)
+        for name, model in POPULAR.items()
+        for method in METHODS
+    ]
+    if find_spec("transformers"):
+        candidates += [
+            Candidate(replace(shape, context=work.context, workload=work.workload), positions)
+            for name in CONFIGS
+            for shape, positions in _from_config(name, rank)
+        ]
+    else:
+        log.warning('Only models like Llama are listed. For the others, run: pip install ".[finetune]"')
+    return sorted(candidates, key=lambda candidate: candidate.shape.parameters)
+
+
 def with_base(config: TrainConfig, data: ExampleDataset | None) -> tuple[CatalogData, list[Candidate]]:
     """The examples, and a candidate for each method that can tune the config's base, if it has one."""
     if not config.base:
@@ -179,12 +222,7 @@ def with_base(config: TrainConfig, data: ExampleDataset | None) -> tuple[Catalog
         assert shape is not None
         work = CatalogData.of(len(data.train), shape, "by this base's tokenizer")
     work = work or CatalogData.assumed(config)
-    by_method = {}
-    for method in METHODS:
-        with suppress(UserError):  # a base that is stored quantized allows only some methods
-            tuned = base_shape(base, _with_method(config, method), work.context, work.workload)
-            by_method[tuned.method] = Candidate(tuned, base.most_positions or _MOST_POSITIONS)
-    return work, list(by_method.values())
+    return work, _by_method(base, config, work)
 
 
 def _with_method(config: TrainConfig, method: Method) -> TrainConfig:
@@ -203,11 +241,7 @@ def catalog(
 
     If the hardware is `here`, earlier runs correct the times.
     """
-    popular = [
-        Candidate(shape_of(name, method, request.config.lora.rank, work), model.positions)
-        for name, model in POPULAR.items()
-        for method in METHODS
-    ]
+    popular = popular_candidates(request.config.lora.rank, work)
     return [_cell(request, hardware, work, candidate, here=here) for candidate in (*first, *popular)]
 
 

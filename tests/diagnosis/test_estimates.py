@@ -30,6 +30,7 @@ QWEN_32B |= {
 def small_catalog(monkeypatch):
     kept = {name: catalog.POPULAR[name] for name in ("Qwen2.5-0.5B", "Llama-3.1-8B", "Qwen3-32B")}
     monkeypatch.setattr(catalog, "POPULAR", kept)
+    monkeypatch.setattr(catalog, "CONFIGS", {})
 
 
 def fastest_unfitted():
@@ -73,6 +74,25 @@ def test_a_popular_shape_has_the_sizes_of_the_real_model(name, config, method):
         real.trained_bytes,
         real.flops_per_token,
     )
+
+
+def test_a_popular_config_has_the_size_in_its_name_and_takes_the_users_examples():
+    work = catalog.CatalogData.assumed(compose(FINETUNE, ["base=a", "train.seq_len=512"]).config)
+    shapes = {(shape.name, shape.method): shape for shape, _ in catalog.popular_candidates(16, work)}
+    with_embeddings = {"Gemma-4-E2B": 4.6e9, "Gemma-4-E4B": 7.5e9, "Granite-3.3-2B": 2.5e9}
+    for name in catalog.CONFIGS:
+        size, unit = re.search(r"([\d.]+)([BM])", name.upper()).groups()
+        named = with_embeddings.get(name, float(size) * (1e9 if unit == "B" else 1e6))
+        assert shapes[name, "lora"].parameters == pytest.approx(named, rel=0.07), name
+        assert shapes[name, "lora"].context == 512
+    assert ("gpt-oss-20b", "qlora") not in shapes  # it is stored in another form of 4 bits
+
+
+def test_without_transformers_the_catalog_has_the_models_like_llama(monkeypatch, caplog):
+    monkeypatch.setattr(catalog, "find_spec", lambda _: None)
+    work = catalog.CatalogData.assumed(compose(FINETUNE, ["base=a"]).config)
+    assert {shape.name for shape, _ in catalog.popular_candidates(16, work)} == catalog.POPULAR.keys()
+    assert "pip install" in caplog.text
 
 
 def test_the_catalog_times_an_epoch_of_the_users_rows_without_a_tokenizer(small_catalog, tmp_path):
