@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple, get_args
 
 from gptlab.config.compose import Request
-from gptlab.config.schema import FinetuneConfig, LoraConfig, Method, TrainConfig
+from gptlab.config.schema import LoraConfig, Method, TrainConfig
 from gptlab.data.chat.tokenizer import Chat
 from gptlab.data.documents import unwatched
 from gptlab.data.examples.lengths import USUAL_LIMIT
@@ -25,8 +25,8 @@ from gptlab.datasets.workload import ASSUMED_LIMIT, assumed_examples, workload_o
 from gptlab.diagnosis.catalog_configs import CONFIGS
 from gptlab.errors import UserError
 from gptlab.extras import library
-from gptlab.hf.base import Base
 from gptlab.hardware.facts import Hardware
+from gptlab.hf.base import Base
 from gptlab.hf.base_shape import base_shape
 from gptlab.hf.native import stock_tokenizer
 from gptlab.model.shape import BaseShape, GPTShape

@@ -25,12 +25,22 @@ def _qwen_3_5(sizes: Settings, value_heads: int, *, tied: bool) -> Settings:
 
 def _gemma_4(sizes: Settings, period: int, **settings: Any) -> Settings:
     """Every `period`-th layer attends to all tokens."""
-    kinds = (["sliding_attention"] * (period - 1) + ["full_attention"]) * (sizes["num_hidden_layers"] // period)
-    return sizes | settings | {"model_type": "gemma4_text", "layer_types": kinds, "final_logit_softcapping": 30.0}
+    kinds = (["sliding_attention"] * (period - 1) + ["full_attention"]) * (
+        sizes["num_hidden_layers"] // period
+    )
+    return (
+        sizes
+        | settings
+        | {"model_type": "gemma4_text", "layer_types": kinds, "final_logit_softcapping": 30.0}
+    )
 
 
 def _lfm2(sizes: Settings) -> Settings:
-    return sizes | {"model_type": "lfm2", "block_auto_adjust_ff_dim": False, "full_attn_idxs": [2, 5, 8, 10, 12, 14]}
+    return sizes | {
+        "model_type": "lfm2",
+        "block_auto_adjust_ff_dim": False,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+    }
 
 
 def _granite_3(sizes: Settings, logits_scaling: float) -> Settings:
@@ -53,11 +63,17 @@ CONFIGS: dict[str, Settings] = {
     "Qwen3.5-9B": _qwen_3_5(_sizes(32, 4096, 12288, 16, 4), 32, tied=False),
     "Qwen3.5-27B": _qwen_3_5(_sizes(64, 5120, 17408, 24, 4), 48, tied=False),
     "Qwen3.5-35B-A3B": {"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262144},
-    "Gemma-4-E2B": _gemma_4(_sizes(35, 1536, 6144, 8, 1), 5, num_kv_shared_layers=20, use_double_wide_mlp=True),
+    "Gemma-4-E2B": _gemma_4(
+        _sizes(35, 1536, 6144, 8, 1), 5, num_kv_shared_layers=20, use_double_wide_mlp=True
+    ),
     "Gemma-4-E4B": _gemma_4(_sizes(42, 2560, 10240, 8, 2), 6, num_kv_shared_layers=18),
-    "Gemma-4-26B-A4B": _gemma_4(_sizes(30, 2816, 2112, 16, 8), 6, num_global_key_value_heads=2, **_LARGE_GEMMA_4)
+    "Gemma-4-26B-A4B": _gemma_4(
+        _sizes(30, 2816, 2112, 16, 8), 6, num_global_key_value_heads=2, **_LARGE_GEMMA_4
+    )
     | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
-    "Gemma-4-31B": _gemma_4(_sizes(60, 5376, 21504, 32, 16), 6, num_global_key_value_heads=4, **_LARGE_GEMMA_4),
+    "Gemma-4-31B": _gemma_4(
+        _sizes(60, 5376, 21504, 32, 16), 6, num_global_key_value_heads=4, **_LARGE_GEMMA_4
+    ),
     "LFM2-350M": _lfm2(_sizes(16, 1024, 4608, 16, 8)),
     "LFM2.5-1.2B": _lfm2(_sizes(16, 2048, 8192, 32, 8)),
     "Granite-3.3-2B": _granite_3(_sizes(40, 2048, 8192, 32, 8), 8.0),
