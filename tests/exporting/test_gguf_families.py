@@ -186,6 +186,15 @@ def test_a_family_gives_the_runs_logits_merged_and_as_an_adapter(
 
 @needs_llama_cpp
 @pytest.mark.slow
+def test_experts_that_were_tuned_in_4_bits_give_the_runs_logits(run_finetune, run_export, tmp_path):
+    base = save_tiny(tmp_path / "base", "Qwen 3 MoE", moe_intermediate_size=64)
+    run = run_finetune(f"base={base}", "finetune.method=qlora", "lora.rslora=true", *TRAINED)["run"]
+    result = run_export(run, "format=gguf", "quantize=f32", "check=false")
+    assert logit_error(run, *result["commands"]) < 0.02
+
+
+@needs_llama_cpp
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "make_tokenizer", "source", "quantize"),
     [
