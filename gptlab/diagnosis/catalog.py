@@ -178,11 +178,10 @@ def shape_of(name: str, method: Method, rank: int, work: CatalogData) -> BaseSha
 
 
 @cache
-def _from_config(name: str, rank: int) -> list[Candidate]:
-    """A candidate for each method that can tune a model of `CONFIGS`, for any examples."""
+def _from_config(name: str, rank: int, work: CatalogData) -> list[Candidate]:
+    """A candidate for each method that can tune a model of `CONFIGS`."""
     base = Base(name, name, library("transformers").AutoConfig.for_model(**CONFIGS[name]))
-    config = TrainConfig(lora=LoraConfig(rank=rank))
-    return _by_method(base, config, CatalogData.assumed(config))
+    return _by_method(base, TrainConfig(lora=LoraConfig(rank=rank)), work)
 
 
 def _by_method(base: Base, config: TrainConfig, work: CatalogData) -> list[Candidate]:
@@ -202,11 +201,7 @@ def popular_candidates(rank: int, work: CatalogData) -> list[Candidate]:
         for method in METHODS
     ]
     if find_spec("transformers"):
-        candidates += [
-            Candidate(replace(shape, context=work.context, workload=work.workload), positions)
-            for name in CONFIGS
-            for shape, positions in _from_config(name, rank)
-        ]
+        candidates += [candidate for name in CONFIGS for candidate in _from_config(name, rank, work)]
     else:
         log.warning('Only models like Llama are listed. For the others, run: pip install ".[finetune]"')
     return sorted(candidates, key=lambda candidate: candidate.shape.parameters)
