@@ -8,15 +8,18 @@ from dataclasses import replace
 
 from gptlab.config.schema import TrainConfig
 from gptlab.data.documents import Watcher, unwatched
+from gptlab.datasets.examples import ExampleDataset
 from gptlab.planning.hyperparameters import has_length
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes
 from gptlab.runs.resume import Start
 from gptlab.tasks.memorize import GLOBAL_BATCH_SIZE, Memorize
+from gptlab.tasks.task_engine import TaskEngine
 from gptlab.teaching.dataset import TaughtDataset
 from gptlab.teaching.questions import document_rows
 
 EPOCHS, FEWEST_STEPS = 8, 100  # each fact comes once in an epoch for each of its questions
+_SETTLED_LOSS = 0.005
 
 
 class Documents(Memorize):
@@ -32,6 +35,10 @@ class Documents(Memorize):
             epochs = notes.decide("train.epochs", float(wanted), "enough to learn each fact by heart")
             config = replace(config, train=replace(config.train, epochs=epochs))
         return super().defaults(situation._replace(request=replace(situation.request, config=config)), notes)
+
+    def has_learned(self, engine: TaskEngine[ExampleDataset], val_loss: float) -> bool:
+        """New wordings go on gaining after all that were trained on come back."""
+        return val_loss < _SETTLED_LOSS and super().has_learned(engine, val_loss)
 
     def origin(self, config: TrainConfig) -> str:
         return f"taught to answer questions on documents ({config.finetune.method})"
