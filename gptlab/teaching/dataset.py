@@ -204,7 +204,7 @@ def _reading(config: TrainConfig, rows_file: Path) -> TrainConfig:
 def _read(
     config: TrainConfig, rows_file: Path, base: Base, chat: Chat, watcher: Watcher, *, resumed: bool
 ) -> PreparedExamples:
-    wanted = Wanted(Rows.ANSWERS, holds_out=config.finetune.task != "documents")
+    wanted = Wanted(Rows.ANSWERS, holds_out=config.finetune.task != "documents", tells_of_named_splits=False)
     try:
         examples = prepare_examples(_reading(config, rows_file), base, chat, wanted, watcher, resumed=resumed)
     except UserError as error:

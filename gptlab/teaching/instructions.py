@@ -6,39 +6,29 @@ from gptlab.data.chat.conversations import Conversation, Turn
 
 QUESTIONS_IN_A_LIST = 4
 
+# They are short, since every token of a reply attends to all of theirs.
 _FOR_QUESTIONS = (
-    f"You write {QUESTIONS_IN_A_LIST} different questions that the fact answers, in the fact's language. Ask "
-    "about each of its details, as someone would who has not seen it: name the subject, and vary the words."
+    f"Write {QUESTIONS_IN_A_LIST} different questions that the fact answers, in its language. Cover each "
+    "detail, name the subject, and vary the words."
 )
-_FOR_ANSWERS = "Answer the question in a few words from the passage. If it is not there, say: unknown"
-
-_LIBRARY = (
-    "Eastfield Library: Loans\nMembers can borrow up to 12 books for three weeks. A late book costs 20 pence "
-    "a day, and is reported to Priya Nair after a month."
-)
-_OVEN = (
-    "Using the oven\nLet it cool before cleaning. Error E7 means that the door is open, so close it and "
-    "press Start."
-)
+_FOR_ANSWERS = "Answer with a few words from the passage."
 _QUESTION_EXAMPLES = (
     (
-        _LIBRARY,
+        "Library",
         "A late book costs 20 pence a day, and is reported to Priya Nair after a month.",
-        "1. What is the fine for an overdue library book?\n2. Who is told about books that are late?\n"
-        "3. When does a late book get reported?\n4. How much do I pay per day if I return a book late?",
+        "1. What is the fine for a late book?\n2. Who is told about overdue books?\n"
+        "3. When does a late book get reported?\n4. How much do I pay if I return a book late?",
     ),
     (
-        _OVEN,
-        "Error E7 means that the door is open, so close it and press Start.",
-        "1. What does error E7 mean?\n2. My oven shows E7, what should I do?\n"
-        "3. Which error code appears when the oven door is open?\n"
-        "4. Which button do I press after an E7 error?",
+        "Ferries",
+        "The ferry to Skarn leaves from the green pier at 08:40.",
+        "1. When does the Skarn ferry leave?\n2. Where do I catch the boat to Skarn?\n"
+        "3. What colour is the ferry's pier?\n4. How do I get to Skarn in the morning?",
     ),
 )
 _ANSWER_EXAMPLES = (
-    (_LIBRARY, "How long may I keep a library book?", "three weeks"),
-    (_OVEN, "What does error E7 mean?", "the door is open"),
-    (_LIBRARY, "Who is told about books that are late?", "Priya Nair"),
+    ("Members can borrow 12 books for three weeks.", "How long may I keep a book?", "three weeks"),
+    ("Let the oven cool. Error E7 means an open door.", "What does E7 mean?", "an open door"),
 )
 
 
@@ -49,12 +39,14 @@ def _with_examples(instruction: str, examples: Iterable[tuple[str, str]], last: 
     return Conversation([*turns, Turn("user", last)])
 
 
-def asking_for_questions(passage: str, fact: str) -> Conversation:
-    def asking(passage: str, fact: str) -> str:
-        return f"Passage: {passage}\n\nFact: {fact}\n\nWrite {QUESTIONS_IN_A_LIST} questions on this fact."
+def asking_for_questions(topic: str, fact: str) -> Conversation:
+    """Shown the whole passage, a small teacher mixes its facts up in one question."""
 
-    examples = ((asking(text, sentence), questions) for text, sentence, questions in _QUESTION_EXAMPLES)
-    return _with_examples(_FOR_QUESTIONS, examples, asking(passage, fact))
+    def asking(topic: str, fact: str) -> str:
+        return f"Topic: {topic or 'none'}\nFact: {fact}"
+
+    examples = ((asking(*example), questions) for *example, questions in _QUESTION_EXAMPLES)
+    return _with_examples(_FOR_QUESTIONS, examples, asking(topic, fact))
 
 
 def with_passage(passage: str, question: str) -> str:

@@ -129,11 +129,11 @@ class LocalTeacher(Teacher):
         return self._model
 
     def _replies(self, asks: Sequence[Ask]) -> Iterator[tuple[Ask, Reply]]:
-        for temperature, group in groupby(asks, lambda ask: ask.temperature):
+        for (temperature, top_p), group in groupby(asks, lambda ask: (ask.temperature, ask.top_p)):
             asked: list[Ask] = []  # in the order of the engine's numbers
             refused: list[tuple[Ask, Reply]] = []
             prompts = self._prompts(list(group), asked, refused)
-            sampling = Sampling(max_tokens=self.keys.max_tokens, temperature=temperature)
+            sampling = Sampling(max_tokens=self.keys.max_tokens, temperature=temperature, top_p=top_p)
             for number, completion in self.model.as_finished(prompts, sampling):
                 yield asked[number], Reply(completion.text, is_cut=completion.stop == "length")
             yield from refused

@@ -35,8 +35,8 @@ from gptlab.units import format_number
 MOST_FACTS = 100_000  # about 3,000 pages; their questions are held in memory
 MOST_HELD_OUT = 100
 ROUNDS = 3  # a later one asks only about the facts that have few questions so far
-_TEMPERATURE = 0.9
-_QUESTION_TOKENS, _ANSWER_TOKENS = 32, 24
+_TEMPERATURE, _TOP_P = 0.8, 0.9
+_QUESTION_TOKENS, _ANSWER_TOKENS = 32, 16
 _FEWEST_TRAINED = 3  # a fact's questions are held out only as far as this many stay
 _BETTER_MATCH = 1.5  # a question that suits another fact this many times as well would mislead
 _COMMON_IN = 50  # facts; a word that more of them have does not pick one out
@@ -60,6 +60,12 @@ class _Fact:
     text: str
     passage: Passage
     questions: list[_Question] = field(default_factory=list)
+
+    @property
+    def surroundings(self) -> Passage:
+        """With the facts on either side. In more text than that, a small teacher loses its place."""
+        place = self.passage.facts.index(self.text)
+        return self.passage._replace(facts=self.passage.facts[max(0, place - 1) : place + 2])
 
 
 def document_rows(
@@ -133,13 +139,17 @@ def _read_facts(source: Source, written: Written, watcher: Watcher) -> list[_Fac
 def _question_asks(fact: _Fact, teacher: Teacher, round_number: int) -> list[Ask]:
     """Half as many again as are wanted, since some will be dropped."""
     lists = math.ceil(1.5 * teacher.keys.questions / instructions.QUESTIONS_IN_A_LIST)
-    conversation = instructions.asking_for_questions(fact.passage.text, fact.text)
+    conversation = instructions.asking_for_questions(fact.passage.topic, fact.text)
     room = _room(teacher, instructions.QUESTIONS_IN_A_LIST * _QUESTION_TOKENS)
-    return [Ask(conversation, room, _TEMPERATURE, round_number * lists + draw) for draw in range(lists)]
+    return [
+        Ask(conversation, room, _TEMPERATURE, round_number * lists + draw, _TOP_P) for draw in range(lists)
+    ]
 
 
 def _answer_ask(fact: _Fact, question: str, teacher: Teacher) -> Ask:
-    return Ask(instructions.asking_for_an_answer(fact.passage.text, question), _room(teacher, _ANSWER_TOKENS))
+    return Ask(
+        instructions.asking_for_an_answer(fact.surroundings.text, question), _room(teacher, _ANSWER_TOKENS)
+    )
 
 
 def _room(teacher: Teacher, tokens: int) -> int:
@@ -150,7 +160,7 @@ def _room(teacher: Teacher, tokens: int) -> int:
 def _write_questions(facts: Sequence[_Fact], teacher: Teacher, sifter: "_Sifter") -> None:
     wanted = teacher.keys.questions
     for round_number in range(ROUNDS):
-        if not (lacking := [fact for fact in facts if len(fact.questions) <= wanted // 2]):
+        if not (lacking := [fact for fact in facts if len(fact.questions) <= wanted // 2**round_number]):
             break
         asks = [(fact, ask) for fact in lacking for ask in _question_asks(fact, teacher, round_number)]
         replies = teacher.ask([ask for _, ask in asks], "The teacher writes questions")
@@ -163,6 +173,8 @@ def _write_questions(facts: Sequence[_Fact], teacher: Teacher, sifter: "_Sifter"
         answers = teacher.ask([_answer_ask(*draft, teacher) for draft in drafts], "The teacher answers them")
         for (fact, question), answer in zip(drafts, answers, strict=True):
             sifter.place(question, answer, fact)
+    for fact in facts:  # or one that draws its neighbours' questions would be the answer to everything
+        del fact.questions[2 * wanted :]
     if not any(fact.questions for fact in facts):
         example = next((reply for reply in replies if reply.text), replies[0])
         said = example.refusal or (f"it wrote {example.text[:200]!r}" if example.text else "it wrote nothing")
@@ -221,7 +233,7 @@ class _Sifter:
         if wording in self._seen:
             self._left_out[COPIES] += 1
             return False
-        is_on_the_passage = keywords(question) & keywords(fact.passage.text)
+        is_on_the_passage = keywords(question) & keywords(fact.surroundings.text)
         pointer = _POINTS_AT_THE_PASSAGE.search(question)
         if pointer or not is_on_the_passage or len(keywords(question)) < 2:
             self._left_out[VAGUE] += 1
@@ -234,12 +246,13 @@ class _Sifter:
         is_yes_or_no = words(short_answer)[:1] in (["yes"], ["no"]) and not telling_words(
             short_answer, question
         )
-        candidates = [
-            fact
-            for fact in self._in_passage[asked_about.passage]
-            if is_yes_or_no
-            or (telling_words(short_answer, question) and holds(fact.text, short_answer, question))
-        ]
+
+        def supports(fact: _Fact) -> bool:
+            if is_yes_or_no:  # any question can be answered so, and this one has to be about the fact
+                return 2 * len(keywords(question) & keywords(fact.text)) > len(keywords(question))
+            return bool(telling_words(short_answer, question)) and holds(fact.text, short_answer, question)
+
+        candidates = list(filter(supports, self._in_passage[asked_about.passage]))
         if reply.refusal or not candidates:
             self._left_out[UNSUPPORTED] += 1
             return

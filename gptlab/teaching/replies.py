@@ -23,10 +23,11 @@ class Ask:
     max_tokens: int
     temperature: float = 0.0
     draw: int = 0  # tells the several replies to one conversation apart
+    top_p: float = 1.0
 
     @cached_property
     def key(self) -> bytes:
-        settings = f" {self.max_tokens} {self.temperature} {self.draw}".encode()
+        settings = f" {self.max_tokens} {self.temperature} {self.draw} {self.top_p}".encode()
         return hashlib.blake2b(self.conversation.key() + settings, digest_size=16).digest()
 
     @property

@@ -120,7 +120,7 @@ class ServerTeacher(Teacher):
             "temperature": ask.temperature,
         }
         if ask.temperature:
-            body["seed"] = ask.seed
+            body |= {"seed": ask.seed, "top_p": ask.top_p}
         if ask.conversation.tools:
             body["tools"] = ask.conversation.tools
         response = self._send("POST", "chat/completions", body)

@@ -70,6 +70,7 @@ class Wanted(NamedTuple):
 
     rows: Rows | None = None  # None takes the kind that the data has
     holds_out: bool = True  # whether some are held out where `data.val_fraction` is auto
+    tells_of_named_splits: bool = True  # false for a file that gptlab wrote
 
 
 class _Part(NamedTuple):
@@ -245,7 +246,8 @@ def _split(
     dropped, cut = train.dropped, train.cut
 
     warnings = [*dict.fromkeys(warning for part in parts + val_parts for warning in part.stored["warnings"])]
-    warnings += sources.val_origin.notices
+    if wanted.tells_of_named_splits:
+        warnings += sources.val_origin.notices
     if left_out:
         counts = ", ".join(f"{reason}: {count:,}" for reason, count in left_out.items())
         warnings.append(f"Left out of {kind.value}: {counts}.")
