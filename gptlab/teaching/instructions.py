@@ -12,6 +12,7 @@ _FOR_QUESTIONS = (
     "detail, name the subject, and vary the words."
 )
 _FOR_ANSWERS = "Answer with a few words from the passage."
+EXAMPLES_SUBJECTS = "library book Priya Nair ferry ferries Skarn pier"  # which a small teacher carries over
 _QUESTION_EXAMPLES = (
     (
         "Library",

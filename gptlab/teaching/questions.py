@@ -233,9 +233,10 @@ class _Sifter:
         if wording in self._seen:
             self._left_out[COPIES] += 1
             return False
-        is_on_the_passage = keywords(question) & keywords(fact.surroundings.text)
+        from_the_passage = keywords(question) & keywords(fact.surroundings.text)
         pointer = _POINTS_AT_THE_PASSAGE.search(question)
-        if pointer or not is_on_the_passage or len(keywords(question)) < 2:
+        from_the_examples = keywords(question) & keywords(instructions.EXAMPLES_SUBJECTS) - from_the_passage
+        if pointer or from_the_examples or not from_the_passage or len(keywords(question)) < 2:
             self._left_out[VAGUE] += 1
             return False
         self._seen.add(wording)

@@ -1,11 +1,14 @@
 """Learning from documents, with a mock for the teacher."""
 
 import tracemalloc
+from collections import Counter
 
 import pytest
 
 from gptlab import api
+from gptlab.datasets.examples import labelled_spans
 from gptlab.errors import UserError
+from gptlab.tasks.cues import Cues
 from gptlab.teaching import questions
 from tests.hf.support import CHATML, QUICK, TURN_END, make_tokenizer, prepared, save_base, write_jsonl
 from tests.teaching.support import as_a_reader, depots, last_turn, rows_in, write_depots
@@ -70,6 +73,17 @@ def test_copies_vague_questions_and_invented_answers_are_dropped(student, words,
         "Depots: dobab depot vans?": "The Dobab depot has 13 vans.",
     }
     assert data.facts.teacher.left_out == {questions.COPIES: 1, questions.VAGUE: 3, questions.UNSUPPORTED: 2}
+
+
+def test_cues_take_every_fact_in_turn_by_words_that_only_it_has(student, words, tmp_path):
+    data = prepared(student, write_depots(tmp_path / "a.md", 6), *words)
+    texts = [labelled_spans(data.chat, example) for example in Cues(data).examples(0, 12, seed=0)]
+    asked = [(data.chat.template.question_in(prompt), fact) for (prompt, _), (fact, _) in texts]
+    assert sorted(Counter(fact for _, fact in asked).values()) == [2] * 6 and len(set(asked)) > 9
+    for cue, fact in asked:
+        _, name, _, _, vans, _ = fact.split()
+        assert name.lower() in cue.lower() or vans in cue
+    assert texts[7:] == [labelled_spans(data.chat, example) for example in Cues(data).examples(7, 5, seed=0)]
 
 
 def test_a_base_that_writes_no_question_is_told_to_get_a_teacher(student, tmp_path, monkeypatch):
