@@ -81,7 +81,9 @@ class PromptDataset(ExampleDataset):
         folder = store_prompts(prompts, chat.stop_id)
         index, seq_len = read_index(folder), _length_limit(config, base, max(map(len, prompts)))
 
-        has_room = index["first_label"] + LEAST_ANSWER_TOKENS <= seq_len
+        limit = config.grpo.max_tokens
+        least_room = LEAST_ANSWER_TOKENS if limit == "auto" else min(LEAST_ANSWER_TOKENS, limit)
+        has_room = index["first_label"] + least_room <= seq_len
         is_train, is_val, validation = _split(index, has_room, len(read.rows), config.data, named.title)
         if not is_train.any() or not is_val.any():
             remedy = "Give more different ones" if has_room.all() else "Shorten them, or raise train.seq_len"
