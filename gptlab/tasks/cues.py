@@ -13,21 +13,26 @@ import numpy as np
 
 from gptlab.data.examples.store import Tokens
 from gptlab.datasets.dataset import spread
-from gptlab.datasets.examples import ExampleDataset
 from gptlab.judging.keywords import SMALL_WORDS, keywords
+from gptlab.teaching.dataset import TaughtDataset
+from gptlab.teaching.rows import answers_and_sources
 
 _SAMPLED_OPENINGS, _TRIES = 200, 8
 _MARKS = '.,;:!?()"“”'
 
 
 class Cues:
-    def __init__(self, data: ExampleDataset) -> None:
+    def __init__(self, data: TaughtDataset) -> None:
         self._prompter, self._seq_len, decode = data.prompter(), data.seq_len, data.prompter().decode
         self._facts = list({example.targets.tobytes(): example.targets for example in data.train}.values())
         self._texts = [decode(fact.tolist(), special=False) for fact in self._facts]
+        headings = {
+            answer: source.partition(", ")[2] for answer, source in answers_and_sources(data.rows_file)
+        }
+        self._headings = [headings.get(text.strip(), "") for text in self._texts]
         self._facts_with = defaultdict[str, set[int]](set)
-        for number, text in enumerate(self._texts):
-            for keyword in keywords(text):
+        for number, (text, heading) in enumerate(zip(self._texts, self._headings, strict=True)):
+            for keyword in keywords(text) | keywords(heading):
                 self._facts_with[keyword].add(number)
         examples = (data.train[number] for number in spread(len(data.train), _SAMPLED_OPENINGS))
         prompts = (decode(example.ids[~example.labelled].tolist()) for example in examples)
@@ -48,15 +53,20 @@ class Cues:
         return examples
 
     def _cue(self, fact: int, generator: random.Random) -> str | None:
-        """A few words in a row, or a few keywords in any order. None if other facts have them too."""
-        words = [word.strip(_MARKS) for word in self._texts[fact].split()]
-        telling = [word for word in words if keywords(word)]
+        """A few words in a row, or keywords of it and its heading. None if other facts have them too."""
+        words, heading = (
+            [word.strip(_MARKS) for word in text.split()]
+            for text in (self._texts[fact], self._headings[fact])
+        )
+        telling, telling_in_heading = list(filter(keywords, words)), list(filter(keywords, heading))
         for _ in range(_TRIES):
-            if generator.random() < 0.5:
+            if generator.random() < 0.4:
                 start = generator.randrange(max(1, len(words) - 2))
                 chosen = words[start : start + generator.randint(3, 6)]
             else:
-                chosen = generator.sample(telling, min(len(telling), generator.randint(2, 3)))
+                chosen = generator.sample(telling, min(len(telling), generator.randint(1, 3)))
+                if telling_in_heading and (len(chosen) < 2 or generator.random() < 0.3):
+                    chosen.insert(generator.randint(0, len(chosen)), generator.choice(telling_in_heading))
             text = " ".join(chosen)
             holders = sorted((self._facts_with[keyword] for keyword in keywords(text)), key=len)
             if holders and set.intersection(*holders) == {fact}:

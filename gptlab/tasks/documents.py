@@ -6,6 +6,7 @@ loss is that of `memorize`, anchors and all.
 """
 
 from dataclasses import replace
+from typing import cast
 
 from gptlab.config.schema import TrainConfig
 from gptlab.data.documents import Watcher, unwatched
@@ -48,7 +49,7 @@ class Documents(Memorize):
 
     def setup(self, engine: TaskEngine[ExampleDataset]) -> None:
         super().setup(engine)
-        self._cues = Cues(engine.data)
+        self._cues = Cues(cast(TaughtDataset, engine.data))
 
     def prepare_batch(self, batch: ExampleBatch, engine: TaskEngine[ExampleDataset]) -> ExampleBatch:
         if batch.first is not None:

@@ -40,6 +40,7 @@ class Passage(NamedTuple):
     source: str  # the file and the heading
     topic: str  # the headings that it stands under
     facts: tuple[str, ...]
+    question: str | None = None  # its heading, if the first fact answers that
 
     @property
     def text(self) -> str:
@@ -62,8 +63,11 @@ def passages_in(name: str, text: str) -> Iterator[Passage]:
     for section in _sections(list(_blocks(text))):
         titles = [heading.text for heading in section.headings]
         source = f"{name}, {titles[-1]}" if titles else name
-        for facts in _filled(section.facts, PASSAGE_WORDS):
-            yield Passage(source, ": ".join(titles), tuple(facts))
+        question = titles[-1] if titles and titles[-1].endswith(("?", "？")) else None
+        if question and section.facts and sum(map(_word_count, section.facts)) <= _FACT_WORDS:
+            section.facts = [" ".join(section.facts)]  # its first sentence may be no more than "Yes."
+        for number, facts in enumerate(_filled(section.facts, PASSAGE_WORDS)):
+            yield Passage(source, ": ".join(titles), tuple(facts), None if number else question)
 
 
 def _word_count(text: str) -> int:

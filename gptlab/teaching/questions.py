@@ -83,6 +83,13 @@ def document_rows(
     written.document_tokens = sum(map(len, chat.encode([fact.text for fact in facts])))
     # A test question that the teacher happens to write too must not be trained on.
     sifter = _Sifter(facts, written.left_out, taken=(row.conversation.turns[-2].text for row in test_rows))
+    for fact in facts:
+        if (
+            (question := fact.passage.question)
+            and fact.text == fact.passage.facts[0]
+            and sifter.is_new(question)
+        ):
+            fact.questions.append(_Question(question))
     if assumed:
         _assume_questions(facts, teacher)
     else:
@@ -158,7 +165,7 @@ def _room(teacher: Teacher, tokens: int) -> int:
 
 
 def _write_questions(facts: Sequence[_Fact], teacher: Teacher, sifter: "_Sifter") -> None:
-    wanted = teacher.keys.questions
+    wanted, replies = teacher.keys.questions, list[Reply]()
     for round_number in range(ROUNDS):
         if not (lacking := [fact for fact in facts if len(fact.questions) <= wanted // 2**round_number]):
             break
@@ -228,19 +235,23 @@ class _Sifter:
             for word in sorted(keywords(question) & (in_fact | in_topic))
         )
 
-    def is_worth_answering(self, question: str, fact: _Fact) -> bool:
+    def is_new(self, question: str) -> bool:
+        """It is then taken."""
         wording = tuple(words(question))
-        if wording in self._seen:
+        is_copy = wording in self._seen
+        self._seen.add(wording)
+        if is_copy:
             self._left_out[COPIES] += 1
-            return False
+        return not is_copy
+
+    def is_worth_answering(self, question: str, fact: _Fact) -> bool:
         from_the_passage = keywords(question) & keywords(fact.surroundings.text)
         pointer = _POINTS_AT_THE_PASSAGE.search(question)
         from_the_examples = keywords(question) & keywords(instructions.EXAMPLES_SUBJECTS) - from_the_passage
         if pointer or from_the_examples or not from_the_passage or len(keywords(question)) < 2:
             self._left_out[VAGUE] += 1
             return False
-        self._seen.add(wording)
-        return True
+        return self.is_new(question)
 
     def place(self, question: str, reply: Reply, asked_about: _Fact) -> None:
         short_answer = reply.text.strip().partition("\n")[0]

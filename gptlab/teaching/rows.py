@@ -93,6 +93,12 @@ def _lines(rows: Sequence[TaughtRow]) -> Iterator[bytes]:
         yield json.dumps(fields, ensure_ascii=False, default=str).encode() + b"\n"
 
 
+def answers_and_sources(rows_file: Path) -> Iterator[tuple[str, str]]:
+    with rows_file.open("rb") as file:
+        for row in map(json.loads, file):
+            yield row["answer"] if "answer" in row else row["messages"][-1]["content"], row["source"]
+
+
 def store_rows(rows: Sequence[TaughtRow]) -> Path:
     """Their file, in the cache."""
     content = b"".join(_lines(rows))

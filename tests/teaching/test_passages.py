@@ -49,6 +49,11 @@ def test_each_fact_can_stand_as_an_answer(case):
     assert [fact for passage in passages_in("a.md", text) for fact in passage.facts] == facts
 
 
+def test_a_question_in_the_document_keeps_its_short_answer_whole():
+    (passage,) = passages_in("a", "Do you ship abroad?\nYes. Parcels go to Denmark.")
+    assert (passage.question, passage.facts) == ("Do you ship abroad?", ("Yes. Parcels go to Denmark.",))
+
+
 def test_a_passage_knows_its_headings_whether_they_are_marked_or_not():
     marked = "# Leave\n## Sickness\nCall early.\n## Holiday\nAsk first."
     plain = "Leave\n\nSickness\nCall early.\n\nHoliday\n\nAsk first."
