@@ -59,7 +59,7 @@ def print_summary(stored: dict[str, Any]) -> None:
     if "result" in summary:
         lines["result"] = f"{summary['result']}, from the {summary.get('result_weights', '?')} checkpoint"
     if summary.get("teacher") and run.teacher_rows.exists():
-        lines["teacher"] = f"{run.teacher_rows} has its rows, to read, to mend and to train on again"
+        lines["rows"] = f"{run.teacher_rows} has the teacher's, to read, to mend and to train on again"
     if summary.get("report"):
         lines["report"] = summary["report"]
     if summary.get("best_step") and not has_verdict:

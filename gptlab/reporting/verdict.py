@@ -208,6 +208,8 @@ def _finding(summary: Mapping[str, Any], metrics: Sequence[Metric]) -> tuple[str
         step = _try_it(summary)
     elif verdict.get("kind") == "facts":
         finding, step = _finding_on_documents(summary)
+    elif "teacher" in summary and not has_exact_answers(verdict.get("kind", "")):
+        finding, step = _finding_by_teacher(summary)
     elif not trained or trained["kind"] == "long" or verdict.get("text_in_chat_model"):
         finding, step = _finding_by_loss(summary)
     elif trained["match"] < 0.5:
@@ -253,6 +255,18 @@ def _finding_by_loss(summary: Mapping[str, Any]) -> tuple[str, str]:
     if trained["match"] > 0.5:
         return "Most of the answers that it trained on come back word for word.", step
     return f"{prediction}. Its answers are not yours word for word, so read them.", step
+
+
+def _finding_by_teacher(summary: Mapping[str, Any]) -> tuple[str, str]:
+    """A student is not expected to give its teacher's free answers word for word."""
+    rows = "held-out prompts" if summary.get("held_out", True) else "the prompts that it trained on"
+    before, after = summary.get("val_loss_before", math.nan), summary.get("val_loss", math.nan)
+    change = f"its loss on {rows} went from {before:.3f} to {after:.3f}"
+    if not _improved(summary):
+        return f"It is NOT closer to its teacher: {change}.", "Give more prompts, or a stronger teacher."
+    return f"It is closer to its teacher: {change}. Its words are not the teacher's, so read them.", _try_it(
+        summary
+    )
 
 
 def _finding_on_documents(summary: Mapping[str, Any]) -> tuple[str, str]:

@@ -34,6 +34,7 @@ SUMMARY: Shapes = {
     **dict.fromkeys(("status", "error", "advice", "suggestion", "sample", "mfu_against"), str),
     **dict.fromkeys(("result", "result_weights"), str),
     "time_split": {str: float},
+    "teacher": {"name": str, "rows": int},
     "answers_before": _SAMPLED_ANSWERS,
     "answers": _SAMPLED_ANSWERS,
     "verdict": {"examples": int, "memorized": bool, "kind?": str},

@@ -273,7 +273,8 @@ def test_a_run_nears_its_teacher_and_needs_it_no_more(words, models, tmp_path, m
         and whole["val_loss"] < whole["val_loss_before"] / 2
     )
     assert whole["train_seconds"] > whole["time_split"]["teacher"] == whole["teacher"]["seconds"] > 0
-    assert "teacher divergence" in (tmp_path / "whole/report.html").read_text(encoding="utf-8").lower()
+    page = (tmp_path / "whole/report.html").read_text(encoding="utf-8")
+    assert "teacher divergence" in page.lower() and "It is closer to its teacher" in page
     text = api.finetune(*keys, "distill.text_weight=1", out=tmp_path / "text")
     assert text["val_teacher_kl"] > whole["val_teacher_kl"]
 
