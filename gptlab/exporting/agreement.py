@@ -224,8 +224,15 @@ class Check:
         if not (tokens := self._comparable(answer)):
             return True
         request = answer.probe.request | self._sampling()
-        # llama-server b9222 aborts if it has saved a recurrent model's state at the very end of this prompt.
-        reply = server.ask("/v1/chat/completions", **request, max_tokens=len(tokens), cache_prompt=False)
+        try:
+            # llama-server b9222 aborts if it has saved a recurrent model's state at the end of this prompt.
+            reply = server.ask("/v1/chat/completions", **request, max_tokens=len(tokens), cache_prompt=False)
+        except ProgramFailed as error:
+            # After a near tie it may write other tokens than before, and it refuses to send half a character.
+            has_tie = min(map(_top_margin, answer.likeliest[: len(tokens)])) <= _NEAR_TIE
+            if has_tie and "\ufffd" in str(error):
+                return False
+            raise
         return self._reply_matches(
             "llama-server", Reply.served(reply["choices"][0]["message"]), answer, tokens
         )

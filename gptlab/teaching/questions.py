@@ -84,12 +84,9 @@ def document_rows(
     # A test question that the teacher happens to write too must not be trained on.
     sifter = _Sifter(facts, written.left_out, taken=(row.conversation.turns[-2].text for row in test_rows))
     for fact in facts:
-        if (
-            (question := fact.passage.question)
-            and fact.text == fact.passage.facts[0]
-            and sifter.is_new(question)
-        ):
-            fact.questions.append(_Question(question))
+        asked = fact.passage.question  # by the document itself, as a FAQ's heading does
+        if asked and fact.text == fact.passage.facts[0] and sifter.is_new(asked):
+            fact.questions.append(_Question(asked))
     if assumed:
         _assume_questions(facts, teacher)
     else:
