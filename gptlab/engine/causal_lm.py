@@ -153,34 +153,49 @@ class CausalLM(nn.Module, ABC):
         """Scores of the real vocabulary, without its padding."""
         return F.linear(hidden, self.output_weight[: self.loss.vocab_size])
 
+    @property
+    def has_linear_head(self) -> bool:
+        """Whether `logits` is just one product, so that the chunked loss can stand in for it."""
+        return True
+
     def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         """The loss summed over the targets, in fp32."""
-        return self.loss(hidden, self.output_weight, targets, smoothing, self.trained_rows())
+        if self.has_linear_head:
+            return self.loss(hidden, self.output_weight, targets, smoothing, self.trained_rows())
+        losses = partial(F.cross_entropy, reduction="none", label_smoothing=smoothing)
+        return self._from_recomputed_logits(losses, hidden.flatten(0, -2), targets.flatten()).sum()
 
-    def token_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def token_logprobs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """Each target's log-probability, for a loss that is no plain sum. It holds one chunk's logits."""
-        if self.output_weight.requires_grad and torch.is_grad_enabled():
-            return self._recomputed_logprobs(hidden, targets)
-        return -self.loss.per_token(hidden, self.output_weight, targets, self.trained_rows())
+        if self.has_linear_head and not (self.output_weight.requires_grad and torch.is_grad_enabled()):
+            scaled = hidden if temperature == 1 else hidden / temperature  # which divides the logits
+            return -self.loss.per_token(scaled, self.output_weight, targets, self.trained_rows())
 
-    def _recomputed_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        def chunk_logprobs(chunk_hidden: Tensor, chunk_targets: Tensor) -> Tensor:
-            return -F.cross_entropy(self.logits(chunk_hidden).float(), chunk_targets, reduction="none")
+        def logprobs(logits: Tensor, chunk_targets: Tensor) -> Tensor:
+            return -F.cross_entropy(logits / temperature, chunk_targets, reduction="none")
 
-        size = self.loss.chunk_tokens
-        chunks = zip(hidden.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
-        recomputed = partial(checkpoint, chunk_logprobs, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat([recomputed(*chunk) for chunk in chunks]).view_as(targets)
+        return self._from_recomputed_logits(logprobs, hidden.flatten(0, -2), targets.flatten()).view_as(
+            targets
+        )
 
     def logprobs_of_several(self, hidden: Tensor, tokens: Tensor) -> Tensor:
-        """The log-probabilities of `tokens` (places, several). Each chunk's logits are computed twice."""
+        """The log-probabilities of `tokens` (places, several)."""
 
-        def chunk_logprobs(chunk_hidden: Tensor, chunk_tokens: Tensor) -> Tensor:
-            logits = self.logits(chunk_hidden).float()
+        def logprobs(logits: Tensor, chunk_tokens: Tensor) -> Tensor:
             return logits.gather(1, chunk_tokens) - logits.logsumexp(dim=1, keepdim=True)
 
-        size = max(1, self.loss.chunk_tokens // 2)  # autograd holds twice the tensors that `loss` does
-        recomputed = partial(checkpoint, chunk_logprobs, use_reentrant=False, preserve_rng_state=False)
+        return self._from_recomputed_logits(logprobs, hidden, tokens)
+
+    def _from_recomputed_logits(
+        self, reduce: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, tokens: Tensor
+    ) -> Tensor:
+        """`reduce(logits, tokens)` for a chunk of places at a time. The backward pass computes them again."""
+
+        def of_chunk(chunk_hidden: Tensor, chunk_tokens: Tensor) -> Tensor:
+            return reduce(self.logits(chunk_hidden).float(), chunk_tokens)
+
+        size = max(1, self.loss.chunk_tokens // 2)  # autograd holds about twice the tensors that `loss` does
+        recomputed = partial(checkpoint, of_chunk, use_reentrant=False, preserve_rng_state=False)
         return torch.cat(
             [recomputed(*chunk) for chunk in zip(hidden.split(size), tokens.split(size), strict=True)]
         )

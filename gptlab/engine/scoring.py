@@ -26,7 +26,7 @@ def label_logprobs(model: CausalLM, examples: Sequence[Tokens], temperature: flo
     """The log-probability of each labelled token: (labels,)."""
 
     def score_pack(hidden: Tensor, pack: Pack) -> Tensor:
-        return model.token_logprobs(hidden / temperature, pack.targets).cpu()
+        return model.token_logprobs(hidden, pack.targets, temperature).cpu()
 
     return _score(model, examples, score_pack)
 

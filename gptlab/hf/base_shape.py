@@ -74,7 +74,7 @@ def base_shape(base: Base, config: TrainConfig, context: int, workload: Workload
         expert_adapter_values=padded_rank * _expert_sides(model) if trained.adapts_experts else 0,
         quantizable_experts=_quantizes_experts(model, base),
         tileable=bool(expert_layers(model) if stacks else plain_mlps(model)),
-        whole_logits=_adjusts_logits(text),
+        extra_norms=max(0, _norms_of_width(model, width) // n_layer - 2),
         most_positions=base.most_positions,
         balanced_experts=max(map(len, stacks.values()), default=1) if balanced else 0,
         token_rows=trained.token_rows,
@@ -115,10 +115,9 @@ def _trained(model: PreTrainedModel, base: Base, method: Method, lora: LoraConfi
     return _Trained(parameters, token_rows, EXPERTS in names)
 
 
-def _adjusts_logits(config: PreTrainedConfig) -> bool:
-    """As far as the config shows. The model itself is probed later."""
-    keys = ("final_logit_softcapping", "logits_scaling", "logit_scale")
-    return any(getattr(config, key, None) not in (None, 1) for key in keys)
+def _norms_of_width(model: PreTrainedModel, width: int) -> int:
+    gains = (gain for name, gain in model.named_parameters() if name.endswith("layernorm.weight"))
+    return sum(gain.shape == (width,) for gain in gains)
 
 
 def _expert_sides(model: PreTrainedModel) -> int:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from gptlab.data.examples.filling import Filling
@@ -37,7 +36,7 @@ from gptlab.hf.kernels import fuse_adapters, fuse_norms, plain_norms, unfuse_ada
 from gptlab.hf.layers import has_llama_layers
 from gptlab.hf.llama_layer import LlamaLayer
 from gptlab.hf.probing import Probe
-from gptlab.hf.route import Route, register
+from gptlab.hf.route import Route, register, soft_capped
 from gptlab.hf.stock_decoder import forward_arguments
 from gptlab.hf.tiles import Tiles, plain_mlps, tile_mlps
 from gptlab.hf.token_rows import fuse_token_rows, is_token_rows, trained_rows, without_rows
@@ -345,6 +344,8 @@ class HFModel(CausalLM):
             outputs = self.network.base_model(**inputs)
             hidden = outputs[0]  # the last hidden states, whatever a family calls them
             states = hidden if keep is None else hidden.flatten(0, 1).index_select(0, keep)
+            if self.route.logit_scale != 1:  # the output layer is linear, so its input can take the scale
+                states = states * self.route.logit_scale
         elif keep is None:
             outputs = self.network(**inputs)
             states = outputs.logits
@@ -378,20 +379,14 @@ class HFModel(CausalLM):
     def logits(self, hidden: Tensor) -> Tensor:
         if not self.route.plain_head:
             return hidden
-        if self.trained_rows():
-            return self.network.get_output_embeddings()(hidden)
-        return super().logits(hidden)
+        products = (
+            self.network.get_output_embeddings()(hidden) if self.trained_rows() else super().logits(hidden)
+        )
+        return soft_capped(products, self.route.logit_cap)
 
-    def cross_entropy(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        if self.route.plain_head:
-            return super().cross_entropy(hidden, targets, smoothing)
-        logits = hidden.flatten(0, -2).float()
-        return F.cross_entropy(logits, targets.flatten(), reduction="sum", label_smoothing=smoothing)
-
-    def token_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        if self.route.plain_head:
-            return super().token_logprobs(hidden, targets)
-        return self._recomputed_logprobs(hidden, targets)
+    @property
+    def has_linear_head(self) -> bool:
+        return self.route.plain_head and not self.route.logit_cap
 
     @contextmanager
     def as_base(self, *, untrained: bool = False) -> Iterator[None]:

@@ -20,7 +20,7 @@ from gptlab.engine.causal_lm import DTYPES
 from gptlab.engine.execution import Execution
 from gptlab.hardware.detect import is_out_of_memory
 from gptlab.hf.families import hybrid_sizes
-from gptlab.hf.route import Route, register
+from gptlab.hf.route import Route, register, soft_capped
 from gptlab.hf.token_rows import without_rows
 from gptlab.model.shape import BaseShape
 
@@ -45,7 +45,9 @@ class Probe:
         device = self._network.eval().device
         with torch.random.fork_rng([device] if device.type == "cuda" else []), self._autocast():
             self._alone = self._hidden(self._stock, self._pack(None))
-            if not (plain_head := self._head_is_plain()):
+            scale, cap = self._logit_scale_and_cap()
+            if not (plain_head := self._head_is_plain(scale, cap)):
+                scale, cap = 1.0, None
                 log.info("This model adjusts its logits, so they are taken by its own code, not in chunks.")
             route = next(filter(self._is_exact, self._candidates(packing)), self._stock)
             has_dropout = self._has_dropout(route)
@@ -58,7 +60,8 @@ class Probe:
                 "Shared prefixes are off, since they would not be exact in this model: it has dropout, "
                 "or attention or recurrent layers of its own."
             )
-        return replace(route, shares=shares, plain_head=plain_head, has_dropout=has_dropout)
+        route = replace(route, plain_head=plain_head, logit_scale=scale, logit_cap=cap)
+        return replace(route, shares=shares, has_dropout=has_dropout)
 
     @torch.no_grad()
     def gives_the_same(self, forward: Callable[[Pack], Tensor]) -> bool:
@@ -159,11 +162,20 @@ class Probe:
         most = strictness * self._tolerance * expected.float().norm()
         return actual.shape == expected.shape and bool((actual.float() - expected.float()).norm() <= most)
 
-    def _head_is_plain(self) -> bool:
+    def _logit_scale_and_cap(self) -> tuple[float, float | None]:
+        """As the config states them."""
+        factor, divisor = (
+            getattr(self._config, key, None) or 1.0 for key in ("logit_scale", "logits_scaling")
+        )
+        return factor / divisor, getattr(self._config, "final_logit_softcapping", None)
+
+    def _head_is_plain(self, scale: float, cap: float | None) -> bool:
         whole_head, pack = self._network.get_output_embeddings(), self._pack(None)
         head = without_rows(whole_head)
         if type(head) is not nn.Linear or head.bias is not None or self._alone.size(-1) != head.in_features:
             return False
-        logits = self._network(input_ids=pack.ids, use_cache=False).logits[0, pack.labelled]
-        capped = getattr(self._config, "final_logit_softcapping", None)  # which small logits do not show
-        return not capped and self._agree(whole_head(self._alone.to(head.weight.dtype)), logits)
+        # The products are magnified, since small logits do not show a cap.
+        with whole_head.register_forward_hook(lambda _head, _inputs, products: (cap or 1) * products):
+            logits = self._network(input_ids=pack.ids, use_cache=False).logits[0, pack.labelled]
+            products = whole_head(self._alone.to(head.weight.dtype))
+        return self._agree(soft_capped(scale * products, cap), logits)

@@ -22,9 +22,11 @@ class Route:
     shares: bool = False  # shared prefixes are computed once
     is_hybrid: bool = False  # its convolutions and recurrences are told of the examples in a pack too
     delta_kernel: SequenceKernel | None = None  # for those recurrences, in place of the plain code
-    # Many models scale or cap their logits. Unless this one is known not to, it runs its own output layer,
-    # and what it returns as hidden states are the logits already.
+    # Whether its logits are known to be one matrix product, scaled and capped as below. If not, it runs its
+    # own output layer, and what it returns as hidden states are the logits already.
     plain_head: bool = False
+    logit_scale: float = 1.0  # Granite's
+    logit_cap: float | None = None  # Gemma's
     has_dropout: bool = False
 
     @property
@@ -42,6 +44,10 @@ class Route:
         if self.is_hybrid and branches:
             inputs["mixing"] = PackedMixing(branches, ids.size(1), self.delta_kernel)
         return inputs
+
+
+def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+    return (logits / cap).tanh() * cap if cap else logits
 
 
 def register(kernel: Kernel) -> str:

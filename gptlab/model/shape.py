@@ -366,7 +366,7 @@ class BaseShape(ModelShape):
     dora: bool = False
     quantizable_experts: bool = False  # whether QLoRA holds its experts in 4 bits
     tileable: bool = True  # whether its MLPs and experts can be computed in tiles
-    whole_logits: bool = False  # whether it caps or scales its logits, which are then not taken in chunks
+    extra_norms: int = 0  # in a block, beyond the usual two; Gemma also has one after attention and the MLP
     most_positions: int | None = None  # the longest context that it takes, if it states one
     trained_parts: str = ""  # what is trained, in words, where that is not simply every layer
     adapter_keys: tuple[tuple[str, Any], ...] = ()  # the `lora` keys of an adapter that is continued
@@ -411,6 +411,7 @@ class BaseShape(ModelShape):
         # The norms of transformers keep their inputs in fp32.
         norm_size = size if self.fused_layers and not self.trains_all_weights else 4
         kept = 2 * width * (norm_size + size) + size * heads_width + self.mlp_bytes_per_token(run)
+        kept += self.extra_norms * width * (5 + size)  # in fp32; fitted to traced allocations
         without_attention = kept
         if run.attention == "ungrouped":  # keys and values are repeated for each head
             kept += size * 4 * heads_width
@@ -445,14 +446,6 @@ class BaseShape(ModelShape):
 
     def residual_bytes(self, run: Execution) -> int:
         return 4 if self.trains_all_weights else run.value_bytes
-
-    def loss_bytes(self, run: Execution, plain_bytes: int) -> int:
-        if not self.whole_logits:
-            return plain_bytes
-        label_share = min(1.0, self.workload.label_share / (1 - self.workload.saved_share))
-        targets = int(label_share * self.micro_batch_tokens(run.micro_batch_size))
-        # The capped logits, and in fp32 their log-softmax and two gradients.
-        return max(plain_bytes, targets * self.vocab_size * (run.value_bytes + 12))
 
     def obstacle(self, feature: Feature) -> str | None:
         if feature == "model_parallel":

@@ -113,8 +113,7 @@ class GRPO(SFT):
 
     def loss(self, model: CausalLM, micro_batch: MicroBatch, smoothing: float) -> Tensor:
         (pack,) = micro_batch
-        # The output layer is linear, so to divide its input by the temperature is to divide the logits.
-        logprobs = model.token_logprobs(model.at_targets(pack) / self.keys.temperature, pack.targets)
+        logprobs = model.token_logprobs(model.at_targets(pack), pack.targets, self.keys.temperature)
         if not model.training:
             return logprobs.sum()  # of no targets
         # π / π_old is 1, since the batch is used once. Its gradient is that of log π.

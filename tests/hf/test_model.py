@@ -1,5 +1,7 @@
 """Packing and the fast paths against transformers' own loss on one example at a time."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -100,9 +102,19 @@ def test_a_model_with_attention_of_its_own_is_packed_with_a_mask():
     assert route.packs and not route.kernel
 
 
-def test_a_model_that_adjusts_its_logits_keeps_that(caplog):
-    check(adapted("granite", logits_scaling=4.0))
-    assert "adjusts its logits" in caplog.text
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("granite", {"logits_scaling": 4.0}), ("gemma2", {"final_logit_softcapping": 0.5}), ("phi", {})],
+    ids=["scaled", "capped", "biased"],
+)
+def test_logits_are_taken_in_chunks_wherever_that_is_exact(family, changes, caplog):
+    stock = adapted(family, **changes)
+    model = check(copy.deepcopy(stock))
+    assert model.route.plain_head == (family != "phi") == ("adjusts its logits" not in caplog.text)
+    ids = torch.arange(3, 12)
+    (pack,) = model.packs([Tokens(ids.numpy(), np.ones(9, dtype=bool))], 1)
+    expected = (stock(input_ids=ids[None]).logits[0] / 0.7).log_softmax(-1)[range(8), ids[1:]]
+    torch.testing.assert_close(model.token_logprobs(model.at_targets(pack), pack.targets, 0.7), expected)
 
 
 def test_a_model_that_cannot_be_packed_is_grouped_by_length_with_a_notice(caplog):

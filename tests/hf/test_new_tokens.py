@@ -97,7 +97,7 @@ def test_the_rows_get_the_loss_and_the_gradient_that_peft_gives(family, changes)
     stock = copy.deepcopy(network)
     loss, gradient = stock_loss_and_gradient(stock, batch)
     model = accelerated(network)
-    assert model.route.plain_head == (family != "gemma2")
+    assert model.route.plain_head and model.has_linear_head == (family != "gemma2")
     ours = loss_and_gradient(model, batch)
     assert ours[0] == pytest.approx(loss, rel=1e-5) and relative_error(ours[1], gradient) < 1e-4
 

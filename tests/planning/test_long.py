@@ -119,7 +119,13 @@ def traced_peak(config, made, layers):
     network = in_4_bits(config)
     add_adapters(network, LoraConfig())
     model, kernel = HFModel(network), attention.variable_length
-    route = Route(register(kernel), kernel, packs=True, plain_head=not isinstance(config, type(CAPPED)))
+    route = Route(
+        register(kernel),
+        kernel,
+        packs=True,
+        plain_head=True,
+        logit_cap=getattr(config, "final_logit_softcapping", None),
+    )
     probe = mock.Mock(**{"best_route.return_value": route})
     with mock.patch("gptlab.hf.model.Probe", return_value=probe):  # it would need real values
         model.accelerate(made.model, run, packing=True, device="cuda")
@@ -165,7 +171,7 @@ def traced_peak(config, made, layers):
         "30B",
         "30B at its longest",
         "30B kept whole",
-        "whole logits",
+        "capped logits",
     ],
 )
 def test_a_plan_holds_what_its_step_allocates(config, context, words):
