@@ -30,6 +30,7 @@ hydra:
         chat         LoRA on chat rows beside TRL and Unsloth; takes base and data.path
         host         operations and host time of a step and of a decoded token
         preference   DPO beside TRL; takes base and data.path
+        grpo         training against a checker beside TRL; takes base
         export       the peak memory of exporting a fine-tune of 1.1B parameters
         generate     answers beside transformers and llama.cpp, and int8; takes base and prompts
 

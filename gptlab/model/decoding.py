@@ -31,7 +31,7 @@ class GPTDecoding(Decoding):
         self._positions = None if model.positions is None else model.positions.weight
         self._blocks = [_JoinedBlock(block, shape, linear) for block in model.blocks]
         self._norm = _norm_of(model.norm)
-        self._head = partial(linear, weight=model.output_weight.detach()[: shape.vocab_size])
+        self._head = _linear_of(linear, model.output_weight.detach()[: shape.vocab_size], None)
         self.bytes_per_token = shape.kv_cache_bytes(1, self._embedding.element_size())
 
     def running(self) -> AbstractContextManager[object]:
@@ -58,7 +58,7 @@ class _JoinedBlock:
         self._shape, self._attention = shape, block.attention
         self._attention_norm, self._mlp_norm = _norm_of(block.attention_norm), _norm_of(block.mlp_norm)
         self._qkv, self._attention_out, self._up, self._mlp_out = (
-            partial(linear, weight=layer.weight, bias=layer.bias)
+            _linear_of(linear, layer.weight, layer.bias)
             for layer in (block.attention.qkv, block.attention.out, block.mlp.up, block.mlp.out)
         )
         self._head_gains = None
@@ -89,6 +89,11 @@ class _JoinedBlock:
             gate, value = inner.chunk(2, -1)
             return x.add_(self._mlp_out(F.silu(gate).mul_(value)))
         return x.add_(self._mlp_out(F.gelu(inner, approximate="tanh")))
+
+
+def _linear_of(linear: Callable[..., Tensor], weight: Tensor, bias: Tensor | None) -> Layer:
+    """The arguments go by position, since torchao's int8 weights take no keywords."""
+    return lambda x: linear(x, weight, bias)
 
 
 def _norm_of(norm: Any) -> Layer:
