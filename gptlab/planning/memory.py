@@ -23,8 +23,8 @@ CPU_MARGIN = 0.45
 ZERO_BUCKET_ELEMENTS = 2**24
 _CUBLAS_BYTES = 64 * MIB
 _CPU_KERNELS_BYTES = 20 * MIB
-_LATE_IMPORTS_BYTES = 128 * MIB  # a fine-tune imports peft and bitsandbytes after its plan is made
-_VARYING_KERNELS_BYTES = 100 * MIB  # oneDNN builds 16-bit kernels for each size of micro-batch
+_LATE_IMPORTS_BYTES = 64 * MIB  # a fine-tune imports peft and bitsandbytes after its plan is made
+_VARYING_KERNELS_BYTES = 164 * MIB  # oneDNN builds 16-bit kernels for each size of micro-batch
 _NCCL_BYTES, _GLOO_BYTES = 500 * MIB, 40 * MIB
 _POOL_GAPS = 0.1  # an estimate: the share of the activations that CUDA graphs of other sizes cannot reuse
 
