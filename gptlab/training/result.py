@@ -17,13 +17,13 @@ from gptlab.training.module import LanguageModule
 
 log = logging.getLogger(__name__)
 
-OVERFIT_RISE = 0.005  # of the validation loss above its best; less is noise
+OVERFIT_RISE = 0.005  # of the best validation loss, or of 1 if that is more; a smaller rise is noise
 
 
 def _overfitted(rows: list[dict[str, Any]], state: Mapping[str, Any]) -> bool:
     """Whether validation got worse after its best, while training got better."""
     best, last = state.get("best_loss"), state.get("val_part_loss")
-    if best is None or last is None or last <= best + OVERFIT_RISE * abs(best):
+    if best is None or last is None or last <= best + OVERFIT_RISE * max(1, abs(best)):
         return False
     # One row's training loss is noisy, so each validation has the mean of the rows that lead up to it.
     means, losses = list[float](), list[float]()

@@ -13,6 +13,7 @@ import gptlab
 from gptlab import diagnose, export, prepare, train
 from gptlab.benchmarks.faults import outcome
 from gptlab.runs.folder import RunFolder
+from gptlab.training.result import _overfitted
 from tests.support import TINY, read_json, read_rows, signal_at
 
 BY_HEART = ("train.max_steps=120", "train.val_every=10", "model.dropout=0", "model.tied=true")
@@ -41,6 +42,15 @@ def test_the_summary_of_an_overfitted_run_describes_its_best_weights(overfitted)
     assert summary["val_loss"] == pytest.approx(loss_of(overfitted), rel=1e-5)
     assert summary["latest_val_loss"] == pytest.approx(loss_of(overfitted, weights="latest"), rel=1e-5)
     assert summary["val_loss"] < 0.9 * summary["latest_val_loss"]
+
+
+@pytest.mark.parametrize(
+    ("best", "last", "overfit"),
+    [(0.0045, 0.0047, False), (0.0045, 0.02, True), (3, 3.01, False), (3, 3.02, True)],
+)
+def test_a_tiny_rise_of_the_validation_loss_is_not_called_overfitting(best, last, overfit):
+    rows = [{"train_loss": 0.003, "val_loss": best}, {"train_loss": 0.001, "val_loss": last}]
+    assert _overfitted(rows, {"best_loss": best, "val_part_loss": last, "stale_validations": 1}) == overfit
 
 
 def test_the_closing_lines_and_the_report_say_so_and_what_to_do(overfitted, capsys):
