@@ -5,7 +5,7 @@ each fact behind many wordings (Allen-Zhu and Li, 2024). Each step adds `cues` t
 loss is that of `memorize`, anchors and all.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 from gptlab.config.schema import TrainConfig
@@ -17,6 +17,7 @@ from gptlab.planning.hyperparameters import has_length
 from gptlab.planning.plan import Situation, TaskDefaults
 from gptlab.planning.settings import Notes
 from gptlab.runs.resume import Start
+from gptlab.tasks.anchors import AnchoredBatch
 from gptlab.tasks.cues import Cues
 from gptlab.tasks.memorize import GLOBAL_BATCH_SIZE, Memorize
 from gptlab.tasks.task_engine import TaskEngine
@@ -26,6 +27,17 @@ from gptlab.teaching.questions import document_rows
 EPOCHS, FEWEST_STEPS = 6, 100  # each fact comes once in an epoch for each of its questions
 CUE_SHARE = 0.75  # cues for each row of a step
 _SETTLED_LOSS = 0.005
+
+
+@dataclass(frozen=True)
+class _CuedBatch(AnchoredBatch):
+    """The plan counts cues as it does anchors: as further work, and not among the step's tokens."""
+
+    cue_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return super().tokens - self.cue_tokens
 
 
 class Documents(Memorize):
@@ -52,11 +64,12 @@ class Documents(Memorize):
         self._cues = Cues(cast(TaughtDataset, engine.data))
 
     def prepare_batch(self, batch: ExampleBatch, engine: TaskEngine[ExampleDataset]) -> ExampleBatch:
-        if batch.first is not None:
-            first, end = (round(CUE_SHARE * rows) for rows in (batch.first, batch.first + batch.sequences))
-            cues = self._cues.examples(first, end - first, engine.config.train.seed)
-            batch = replace(batch, examples=[*batch.examples, *cues])
-        return super().prepare_batch(batch, engine)
+        if batch.first is None:
+            return super().prepare_batch(batch, engine)
+        first, end = (round(CUE_SHARE * rows) for rows in (batch.first, batch.first + batch.sequences))
+        cues = self._cues.examples(first, end - first, engine.config.train.seed)
+        anchored = super().prepare_batch(replace(batch, examples=[*batch.examples, *cues]), engine)
+        return _CuedBatch(**vars(anchored), cue_tokens=anchored.tokens - batch.tokens)
 
     def has_learned(self, engine: TaskEngine[ExampleDataset], val_loss: float) -> bool:
         """New wordings go on gaining after all that were trained on come back."""

@@ -11,6 +11,7 @@ from gptlab.errors import UserError
 from gptlab.tasks.cues import Cues
 from gptlab.teaching import questions
 from tests.hf.support import CHATML, QUICK, TURN_END, make_tokenizer, prepared, save_base, write_jsonl
+from tests.support import read_json
 from tests.teaching.support import as_a_reader, depots, last_turn, rows_in, write_depots
 
 
@@ -146,6 +147,8 @@ def test_the_verdict_sets_three_figures_side_by_side(student, words, tmp_path, c
         "report=true",
     ]
     summary = api.finetune(*keys, *learning, out=tmp_path / "run")
+    mean_tokens = read_json(tmp_path / "run/plan.json")["model"]["mean_tokens"]
+    assert summary["tokens"] == pytest.approx(summary["sequences"] * mean_tokens, rel=0.02)  # with no cues
     held_out = summary["verdict"]["held_out"]
     assert (
         held_out["count"] == 1
