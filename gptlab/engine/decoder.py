@@ -1,5 +1,6 @@
 """A model with a KV cache: put texts into its rows, then get each row's logits one token at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,11 +14,14 @@ from torch.nn import functional as F
 from gptlab.data.examples.store import common_length
 from gptlab.engine.kv_cache import CacheView, KVCache, Span, spans_of
 from gptlab.engine.state_cache import StateCache, StateView
+from gptlab.hardware.detect import onednn_is_faster
 
 _PREFILL_TOKENS_ON_CPU, _PREFILL_TOKENS = 1024, 4096  # in one forward pass, which bounds its activations
 _KEPT_PLACES = 128  # beyond a row's new text keep their memory, since its answer will likely fill them
 _WORTH_A_PASS = 32  # tokens that texts share, where sharing them takes one more forward pass
-_SMALLEST_FOR_ONEDNN = 2**18  # multiplications; below that its call costs more than it saves
+# The fewest multiplications for which a call of oneDNN pays, and the most rows. On Intel's processors it
+# wins only on products of few rows, which MKL runs at half its speed.
+_SMALLEST_FOR_ONEDNN, _MOST_ONEDNN_ROWS = (2**18, math.inf) if onednn_is_faster() else (2**22, 64)
 
 
 class Decoder(Protocol):
@@ -251,6 +255,7 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     """`F.linear` on a CPU, without gradients, by oneDNN where that takes the product."""
     if (
         x.numel() * weight.size(0) >= _SMALLEST_FOR_ONEDNN
+        and x.numel() <= _MOST_ONEDNN_ROWS * x.size(-1)
         and x.dtype == weight.dtype == torch.float32
         and type(weight) in (Tensor, nn.Parameter)  # and so neither quantized nor sharded
         and not torch.is_autocast_enabled("cpu")

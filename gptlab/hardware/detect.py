@@ -117,9 +117,12 @@ def _cpu_capabilities() -> dict[str, Any]:
 
 def onednn_is_faster() -> bool:
     """MKL leaves AVX-512 unused on AMD's processors. It is not timed, so that every run chooses alike."""
-    capabilities = _cpu_capabilities()
-    amd = "AMD" in str(capabilities.get("cpu_name")) and bool(capabilities.get("avx512_f"))
-    return amd and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return onednn_has_avx512() and "AMD" in str(_cpu_capabilities().get("cpu_name"))
+
+
+def onednn_has_avx512() -> bool:
+    has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return has_onednn and bool(_cpu_capabilities().get("avx512_f"))
 
 
 def compiler_problem(kind: DeviceKind) -> str | None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from gptlab.engine.decoder import CachedDecoder, Decoder, Decoding, onednn_linear
 from gptlab.engine.kv_cache import CacheView, Scores
 from gptlab.extras import library
-from gptlab.hardware.detect import is_out_of_memory, onednn_is_faster
+from gptlab.hardware.detect import is_out_of_memory, onednn_has_avx512
 from gptlab.hf.families import mixing_forwards
 from gptlab.hf.joining import Adapter, Adapters, JoinedLinear
 from gptlab.hf.kernels import plain_norms, rms_norm
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 _ATTENTION = "gptlab_cached"  # the name under which transformers knows `_attend`
 _ATTENDING_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _FP32_TOLERANCE, _TOLERANCE = 1e-3, 0.08  # of the logits' relative error
+_FEW_VALUES = 2**16  # up to this many, a CPU pays for a norm's calls, and not for its passes over them
 _TRIAL_TEXTS = ([5, 9, 2, 7, 4], [5, 9, 2, 11, 3, 8, 6])  # which begin alike; in 64ths of the vocabulary
 
 Forwards = Mapping[nn.Module, Callable[..., object]]
@@ -240,7 +241,10 @@ def _kernel(
 
 
 def _fused_norm(norm: Any, x: Tensor) -> Tensor:
-    return rms_norm(x, norm.weight, norm.variance_epsilon)
+    gain = norm.weight
+    if x.is_cpu and x.dtype == gain.dtype == torch.float32 and x.numel() <= _FEW_VALUES:
+        return torch.rms_norm(x, gain.shape, gain, norm.variance_epsilon)
+    return rms_norm(x, gain, norm.variance_epsilon)
 
 
 @contextmanager
@@ -261,7 +265,7 @@ def _replaced_forwards(forwards: Forwards) -> Iterator[None]:
 def _quick_linears(model: nn.Module) -> Forwards:
     """`onednn_linear` for each plain linear layer of the model, if that is faster here."""
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
-    if not (onednn_is_faster() and all(layer.weight.is_cpu for layer in layers)):
+    if not (onednn_has_avx512() and all(layer.weight.is_cpu for layer in layers)):
         return {}
     return {layer: partial(_forward_of_linear, layer) for layer in layers}
 

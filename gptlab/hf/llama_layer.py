@@ -84,8 +84,10 @@ class LlamaLayer:
         if compiling:
             low, high = both.chunk(2, dim=-1)
             both = both * cos + torch.cat([-high, low], dim=-1) * sin
-        else:
+        elif torch.is_grad_enabled():
             both = _Rotated.apply(both, cos, sin)
+        else:
+            both = _rotated(both, cos, sin, 1)
         # A view of the values would keep all of the joined tensor for the backward pass.
         return *both.to(values.dtype).split([query_heads, key_heads], 1), values.contiguous()
 
@@ -93,6 +95,8 @@ class LlamaLayer:
         if torch.compiler.is_compiling():
             gate, up = joined.chunk(2, dim=-1)
             return F.silu(gate) * up
+        if not (self.triton or torch.is_grad_enabled()):
+            return _swiglu(joined)
         return (self.triton.SwiGLU if self.triton else _SwiGLU).apply(joined)
 
 
@@ -117,14 +121,18 @@ class _Rotated(torch.autograd.Function):
         return _rotated(gradient, cos, sin, -1), None, None
 
 
+def _swiglu(joined: Tensor) -> Tensor:
+    gate, up = joined.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
+
+
 class _SwiGLU(torch.autograd.Function):
     """silu(gate) × up. It keeps only its input, and writes both halves of the gradient into one tensor."""
 
     @staticmethod
     def forward(ctx: Any, joined: Tensor) -> Tensor:
         ctx.save_for_backward(joined)
-        gate, up = joined.chunk(2, dim=-1)
-        return F.silu(gate).mul_(up)
+        return _swiglu(joined)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from gptlab.engine.decoder import Decoding, onednn_linear
 from gptlab.engine.kv_cache import CacheView, Scores
-from gptlab.hardware.detect import onednn_is_faster
+from gptlab.hardware.detect import onednn_has_avx512
 from gptlab.model.shape import GPTShape
 
 Layer = Callable[[Tensor], Tensor]
@@ -26,7 +26,7 @@ class GPTDecoding(Decoding):
     def __init__(self, model: Any) -> None:
         """`model` is a `GPT`."""
         shape, self.device = model.spec, model.device
-        linear = onednn_linear if self.device.type == "cpu" and onednn_is_faster() else F.linear
+        linear = onednn_linear if self.device.type == "cpu" and onednn_has_avx512() else F.linear
         self._embedding, self._rotary = model.embedding.weight, model.rotary
         self._positions = None if model.positions is None else model.positions.weight
         self._blocks = [_JoinedBlock(block, shape, linear) for block in model.blocks]

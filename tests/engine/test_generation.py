@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from gptlab.engine import batching, decoder, generation
 from gptlab.engine.batching import plan_cache
-from gptlab.engine.decoder import CachedDecoder
+from gptlab.engine.decoder import CachedDecoder, onednn_linear
 from gptlab.engine.generation import Prompt, Sampling
 from gptlab.engine.kv_cache import Span, spans_of
 from gptlab.errors import UserError
@@ -299,3 +299,13 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(monkeypatch):
         stderr.isatty = lambda answer=is_terminal: answer
         text_model(tiny()).continue_all(iter(PROMPTS), GREEDY, answers=2, progress="Answering", count=4)
         assert ("Answering" in stderr.getvalue() and "/8" in stderr.getvalue()) == is_terminal
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("rows", [1, 24, 100])
+def test_the_decoders_linear_layer_is_torchs_at_any_number_of_rows(rows):
+    generator = torch.Generator().manual_seed(rows)
+    x, weight, bias = (
+        torch.randn(size, generator=generator) for size in ((1, rows, 256), (1024, 256), (1024,))
+    )
+    assert torch.allclose(onednn_linear(x, weight, bias), x @ weight.T + bias, atol=1e-3)

@@ -307,7 +307,7 @@ def test_pruning_removes_the_channels_that_do_nothing(run_finetune, run_export, 
 
 @pytest.mark.slow
 def test_int8_is_far_smaller_and_nearly_as_good_in_each_command(run_train, run_export, capsys, monkeypatch):
-    monkeypatch.setattr("gptlab.model.decoding.onednn_is_faster", lambda: False)  # as on most processors
+    monkeypatch.setattr("gptlab.model.decoding.onednn_has_avx512", lambda: False)  # as without AVX-512
     summary = run_train("model.d_model=128", "train.max_steps=20")
     results = [run_export(summary["run"], "quantize=int8")]
     for verb in (generate, evaluate):
