@@ -5,8 +5,9 @@ Whether that is exact for a model is found out once, from its config and by a tr
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -81,9 +82,23 @@ class HFDecoding(Decoding):
         products = [product for layer in llama_layers.values() for product in layer.products]
         self._gatherer, self._adapters = Adapters(products, hooked=True), dict[JoinedLinear, Adapter]()
         self._blocks = {
-            block: partial(_run_block, layer, self._adapters, self._adapters_on)
+            block: partial(
+                _run_block,
+                self._with_quick_products(layer),
+                layer.products,
+                self._adapters,
+                self._adapters_on,
+            )
             for block, layer in llama_layers.items()
         }
+
+    def _with_quick_products(self, layer: LlamaLayer) -> LlamaLayer:
+        """Training keeps `layer` as it is."""
+        if self.device.type != "cpu" or not onednn_has_avx512():
+            return layer
+        quick: Any = copy(layer)
+        quick.products = tuple(partial(_quick_product, product) for product in layer.products)
+        return quick
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -221,6 +236,7 @@ def _attend(
 
 def _run_block(
     layer: LlamaLayer,
+    products: Sequence[JoinedLinear],
     adapters: Mapping[JoinedLinear, Adapter],
     adapters_on: Callable[[], bool],
     hidden: Tensor,
@@ -229,8 +245,18 @@ def _run_block(
     cache_view: Any,
     **_: object,
 ) -> Tensor:
-    used = [adapters.get(product) if adapters_on() else None for product in layer.products]
+    used = [adapters.get(product) if adapters_on() else None for product in products]
     return layer(hidden, angles=position_embeddings, branches=cache_view, kernel=_kernel, adapters=used)
+
+
+def _quick_product(product: JoinedLinear, x: Tensor, adapter: Adapter | None) -> Tensor:
+    """An adapted product in fp32 by `onednn_linear`. Any other is left to `product`."""
+    frozen = product.frozen
+    if not (frozen and adapter) or torch.is_autocast_enabled("cpu"):
+        return product(x, adapter)
+    if not x.dtype == frozen.dtype == adapter.a.dtype == torch.float32:
+        return product(x, adapter)
+    return onednn_linear(x, frozen.weight(), frozen.bias).addmm_(x @ adapter.a.T, adapter.b.T)
 
 
 def _kernel(
